@@ -1,0 +1,245 @@
+"""Kimi K3's configuration. It reads the release's keys, and writes them back so that serving engines still read it."""
+
+import copy
+import os
+from typing import Any, ClassVar
+
+from transformers import PreTrainedConfig
+from transformers.configuration_utils import SubConfigSpec
+from transformers.utils import CONFIG_NAME
+
+from ...ops.activations import ACTIVATIONS
+from ...ops.mxfp4_experts import GROUP_SIZE
+from ...quantization.mxfp4_format import is_mxfp4
+from ...remote_code import unlink_links, write_remote_code
+
+
+class _ReleaseConfig(PreTrainedConfig):
+    # Keys that select an architecture, with the values that this code computes. Any other value is refused.
+    _implemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        super().__post_init__(**kwargs)
+        # transformers discards keys that it no longer uses, such as generation defaults. Other readers may want them.
+        self._discarded = {key: value for key, value in kwargs.items() if key not in self.to_dict()}
+        for argument in ("name_or_path", "attn_implementation", "experts_implementation", "torch_dtype", "num_labels"):
+            self._discarded.pop(argument, None)
+        self.check()
+
+    def check(self) -> None:
+        """Raise ValueError, naming the key, for a config that would not run as its authors meant."""
+        for key, values in self._implemented.items():
+            if (value := getattr(self, key, values[0])) not in values:
+                raise ValueError(f"`{key}` is {value!r}; kimi-hf implements {' or '.join(map(repr, values))}")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().to_dict().items() if key != "_discarded"}
+
+    def _as_section(self) -> dict[str, Any]:
+        """This config as the release nests it in config.json."""
+        return copy.deepcopy(self._discarded) | self.to_dict() | {"_name_or_path": ""}
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
+        unlink_links(save_directory, [CONFIG_NAME])
+        self.auto_map = getattr(self, "auto_map", {}) | {"AutoConfig": write_remote_code(type(self), save_directory)}
+        super().save_pretrained(save_directory, push_to_hub, **kwargs)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
+        """`save_pretrained` always writes the code itself. transformers' own copying would follow links."""
+
+
+class KimiK3TextConfig(_ReleaseConfig):
+    """The language model. Sizes default to K3's; a switch that a config leaves out is off."""
+
+    model_type = "kimi_k3_text"
+    base_config_key = "text_config"
+    keys_to_ignore_at_inference = ["cache", "past_key_values"]
+    _implemented = {
+        "hidden_act": ("situ", *ACTIVATIONS),
+        "moe_router_activation_func": ("sigmoid", "softmax"),
+        "mla_use_nope": (True,),
+        "attention_bias": (False,),
+        "dsa_config": (None,),
+    }
+
+    vocab_size: int = 163840
+    hidden_size: int = 7168
+    intermediate_size: int = 33792
+    num_hidden_layers: int = 93
+    max_position_embeddings: int = 1048576
+    rms_norm_eps: float = 1e-5
+    attn_res_block_size: int | None = None
+    hidden_act: str = "silu"
+    activation_situ_beta: float | None = None
+    activation_situ_linear_beta: float | None = None
+
+    linear_attn_config: dict[str, Any] | None = None
+    num_attention_heads: int = 96
+    q_lora_rank: int | None = None
+    kv_lora_rank: int = 512
+    qk_nope_head_dim: int = 128
+    qk_rope_head_dim: int = 64
+    v_head_dim: int = 128
+    mla_use_nope: bool = True
+    mla_use_output_gate: bool = False
+
+    num_experts: int | None = None
+    num_experts_per_token: int | None = None
+    num_shared_experts: int | None = None
+    moe_intermediate_size: int | None = None
+    routed_expert_hidden_size: int | None = None
+    latent_moe_use_norm: bool = False
+    first_k_dense_replace: int = 0
+    moe_layer_freq: int = 1
+    moe_router_activation_func: str = "sigmoid"
+    moe_renormalize: bool = True
+    routed_scaling_factor: float = 1.0
+    num_expert_group: int | None = 1
+    topk_group: int | None = 1
+
+    initializer_range: float = 0.02
+    use_cache: bool = True
+    tie_word_embeddings: bool = False
+    pad_token_id: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+
+    logit_scale: ClassVar[float | None] = None  # not a field, so that it is saved only where it was set
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        # Left under its own key, this would have transformers expand every expert.
+        self._expert_quantization = None
+        if is_mxfp4(kwargs.get("quantization_config")):
+            self._expert_quantization = kwargs.pop("quantization_config")
+        kwargs.pop("model_type", None)  # "kimi_linear" on disk, which is another model to transformers
+        kwargs.pop("layer_types", None)
+        super().__post_init__(**kwargs)
+
+    @property
+    def layer_types(self) -> list[str]:
+        kda_layers = (self.linear_attn_config or {}).get("kda_layers") or ()  # counted from 1
+        return ["linear_attention" if i + 1 in kda_layers else "full_attention" for i in range(self.num_hidden_layers)]
+
+    @property
+    def qk_head_dim(self) -> int:
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
+
+    def _is_moe_layer(self, index: int) -> bool:
+        return bool(self.num_experts) and index >= self.first_k_dense_replace and index % self.moe_layer_freq == 0
+
+    def check(self) -> None:
+        super().check()
+        if self.hidden_act == "situ" and not self.activation_situ_beta:
+            raise ValueError('`hidden_act` is "situ", which needs `activation_situ_beta`')
+        if self.attn_res_block_size is not None and self.attn_res_block_size < 1:
+            raise ValueError(f"`attn_res_block_size` is {self.attn_res_block_size}; it must be positive or null")
+        if getattr(self, "num_key_value_heads", None) not in (None, self.num_attention_heads):
+            raise ValueError("`num_key_value_heads` must equal `num_attention_heads`")
+        if isinstance(other := getattr(self, "quantization_config", None), dict) and "format" in other:
+            raise ValueError(f"`quantization_config` has the format {other['format']!r}; kimi-hf reads MXFP4 experts")
+        if self.linear_attn_config:
+            self._check_kda(self.linear_attn_config)
+        if self.num_experts:
+            self._check_experts(self.num_experts)
+
+    def _check_kda(self, kda: dict[str, Any]) -> None:
+        for key in ("kda_layers", "full_attn_layers", "num_heads", "head_dim", "short_conv_kernel_size"):
+            if kda.get(key) is None:
+                raise ValueError(f"`linear_attn_config` lacks `{key}`")
+        listed, layers = [*kda["kda_layers"], *kda["full_attn_layers"]], range(1, self.num_hidden_layers + 1)
+        for layer in sorted({*listed, *layers}):
+            if listed.count(layer) != (layer in layers):
+                raise ValueError(
+                    f"`kda_layers` and `full_attn_layers` must name each layer from 1 to {self.num_hidden_layers} "
+                    f"once, but name layer {layer} {listed.count(layer)} time(s)"
+                )
+        if (kda.get("gate_lower_bound") or 0) > 0:
+            raise ValueError("`gate_lower_bound` bounds a log decay, and cannot be positive")
+
+    def _check_experts(self, experts: int) -> None:
+        if not self.num_experts_per_token or not self.moe_intermediate_size:
+            raise ValueError("`num_experts` needs `num_experts_per_token` and `moe_intermediate_size`")
+        groups = self.num_expert_group or 1
+        if experts % groups:
+            raise ValueError(f"`num_expert_group` ({groups}) must divide `num_experts` ({experts})")
+        if self.num_experts_per_token > (eligible := experts // groups * min(groups, self.topk_group or groups)):
+            raise ValueError(f"`num_experts_per_token` exceeds the {eligible} experts that a token can choose from")
+        widths = (self.moe_intermediate_size, self.routed_expert_hidden_size or self.hidden_size)
+        if self._expert_quantization and any(width % GROUP_SIZE for width in widths):
+            raise ValueError(f"MXFP4 experts need widths that are multiples of {GROUP_SIZE}, not {widths}")
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = super().to_dict()
+        if quantization := settings.pop("_expert_quantization"):
+            settings["quantization_config"] = quantization
+        return settings
+
+    def _as_section(self) -> dict[str, Any]:
+        return super()._as_section() | {"model_type": "kimi_linear"}
+
+
+class KimiK3VisionConfig(_ReleaseConfig):
+    """The vision tower and its projector."""
+
+    model_type = "kimi_k3_vision"
+    base_config_key = "vision_config"
+    _implemented = {
+        "activation_func": tuple(ACTIVATIONS),
+        "projector_hidden_act": tuple(ACTIVATIONS),
+        "pos_emb_interpolation_mode": ("bilinear", "bicubic"),
+        "pos_emb_type": ("divided_fixed",),
+        "norm_type": ("rmsnorm",),
+        "mlp_type": ("mlp2",),
+        "merge_type": ("sd2_tpool",),
+        "mm_projector_type": ("patchmergerv2",),
+        "attn_bias": (False,),
+        "linear_bias": (False,),
+        "patch_embed_proj_bias": (False,),
+    }
+
+    patch_size: int = 14
+    init_pos_emb_height: int = 64
+    init_pos_emb_width: int = 64
+    init_pos_emb_time: int = 4
+    pos_emb_interpolation_mode: str = "bilinear"
+    vt_hidden_size: int = 1024
+    vt_intermediate_size: int = 4096
+    vt_num_attention_heads: int = 12
+    vt_num_hidden_layers: int = 27
+    qkv_hidden_size: int | None = None
+    activation_func: str = "gelu_pytorch_tanh"
+    merge_kernel_size: tuple[int, int] | list[int] = (2, 2)
+    projector_hidden_act: str = "gelu"
+    projector_ln_eps: float = 1e-5
+
+    def _as_section(self) -> dict[str, Any]:
+        inherited = PreTrainedConfig().to_dict()  # the release's section has none of these
+        return {key: value for key, value in super()._as_section().items() if key not in inherited}
+
+
+class KimiK3Config(_ReleaseConfig):
+    """The whole model. Without `vision_config` it reads text only."""
+
+    model_type = "kimi_k3"
+    keys_to_ignore_at_inference = KimiK3TextConfig.keys_to_ignore_at_inference
+    attribute_map = {"image_token_id": "media_placeholder_token_id"}
+    sub_configs_defaults = {
+        "text_config": SubConfigSpec(KimiK3TextConfig),
+        "vision_config": SubConfigSpec(KimiK3VisionConfig, optional=True),
+    }
+
+    text_config: Any = None  # a KimiK3TextConfig, or its dict
+    vision_config: Any = None  # a KimiK3VisionConfig, its dict, or None
+    media_placeholder_token_id: int = 163605
+    tie_word_embeddings: bool = False
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        # The release nests the settings in `text_config`. Tools that have saved it again repeat them at the top.
+        if isinstance(self.text_config, dict) and "quantization_config" in kwargs:
+            self.text_config = {"quantization_config": kwargs.pop("quantization_config")} | self.text_config
+        super().__post_init__(**kwargs)
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        sections = {key: section._as_section() for key in self.sub_configs if (section := getattr(self, key))}
+        return super().to_diff_dict() | sections

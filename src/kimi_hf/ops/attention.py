@@ -1,0 +1,68 @@
+"""Softmax attention. Nothing here is as large as queries x keys."""
+
+from itertools import groupby, pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+
+def attention(
+    q: Tensor,  # [queries, heads, dim]
+    k: Tensor,  # [keys, heads, dim]
+    v: Tensor,  # [keys, heads, value dim]
+    query_bounds: list[int],
+    key_bounds: list[int],
+    scale: float,
+    causal: bool,
+) -> Tensor:
+    """Attention within each document, [queries, heads, value dim]. Causal queries are the last of their keys."""
+    value_dim = v.shape[-1]
+    # Fused attention wants one head size, and a multiple of 8. Otherwise torch forms the whole score matrix.
+    dim = -(-max(q.shape[-1], value_dim) // 8) * 8
+    q, k, v = (x if x.shape[-1] == dim else F.pad(x, (0, dim - x.shape[-1])) for x in (q, k, v))
+
+    # Neighbouring documents of one size go as a batch.
+    sizes = [(b - a, d - c) for (a, b), (c, d) in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True)]
+    runs = [(len(list(run)), queries, keys) for (queries, keys), run in groupby(sizes)]
+    q_runs = q.split([count * queries for count, queries, _ in runs])
+    k_runs, v_runs = (x.split([count * keys for count, _, keys in runs]) for x in (k, v))
+    outputs = []
+    for (count, queries, _), *run in zip(runs, q_runs, k_runs, v_runs, strict=True):
+        out = run[0]
+        if queries:
+            out = _fused(*(x.unflatten(0, (count, -1)).transpose(1, 2) for x in run), scale=scale, causal=causal)
+            out = out.transpose(1, 2).flatten(0, 1)
+        outputs.append(out[..., :value_dim])
+    return torch.cat(outputs)
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
+    queries, keys = q.shape[2], k.shape[2]
+    if not causal or queries == keys:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
+    if q.is_cuda:
+        return F.scaled_dot_product_attention(q, k, v, causal_lower_right(queries, keys), scale=scale)
+    # With the queries reversed, the mask depends on row + column alone, so it is a view of one vector.
+    diagonals = torch.cat([q.new_zeros(keys), q.new_full((queries - 1,), -torch.inf)])
+    mask = diagonals.as_strided((queries, keys), (1, 1))
+    return F.scaled_dot_product_attention(q.flip(2), k, v, mask, scale=scale).flip(2)
+
+
+def mla_decode(
+    q_latent: Tensor,  # [batch, heads, rank], the query with the key projection folded in
+    q_shared: Tensor,  # [batch, heads, shared dim]
+    latents: Tensor,  # [batch, slots, rank], both keys and values
+    shared_keys: Tensor,  # [batch, slots, shared dim]
+    length: Tensor | None,  # scalar, the slots in use; None is all
+    visible: Tensor | None,  # [batch, slots], false for padding
+    scale: float,
+) -> Tensor:
+    """One token's attention over the latent cache, [batch, heads, rank]. A row that sees nothing gives zeros."""
+    scores = (q_latent.float() @ latents.float().mT + q_shared.float() @ shared_keys.float().mT) * scale
+    slots = latents.shape[1]
+    seen = torch.arange(slots, device=latents.device) < (slots if length is None else length)
+    hidden = ~(seen if visible is None else seen & visible).unsqueeze(-2)
+    shares = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1).masked_fill(hidden, 0)
+    return (shares @ latents.float()).to(q_latent.dtype)

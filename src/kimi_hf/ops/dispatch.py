@@ -1,0 +1,108 @@
+"""Runs an operator on its kernel where there is one, and on its torch reference elsewhere."""
+
+import functools
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from .kernel_loader import interpreting, optional_build
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Copies of this package, saved in checkpoints, can share a process. Each registers its operators under its own name.
+_NAMESPACE = re.sub(r"\W", "_", str(__package__).removesuffix(".ops"))
+
+
+def operator(
+    reference: Callable[P, R],
+    fake: Callable[..., R],
+    *,
+    use_kernels: bool,
+    mutates: tuple[str, ...] = (),
+    repeatable: bool = True,
+) -> Callable[P, R]:
+    """The operator that `reference` defines. Its first argument decides the device; all are positional.
+
+    `fake` gives empty outputs, for `torch.compile`. Backward runs the reference again, so an operator that is not
+    `repeatable`, having side effects or making discrete choices, runs on the reference when it needs gradients.
+    """
+    name = reference.__name__
+
+    def on_reference(*args: Any) -> Any:
+        device = args[0].device.type
+        if device != "meta" and torch.is_autocast_enabled(device):  # the references choose their own precision
+            with torch.autocast(device, enabled=False):
+                return cast(Any, reference)(*args)
+        return cast(Any, reference)(*args)
+
+    def find_kernel(x: Tensor) -> Callable[..., Any] | None:
+        accelerated = x.device.type in ("cuda", "npu") or (x.is_cpu and interpreting())
+        return getattr(optional_build(), name, None) if use_kernels and accelerated and x.numel() else None
+
+    def run(*args: Any) -> Any:
+        if kernel := find_kernel(args[0]):
+            try:
+                return kernel(*args)
+            except NotImplementedError as limit:
+                _warn_once(f"{name} runs on the slower torch operator: {limit}")
+        return on_reference(*args)
+
+    def run_opaque(*args: Any) -> Any:
+        # A custom op may not return its input, and the compiler relies on the layout that `fake` declared.
+        return tree_map_only(Tensor, lambda out: out.clone() if out is args[0] else out.contiguous(), run(*args))
+
+    custom_op = torch.library.custom_op(
+        f"{_NAMESPACE}::{name}{'' if use_kernels else '_reference'}",
+        run_opaque,
+        mutates_args=mutates,
+        schema=torch.library.infer_schema(reference, mutates_args=mutates),
+    )
+    custom_op.register_fake(fake)
+
+    def call(*args: Any) -> Any:
+        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(args)):
+            if torch.compiler.is_compiling() or not repeatable or not find_kernel(args[0]):
+                return on_reference(*args)
+            leaves, structure = tree_flatten(args)
+            return _ReferenceBackward.apply(run_opaque, on_reference, structure, *leaves)
+        # Going through the dispatcher costs more than a small kernel takes, so only compiled code does.
+        return custom_op(*args) if torch.compiler.is_compiling() else run(*args)
+
+    return cast(Callable[P, R], call)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+class _ReferenceBackward(torch.autograd.Function):
+    """A kernel's forward pass with the reference's gradients. Only the inputs are saved."""
+
+    @staticmethod
+    def forward(ctx: Any, kernel: Callable[..., Any], reference: Callable[..., Any], structure: Any, *leaves: Any) -> Any:
+        ctx.reference, ctx.structure = reference, structure
+        ctx.constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in leaves))
+        return kernel(*tree_unflatten(leaves, structure))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad[3:]
+        leaves = [
+            constant if tensor is None else tensor.detach().requires_grad_(need)
+            for constant, tensor, need in zip(ctx.constants, ctx.saved_tensors, needed, strict=True)
+        ]
+        with torch.enable_grad():
+            outputs = tree_leaves(ctx.reference(*tree_unflatten(leaves, ctx.structure)))
+        live = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if output.requires_grad]
+        inputs = [leaf for leaf, need in zip(leaves, needed, strict=True) if need]
+        found = iter(torch.autograd.grad([o for o, _ in live], inputs, [g for _, g in live], allow_unused=True))
+        return None, None, None, *(next(found) if need else None for need in needed)

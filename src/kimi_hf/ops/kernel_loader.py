@@ -1,0 +1,80 @@
+"""Finds the kernel repo and loads this host's build of it, through the `kernels` package."""
+
+import os
+import re
+import threading
+import warnings
+from pathlib import Path
+from types import ModuleType
+
+KERNEL_FOLDER = "kernel_repo"  # beside this file in the wheel, and in a saved checkpoint
+_SETTING = "KIMI_HF_KERNELS"
+_HUB_NAME = re.compile(r"(?P<repo>[\w.-]+/[\w.-]+)@(?:v(?P<version>\d+)|(?P<revision>.+))")
+
+_own_repo = Path(__file__).parent / KERNEL_FOLDER
+_builds: dict[str, ModuleType | None] = {}  # by setting; None after a failure that has had its warning
+_lock = threading.Lock()
+
+
+def own_kernel_repo() -> Path:
+    """The kernel repo that came with this code. It may be missing."""
+    return _own_repo
+
+
+def adopt_kernel_repo(folder: Path) -> None:
+    """Remote code runs from transformers' module cache, and has to be told where its checkpoint's kernels are."""
+    global _own_repo
+    _own_repo = folder
+    _builds.pop("", None)
+
+
+def interpreting() -> bool:
+    """Whether Triton runs kernels on the CPU, in its interpreter."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def require_build() -> ModuleType:
+    """The build to use. Raises RuntimeError, saying why, if there is none."""
+    setting = os.environ.get(_SETTING, "")
+    if (build := _builds.get(setting)) is None:
+        try:
+            build = _builds[setting] = _load(setting)
+        except Exception as error:  # the Hub, the digest check and the build's own imports each fail in their own way
+            source = f"{_SETTING}={setting}" if setting else _own_repo
+            raise RuntimeError(f"Cannot load the kimi-hf kernels ({source}): {error}") from error
+    return build
+
+
+def optional_build() -> ModuleType | None:
+    """The build to use, or None. Unless kernels are switched off, a missing build gives one warning."""
+    setting = os.environ.get(_SETTING, "")
+    if setting not in _builds and setting != "off":
+        with _lock:
+            try:
+                if setting not in _builds:
+                    require_build()
+            except RuntimeError as error:
+                _builds[setting] = None
+                warnings.warn(f"{error}\nThe slower torch operators run instead.", RuntimeWarning, stacklevel=2)
+    return _builds.get(setting)
+
+
+def _load(setting: str) -> ModuleType:
+    if setting == "off":
+        raise ValueError("they are switched off")
+    try:
+        import kernels
+    except ImportError as error:
+        raise ImportError("the `kernels` package is missing; run `pip install kernels`") from error
+
+    folder = Path(setting).expanduser() if setting else _own_repo
+    if folder.is_dir():
+        cuda_build = folder / "build" / "torch-cuda"
+        return kernels.get_local_kernel(cuda_build if interpreting() and cuda_build.is_dir() else folder)
+    if not setting:
+        raise FileNotFoundError("the folder is missing; in a source checkout, run `python hub_kernels/build.py`")
+    if not (name := _HUB_NAME.fullmatch(setting)):
+        raise ValueError("expected `off`, an existing folder, `org/repo@vN` or `org/repo@revision`")
+    version = int(name["version"]) if name["version"] else None
+    # Naming the repo in the environment is the user's statement of trust in it.
+    return kernels.get_kernel(name["repo"], version=version, revision=name["revision"], trust_remote_code=[name["repo"]])

@@ -1,0 +1,71 @@
+"""The table of operators. The kernel repo exports its kernels under the same names, with the same signatures."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .activations import glu
+from .attention import attention, mla_decode
+from .convolution import short_conv
+from .delta_rule import kda_prefill, kda_step
+from .dispatch import operator
+from .mxfp4_experts import mxfp4_experts
+from .normalization import gated_rms_norm, residual_mix, rms_norm
+from .routing import route
+
+
+def _like_first(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _fake_mix(stream: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _like_first(stream), _like_first(stream)
+
+
+def _fake_route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32),
+        x.new_empty(x.shape[0], top_k, dtype=torch.int64),
+        x.new_empty(x.shape[0], top_k, dtype=torch.float32),
+    )
+
+
+def _fake_prefill(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    bounds, (_, heads, dim) = args[-2], q.shape
+    return _like_first(q), q.new_empty(len(bounds) - 1, heads, dim, dim, dtype=torch.float32)
+
+
+def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(*q.shape[:2], v.shape[-1])
+
+
+class Operators:
+    def __init__(self, use_kernels: bool) -> None:
+        define = partial(operator, use_kernels=use_kernels)
+        self.rms_norm = define(rms_norm, _like_first)
+        self.gated_rms_norm = define(gated_rms_norm, _like_first)
+        self.residual_mix = define(residual_mix, _fake_mix)
+        self.glu = define(glu, _like_first)
+        self.route = define(route, _fake_route, repeatable=False)
+        self.mxfp4_experts = define(mxfp4_experts, _like_first)
+        self.short_conv = define(short_conv, _like_first)
+        self.kda_prefill = define(kda_prefill, _fake_prefill)
+        self.kda_step = define(kda_step, _like_first, mutates=("window", "state"), repeatable=False)
+        self.attention = define(attention, _fake_attention)
+        self.mla_decode = define(mla_decode, _like_first)
+
+
+WITH_KERNELS = Operators(use_kernels=True)
+TORCH_ONLY = Operators(use_kernels=False)
+
+
+class OperatorModule(nn.Module):
+    """A module that computes through `self.ops`, so that kernels can be switched off for one model alone."""
+
+    kernels_enabled = True
+
+    @property
+    def ops(self) -> Operators:
+        return WITH_KERNELS if self.kernels_enabled else TORCH_ONLY

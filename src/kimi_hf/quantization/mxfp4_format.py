@@ -1,0 +1,44 @@
+"""MXFP4 as compressed-tensors stores it: two E2M1 codes a byte along the inputs, one power-of-two scale per 32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops.mxfp4_experts import E2M1_MAGNITUDES, GROUP_SIZE
+
+_FORMAT = "mxfp4-pack-quantized"
+
+
+def mxfp4_settings() -> dict[str, Any]:
+    """The `quantization_config` of a checkpoint whose routed experts, and nothing else, are MXFP4."""
+    weights = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": GROUP_SIZE, "symmetric": True}
+    group = {"format": _FORMAT, "targets": ["Linear"], "weights": weights | {"scale_dtype": "torch.uint8"}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _FORMAT,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": [r"re:(?!.*\.experts\.\d+\.).*"],
+    }
+
+
+def is_mxfp4(settings: object) -> bool:
+    """Whether a checkpoint's `quantization_config` describes this format."""
+    return (
+        isinstance(settings, dict)
+        and settings.get("quant_method") == "compressed-tensors"
+        and settings.get("format") == _FORMAT
+    )
+
+
+def pack_mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Round [..., inputs] to MXFP4: uint8 codes [..., inputs / 2] and uint8 scales [..., inputs / 32]."""
+    groups = weight.float().unflatten(-1, (-1, GROUP_SIZE))
+    magnitudes = groups.new_tensor(E2M1_MAGNITUDES)
+    # The smallest scale that clips nothing. It leaves values that already are MXFP4 unchanged.
+    exponents = (groups.abs().amax(-1, keepdim=True) / magnitudes[-1]).log2().ceil().clamp(-126, 127)
+    midpoints = (magnitudes[1:] + magnitudes[:-1]) / 2
+    codes = torch.bucketize(groups.abs() / exponents.exp2(), midpoints) + 8 * (groups < 0)
+    low, high = codes.flatten(-2).unflatten(-1, (-1, 2)).unbind(-1)
+    return (low + 16 * high).to(torch.uint8), (exponents.squeeze(-1) + 127).to(torch.uint8)
