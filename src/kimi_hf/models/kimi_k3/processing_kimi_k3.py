@@ -1,0 +1,232 @@
+"""Kimi K3's processor: conversations and images become model inputs."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import BatchFeature, ProcessorMixin
+from transformers.utils import to_py_obj
+
+from ...remote_code import write_remote_code
+from .batching_kimi_k3 import BatchOptions, encode_prompts, warn_about_ignored
+from .chat_kimi_k3 import CHAT_TEMPLATE, ChatOptions, check_chat_template, render_chat
+from .image_processing_kimi_k3 import KimiK3ImageProcessor, flatten_images
+from .messages_kimi_k3 import split_batch
+from .saving_kimi_k3 import SavedWithCode, write_json
+from .segments_kimi_k3 import (
+    CLOSE,
+    END_OF_MESSAGE,
+    IMAGE_PLACEHOLDER,
+    MEDIA_BEGIN,
+    MEDIA_CONTENT,
+    MEDIA_END,
+    MEDIA_PAD,
+    SEP,
+    Segment,
+    SegmentedText,
+    segments_of,
+)
+from .tokenization_kimi_k3 import KimiK3Tokenizer
+
+# In raw text an image is marked by the placeholder, or by a finished block, as in a decoded prompt.
+_IMAGE_MARK = re.compile(
+    f"{re.escape(IMAGE_PLACEHOLDER)}|{re.escape(MEDIA_BEGIN)}image \\d+x\\d+{re.escape(MEDIA_CONTENT)}"
+    f"(?:{re.escape(MEDIA_PAD)})+{re.escape(MEDIA_END)}"
+)
+_SOURCE_KEYS = ("image", "image_url", "url", "path", "base64", "bytes")
+_OPTION_GROUPS = ("processor_kwargs", "text_kwargs", "images_kwargs", "common_kwargs", "tokenizer_kwargs")
+
+
+class KimiK3Processor(SavedWithCode, ProcessorMixin):
+    """Makes `input_ids`, `attention_mask` and, with images, `pixel_values` and `grid_thws`.
+
+    An image takes one `<|media_pad|>` for each of its features. The tokenizer is switched to padding on the left, as
+    batched generation needs, unless it was made with a `padding_side`.
+    """
+
+    image_token = IMAGE_PLACEHOLDER
+
+    def __init__(self, image_processor: KimiK3ImageProcessor, tokenizer: KimiK3Tokenizer) -> None:
+        super().__init__(image_processor, tokenizer, chat_template=CHAT_TEMPLATE)
+        self.image_token_id = tokenizer.convert_tokens_to_ids(MEDIA_PAD)
+        if "padding_side" not in tokenizer.init_kwargs:
+            tokenizer.padding_side = "left"
+
+    def __call__(  # type: ignore[override]
+        self,
+        images: Any = None,
+        text: str | Sequence[str] | None = None,
+        videos: Any = None,
+        *,
+        messages: Sequence[Any] | None = None,
+        **kwargs: Any,
+    ) -> BatchFeature:
+        """Encode raw `text`, in which `<|kimi_image_placeholder|>` marks each of `images`, or encode `messages`.
+
+        Special spellings in raw text become control tokens. Pass other people's text as messages.
+        """
+        if videos is not None:
+            raise ValueError("Kimi K3 takes text and images, not video. Pass some of the frames as images instead.")
+        if messages is not None:
+            if text is not None:
+                raise ValueError("Pass either `messages` or `text`, not both.")
+            options = {"return_tensors": "pt", **kwargs, "tokenize": True, "return_dict": True}
+            return self.apply_chat_template(messages, images=images, **options)
+        if text is None:
+            if images is None:
+                raise ValueError("Pass `messages`, or `text` with any `images`.")
+            return self.image_processor(images, **_ungroup(kwargs))
+        texts = [text] if isinstance(text, str) else text
+        if not isinstance(texts, list | tuple) or not texts or not all(isinstance(item, str) for item in texts):
+            raise ValueError("`text` must be a string or a list of strings. Pass a conversation as `messages`.")
+        return self._encode([_mark_images(item) for item in texts], images, _ungroup(kwargs))
+
+    def apply_chat_template(  # type: ignore[override]
+        self,
+        conversation: Sequence[Any],
+        chat_template: str | None = None,
+        tools: Sequence[Any] | None = None,
+        *,
+        tokenize: bool = False,
+        return_dict: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Encode a conversation, or a batch of them, with the options of `KimiK3Tokenizer.apply_chat_template`.
+
+        An image part holds a PIL image, an array, bytes, a path, a URL or a data URL. Parts that hold none take
+        theirs from `images`. With `tokenize=False` no image is opened, and the text has a placeholder for each.
+        """
+        check_chat_template(chat_template or self.chat_template)
+        kwargs = {"tools": tools} | _ungroup(kwargs)
+        BatchOptions.pop_from(dict(kwargs)).check_output(tokenize and return_dict)
+        if not tokenize:
+            kwargs.pop("images", None)
+            return self.tokenizer.apply_chat_template(conversation, tokenize=False, **kwargs)
+        options = ChatOptions.pop_from(kwargs)
+        prompts = [render_chat(messages, options) for messages in split_batch(conversation)[0]]
+        inputs = self._encode(prompts, kwargs.pop("images", None), kwargs)
+        return inputs if return_dict else inputs["input_ids"]
+
+    def post_process_image_text_to_text(
+        self, generated_outputs: Any, skip_special_tokens: bool = True, **kwargs: Any
+    ) -> list[str]:
+        """Decode rows of ids for the pipeline, without the padding and closing tags at their ends.
+
+        The pipeline slices these strings and hands them to `parse_response`, so they remember which markers were ids.
+        """
+        vocabulary = self.tokenizer._vocabulary
+        skipped = set(self.tokenizer.all_special_ids) if skip_special_tokens else set()
+        closing_tags = [vocabulary.encode(segments_of(f"{CLOSE}{tag}{SEP}")) for tag in ("message", "response")]
+        texts: list[str] = []
+        for row in to_py_obj(generated_outputs):
+            ids = list(row)
+            while ids and ids[-1] in (self.tokenizer.pad_token_id, vocabulary.special_ids[END_OF_MESSAGE]):
+                ids.pop()
+            for tag in closing_tags:
+                if ids[-len(tag) :] == tag:
+                    del ids[-len(tag) :]
+            texts.append(SegmentedText(vocabulary.decode(index for index in ids if index not in skipped)))
+        return texts
+
+    def _encode(self, prompts: list[list[Segment]], images: Any, kwargs: dict[str, Any]) -> BatchFeature:
+        return_tensors = kwargs.pop("return_tensors", None)
+        kwargs.setdefault("padding", return_tensors is not None)
+        options = BatchOptions.pop_from(kwargs)
+        limits = {name: kwargs.pop(name, None) for name in ("in_patch_limit", "patch_limit_on_one_side")}
+        timeout = kwargs.pop("timeout", None)
+        return_mm_token_type_ids = kwargs.pop("return_mm_token_type_ids", False)
+        warn_about_ignored(kwargs)
+
+        pictures = self.image_processor.fetch_images(_image_sources(prompts, images), timeout)
+        blocks = (self._image_block(picture.width, picture.height, limits) for picture in pictures)
+        prompts = [
+            [part for segment in prompt for part in ([segment] if segment.image_part is None else next(blocks))]
+            for prompt in prompts
+        ]
+        inputs = encode_prompts(self.tokenizer, self.tokenizer._vocabulary, prompts, options)
+        if return_mm_token_type_ids:
+            inputs["mm_token_type_ids"] = self.create_mm_token_type_ids(inputs["input_ids"])
+        if pictures:
+            inputs.update(self.image_processor(pictures, **limits))
+        return BatchFeature(inputs, tensor_type=return_tensors)
+
+    def _image_block(self, width: int, height: int, limits: dict[str, Any]) -> list[Segment]:
+        num_patches = self.image_processor.get_number_of_image_patches(height, width, limits)
+        # A segment for each pad: one long segment would be cut like any long text, perhaps inside a spelling.
+        pads = [Segment(MEDIA_PAD, control=True)] * (num_patches // self.image_processor.merge_kernel_size**2)
+        header = Segment(f"{MEDIA_BEGIN}image {width}x{height}{MEDIA_CONTENT}", control=True)
+        return [header, *pads, Segment(MEDIA_END, control=True)]
+
+    def _write_files(self, folder: Path) -> list[Path]:
+        files = [*self.tokenizer.save_pretrained(folder), *self.image_processor.save_pretrained(folder)]
+        # The image processor's settings stay in preprocessor_config.json, where the release has them.
+        auto_map = {"AutoProcessor": write_remote_code(type(self), folder)}
+        settings = {"processor_class": type(self).__name__, "auto_map": auto_map}
+        return [*map(Path, files), write_json(folder / "processor_config.json", settings)]
+
+    @classmethod
+    def _resolve_subprocessors(
+        cls, pretrained_model_name_or_path: str | os.PathLike[str], processor_dict: dict[str, Any], **kwargs: Any
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Load the parts by class. The Auto classes would follow the release's `auto_map` to Moonshot's code."""
+        outer_kwargs = {"return_unused_kwargs": kwargs.pop("return_unused_kwargs", False)}
+        parts = {name: kwargs.pop(name, None) for name in ("image_processor", "tokenizer")}
+        if parts["image_processor"] is None:
+            parts["image_processor"] = KimiK3ImageProcessor.from_pretrained(pretrained_model_name_or_path, **kwargs)
+        if parts["tokenizer"] is None:
+            parts["tokenizer"] = KimiK3Tokenizer.from_pretrained(pretrained_model_name_or_path, **kwargs)
+        return processor_dict | parts, outer_kwargs
+
+
+def _ungroup(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers lets options be given directly or in groups such as `text_kwargs`."""
+    options = {name: value for name, value in kwargs.items() if name not in _OPTION_GROUPS}
+    for group in _OPTION_GROUPS:
+        options |= _ungroup(kwargs[group]) if kwargs.get(group) else {}
+    return options
+
+
+def _mark_images(text: str) -> list[Segment]:
+    """The segments of raw text, with an empty image part for each image that it marks."""
+    segments = []
+    for segment in segments_of(text):
+        first, *others = _IMAGE_MARK.split(segment.text) if segment.control else [segment.text]
+        segments.append(Segment(first, segment.control))
+        for other in others:
+            segments += [Segment(IMAGE_PLACEHOLDER, control=True, image_part={}), Segment(other, control=True)]
+    if any(segment.control and MEDIA_PAD in segment.text for segment in segments):
+        raise ValueError(f"The text has a {MEDIA_PAD} outside an image block. Mark images with {IMAGE_PLACEHOLDER}.")
+    return segments
+
+
+def _image_sources(prompts: list[list[Segment]], images: Any) -> list[Any]:
+    """What to open for each image of each prompt, in order."""
+    held = [[_source(s.image_part) for s in prompt if s.image_part is not None] for prompt in prompts]
+    if images is None and all(source is not None for sources in held for source in sources):
+        return [source for sources in held for source in sources]
+    if any(source is not None for sources in held for source in sources):
+        raise ValueError("Either every image part holds its image, or none does and they all come from `images`.")
+
+    wanted = [len(sources) for sources in held]
+    is_nested = isinstance(images, list | tuple) and any(isinstance(item, list | tuple) for item in images)
+    if is_nested and len(images) == len(prompts):
+        given = [len(flatten_images(item)) for item in images]
+    else:
+        wanted, given = [sum(wanted)], [len(flatten_images(images))]
+    for row, (num_wanted, num_given) in enumerate(zip(wanted, given, strict=True)):
+        if num_wanted != num_given:
+            raise ValueError(
+                f"{f'Prompt {row}' if len(wanted) > 1 else 'The input'} has {num_wanted} image placeholders, but "
+                f"{num_given} images were given. Mark each image with {IMAGE_PLACEHOLDER} in raw text, or give it an "
+                "image part in a message."
+            )
+    return flatten_images(images)
+
+
+def _source(part: Mapping[str, Any]) -> Any:
+    source = next((part[key] for key in _SOURCE_KEYS if part.get(key) is not None), None)
+    if isinstance(source, Mapping):  # OpenAI's {"url": ...}, or an undecoded image of the datasets library
+        return next((source[key] for key in ("url", "bytes", "path") if source.get(key) is not None), None)
+    return source

@@ -1,0 +1,270 @@
+"""Kimi K3's tokenizer."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import AddedToken, BatchEncoding, PreTrainedTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.utils import to_py_obj
+
+from ...remote_code import unlink_links, write_remote_code
+from .batching_kimi_k3 import BatchOptions, encode_prompts, warn_about_ignored
+from .chat_kimi_k3 import CHAT_TEMPLATE, ChatOptions, check_chat_template, render_chat
+from .messages_kimi_k3 import split_batch
+from .reply_kimi_k3 import RESPONSE_TEMPLATE, ReplyParser, ReplyStreamer
+from .saving_kimi_k3 import SavedWithCode, write_json
+from .segments_kimi_k3 import (
+    CLOSE,
+    END_OF_MESSAGE,
+    MEDIA_BEGIN,
+    MEDIA_CONTENT,
+    MEDIA_END,
+    MEDIA_PAD,
+    OPEN,
+    SEP,
+    Segment,
+    SegmentedText,
+    segments_of,
+)
+from .vocabulary_kimi_k3 import Vocabulary
+
+_VOCAB_FILE = "tiktoken.model"
+_RELEASE_SPECIALS = {  # by offset from the end of the ranks
+    0: "[BOS]",
+    1: "[EOS]",
+    2: END_OF_MESSAGE,
+    3: OPEN,
+    4: CLOSE,
+    5: SEP,
+    6: "[start_header_id]",
+    7: "[end_header_id]",
+    9: "[EOT]",
+    18: MEDIA_BEGIN,
+    19: MEDIA_CONTENT,
+    20: MEDIA_END,
+    21: MEDIA_PAD,
+    65: "<osagent_mode>",
+    254: "[UNK]",
+    255: "[PAD]",
+}
+_RELEASE_ROLES = {"bos_token": "[BOS]", "eos_token": "[EOS]", "unk_token": "[UNK]", "pad_token": "[PAD]"}
+_TAG_MARKERS = (OPEN, CLOSE, SEP)  # the release does not flag these as special, so `skip_special_tokens` keeps them
+_OPTIONAL_SETTINGS = ("padding_side", "truncation_side", "split_special_tokens")
+
+# Tokens are bytes. As strings they are spelled in GPT-2's alphabet, which has a printable character for each byte.
+_BYTE_TO_CHARACTER = bytes_to_unicode()
+_CHARACTER_TO_BYTE = {character: byte for byte, character in _BYTE_TO_CHARACTER.items()}
+
+
+class KimiK3Tokenizer(SavedWithCode, PreTrainedTokenizer):
+    """Byte-level BPE with K3's chat format. It never adds a BOS or EOS token.
+
+    Args:
+        vocab_file: A `tiktoken.model` of any size. The 256 ids that follow its ranks are the special tokens.
+        added_tokens_decoder: The names of the special ids. By default the release's, at the same offsets.
+    """
+
+    vocab_files_names = {"vocab_file": _VOCAB_FILE}
+    model_input_names = ["input_ids", "attention_mask"]
+
+    def __init__(
+        self,
+        vocab_file: str | os.PathLike[str] | None,
+        added_tokens_decoder: dict[int, AddedToken] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if vocab_file is None:
+            raise ValueError(f"There is no {_VOCAB_FILE} in {kwargs.get('name_or_path') or 'the arguments'}.")
+        self._vocabulary = Vocabulary(vocab_file)
+        named = added_tokens_decoder or _release_specials(self._vocabulary)
+        _check_specials(named, self._vocabulary)
+        self._vocabulary.name_special_ids({index: token.content for index, token in named.items()})
+
+        settings = _RELEASE_ROLES | kwargs
+        if not settings.get("extra_special_tokens"):
+            roles = {str(settings[role]) for role in _RELEASE_ROLES}
+            others = [token.content for token in named.values() if token.special and token.content not in roles]
+            settings["extra_special_tokens"] = settings.pop("additional_special_tokens", others)
+        settings |= {"chat_template": CHAT_TEMPLATE, "response_template": RESPONSE_TEMPLATE}
+        super().__init__(added_tokens_decoder=named, **settings)
+
+    @property
+    def vocab_size(self) -> int:
+        return self._vocabulary.special_range.stop
+
+    def get_vocab(self) -> dict[str, int]:
+        return {_spell(piece): rank for piece, rank in self._vocabulary.ranks.items()} | self._vocabulary.special_ids
+
+    def tokenize(self, text: str, **kwargs: Any) -> list[str]:  # type: ignore[override]
+        """Special spellings become special tokens, unless `split_special_tokens` is set or they are a chat's text."""
+        plain = kwargs.get("split_special_tokens", self.split_special_tokens)
+        ids = self._vocabulary.encode([Segment(text)] if plain else segments_of(text))
+        return [self._convert_id_to_token(index) for index in ids]
+
+    def convert_tokens_to_string(self, tokens: list[str]) -> str:
+        return self._decode([self._convert_token_to_id(token) for token in tokens])
+
+    def apply_chat_template(  # type: ignore[override]
+        self,
+        conversation: Sequence[Any],
+        tools: Sequence[Any] | None = None,
+        *,
+        chat_template: str | None = None,
+        tokenize: bool = True,
+        return_dict: bool = True,
+        return_tensors: str | None = None,
+        image_prompts: Sequence[str] | Sequence[Sequence[str]] | None = None,
+        tokenizer_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Encode a conversation, or a batch of them. Text in a message never becomes a control token.
+
+        Besides transformers' usual options, this takes `thinking` (or `enable_thinking`), `thinking_effort`,
+        `tool_choice`, `response_format` and `response_schema`. `add_generation_prompt` is on by default, unless the
+        last message is the assistant's. `image_prompts` holds a finished image block for each image part, in prompt
+        order; `KimiK3Processor` makes them from the images.
+        """
+        check_chat_template(chat_template or self.chat_template)
+        kwargs = {"tools": tools, **kwargs, **(tokenizer_kwargs or {})}
+        chat_options, batch_options = ChatOptions.pop_from(kwargs), BatchOptions.pop_from(kwargs)
+        batch_options.check_output(tokenize and return_dict)
+        warn_about_ignored(kwargs)
+
+        conversations, is_batch = split_batch(conversation)
+        prompts = [render_chat(messages, chat_options) for messages in conversations]
+        if image_prompts is not None:
+            prompts = _insert_image_prompts(prompts, image_prompts)
+        if not tokenize:
+            texts = [SegmentedText(prompt) for prompt in prompts]
+            return texts if is_batch else texts[0]
+
+        rows = encode_prompts(self, self._vocabulary, prompts, batch_options)
+        if not is_batch and return_tensors is None:
+            rows = {key: values[0] for key, values in rows.items()}
+        encoding = BatchEncoding(rows, tensor_type=return_tensors)
+        return encoding if return_dict else encoding["input_ids"]
+
+    def parse_response(
+        self, response: Any, schema: dict[str, Any] | None = None, *, prefix: Any = None, tools: Any = None
+    ) -> Any:
+        """Read a reply, or a batch of them, into a message with `reasoning_content`, `content` and `tool_calls`.
+
+        Prefer ids to text, in which a marker cannot be told from its spelling. `prefix` is the prompt, which says
+        whether the reply starts as reasoning. `tools` is not needed, as each argument carries its type.
+        """
+        if schema is not None and schema != RESPONSE_TEMPLATE:
+            return super().parse_response(response, schema, prefix=prefix, tools=tools)
+        replies, is_batch = self._id_rows(response)
+        prompts, _ = self._id_rows([] if prefix is None else prefix)
+        if len(replies) % len(prompts):
+            raise ValueError(f"{len(replies)} replies cannot be shared out among {len(prompts)} prompts in `prefix`.")
+        messages = []
+        for row, reply in enumerate(replies):
+            parser = ReplyParser(self._vocabulary, prompts[row * len(prompts) // len(replies)])
+            parser.feed(reply)
+            messages.append(parser.message())
+        return messages if is_batch else messages[0]
+
+    def reply_streamer(self, on_text: Callable[[str, str], object]) -> ReplyStreamer:
+        """A `streamer` for `generate` that calls `on_text(channel, text)`; the channel is "reasoning" or "content"."""
+        return ReplyStreamer(self._vocabulary, on_text)
+
+    def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str, ...]:
+        path = Path(save_directory, f"{filename_prefix}-{_VOCAB_FILE}" if filename_prefix else _VOCAB_FILE)
+        unlink_links(path.parent, [path.name])
+        self._vocabulary.write(path)
+        return (str(path),)
+
+    def _write_files(self, folder: Path) -> list[Path]:
+        tokens = self.added_tokens_decoder
+        settings = {
+            "added_tokens_decoder": {index: token.__getstate__() for index, token in tokens.items()},
+            "additional_special_tokens": self.extra_special_tokens,
+            **self.special_tokens_map,
+            "clean_up_tokenization_spaces": self.clean_up_tokenization_spaces,
+            "model_max_length": self.model_max_length,
+            **{key: getattr(self, key) for key in _OPTIONAL_SETTINGS if key in self.init_kwargs},
+            "tokenizer_class": type(self).__name__,
+            "auto_map": {"AutoTokenizer": [write_remote_code(type(self), folder), None]},
+        }
+        return [*map(Path, self.save_vocabulary(str(folder))), write_json(folder / "tokenizer_config.json", settings)]
+
+    def _update_trie(self, unique_no_split_tokens: list[str] | None = None) -> None:
+        """Called whenever tokens are added. The vocabulary finds them in text, so there is no trie."""
+        self._vocabulary.name_special_ids({index: token.content for index, token in self._added_tokens_decoder.items()})
+
+    def _convert_id_to_token(self, index: int) -> str:
+        return self._vocabulary.spellings.get(index) or _spell(self._vocabulary.bytes_of(index))
+
+    def _convert_token_to_id(self, token: str) -> int:
+        if token in self._vocabulary.special_ids:
+            return self._vocabulary.special_ids[token]
+        try:
+            return self._vocabulary.ranks[bytes(_CHARACTER_TO_BYTE[character] for character in token)]
+        except KeyError:
+            return self.unk_token_id
+
+    def _decode(
+        self,
+        token_ids: int | list[int],
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
+        **kwargs: Any,
+    ) -> str:
+        ids = [token_ids] if isinstance(token_ids, int) else token_ids
+        skipped = set(self.all_special_ids) if skip_special_tokens else set()
+        text = "".join(segment.text for segment in self._vocabulary.decode(i for i in ids if i not in skipped))
+        if clean_up_tokenization_spaces is None:
+            clean_up_tokenization_spaces = self.clean_up_tokenization_spaces
+        return self.clean_up_tokenization(text) if clean_up_tokenization_spaces else text
+
+    def _id_rows(self, value: Any) -> tuple[list[list[int]], bool]:
+        """Rows of ids from text, ids or a batch of either, and whether it was a batch."""
+        if isinstance(value, str):  # markers first, so that the cutting of long text cannot break one
+            return [self._vocabulary.encode(self._vocabulary.isolate_specials(segments_of(value)))], False
+        if not (isinstance(value, list | tuple) and value and isinstance(value[0], str)):
+            value = to_py_obj(value)
+        if value and not isinstance(value[0], int):
+            return [self._id_rows(row)[0][0] for row in value], True
+        return [list(value)], False
+
+
+def _spell(piece: bytes) -> str:
+    return piece.decode("latin-1").translate(_BYTE_TO_CHARACTER)
+
+
+def _release_specials(vocabulary: Vocabulary) -> dict[int, AddedToken]:
+    return {
+        vocabulary.special_range[offset]: AddedToken(name, normalized=False, special=name not in _TAG_MARKERS)
+        for offset, name in _RELEASE_SPECIALS.items()
+    }
+
+
+def _check_specials(named: dict[int, AddedToken], vocabulary: Vocabulary) -> None:
+    ids = {token.content: index for index, token in named.items()}
+    for marker in (*_TAG_MARKERS, END_OF_MESSAGE, MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_END, MEDIA_PAD):
+        if marker not in ids:
+            raise ValueError(f"tokenizer_config.json does not name {marker}, so it is not Kimi K3's.")
+    first = vocabulary.special_range.start
+    for name in _RELEASE_SPECIALS.values():
+        if ids.get(name, first) not in vocabulary.special_range:
+            raise ValueError(
+                f"tokenizer_config.json gives {name} the id {ids[name]}, but {_VOCAB_FILE} has {first} ranks. "
+                "The vocabulary is truncated, or the two files do not belong together."
+            )
+
+
+def _insert_image_prompts(prompts: list[list[Segment]], image_prompts: Sequence[Any]) -> list[list[Segment]]:
+    if isinstance(image_prompts, str):
+        raise ValueError("`image_prompts` must be a list of strings, one for each image part.")
+    blocks = [block for item in image_prompts for block in ([item] if isinstance(item, str) else item)]
+    num_parts = sum(segment.image_part is not None for prompt in prompts for segment in prompt)
+    if num_parts != len(blocks):
+        raise ValueError(f"The messages have {num_parts} image parts, but `image_prompts` has {len(blocks)} entries.")
+    remaining = iter(blocks)
+    return [
+        [segment if segment.image_part is None else Segment(next(remaining), control=True) for segment in prompt]
+        for prompt in prompts
+    ]
