@@ -1,0 +1,25 @@
+"""Kimi K3 for transformers. Importing this package registers it with the Auto classes.
+
+The names in `__all__` are the public interface. The modules that define them are private.
+"""
+
+from .auto import register as _register
+from .models.kimi_k3.configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig, KimiK3VisionConfig
+from .models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor
+from .models.kimi_k3.modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3TextModel
+from .models.kimi_k3.processing_kimi_k3 import KimiK3Processor
+from .models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
+
+__all__ = [
+    "KimiK3Config",
+    "KimiK3ForCausalLM",
+    "KimiK3ForConditionalGeneration",
+    "KimiK3ImageProcessor",
+    "KimiK3Processor",
+    "KimiK3TextConfig",
+    "KimiK3TextModel",
+    "KimiK3Tokenizer",
+    "KimiK3VisionConfig",
+]
+
+_register()

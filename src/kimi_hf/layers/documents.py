@@ -1,0 +1,101 @@
+"""Which tokens of a batch belong together. It is worked out once per forward pass, for all layers.
+
+A document is a row's real tokens, or one of several runs packed into a row. Nothing crosses between documents.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Step:
+    """One new token per row, after a cache. Describing it needs no value from the device."""
+
+    visible: Tensor | None  # [batch, slots], false for padding; None if there is none
+    real: Tensor | None  # [batch], the new token's entry in `visible`
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The real tokens of a [batch, length] grid, in one line and cut into documents."""
+
+    batch: int
+    length: int
+    bounds: list[int]  # document d is the tokens from bounds[d] up to bounds[d + 1]
+    places: Tensor | None  # their places in the flattened grid; None if there is no padding
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[batch, length or more, ...] to [tokens, ...]."""
+        x = x[:, : self.length].flatten(0, 1)
+        return x if self.places is None else x.index_select(0, self.places.to(x.device))
+
+    def scatter(self, x: Tensor) -> Tensor:
+        """[tokens, ...] to [batch, length, ...], with zeros for padding."""
+        if self.places is not None:
+            x = x.new_zeros(self.batch * self.length, *x.shape[1:]).index_copy(0, self.places.to(x.device), x)
+        return x.unflatten(0, (self.batch, self.length))
+
+
+@dataclass(frozen=True)
+class Documents:
+    new: Tokens
+    seen: Tokens  # the cached tokens and the new ones
+
+    @property
+    def packed(self) -> bool:
+        return len(self.new.bounds) - 1 > self.new.batch
+
+
+def describe_step(attention_mask: Tensor | None, past: Tensor | int) -> Step:
+    if attention_mask is None:
+        return Step(None, None)
+    visible = attention_mask.bool()
+    return Step(visible, visible.index_select(1, torch.as_tensor(past, device=visible.device).view(1)).squeeze(1))
+
+
+def describe_documents(
+    batch: int,
+    length: int,
+    past: int,
+    attention_mask: Tensor | None,  # [batch, past + length or more]
+    position_ids: Tensor | None,  # [batch or 1, length]; a document starts wherever they do not increase
+    cu_seq_lens: Tensor | None,  # documents' offsets in the flattened batch
+) -> Documents:
+    if attention_mask is None and position_ids is None and cu_seq_lens is None:
+        new, seen = (Tokens(batch, n, [row * n for row in range(batch + 1)], None) for n in (length, past + length))
+        return Documents(new, seen)
+
+    real, device = torch.ones(batch, past + length, dtype=torch.bool), None
+    if attention_mask is not None:
+        if attention_mask.dim() != 2 or len(attention_mask) != batch or attention_mask.shape[1] < past + length:
+            raise ValueError(
+                f"`attention_mask` must be [batch, cached + new tokens], here [{batch}, {past + length}], "
+                f"not {list(attention_mask.shape)}"
+            )
+        real, device = attention_mask[:, : past + length].cpu().bool(), attention_mask.device
+
+    new = _tokens(real[:, past:], device, _document_starts(real[:, past:], position_ids, cu_seq_lens))
+    return Documents(new, _tokens(real, device, []) if past else new)
+
+
+def _document_starts(real: Tensor, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> list[int]:
+    """Where, among the real tokens, a document starts in the middle of a row."""
+    rows, columns = real.nonzero().unbind(1)
+    if cu_seq_lens is not None:
+        offsets = cu_seq_lens.cpu().flatten()
+        if offsets[0] != 0 or offsets[-1] != real.numel() or (offsets.diff() < 0).any():
+            raise ValueError(f"`cu_seq_lens` must rise from 0 to the number of tokens, {real.numel()}")
+        restarts = torch.bucketize(rows * real.shape[1] + columns, offsets, right=True).diff() != 0
+    elif position_ids is not None:
+        restarts = position_ids.cpu()[..., -real.shape[1] :].expand_as(real)[real].diff() <= 0
+    else:
+        return []
+    return ((restarts & (rows.diff() == 0)).nonzero().flatten() + 1).tolist()
+
+
+def _tokens(real: Tensor, device: torch.device | None, starts: list[int]) -> Tokens:
+    bounds = sorted([0, *starts, *real.sum(1).cumsum(0).tolist()])
+    places = None if real.all() else real.flatten().nonzero().flatten().to(device)
+    return Tokens(len(real), real.shape[1], bounds, places)

@@ -1,0 +1,111 @@
+"""Kimi Delta Attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedConfig
+
+from ..ops.convolution import advance_window
+from ..ops.operators import OperatorModule
+from .documents import Documents, Step
+from .weights import KeepsFloat32, Weight
+
+
+class DeltaAttention(OperatorModule, KeepsFloat32):
+    float32_tensors = ("A_log", "dt_bias", "q_conv1d.weight", "k_conv1d.weight", "v_conv1d.weight", "o_norm.weight")
+
+    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
+        super().__init__()
+        settings = config.linear_attn_config
+        self.layer_idx = layer_idx
+        self.heads, self.head_dim = settings["num_heads"], settings["head_dim"]
+        self.taps = settings["short_conv_kernel_size"]
+        self.lower_bound = None if (bound := settings.get("gate_lower_bound")) is None else float(bound)
+        self.full_rank_gate = bool(settings.get("use_full_rank_gate"))
+        self.eps = config.rms_norm_eps
+
+        hidden, inner = config.hidden_size, self.heads * self.head_dim
+        self.q_proj = nn.Linear(hidden, inner, bias=False)
+        self.k_proj = nn.Linear(hidden, inner, bias=False)
+        self.v_proj = nn.Linear(hidden, inner, bias=False)
+        self.q_conv1d = Weight(inner, 1, self.taps, dtype=torch.float32)
+        self.k_conv1d = Weight(inner, 1, self.taps, dtype=torch.float32)
+        self.v_conv1d = Weight(inner, 1, self.taps, dtype=torch.float32)
+        self.f_a_proj = nn.Linear(hidden, self.head_dim, bias=False)
+        self.f_b_proj = nn.Linear(self.head_dim, inner, bias=False)
+        self.A_log = nn.Parameter(torch.empty(self.heads, dtype=torch.float32))
+        self.dt_bias = nn.Parameter(torch.empty(inner, dtype=torch.float32))
+        self.b_proj = nn.Linear(hidden, self.heads, bias=False)
+        if self.full_rank_gate:
+            self.g_proj = nn.Linear(hidden, inner, bias=False)
+        else:
+            self.g_a_proj = nn.Linear(hidden, self.head_dim, bias=False)
+            self.g_b_proj = nn.Linear(self.head_dim, inner, bias=False)
+        self.o_norm = Weight(self.head_dim, dtype=torch.float32)
+        self.o_proj = nn.Linear(inner, hidden, bias=False)
+
+    def forward(self, x: Tensor, layout: Documents | Step, cache: Cache | None) -> Tensor:
+        """[batch, length, hidden] to the same."""
+        memory = None if cache is None else self._memory(cache, x)
+        if isinstance(layout, Step):
+            out = self._step(x[:, 0], layout.real, memory).unsqueeze(1)
+        else:
+            out = layout.new.scatter(self._prefill(layout.new.gather(x), layout.new.bounds, memory))
+        if memory is not None:
+            memory.has_previous_state[0] = True
+            memory.cumulative_length_linear.add_(x.shape[1])
+        return out
+
+    def _step(self, x: Tensor, real: Tensor | None, memory: Any) -> Tensor:
+        out = self.ops.kda_step(
+            *(self.q_proj(x), self.k_proj(x), self.v_proj(x), self._forget(x), self.b_proj(x), self._gate(x)),
+            *(self.q_conv1d(), self.k_conv1d(), self.v_conv1d(), self.A_log, self.dt_bias, self.o_norm()),
+            *(memory.conv_states[0], memory.recurrent_states[0], None if real is None else real.to(x.device)),
+            *(self.lower_bound, self.eps),
+        )
+        return self.o_proj(out)
+
+    def _prefill(self, x: Tensor, bounds: list[int], memory: Any) -> Tensor:
+        heads = (self.heads, self.head_dim)
+        resumes = memory is not None and memory.has_previous_state[0]
+        windows = [None] * 3 if memory is None else memory.conv_states[0].chunk(3, 1)
+        branches = (self.q_proj, self.q_conv1d), (self.k_proj, self.k_conv1d), (self.v_proj, self.v_conv1d)
+        convolved = []
+        for (projection, taps), window in zip(branches, windows, strict=True):
+            projected = projection(x)
+            # The cache is overwritten in place, so backward needs copies of what it held.
+            before = window.clone() if resumes and window is not None else None
+            convolved.append(self.ops.short_conv(projected, taps(), before, bounds).unflatten(-1, heads))
+            if window is not None:
+                window.copy_(advance_window(projected.detach(), window, bounds))
+
+        q, k, v = convolved
+        state = memory.recurrent_states[0].clone() if resumes else None
+        forget, beta = self._forget(x).unflatten(-1, heads), self.b_proj(x)
+        out, state = self.ops.kda_prefill(q, k, v, forget, beta, self.A_log, self.dt_bias, state, bounds, self.lower_bound)
+        if memory is not None:
+            memory.recurrent_states[0].copy_(state.detach())
+        del q, k, v, forget, convolved, projected
+        out = self.ops.gated_rms_norm(out, self._gate(x).unflatten(-1, heads), self.o_norm(), self.eps)
+        return self.o_proj(out.flatten(1))
+
+    def _forget(self, x: Tensor) -> Tensor:
+        return self.f_b_proj(self.f_a_proj(x))
+
+    def _gate(self, x: Tensor) -> Tensor:
+        return self.g_proj(x) if self.full_rank_gate else self.g_b_proj(self.g_a_proj(x))
+
+    def _memory(self, cache: Cache, x: Tensor) -> Any:
+        """This layer's part of the cache: convolution windows and the recurrent state, zeros at first."""
+        memory: Any = cache.layers[self.layer_idx]
+        if memory.record_past:
+            raise NotImplementedError("KDA's state cannot be rolled back, which assisted decoding needs")
+        if not memory.is_recurrent_states_initialized[0]:
+            memory.lazy_initialization(
+                conv_states=x.new_empty(len(x), 3 * self.heads * self.head_dim, self.taps),
+                recurrent_states=x.new_empty(len(x), self.heads, self.head_dim, self.head_dim, dtype=torch.float32),
+            )
+        if len(memory.recurrent_states[0]) != len(x):
+            raise ValueError(f"The cache holds {len(memory.recurrent_states[0])} rows, but the input has {len(x)}")
+        return memory

@@ -1,0 +1,86 @@
+"""Multi-head latent attention, with no positional rotation."""
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedConfig
+from transformers.cache_utils import StaticLayer
+
+from ..ops.operators import OperatorModule
+from .documents import Documents, Step
+from .norms import RMSNorm
+
+_LATENT_NORM_EPS = 1e-6  # Moonshot's code does not pass the config's value to these two norms
+
+
+class LatentAttention(OperatorModule):
+    """The cache holds each token's latent as its "keys" and the key part that all heads share as its "values"."""
+
+    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
+        super().__init__()
+        self.layer_idx = layer_idx
+        self.rank, self.shared_dim = config.kv_lora_rank, config.qk_rope_head_dim
+        self.key_dim, self.value_dim = config.qk_nope_head_dim, config.v_head_dim
+        self.scale = config.qk_head_dim**-0.5
+        self.low_rank_query, self.gated = config.q_lora_rank is not None, config.mla_use_output_gate
+
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        if self.low_rank_query:
+            self.q_a_proj = nn.Linear(hidden, config.q_lora_rank, bias=False)
+            self.q_a_layernorm = RMSNorm(config.q_lora_rank, _LATENT_NORM_EPS)
+            self.q_b_proj = nn.Linear(config.q_lora_rank, heads * config.qk_head_dim, bias=False)
+        else:
+            self.q_proj = nn.Linear(hidden, heads * config.qk_head_dim, bias=False)
+        self.kv_a_proj_with_mqa = nn.Linear(hidden, self.rank + self.shared_dim, bias=False)
+        self.kv_a_layernorm = RMSNorm(self.rank, _LATENT_NORM_EPS)
+        self.kv_b_proj = nn.Linear(self.rank, heads * (self.key_dim + self.value_dim), bias=False)
+        if self.gated:
+            self.g_proj = nn.Linear(hidden, heads * self.value_dim, bias=False)
+        self.o_proj = nn.Linear(heads * self.value_dim, hidden, bias=False)
+
+    def forward(self, x: Tensor, layout: Documents | Step, cache: Cache | None) -> Tensor:
+        """[batch, length, hidden] to the same."""
+        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_query else self.q_proj(x)
+        q = q.unflatten(-1, (-1, self.key_dim + self.shared_dim))
+        latents, shared_keys = self.kv_a_proj_with_mqa(x).split([self.rank, self.shared_dim], -1)
+        latents, used = self.kv_a_layernorm(latents), None
+        if cache is not None:
+            cached = cache.update(latents.unsqueeze(1), shared_keys.unsqueeze(1), self.layer_idx)
+            latents, shared_keys = cached[0].squeeze(1), cached[1].squeeze(1)  # [batch, slots, ...]
+            if isinstance(memory := cache.layers[self.layer_idx], StaticLayer):
+                used = memory.cumulative_length
+
+        if isinstance(layout, Step):
+            out = self._absorbed(q[:, 0], latents, shared_keys, used, layout.visible).unsqueeze(1)
+        else:
+            out = self._expanded(q, latents, shared_keys, layout)
+        out = out.flatten(2)
+        return self.o_proj(out * self.g_proj(x).sigmoid() if self.gated else out)
+
+    def _expanded(self, q: Tensor, latents: Tensor, shared_keys: Tensor, documents: Documents) -> Tensor:
+        new, seen = documents.new, documents.seen
+        k, v = self._by_head(self.kv_b_proj(seen.gather(latents)))
+        k = torch.cat([k, seen.gather(shared_keys).unsqueeze(1).expand(-1, k.shape[1], -1)], -1)
+        return new.scatter(self.ops.attention(new.gather(q), k, v, new.bounds, seen.bounds, self.scale, True))
+
+    def _absorbed(
+        self, q: Tensor, latents: Tensor, shared_keys: Tensor, used: Tensor | None, visible: Tensor | None
+    ) -> Tensor:
+        """Attends to the latents themselves: the key projection goes into the query, the value projection after."""
+        to_key, to_value = self._by_head(self._expansion(latents))  # [rank, heads, dim]
+        q, q_shared = q.split([self.key_dim, self.shared_dim], -1)
+        q_latent = torch.bmm(q.transpose(0, 1), to_key.permute(1, 2, 0)).transpose(0, 1)
+        if visible is not None:
+            visible = visible[:, : latents.shape[1]].to(q.device)
+        out = self.ops.mla_decode(q_latent, q_shared, latents, shared_keys, used, visible, self.scale)
+        return torch.bmm(out.transpose(0, 1), to_value.transpose(0, 1)).transpose(0, 1)
+
+    def _expansion(self, like: Tensor) -> Tensor:
+        """`kv_b_proj` as a matrix, [rank, heads * (key + value dims)]."""
+        if type(self.kv_b_proj) is nn.Linear and not self.kv_b_proj.weight.is_meta:
+            return self.kv_b_proj.weight.T
+        # Adapted, quantised or offloaded: only the module knows its matrix.
+        return self.kv_b_proj(torch.eye(self.rank, dtype=like.dtype, device=like.device))
+
+    def _by_head(self, expanded: Tensor) -> tuple[Tensor, Tensor]:
+        expanded = expanded.unflatten(-1, (-1, self.key_dim + self.value_dim))
+        return expanded[..., : self.key_dim], expanded[..., self.key_dim :]

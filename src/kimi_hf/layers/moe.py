@@ -1,0 +1,97 @@
+"""Feed-forward layers: the gated MLP, and the mixture of experts."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.integrations import use_experts_implementation
+
+from ..ops.operators import OperatorModule
+from .norms import RMSNorm
+from .weights import KeepsFloat32
+
+
+def activation_of(config: PreTrainedConfig) -> tuple[str, float | None, float | None]:
+    """The last three arguments of the `glu` operator."""
+    caps = config.activation_situ_beta, config.activation_situ_linear_beta
+    beta, linear_beta = (float(cap) if cap and config.hidden_act == "situ" else None for cap in caps)
+    return config.hidden_act, beta, linear_beta
+
+
+def expert_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
+    """The number of routed experts, the width that they read and write, and their inner width."""
+    return config.num_experts, config.routed_expert_hidden_size or config.hidden_size, config.moe_intermediate_size
+
+
+class MLP(OperatorModule):
+    def __init__(self, config: PreTrainedConfig, inner: int) -> None:
+        super().__init__()
+        self.activation = activation_of(config)
+        self.gate_proj = nn.Linear(config.hidden_size, inner, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, inner, bias=False)
+        self.down_proj = nn.Linear(inner, config.hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.ops.glu(self.gate_proj(x), self.up_proj(x), *self.activation))
+
+
+class Router(OperatorModule, KeepsFloat32):
+    float32_tensors = ("e_score_correction_bias",)
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(config.num_experts, config.hidden_size))
+        self.e_score_correction_bias = nn.Buffer(torch.zeros(config.num_experts, dtype=torch.float32))
+        groups = config.num_expert_group or 1
+        self.choice = config.num_experts_per_token, groups, config.topk_group or groups
+        softmax = config.moe_router_activation_func == "softmax"
+        self.weighting = softmax, bool(config.moe_renormalize), float(config.routed_scaling_factor)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits [tokens, experts], then the chosen experts and their weights, [tokens, top_k]."""
+        return self.ops.route(x, self.weight, self.e_score_correction_bias, *self.choice, *self.weighting)
+
+
+@use_experts_implementation
+class Experts(OperatorModule):
+    """Routed experts in floating point. `experts_implementation=` chooses among transformers' grouped products."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__()
+        self.activation = activation_of(config)
+        self.num_experts, width, inner = expert_shape(config)
+        self.gate_up_proj = nn.Parameter(torch.empty(self.num_experts, 2 * inner, width))
+        self.down_proj = nn.Parameter(torch.empty(self.num_experts, width, inner))
+
+    def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in experts.unique().tolist():
+            tokens, slots = torch.where(experts == expert)
+            out = F.linear(self._apply_gate(F.linear(x[tokens], self.gate_up_proj[expert])), self.down_proj[expert])
+            total.index_add_(0, tokens, out * weights[tokens, slots, None])
+        return total.to(x.dtype)
+
+    def _apply_gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return self.ops.glu(gate, up, *self.activation)
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, config: PreTrainedConfig, experts: nn.Module) -> None:
+        super().__init__()
+        hidden, latent = config.hidden_size, config.routed_expert_hidden_size
+        self.gate = Router(config)
+        self.routed_expert_down_proj = nn.Linear(hidden, latent, bias=False) if latent else nn.Identity()
+        self.experts = experts
+        normed = latent and config.latent_moe_use_norm
+        self.routed_expert_norm = RMSNorm(latent, config.rms_norm_eps) if normed else nn.Identity()
+        self.routed_expert_up_proj = nn.Linear(latent, hidden, bias=False) if latent else nn.Identity()
+        shared = config.num_shared_experts
+        self.shared_experts = MLP(config, config.moe_intermediate_size * shared) if shared else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, -2)
+        _, experts, weights = self.gate(tokens)
+        routed = self.experts(self.routed_expert_down_proj(tokens), experts, weights)
+        out = self.routed_expert_up_proj(self.routed_expert_norm(routed)).view(x.shape)
+        return out if self.shared_experts is None else out + self.shared_experts(x)

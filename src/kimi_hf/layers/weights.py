@@ -1,0 +1,42 @@
+"""Modules that hold a tensor for a fused operator."""
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+
+class Weight(nn.Module):
+    """Calling it returns `weight`. A call, unlike an attribute, lets accelerate bring an offloaded tensor in.
+
+    It is no `nn.Linear` or `nn.Conv1d`, so that PEFT refuses to attach an adapter that nothing would run.
+    """
+
+    def __init__(self, *shape: int, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape, dtype=dtype))
+
+    def forward(self) -> Tensor:
+        return self.weight
+
+    def extra_repr(self) -> str:
+        return ", ".join(map(str, self.weight.shape))
+
+
+class KeepsFloat32(nn.Module):
+    """`.to(torch.bfloat16)` leaves the tensors named in `float32_tensors` as they are."""
+
+    float32_tensors: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        tensors = chain(self.named_parameters(), self.named_buffers())
+        kept = {id(x) for name, tensor in tensors if name in self.float32_tensors for x in (tensor, tensor.grad)}
+
+        def convert(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            narrowed = converted.element_size() < tensor.element_size()
+            return tensor.to(converted.device) if narrowed and id(tensor) in kept else converted
+
+        return super()._apply(convert, recurse)

@@ -1,0 +1,290 @@
+"""Kimi K3: KDA and MLA layers with mixtures of experts, joined by attention residuals, behind a vision tower."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, DynamicCache
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPooling, MoeCausalLMOutputWithPast, MoeModelOutputWithPast
+from transformers.modeling_utils import slice_logits_to_keep
+from transformers.utils import can_return_tuple
+from transformers.utils.output_capturing import OutputRecorder, capture_outputs
+
+from ...layers.documents import Documents, Step, describe_documents, describe_step
+from ...layers.kda import DeltaAttention
+from ...layers.mla import LatentAttention
+from ...layers.moe import MLP, Experts, MixtureOfExperts, Router
+from ...layers.norms import ResidualRMSNorm
+from ...layers.weights import Weight
+from ...quantization.packed_experts import Mxfp4Experts
+from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
+from .generation_kimi_k3 import KimiK3GenerationMixin
+from .pretrained_kimi_k3 import KimiK3PreTrainedModel
+from .vision_kimi_k3 import Projector, VisionTower
+
+__all__ = ["KimiK3ForCausalLM", "KimiK3ForConditionalGeneration", "KimiK3TextModel"]
+
+
+class KimiK3DecoderLayer(GradientCheckpointingLayer):
+    def __init__(self, config: KimiK3TextConfig, index: int) -> None:
+        super().__init__()
+        hidden, block = config.hidden_size, config.attn_res_block_size
+        self.mixes = block is not None
+        self.opens_block = block is not None and index % block == 0
+        self.sparse = config._is_moe_layer(index)
+
+        self.input_layernorm = ResidualRMSNorm(hidden, config.rms_norm_eps)
+        attention = DeltaAttention if config.layer_types[index] == "linear_attention" else LatentAttention
+        self.self_attn = attention(config, index)
+        self.post_attention_layernorm = ResidualRMSNorm(hidden, config.rms_norm_eps)
+        if self.sparse:
+            experts = Mxfp4Experts(config) if config._expert_quantization else Experts(config)
+            self.block_sparse_moe = MixtureOfExperts(config, experts)
+        else:
+            self.mlp = MLP(config, config.intermediate_size)
+        if self.mixes:
+            self.self_attention_res_norm, self.self_attention_res_proj = Weight(hidden), Weight(1, hidden)
+            self.mlp_res_norm, self.mlp_res_proj = Weight(hidden), Weight(1, hidden)
+
+    def forward(
+        self, stream: Tensor, update: Tensor | None, *bank: Tensor, layout: Documents | Step, cache: Cache | None
+    ) -> tuple[Tensor, ...]:
+        """Takes and returns (stream, update, *bank), each [batch, length, hidden].
+
+        The running sum is `stream + update`: each add is left to the norm that follows, which reads both anyway.
+        """
+        scorer = (self.self_attention_res_norm(), self.self_attention_res_proj()) if self.mixes else ()
+        stream, x = self.input_layernorm(stream, update, bank, *scorer)
+        update = self.self_attn(x, layout, cache)
+        if self.opens_block:
+            bank, stream, update = (*bank, stream), update.to(stream.dtype), None
+
+        scorer = (self.mlp_res_norm(), self.mlp_res_proj()) if self.mixes else ()
+        stream, x = self.post_attention_layernorm(stream, update, bank, *scorer)
+        return stream, self.block_sparse_moe(x) if self.sparse else self.mlp(x), *bank
+
+
+class KimiK3TextModel(KimiK3PreTrainedModel):
+    """The decoder, without a head."""
+
+    config_class = KimiK3TextConfig
+    base_model_prefix = "model"
+    _auto_classes = ("AutoModel",)
+    _keys_to_ignore_on_load_unexpected = [r"^lm_head\."]
+    _can_record_outputs = {"router_logits": OutputRecorder(Router, index=0)}
+
+    def __init__(self, config: KimiK3TextConfig) -> None:
+        config.check()  # `from_pretrained` may have changed it since it was read
+        super().__init__(config)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
+        self.layers = nn.ModuleList(KimiK3DecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        self.mixes = config.attn_res_block_size is not None
+        if self.mixes:
+            self.output_attn_res_norm = Weight(config.hidden_size)
+            self.output_attn_res_proj = Weight(1, config.hidden_size)
+        self.norm = ResidualRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    @capture_outputs
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        past_key_values: Cache | None = None,
+        **kwargs: Any,
+    ) -> MoeModelOutputWithPast:
+        """`position_ids` only mark where packed documents start. `past_key_values` is another name for `cache`."""
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`")
+        if kwargs.get("output_attentions"):
+            raise ValueError("Kimi K3 never forms attention weights, so `output_attentions` is not available")
+        stream = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        cu_seq_lens = kwargs.get("cu_seq_lens", kwargs.get("cu_seq_lens_q"))
+        cache = past_key_values if cache is None else cache
+        layout, cache = self._prepare(stream, attention_mask, position_ids, cu_seq_lens, cache, use_cache)
+
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        update, bank, hidden_states = None, [], []
+        for layer in self.layers:
+            if output_hidden_states:
+                hidden_states.append(stream if update is None else stream + update)
+            stream, update, *bank = layer(stream, update, *bank, layout=layout, cache=cache)
+
+        scorer = (self.output_attn_res_norm(), self.output_attn_res_proj()) if self.mixes else ()
+        _, out = self.norm(stream, update, bank, *scorer)
+        return MoeModelOutputWithPast(
+            last_hidden_state=out, cache=cache, hidden_states=(*hidden_states, out) if output_hidden_states else None
+        )
+
+    def _prepare(
+        self,
+        x: Tensor,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        cu_seq_lens: Tensor | None,
+        cache: Cache | None,
+        use_cache: bool | None,
+    ) -> tuple[Documents | Step, Cache | None]:
+        batch, length = x.shape[:2]
+        if not batch or not length:
+            raise ValueError("The input has no tokens")
+        checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        if cache is None or checkpointing:
+            documents = describe_documents(batch, length, 0, attention_mask, position_ids, cu_seq_lens)
+            wanted = self.config.use_cache and not self.training if use_cache is None else use_cache
+            possible = not checkpointing and not documents.packed
+            return documents, DynamicCache(config=self.config) if wanted and possible else None
+
+        if not cache.layers:  # a `DynamicCache()`, which cannot know the layers' kinds
+            cache.layers = DynamicCache(config=self.config).layers
+        past = cache.get_seq_length()
+        if length == 1:
+            return describe_step(attention_mask, past), cache
+        documents = describe_documents(batch, length, int(past), attention_mask, position_ids, cu_seq_lens)
+        if documents.packed:
+            raise ValueError("A cache holds one document per row, but `position_ids` or `cu_seq_lens` mark several")
+        if 0 <= cache.get_max_length() < documents.seen.length:
+            raise ValueError(f"The cache has room for {cache.get_max_length()} tokens, not {documents.seen.length}")
+        return documents, cache
+
+
+class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiK3GenerationMixin):
+    """The language model alone. It also reads a whole checkpoint, leaving the vision side on disk."""
+
+    config_class = KimiK3TextConfig
+    base_model_prefix = "model"
+    _auto_classes = ("AutoModelForCausalLM",)
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+    _keys_to_ignore_on_load_unexpected = [r"^vision_tower\.", r"^mm_projector\."]
+
+    def __init__(self, config: KimiK3TextConfig) -> None:
+        super().__init__(config)
+        self.model = KimiK3TextModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **kwargs: Any,
+    ) -> MoeCausalLMOutputWithPast:
+        decoded = self.model(
+            input_ids, attention_mask, position_ids, cache=cache, inputs_embeds=inputs_embeds, use_cache=use_cache, **kwargs
+        )
+        logits = self.lm_head(slice_logits_to_keep(decoded.last_hidden_state, logits_to_keep))
+        if self.config.logit_scale is not None:
+            logits = logits * self.config.logit_scale
+        return MoeCausalLMOutputWithPast(
+            loss=None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs),
+            logits=logits,
+            cache=decoded.cache,
+            hidden_states=decoded.hidden_states,
+            router_logits=decoded.router_logits,
+        )
+
+
+class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixin):
+    """The whole model. Image features take the places of the placeholder tokens, one for one."""
+
+    config_class = KimiK3Config
+    base_model_prefix = "language_model"
+    input_modalities = ("image", "text")
+    _auto_classes = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText")
+
+    def __init__(self, config: KimiK3Config) -> None:
+        super().__init__(config)
+        if config.vision_config is not None:
+            self.vision_tower = VisionTower(config.vision_config)
+            self.mm_projector = Projector(config.vision_config, config.text_config.hidden_size)
+        self.language_model = KimiK3ForCausalLM(config.text_config)
+        self.post_init()
+        self._keys_to_ignore_on_load_unexpected = set()  # unlike its parts, this class reads every tensor
+
+    @property
+    def base_model(self) -> nn.Module:
+        return self  # where `generate` looks for `get_image_features`
+
+    def get_decoder(self) -> nn.Module:
+        return self.language_model.model
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        self.language_model.set_input_embeddings(value)
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.language_model.lm_head
+
+    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
+        self.language_model.lm_head = new_embeddings
+
+    @can_return_tuple
+    def get_image_features(
+        self, pixel_values: Tensor | None, grid_thws: Tensor | None = None, **kwargs: Any
+    ) -> BaseModelOutputWithPooling:
+        """`pooler_output` has each item's features, [rows * columns / 4, hidden]; `last_hidden_state` joins them."""
+        if self.config.vision_config is None:
+            raise ValueError("This checkpoint has no vision tower, and cannot take images")
+        if pixel_values is None or grid_thws is None or grid_thws.dim() != 2 or grid_thws.shape[1] != 3:
+            raise ValueError("Images need `pixel_values` [patches, 3, size, size] and `grid_thws` [items, 3]")
+        items = self.vision_tower(pixel_values, grid_thws.tolist())
+        features = self.mm_projector(torch.cat(items))
+        return BaseModelOutputWithPooling(features, list(features.split([len(item) for item in items])))
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        grid_thws: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        mm_encoder_outputs: dict[str, BaseModelOutputWithPooling] | None = None,
+        **kwargs: Any,
+    ) -> MoeCausalLMOutputWithPast:
+        """`generate` runs the vision side once, and passes its result as `mm_encoder_outputs`."""
+        images = (mm_encoder_outputs or {}).get("image")
+        if pixel_values is not None and len(pixel_values):
+            images = self.get_image_features(pixel_values, grid_thws, return_dict=True)
+        if images is not None:
+            input_ids, inputs_embeds = None, self._embed(input_ids, inputs_embeds, torch.cat(list(images.pooler_output)))
+        return self.language_model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            labels=labels,
+            use_cache=use_cache,
+            logits_to_keep=logits_to_keep,
+            **kwargs,
+        )
+
+    def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None, features: Tensor) -> Tensor:
+        embed, placeholder = self.get_input_embeddings(), self.config.media_placeholder_token_id
+        x = embed(input_ids) if inputs_embeds is None else inputs_embeds
+        if input_ids is None:
+            slots = (x == embed(torch.tensor(placeholder, device=x.device)).to(x.device)).all(-1)
+        else:
+            slots = (input_ids == placeholder).to(x.device)
+        if (count := int(slots.sum())) != len(features):
+            raise ValueError(f"The prompt has {count} image placeholders, but the images give {len(features)} features")
+        return x.masked_scatter(slots.unsqueeze(-1), features.to(x.device, x.dtype))
