@@ -57,7 +57,7 @@ def register_processing(config_classes: Iterable[type[PreTrainedConfig]]) -> Non
 
 
 def _has_native_tokenizer(path: str | os.PathLike[str], kwargs: dict[str, Any]) -> bool:
-    model_type = PreTrainedConfig.get_config_dict(path, **kwargs)[0].get("model_type")
+    model_type = PreTrainedConfig.get_config_dict(path, **kwargs)[0].get("model_type", "")
     if model_type in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS:
         return True
     return model_type in CONFIG_MAPPING and CONFIG_MAPPING[model_type] in TOKENIZER_MAPPING

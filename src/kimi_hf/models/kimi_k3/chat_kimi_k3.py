@@ -77,7 +77,7 @@ class ChatOptions:
         return cls(thinking=switches[0] if switches else True, **options)
 
 
-def check_chat_template(chat_template: str | None) -> None:
+def check_chat_template(chat_template: object) -> None:
     if chat_template not in (None, CHAT_TEMPLATE):
         raise ValueError("Kimi K3's chat format is built in, and cannot be replaced by a Jinja `chat_template`.")
 

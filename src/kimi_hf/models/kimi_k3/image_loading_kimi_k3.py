@@ -5,16 +5,17 @@ import dataclasses
 import io
 import os
 import re
+import struct
 import urllib.parse
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 from transformers.image_transforms import to_pil_image
-from transformers.image_utils import is_valid_image
+from transformers.image_utils import infer_channel_dimension_format, is_valid_image, to_numpy_array
 
 from .download_kimi_k3 import download
 
@@ -45,7 +46,7 @@ class ImageLoader:
         if isinstance(source, str):
             return self._load_string(source)
         if is_valid_image(source):  # a NumPy array or a tensor
-            return self.load(to_pil_image(source))
+            return self.load(_array_to_image(source))
         raise ValueError(
             f"An image must be a PIL image, an array, bytes, a path, a URL or a data URL, not {type(source).__name__}."
         )
@@ -89,7 +90,11 @@ class ImageLoader:
             image = Image.open(file, formats=[known for known in _FORMATS if known in Image.OPEN])
         self._check_size(image, name)  # from the header, before any pixel is decoded
         with _naming_damage(name):
-            return ImageOps.exif_transpose(image)  # of an animation, the first frame
+            image.load()  # of an animation, the first frame
+            # Pillow turns the pixels and then rewrites the EXIF data, which fails if some other tag is malformed.
+            with suppress(struct.error, TypeError, AttributeError):
+                ImageOps.exif_transpose(image, in_place=True)
+            return image.copy()  # no longer tied to the file
 
     def _check_size(self, image: Image.Image, name: str) -> None:
         if not 0 < image.width * image.height <= self.max_image_pixels:
@@ -97,6 +102,13 @@ class ImageLoader:
                 f"{name} is {image.width}x{image.height}, "
                 f"and an image must have 1 to {self.max_image_pixels:,} pixels (`max_image_pixels`)."
             )
+
+
+def _array_to_image(source: Any) -> Image.Image:
+    array = to_numpy_array(source)
+    array = array[..., None] if array.ndim == 2 else array
+    channels = "channels_last" if source.ndim == 2 else infer_channel_dimension_format(array, num_channels=(1, 3, 4))
+    return to_pil_image(array, input_data_format=channels)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ def split_batch(conversation: Any) -> tuple[list[Sequence[Any]], bool]:
     conversation = getattr(conversation, "messages", conversation)
     if not isinstance(conversation, list | tuple):
         raise ValueError(f"A conversation must be a list of messages, not {type(conversation).__name__}.")
-    items = [getattr(item, "messages", item) for item in conversation]
+    items: list[Any] = [getattr(item, "messages", item) for item in conversation]
     is_batch = bool(items) and all(isinstance(item, list | tuple) for item in items)
     return (items, True) if is_batch else ([conversation], False)
 

@@ -58,7 +58,7 @@ _BYTE_TO_CHARACTER = bytes_to_unicode()
 _CHARACTER_TO_BYTE = {character: byte for byte, character in _BYTE_TO_CHARACTER.items()}
 
 
-class KimiK3Tokenizer(SavedWithCode, PreTrainedTokenizer):
+class KimiK3Tokenizer(SavedWithCode, PreTrainedTokenizer):  # type: ignore[misc]
     """Byte-level BPE with K3's chat format. It never adds a BOS or EOS token.
 
     Args:
