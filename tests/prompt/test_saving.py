@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from transformers import AutoConfig, AutoImageProcessor, AutoProcessor, AutoTokenizer
+from transformers.models.auto.video_processing_auto import AutoVideoProcessor
 
 from kimi_hf.models.kimi_k3.auto_processing_kimi_k3 import register_processing
 from kimi_hf.models.kimi_k3.configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
@@ -127,6 +128,8 @@ def test_moonshots_folder_loads_without_its_code(moonshot_folder, trust):
     processor = AutoProcessor.from_pretrained(moonshot_folder, trust_remote_code=trust, allow_urls=False)
     assert (type(processor), type(processor.tokenizer)) == (KimiK3Processor, KimiK3Tokenizer)
     assert not processor.image_processor.allow_urls
+    with pytest.raises(ValueError, match="has no video processor"):  # which every pipeline tries to load
+        AutoVideoProcessor.from_pretrained(moonshot_folder, trust_remote_code=trust)
 
 
 def test_other_moonshot_models_keep_their_tokenizer(tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 from transformers import (
     TOKENIZER_MAPPING,
@@ -14,6 +14,7 @@ from transformers import (
 )
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.tokenization_auto import MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS, get_tokenizer_config
+from transformers.models.auto.video_processing_auto import AutoVideoProcessor  # top-level name needs torchvision
 
 from .image_processing_kimi_k3 import KimiK3ImageProcessor
 from .processing_kimi_k3 import KimiK3Processor
@@ -44,12 +45,24 @@ class TikTokenTokenizer:
         return TokenizersBackend.from_pretrained(path, *args, **kwargs)
 
 
+class _NoVideoProcessor:
+    """Every pipeline tries to load a video processor, and goes on without one if that fails.
+
+    With none registered, it would look for one in the checkpoint's image code: asking to run that, or running it.
+    """
+
+    @staticmethod
+    def from_dict(*args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("Kimi K3 takes text and images, and has no video processor.")
+
+
 def register_processing(config_classes: Iterable[type[PreTrainedConfig]]) -> None:
     """Safe to repeat. A config with no vision section gets the tokenizer alone, which AutoProcessor then returns."""
     for config_class in config_classes:
         # Each call also records the class by name. The last one is what the config maps to.
         AutoTokenizer.register(config_class, TikTokenTokenizer, exist_ok=True)
         AutoTokenizer.register(config_class, KimiK3Tokenizer, exist_ok=True)
+        AutoVideoProcessor.register(config_class, _NoVideoProcessor, exist_ok=True)
         if "vision_config" in config_class.sub_configs:
             classes: dict[str, type] = {"pil": KimiK3ImageProcessor}
             AutoImageProcessor.register(config_class, image_processor_classes=classes, exist_ok=True)
