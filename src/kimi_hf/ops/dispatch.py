@@ -65,6 +65,7 @@ def operator(
     )
     custom_op.register_fake(fake)
 
+    @functools.wraps(reference)
     def call(*args: Any) -> Any:
         if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(args)):
             if torch.compiler.is_compiling() or not repeatable or not find_kernel(args[0]):

@@ -27,7 +27,7 @@ def _fake_mix(stream: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 def _fake_route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return (
         x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32),
-        x.new_empty(x.shape[0], top_k, dtype=torch.int64),
+        x.new_empty(x.shape[0], top_k, dtype=torch.int32),
         x.new_empty(x.shape[0], top_k, dtype=torch.float32),
     )
 

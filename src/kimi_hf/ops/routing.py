@@ -15,7 +15,7 @@ def route(
     renormalize: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """float32 logits [tokens, experts], the chosen experts [tokens, top_k] and their float32 weights."""
+    """float32 logits [tokens, experts], the int32 experts chosen [tokens, top_k] and their float32 weights."""
     logits = x.float() @ weight.float().T
     scores = logits.softmax(-1) if softmax else logits.sigmoid()
     biased = scores.detach() + bias
@@ -28,4 +28,4 @@ def route(
     weights = scores.gather(-1, experts)
     if renormalize and top_k > 1:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return logits, experts, weights * scale
+    return logits, experts.int(), weights * scale

@@ -1,0 +1,57 @@
+"""Tile sizes and library calls for Ascend. Tiles are chosen to fit the 910B's on-chip memory, not by timing."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+Tiles = dict[str, int]
+
+HAS_PTX = False
+MAX_PROGRAMS = 240  # a multiple of the cube and vector core counts: 20, 24, 40 and 48
+WIDEST_ROW = 8192
+ELEMENTWISE_BLOCK = 2048
+CONV_CHUNK = 128
+DECODE_TASKS, MAX_SPLITS = 48, 8
+
+PREPARE_TILES: Tiles = {}
+CHOOSE_TILES: Tiles = {}
+SORT_TILES = {"BLOCK": 64}
+
+
+def precision(dtype: torch.dtype) -> str:
+    return "ieee"
+
+
+def float32_product(a: Tensor, b: Tensor) -> Tensor:
+    with torch.autocast(a.device.type, enabled=False):
+        return a.float() @ b.float()
+
+
+def norm_tiles(block: int) -> Tiles:
+    return {"BLOCK": block, "ROWS": max(1, 4096 // block)}
+
+
+def mix_tiles(block: int, rows: int) -> Tiles:
+    return {"BLOCK": block}
+
+
+def conv_tiles(block: int) -> Tiles:
+    return {"BLOCK": min(block, 1024), "STAGES": 1}
+
+
+def step_tiles(block: int, tasks: int) -> Tiles:
+    return {"BLOCK": block, "ROWS": min(block, 32)}
+
+
+def scan_tiles(block: int, dtype: torch.dtype) -> Tiles:
+    return {"ROWS": min(block, 64), "STAGES": 1}
+
+
+def decode_tiles(dtype: torch.dtype) -> Tiles:
+    return {"GROUP": 16, "KEYS": 16, "STAGES": 1}
+
+
+def expert_tiles(tokens: int, pairs_per_expert: float, dtype: torch.dtype) -> tuple[Tiles, Tiles]:
+    tiles = {"PAIRS": 16 if pairs_per_expert <= 16 else 64, "ROWS": 32, "DEPTH": 64, "STAGES": 1}
+    return tiles, tiles

@@ -1,0 +1,63 @@
+"""SiTU, and SiLU as SiTU with no caps."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import target
+from .launch import as_rows, block_for, cdiv, launch, require, require_float
+from .primitives import approximate_tanh
+
+
+@triton.jit
+def _tanh(x, APPROXIMATE: tl.constexpr):
+    if APPROXIMATE:
+        return approximate_tanh(x)
+    else:
+        # The sigmoid form cancels near zero, where three terms of the series are exact in float32.
+        square = x * x
+        return tl.where(square < 0.01, x + x * square * (square * (2 / 15) - 1 / 3), 2 * tl.sigmoid(2 * x) - 1)
+
+
+@triton.jit
+def situ(gate, up, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr):
+    sigmoid = 0.5 + 0.5 * approximate_tanh(0.5 * gate) if APPROXIMATE else tl.sigmoid(gate)
+    if BETA is not None:
+        gate = BETA * _tanh(gate * (1 / BETA), APPROXIMATE)
+    if LINEAR_BETA is not None:
+        up = LINEAR_BETA * _tanh(up * (1 / LINEAR_BETA), APPROXIMATE)
+    return gate * sigmoid * up
+
+
+def situ_constants(x: Tensor, activation: str, beta: float | None, linear_beta: float | None) -> dict[str, object]:
+    require(activation in ("situ", "silu", "swish"), "SiTU or SiLU")
+    if activation != "situ":
+        beta = linear_beta = None
+    return {"BETA": beta, "LINEAR_BETA": linear_beta, "APPROXIMATE": target.HAS_PTX and x.dtype == torch.bfloat16}
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def _glu(
+    tasks, GATE, UP, OUT, gate_stride, up_stride,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
+):  # fmt: skip
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        row, column = tl.cast(task // blocks, tl.int64), task % blocks * BLOCK + tl.arange(0, BLOCK)
+        gate = tl.load(GATE + row * gate_stride + column, column < WIDTH, 0.0).to(tl.float32)
+        up = tl.load(UP + row * up_stride + column, column < WIDTH, 0.0).to(tl.float32)
+        out = situ(gate, up, BETA, LINEAR_BETA, APPROXIMATE)
+        tl.store(OUT + row * WIDTH + column, out.to(OUT.dtype.element_ty), column < WIDTH)
+
+
+def glu(gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_beta: float | None) -> Tensor:
+    require_float(gate)
+    constants = situ_constants(gate, activation, beta, linear_beta)
+    out, gate, up = gate.new_empty(gate.shape), as_rows(gate), as_rows(up)
+    rows, width = gate.shape
+    block = min(block_for(width), target.ELEMENTWISE_BLOCK)
+    launch(_glu, rows * cdiv(width, block), gate, up, out, gate.stride(0), up.stride(0), width, block, **constants)
+    return out

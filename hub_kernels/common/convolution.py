@@ -1,0 +1,60 @@
+"""KDA's causal convolution of four taps, followed by SiLU. A program walks down its tokens with three rows in hand."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import target
+from .launch import block_for, cdiv, chunk_tables, launch, require, require_float
+
+
+@triton.jit
+def load_taps(BASE, channel, inside):
+    """The four columns of [channels, 4], oldest first, in float32."""
+    block = tl.load(BASE + channel[:, None] * 4 + tl.arange(0, 4)[None, :], inside[:, None], 0.0).to(tl.float32)
+    even, odd = tl.split(tl.reshape(block, (channel.shape[0], 2, 2)))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def _short_conv(tasks, X, WEIGHT, WINDOW, CHUNKS, OUT, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr):
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        chunk = CHUNKS + task // blocks * 4
+        start, tokens, document, place = tl.load(chunk), tl.load(chunk + 1), tl.load(chunk + 2), tl.load(chunk + 3)
+        channel = task % blocks * BLOCK + tl.arange(0, BLOCK)
+        inside = channel < WIDTH
+        w0, w1, w2, w3 = load_taps(WEIGHT, channel, inside)
+
+        if place > 0:
+            history = X + tl.cast(tl.maximum(start - 3, 0), tl.int64) * WIDTH
+            x0 = tl.load(history + channel, inside, 0.0).to(tl.float32)
+            x1 = tl.load(history + WIDTH + channel, inside, 0.0).to(tl.float32)
+            x2 = tl.load(history + 2 * WIDTH + channel, inside, 0.0).to(tl.float32)
+        elif WINDOW is not None:
+            _expired, x0, x1, x2 = load_taps(WINDOW + tl.cast(document, tl.int64) * (WIDTH * 4), channel, inside)
+        else:
+            x0, x1, x2 = tl.zeros_like(w0), tl.zeros_like(w0), tl.zeros_like(w0)
+
+        for token in tl.range(start, start + tokens, num_stages=STAGES):
+            row = tl.cast(token, tl.int64) * WIDTH
+            x3 = tl.load(X + row + channel, inside, 0.0).to(tl.float32)
+            out = x0 * w0 + x1 * w1 + x2 * w2 + x3 * w3
+            tl.store(OUT + row + channel, (out * tl.sigmoid(out)).to(OUT.dtype.element_ty), inside)
+            x0, x1, x2 = x1, x2, x3
+
+
+def short_conv(x: Tensor, weight: Tensor, window: Tensor | None, bounds: list[int]) -> Tensor:
+    require_float(x)
+    require(weight.shape[-1] == 4, "a convolution of four taps")
+    width, out = x.shape[1], x.new_empty(x.shape)
+    tiles = target.conv_tiles(block_for(width))
+    chunks, _ = chunk_tables(tuple(bounds), target.CONV_CHUNK, x.device)
+    window = None if window is None else window.contiguous()
+    tasks = len(chunks) * cdiv(width, tiles["BLOCK"])
+    launch(_short_conv, tasks, x.contiguous(), weight.contiguous(), window, chunks, out, width, **tiles)
+    return out

@@ -1,0 +1,142 @@
+"""The routed experts' two products on 4-bit weights, with SiTU after the first and the routing weights after the second.
+
+The weights are each product's left operand, which the matrix units take straight from where it was unpacked.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import target
+from .activations import situ, situ_constants
+from .launch import block_for, cdiv, launch, require_float
+from .mxfp4 import planes, rescale
+from .routing import sort_by_expert
+
+_TOKENS_AT_ONCE = 16384  # bounds the scratch memory, which is 213 KB a token for K3
+
+
+@triton.jit
+def _accumulate(total, CODES, SCALES, inside, scales_inside, x0, x1, x2, x3, PTX: tl.constexpr, PRECISION: tl.constexpr):
+    w0, w1, w2, w3 = planes(tl.load(CODES, inside, 0), tl.load(SCALES, scales_inside, 0), x0.dtype, PTX)
+    total = tl.dot(w0, x0, total, input_precision=PRECISION)
+    total = tl.dot(w1, x1, total, input_precision=PRECISION)
+    total = tl.dot(w2, x2, total, input_precision=PRECISION)
+    return tl.dot(w3, x3, total, input_precision=PRECISION)
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def _product(
+    tasks, X, CODES, SCALES, EXPERTS, ORDER, TILES, WEIGHTS, OUT,
+    FIRST: tl.constexpr, TOP_K: tl.constexpr, HALF: tl.constexpr, INPUTS: tl.constexpr,
+    PTX: tl.constexpr, PRECISION: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
+    PAIRS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """A task is one tile of an expert's pairs, against the same ROWS rows of both halves of its weight.
+
+    In the first product the halves are gate and up. It reads tokens, and writes sorted pairs in plane order.
+    The second reads those, and writes pairs in their original order. Without TILES, there is one token.
+    """
+    plane: tl.constexpr = INPUTS // 4
+    run: tl.constexpr = HALF // 4 if FIRST else HALF  # outputs whose weight rows are evenly spaced
+    run_blocks: tl.constexpr = (run + ROWS - 1) // ROWS
+    blocks: tl.constexpr = 4 * run_blocks if FIRST else run_blocks
+    member, word, group = tl.arange(0, PAIRS), tl.arange(0, DEPTH), tl.arange(0, DEPTH // 8)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        tile, block = task // blocks, task % blocks
+        if TILES is None:
+            expert, start, count = tl.load(EXPERTS + tile), tile, 1
+        else:
+            expert, start, count = tl.load(TILES + tile * 8), tl.load(TILES + tile * 8 + 1), tl.load(TILES + tile * 8 + 2)
+        if count > 0:
+            present = member < count
+            pair = start + member if TILES is None else tl.load(ORDER + start + member, present, 0)
+            source = pair // TOP_K if FIRST else start + member
+            output = block % run_blocks * ROWS + tl.arange(0, ROWS)
+            row = output * 4 + block // run_blocks if FIRST else output
+            exists = output < run if run % ROWS else tl.full((ROWS,), True, tl.int1)
+
+            first_row = tl.cast(expert, tl.int64) * (2 * HALF)
+            codes = CODES + first_row * plane + row[:, None] * plane + word[None, :]
+            scales = SCALES + first_row * (plane // 8) + row[:, None] * (plane // 8) + group[None, :]
+            x = X + source[None, :] * INPUTS + word[:, None]
+            upper, lower = tl.zeros((ROWS, PAIRS), tl.float32), tl.zeros((ROWS, PAIRS), tl.float32)
+            for step in tl.range(0, (plane + DEPTH - 1) // DEPTH, num_stages=STAGES):
+                k, wanted, inside, scales_inside = step * DEPTH, present[None, :], exists[:, None], exists[:, None]
+                if plane % DEPTH:
+                    wanted, inside = wanted & (word[:, None] < plane - k), inside & (word[None, :] < plane - k)
+                    scales_inside &= group[None, :] < (plane - k) // 8
+                x0, x1 = tl.load(x + k, wanted, 0.0), tl.load(x + k + plane, wanted, 0.0)
+                x2, x3 = tl.load(x + k + 2 * plane, wanted, 0.0), tl.load(x + k + 3 * plane, wanted, 0.0)
+                g = step * (DEPTH // 8)
+                upper = _accumulate(upper, codes + k, scales + g, inside, scales_inside, x0, x1, x2, x3, PTX, PRECISION)
+                k, g = k + HALF * plane, g + HALF * (plane // 8)
+                lower = _accumulate(lower, codes + k, scales + g, inside, scales_inside, x0, x1, x2, x3, PTX, PRECISION)
+
+            upper, lower, written = rescale(upper, PTX), rescale(lower, PTX), exists[:, None] & present[None, :]
+            if FIRST:
+                out = OUT + (start + member)[None, :] * HALF + block // run_blocks * run + output[:, None]
+                tl.store(out, situ(upper, lower, BETA, LINEAR_BETA, APPROXIMATE).to(OUT.dtype.element_ty), written)
+            else:
+                weight = tl.load(WEIGHTS + pair, present, 0.0)[None, :]
+                out = OUT + pair[None, :] * (2 * HALF) + output[:, None]
+                tl.store(out, (upper * weight).to(OUT.dtype.element_ty), written)
+                tl.store(out + HALF, (lower * weight).to(OUT.dtype.element_ty), written)
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def _sum_slots(tasks, PAIRS, OUT, TOP_K: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """A pass of its own: atomic adds in the product would make the result vary from run to run."""
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    slot = tl.arange(0, SLOTS)[:, None]
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        start, column = tl.cast(task // blocks, tl.int64) * WIDTH, task % blocks * BLOCK + tl.arange(0, BLOCK)
+        inside = (slot < TOP_K) & (column[None, :] < WIDTH)
+        pairs = tl.load(PAIRS + start * TOP_K + slot * WIDTH + column[None, :], inside, 0.0)
+        tl.store(OUT + start + column, tl.sum(pairs.to(tl.float32), 0).to(OUT.dtype.element_ty), column < WIDTH)
+
+
+def mxfp4_experts(
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    gate_up_scales: Tensor,
+    down: Tensor,
+    down_scales: Tensor,
+    activation: str,
+    beta: float | None,
+    linear_beta: float | None,
+) -> Tensor:
+    require_float(x)
+    (tokens, width), top_k, inner = x.shape, experts.shape[1], gate_up.shape[1] // 2
+    at_once = min(_TOKENS_AT_ONCE, (2**31 - 1) // (top_k * max(width, inner)) - 256)  # offsets of pairs are int32
+    if tokens > at_once:
+        rest = gate_up, gate_up_scales, down, down_scales, activation, beta, linear_beta
+        pieces = zip(x.split(at_once), experts.split(at_once), weights.split(at_once))
+        return torch.cat([mxfp4_experts(*piece, *rest) for piece in pieces])
+
+    constants = situ_constants(x, activation, beta, linear_beta)
+    constants.update(PTX=target.HAS_PTX and x.dtype == torch.bfloat16, PRECISION=target.precision(x.dtype))
+    first, second = target.expert_tiles(tokens, tokens * top_k / len(gate_up), x.dtype)
+    experts, order, tiles = experts.to(torch.int32).contiguous(), None, None
+    if tokens > 1:
+        order, tiles = sort_by_expert(experts, len(gate_up), first["PAIRS"])
+    count, plan = top_k if tiles is None else len(tiles), (experts, order, tiles, weights.contiguous())
+
+    x = x.unflatten(1, (-1, 4)).transpose(1, 2).contiguous()
+    hidden, pairs, out = x.new_empty(tokens * top_k, inner), x.new_empty(tokens * top_k, width), x.new_empty(tokens, width)
+    launch(
+        _product, count * 4 * cdiv(inner // 4, first["ROWS"]), x, gate_up.contiguous().view(torch.int16),
+        gate_up_scales.contiguous(), *plan, hidden, True, top_k, inner, width, **constants, **first,
+    )  # fmt: skip
+    launch(
+        _product, count * cdiv(width // 2, second["ROWS"]), hidden, down.contiguous().view(torch.int16),
+        down_scales.contiguous(), *plan, pairs, False, top_k, width // 2, inner, **constants, **second,
+    )  # fmt: skip
+    block = min(block_for(width), 512)
+    launch(_sum_slots, tokens * cdiv(width, block), pairs, out, top_k, block_for(top_k, 1), width, block)
+    return out

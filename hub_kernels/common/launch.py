@@ -1,0 +1,62 @@
+"""How every kernel is launched.
+
+Work is cut into tasks. A kernel takes their number as its first argument, and each program loops over its share,
+because Ascend limits the size of a grid.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import target
+
+
+def launch(kernel: Any, tasks: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
+    run, device = kernel[(min(tasks, target.MAX_PROGRAMS),)], first.device
+    if device.type == "cpu" or device.index == torch.accelerator.current_device_index():
+        run(tasks, first, *arguments, **constants)
+    else:  # Triton launches on the current device, wherever the tensors are
+        with torch.accelerator.device_index(device.index):
+            run(tasks, first, *arguments, **constants)
+
+
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def block_for(size: int, smallest: int = 16) -> int:
+    """The power of two that covers `size`."""
+    return max(smallest, 1 << (size - 1).bit_length())
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """[..., width] as [rows, width] with contiguous rows, copied only if it has to be."""
+    x = x.reshape(-1, x.shape[-1])
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+def require(condition: bool, limit: str) -> None:
+    if not condition:
+        raise NotImplementedError(f"the kernel needs {limit}")
+
+
+def require_float(x: Tensor) -> None:
+    require(x.dtype != torch.float64, "float32 or a narrower type")
+
+
+@lru_cache(maxsize=32)
+def chunk_tables(bounds: tuple[int, ...], size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Cuts documents into chunks of `size` tokens. All layers of a forward pass share the result.
+
+    Returns (first token, tokens, document, place in the document) for each chunk, and each document's range of chunks
+    as offsets.
+    """
+    chunks, offsets = [], [0]
+    for document, (start, end) in enumerate(zip(bounds, bounds[1:])):
+        chunks += [(token, min(size, end - token), document, token - start) for token in range(start, end, size)]
+        offsets.append(len(chunks))
+    return torch.tensor(chunks, dtype=torch.int32, device=device), torch.tensor(offsets, dtype=torch.int32, device=device)

@@ -1,0 +1,53 @@
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+# Triton decides at import whether it interprets. Without a GPU it is imported so, and models still use the references
+# unless a test asks for the `kernels_run` fixture.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton  # noqa: F401
+
+    del os.environ["TRITON_INTERPRET"]
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # an editable install's kernels may be older than their source
+        runpy.run_path(str(Path(__file__).parents[1] / "hub_kernels" / "build.py"))["build"]()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """Where kernels run: a GPU, or else Triton's interpreter."""
+    if torch.cuda.is_available():
+        return "cuda"
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return "cpu"
+
+
+@pytest.fixture
+def kernels_run(device, monkeypatch):
+    """The names of the kernels that have run to their end."""
+    from kimi_hf.ops.kernel_loader import require_build
+
+    build, ran = require_build(), set()
+
+    def watched(name, kernel):
+        def run(*arguments):
+            result = kernel(*arguments)
+            ran.add(name)
+            return result
+
+        return run
+
+    for name in build.__all__:
+        monkeypatch.setattr(build, name, watched(name, getattr(build, name)))
+    return ran

@@ -1,0 +1,126 @@
+"""Each kernel against its reference. They are called directly, so nothing can fall back."""
+
+import inspect
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kimi_hf.ops.kernel_loader import own_kernel_repo, require_build
+from kimi_hf.ops.operators import TORCH_ONLY
+from kimi_hf.ops.samples import Samples
+from tests.support import error
+
+FLOAT32_TOLERANCE = 2e-5
+LENGTHS = [1, 63, 64, 65]
+RAGGED = [1, 63, 0, 65, 2]
+SMALL_KDA = {"heads": 3, "dim": 32}
+SMALL_EXPERTS = {"experts": 6, "top_k": 3, "width": 96, "inner": 64}
+SMALL_MLA = {"heads": 3, "rank": 48, "dim": 16}
+
+SMALL = [
+    *[("rms_norm", {"tokens": n, "width": 96}) for n in LENGTHS],
+    *[("gated_rms_norm", {"tokens": n, "heads": 3, "dim": 24}) for n in LENGTHS],
+    *[("residual_mix", {"tokens": n, "banked": 2, "width": 96}) for n in LENGTHS],
+    *[("residual_mix", {"tokens": 3, "banked": n, "update": n % 2 == 0, "width": 100}) for n in (0, 1, 5, 8)],
+    *[("glu", {"tokens": n, "width": 96}) for n in LENGTHS],
+    *[("glu", {"tokens": 2, "width": 2100, "activation": a}) for a in (("situ", 4.0, None), ("silu", None, None))],
+    *[("route", {"tokens": n, "experts": 12, "width": 32, "choice": (3, 1, 1)}) for n in LENGTHS],
+    ("route", {"tokens": 3, "width": 64}),
+    ("route", {"tokens": 9, "experts": 24, "width": 32, "choice": (3, 4, 2), "weighting": (False, True, 2.5)}),
+    ("route", {"tokens": 9, "experts": 12, "width": 32, "choice": (1, 1, 1), "weighting": (True, True, 1.0)}),
+    *[("mxfp4_experts", {"tokens": n, **SMALL_EXPERTS}) for n in LENGTHS],
+    ("mxfp4_experts", {"tokens": 5, **SMALL_EXPERTS, "experts": 40, "activation": ("silu", None, None)}),
+    ("mxfp4_experts", {"tokens": 150, **SMALL_EXPERTS, "top_k": 1, "among": 1}),
+    ("mxfp4_experts", {"tokens": 2, "experts": 2, "top_k": 1, "width": 512, "inner": 256}),
+    *[("short_conv", {"lengths": [n], "width": 96, "resumed": n > 63}) for n in LENGTHS],
+    *[("short_conv", {"lengths": [*RAGGED, 130], "width": 40, "resumed": resumed}) for resumed in (False, True)],
+    *[("kda_prefill", {"lengths": [n], **SMALL_KDA, "resumed": n > 63}) for n in LENGTHS],
+    ("kda_prefill", {"lengths": RAGGED, **SMALL_KDA}),
+    ("kda_prefill", {"lengths": RAGGED, **SMALL_KDA, "saturated": True}),
+    ("kda_prefill", {"lengths": [35, 2], "heads": 1, "dim": 24, "lower_bound": None}),
+    ("kda_prefill", {"lengths": [35], "heads": 1, "dim": 32, "lower_bound": -9.0, "saturated": True}),
+    ("kda_prefill", {"lengths": [40], "heads": 1}),
+    ("kda_step", {"batch": 1, "heads": 2}),
+    ("kda_step", {"batch": 3, **SMALL_KDA, "padded": True, "saturated": True}),
+    ("kda_step", {"batch": 2, "heads": 3, "dim": 40, "lower_bound": None}),
+    *[("mla_decode", {"batch": 2, "used": n, **SMALL_MLA}) for n in LENGTHS],
+    ("mla_decode", {"batch": 3, "used": 200, "slots": 333, "padded": True, **SMALL_MLA, "heads": 35}),
+]
+K3 = [
+    ("rms_norm", {"tokens": 65}),
+    ("gated_rms_norm", {"tokens": 65}),
+    *[("residual_mix", {"tokens": n}) for n in (1, 650)],
+    ("glu", {"tokens": 65}),
+    ("route", {"tokens": 65}),
+    *[("mxfp4_experts", {"tokens": n, "experts": 32}) for n in (1, 5, 40, 63, 64, 65, 700)],
+    ("mxfp4_experts", {"tokens": 700, "experts": 32, "among": 16}),
+    *[("mxfp4_experts", {"tokens": n, "among": among}) for n, among in ((1, 20), (65, None))],  # offsets beyond 2^32
+    ("short_conv", {"lengths": [*RAGGED, 700]}),
+    *[("kda_prefill", {"lengths": [*RAGGED, 64, 700], "saturated": saturated}) for saturated in (False, True)],
+    ("kda_prefill", {"lengths": RAGGED, "lower_bound": None}),
+    *[("kda_step", {"batch": n, "padded": n > 1}) for n in (1, 5)],
+    ("mla_decode", {"batch": 1, "used": 9000}),
+    ("mla_decode", {"batch": 5, "used": 1025, "slots": 4000, "padded": True}),
+]
+
+
+def cases(table):
+    return [pytest.param(*case, id=f"{case[0]}-{'-'.join(map(str, case[1].values()))}".replace(" ", "")) for case in table]
+
+
+def fenced(x):
+    """A copy in the middle of NaN, so that reading past either end shows."""
+    if not x.is_floating_point():
+        return x
+    memory = torch.full((x.numel() + 8192,), torch.nan, dtype=x.dtype, device=x.device)
+    return memory[4096:-4096].view(x.shape).copy_(x)
+
+
+def results(name, function, arguments):
+    """The outputs, and the arguments that are updated in place."""
+    arguments = tree_map_only(torch.Tensor, fenced, arguments)
+    return [*tree_leaves(function(*arguments)), *(arguments[12:14] if name == "kda_step" else ())]
+
+
+def compare(name, sizes, build, device, dtype):
+    torch.manual_seed(0)
+    arguments = getattr(Samples(device, dtype), name)(**sizes)
+    widened = tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, arguments)
+    reference = getattr(TORCH_ONLY, name)
+    outputs = (results(name, getattr(build, name), arguments), results(name, reference, arguments))
+    for actual, same_dtype, exact in zip(*outputs, results(name, reference, widened), strict=True):
+        assert actual.dtype == same_dtype.dtype
+        if actual.dtype == torch.int32:
+            assert torch.equal(actual, exact)
+        elif name == "kda_prefill" and actual.dtype != dtype:  # the state: as good as an output in the inputs' type
+            assert error(actual, exact) <= 2 * error(exact.to(dtype), exact)
+        else:
+            assert error(actual, exact) <= max(FLOAT32_TOLERANCE, 2 * error(same_dtype, exact))
+
+
+@pytest.fixture(params=["cuda", "cann"])
+def build(request, device, monkeypatch):
+    """In the interpreter, both builds: their tiles and primitives differ."""
+    if device == "cuda" and request.param == "cann":
+        pytest.skip("the Ascend build runs in the interpreter only")
+    monkeypatch.setenv("KIMI_HF_KERNELS", str(own_kernel_repo() / "build" / f"torch-{request.param}"))
+    return require_build()
+
+
+@pytest.mark.parametrize(("name", "sizes"), cases(SMALL))
+def test_float32(name, sizes, build, device):
+    compare(name, sizes, build, device, torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "sizes"), cases(SMALL + K3))
+def test_bfloat16_error_is_at_most_twice_the_torch_paths(name, sizes):
+    compare(name, sizes, require_build(), "cuda", torch.bfloat16)
+
+
+def test_signatures_are_the_references(build):
+    for name in build.__all__:
+        kernel, reference = (list(inspect.signature(getattr(ops, name)).parameters) for ops in (build, TORCH_ONLY))
+        assert kernel == reference
+    assert set(build.__all__) == {name for name, _ in SMALL}
