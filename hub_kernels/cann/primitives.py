@@ -11,6 +11,21 @@ def disposable(x):
 
 
 @triton.jit
+def exp(x):
+    return tl.exp(x)
+
+
+@triton.jit
+def sigmoid(x):
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def two_sums(a, b, SHARED: tl.constexpr):
+    return tl.sum(a), tl.sum(b)
+
+
+@triton.jit
 def approximate_tanh(x):
     tl.static_assert(False, "needs PTX")
 

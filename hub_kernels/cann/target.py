@@ -53,5 +53,5 @@ def decode_tiles(dtype: torch.dtype) -> Tiles:
 
 
 def expert_tiles(tokens: int, pairs_per_expert: float, dtype: torch.dtype) -> tuple[Tiles, Tiles]:
-    tiles = {"PAIRS": 16 if pairs_per_expert <= 16 else 64, "ROWS": 32, "DEPTH": 64, "STAGES": 1}
+    tiles = {"PAIRS": 16 if pairs_per_expert <= 16 else 64, "ROWS": 32, "DEPTH": 64, "MODE": 0, "STAGES": 1}
     return tiles, tiles

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import target
 from .launch import as_rows, block_for, cdiv, launch, require, require_float
-from .primitives import approximate_tanh
+from .primitives import approximate_tanh, sigmoid
 
 
 @triton.jit
@@ -19,17 +19,17 @@ def _tanh(x, APPROXIMATE: tl.constexpr):
     else:
         # The sigmoid form cancels near zero, where three terms of the series are exact in float32.
         square = x * x
-        return tl.where(square < 0.01, x + x * square * (square * (2 / 15) - 1 / 3), 2 * tl.sigmoid(2 * x) - 1)
+        return tl.where(square < 0.01, x + x * square * (square * (2 / 15) - 1 / 3), 2 * sigmoid(2 * x) - 1)
 
 
 @triton.jit
 def situ(gate, up, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr):
-    sigmoid = 0.5 + 0.5 * approximate_tanh(0.5 * gate) if APPROXIMATE else tl.sigmoid(gate)
+    opening = 0.5 + 0.5 * approximate_tanh(0.5 * gate) if APPROXIMATE else sigmoid(gate)
     if BETA is not None:
         gate = BETA * _tanh(gate * (1 / BETA), APPROXIMATE)
     if LINEAR_BETA is not None:
         up = LINEAR_BETA * _tanh(up * (1 / LINEAR_BETA), APPROXIMATE)
-    return gate * sigmoid * up
+    return gate * opening * up
 
 
 def situ_constants(x: Tensor, activation: str, beta: float | None, linear_beta: float | None) -> dict[str, object]:

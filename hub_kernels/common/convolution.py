@@ -8,10 +8,11 @@ from torch import Tensor
 
 from . import target
 from .launch import block_for, cdiv, chunk_tables, launch, require, require_float
+from .primitives import sigmoid
 
 
 @triton.jit
-def load_taps(BASE, channel, inside):
+def _load_taps(BASE, channel, inside):
     """The four columns of [channels, 4], oldest first, in float32."""
     block = tl.load(BASE + channel[:, None] * 4 + tl.arange(0, 4)[None, :], inside[:, None], 0.0).to(tl.float32)
     even, odd = tl.split(tl.reshape(block, (channel.shape[0], 2, 2)))
@@ -28,7 +29,7 @@ def _short_conv(tasks, X, WEIGHT, WINDOW, CHUNKS, OUT, WIDTH: tl.constexpr, BLOC
         start, tokens, document, place = tl.load(chunk), tl.load(chunk + 1), tl.load(chunk + 2), tl.load(chunk + 3)
         channel = task % blocks * BLOCK + tl.arange(0, BLOCK)
         inside = channel < WIDTH
-        w0, w1, w2, w3 = load_taps(WEIGHT, channel, inside)
+        w0, w1, w2, w3 = _load_taps(WEIGHT, channel, inside)
 
         if place > 0:
             history = X + tl.cast(tl.maximum(start - 3, 0), tl.int64) * WIDTH
@@ -36,7 +37,7 @@ def _short_conv(tasks, X, WEIGHT, WINDOW, CHUNKS, OUT, WIDTH: tl.constexpr, BLOC
             x1 = tl.load(history + WIDTH + channel, inside, 0.0).to(tl.float32)
             x2 = tl.load(history + 2 * WIDTH + channel, inside, 0.0).to(tl.float32)
         elif WINDOW is not None:
-            _expired, x0, x1, x2 = load_taps(WINDOW + tl.cast(document, tl.int64) * (WIDTH * 4), channel, inside)
+            _expired, x0, x1, x2 = _load_taps(WINDOW + tl.cast(document, tl.int64) * (WIDTH * 4), channel, inside)
         else:
             x0, x1, x2 = tl.zeros_like(w0), tl.zeros_like(w0), tl.zeros_like(w0)
 
@@ -44,7 +45,7 @@ def _short_conv(tasks, X, WEIGHT, WINDOW, CHUNKS, OUT, WIDTH: tl.constexpr, BLOC
             row = tl.cast(token, tl.int64) * WIDTH
             x3 = tl.load(X + row + channel, inside, 0.0).to(tl.float32)
             out = x0 * w0 + x1 * w1 + x2 * w2 + x3 * w3
-            tl.store(OUT + row + channel, (out * tl.sigmoid(out)).to(OUT.dtype.element_ty), inside)
+            tl.store(OUT + row + channel, (out * sigmoid(out)).to(OUT.dtype.element_ty), inside)
             x0, x1, x2 = x1, x2, x3
 
 

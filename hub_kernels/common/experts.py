@@ -20,20 +20,27 @@ _TOKENS_AT_ONCE = 16384  # bounds the scratch memory, which is 213 KB a token fo
 
 
 @triton.jit
-def _accumulate(total, CODES, SCALES, inside, scales_inside, x0, x1, x2, x3, PTX: tl.constexpr, PRECISION: tl.constexpr):
-    w0, w1, w2, w3 = planes(tl.load(CODES, inside, 0), tl.load(SCALES, scales_inside, 0), x0.dtype, PTX)
-    total = tl.dot(w0, x0, total, input_precision=PRECISION)
-    total = tl.dot(w1, x1, total, input_precision=PRECISION)
-    total = tl.dot(w2, x2, total, input_precision=PRECISION)
-    return tl.dot(w3, x3, total, input_precision=PRECISION)
+def _accumulate(total, codes, scales, x0, x1, x2, x3, PTX: tl.constexpr, PRECISION: tl.constexpr):
+    w0, w1, w2, w3 = planes(codes, scales, x0.dtype, PTX)
+    total = tl.dot(w0, tl.trans(x0), total, input_precision=PRECISION)
+    total = tl.dot(w1, tl.trans(x1), total, input_precision=PRECISION)
+    total = tl.dot(w2, tl.trans(x2), total, input_precision=PRECISION)
+    return tl.dot(w3, tl.trans(x3), total, input_precision=PRECISION)
+
+
+@triton.jit
+def _joined(total, codes, scales, x, PTX: tl.constexpr, PRECISION: tl.constexpr):
+    w0, w1, w2, w3 = planes(codes, scales, x.dtype, PTX)
+    w = tl.reshape(tl.permute(tl.join(tl.join(w0, w1), tl.join(w2, w3)), (0, 3, 2, 1)), (w0.shape[0], 4 * w0.shape[1]))
+    return tl.dot(w, tl.trans(x), total, input_precision=PRECISION)
 
 
 @triton.jit(do_not_specialize=["tasks"])
 def _product(
-    tasks, X, CODES, SCALES, EXPERTS, ORDER, TILES, WEIGHTS, OUT,
+    tasks, X, CODES, SCALES, EXPERTS, ORDER, TILES, OUT,
     FIRST: tl.constexpr, TOP_K: tl.constexpr, HALF: tl.constexpr, INPUTS: tl.constexpr,
     PTX: tl.constexpr, PRECISION: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
-    PAIRS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    PAIRS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, MODE: tl.constexpr = 0,
 ):  # fmt: skip
     """A task is one tile of an expert's pairs, against the same ROWS rows of both halves of its weight.
 
@@ -41,10 +48,11 @@ def _product(
     The second reads those, and writes pairs in their original order. Without TILES, there is one token.
     """
     plane: tl.constexpr = INPUTS // 4
+    per_scale: tl.constexpr = 32 if PTX else 8
     run: tl.constexpr = HALF // 4 if FIRST else HALF  # outputs whose weight rows are evenly spaced
     run_blocks: tl.constexpr = (run + ROWS - 1) // ROWS
     blocks: tl.constexpr = 4 * run_blocks if FIRST else run_blocks
-    member, word, group = tl.arange(0, PAIRS), tl.arange(0, DEPTH), tl.arange(0, DEPTH // 8)
+    member, word, group = tl.arange(0, PAIRS), tl.arange(0, DEPTH)[None, :], tl.arange(0, DEPTH // per_scale)[None, :]
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         tile, block = task // blocks, task % blocks
         if TILES is None:
@@ -54,41 +62,72 @@ def _product(
         if count > 0:
             present = member < count
             pair = start + member if TILES is None else tl.load(ORDER + start + member, present, 0)
-            source = pair // TOP_K if FIRST else start + member
+            if not FIRST:
+                source = start + member
+            elif TILES is None:
+                source = member
+            else:
+                source = pair // TOP_K
             output = block % run_blocks * ROWS + tl.arange(0, ROWS)
-            row = output * 4 + block // run_blocks if FIRST else output
-            exists = output < run if run % ROWS else tl.full((ROWS,), True, tl.int1)
+            if MODE >= 2:
+                both = tl.arange(0, 2 * ROWS)
+                row = block % run_blocks * ROWS + both % ROWS
+                exists = (row < run if run % ROWS else tl.full((2 * ROWS,), True, tl.int1))[:, None]
+                row = ((row * 4 + block // run_blocks if FIRST else row) + both // ROWS * HALF)[:, None]
+                total = tl.zeros((2 * ROWS, PAIRS), tl.float32)
+            else:
+                row = (output * 4 + block // run_blocks if FIRST else output)[:, None]
+                exists = (output < run if run % ROWS else tl.full((ROWS,), True, tl.int1))[:, None]
+                upper, lower = tl.zeros((ROWS, PAIRS), tl.float32), tl.zeros((ROWS, PAIRS), tl.float32)
 
             first_row = tl.cast(expert, tl.int64) * (2 * HALF)
-            codes = CODES + first_row * plane + row[:, None] * plane + word[None, :]
-            scales = SCALES + first_row * (plane // 8) + row[:, None] * (plane // 8) + group[None, :]
-            x = X + source[None, :] * INPUTS + word[:, None]
-            upper, lower = tl.zeros((ROWS, PAIRS), tl.float32), tl.zeros((ROWS, PAIRS), tl.float32)
+            codes = CODES + first_row * plane + row * plane + word
+            scales = SCALES + first_row * (plane // per_scale) + row * (plane // per_scale) + group
+            x = X + source[:, None] * INPUTS + word
+            if MODE % 2:
+                wide = tl.arange(0, 4 * DEPTH)[None, :]
+                x = X + source[:, None] * INPUTS + (wide // DEPTH * plane + wide % DEPTH)
             for step in tl.range(0, (plane + DEPTH - 1) // DEPTH, num_stages=STAGES):
-                k, wanted, inside, scales_inside = step * DEPTH, present[None, :], exists[:, None], exists[:, None]
+                k, g = step * DEPTH, step * (DEPTH // per_scale)
+                wanted, inside, scaled = present[:, None], exists, exists
                 if plane % DEPTH:
-                    wanted, inside = wanted & (word[:, None] < plane - k), inside & (word[None, :] < plane - k)
-                    scales_inside &= group[None, :] < (plane - k) // 8
-                x0, x1 = tl.load(x + k, wanted, 0.0), tl.load(x + k + plane, wanted, 0.0)
-                x2, x3 = tl.load(x + k + 2 * plane, wanted, 0.0), tl.load(x + k + 3 * plane, wanted, 0.0)
-                g = step * (DEPTH // 8)
-                upper = _accumulate(upper, codes + k, scales + g, inside, scales_inside, x0, x1, x2, x3, PTX, PRECISION)
-                k, g = k + HALF * plane, g + HALF * (plane // 8)
-                lower = _accumulate(lower, codes + k, scales + g, inside, scales_inside, x0, x1, x2, x3, PTX, PRECISION)
+                    wanted, inside = wanted & (word < plane - k), inside & (word < plane - k)
+                    scaled &= group < plane // per_scale - g
+                a, a_scales = tl.load(codes + k, inside, 0), tl.load(scales + g, scaled, 0)
+                if MODE < 2:
+                    b = tl.load(codes + k + HALF * plane, inside, 0)
+                    b_scales = tl.load(scales + g + HALF * (plane // per_scale), scaled, 0)
+                if MODE % 2:
+                    xs = tl.load(x + k, wanted, 0.0)
+                    if MODE == 3:
+                        total = _joined(total, a, a_scales, xs, PTX, PRECISION)
+                    else:
+                        upper = _joined(upper, a, a_scales, xs, PTX, PRECISION)
+                        lower = _joined(lower, b, b_scales, xs, PTX, PRECISION)
+                else:
+                    x0, x1 = tl.load(x + k, wanted, 0.0), tl.load(x + k + plane, wanted, 0.0)
+                    x2, x3 = tl.load(x + k + 2 * plane, wanted, 0.0), tl.load(x + k + 3 * plane, wanted, 0.0)
+                    if MODE == 2:
+                        total = _accumulate(total, a, a_scales, x0, x1, x2, x3, PTX, PRECISION)
+                    else:
+                        upper = _accumulate(upper, a, a_scales, x0, x1, x2, x3, PTX, PRECISION)
+                        lower = _accumulate(lower, b, b_scales, x0, x1, x2, x3, PTX, PRECISION)
 
-            upper, lower, written = rescale(upper, PTX), rescale(lower, PTX), exists[:, None] & present[None, :]
+            if MODE >= 2:
+                upper, lower = tl.split(tl.permute(tl.reshape(total, (2, ROWS, PAIRS)), (1, 2, 0)))
+            upper, lower = rescale(upper, PTX), rescale(lower, PTX)
+            written = present[:, None] & (output[None, :] < run)
             if FIRST:
-                out = OUT + (start + member)[None, :] * HALF + block // run_blocks * run + output[:, None]
-                tl.store(out, situ(upper, lower, BETA, LINEAR_BETA, APPROXIMATE).to(OUT.dtype.element_ty), written)
+                out = OUT + (start + member)[:, None] * HALF + block // run_blocks * run + output[None, :]
+                tl.store(out, tl.trans(situ(upper, lower, BETA, LINEAR_BETA, APPROXIMATE).to(OUT.dtype.element_ty)), written)
             else:
-                weight = tl.load(WEIGHTS + pair, present, 0.0)[None, :]
-                out = OUT + pair[None, :] * (2 * HALF) + output[:, None]
-                tl.store(out, (upper * weight).to(OUT.dtype.element_ty), written)
-                tl.store(out + HALF, (lower * weight).to(OUT.dtype.element_ty), written)
+                out = OUT + pair[:, None] * (2 * HALF) + output[None, :]
+                tl.store(out, tl.trans(upper.to(OUT.dtype.element_ty)), written)
+                tl.store(out + HALF, tl.trans(lower.to(OUT.dtype.element_ty)), written)
 
 
 @triton.jit(do_not_specialize=["tasks"])
-def _sum_slots(tasks, PAIRS, OUT, TOP_K: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _weighted_sum(tasks, PAIRS, WEIGHTS, OUT, TOP_K: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """A pass of its own: atomic adds in the product would make the result vary from run to run."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     slot = tl.arange(0, SLOTS)[:, None]
@@ -96,7 +135,8 @@ def _sum_slots(tasks, PAIRS, OUT, TOP_K: tl.constexpr, SLOTS: tl.constexpr, WIDT
         start, column = tl.cast(task // blocks, tl.int64) * WIDTH, task % blocks * BLOCK + tl.arange(0, BLOCK)
         inside = (slot < TOP_K) & (column[None, :] < WIDTH)
         pairs = tl.load(PAIRS + start * TOP_K + slot * WIDTH + column[None, :], inside, 0.0)
-        tl.store(OUT + start + column, tl.sum(pairs.to(tl.float32), 0).to(OUT.dtype.element_ty), column < WIDTH)
+        weights = tl.load(WEIGHTS + task // blocks * TOP_K + slot, slot < TOP_K, 0.0)
+        tl.store(OUT + start + column, tl.sum(pairs.to(tl.float32) * weights, 0).to(OUT.dtype.element_ty), column < WIDTH)
 
 
 def mxfp4_experts(
@@ -120,23 +160,25 @@ def mxfp4_experts(
         return torch.cat([mxfp4_experts(*piece, *rest) for piece in pieces])
 
     constants = situ_constants(x, activation, beta, linear_beta)
-    constants.update(PTX=target.HAS_PTX and x.dtype == torch.bfloat16, PRECISION=target.precision(x.dtype))
+    ptx = target.HAS_PTX and x.dtype == torch.bfloat16 and width % 128 == inner % 128 == 0
+    scale_type = torch.int32 if ptx else torch.uint8
+    constants.update(PTX=ptx, PRECISION=target.precision(x.dtype))
     first, second = target.expert_tiles(tokens, tokens * top_k / len(gate_up), x.dtype)
     experts, order, tiles = experts.to(torch.int32).contiguous(), None, None
     if tokens > 1:
         order, tiles = sort_by_expert(experts, len(gate_up), first["PAIRS"])
-    count, plan = top_k if tiles is None else len(tiles), (experts, order, tiles, weights.contiguous())
+    count, plan = top_k if tiles is None else len(tiles), (experts, order, tiles)
 
     x = x.unflatten(1, (-1, 4)).transpose(1, 2).contiguous()
     hidden, pairs, out = x.new_empty(tokens * top_k, inner), x.new_empty(tokens * top_k, width), x.new_empty(tokens, width)
     launch(
         _product, count * 4 * cdiv(inner // 4, first["ROWS"]), x, gate_up.contiguous().view(torch.int16),
-        gate_up_scales.contiguous(), *plan, hidden, True, top_k, inner, width, **constants, **first,
+        gate_up_scales.contiguous().view(scale_type), *plan, hidden, True, top_k, inner, width, **constants, **first,
     )  # fmt: skip
     launch(
         _product, count * cdiv(width // 2, second["ROWS"]), hidden, down.contiguous().view(torch.int16),
-        down_scales.contiguous(), *plan, pairs, False, top_k, width // 2, inner, **constants, **second,
+        down_scales.contiguous().view(scale_type), *plan, pairs, False, top_k, width // 2, inner, **constants, **second,
     )  # fmt: skip
     block = min(block_for(width), 512)
-    launch(_sum_slots, tokens * cdiv(width, block), pairs, out, top_k, block_for(top_k, 1), width, block)
+    launch(_weighted_sum, tokens * cdiv(width, block), pairs, weights.contiguous(), out, top_k, block_for(top_k, 1), width, block)
     return out

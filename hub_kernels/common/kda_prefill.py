@@ -14,7 +14,7 @@ from torch import Tensor
 from . import target
 from .kda_math import log_decay, unit_length
 from .launch import block_for, chunk_tables, launch, require, require_float
-from .primitives import disposable
+from .primitives import disposable, exp, sigmoid
 
 _CHUNK = 32
 # Measured from the middle of a chunk, decays then stay within e^±80, which float32 holds.
@@ -28,7 +28,7 @@ def _decayed_products(q, k, g, decay, FACTORED: tl.constexpr, PRECISION: tl.cons
     if FACTORED:
         first_half = (token < q.shape[0] // 2).to(tl.float32)
         centred = decay - tl.sum(g * first_half[:, None], 0)[None, :]
-        late, early = tl.exp(centred), tl.trans(k * tl.exp(-centred))
+        late, early = exp(centred), tl.trans(k * exp(-centred))
         query_key = tl.dot(q * late, early, input_precision=PRECISION)
         key_key = tl.dot(k * late, early, input_precision=PRECISION)
     else:
@@ -37,21 +37,21 @@ def _decayed_products(q, k, g, decay, FACTORED: tl.constexpr, PRECISION: tl.cons
         for j in range(q.shape[0]):
             pick = tl.where(token.to(tl.float32) == j, 1.0, 0.0)
             since = tl.minimum(decay - tl.sum(decay * pick[:, None], 0)[None, :], 0.0)
-            key = tl.sum(k * pick[:, None], 0)[None, :] * tl.exp(since)
+            key = tl.sum(k * pick[:, None], 0)[None, :] * exp(since)
             query_key += tl.sum(q * key, 1)[:, None] * pick[None, :]
             key_key += tl.sum(k * key, 1)[:, None] * pick[None, :]
     return query_key, key_key
 
 
 @triton.jit
-def _unit_lower_inverse(lower, i, j, PRECISION: tl.constexpr):
+def _unit_lower_inverse(lower, i, j, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
     """(I + lower)^-1 by merging ever larger diagonal blocks. A power series cancels badly when keys repeat."""
     apart = (i ^ j).to(tl.float32)  # its highest bit is the level at which i and j come to share a block
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
     for level in tl.static_range(1, 5):
         joining = tl.where((apart >= 2**level) & (apart < 2 ** (level + 1)), lower, 0.0)
-        inner = tl.dot(joining, inverse, input_precision=PRECISION)
-        inverse -= tl.dot(disposable(inverse), inner, input_precision=PRECISION)
+        inner = tl.dot(joining.to(DTYPE), inverse.to(DTYPE), input_precision=PRECISION)
+        inverse -= tl.dot(disposable(inverse.to(DTYPE)), inner.to(DTYPE), input_precision=PRECISION)
     return inverse
 
 
@@ -71,25 +71,26 @@ def _prepare(
         z = tl.load(FORGET + first * DIM + at, inside, 0.0).to(tl.float32)
         q = tl.load(Q + first * DIM + at, inside, 0.0).to(tl.float32)
         k = tl.load(K + first * DIM + at, inside, 0.0).to(tl.float32)
-        beta = tl.sigmoid(tl.load(BETA + first + token * HEADS, token < tokens, 0.0).to(tl.float32))
+        beta = sigmoid(tl.load(BETA + first + token * HEADS, token < tokens, 0.0).to(tl.float32))
 
         z += tl.load(DT_BIAS + head * DIM + lane, lane < DIM, 0.0)[None, :]
-        g = log_decay(z, tl.exp(tl.load(A_LOG + head).to(tl.float32)), LOWER_BOUND)
+        g = log_decay(z, exp(tl.load(A_LOG + head).to(tl.float32)), LOWER_BOUND)
         g *= tl.where(token.to(tl.float32) < tokens, 1.0, 0.0)[:, None]
         decay, whole = tl.cumsum(g, 0), tl.sum(g, 0)
         q, k = unit_length(q), unit_length(k)
 
         slot = tl.cast(task, tl.int64)
         wide = WIDE + slot * (3 * CHUNK * BLOCK) + i * BLOCK + lane[None, :]
-        faded = tl.exp(decay)
+        faded = exp(decay)
         tl.store(wide, (q * faded).to(stored))
         tl.store(wide + CHUNK * BLOCK, (k * faded).to(stored))
-        tl.store(wide + 2 * CHUNK * BLOCK, (k * tl.exp(whole[None, :] - decay)).to(stored))
-        tl.store(SURVIVAL + slot * BLOCK + lane, tl.exp(whole))
+        tl.store(wide + 2 * CHUNK * BLOCK, (k * exp(whole[None, :] - decay)).to(stored))
+        tl.store(SURVIVAL + slot * BLOCK + lane, exp(whole))
 
         query_key, key_key = _decayed_products(q, k, g, decay, FACTORED, PRECISION)
         lag = (i - j).to(tl.float32)
-        solve = _unit_lower_inverse(tl.where(lag > 0, key_key, 0.0) * beta[:, None], i, j, PRECISION) * beta[None, :]
+        lower = tl.where(lag > 0, key_key, 0.0) * beta[:, None]
+        solve = _unit_lower_inverse(lower, i, j, stored, PRECISION) * beta[None, :]
         square = SQUARE + slot * (2 * CHUNK * CHUNK) + i * CHUNK + j
         tl.store(square, tl.where(lag >= 0, query_key, 0.0).to(stored))
         tl.store(square + CHUNK * CHUNK, solve.to(stored))

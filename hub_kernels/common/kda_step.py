@@ -7,20 +7,20 @@ import triton.language as tl
 from torch import Tensor
 
 from . import target
-from .convolution import load_taps
 from .kda_math import log_decay, unit_length
 from .launch import block_for, launch, require, require_float
+from .primitives import exp, sigmoid
 
 
 @triton.jit
 def _convolve(X, WEIGHT, WINDOW, channel, inside):
     """The activation, and the window moved on by one token."""
-    x = tl.load(X + channel, inside, 0.0).to(tl.float32)
-    w0, w1, w2, w3 = load_taps(WEIGHT, channel, inside)
-    _expired, x0, x1, x2 = load_taps(WINDOW, channel, inside)
-    out = x0 * w0 + x1 * w1 + x2 * w2 + x * w3
-    moved = tl.reshape(tl.join(tl.join(x0, x1), tl.join(x2, x)).permute(0, 2, 1), (channel.shape[0], 4))
-    return out * tl.sigmoid(out), moved.to(WINDOW.dtype.element_ty)
+    tap = tl.arange(0, 4)[None, :]
+    at = channel[:, None] * 4 + tap
+    moved = tl.load(WINDOW + 1 + at, inside[:, None] & (tap < 3), 0.0).to(tl.float32)
+    moved += tl.load(X + channel, inside, 0.0).to(tl.float32)[:, None] * tl.maximum(tap.to(tl.float32) - 2, 0.0)
+    out = tl.sum(moved * tl.load(WEIGHT + at, inside[:, None], 0.0).to(tl.float32), 1)
+    return out * sigmoid(out), moved.to(WINDOW.dtype.element_ty)
 
 
 @triton.jit(do_not_specialize=["tasks"])
@@ -45,8 +45,8 @@ def _kda_step(
         v, v_moved = _convolve(V + row, V_CONV, v_window, channel, inside)
         q, k, v = unit_length(q) * DIM**-0.5, unit_length(k), tl.reshape(v, (tiles, ROWS))
         z = tl.load(FORGET + row + channel, inside, 0.0).to(tl.float32) + tl.load(DT_BIAS + channel, inside, 0.0)
-        survival = tl.exp(log_decay(z, tl.exp(tl.load(A_LOG + head).to(tl.float32)), LOWER_BOUND))
-        beta = tl.sigmoid(tl.load(BETA + task).to(tl.float32))
+        survival = exp(log_decay(z, exp(tl.load(A_LOG + head).to(tl.float32)), LOWER_BOUND))
+        beta = sigmoid(tl.load(BETA + task).to(tl.float32))
 
         out = tl.zeros((tiles, ROWS), tl.float32)
         for tile in tl.static_range(tiles):  # each value's row of the state updates on its own
@@ -64,7 +64,7 @@ def _kda_step(
 
         normed = tl.reshape(out, (BLOCK,))
         normed *= tl.rsqrt(tl.sum(normed * normed) / DIM + eps) * tl.load(NORM + lane, inside, 0.0).to(tl.float32)
-        normed *= tl.sigmoid(tl.load(GATE + row + channel, inside, 0.0).to(tl.float32))
+        normed *= sigmoid(tl.load(GATE + row + channel, inside, 0.0).to(tl.float32))
         tl.store(OUT + row + channel, normed.to(OUT.dtype.element_ty), inside)
 
         tl.debug_barrier()  # no thread may still be reading the old windows

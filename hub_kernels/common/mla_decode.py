@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import target
 from .launch import block_for, cdiv, launch, require, require_float
-from .primitives import disposable
+from .primitives import disposable, exp
 
 _NOTHING = tl.constexpr(-1e30)  # a finite stand-in for -inf, so that rows which see no key stay free of NaN
 
@@ -59,7 +59,7 @@ def _attend(
                 scores = tl.dot(shared, q_shared, scores, input_precision=PRECISION) * scale
                 scores = scores * seen[:, None] + ((1 - seen) * _NOTHING)[:, None]
                 new_peak = tl.maximum(peak, tl.max(scores, 0))
-                kept, shares = tl.exp(peak - new_peak), tl.exp(scores - new_peak[None, :]) * seen[:, None]
+                kept, shares = exp(peak - new_peak), exp(scores - new_peak[None, :]) * seen[:, None]
                 peak, total = new_peak, total * kept + tl.sum(shares, 0)
                 out = tl.dot(tl.trans(latents), shares.to(latents.dtype), out * kept[None, :], input_precision=PRECISION)
 
@@ -83,7 +83,7 @@ def _merge(
         row, rank = task // blocks, task % blocks * BLOCK + tl.arange(0, BLOCK)
         first = tl.cast(row // HEADS * splits, tl.int64) * HEADS + row % HEADS
         log_sums = tl.load(LOG_SUMS + first + split * HEADS, written, 2 * _NOTHING)
-        shares = tl.exp(log_sums - tl.max(log_sums))
+        shares = exp(log_sums - tl.max(log_sums))
         at = split[:, None] * (HEADS * RANK) + rank[None, :]
         parts = tl.load(PARTS + first * RANK + at, written[:, None] & (rank[None, :] < RANK), 0.0)
         out = tl.sum(parts * shares[:, None], 0) / tl.sum(shares)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import target
 from .launch import as_rows, block_for, cdiv, launch, require, require_float
+from .primitives import sigmoid
 
 
 @triton.jit(do_not_specialize=["tasks", "rows"])
@@ -22,7 +23,7 @@ def _rms_norm(
         x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
         x *= tl.load(WEIGHT + column, column < WIDTH, 0.0).to(tl.float32)
         if GATE is not None:
-            x *= tl.sigmoid(tl.load(GATE + first * WIDTH + row * WIDTH + column, inside, 0.0).to(tl.float32))
+            x *= sigmoid(tl.load(GATE + first * WIDTH + row * WIDTH + column, inside, 0.0).to(tl.float32))
         tl.store(OUT + first * WIDTH + row * WIDTH + column, x.to(OUT.dtype.element_ty), inside)
 
 

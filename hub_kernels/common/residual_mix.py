@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import target
 from .launch import block_for, launch, require, require_float
+from .primitives import exp, two_sums
 
 _BANK_SLOTS = 8  # K3's deepest bank. Each state has a pointer of its own, so the bank is never copied.
 
@@ -23,7 +24,8 @@ def _slot(INDEX: tl.constexpr, B0, B1, B2, B3, B4, B5, B6, B7):
 
 @triton.jit
 def _score(source, query, eps, WIDTH: tl.constexpr):
-    return tl.sum(source * query) * tl.rsqrt(tl.sum(source * source) / WIDTH + eps)
+    product, squares = two_sums(source * query, source * source, WIDTH > 1024)
+    return product * tl.rsqrt(squares * (1 / WIDTH) + eps)
 
 
 @triton.jit(do_not_specialize=["tasks"])
@@ -53,7 +55,7 @@ def _residual_mix(
                     ahead = tl.load(_slot(index + 1, B0, B1, B2, B3, B4, B5, B6, B7) + start + column, inside, 0.0)
                 score = _score(source, query, eps, WIDTH)
                 peak = tl.maximum(best, score)
-                kept, share = tl.exp(best - peak), tl.exp(score - peak)
+                kept, share = exp(best - peak), exp(score - peak)
                 mixture, total, best = mixture * kept + source * share, total * kept + share, peak
             mixture *= 1.0 / total
 

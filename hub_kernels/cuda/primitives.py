@@ -11,6 +11,33 @@ def disposable(x):
 
 
 @triton.jit
+def exp(x):
+    """`tl.exp` spends three more instructions on subnormal results."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def sigmoid(x):
+    """`tl.sigmoid` spends more on its division than on all the rest."""
+    root = tl.rsqrt(1 + exp(-x))
+    return root * root
+
+
+@triton.jit
+def _add_pairs(a0, b0, a1, b1):
+    return a0 + a1, b0 + b1
+
+
+@triton.jit
+def two_sums(a, b, SHARED: tl.constexpr):
+    """Both sums for the price of one exchange between warps."""
+    if SHARED:
+        return tl.reduce((a, b), 0, _add_pairs)
+    else:
+        return tl.sum(a), tl.sum(b)
+
+
+@triton.jit
 def approximate_tanh(x):
     """One instruction, with an error of 2^-11: a quarter of bfloat16's rounding."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
@@ -46,7 +73,11 @@ fma.rn.bf16x2 $3, d, $5, zero;
 @triton.jit
 def mxfp4_planes_bf16(codes, scales):
     """The planes times 2^-64. The scale times 2^126 would not fit a bfloat16; times 2^62, any up to 2^65 does."""
-    twice = (tl.minimum(scales.to(tl.int32), 193) + 62) * 0x00800080  # the factor, in both halves of a register
-    twice = tl.reshape(tl.broadcast_to(twice[:, :, None], (scales.shape[0], scales.shape[1], 8)), codes.shape)
+    # `scales` holds four to an int32, which is wide enough to be fetched ahead like the codes.
+    rows: tl.constexpr = codes.shape[0]
+    # Shifting by a `tl.arange` instead of joining would send the unpacked weights through shared memory.
+    scales = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24)) & 255
+    twice = (tl.minimum(scales, 193) + 62) * 0x00800080  # the factor, in both halves of a register
+    twice = tl.reshape(tl.broadcast_to(twice[:, :, :, :, None], (rows, scales.shape[1], 2, 2, 8)), codes.shape)
     dtypes: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16)
     return tl.inline_asm_elementwise(_UNPACK, "=r,=r,=r,=r,r,r,r", [codes, twice], dtypes, is_pure=True, pack=2)

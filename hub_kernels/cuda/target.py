@@ -67,4 +67,5 @@ def expert_tiles(tokens: int, pairs_per_expert: float, dtype: torch.dtype) -> tu
         tiles = {"PAIRS": 32 if pairs_per_expert <= 24 else 64, "ROWS": 64, "DEPTH": 32, "STAGES": 3, "num_warps": 4}
     else:
         tiles = {"PAIRS": 128, "ROWS": 128, "DEPTH": 32, "STAGES": 4, "num_warps": 8}
+    tiles["MODE"] = 0
     return tiles, tiles

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from transformers import Cache, DynamicLayer
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,27 @@ class Documents:
         return len(self.new.bounds) - 1 > self.new.batch
 
 
-def describe_step(attention_mask: Tensor | None, past: Tensor | int) -> Step:
+def _check_mask(attention_mask: Tensor, batch: int, tokens: int) -> None:
+    if attention_mask.dim() != 2 or len(attention_mask) != batch or attention_mask.shape[1] < tokens:
+        raise ValueError(
+            f"`attention_mask` must be [batch, cached + new tokens], here [{batch}, {tokens}], "
+            f"not {list(attention_mask.shape)}"
+        )
+
+
+def describe_step(attention_mask: Tensor | None, batch: int, cache: Cache) -> Step:
     if attention_mask is None:
         return Step(None, None)
+    # A dynamic attention layer knows its length on the host. Other layers count on the device.
+    known = [layer.get_seq_length() for layer in cache.layers if isinstance(layer, DynamicLayer)]
+    _check_mask(attention_mask, batch, known[0] + 1 if known else 1)
     visible = attention_mask.bool()
-    return Step(visible, visible.index_select(1, torch.as_tensor(past, device=visible.device).view(1)).squeeze(1))
+    if known:
+        return Step(visible, visible[:, known[0]])
+    if (unlisted := cache.get_max_length() - visible.shape[1]) > 0:
+        visible = torch.nn.functional.pad(visible, (0, unlisted))
+    past = torch.as_tensor(cache.get_seq_length(), device=visible.device)
+    return Step(visible, visible.index_select(1, past.view(1)).squeeze(1))
 
 
 def describe_documents(
@@ -69,11 +86,7 @@ def describe_documents(
 
     real, device = torch.ones(batch, past + length, dtype=torch.bool), None
     if attention_mask is not None:
-        if attention_mask.dim() != 2 or len(attention_mask) != batch or attention_mask.shape[1] < past + length:
-            raise ValueError(
-                f"`attention_mask` must be [batch, cached + new tokens], here [{batch}, {past + length}], "
-                f"not {list(attention_mask.shape)}"
-            )
+        _check_mask(attention_mask, batch, past + length)
         real, device = attention_mask[:, : past + length].cpu().bool(), attention_mask.device
 
     new = _tokens(real[:, past:], device, _document_starts(real[:, past:], position_ids, cu_seq_lens))

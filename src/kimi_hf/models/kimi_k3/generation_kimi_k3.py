@@ -1,12 +1,12 @@
 """Where `generate` needs to know about this model."""
 
-from collections.abc import Callable
+import copy
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache, GenerationMixin, PreTrainedModel
+from transformers import Cache, GenerationMixin
 
 
 class KimiK3GenerationMixin(GenerationMixin):
@@ -17,28 +17,21 @@ class KimiK3GenerationMixin(GenerationMixin):
             return None
         return F.pad(attention_mask.bool(), (0, max(0, cache.get_max_length() - attention_mask.shape[1])))
 
-    def get_compiled_call(self: Any, compile_config: Any) -> Callable[..., Any]:
-        """Compiles decoding alone. A chunk of the prompt has shapes that depend on its padding."""
-        compiled = PreTrainedModel.get_compiled_call(self, compile_config)
-
-        def call(**inputs: Any) -> Any:
-            input_ids, cache = inputs.get("input_ids"), inputs["cache"]
-            started = cache.has_previous_state() if any(cache.is_linear) else cache.is_initialized
-            if input_ids is None or input_ids.shape[1] > 1 or not started or inputs.get("mm_encoder_outputs"):
-                return self(**inputs)
-            inputs.pop("position_ids", None)  # one token cannot restart them
-            return compiled(**inputs)
-
-        return call
-
     def _prefill(self: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
         mask, cache = model_kwargs.get("attention_mask"), model_kwargs.get("cache")
         if mask is not None and not mask.any(-1).all():
             raise ValueError(f"Row {int(mask.any(-1).int().argmin())} of the prompt is all padding")
         images = (model_kwargs.get("mm_encoder_outputs") or {}).get("image")
-        if images is not None and cache is not None and (past := int(cache.get_seq_length())):
-            images.pooler_output = _uncached_features(images.pooler_output, input_ids == self.config.image_token_id, past)
-        return super()._prefill(input_ids, generation_config, model_kwargs, **kwargs)  # type: ignore[misc]
+        placeholders = input_ids == getattr(self.config, "image_token_id", -1)
+        past = 0 if cache is None else int(cache.get_seq_length())
+        if images is None and placeholders[:, past:].any() and kwargs.get("is_first_iteration", True):
+            raise ValueError("The prompt has image placeholders, but no images were passed")
+        if images is not None and past:
+            images.pooler_output = _uncached_features(images.pooler_output, placeholders, past)
+        # Only decoding is compiled: a chunk of the prompt has shapes that depend on its padding.
+        uncompiled = copy.copy(generation_config)
+        uncompiled.disable_compile = True
+        return super()._prefill(input_ids, uncompiled, model_kwargs, **kwargs)  # type: ignore[misc]
 
 
 def _uncached_features(features: list[Tensor], placeholders: Tensor, past: int) -> list[Tensor]:

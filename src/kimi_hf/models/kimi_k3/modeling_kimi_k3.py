@@ -105,7 +105,7 @@ class KimiK3TextModel(KimiK3PreTrainedModel):
             raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`")
         if kwargs.get("output_attentions"):
             raise ValueError("Kimi K3 never forms attention weights, so `output_attentions` is not available")
-        stream = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        stream = self._embed(input_ids) if inputs_embeds is None else inputs_embeds
         cu_seq_lens = kwargs.get("cu_seq_lens", kwargs.get("cu_seq_lens_q"))
         cache = past_key_values if cache is None else cache
         layout, cache = self._prepare(stream, attention_mask, position_ids, cu_seq_lens, cache, use_cache)
@@ -123,6 +123,15 @@ class KimiK3TextModel(KimiK3PreTrainedModel):
         return MoeModelOutputWithPast(
             last_hidden_state=out, cache=cache, hidden_states=(*hidden_states, out) if output_hidden_states else None
         )
+
+    def _embed(self, input_ids: Any) -> Tensor:
+        # On an accelerator a bad id would end the process. Single tokens go unchecked, to keep the host out of decoding.
+        if input_ids.shape[-1] > 1 and not torch.compiler.is_compiling() and not input_ids.is_meta:
+            outside = (input_ids < 0) | (input_ids >= self.config.vocab_size)
+            if outside.any():
+                bad = int(input_ids[outside][0])
+                raise ValueError(f"`input_ids` has the id {bad}, outside the vocabulary of {self.config.vocab_size}")
+        return self.embed_tokens(input_ids)
 
     def _prepare(
         self,
@@ -145,10 +154,10 @@ class KimiK3TextModel(KimiK3PreTrainedModel):
 
         if not cache.layers:  # a `DynamicCache()`, which cannot know the layers' kinds
             cache.layers = DynamicCache(config=self.config).layers
-        past = cache.get_seq_length()
         if length == 1:
-            return describe_step(attention_mask, past), cache
-        documents = describe_documents(batch, length, int(past), attention_mask, position_ids, cu_seq_lens)
+            return describe_step(attention_mask, batch, cache), cache
+        past = int(cache.get_seq_length())
+        documents = describe_documents(batch, length, past, attention_mask, position_ids, cu_seq_lens)
         if documents.packed:
             raise ValueError("A cache holds one document per row, but `position_ids` or `cu_seq_lens` mark several")
         if 0 <= cache.get_max_length() < documents.seen.length:
@@ -265,7 +274,7 @@ class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixi
         if pixel_values is not None and len(pixel_values):
             images = self.get_image_features(pixel_values, grid_thws, return_dict=True)
         if images is not None:
-            input_ids, inputs_embeds = None, self._embed(input_ids, inputs_embeds, torch.cat(list(images.pooler_output)))
+            input_ids, inputs_embeds = None, self._with_images(input_ids, inputs_embeds, torch.cat(list(images.pooler_output)))
         return self.language_model(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -278,11 +287,11 @@ class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixi
             **kwargs,
         )
 
-    def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None, features: Tensor) -> Tensor:
-        embed, placeholder = self.get_input_embeddings(), self.config.media_placeholder_token_id
+    def _with_images(self, input_ids: Tensor | None, inputs_embeds: Tensor | None, features: Tensor) -> Tensor:
+        embed, placeholder = self.language_model.model._embed, self.config.media_placeholder_token_id
         x = embed(input_ids) if inputs_embeds is None else inputs_embeds
         if input_ids is None:
-            slots = (x == embed(torch.tensor(placeholder, device=x.device)).to(x.device)).all(-1)
+            slots = (x == embed(torch.tensor([placeholder], device=x.device)).to(x.device)).all(-1)
         else:
             slots = (input_ids == placeholder).to(x.device)
         if (count := int(slots.sum())) != len(features):

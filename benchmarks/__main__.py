@@ -1,0 +1,64 @@
+"""Checks and times the kernels and the slice on a GPU or an NPU: python -m benchmarks"""
+
+import argparse
+import dataclasses
+import gc
+import importlib.metadata
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from kimi_hf.ops.kernel_loader import require_build
+
+from . import operators, whole_slice
+from .measuring import Ceilings, Row, backend
+
+SECTIONS = {
+    "operators": operators.measure,
+    "uncaptured": whole_slice.measure_uncaptured,
+    "captured": whole_slice.measure_captured,
+    "loading": whole_slice.measure_loading,
+}
+_COLUMNS = "{:<42}{:>12}{:>9}{:>9}{:>9}{:>11}  {:<22}{}"
+
+
+def _line(row: Row) -> str:
+    floor, peer = ("" if x is None else f"{x:.4g}" for x in (row.floor, row.peer_value))
+    errors = ("" if x is None else f"{x:.1e}" for x in (row.error, row.torch_error))
+    return _COLUMNS.format(row.name, f"{row.value:.4g} {row.unit:<2}", floor, peer, *errors, row.target, row.verdict)
+
+
+def _versions() -> dict[str, str]:
+    wanted = {"torch", "torch-npu", "triton", "triton-ascend", "transformers", "fla-core"}
+    return {name: d.version for d in reversed(list(importlib.metadata.distributions())) if (name := d.name.replace("_", "-")) in wanted}
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="where to write the results")
+    arguments = parser.parse_args()
+
+    torch.manual_seed(0)
+    ceilings, rows = Ceilings.measure(), []
+    require_build()
+    report = {"device": backend().get_device_name(), **_versions(), **dataclasses.asdict(ceilings)}
+    print(", ".join(f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in report.items()))
+    print(_COLUMNS.format("", "measured   ", "floor", "peer", "error", "torch's", "target", ""))
+    for section in arguments.only:
+        for row in SECTIONS[section](ceilings):
+            print(_line(row), flush=True)
+            rows.append(row)
+            results = [dataclasses.asdict(row) | {"verdict": row.verdict} for row in rows]
+            arguments.json.write_text(json.dumps(report | {"rows": results}, indent=1) + "\n")
+        torch.compiler.reset()
+        gc.collect()
+        backend().empty_cache()
+    if not all(row.correct for row in rows):
+        sys.exit("Some results are wrong.")
+
+
+main()

@@ -1,0 +1,87 @@
+"""Timing, floors and errors, on whichever accelerator torch has."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+
+def device() -> torch.device:
+    if not torch.accelerator.is_available():
+        raise SystemExit("The benchmark needs a GPU or an NPU.")
+    return torch.device(torch.accelerator.current_accelerator().type, torch.accelerator.current_device_index())
+
+
+def backend():
+    """`torch.cuda` or `torch.npu`."""
+    return torch.get_device_module(device())
+
+
+def mark():
+    event = backend().Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def median_gap(marks: Sequence) -> float:
+    backend().synchronize()
+    return statistics.median(before.elapsed_time(after) for before, after in pairwise(marks))
+
+
+def milliseconds(calls: Sequence[Callable[[], object]], rounds: int = 15) -> float:
+    """The median time of one call, launches included. A round makes each call once, so their inputs take turns."""
+    marks = []
+    for _ in range(rounds + 3):
+        for call in calls:
+            call()
+        marks.append(mark())
+    return median_gap(marks[2:]) / len(calls)
+
+
+def error(actual: Tensor, exact: Tensor) -> float:
+    return float((actual.float() - exact).norm() / exact.norm())
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    operations_per_second: float
+
+    @classmethod
+    def measure(cls) -> "Ceilings":
+        source = torch.randn(2**30, device=device(), dtype=torch.bfloat16)
+        copy = torch.empty_like(source)
+        a, b = source[: 2 * 8192**2].view(2, 8192, 8192)
+        # The products run for long enough to meet the power limit, as a prefill does.
+        return cls(2e3 * source.nbytes / milliseconds([lambda: copy.copy_(source)]), 2e3 * 8192**3 / milliseconds([lambda: a @ b.T], 150))
+
+    def floor(self, moved: float = 0, operations: float = 0) -> float:
+        return 1e3 * max(moved / self.bytes_per_second, operations / self.operations_per_second)
+
+
+@dataclass
+class Row:
+    name: str
+    value: float
+    unit: str = "ms"
+    floor: float | None = None
+    limit: float | None = None  # the target, in the same unit
+    target: str = ""
+    peer: str = ""
+    peer_value: float | None = None
+    error: float | None = None  # against the torch path in float32
+    torch_error: float | None = None  # the same for the torch path in bfloat16
+    details: dict = field(default_factory=dict)
+
+    @property
+    def correct(self) -> bool:
+        return self.error is None or self.error <= 2 * self.torch_error
+
+    @property
+    def verdict(self) -> str:
+        if not self.correct:
+            return "WRONG"
+        return "" if self.limit is None else "met" if self.value <= self.limit else "MISSED"

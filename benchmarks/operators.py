@@ -1,0 +1,107 @@
+"""Each kernel at K3's shapes: checked against its reference, and timed beside its floor and its fastest peer."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kimi_hf.ops.kernel_loader import require_build
+from kimi_hf.ops.operators import TORCH_ONLY
+from kimi_hf.ops.samples import Samples
+
+from . import peers
+from .measuring import Ceilings, Row, device, error, milliseconds
+
+_WORKING_SET = 400e6  # bytes that a round touches, several times the L2 cache
+
+
+@dataclass
+class Case:
+    name: str
+    operator: str
+    sizes: dict
+    peer: Callable | None = None
+    times_peer: float | None = None
+    times_floor: float | None = None
+
+
+def _cases() -> Iterator[Case]:
+    for name, saturated in (("KDA forward, 8,192 tokens", False), ("KDA forward, gates at -5", True)):
+        yield Case(name, "kda_prefill", {"lengths": [8192], "saturated": saturated}, peers.chunk_kda, 1.3)
+    yield Case("KDA step, batch 1", "kda_step", {"batch": 1}, peers.fused_recurrent_kda, 2)
+    yield Case("KDA step, batch 64", "kda_step", {"batch": 64}, peers.fused_recurrent_kda, times_floor=1.2)
+    mix = {"tokens": 8192, "update": False}
+    yield Case("Residual mix, 9 x 8,192", "residual_mix", mix, peers.fused_attnres, times_floor=1.2)
+    yield Case("Residual mix with the add", "residual_mix", {"tokens": 8192})
+    for name, tokens, ratio in (("1 token", 1, 3), ("32 tokens", 32, 2.5), ("8,192 tokens", 8192, 0.85)):
+        yield Case(f"Experts, {name}", "mxfp4_experts", {"tokens": tokens, "experts": 128}, peers.GroupedMM(), ratio)
+    yield Case("Experts, 8,192 tokens, 896 experts", "mxfp4_experts", {"tokens": 8192})
+    yield Case("Convolution, 8,192 tokens", "short_conv", {"lengths": [8192]})
+    yield Case("Gated norm, 8,192 tokens", "gated_rms_norm", {"tokens": 8192})
+    yield Case("SiTU, 8,192 tokens", "glu", {"tokens": 8192})
+    yield Case("Routing, 8,192 tokens", "route", {"tokens": 8192})
+    yield Case("MLA decode, 32K context", "mla_decode", {"batch": 1, "used": 32768})
+    yield Case("MLA decode, batch 32, 1K context", "mla_decode", {"batch": 32, "used": 1024})
+
+
+def _work(operator: str, arguments: tuple, outputs: object) -> tuple[float, float]:
+    """The fewest bytes moved, and the operations of the large products."""
+    moved = sum(x.nbytes for x in tree_leaves((arguments, outputs)) if isinstance(x, Tensor))
+    if operator == "mxfp4_experts":
+        _, chosen, _, *packed = arguments[:7]
+        unused = 1 - len(chosen.unique()) / len(packed[0])
+        weights = 2 * (packed[0][0].numel() + packed[2][0].numel())
+        return moved - unused * sum(x.nbytes for x in packed), 2 * chosen.numel() * weights
+    if operator == "kda_step":  # the windows and the state are written too
+        return moved + arguments[12].nbytes + arguments[13].nbytes, 0
+    if operator == "residual_mix" and arguments[1] is None:  # the stream is returned, not written
+        return moved - arguments[0].nbytes, 0
+    if operator == "route":
+        return moved, 2 * len(arguments[0]) * arguments[1].numel()
+    if operator == "mla_decode":
+        return moved, 2 * arguments[0].shape[1] * (2 * arguments[2].numel() + arguments[3].numel())
+    return moved, 0
+
+
+def _result(operator: str, function: Callable, arguments: tuple, dtype: torch.dtype) -> Tensor:
+    def fresh(x: Tensor) -> Tensor:
+        return x.to(torch.promote_types(x.dtype, dtype), copy=True) if x.is_floating_point() else x
+
+    outputs = tree_leaves(function(*tree_map_only(Tensor, fresh, arguments)))
+    return outputs[{"residual_mix": 1, "route": 2}.get(operator, 0)]
+
+
+def _run(case: Case, ceilings: Ceilings) -> Row:
+    sample = partial(getattr(Samples(device(), torch.bfloat16), case.operator), **case.sizes)
+    kernel, reference = getattr(require_build(), case.operator), getattr(TORCH_ONLY, case.operator)
+    arguments = sample()
+    moved, operations = _work(case.operator, arguments, kernel(*arguments))
+    inputs = [arguments, *(sample() for _ in range(int(_WORKING_SET // moved)))]
+    if case.operator == "mxfp4_experts" and moved < _WORKING_SET:  # other choices among the same experts
+        inputs = [sample()[:3] + arguments[3:] for _ in range(8)]
+    row = Row(case.name, milliseconds([partial(kernel, *each) for each in inputs]), floor=ceilings.floor(moved, operations))
+
+    exact = _result(case.operator, reference, arguments, torch.float32)
+    if case.operator == "route":  # float32 throughout; a near tie may swap two of 131,072 choices
+        row.error, row.torch_error = error(_result("route", kernel, arguments, torch.bfloat16), exact), 1e-3
+    else:
+        row.error, row.torch_error = (error(_result(case.operator, f, arguments, torch.bfloat16), exact) for f in (kernel, reference))
+
+    if case.peer:
+        row.peer = case.peer.__name__
+        try:
+            row.peer_value = milliseconds([case.peer(*each) for each in inputs])
+        except (ImportError, RuntimeError) as reason:  # fla is optional, and an NPU may lack the operator
+            row.details["peer did not run"] = str(reason)
+    if case.times_floor:
+        row.target, row.limit = f"{case.times_floor} x floor", case.times_floor * row.floor
+    elif case.times_peer:
+        row.target, row.limit = f"{case.times_peer} x peer's speed", row.peer_value and row.peer_value / case.times_peer
+    return row
+
+
+def measure(ceilings: Ceilings) -> Iterator[Row]:
+    return (_run(case, ceilings) for case in _cases())

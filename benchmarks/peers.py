@@ -1,0 +1,52 @@
+"""Other implementations of the operators. Each takes our operator's arguments, and returns the call to time."""
+
+from collections.abc import Callable
+
+import torch
+
+from kimi_hf.ops.mxfp4_experts import unpack_mxfp4
+
+Call = Callable[[], object]
+_FUSED = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+
+
+def chunk_kda(q, k, v, forget, beta, a_log, dt_bias, state, bounds, lower_bound) -> Call:
+    from fla.ops.kda import chunk_kda
+
+    inputs = [x[None] for x in (q, k, v, forget, beta)]
+    options = {"A_log": a_log, "dt_bias": dt_bias, "lower_bound": lower_bound, "safe_gate": True}
+    return lambda: chunk_kda(*inputs, initial_state=state, output_final_state=True, **options, **_FUSED)
+
+
+def fused_recurrent_kda(q, k, v, forget, beta, gate, q_conv, k_conv, v_conv, a_log, dt_bias, norm, window, state, real, lower_bound, eps) -> Call:
+    """The state update alone, without the convolutions and the gated norm."""
+    from fla.ops.kda import fused_recurrent_kda
+
+    inputs = [x.view(len(x), 1, *state.shape[1:3]) for x in (q, k, v, forget)]
+    options = {"A_log": a_log, "dt_bias": dt_bias, "lower_bound": lower_bound, "initial_state": state}
+    return lambda: fused_recurrent_kda(*inputs, beta[:, None], output_final_state=True, **options, **_FUSED)
+
+
+def fused_attnres(stream, update, bank, score_norm, score_proj, weight, eps) -> Call:
+    from fla.ops.attnres import fused_attnres
+
+    return lambda: fused_attnres(score_proj[0], [*bank, stream], score_norm, weight, eps)
+
+
+class GroupedMM:
+    """The two products alone, on bfloat16 weights and on tokens that are already sorted by expert."""
+
+    __name__ = "torch._grouped_mm"
+
+    def __init__(self) -> None:
+        self.expanded = []
+
+    def __call__(self, x, experts, weights, gate_up, gate_up_scales, down, down_scales, *activation) -> Call:
+        if not self.expanded:
+            for packed, scales in ((gate_up, gate_up_scales), (down, down_scales)):
+                self.expanded.append(torch.stack([unpack_mxfp4(*one, x.dtype) for one in zip(packed, scales, strict=True)]).mT)
+        first, second = self.expanded
+        ends = torch.bincount(experts.flatten(), minlength=len(first)).cumsum(0).int()
+        rows = x[experts.flatten().argsort() // experts.shape[1]]
+        hidden = torch.randn(len(rows), second.shape[1], device=x.device, dtype=x.dtype)
+        return lambda: (torch._grouped_mm(rows, first, ends), torch._grouped_mm(hidden, second, ends))

@@ -1,0 +1,63 @@
+"""The slice: four layers of K3 at their real widths, with 128 experts, a vocabulary of 8,192 and random weights."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from kimi_hf import KimiK3ForCausalLM, KimiK3TextConfig
+from kimi_hf.quantization.mxfp4_format import mxfp4_settings
+
+from .measuring import device
+
+EXPERTS, TOP_K, VOCABULARY = 128, 16, 8192
+
+
+def build_slice() -> KimiK3ForCausalLM:
+    kda = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 96, "head_dim": 128}
+    config = KimiK3TextConfig(
+        num_hidden_layers=4,
+        vocab_size=VOCABULARY,
+        attn_res_block_size=1,
+        linear_attn_config=kda | {"short_conv_kernel_size": 4, "gate_lower_bound": -5.0, "use_full_rank_gate": True},
+        q_lora_rank=1536,
+        mla_use_output_gate=True,
+        hidden_act="situ",
+        activation_situ_beta=4.0,
+        activation_situ_linear_beta=25.0,
+        num_experts=EXPERTS,
+        num_experts_per_token=TOP_K,
+        num_shared_experts=2,
+        moe_intermediate_size=3072,
+        routed_expert_hidden_size=3584,
+        latent_moe_use_norm=True,
+        quantization_config=mxfp4_settings(),
+        initializer_range=0.01,
+    )
+    with device():
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    for name, tensor in model.state_dict().items():
+        if name.endswith("_packed"):
+            tensor.random_(0, 256)
+        elif name.endswith("_scale"):
+            tensor.random_(118, 121)
+        elif "embed_tokens" in name:
+            tensor.normal_()
+    return model
+
+
+def _weights(model: KimiK3ForCausalLM) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Those that every token reads, and the routed experts."""
+    tensors = {name: x for name, x in model.state_dict().items() if "embed_tokens" not in name}
+    return [x for x in tensors.values() if x.is_floating_point()], [x for x in tensors.values() if not x.is_floating_point()]
+
+
+def decode_bytes(model: KimiK3ForCausalLM, batch: int, context: int, experts_used: float) -> float:
+    dense, routed = _weights(model)
+    kda_state, mla_cache = 3 * 96 * 128 * 128 * 4, context * 576 * 2
+    weights = sum(x.nbytes for x in dense) + sum(x.nbytes for x in routed) * experts_used / EXPERTS
+    return weights + batch * (2 * kda_state + mla_cache)
+
+
+def prefill_operations(model: KimiK3ForCausalLM, tokens: int) -> float:
+    dense = sum(x.numel() for x in _weights(model)[0]) - model.lm_head.weight.numel()
+    routed = 4 * TOP_K * 3 * 3584 * 3072
+    return 2 * tokens * (dense + routed) + tokens**2 * 96 * (192 + 128)

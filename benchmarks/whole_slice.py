@@ -1,0 +1,141 @@
+"""The slice through `generate` and `forward`, checked against the torch path."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.profiler import DeviceType, profile, supported_activities
+from transformers import AutoModelForCausalLM, CompileConfig, LogitsProcessor
+
+from kimi_hf.layers.documents import describe_documents
+
+from .measuring import Ceilings, Row, backend, device, mark, median_gap, milliseconds
+from .slice_model import VOCABULARY, build_slice, decode_bytes, prefill_operations
+
+_NEW_TOKENS, _WARM_UP = 72, 8
+
+
+class _Stopwatch(LogitsProcessor):
+    def __init__(self) -> None:
+        self.marks, self.logits = [], []
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        self.marks.append(mark())
+        self.logits.append(scores)
+        return scores
+
+
+def _prompt(batch: int, tokens: int) -> Tensor:
+    return torch.randint(VOCABULARY, (batch, tokens), device=device())
+
+
+@contextmanager
+def _torch_path(model, dtype: torch.dtype) -> Iterator[None]:
+    model.use_kernels = False
+    narrow = [parameter for parameter in model.parameters() if parameter.dtype == torch.bfloat16]
+    for parameter in narrow:
+        parameter.data = parameter.data.to(dtype)
+    yield
+    for parameter in narrow:
+        parameter.data = parameter.data.to(torch.bfloat16)
+    model.use_kernels = True
+
+
+def _check(row: Row, model, tokens: Tensor, logits: Tensor) -> Row:
+    """`logits` are those of the last of `tokens`. The median token counts: in bfloat16, routing flips on near ties."""
+    references = []
+    for dtype in (torch.float32, torch.bfloat16):
+        with _torch_path(model, dtype):
+            references.append(model(tokens[None], use_cache=False, logits_to_keep=len(logits)).logits[0])
+    exact, narrow = references
+    row.error, row.torch_error = (float(((x - exact).norm(dim=1) / exact.norm(dim=1)).median()) for x in (logits, narrow))
+    return row
+
+
+def _kernel_times(call) -> dict[str, tuple[int, float]]:
+    """The launches and milliseconds of each device kernel, slowest first."""
+    with profile(activities=supported_activities()) as profiler:
+        call()
+        backend().synchronize()
+    kernels = [event for event in profiler.key_averages() if event.device_type != DeviceType.CPU]
+    kernels.sort(key=lambda event: -event.device_time_total)
+    return {event.key: (event.count, event.device_time_total / 1e3) for event in kernels}
+
+
+def _decode(model, ceilings: Ceilings, name: str, batch: int, context: int, ratio: float, **options) -> Row:
+    torch.compiler.reset()
+    model._previous_max_cache_length = -1  # or each static cache would be as long as the longest before it
+    if options.get("cache_implementation") == "static" and device().type == "cuda":
+        options["compile_config"] = CompileConfig(fullgraph=True)
+    stopwatch = _Stopwatch()
+    tokens = model.generate(_prompt(batch, context), max_new_tokens=_NEW_TOKENS, logits_processor=[stopwatch], **options)
+    time = median_gap(stopwatch.marks[_WARM_UP:])
+
+    cache = model(tokens[:, :-1], logits_to_keep=1).cache
+    routers = model(tokens[:, -1:], cache=cache, output_router_logits=True).router_logits
+    experts_used = sum(len(logits.topk(16).indices.unique()) for logits in routers) / len(routers)
+    floor = ceilings.floor(decode_bytes(model, batch, context, experts_used))
+    row = Row(name, time, floor=floor, limit=ratio * floor, target=f"{ratio} x floor")
+    row.details = {"experts used": experts_used, "kernels": _kernel_times(lambda: model(tokens[:, -1:], cache=cache))}
+    return _check(row, model, tokens[0, :-1], torch.stack(stopwatch.logits)[:, 0])
+
+
+def _prefill(model, ceilings: Ceilings) -> Iterator[Row]:
+    prompt, floor = _prompt(1, 8192), ceilings.floor(operations=prefill_operations(model, 8192))
+    time = milliseconds([lambda: model(prompt, logits_to_keep=1)], 7)
+    row = Row("Prefill, 8,192 tokens", time, floor=floor, limit=1.6 * floor, target="1.6 x floor")
+    row.details = {"kernels": _kernel_times(lambda: model(prompt, logits_to_keep=1))}
+    yield _check(row, model, prompt[0], model(prompt, logits_to_keep=256).logits[0])
+
+    backend().reset_peak_memory_stats()
+    before = backend().memory_allocated()
+    model(prompt, logits_to_keep=1)
+    peak = (backend().max_memory_allocated() - before) / 1e9
+    yield Row("Prefill's peak memory beyond the weights", peak, "GB", limit=4, target="4 GB")
+
+
+def _long_prompt(model) -> Iterator[Row]:
+    prompt = _prompt(1, 131072)
+    if not model(prompt, logits_to_keep=1).logits.isfinite().all():
+        raise ArithmeticError("The logits of a 128K-token prompt are not finite")
+    yield Row("Prefill, 131,072 tokens", milliseconds([lambda: model(prompt, logits_to_keep=1)], 1))
+
+    layer, times = model.model.layers[0], {"KDA": [], "MoE": []}
+    for tokens in (13107, 131070):
+        x = torch.randn(1, tokens, model.config.hidden_size, device=device(), dtype=torch.bfloat16)
+        layout = describe_documents(1, tokens, 0, None, None, None)
+        times["KDA"].append(milliseconds([lambda x=x, layout=layout: layer.self_attn(x, layout, None)], 3))
+        times["MoE"].append(milliseconds([lambda x=x: layer.block_sparse_moe(x)], 3))
+    for name, (short, long) in times.items():
+        yield Row(f"{name} layer, ten times the tokens", long / short, "x", limit=12, target="12 x", details={"ms": [short, long]})
+
+
+def measure_loading(ceilings: Ceilings) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        build_slice().save_pretrained(folder)
+        files = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors")) / 1e9
+        before = backend().memory_allocated()
+        model = AutoModelForCausalLM.from_pretrained(folder, device_map={"": device()})
+        model.generate(_prompt(1, 64), max_new_tokens=2)  # anything that is made on first use counts
+        held = (backend().memory_allocated() - before) / 1e9
+    yield Row("Weights in memory", held, "GB", floor=files, limit=1.02 * files, target="1.02 x the files")
+
+
+def measure_captured(ceilings: Ceilings) -> Iterator[Row]:
+    model, static = build_slice(), {"cache_implementation": "static"}
+    yield _decode(model, ceilings, "Decode, batch 1, 1K context", 1, 1024, 2.0, **static)
+    yield _decode(model, ceilings, "The same in a cache of 128K slots", 1, 1024, 2.0, max_cache_len=131072, **static)
+    yield _decode(model, ceilings, "Decode, batch 32, 1K context", 32, 1024, 2.2, **static)
+    yield _decode(model, ceilings, "Decode, batch 1, 32K context", 1, 32768, 2.2, **static)
+
+
+def measure_uncaptured(ceilings: Ceilings) -> Iterator[Row]:
+    model = build_slice()
+    yield (row := _decode(model, ceilings, "Decode, batch 1, 1K context, no capture", 1, 1024, 6))
+    if launches := sum(count for count, _ in row.details["kernels"].values()):
+        yield Row("Launches in that step's forward pass", launches, "")
+    yield from _prefill(model, ceilings)
+    yield from _long_prompt(model)

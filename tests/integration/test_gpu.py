@@ -1,0 +1,62 @@
+"""The whole model on a GPU. Each test fails if a kernel falls back to its reference."""
+
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, CompileConfig, pipeline
+
+from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
+from kimi_hf.ops.kernel_loader import require_build
+from tests.support import GOLDEN, GOLDEN_NAMES, OUTPUT_TOLERANCE, error, random_ids, tiny_model
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*slower torch operator")]
+
+
+def test_the_pipeline_answers_about_images_on_the_kernels(kernels_run):
+    pipe = pipeline("image-text-to-text", model=str(MODEL_FOLDER), device_map="auto")
+    assert (pipe.model.device.type, pipe.model.dtype) == ("cuda", torch.bfloat16)
+    for picture in (draw_picture(random.Random(seed)) for seed in range(100, 106)):
+        content = [{"type": "image", "image": picture.image}, {"type": "text", "text": "What is in the picture?"}]
+        reply = pipe(text=[{"role": "user", "content": content}], max_new_tokens=40)[0]["generated_text"][-1]
+        assert reply["content"] == f"A {picture.colour} {picture.shape}."
+    assert kernels_run == set(require_build().__all__)
+
+
+@pytest.mark.parametrize("name", GOLDEN_NAMES)
+def test_golden_outputs(name, kernels_run):
+    model = AutoModelForCausalLM.from_pretrained(GOLDEN / name, dtype=torch.float32, device_map="cuda", use_kernels=True)
+    expected = load_file(GOLDEN / name / "expected.safetensors", device="cuda")
+    assert error(model(expected["text.input_ids"]).logits, expected["text.logits"]) < OUTPUT_TOLERANCE
+    images = {key: expected[f"image.{key}"] for key in ("input_ids", "pixel_values", "grid_thws")}
+    assert error(model(**images).logits, expected["image.logits"]) < OUTPUT_TOLERANCE
+    for chunk in (None, 8):
+        tokens = model.generate(expected["greedy.prompt"], max_new_tokens=24, eos_token_id=None, prefill_chunk_size=chunk)
+        assert tokens.tolist() == expected["greedy.sequence"].tolist()
+    assert kernels_run >= set(require_build().__all__) - ({"mxfp4_experts"} if name == "k3-options" else set())
+
+
+def test_captured_decoding_of_a_padded_batch_equals_plain_decoding(kernels_run):
+    model, mask = tiny_model().cuda(), torch.arange(12) >= torch.tensor([[0], [5]])
+    inputs = {"input_ids": random_ids(2, 12).cuda(), "attention_mask": mask.long().cuda(), "max_new_tokens": 12}
+    plain = model.generate(**inputs)
+    kernels_run.clear()
+    for _ in range(2):  # the second cache has other addresses
+        captured = model.generate(**inputs, cache_implementation="static", compile_config=CompileConfig(fullgraph=True))
+        assert torch.equal(captured, plain)
+    assert {"kda_step", "mla_decode"} <= kernels_run
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@torch.no_grad()
+def test_a_decode_step_never_waits_for_the_device(kernels_run):
+    model, ids, mask = tiny_model().to("cuda", torch.bfloat16), random_ids(2, 9).cuda(), torch.ones(2, 10, device="cuda")
+    cache = model(ids[:, :8]).cache
+    model(ids[:, 8:], attention_mask=mask, cache=cache)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model(ids[:, 8:], attention_mask=mask, cache=cache)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert "kda_step" in kernels_run

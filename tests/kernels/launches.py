@@ -1,0 +1,81 @@
+"""The launches that a build makes at K3's shapes, recorded without running them. Needs torch and Triton only."""
+
+import importlib.util
+import runpy
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses import FakeTensorMode
+
+OPS = Path(__file__).parents[2] / "src" / "kimi_hf" / "ops"
+POINTERS = {
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.bool: "*i1",
+    torch.uint8: "*u8",
+    torch.int16: "*i16",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
+CALLS = [
+    *[("rms_norm", {"tokens": 8192, "width": width}) for width in (512, 1536, 3584, 7168)],
+    ("gated_rms_norm", {"tokens": 8192}),
+    *[("residual_mix", {"tokens": 8192, "banked": n, "update": update}) for n, update in ((0, 0), (1, 0), (8, 1))],
+    ("glu", {"tokens": 8192}),
+    ("route", {"tokens": 8192}),
+    *[("mxfp4_experts", {"tokens": tokens}) for tokens in (1, 32, 8192)],
+    *[("short_conv", {"lengths": [8000, 192], "resumed": resumed}) for resumed in (False, True)],
+    *[("kda_prefill", {"lengths": [8000, 192], "resumed": resumed}) for resumed in (False, True)],
+    ("kda_prefill", {"lengths": [8192], "lower_bound": None}),
+    *[("kda_step", {"batch": 64, "padded": padded}) for padded in (False, True)],
+    ("mla_decode", {"batch": 1, "used": 32768}),
+    ("mla_decode", {"batch": 32, "used": 1024, "slots": 4096, "padded": True}),
+]
+
+
+class Launch(NamedTuple):
+    operator: str
+    kernel: Any
+    signature: dict[str, str]  # the types of the run-time arguments
+    constants: dict[str, Any]
+    options: dict[str, int]
+    values: dict[str, Any]
+
+    @property
+    def name(self):
+        return f"{self.operator}.{self.kernel.fn.__name__}"
+
+
+def import_build(backend):
+    folder = OPS / "kernel_repo" / "build" / f"torch-{backend}"
+    spec = importlib.util.spec_from_file_location(f"build_{backend}", folder / "__init__.py")
+    sys.modules[spec.name] = build = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(build)
+    return build
+
+
+def record_launches(build, calls=CALLS, dtype=torch.bfloat16):
+    launches = {}
+
+    def record(kernel, *arguments, **named):
+        options = {key: named.pop(key) for key in ("num_warps", "num_stages", "maxnreg") if key in named}
+        values = dict(zip(kernel.arg_names, arguments, strict=False)) | named
+        constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
+        signature = {
+            name: POINTERS[value.dtype] if torch.is_tensor(value) else "fp32" if isinstance(value, float) else "i32"
+            for name, value in values.items()
+            if name not in constants
+        }
+        launches[kernel.fn, repr((signature, constants))] = Launch(operator, kernel, signature, constants, options, values)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{build.__name__}.") and hasattr(module, "launch"):
+            module.launch = record
+    samples = runpy.run_path(str(OPS / "samples.py"))["Samples"]("cpu", dtype)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for operator, sizes in calls:
+            getattr(build, operator)(*getattr(samples, operator)(**sizes))
+    return list(launches.values())
