@@ -32,7 +32,11 @@ def _line(row: Row) -> str:
 
 def _versions() -> dict[str, str]:
     wanted = {"torch", "torch-npu", "triton", "triton-ascend", "transformers", "fla-core"}
-    return {name: d.version for d in reversed(list(importlib.metadata.distributions())) if (name := d.name.replace("_", "-")) in wanted}
+    return {
+        name: d.version
+        for d in reversed(list(importlib.metadata.distributions()))
+        if (name := d.name.replace("_", "-")) in wanted
+    }
 
 
 @torch.no_grad()
@@ -46,7 +50,11 @@ def main() -> None:
     ceilings, rows = Ceilings.measure(), []
     require_build()
     report = {"device": backend().get_device_name(), **_versions(), **dataclasses.asdict(ceilings)}
-    print(", ".join(f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in report.items()))
+    print(
+        ", ".join(
+            f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in report.items()
+        )
+    )
     print(_COLUMNS.format("", "measured   ", "floor", "peer", "error", "torch's", "target", ""))
     for section in arguments.only:
         for row in SECTIONS[section](ceilings):

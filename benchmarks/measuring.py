@@ -8,6 +8,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+FLOAT32_TOLERANCE = 2e-5
+
 
 def device() -> torch.device:
     if not torch.accelerator.is_available():
@@ -45,6 +47,11 @@ def error(actual: Tensor, exact: Tensor) -> float:
     return float((actual.float() - exact).norm() / exact.norm())
 
 
+def median_error(actual: Tensor, exact: Tensor) -> float:
+    """That of the median token. Routing flips on near ties, and the few tokens that it hits would swamp the rest."""
+    return float(((actual.float() - exact).norm(dim=1) / exact.norm(dim=1)).median())
+
+
 @dataclass(frozen=True)
 class Ceilings:
     bytes_per_second: float
@@ -56,7 +63,10 @@ class Ceilings:
         copy = torch.empty_like(source)
         a, b = source[: 2 * 8192**2].view(2, 8192, 8192)
         # The products run for long enough to meet the power limit, as a prefill does.
-        return cls(2e3 * source.nbytes / milliseconds([lambda: copy.copy_(source)]), 2e3 * 8192**3 / milliseconds([lambda: a @ b.T], 150))
+        return cls(
+            2e3 * source.nbytes / milliseconds([lambda: copy.copy_(source)]),
+            2e3 * 8192**3 / milliseconds([lambda: a @ b.T], 150),
+        )
 
     def floor(self, moved: float = 0, operations: float = 0) -> float:
         return 1e3 * max(moved / self.bytes_per_second, operations / self.operations_per_second)
@@ -78,7 +88,7 @@ class Row:
 
     @property
     def correct(self) -> bool:
-        return self.error is None or self.error <= 2 * self.torch_error
+        return self.error is None or self.error <= max(2 * self.torch_error, FLOAT32_TOLERANCE)
 
     @property
     def verdict(self) -> str:

@@ -13,7 +13,7 @@ from kimi_hf.ops.operators import TORCH_ONLY
 from kimi_hf.ops.samples import Samples
 
 from . import peers
-from .measuring import Ceilings, Row, device, error, milliseconds
+from .measuring import Ceilings, Row, device, error, median_error, milliseconds
 
 _WORKING_SET = 400e6  # bytes that a round touches, several times the L2 cache
 
@@ -71,7 +71,9 @@ def _result(operator: str, function: Callable, arguments: tuple, dtype: torch.dt
         return x.to(torch.promote_types(x.dtype, dtype), copy=True) if x.is_floating_point() else x
 
     outputs = tree_leaves(function(*tree_map_only(Tensor, fresh, arguments)))
-    return outputs[{"residual_mix": 1, "route": 2}.get(operator, 0)]
+    if operator == "route":
+        return torch.zeros_like(outputs[0]).scatter(1, outputs[1].long(), outputs[2])
+    return outputs[1 if operator == "residual_mix" else 0]
 
 
 def _run(case: Case, ceilings: Ceilings) -> Row:
@@ -82,13 +84,15 @@ def _run(case: Case, ceilings: Ceilings) -> Row:
     inputs = [arguments, *(sample() for _ in range(int(_WORKING_SET // moved)))]
     if case.operator == "mxfp4_experts" and moved < _WORKING_SET:  # other choices among the same experts
         inputs = [sample()[:3] + arguments[3:] for _ in range(8)]
-    row = Row(case.name, milliseconds([partial(kernel, *each) for each in inputs]), floor=ceilings.floor(moved, operations))
+    row = Row(
+        case.name, milliseconds([partial(kernel, *each) for each in inputs]), floor=ceilings.floor(moved, operations)
+    )
 
     exact = _result(case.operator, reference, arguments, torch.float32)
-    if case.operator == "route":  # float32 throughout; a near tie may swap two of 131,072 choices
-        row.error, row.torch_error = error(_result("route", kernel, arguments, torch.bfloat16), exact), 1e-3
-    else:
-        row.error, row.torch_error = (error(_result(case.operator, f, arguments, torch.bfloat16), exact) for f in (kernel, reference))
+    compare = median_error if case.operator == "route" else error
+    row.error, row.torch_error = (
+        compare(_result(case.operator, f, arguments, torch.bfloat16), exact) for f in (kernel, reference)
+    )
 
     if case.peer:
         row.peer = case.peer.__name__

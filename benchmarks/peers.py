@@ -18,7 +18,9 @@ def chunk_kda(q, k, v, forget, beta, a_log, dt_bias, state, bounds, lower_bound)
     return lambda: chunk_kda(*inputs, initial_state=state, output_final_state=True, **options, **_FUSED)
 
 
-def fused_recurrent_kda(q, k, v, forget, beta, gate, q_conv, k_conv, v_conv, a_log, dt_bias, norm, window, state, real, lower_bound, eps) -> Call:
+def fused_recurrent_kda(
+    q, k, v, forget, beta, gate, q_conv, k_conv, v_conv, a_log, dt_bias, norm, window, state, real, lower_bound, eps
+) -> Call:
     """The state update alone, without the convolutions and the gated norm."""
     from fla.ops.kda import fused_recurrent_kda
 
@@ -44,7 +46,9 @@ class GroupedMM:
     def __call__(self, x, experts, weights, gate_up, gate_up_scales, down, down_scales, *activation) -> Call:
         if not self.expanded:
             for packed, scales in ((gate_up, gate_up_scales), (down, down_scales)):
-                self.expanded.append(torch.stack([unpack_mxfp4(*one, x.dtype) for one in zip(packed, scales, strict=True)]).mT)
+                self.expanded.append(
+                    torch.stack([unpack_mxfp4(*one, x.dtype) for one in zip(packed, scales, strict=True)]).mT
+                )
         first, second = self.expanded
         ends = torch.bincount(experts.flatten(), minlength=len(first)).cumsum(0).int()
         rows = x[experts.flatten().argsort() // experts.shape[1]]

@@ -41,13 +41,17 @@ def build_slice() -> KimiK3ForCausalLM:
             tensor.random_(118, 121)
         elif "embed_tokens" in name:
             tensor.normal_()
+        elif "routed_expert_up_proj" in name:
+            tensor.mul_(0.25)  # otherwise one flipped choice upsets all later routing, and no check can be tight
     return model
 
 
 def _weights(model: KimiK3ForCausalLM) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Those that every token reads, and the routed experts."""
     tensors = {name: x for name, x in model.state_dict().items() if "embed_tokens" not in name}
-    return [x for x in tensors.values() if x.is_floating_point()], [x for x in tensors.values() if not x.is_floating_point()]
+    return [x for x in tensors.values() if x.is_floating_point()], [
+        x for x in tensors.values() if not x.is_floating_point()
+    ]
 
 
 def decode_bytes(model: KimiK3ForCausalLM, batch: int, context: int, experts_used: float) -> float:

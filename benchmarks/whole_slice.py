@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, CompileConfig, LogitsProcessor
 
 from kimi_hf.layers.documents import describe_documents
 
-from .measuring import Ceilings, Row, backend, device, mark, median_gap, milliseconds
+from .measuring import Ceilings, Row, backend, device, mark, median_error, median_gap, milliseconds
 from .slice_model import VOCABULARY, build_slice, decode_bytes, prefill_operations
 
 _NEW_TOKENS, _WARM_UP = 72, 8
@@ -45,13 +45,13 @@ def _torch_path(model, dtype: torch.dtype) -> Iterator[None]:
 
 
 def _check(row: Row, model, tokens: Tensor, logits: Tensor) -> Row:
-    """`logits` are those of the last of `tokens`. The median token counts: in bfloat16, routing flips on near ties."""
+    """`logits` are those of the last of `tokens`."""
     references = []
     for dtype in (torch.float32, torch.bfloat16):
         with _torch_path(model, dtype):
             references.append(model(tokens[None], use_cache=False, logits_to_keep=len(logits)).logits[0])
     exact, narrow = references
-    row.error, row.torch_error = (float(((x - exact).norm(dim=1) / exact.norm(dim=1)).median()) for x in (logits, narrow))
+    row.error, row.torch_error = median_error(logits, exact), median_error(narrow, exact)
     return row
 
 
@@ -71,7 +71,9 @@ def _decode(model, ceilings: Ceilings, name: str, batch: int, context: int, rati
     if options.get("cache_implementation") == "static" and device().type == "cuda":
         options["compile_config"] = CompileConfig(fullgraph=True)
     stopwatch = _Stopwatch()
-    tokens = model.generate(_prompt(batch, context), max_new_tokens=_NEW_TOKENS, logits_processor=[stopwatch], **options)
+    tokens = model.generate(
+        _prompt(batch, context), max_new_tokens=_NEW_TOKENS, logits_processor=[stopwatch], **options
+    )
     time = median_gap(stopwatch.marks[_WARM_UP:])
 
     cache = model(tokens[:, :-1], logits_to_keep=1).cache
@@ -110,7 +112,14 @@ def _long_prompt(model) -> Iterator[Row]:
         times["KDA"].append(milliseconds([lambda x=x, layout=layout: layer.self_attn(x, layout, None)], 3))
         times["MoE"].append(milliseconds([lambda x=x: layer.block_sparse_moe(x)], 3))
     for name, (short, long) in times.items():
-        yield Row(f"{name} layer, ten times the tokens", long / short, "x", limit=12, target="12 x", details={"ms": [short, long]})
+        yield Row(
+            f"{name} layer, ten times the tokens",
+            long / short,
+            "x",
+            limit=12,
+            target="12 x",
+            details={"ms": [short, long]},
+        )
 
 
 def measure_loading(ceilings: Ceilings) -> Iterator[Row]:

@@ -64,7 +64,9 @@ def make_processor(folder: Path) -> KimiK3Processor:
     text = "\n".join(tokenizer(single_bytes).apply_chat_template(chats, tokenize=False))
     words = set(re.findall(rb"[ _]?[A-Za-z]+", re.sub(r"<\|.*?\|>", "\n", text).encode()))
     prefixes = {word[:end] for word in words for end in range(2, len(word) + 1)}
-    return KimiK3Processor(KimiK3ImageProcessor(), tokenizer(single_bytes + sorted(prefixes, key=lambda p: (len(p), p))))
+    return KimiK3Processor(
+        KimiK3ImageProcessor(), tokenizer(single_bytes + sorted(prefixes, key=lambda p: (len(p), p)))
+    )
 
 
 def make_config(tokenizer: KimiK3Tokenizer, **text_settings: object) -> KimiK3Config:
@@ -131,7 +133,9 @@ def train_language(model: nn.Module, processor: KimiK3Processor, rng: random.Ran
 
     def loss() -> Tensor:
         pictures, thinking = [draw_picture(rng) for _ in range(16)], rng.random() < 0.5
-        ids, labels = zip(*(encode(rng.choice(list(ANSWERS)), *picture[1:], thinking) for picture in pictures), strict=True)
+        ids, labels = zip(
+            *(encode(rng.choice(list(ANSWERS)), *picture[1:], thinking) for picture in pictures), strict=True
+        )
         images = processor.image_processor([picture.image for picture in pictures], return_tensors="pt")
         # Padding on the right needs no mask in a causal model.
         return model(pad_sequence(list(ids), True), labels=pad_sequence(list(labels), True, -100), **images).loss
@@ -149,7 +153,9 @@ def with_packed_experts(model: nn.Module, tokenizer: KimiK3Tokenizer) -> KimiK3F
     return packed
 
 
-def save_without_code(model: KimiK3ForConditionalGeneration, processor: KimiK3Processor, scratch: Path, out: Path) -> None:
+def save_without_code(
+    model: KimiK3ForConditionalGeneration, processor: KimiK3Processor, scratch: Path, out: Path
+) -> None:
     """The toy ships inside the package, so it needs no copy of it."""
     ids = {name: getattr(model.config, name) for name in ("eos_token_id", "pad_token_id")}
     model.generation_config = GenerationConfig(**ids)

@@ -35,12 +35,14 @@ def build(out: Path = SHIPPED) -> Path:
             "backend": {"type": backend},
             "digest": {"algorithm": "sha256", "files": digests},
         }
+        files["metadata.json"] = (json.dumps(metadata, indent=2) + "\n").encode()
         variant = out / "build" / f"torch-{backend}"
+        if files == {path.name: path.read_bytes() for path in variant.glob("*.*")}:
+            continue  # another process may be reading it
         shutil.rmtree(variant, ignore_errors=True)
         variant.mkdir(parents=True)
         for name, contents in files.items():
             (variant / name).write_bytes(contents)
-        (variant / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n")
     return out
 
 

@@ -35,7 +35,9 @@ def release_folder():
 
 
 def read_tensors(folder):
-    return {name: tensor for file in Path(folder).glob("model*.safetensors") for name, tensor in load_file(file).items()}
+    return {
+        name: tensor for file in Path(folder).glob("model*.safetensors") for name, tensor in load_file(file).items()
+    }
 
 
 def tiny_config(packed=True, vision=True, kda=None, **changes):

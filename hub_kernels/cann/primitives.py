@@ -21,8 +21,20 @@ def sigmoid(x):
 
 
 @triton.jit
-def two_sums(a, b, SHARED: tl.constexpr):
+def two_sums(a, b):
     return tl.sum(a), tl.sum(b)
+
+
+@triton.jit
+def store_kept(OUT, values, kept):
+    """Stores the values whose `kept` is 1 side by side, and counts them. A scattered store would go scalar."""
+    index = tl.arange(0, values.shape[0])
+    place, count = index.to(tl.float32), tl.sum(kept).to(tl.int32)
+    if count > 0:
+        rank = tl.sum(tl.where(place[None, :] < place[:, None], kept[None, :], 0.0), 1)
+        listed = tl.sum(tl.where(rank[None, :] == place[:, None], (values * kept)[None, :], 0.0), 1)
+        tl.store(OUT + index, listed.to(tl.int32), index < count)
+    return count
 
 
 @triton.jit

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,8 +17,14 @@ CONV_CHUNK = 128
 DECODE_TASKS, MAX_SPLITS = 48, 8
 
 PREPARE_TILES: Tiles = {}
+SUM_TILES: Tiles = {}
 CHOOSE_TILES: Tiles = {}
-SORT_TILES = {"BLOCK": 64}
+
+current_device = torch.accelerator.current_device_index
+
+
+def run(kernel: Any, programs: int, device: int, arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    kernel[(programs,)](*arguments, **constants)
 
 
 def precision(dtype: torch.dtype) -> str:
@@ -33,7 +41,11 @@ def norm_tiles(block: int) -> Tiles:
 
 
 def mix_tiles(block: int, rows: int) -> Tiles:
-    return {"BLOCK": block}
+    return {"BLOCK": block, "STAGES": 1}
+
+
+def sort_tiles(block: int) -> Tiles:
+    return {"BLOCK": min(block, 64)}
 
 
 def conv_tiles(block: int) -> Tiles:
@@ -53,5 +65,5 @@ def decode_tiles(dtype: torch.dtype) -> Tiles:
 
 
 def expert_tiles(tokens: int, pairs_per_expert: float, dtype: torch.dtype) -> tuple[Tiles, Tiles]:
-    tiles = {"PAIRS": 16 if pairs_per_expert <= 16 else 64, "ROWS": 32, "DEPTH": 64, "MODE": 0, "STAGES": 1}
+    tiles = {"PAIRS": 16 if pairs_per_expert <= 16 else 64, "ROWS": 32, "DEPTH": 64, "MODE": 0, "SIZES": 1, "STAGES": 1}
     return tiles, tiles

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import target
-from .launch import as_rows, block_for, cdiv, launch, require, require_float
+from .launch import as_rows, block_for, cdiv, empty_like, launch, require, require_float
 from .primitives import approximate_tanh, sigmoid
 
 
@@ -56,7 +56,7 @@ def _glu(
 def glu(gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_beta: float | None) -> Tensor:
     require_float(gate)
     constants = situ_constants(gate, activation, beta, linear_beta)
-    out, gate, up = gate.new_empty(gate.shape), as_rows(gate), as_rows(up)
+    out, gate, up = empty_like(gate), as_rows(gate), as_rows(up)
     rows, width = gate.shape
     block = min(block_for(width), target.ELEMENTWISE_BLOCK)
     launch(_glu, rows * cdiv(width, block), gate, up, out, gate.stride(0), up.stride(0), width, block, **constants)

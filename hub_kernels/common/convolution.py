@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import target
-from .launch import block_for, cdiv, chunk_tables, launch, require, require_float
+from .launch import block_for, cdiv, chunk_tables, empty_like, launch, require, require_float
 from .primitives import sigmoid
 
 
@@ -52,7 +52,7 @@ def _short_conv(tasks, X, WEIGHT, WINDOW, CHUNKS, OUT, WIDTH: tl.constexpr, BLOC
 def short_conv(x: Tensor, weight: Tensor, window: Tensor | None, bounds: list[int]) -> Tensor:
     require_float(x)
     require(weight.shape[-1] == 4, "a convolution of four taps")
-    width, out = x.shape[1], x.new_empty(x.shape)
+    width, out = x.shape[1], empty_like(x)
     tiles = target.conv_tiles(block_for(width))
     chunks, _ = chunk_tables(tuple(bounds), target.CONV_CHUNK, x.device)
     window = None if window is None else window.contiguous()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import target
 from .kda_math import log_decay, unit_length
-from .launch import block_for, chunk_tables, launch, require, require_float
+from .launch import block_for, chunk_tables, empty_like, launch, require, require_float
 from .primitives import disposable, exp, sigmoid
 
 _CHUNK = 32
@@ -173,7 +173,7 @@ def kda_prefill(
         _prepare, slots, q, k, forget, beta, a_log, dt_bias, chunks, wide, square, survival, lower_bound, factored,
         *shared, **target.PREPARE_TILES,
     )  # fmt: skip
-    out, final = v.new_empty(v.shape), q.new_empty(documents, heads, dim, dim, dtype=torch.float32)
+    out, final = empty_like(v), q.new_empty(documents, heads, dim, dim, dtype=torch.float32)
     tiles = target.scan_tiles(block, q.dtype)
     launch(
         _scan, documents * heads * (block // tiles["ROWS"]), v, chunks, offsets, wide, square, survival,

@@ -1,4 +1,4 @@
-"""One token of KDA in one launch: three convolutions, the decay, the delta rule and the gated norm. A task is a head."""
+"""One token of KDA in one launch: the convolutions, the delta rule and the gated norm. A task is a head."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import target
 from .kda_math import log_decay, unit_length
-from .launch import block_for, launch, require, require_float
+from .launch import block_for, empty_like, launch, require, require_float
 from .primitives import exp, sigmoid
 
 
@@ -99,7 +99,7 @@ def kda_step(
     require(window.shape[-1] == 4, "a convolution of four taps")
     require(dim <= 128, "heads of at most 128")
     require(window.is_contiguous() and state.is_contiguous(), "a contiguous cache")
-    out = q.new_empty(q.shape)
+    out = empty_like(q)
     inputs = [x.contiguous() for x in (q, k, v, forget, beta, gate, q_conv, k_conv, v_conv)]
     launch(
         _kda_step, batch * heads, *inputs, a_log, dt_bias, norm_weight, window, state,

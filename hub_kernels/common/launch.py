@@ -16,12 +16,17 @@ from . import target
 
 
 def launch(kernel: Any, tasks: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
-    run, device = kernel[(min(tasks, target.MAX_PROGRAMS),)], first.device
-    if device.type == "cpu" or device.index == torch.accelerator.current_device_index():
-        run(tasks, first, *arguments, **constants)
+    device = first.get_device()  # -1 in the interpreter
+    call = kernel, min(tasks, target.MAX_PROGRAMS), device, (tasks, first, *arguments), constants
+    if device < 0 or device == target.current_device():
+        target.run(*call)
     else:  # Triton launches on the current device, wherever the tensors are
-        with torch.accelerator.device_index(device.index):
-            run(tasks, first, *arguments, **constants)
+        with torch.accelerator.device_index(device):
+            target.run(*call)
+
+
+def empty_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
 def cdiv(size: int, block: int) -> int:
@@ -35,7 +40,8 @@ def block_for(size: int, smallest: int = 16) -> int:
 
 def as_rows(x: Tensor) -> Tensor:
     """[..., width] as [rows, width] with contiguous rows, copied only if it has to be."""
-    x = x.reshape(-1, x.shape[-1])
+    if x.dim() != 2:
+        x = x.reshape(-1, x.shape[-1])
     return x if x.stride(1) == 1 else x.contiguous()
 
 
@@ -59,4 +65,6 @@ def chunk_tables(bounds: tuple[int, ...], size: int, device: torch.device) -> tu
     for document, (start, end) in enumerate(zip(bounds, bounds[1:])):
         chunks += [(token, min(size, end - token), document, token - start) for token in range(start, end, size)]
         offsets.append(len(chunks))
-    return torch.tensor(chunks, dtype=torch.int32, device=device), torch.tensor(offsets, dtype=torch.int32, device=device)
+    return torch.tensor(chunks, dtype=torch.int32, device=device), torch.tensor(
+        offsets, dtype=torch.int32, device=device
+    )

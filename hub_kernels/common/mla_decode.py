@@ -49,7 +49,9 @@ def _attend(
             out = tl.zeros((RANK_BLOCK, GROUP), tl.float32)
             for first in tl.range(begin, end, KEYS, num_stages=STAGES):
                 slot, filled = batch * slots + first, key < end - first
-                latents = tl.load(LATENTS + slot * RANK + key[:, None] * RANK + rank, filled[:, None] & (rank < RANK), 0.0)
+                latents = tl.load(
+                    LATENTS + slot * RANK + key[:, None] * RANK + rank, filled[:, None] & (rank < RANK), 0.0
+                )
                 shared = tl.load(SHARED + slot * DIM + key[:, None] * DIM + dim, filled[:, None] & (dim < DIM), 0.0)
                 seen = tl.where(key.to(tl.float32) < end - first, 1.0, 0.0)
                 if VISIBLE is not None:
@@ -61,7 +63,9 @@ def _attend(
                 new_peak = tl.maximum(peak, tl.max(scores, 0))
                 kept, shares = exp(peak - new_peak), exp(scores - new_peak[None, :]) * seen[:, None]
                 peak, total = new_peak, total * kept + tl.sum(shares, 0)
-                out = tl.dot(tl.trans(latents), shares.to(latents.dtype), out * kept[None, :], input_precision=PRECISION)
+                out = tl.dot(
+                    tl.trans(latents), shares.to(latents.dtype), out * kept[None, :], input_precision=PRECISION
+                )
 
             total = tl.maximum(total, 1e-30)
             part = tl.cast(task // groups, tl.int64) * HEADS
@@ -117,7 +121,7 @@ def mla_decode(
         *q_latent.stride()[:2], *q_shared.stride()[:2], 0 if visible is None else visible.stride(0),
         target.precision(latents.dtype), heads, rank, block_for(rank), dim, block_for(dim), **tiles,
     )  # fmt: skip
-    block = min(block_for(rank), 128)
+    block = min(block_for(rank), 512 if splits <= 8 else 128)
     launch(
         _merge, batch * heads * cdiv(rank, block), parts, log_sums, length, out, slots, splits, heads, rank, block,
         tiles["KEYS"], block_for(splits, 8),

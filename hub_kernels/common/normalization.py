@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import target
-from .launch import as_rows, block_for, cdiv, launch, require, require_float
+from .launch import as_rows, block_for, cdiv, empty_like, launch, require, require_float
 from .primitives import sigmoid
 
 
@@ -29,7 +29,7 @@ def _rms_norm(
 
 def _normalize(x: Tensor, gate: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     require_float(x)
-    out, rows = x.new_empty(x.shape), as_rows(x)
+    out, rows = empty_like(x), as_rows(x)
     count, width = rows.shape
     require(width <= target.WIDEST_ROW, f"rows of at most {target.WIDEST_ROW}")
     tiles = target.norm_tiles(block_for(width))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import target
 from .launch import block_for, launch, require, require_float
+from .primitives import store_kept
 
 
 @triton.jit
@@ -118,19 +119,15 @@ def _sort(
             inside = (row[:, None] < tokens - first) & (slot[None, :] < TOP_K)
             choices = tl.load(EXPERTS + first * TOP_K + at, inside, 1 << 20).to(tl.float32)
             pairs = tl.min(tl.where(choices == expert, at.to(tl.float32), BLOCK * SLOTS), 1)  # at most one a token
-            found = tl.sum(tl.where(pairs < BLOCK * SLOTS, 1.0, 0.0)).to(tl.int32)
-            if found > 0:
-                # Each pair's rank, and then the pair of each rank: a store to scattered places would go scalar.
-                rank = tl.sum(tl.where(pairs[None, :] < pairs[:, None], 1.0, 0.0), 1)
-                listed = tl.sum(tl.where(rank[None, :] == row.to(tl.float32)[:, None], pairs[None, :], 0.0), 1)
-                tl.store(ORDER + end + row, first * TOP_K + listed.to(tl.int32), row < found)
-            end += found
+            end += store_kept(ORDER + end, first * TOP_K + pairs, tl.where(pairs < BLOCK * SLOTS, 1.0, 0.0))
 
         base = _first_tile(expert, start, TILE)
         for tile in range(base, _first_tile(expert + 1, end, TILE)):
             pair, field = start + (tile - base) * TILE, tl.arange(0, 8).to(tl.float32)
             count = tl.minimum(tl.maximum(end - pair, 0), TILE)
-            tl.store(TILES + tile * 8 + tl.arange(0, 8), tl.where(field == 0, expert, tl.where(field == 1, pair, count)))
+            tl.store(
+                TILES + tile * 8 + tl.arange(0, 8), tl.where(field == 0, expert, tl.where(field == 1, pair, count))
+            )
 
 
 def sort_by_expert(experts: Tensor, count: int, tile: int) -> tuple[Tensor, Tensor]:
@@ -141,5 +138,16 @@ def sort_by_expert(experts: Tensor, count: int, tile: int) -> tuple[Tensor, Tens
     """
     (tokens, top_k), pairs = experts.shape, experts.numel()
     order, tiles = experts.new_empty(pairs), experts.new_empty(min(pairs, count + pairs // tile), 8)
-    launch(_sort, count, experts, order, tiles, tokens, top_k, block_for(top_k), tile, **target.SORT_TILES)
+    launch(
+        _sort,
+        count,
+        experts,
+        order,
+        tiles,
+        tokens,
+        top_k,
+        block_for(top_k),
+        tile,
+        **target.sort_tiles(block_for(tokens)),
+    )
     return order, tiles

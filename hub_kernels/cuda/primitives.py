@@ -29,12 +29,19 @@ def _add_pairs(a0, b0, a1, b1):
 
 
 @triton.jit
-def two_sums(a, b, SHARED: tl.constexpr):
+def two_sums(a, b):
     """Both sums for the price of one exchange between warps."""
-    if SHARED:
+    if a.shape[0] > 1024:
         return tl.reduce((a, b), 0, _add_pairs)
     else:
         return tl.sum(a), tl.sum(b)
+
+
+@triton.jit
+def store_kept(OUT, values, kept):
+    """Stores the values whose `kept` is 1 side by side, and counts them."""
+    tl.store(OUT + tl.cumsum(kept).to(tl.int32) - 1, values.to(tl.int32), kept > 0)
+    return tl.sum(kept).to(tl.int32)
 
 
 @triton.jit

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,8 +17,30 @@ CONV_CHUNK = 32
 DECODE_TASKS, MAX_SPLITS = 132, 64
 
 PREPARE_TILES = {"num_warps": 4}
+SUM_TILES = {"num_warps": 2}
 CHOOSE_TILES = {"num_warps": 1}
-SORT_TILES = {"BLOCK": 64, "num_warps": 4}
+
+current_device = torch.cuda.current_device
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+def run(kernel: Any, programs: int, device: int, arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    """Uncaptured decoding waits for the host, and finding the compiled kernel is half of what a launch costs Triton.
+
+    The key holds all that Triton specialises on: each tensor's type and alignment, and each other value.
+    """
+    if device < 0:
+        kernel[(programs,)](*arguments, **constants)
+        return
+    kinds = [
+        (x.dtype, x.data_ptr() & 15) if isinstance(x, Tensor) else None if parameter.do_not_specialize else x
+        for x, parameter in zip(arguments, kernel.params)
+    ]
+    key = (kernel.fn, device, *kinds, *constants.items())
+    if compiled := _compiled.get(key):
+        compiled[programs, 1, 1](*arguments, *[None] * (len(kernel.params) - len(arguments)))  # the rest are constants
+    else:
+        _compiled[key] = kernel[(programs,)](*arguments, **constants)
 
 
 def precision(dtype: torch.dtype) -> str:
@@ -36,15 +60,19 @@ def norm_tiles(block: int) -> Tiles:
 
 
 def mix_tiles(block: int, rows: int) -> Tiles:
-    return {"BLOCK": block, "num_warps": max(1, block // 1024)}
+    return {"BLOCK": block, "STAGES": 4, "num_warps": max(1, block // (1024 if rows < 132 else 2048))}
+
+
+def sort_tiles(block: int) -> Tiles:
+    return {"BLOCK": min(block, 512), "num_warps": 4 if block < 256 else 8}
 
 
 def conv_tiles(block: int) -> Tiles:
-    return {"BLOCK": min(block, 512), "STAGES": 4, "num_warps": 2}
+    return {"BLOCK": min(block, 512), "STAGES": 4, "num_warps": 4}
 
 
 def step_tiles(block: int, tasks: int) -> Tiles:
-    return {"BLOCK": block, "ROWS": min(block, 32), "num_warps": 4}
+    return {"BLOCK": block, "ROWS": block, "num_warps": 4}
 
 
 def scan_tiles(block: int, dtype: torch.dtype) -> Tiles:
@@ -62,10 +90,10 @@ def expert_tiles(tokens: int, pairs_per_expert: float, dtype: torch.dtype) -> tu
     if dtype != torch.bfloat16:
         tiles = {"PAIRS": 16 if pairs_per_expert <= 16 else 64, "ROWS": 64, "DEPTH": 16, "STAGES": 2, "num_warps": 4}
     elif pairs_per_expert <= 12:
-        tiles = {"PAIRS": 16, "ROWS": 64, "DEPTH": 64, "STAGES": 3, "num_warps": 4}
+        tiles = {"PAIRS": 8 if pairs_per_expert <= 4 else 16, "ROWS": 32, "DEPTH": 64, "STAGES": 3, "num_warps": 4}
     elif pairs_per_expert <= 96:
         tiles = {"PAIRS": 32 if pairs_per_expert <= 24 else 64, "ROWS": 64, "DEPTH": 32, "STAGES": 3, "num_warps": 4}
     else:
-        tiles = {"PAIRS": 128, "ROWS": 128, "DEPTH": 32, "STAGES": 4, "num_warps": 8}
-    tiles["MODE"] = 0
+        tiles = {"PAIRS": 256, "ROWS": 64, "DEPTH": 32, "STAGES": 3, "num_warps": 8, "SIZES": 3}
+    tiles = {"MODE": 2, "SIZES": 1} | tiles
     return tiles, tiles

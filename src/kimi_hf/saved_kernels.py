@@ -29,7 +29,12 @@ def save_kernels(checkpoint: Path) -> None:
 def upload_kernels(checkpoint: Path, repo_id: str, revision: str | None, token: str | bool | None) -> None:
     if (folder := checkpoint / KERNEL_FOLDER).is_dir():
         upload_folder(
-            repo_id=repo_id, folder_path=folder, path_in_repo=KERNEL_FOLDER, delete_patterns="*", revision=revision, token=token
+            repo_id=repo_id,
+            folder_path=folder,
+            path_in_repo=KERNEL_FOLDER,
+            delete_patterns="*",
+            revision=revision,
+            token=token,
         )
 
 

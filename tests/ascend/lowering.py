@@ -70,7 +70,9 @@ def to_hivm(linalg, target):
 def scalar_loops(hivm):
     """Innermost loops made only of scalar loads and stores, with no vector or DMA instruction."""
     bodies = re.findall(r"(scf\.for [^\n]*\{\n(?:(?!scf\.for)[^\n]*\n)*?)\s*\}", hivm)
-    return [body for body in bodies if "memref.store" in body and not re.search(r"call @|hivm\.hir\.(v|load|store)", body)]
+    return [
+        body for body in bodies if "memref.store" in body and not re.search(r"call @|hivm\.hir\.(v|load|store)", body)
+    ]
 
 
 def lower(launch, target):

@@ -26,13 +26,17 @@ def test_the_pipeline_answers_about_images_on_the_kernels(kernels_run):
 
 @pytest.mark.parametrize("name", GOLDEN_NAMES)
 def test_golden_outputs(name, kernels_run):
-    model = AutoModelForCausalLM.from_pretrained(GOLDEN / name, dtype=torch.float32, device_map="cuda", use_kernels=True)
+    model = AutoModelForCausalLM.from_pretrained(
+        GOLDEN / name, dtype=torch.float32, device_map="cuda", use_kernels=True
+    )
     expected = load_file(GOLDEN / name / "expected.safetensors", device="cuda")
     assert error(model(expected["text.input_ids"]).logits, expected["text.logits"]) < OUTPUT_TOLERANCE
     images = {key: expected[f"image.{key}"] for key in ("input_ids", "pixel_values", "grid_thws")}
     assert error(model(**images).logits, expected["image.logits"]) < OUTPUT_TOLERANCE
     for chunk in (None, 8):
-        tokens = model.generate(expected["greedy.prompt"], max_new_tokens=24, eos_token_id=None, prefill_chunk_size=chunk)
+        tokens = model.generate(
+            expected["greedy.prompt"], max_new_tokens=24, eos_token_id=None, prefill_chunk_size=chunk
+        )
         assert tokens.tolist() == expected["greedy.sequence"].tolist()
     assert kernels_run >= set(require_build().__all__) - ({"mxfp4_experts"} if name == "k3-options" else set())
 
@@ -51,7 +55,11 @@ def test_captured_decoding_of_a_padded_batch_equals_plain_decoding(kernels_run):
 
 @torch.no_grad()
 def test_a_decode_step_never_waits_for_the_device(kernels_run):
-    model, ids, mask = tiny_model().to("cuda", torch.bfloat16), random_ids(2, 9).cuda(), torch.ones(2, 10, device="cuda")
+    model, ids, mask = (
+        tiny_model().to("cuda", torch.bfloat16),
+        random_ids(2, 9).cuda(),
+        torch.ones(2, 10, device="cuda"),
+    )
     cache = model(ids[:, :8]).cache
     model(ids[:, 8:], attention_mask=mask, cache=cache)
     torch.cuda.set_sync_debug_mode("error")

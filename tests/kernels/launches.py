@@ -69,7 +69,9 @@ def record_launches(build, calls=CALLS, dtype=torch.bfloat16):
             for name, value in values.items()
             if name not in constants
         }
-        launches[kernel.fn, repr((signature, constants))] = Launch(operator, kernel, signature, constants, options, values)
+        launches[kernel.fn, repr((signature, constants))] = Launch(
+            operator, kernel, signature, constants, options, values
+        )
 
     for name, module in list(sys.modules.items()):
         if name.startswith(f"{build.__name__}.") and hasattr(module, "launch"):

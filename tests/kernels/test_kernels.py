@@ -66,7 +66,9 @@ K3 = [
 
 
 def cases(table):
-    return [pytest.param(*case, id=f"{case[0]}-{'-'.join(map(str, case[1].values()))}".replace(" ", "")) for case in table]
+    return [
+        pytest.param(*case, id=f"{case[0]}-{'-'.join(map(str, case[1].values()))}".replace(" ", "")) for case in table
+    ]
 
 
 def fenced(x):
@@ -80,6 +82,10 @@ def fenced(x):
 def results(name, function, arguments):
     """The outputs, and the arguments that are updated in place."""
     arguments = tree_map_only(torch.Tensor, fenced, arguments)
+    if name == "route":  # the order of a token's choices means nothing
+        logits, experts, weights = function(*arguments)
+        assert experts.dtype == torch.int32
+        return [logits, torch.zeros_like(logits).scatter(1, experts.long(), weights)]
     return [*tree_leaves(function(*arguments)), *(arguments[12:14] if name == "kda_step" else ())]
 
 
@@ -91,9 +97,7 @@ def compare(name, sizes, build, device, dtype):
     outputs = (results(name, getattr(build, name), arguments), results(name, reference, arguments))
     for actual, same_dtype, exact in zip(*outputs, results(name, reference, widened), strict=True):
         assert actual.dtype == same_dtype.dtype
-        if actual.dtype == torch.int32:
-            assert torch.equal(actual, exact)
-        elif name == "kda_prefill" and actual.dtype != dtype:  # the state: as good as an output in the inputs' type
+        if name == "kda_prefill" and actual.dtype != dtype:  # the state: as good as an output in the inputs' type
             assert error(actual, exact) <= 2 * error(exact.to(dtype), exact)
         else:
             assert error(actual, exact) <= max(FLOAT32_TOLERANCE, 2 * error(same_dtype, exact))

@@ -18,12 +18,17 @@ def model():
 def left_padded(rows):
     longest = max(map(len, rows))
     ids = torch.stack([torch.nn.functional.pad(row, (longest - len(row), 0)) for row in rows])
-    return {"input_ids": ids, "attention_mask": (torch.arange(longest) >= torch.tensor([[longest - len(r)] for r in rows])).long()}
+    return {
+        "input_ids": ids,
+        "attention_mask": (torch.arange(longest) >= torch.tensor([[longest - len(r)] for r in rows])).long(),
+    }
 
 
 def with_images(count, seed):
     """A row of ids with `count` images of six features each."""
-    pieces = [piece for index in range(count) for piece in (random_ids(3, seed=seed + index), torch.full((6,), PLACEHOLDER))]
+    pieces = [
+        piece for index in range(count) for piece in (random_ids(3, seed=seed + index), torch.full((6,), PLACEHOLDER))
+    ]
     pixels = torch.randn(24 * count, 3, 14, 14, generator=torch.Generator().manual_seed(seed))
     return torch.cat([*pieces, random_ids(4, seed=seed)]), pixels, torch.tensor([[1, 4, 6]] * count).view(-1, 3).long()
 
@@ -90,14 +95,20 @@ def test_a_streamer_gets_every_token(model):
 @pytest.mark.parametrize("chunk", [None, 4])
 @pytest.mark.parametrize("kind", ["dynamic", "bare", "static"])
 def test_a_cache_continues_over_turns_with_images_and_padding(model, kind, chunk):
-    caches = {"dynamic": DynamicCache(config=model.config), "bare": DynamicCache(), "static": StaticCache(model.config, 99)}
+    caches = {
+        "dynamic": DynamicCache(config=model.config),
+        "bare": DynamicCache(),
+        "static": StaticCache(model.config, 99),
+    }
     first, second = [with_images(1, seed=1), with_images(0, seed=2)], [with_images(1, seed=3), with_images(2, seed=4)]
     opening, follow_up = batch_of(first), batch_of(second)
     tokens = model.generate(**opening, **GREEDY, cache=caches[kind])
     in_order = [first[0], second[0], first[1], second[1]]
     whole = {
         "input_ids": torch.cat([tokens, follow_up["input_ids"]], 1),
-        "attention_mask": torch.cat([opening["attention_mask"], torch.ones(2, 6).long(), follow_up["attention_mask"]], 1),
+        "attention_mask": torch.cat(
+            [opening["attention_mask"], torch.ones(2, 6).long(), follow_up["attention_mask"]], 1
+        ),
         "pixel_values": torch.cat([sample[1] for sample in in_order]),
         "grid_thws": torch.cat([sample[2] for sample in in_order]),
     }
@@ -115,7 +126,9 @@ def test_forward_takes_the_cache_under_either_name(model, name):
 def test_the_cache_holds_latents_and_decoding_does_not_expand_them(model):
     cache, expanded = model(random_ids(2, 9)).cache, []
     assert (cache.layers[1].keys.shape, cache.layers[1].values.shape) == ((2, 1, 9, 32), (2, 1, 9, 16))
-    with model.language_model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda *call: expanded.append(call)):
+    with model.language_model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(
+        lambda *call: expanded.append(call)
+    ):
         model(random_ids(2, 1), cache=cache)
         assert not expanded
         model(random_ids(2, 9))
@@ -149,7 +162,9 @@ def test_decoding_compiles_to_one_graph(model, padded):
 
 def test_threads_get_the_answers_they_get_alone(model):
     prompts, answers = [random_ids(1, 8 + seed, seed=seed) for seed in range(3)], {}
-    threads = [threading.Thread(target=lambda i=i: answers.update({i: model.generate(prompts[i], **GREEDY)})) for i in range(3)]
+    threads = [
+        threading.Thread(target=lambda i=i: answers.update({i: model.generate(prompts[i], **GREEDY)})) for i in range(3)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -83,7 +83,9 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
         q, k, v = convolved
         state = memory.recurrent_states[0].clone() if resumes else None
         forget, beta = self._forget(x).unflatten(-1, heads), self.b_proj(x)
-        out, state = self.ops.kda_prefill(q, k, v, forget, beta, self.A_log, self.dt_bias, state, bounds, self.lower_bound)
+        out, state = self.ops.kda_prefill(
+            q, k, v, forget, beta, self.A_log, self.dt_bias, state, bounds, self.lower_bound
+        )
         if memory is not None:
             memory.recurrent_states[0].copy_(state.detach())
         del q, k, v, forget, convolved, projected

@@ -3,6 +3,8 @@
 A window is a document's last `taps` inputs, oldest first, as transformers' caches hold it.
 """
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -31,5 +33,5 @@ def short_conv(
 def advance_window(x: Tensor, window: Tensor, bounds: list[int]) -> Tensor:
     """The windows after the tokens of `x`."""
     taps = window.shape[-1]
-    latest = [x[max(start, end - taps) : end] for start, end in zip(bounds, bounds[1:], strict=False)]
+    latest = [x[max(start, end - taps) : end] for start, end in pairwise(bounds)]
     return torch.stack([torch.cat([old, new.T], -1)[:, -taps:] for old, new in zip(window, latest, strict=True)])

@@ -42,7 +42,7 @@ def operator(
         return cast(Any, reference)(*args)
 
     def find_kernel(x: Tensor) -> Callable[..., Any] | None:
-        accelerated = x.device.type in ("cuda", "npu") or (x.is_cpu and interpreting())
+        accelerated = x.is_cuda or (interpreting() if x.is_cpu else x.device.type == "npu")
         return getattr(optional_build(), name, None) if use_kernels and accelerated and x.numel() else None
 
     def run(*args: Any) -> Any:
@@ -87,7 +87,9 @@ class _ReferenceBackward(torch.autograd.Function):
     """A kernel's forward pass with the reference's gradients. Only the inputs are saved."""
 
     @staticmethod
-    def forward(ctx: Any, kernel: Callable[..., Any], reference: Callable[..., Any], structure: Any, *leaves: Any) -> Any:
+    def forward(
+        ctx: Any, kernel: Callable[..., Any], reference: Callable[..., Any], structure: Any, *leaves: Any
+    ) -> Any:
         ctx.reference, ctx.structure = reference, structure
         ctx.constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in leaves))

@@ -77,4 +77,6 @@ def _load(setting: str) -> ModuleType:
         raise ValueError("expected `off`, an existing folder, `org/repo@vN` or `org/repo@revision`")
     version = int(name["version"]) if name["version"] else None
     # Naming the repo in the environment is the user's statement of trust in it.
-    return kernels.get_kernel(name["repo"], version=version, revision=name["revision"], trust_remote_code=[name["repo"]])
+    return kernels.get_kernel(
+        name["repo"], version=version, revision=name["revision"], trust_remote_code=[name["repo"]]
+    )

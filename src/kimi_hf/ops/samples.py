@@ -94,7 +94,17 @@ class Samples:
         tokens, bounds = sum(lengths), [0, *accumulate(lengths)]
         q, k, v, forget = (self._normal(tokens, heads, dim, mean=0.3) for _ in range(4))
         state = self._normal(len(lengths), heads, dim, dim, std=0.3, wide=True) if resumed else None
-        return q, k, v, forget, self._normal(tokens, heads), *self._decay(heads, dim, saturated), state, bounds, lower_bound
+        return (
+            q,
+            k,
+            v,
+            forget,
+            self._normal(tokens, heads),
+            *self._decay(heads, dim, saturated),
+            state,
+            bounds,
+            lower_bound,
+        )
 
     def kda_step(
         self,

@@ -66,7 +66,9 @@ class _SplitExperts(ConversionOps):
 
 
 class _TrimToHeads(ConversionOps):
-    def convert(self, tensors: dict[str, Any], source_patterns: list[str], target_patterns: list[str], **kwargs: Any) -> Any:
+    def convert(
+        self, tensors: dict[str, Any], source_patterns: list[str], target_patterns: list[str], **kwargs: Any
+    ) -> Any:
         model, stored = kwargs["model"], _only(tensors)
         model._stored_a_log_shape = stored.shape
         heads = model.config.get_text_config().linear_attn_config["num_heads"]
@@ -78,7 +80,9 @@ class _TrimToHeads(ConversionOps):
 
 
 class _PadAsStored(ConversionOps):
-    def convert(self, tensors: dict[str, Any], source_patterns: list[str], target_patterns: list[str], **kwargs: Any) -> Any:
+    def convert(
+        self, tensors: dict[str, Any], source_patterns: list[str], target_patterns: list[str], **kwargs: Any
+    ) -> Any:
         model, a_log = kwargs["model"], _only(tensors)
         as_released = [max(len(a_log), model.config.get_text_config().linear_attn_config["head_dim"])]
         shape = torch.Size(model._stored_a_log_shape or as_released)
@@ -92,7 +96,9 @@ class _PadAsStored(ConversionOps):
 def register_conversions() -> None:
     converters = [
         # Stacking on the host spares a nearly full device the room for a second copy.
-        WeightConverter([rf"\.experts.*.{part}" for part in parts], rf"\.experts.{stack}", [_StackExperts()], force_cpu=True)
+        WeightConverter(
+            [rf"\.experts.*.{part}" for part in parts], rf"\.experts.{stack}", [_StackExperts()], force_cpu=True
+        )
         for stack, parts in _STACKS.items()
     ]
     converters.append(WeightConverter("self_attn.A_log", "self_attn.A_log", [_TrimToHeads()]))

@@ -17,7 +17,9 @@ class KimiK3GenerationMixin(GenerationMixin):
             return None
         return F.pad(attention_mask.bool(), (0, max(0, cache.get_max_length() - attention_mask.shape[1])))
 
-    def _prefill(self: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
+    def _prefill(
+        self: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any], **kwargs: Any
+    ) -> Any:
         mask, cache = model_kwargs.get("attention_mask"), model_kwargs.get("cache")
         if mask is not None and not mask.any(-1).all():
             raise ValueError(f"Row {int(mask.any(-1).int().argmin())} of the prompt is all padding")

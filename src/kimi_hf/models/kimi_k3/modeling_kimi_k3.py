@@ -125,7 +125,7 @@ class KimiK3TextModel(KimiK3PreTrainedModel):
         )
 
     def _embed(self, input_ids: Any) -> Tensor:
-        # On an accelerator a bad id would end the process. Single tokens go unchecked, to keep the host out of decoding.
+        # On an accelerator a bad id would end the process. Single tokens go unchecked, so decoding never waits.
         if input_ids.shape[-1] > 1 and not torch.compiler.is_compiling() and not input_ids.is_meta:
             outside = (input_ids < 0) | (input_ids >= self.config.vocab_size)
             if outside.any():
@@ -194,7 +194,13 @@ class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiK3GenerationMixin):
         **kwargs: Any,
     ) -> MoeCausalLMOutputWithPast:
         decoded = self.model(
-            input_ids, attention_mask, position_ids, cache=cache, inputs_embeds=inputs_embeds, use_cache=use_cache, **kwargs
+            input_ids,
+            attention_mask,
+            position_ids,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            **kwargs,
         )
         logits = self.lm_head(slice_logits_to_keep(decoded.last_hidden_state, logits_to_keep))
         if self.config.logit_scale is not None:
@@ -274,7 +280,10 @@ class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixi
         if pixel_values is not None and len(pixel_values):
             images = self.get_image_features(pixel_values, grid_thws, return_dict=True)
         if images is not None:
-            input_ids, inputs_embeds = None, self._with_images(input_ids, inputs_embeds, torch.cat(list(images.pooler_output)))
+            input_ids, inputs_embeds = (
+                None,
+                self._with_images(input_ids, inputs_embeds, torch.cat(list(images.pooler_output))),
+            )
         return self.language_model(
             input_ids=input_ids,
             attention_mask=attention_mask,

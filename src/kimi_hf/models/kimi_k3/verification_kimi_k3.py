@@ -36,8 +36,12 @@ def verify_tensors(
                     if tensors.get_tensor(key).flatten()[shape[0] :].any():
                         problems.append(f"{key} has values beyond the {shape[0]} heads of the config")
             elif stored_shape != shape and check_shapes:
-                problems.append(f"{key} is {list(stored_shape)} in {Path(file).name}; the config calls for {list(shape)}")
-            elif (dtype == "U8") == tensor.is_floating_point() or not dtype.startswith(("U8", "F16", "BF16", "F32", "F64")):
+                problems.append(
+                    f"{key} is {list(stored_shape)} in {Path(file).name}; the config calls for {list(shape)}"
+                )
+            elif (dtype == "U8") == tensor.is_floating_point() or not dtype.startswith(
+                ("U8", "F16", "BF16", "F32", "F64")
+            ):
                 problems.append(f"{key} has the type {dtype} in {Path(file).name}; the config calls for {tensor.dtype}")
 
     ignored = model._keys_to_ignore_on_load_unexpected or ()
@@ -53,7 +57,9 @@ def _bare(name: str) -> str:
     return name.removeprefix("language_model.").removeprefix("model.")
 
 
-def _read_headers(files: Iterable[str], rename: Callable[[str], str]) -> dict[str, tuple[str, str, tuple[int, ...], str]]:
+def _read_headers(
+    files: Iterable[str], rename: Callable[[str], str]
+) -> dict[str, tuple[str, str, tuple[int, ...], str]]:
     stored: dict[str, tuple[str, str, tuple[int, ...], str]] = {}
     for file in files:
         if not file.endswith(".safetensors"):

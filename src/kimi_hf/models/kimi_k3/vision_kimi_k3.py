@@ -89,7 +89,9 @@ class VisionEncoder(nn.Module):
     def __init__(self, config: KimiK3VisionConfig) -> None:
         super().__init__()
         self.head_dim = (config.qkv_hidden_size or config.vt_hidden_size) // config.vt_num_attention_heads
-        self.blocks = nn.ModuleList(KimiK3VisionBlock(config, self.head_dim) for _ in range(config.vt_num_hidden_layers))
+        self.blocks = nn.ModuleList(
+            KimiK3VisionBlock(config, self.head_dim) for _ in range(config.vt_num_hidden_layers)
+        )
         self.final_layernorm = RMSNorm(config.vt_hidden_size, _NORM_EPS)
 
     def forward(self, x: Tensor, grids: Grids) -> Tensor:

@@ -1,0 +1,28 @@
+"""The `kimi-hf` command. Each sub-command is a module with `add_arguments` and `run`; its docstring is its help."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from . import demo, generate, overlay
+
+_COMMANDS = (demo, generate, overlay)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="kimi-hf", description="Kimi K3 in transformers.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in _COMMANDS:
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.run(arguments) or 0
+    except KeyboardInterrupt:
+        return 130
+    except (OSError, ValueError, RuntimeError) as error:
+        print(f"kimi-hf: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
