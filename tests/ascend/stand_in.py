@@ -1,0 +1,166 @@
+"""Four stand-in `npu` devices on a CPU build of torch.
+
+They show where tensors are placed and which code is chosen. They say nothing about what an Ascend computes.
+Installing them cannot be undone, so tests hand a function to `run_on_stand_ins`, which gives it a process of its own.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import importlib.machinery
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+import tempfile
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+DEVICES = 4
+ROOT = Path(__file__).parents[2]
+_registrations = []  # a library's kernels last only as long as it does
+
+
+def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False):
+    """Call this before importing transformers or accelerate, which look for devices once.
+
+    With `kernels`, the Ascend build's Triton kernels run in the interpreter. Otherwise kernels are switched off.
+    """
+    torch.ops.load_library(str(build_library()))
+    torch.utils.rename_privateuse1_backend("npu")
+    torch._register_device_module("npu", _device_module(bytes_per_device))
+    torch.utils.generate_methods_for_privateuse1_backend()
+
+    # transformers hands integers to histc on any accelerator; the CPU's kernel takes floats only.
+    _registrations.append(aten := torch.library.Library("aten", "IMPL"))
+    aten.impl("histc", lambda x, *rest: torch.histc(x.cpu().float(), *rest).to(x.device, x.dtype), "PrivateUse1")
+
+    version = torch.__version__.partition("+")[0]
+    for module in (
+        _module("torch_npu", __version__=version, __path__=[], npu=torch.npu, npu_fusion_attention=None),
+        _module("torch_npu.utils", __path__=[]),
+        _module("torch_npu.utils.collect_env", get_cann_version=lambda: cann),
+    ):
+        sys.modules[module.__name__] = module
+    if kernels:
+        _interpret_triton()
+    else:
+        os.environ["KIMI_HF_KERNELS"] = "off"
+
+
+def run_on_stand_ins(scenario, *arguments, environment=None, **options):
+    """`scenario(*arguments)` in a fresh process, after `install(**options)`. Returns what it returns.
+
+    `scenario` is a top-level function. Its arguments and result are pickled, so their tensors must be on the CPU.
+    """
+    build_library()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save((scenario.__code__.co_filename, scenario.__name__, arguments, options), Path(folder, "call"))
+        process = subprocess.run(
+            [sys.executable, "-c", f"from tests.ascend.stand_in import _serve; _serve({folder!r})"],
+            cwd=ROOT,
+            env=os.environ | {"KIMI_HF_CACHE": folder} | (environment or {}),
+            capture_output=True,
+            text=True,
+        )
+        if process.returncode:
+            pytest.fail(f"{scenario.__name__} exited with {process.returncode}:\n{process.stdout}{process.stderr}")
+        return torch.load(Path(folder, "result"), weights_only=False)
+
+
+def build_library():
+    """The devices' C++ half, compiled once for each version of it and of torch."""
+    if torch.version.cuda or torch.accelerator.is_available():
+        pytest.skip("the stand-in NPUs need a CPU build of torch")
+    source, torch_root = Path(__file__).with_suffix(".cpp"), Path(torch.__file__).parent
+    tag = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:12]
+    library = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kimi-hf-tests", f"stand_in_{tag}.so")
+    if not library.exists():
+        if not shutil.which("g++"):
+            pytest.skip("the stand-in NPUs need g++")
+        library.parent.mkdir(parents=True, exist_ok=True)
+        partial = library.with_suffix(f".{os.getpid()}")  # other processes may be building it too
+        flags = ["-std=c++20", "-O0", "-shared", "-fPIC", f"-I{torch_root}/include", f"-L{torch_root}/lib"]
+        subprocess.run(["g++", source, *flags, "-lc10", "-ltorch_cpu", "-o", partial], check=True)
+        partial.replace(library)
+    return library
+
+
+def _serve(folder):
+    file, name, arguments, options = torch.load(Path(folder, "call"), weights_only=False)
+    install(**options)
+    torch.save(runpy.run_path(file)[name](*arguments), Path(folder, "result"))
+
+
+def _module(name, **members):
+    module = types.ModuleType(name)
+    vars(module).update(members, __spec__=importlib.machinery.ModuleSpec(name, None))
+    return module
+
+
+def _device_module(bytes_per_device):
+    def returning(value):
+        return lambda *args, **kwargs: value
+
+    def index(device):
+        return device if isinstance(device, int) else torch.device(device).index
+
+    return _module(
+        "torch.npu",
+        is_available=returning(True),
+        is_initialized=returning(True),
+        is_bf16_supported=returning(True),
+        _is_in_bad_fork=returning(False),
+        get_amp_supported_dtype=returning([torch.float16, torch.bfloat16]),
+        device_count=returning(DEVICES),
+        get_device_name=returning("Stand-in"),
+        current_device=torch.accelerator.current_device_index,
+        set_device=torch.accelerator.set_device_index,
+        device=lambda device: torch.accelerator.device_index(index(device)),
+        synchronize=returning(None),
+        Stream=lambda device="npu": torch.Stream(device),
+        Event=lambda **options: torch.Event("npu", **options),
+        current_stream=torch.accelerator.current_stream,
+        stream=lambda stream: contextlib.nullcontext(),
+        # Random numbers come from the CPU's generator.
+        manual_seed_all=returning(None),
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+        empty_cache=returning(None),
+        memory_allocated=returning(0),
+        memory_reserved=returning(0),
+        mem_get_info=returning((bytes_per_device, bytes_per_device)),
+    )
+
+
+def _interpret_triton():
+    """Like triton-ascend, the stand-in launches on the current device. A tensor elsewhere is an error."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton
+    from triton.runtime.interpreter import GridExecutor
+
+    # The variable would also make kimi_hf choose the CUDA build, and run it on CPU tensors.
+    triton.knobs.runtime.interpret = True
+    del os.environ["TRITON_INTERPRET"]
+    interpret = GridExecutor.__call__
+
+    def launch(executor, *arguments, **constants):
+        current = torch.device("npu", torch.accelerator.current_device_index())
+        if strays := {x.device for x in tree_leaves(arguments) if torch.is_tensor(x)} - {current}:
+            raise RuntimeError(f"{executor.fn.__name__} was launched on {current} with tensors on {strays}")
+        return interpret(executor, *tree_map_only(torch.Tensor, _host_view, arguments), **constants)
+
+    GridExecutor.__call__ = launch
+
+
+def _host_view(x):
+    """The same memory, as a CPU tensor."""
+    if not (size := (storage := x.untyped_storage()).nbytes()):
+        return x.cpu()
+    memory = torch.frombuffer((ctypes.c_char * size).from_address(storage.data_ptr()), dtype=x.dtype)
+    return memory.as_strided(x.shape, x.stride(), x.storage_offset())
