@@ -32,8 +32,8 @@ def attention(
     for (count, queries, _), *run in zip(runs, q_runs, k_runs, v_runs, strict=True):
         out = run[0]
         if queries:
-            out = _fused(*(x.unflatten(0, (count, -1)).transpose(1, 2) for x in run), scale=scale, causal=causal)
-            out = out.transpose(1, 2).flatten(0, 1)
+            q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in run)
+            out = _fused(q, k, v, scale, causal).transpose(1, 2).flatten(0, 1)
         outputs.append(out[..., :value_dim])
     return torch.cat(outputs)
 

@@ -25,7 +25,9 @@ def short_conv(
     pieces = zip(window.mT, x.split(lengths.tolist()), strict=True)
     joined = torch.cat([piece for pair in pieces for piece in pair]).float()
     span = len(joined) - taps
-    out = sum(joined[tap + 1 : tap + 1 + span] * weight[:, 0, tap] for tap in range(taps))
+    out = joined[1 : 1 + span] * weight[:, 0, 0]
+    for tap in range(1, taps):
+        out = out + joined[tap + 1 : tap + 1 + span] * weight[:, 0, tap]
     tokens = torch.arange(len(x)) + taps * torch.arange(documents).repeat_interleave(lengths)
     return F.silu(out.index_select(0, tokens.to(x.device))).to(x.dtype)
 

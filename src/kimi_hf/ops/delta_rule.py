@@ -5,6 +5,7 @@ The state is [values, keys] per head, in float32, so that each value's row is co
 
 from collections import defaultdict
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -81,7 +82,7 @@ def kda_prefill(
         padded = [pad_sequence([x[document] for document in group], batch_first=True) for x in inputs]
         carried, pieces = torch.stack([states[document] for document in group]), []
         for span in zip(*(x.split(_SPAN, 1) for x in padded), strict=True):
-            arguments = (*span, a_log, dt_bias, carried, lower_bound)
+            arguments: tuple[Any, ...] = (*span, a_log, dt_bias, carried, lower_bound)
             recompute = torch.is_grad_enabled() and padded[0].shape[1] > _SPAN
             piece, carried = checkpoint(_span, *arguments, use_reentrant=False) if recompute else _span(*arguments)
             pieces.append(piece.to(v.dtype))

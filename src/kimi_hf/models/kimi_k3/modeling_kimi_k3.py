@@ -112,7 +112,8 @@ class KimiK3TextModel(KimiK3PreTrainedModel):
 
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
-        update, bank, hidden_states = None, [], []
+        update, hidden_states = None, []
+        bank: list[Tensor] = []
         for layer in self.layers:
             if output_hidden_states:
                 hidden_states.append(stream if update is None else stream + update)
@@ -229,7 +230,7 @@ class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixi
             self.mm_projector = Projector(config.vision_config, config.text_config.hidden_size)
         self.language_model = KimiK3ForCausalLM(config.text_config)
         self.post_init()
-        self._keys_to_ignore_on_load_unexpected = set()  # unlike its parts, this class reads every tensor
+        self._keys_to_ignore_on_load_unexpected: set[str] = set()  # unlike its parts, this class reads every tensor
 
     @property
     def base_model(self) -> nn.Module:
@@ -245,7 +246,7 @@ class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixi
         return self.language_model.lm_head
 
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
-        self.language_model.lm_head = new_embeddings
+        self.language_model.set_output_embeddings(new_embeddings)
 
     @can_return_tuple
     def get_image_features(
