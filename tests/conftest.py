@@ -15,7 +15,10 @@ if not torch.cuda.is_available():
 
 
 def pytest_configure(config):
-    if not hasattr(config, "workerinput"):  # an editable install's kernels may be older than their source
+    if hasattr(config, "workerinput"):  # the workers, and the processes that they start, share the cores
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+    else:  # an editable install's kernels may be older than their source
         runpy.run_path(str(Path(__file__).parents[1] / "hub_kernels" / "build.py"))["build"]()
 
 

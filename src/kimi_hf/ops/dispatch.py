@@ -1,8 +1,8 @@
 """Runs an operator on its kernel where there is one, and on its torch reference elsewhere."""
 
 import functools
-import re
 import warnings
+import zlib
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -16,7 +16,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # Copies of this package, saved in checkpoints, can share a process. Each registers its operators under its own name.
-_NAMESPACE = re.sub(r"\W", "_", str(__package__).removesuffix(".ops"))
+_NAMESPACE = "kimi_hf" if __package__ == "kimi_hf.ops" else f"kimi_hf_{zlib.crc32(__name__.encode()):x}"
 
 
 def operator(

@@ -1,0 +1,78 @@
+import random
+import subprocess
+import sys
+
+import pytest
+from transformers import pipeline
+
+from kimi_hf.cli.main import main
+from kimi_hf.demo.pictures import COLOURS, MODEL_FOLDER, SHAPES, draw_picture
+from tests.support import GOLDEN, ROOT, read_tensors
+
+PICTURES = [draw_picture(random.Random(f"not seen in training {index}")) for index in range(120)]
+QUESTIONS = [
+    ("What is in the picture?", "A {0.colour} {0.shape}.", len(COLOURS) * len(SHAPES)),
+    ("What colour is the shape?", "It is {0.colour}.", len(COLOURS)),
+    ("What shape is it?", "It is a {0.shape}.", len(SHAPES)),
+]
+
+
+@pytest.mark.parametrize(("question", "answer", "choices"), QUESTIONS)
+@pytest.mark.parametrize("thinking", [True, False])
+def test_the_toy_answers_from_the_picture(question, answer, choices, thinking):
+    pipe = pipeline("image-text-to-text", model=str(MODEL_FOLDER), dtype="bfloat16")
+    text = {"type": "text", "text": question}
+    chats = [[{"role": "user", "content": [{"type": "image", "image": p.image}, text]}] for p in PICTURES]
+    inputs = pipe.processor(messages=chats, thinking=thinking).to(pipe.model.device)
+    replies = [
+        pipe.processor.parse_response(row[len(prompt) :], prefix=prompt)["content"]
+        for row, prompt in zip(pipe.model.generate(**inputs, max_new_tokens=32), inputs["input_ids"], strict=True)
+    ]
+
+    def accuracy(truths):
+        return sum(reply == answer.format(truth) for reply, truth in zip(replies, truths, strict=True)) / len(replies)
+
+    assert accuracy(PICTURES) >= 0.95
+    assert accuracy(PICTURES[1:] + PICTURES[:1]) < 1 / choices + 0.1  # each was shown its neighbour's picture
+
+
+def test_the_toy_is_small_and_in_the_releases_format():
+    assert sum(path.stat().st_size for path in MODEL_FOLDER.iterdir()) <= 5e6
+    assert "language_model.model.layers.1.block_sparse_moe.experts.0.w1.weight_packed" in read_tensors(MODEL_FOLDER)
+
+
+def test_the_training_script_writes_the_same_files(tmp_path):
+    steps = ["--vision-steps", "2", "--language-steps", "2"]
+    subprocess.run([sys.executable, ROOT / "examples" / "train_demo.py", tmp_path, *steps], check=True)
+    assert {path.name for path in tmp_path.iterdir()} == {path.name for path in MODEL_FOLDER.iterdir()}
+    assert (tmp_path / "tiktoken.model").read_bytes() == (MODEL_FOLDER / "tiktoken.model").read_bytes()
+    assert read_tensors(tmp_path).keys() == read_tensors(MODEL_FOLDER).keys()
+
+
+def test_demo_and_generate_commands(tmp_path, capsys):
+    picture, file = draw_picture(random.Random(7)), str(tmp_path / "图 片.png")
+    assert main(["demo", "--seed", "7", "--save", file]) == 0
+    assert f"Answer:    A {picture.colour} {picture.shape}." in capsys.readouterr().out
+    assert main(["generate", str(MODEL_FOLDER), "--image", file, "What shape is it?"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == f"It is a {picture.shape}.\n"
+    assert f"I see a {picture.colour} {picture.shape}.\n" in printed.err
+    assert main(["generate", str(MODEL_FOLDER), "Hello", "--max-new-tokens", "2", "--temperature", "1"]) == 0
+    assert "cut at 2 tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "./nowhere", "Hello"], "is not a folder"),
+        (["generate", str(ROOT / "tests"), "Hello"], "is not a Kimi K3 checkpoint"),
+        (["generate", str(GOLDEN / "k3-mxfp4"), "Hello"], "tiktoken.model"),
+        (["generate", str(MODEL_FOLDER), " "], "prompt is empty"),
+        (["generate", str(MODEL_FOLDER), "--image", "nowhere.png", "Hello"], "nowhere.png"),
+        (["demo", "--save", __file__], "already exists"),
+    ],
+)
+def test_a_mistake_is_one_line(arguments, message, capsys):
+    assert main(arguments) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
