@@ -12,7 +12,7 @@ import torch
 
 from kimi_hf.ops.kernel_loader import require_build
 
-from . import operators, whole_slice
+from . import offload, operators, whole_slice
 from .measuring import Ceilings, Row, backend
 
 SECTIONS = {
@@ -20,6 +20,7 @@ SECTIONS = {
     "uncaptured": whole_slice.measure_uncaptured,
     "captured": whole_slice.measure_captured,
     "loading": whole_slice.measure_loading,
+    "offload": offload.measure,
 }
 _COLUMNS = "{:<42}{:>12}{:>9}{:>9}{:>9}{:>11}  {:<22}{}"
 

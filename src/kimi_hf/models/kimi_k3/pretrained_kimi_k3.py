@@ -17,9 +17,12 @@ from ...layers.moe import Experts, Router
 from ...layers.weights import Weight
 from ...ops.kernel_loader import KERNEL_FOLDER, require_build
 from ...ops.operators import OperatorModule
+from ...placement.expert_files import ExpertFiles, offloaded_tensors
+from ...placement.offloaded_experts import OffloadedExperts
+from ...placement.placed_loading import current_placement, placement_from
 from ...remote_code import unlink_links, write_remote_code
 from ...saved_kernels import adopt_saved_kernels, save_kernels, upload_kernels
-from .conversion_kimi_k3 import register_conversions
+from .conversion_kimi_k3 import register_conversions, release_shapes
 from .verification_kimi_k3 import verify_tensors
 
 register_conversions()
@@ -61,21 +64,33 @@ class KimiK3PreTrainedModel(PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Also takes `expert_offload`, "cpu" or "disk", and `expert_cache`, the size of the cache on each device."""
         if pretrained_model_name_or_path is not None and kwargs.get("use_kernels") is not False:
             adopt_saved_kernels(pretrained_model_name_or_path, kwargs)
         if kwargs.get("use_kernels"):
             require_build()  # now, and not after an hour of loading
-        return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        with placement_from(kwargs):
+            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
 
     @staticmethod
     def _load_pretrained_model(
         model: PreTrainedModel, state_dict: Any, checkpoint_files: Any, load_config: Any, expected_keys: Any = None
     ) -> Any:
+        files = None
         if state_dict is None and expected_keys is None:  # otherwise this is an adapter, or the caller's own tensors
             renamings = [entry for entry in load_config.weight_mapping if isinstance(entry, WeightRenaming)]
             check_shapes = not load_config.ignore_mismatched_sizes
-            verify_tensors(model, checkpoint_files, lambda key: apply_renamings(key, renamings), check_shapes)
-        return PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, expected_keys)
+            found = verify_tensors(model, checkpoint_files, lambda key: apply_renamings(key, renamings), check_shapes)
+            files = ExpertFiles(found, release_shapes)
+        offloaded = expected_keys is None and current_placement().apply(model, load_config, files)
+        loaded = PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, expected_keys)
+        if offloaded:  # their keys are all that the verified files can have left over
+            loaded[0].unexpected_keys = {key for key in loaded[0].unexpected_keys if ".experts." not in key}
+        return loaded
+
+    def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
+        offloaded = any(isinstance(module, OffloadedExperts) for module in self.modules())
+        return not offloaded and super()._valid_auto_compile_criteria(*args, **kwargs)
 
     def set_use_kernels(self, use_kernels: bool, kernel_config: Any = None, *args: Any, **kwargs: Any) -> None:
         """Switch this model between the kernels and the torch operators."""
@@ -109,6 +124,8 @@ class KimiK3PreTrainedModel(PreTrainedModel):
             weights = [path.name for path in Path(save_directory).glob("model*.safetensors*")]
             unlink_links(save_directory, [*weights, GENERATION_CONFIG_NAME])
             self._save_code(self.config, save_directory)
+            if experts := offloaded_tensors(self, release_shapes if kwargs.get("save_original_format", True) else None):
+                kwargs["state_dict"] = (kwargs.get("state_dict") or self.state_dict()) | experts
         super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
 
     @classmethod

@@ -18,10 +18,13 @@ _SHOWN = 5
 
 def verify_tensors(
     model: PreTrainedModel, files: Iterable[str], rename: Callable[[str], str] = str, check_shapes: bool = True
-) -> None:
-    """Raise ValueError unless the files hold each of the model's tensors once, in its shape, and nothing else."""
+) -> dict[str, tuple[str, str]]:
+    """Raise ValueError unless the files hold each of the model's tensors once, in its shape, and nothing else.
+
+    Returns the file and the key of each, by the name that `release_shapes` gives it.
+    """
     stored = _read_headers(files, rename)
-    problems = []
+    problems, locations = [], {}
     for name, tensor in model.state_dict().items():
         # With `save_original_format=False`, experts are stored stacked.
         parts = [(name, tuple(tensor.shape))] if _bare(name) in stored else release_shapes(name, tensor.shape)
@@ -31,6 +34,8 @@ def verify_tensors(
                     problems.append(f"{part} is missing")
                 continue
             file, key, stored_shape, dtype = entry
+            if stored_shape == shape:
+                locations[part] = file, key
             if part.endswith(".A_log") and prod(stored_shape) >= shape[0]:
                 with safe_open(file, "pt") as tensors:
                     if tensors.get_tensor(key).flatten()[shape[0] :].any():
@@ -50,6 +55,7 @@ def verify_tensors(
     if problems:
         more = f"; and {len(problems) - _SHOWN} more" if len(problems) > _SHOWN else ""
         raise ValueError(f"The checkpoint does not match its config: {'; '.join(problems[:_SHOWN])}{more}")
+    return locations
 
 
 def _bare(name: str) -> str:

@@ -1,0 +1,12 @@
+import pytest
+
+from tests.support import tiny_model
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """Four layers, three of them with 12 experts, in several shards."""
+    folders = {kind: tmp_path_factory.mktemp(kind) for kind in ("packed", "float")}
+    for kind, folder in folders.items():
+        tiny_model(packed=kind == "packed").save_pretrained(folder, max_shard_size="400KB")
+    return folders

@@ -1,0 +1,237 @@
+"""Offloaded experts in a whole model, on the CPU."""
+
+import copy
+import functools
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModel, AutoModelForCausalLM, CompileConfig
+
+from kimi_hf import KimiK3ForCausalLM
+from kimi_hf.models.kimi_k3.conversion_kimi_k3 import release_shapes
+from kimi_hf.placement import expert_files, offloaded_experts
+from kimi_hf.placement.expert_cache import ExpertCache
+from kimi_hf.placement.expert_store import copy_to_host
+from kimi_hf.placement.offloaded_experts import OffloadedExperts, routed_experts, stacks_of
+from tests.placement.scenarios import EXPERT_BYTES, assert_same, behaviour, load, offloaded
+from tests.support import OUTPUT_TOLERANCE, error, random_ids, read_tensors, tiny_model
+
+IDS = random_ids(2, 9)
+
+
+@functools.cache
+def resident(folder):
+    return behaviour(load(folder))
+
+
+@pytest.mark.parametrize(
+    ("kind", "place", "slots"),
+    [("packed", "cpu", 0), ("packed", "disk", 3), ("packed", "disk", 36), ("float", "cpu", 5), ("float", "disk", 12)],
+)
+def test_logits_tokens_and_gradients_are_those_of_resident_experts(checkpoints, kind, place, slots):
+    model, report = load(
+        checkpoints[kind], expert_offload=place, expert_cache=slots * EXPERT_BYTES[kind], output_loading_info=True
+    )
+    assert [module.store.place for module in offloaded(model)] == [place] * 3
+    assert not any(report.values())
+    assert not any(x.is_meta for x in (*model.parameters(), *model.buffers()))
+    assert_same(behaviour(model), resident(checkpoints[kind]))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_training_through_a_cache_smaller_than_a_layer(checkpoints, reentrant):
+    model = load(checkpoints["packed"], expert_offload="disk", expert_cache=4 * EXPERT_BYTES["packed"])
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    tokens = behaviour(model, backward=False)["tokens"]
+    trained = behaviour(model.train(), use_cache=True) | {"tokens": tokens}
+    assert_same(trained, resident(checkpoints["packed"]))
+
+
+def test_backward_under_autocast_recomputes_as_forward_computed(checkpoints):
+    gradients = []
+    for options in ({}, {"expert_offload": "cpu", "expert_cache": "1MB"}):
+        model = load(checkpoints["float"], experts_implementation="eager", **options)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(IDS, labels=IDS).loss
+        loss.backward()
+        gradients.append(model.get_input_embeddings().weight.grad)
+    assert error(*gradients) < 2**-8  # bfloat16's rounding
+
+
+def test_a_long_input_is_served_in_pieces(checkpoints, monkeypatch):
+    monkeypatch.setattr(offloaded_experts, "_TOKENS_AT_ONCE", 5)
+    assert_same(behaviour(load(checkpoints["packed"], expert_offload="cpu")), resident(checkpoints["packed"]))
+
+
+def test_the_kernel_runs_on_slots_in_whole_steps_and_in_waves(checkpoints, device, kernels_run):
+    plain = load(checkpoints["packed"], device_map=device, use_kernels=False)
+    model = load(checkpoints["packed"], device_map=device, expert_offload="disk", expert_cache=0)
+    for tokens in (1, 6):
+        x = torch.randn(1, tokens, 96, generator=torch.Generator().manual_seed(0)).to(device)
+        with torch.no_grad():
+            actual, expected = (m.get_decoder().layers[1].block_sparse_moe(x) for m in (model, plain))
+        assert error(actual, expected) < OUTPUT_TOLERANCE
+        assert "mxfp4_experts" in kernels_run
+        kernels_run.clear()
+
+
+def test_stores_of_ranges_add_up_to_the_layer():
+    module = next(iter(routed_experts(tiny_model()).values()))
+    stacks = stacks_of(module)
+    x, weights = torch.randn(5, 64, requires_grad=True), torch.rand(5, 4, requires_grad=True)
+    experts = torch.rand(5, 11).argsort()[:, :4].int()  # never the last, whose share then has nothing to do
+
+    total = 0
+    for served in (range(3), range(3, 11), range(11, 12)):
+        store = copy_to_host(lambda e: {name: [s[e]] for name, s in stacks.items()}, served, stacks, pin=False)
+        share = OffloadedExperts(copy.deepcopy(module), store, ExpertCache(4 * EXPERT_BYTES["packed"]))
+        total = total + share(x, experts, weights)
+    outputs = total, module(x, experts, weights)
+    actual, expected = ((out, *torch.autograd.grad(out.square().sum(), (x, weights))) for out in outputs)
+    assert all(error(a, b) < OUTPUT_TOLERANCE for a, b in zip(actual, expected, strict=True))
+
+
+@pytest.mark.parametrize("kind", ["packed", "float"])
+@torch.no_grad()
+def test_a_cast_keeps_the_logits(checkpoints, kind):
+    plain, model = load(checkpoints[kind]), load(checkpoints[kind], expert_offload="disk", expert_cache="1MB")
+    model(IDS)  # the cache now holds float32 experts
+    for dtype in (torch.float32, torch.bfloat16):
+        assert error(model.to(dtype)(IDS).logits, plain.to(dtype)(IDS).logits) < OUTPUT_TOLERANCE
+
+
+@pytest.mark.parametrize(("kind", "place"), [("packed", "cpu"), ("packed", "disk"), ("float", "disk")])
+@pytest.mark.parametrize("original", [True, False])
+def test_saving_writes_the_same_bytes(checkpoints, tmp_path, kind, place, original):
+    for name, options in {"plain": {}, "offloaded": {"expert_offload": place}}.items():
+        model = load(checkpoints[kind], dtype=torch.bfloat16, **options)
+        model.save_pretrained(tmp_path / name, save_original_format=original)
+    for file in ("model.safetensors", "config.json"):
+        assert (tmp_path / "offloaded" / file).read_bytes() == (tmp_path / "plain" / file).read_bytes()
+    again = load(tmp_path / "offloaded", expert_offload="disk")
+    assert error(again(IDS).logits, load(tmp_path / "plain")(IDS).logits) < OUTPUT_TOLERANCE
+
+
+def test_saving_over_the_files_that_the_experts_are_mapped_from(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints["packed"], tmp_path / "model")
+    model, before = load(folder, expert_offload="disk", expert_cache=0), read_tensors(checkpoints["packed"])
+    for shard_size in ("400KB", "400KB", "1GB"):
+        model.save_pretrained(folder, max_shard_size=shard_size)
+        torch.testing.assert_close(read_tensors(folder), before, rtol=0, atol=0)
+    assert error(model(IDS).logits, load(checkpoints["packed"])(IDS).logits) < OUTPUT_TOLERANCE
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mappings")
+def test_disk_experts_are_the_checkpoints_own_pages(checkpoints):
+    model = load(checkpoints["packed"], expert_offload="disk")
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(checkpoints["packed"]) in line]
+    mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+    for name, tensor in expert_files.offloaded_tensors(model, release_shapes).items():
+        assert any(tensor.data_ptr() in span for span in mapped), name
+
+
+def test_loading_reads_no_disk_expert_and_a_step_reads_those_it_routes_to(checkpoints, monkeypatch):
+    read, safe_open = [], expert_files.safe_open
+
+    class Watched:
+        def __init__(self, *args, **kwargs):
+            self.file = safe_open(*args, **kwargs)
+
+        def __getattr__(self, name):
+            return getattr(self.file, name)
+
+        def get_tensor(self, key):
+            read.append(key)
+            return self.file.get_tensor(key)
+
+        def get_slice(self, key):
+            return Slice(self, key)
+
+    class Slice:
+        def __init__(self, file, key):
+            self.file, self.key = file, key
+
+        def __getitem__(self, index):
+            return self.file.get_tensor(self.key)[index]
+
+    monkeypatch.setattr(expert_files, "safe_open", Watched)
+    monkeypatch.setattr("transformers.modeling_utils.safe_open", Watched)
+    model = load(checkpoints["packed"], expert_offload="disk")
+    assert read
+    assert not [key for key in read if ".experts." in key]
+
+    read.clear()
+    routed = set()
+    for name, module in model.named_modules():
+        if isinstance(module, OffloadedExperts):
+            module.register_forward_pre_hook(
+                lambda _, args, name=name: routed.update(f"{name}.{e}" for e in args[1][0])
+            )
+    model(IDS[:1, :1])
+    assert {key.rsplit(".", 2)[0] for key in read} == routed
+    assert len(read) == 3 * 4 * 6  # layers, experts, tensors
+
+
+def test_threads_get_their_own_answers(checkpoints):
+    plain = load(checkpoints["packed"])
+    model = load(checkpoints["packed"], expert_offload="cpu", expert_cache=4 * EXPERT_BYTES["packed"])
+    prompts = [random_ids(1, 5, seed=seed) for seed in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        answers = list(threads.map(lambda ids: model.generate(ids, max_new_tokens=6).tolist(), prompts))
+    assert answers == [plain.generate(ids, max_new_tokens=6).tolist() for ids in prompts]
+
+
+def test_a_cache_made_in_inference_mode_serves_training_and_copies(checkpoints):
+    model = load(checkpoints["packed"], expert_offload="disk")
+    with torch.inference_mode():
+        model(IDS)
+    assert_same(behaviour(copy.deepcopy(model)), resident(checkpoints["packed"]))
+
+
+def test_a_static_cache_does_not_compile_an_offloaded_model(checkpoints, monkeypatch):
+    everywhere = CompileConfig()
+    everywhere._compile_all_devices = True
+    for options, compiles in (({}, True), ({"expert_offload": "cpu"}, False)):
+        model, compiled = load(checkpoints["packed"], **options), []
+        monkeypatch.setattr(model, "get_compiled_call", lambda _, m=model, c=compiled: c.append(1) or m.__call__)
+        static = behaviour(model, backward=False, cache_implementation="static", compile_config=everywhere)
+        assert bool(compiled) == compiles
+        assert_same(static, resident(checkpoints["packed"]), backward=False)
+
+
+@pytest.mark.parametrize("auto_class", [AutoModelForCausalLM, AutoModel])
+def test_the_text_classes_offload_too(tmp_path, auto_class):
+    (text := tiny_model().language_model).save_pretrained(tmp_path)
+    expected = text.model(IDS).last_hidden_state
+    for options, layers in (({"device_map": "auto"}, 0), ({"expert_offload": "cpu"}, 3)):
+        model = auto_class.from_pretrained(tmp_path, **options)
+        assert len(offloaded(model)) == layers
+        assert error(model(IDS, output_hidden_states=True).hidden_states[-1], expected) < OUTPUT_TOLERANCE
+
+
+def test_the_language_model_of_a_whole_checkpoint_is_saved_under_its_names(checkpoints, tmp_path):
+    text = KimiK3ForCausalLM.from_pretrained(checkpoints["packed"], expert_offload="disk")
+    text.save_pretrained(tmp_path)
+    assert read_tensors(tmp_path).keys() == {key for key in read_tensors(checkpoints["packed"]) if "language" in key}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"expert_offload": "gpu"}, '"cpu", "disk" or None'),
+        ({"expert_offload": True}, '"cpu", "disk" or None'),
+        ({"expert_offload": "cpu", "expert_cache": "much"}, "`expert_cache` is 'much'"),
+        ({"expert_offload": "cpu", "expert_cache": -1}, "`expert_cache` is -1"),
+        ({"expert_offload": "cpu", "expert_cache": 4000}, "must hold two experts"),
+        ({"expert_offload": "disk", "disable_mmap": True}, "disable_mmap"),
+        ({"expert_offload": "disk", "device_map": "auto", "max_memory": {"cpu": "1MB"}}, "find no room"),
+        ({"device_map": "auto", "max_memory": {"cpu": "1MB"}}, "offload_folder"),
+    ],
+)
+def test_bad_options_are_refused_before_weights_are_read(checkpoints, monkeypatch, options, message):
+    monkeypatch.setattr("transformers.modeling_utils.convert_and_load_state_dict_in_model", None)
+    with pytest.raises(ValueError, match=message):
+        load(checkpoints["packed"], **options)
