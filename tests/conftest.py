@@ -7,7 +7,7 @@ import torch
 
 # Triton decides at import whether it interprets. Without a GPU it is imported so, and models still use the references
 # unless a test asks for the `kernels_run` fixture.
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() and not hasattr(torch, "npu"):
     os.environ["TRITON_INTERPRET"] = "1"
     import triton  # noqa: F401
 
@@ -25,6 +25,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("npu") and not (hasattr(torch, "npu") and torch.npu.is_available()):
+        pytest.skip("needs an Ascend NPU")
 
 
 @pytest.fixture

@@ -21,6 +21,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.ascend.documented import OPERATORS
+
 DEVICES = 4
 ROOT = Path(__file__).parents[2]
 _registrations = []  # a library's kernels last only as long as it does
@@ -29,7 +31,8 @@ _registrations = []  # a library's kernels last only as long as it does
 def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False):
     """Call this before importing transformers or accelerate, which look for devices once.
 
-    With `kernels`, the Ascend build's Triton kernels run in the interpreter. Otherwise kernels are switched off.
+    With `kernels`, the Ascend build runs: its Triton kernels in the interpreter, and torch_npu's operators as they
+    are documented. Otherwise kernels are switched off.
     """
     torch.ops.load_library(str(build_library()))
     torch.utils.rename_privateuse1_backend("npu")
@@ -49,6 +52,8 @@ def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False):
         sys.modules[module.__name__] = module
     if kernels:
         _interpret_triton()
+        for name, operator in OPERATORS.items():
+            setattr(torch.ops.npu, name, operator)
     else:
         os.environ["KIMI_HF_KERNELS"] = "off"
 

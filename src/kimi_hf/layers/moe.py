@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.integrations import use_experts_implementation
 
+from ..ops.grouped_linear import lacks_grouped_mm
 from ..ops.operators import OperatorModule
 from .norms import RMSNorm
 from .weights import KeepsFloat32
@@ -53,8 +54,8 @@ class Router(OperatorModule, KeepsFloat32):
 
 
 @use_experts_implementation
-class Experts(OperatorModule):
-    """Routed experts in floating point. `experts_implementation=` chooses among transformers' grouped products."""
+class _StockExperts(OperatorModule):
+    """`experts_implementation=` chooses between this forward pass and transformers' own."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
@@ -74,6 +75,25 @@ class Experts(OperatorModule):
     def _apply_gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
         return self.ops.glu(gate, up, *self.activation)
+
+
+class Experts(_StockExperts):
+    """Routed experts in floating point. Where torch has no grouped product, the `grouped_linear` operator runs."""
+
+    config: PreTrainedConfig
+
+    def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        if not lacks_grouped_mm(x) or self.config._experts_implementation not in ("auto", "grouped_mm"):
+            return super().forward(x, experts, weights)
+        # Expert parallelism marks another rank's expert with `num_experts`. Every row needs a group here.
+        weights = weights.masked_fill(experts >= self.num_experts, 0)
+        chosen, order = experts.flatten().clamp_max(self.num_experts - 1).float().sort()
+        ends = torch.searchsorted(chosen, torch.arange(self.num_experts, device=x.device).float(), right=True)
+        rows = x.to(self.down_proj.dtype).index_select(0, order // experts.shape[1])
+        rows = self._apply_gate(self.ops.grouped_linear(rows, self.gate_up_proj, ends))
+        rows = self.ops.grouped_linear(rows, self.down_proj, ends)
+        rows = torch.empty_like(rows).index_copy(0, order, rows).unflatten(0, experts.shape)
+        return (rows * weights.unsqueeze(-1)).sum(1).to(x.dtype)
 
 
 class MixtureOfExperts(nn.Module):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from .backend_choice import proven_kernel
 from .kernel_loader import interpreting, optional_build
 
 P = ParamSpec("P")
@@ -42,8 +43,11 @@ def operator(
         return cast(Any, reference)(*args)
 
     def find_kernel(x: Tensor) -> Callable[..., Any] | None:
-        accelerated = x.is_cuda or (interpreting() if x.is_cpu else x.device.type == "npu")
-        return getattr(optional_build(), name, None) if use_kernels and accelerated and x.numel() else None
+        if not use_kernels or not x.numel():
+            return None
+        if x.is_cuda or (x.is_cpu and interpreting()):
+            return getattr(optional_build(), name, None)
+        return proven_kernel(reference, optional_build(), x.device, x.dtype) if x.device.type == "npu" else None
 
     def run(*args: Any) -> Any:
         if kernel := find_kernel(args[0]):

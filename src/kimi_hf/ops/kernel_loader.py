@@ -33,6 +33,10 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def switched_off() -> bool:
+    return os.environ.get(_SETTING) == "off"
+
+
 def require_build() -> ModuleType:
     """The build to use. Raises RuntimeError, saying why, if there is none."""
     setting = os.environ.get(_SETTING, "")

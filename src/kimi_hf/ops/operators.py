@@ -11,6 +11,7 @@ from .attention import attention, mla_decode
 from .convolution import short_conv
 from .delta_rule import kda_prefill, kda_step
 from .dispatch import operator
+from .grouped_linear import grouped_linear
 from .mxfp4_experts import mxfp4_experts
 from .normalization import gated_rms_norm, residual_mix, rms_norm
 from .routing import route
@@ -41,6 +42,10 @@ def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
     return q.new_empty(*q.shape[:2], v.shape[-1])
 
 
+def _fake_grouped(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[1])
+
+
 class Operators:
     def __init__(self, use_kernels: bool) -> None:
         define = partial(operator, use_kernels=use_kernels)
@@ -50,6 +55,7 @@ class Operators:
         self.glu = define(glu, _like_first)
         self.route = define(route, _fake_route, repeatable=False)
         self.mxfp4_experts = define(mxfp4_experts, _like_first)
+        self.grouped_linear = define(grouped_linear, _fake_grouped)
         self.short_conv = define(short_conv, _like_first)
         self.kda_prefill = define(kda_prefill, _fake_prefill)
         self.kda_step = define(kda_step, _like_first, mutates=("window", "state"), repeatable=False)

@@ -1,0 +1,96 @@
+"""What is installed on this host, and what an Ascend host still lacks. A broken torch_npu makes `import torch` itself
+fail, so nothing here needs torch."""
+
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+
+_PACKAGES = ("torch", "torch-npu", "triton", "triton-ascend")
+_DEVICE_FILE = Path("/dev/davinci_manager")
+_DRIVER_FILE = Path("/usr/local/Ascend/driver/version.info")
+
+
+def package_version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def software_versions() -> dict[str, str | None]:
+    """Everything beneath the kernels that can change their results. None is not installed."""
+    return {name: package_version(name) for name in _PACKAGES} | {"CANN": _cann(), "Ascend driver": _driver()}
+
+
+def installation_problems() -> list[str]:
+    """What keeps this host's NPUs from working, each with its remedy. Empty on a host with no sign of Ascend."""
+    torch, torch_npu = (_release(package_version(name)) for name in ("torch", "torch-npu"))
+    if not torch_npu and not _DEVICE_FILE.exists():
+        return []
+    problems = []
+    if _torch_is_for_cuda():
+        problems.append(
+            "This is a CUDA build of torch, under which the NPUs are ignored. Install the CPU build: "
+            f"`pip install --force-reinstall torch=={torch} --index-url https://download.pytorch.org/whl/cpu`."
+        )
+    if not torch_npu:
+        problems.append(f"torch_npu is missing. Run `pip install 'torch-npu=={torch}.*'`.")
+    elif torch_npu != torch:
+        problems.append(
+            f"torch_npu {torch_npu} does not match torch {torch}. Run `pip install 'torch-npu=={torch}.*'`, "
+            f"or install the CPU build of torch {torch_npu}."
+        )
+    if not os.path.isdir(os.environ.get("ASCEND_HOME_PATH", "")) or _cann() == "not known":
+        problems.append(
+            "CANN is missing, or not set up in this shell. Install the CANN toolkit and its operator package from "
+            "https://www.hiascend.com/cann, then run `source /usr/local/Ascend/ascend-toolkit/set_env.sh`."
+        )
+    return problems
+
+
+def import_torch() -> None:
+    """Import torch. If the Ascend installation keeps it from loading, say what to install."""
+    try:
+        importlib.import_module("torch")
+    except (ImportError, OSError, RuntimeError) as error:
+        if not (problems := installation_problems()):
+            raise
+        message = f"torch does not load. {' '.join(problems)}"
+        if Path(sys.argv[0]).name == "kimi-hf" or sys.orig_argv[1:3] == ["-m", "kimi_hf"]:
+            raise SystemExit(f"kimi-hf: {message}") from error
+        raise ImportError(message) from error
+
+
+def _release(version: str | None) -> str | None:
+    """2.13.0 for 2.13.0+cpu, 2.13.0rc1 and 2.13.0.post2."""
+    return (match := re.match(r"\d+(\.\d+){0,2}", version or "")) and match[0]
+
+
+def _torch_is_for_cuda() -> bool:
+    spec = importlib.util.find_spec("torch")
+    return bool(spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("cuda"))
+
+
+@functools.cache
+def _cann() -> str | None:
+    if "torch_npu" not in sys.modules:
+        return None
+    try:
+        from torch_npu.utils.collect_env import get_cann_version
+
+        return str(get_cann_version())  # walks the whole toolkit
+    except (ImportError, OSError, RuntimeError):
+        return None
+
+
+def _driver() -> str | None:
+    try:
+        return (match := re.search(r"^Version=(\S+)", _DRIVER_FILE.read_text(), re.MULTILINE)) and match[1]
+    except OSError:
+        return None

@@ -1,0 +1,123 @@
+"""Compares an operator's back ends on a device with its float32 reference on the CPU, and times those that agree."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .check_cases import CASES, CheckSamples
+from .samples import Arguments
+
+Kernel = Callable[..., Any]
+
+REFERENCE = "torch"
+# Of the worst token's relative error. For the half types this is two units in the last place.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+
+_FENCE = 4096  # elements on either side of each input
+_TIMED_RUNS = 5
+
+
+@dataclass
+class Verdict:
+    """On one back end. It is "declined" if the operator's main case is outside its limits, as a type may be."""
+
+    backend: str
+    status: Literal["passed", "failed", "declined"] = "passed"
+    error: float | None = None
+    seconds: float | None = None
+    reason: str | None = None
+
+
+def out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+
+
+def check(reference: Kernel, kernels: dict[str, Kernel], device: torch.device, dtype: torch.dtype) -> list[Verdict]:
+    """A verdict on each of `kernels`, and on the reference as the device runs it. Lack of memory is raised."""
+    # A new thread has none of the caller's autocast, grad mode, default device or dispatch modes.
+    with torch.random.fork_rng(devices=[]), ThreadPoolExecutor(1) as thread:
+        return thread.submit(_check, reference, kernels | {REFERENCE: reference}, device, dtype).result()
+
+
+@torch.no_grad()
+def _check(reference: Kernel, backends: dict[str, Kernel], device: torch.device, dtype: torch.dtype) -> list[Verdict]:
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
+    name, verdicts = reference.__name__, [Verdict(backend) for backend in backends]
+    for index, case in enumerate(CASES[name]):
+        torch.default_generator.manual_seed(index)
+        arguments = getattr(CheckSamples("cpu", dtype), name)(**case)
+        exact = _results(name, reference, tree_map_only(Tensor, _widened, arguments))
+        for verdict in (verdict for verdict in verdicts if verdict.status == "passed"):
+            kernel, placed = backends[verdict.backend], tree_map_only(Tensor, lambda x: _fenced(x, device), arguments)
+            try:
+                error = max(_worst_error(*pair) for pair in zip(_results(name, kernel, placed), exact, strict=True))
+                verdict.error = max(verdict.error or 0.0, error) if math.isfinite(error) else None
+                if error > TOLERANCES[dtype]:
+                    verdict.status, verdict.reason = "failed", f"its relative error is {error:.2g} on {case}"
+                elif index == 0:
+                    verdict.seconds = _best_time(kernel, placed, device)
+            except Exception as problem:  # compilers and drivers each fail in their own way
+                if out_of_memory(problem):
+                    raise
+                if not isinstance(problem, NotImplementedError) or verdict.backend == REFERENCE:
+                    verdict.status, verdict.reason = "failed", f"{summary(problem)} on {case}"
+                elif index == 0:
+                    verdict.status, verdict.reason = "declined", str(problem)
+    return verdicts
+
+
+def summary(problem: Exception) -> str:
+    """One line. A compiler's message can run to pages, and ends with the cause."""
+    text = " ".join(str(problem).split())
+    return f"{type(problem).__name__}: {text if len(text) <= 400 else f'{text[:150]} ... {text[-250:]}'}"
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.float32, copy=True) if x.is_floating_point() else x
+
+
+def _fenced(x: Tensor, device: torch.device) -> Tensor:
+    """A copy in the middle of NaN, so that reading past either end shows. 255 is NaN as an MXFP4 scale."""
+    if not x.is_floating_point() and x.dtype != torch.uint8:
+        return x.to(device)
+    memory = x.new_full((x.numel() + 2 * _FENCE,), torch.nan if x.is_floating_point() else 255)
+    memory[_FENCE:-_FENCE] = x.flatten()
+    return memory.to(device)[_FENCE:-_FENCE].view(x.shape)
+
+
+def _results(name: str, kernel: Kernel, arguments: Arguments) -> list[Tensor]:
+    """The outputs and the arguments that are updated in place, on the CPU, each [tokens or documents, ...]."""
+    outputs = [x.cpu() for x in tree_leaves(kernel(*arguments))]
+    if name == "route":  # the order of a token's choices means nothing
+        logits, experts, weights = outputs
+        return [logits, torch.zeros_like(logits).scatter(1, experts.long(), weights)]
+    if name == "residual_mix":
+        return [x.flatten(0, -2) for x in outputs]
+    return [*outputs, *(x.cpu() for x in arguments[12:14])] if name == "kda_step" else outputs
+
+
+def _worst_error(actual: Tensor, exact: Tensor) -> float:
+    """The largest relative error of any token, so that a wrong one is not lost among the right ones."""
+    if actual.shape != exact.shape:
+        return math.inf
+    errors = (actual.float() - exact).flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1).clamp_min(1e-30)
+    return float(errors.max()) if errors.isfinite().all() else math.inf
+
+
+def _best_time(kernel: Kernel, arguments: Arguments, device: torch.device) -> float:
+    synchronize, times = torch.get_device_module(device).synchronize, []
+    for _ in range(_TIMED_RUNS):
+        synchronize(device)
+        start = time.perf_counter()
+        kernel(*arguments)
+        synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)

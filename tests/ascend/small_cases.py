@@ -1,0 +1,20 @@
+"""The self-check's own cases, with their lengths kept and their widths cut to what an interpreter can run."""
+
+from kimi_hf.ops.check_cases import CASES
+
+_NARROW = {
+    "rms_norm": {"width": 32},
+    "gated_rms_norm": {"heads": 1, "dim": 16},
+    "residual_mix": {"width": 32, "banked": 1},
+    "glu": {"width": 32},
+    "route": {"width": 16, "experts": 8, "choice": (2, 1, 1)},
+    "mxfp4_experts": {"width": 32, "inner": 32},
+    "grouped_linear": {"inputs": 16, "outputs": 16},
+    "short_conv": {"width": 16},
+    "kda_prefill": {"heads": 1, "dim": 16},
+    "kda_step": {"heads": 1, "dim": 16},
+    "attention": {"heads": 2, "dim": 24, "value_dim": 16},
+    "mla_decode": {"heads": 3, "rank": 32, "dim": 16},
+}
+SMALL_CASES = {name: [case | _NARROW[name] for case in cases] for name, cases in CASES.items()}
+SMALL_CASES["mla_decode"][0]["used"] = 40

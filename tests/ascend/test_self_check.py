@@ -1,0 +1,208 @@
+"""The check of back ends and the choice among them, with made-up builds on the CPU."""
+
+import json
+from types import ModuleType, SimpleNamespace
+
+import pytest
+import torch
+
+from kimi_hf.ops import backend_choice, self_check
+from kimi_hf.ops.activations import glu
+from kimi_hf.ops.backend_choice import proven_kernel, ranking
+from kimi_hf.ops.check_cases import CASES
+from kimi_hf.ops.convolution import short_conv
+from kimi_hf.ops.delta_rule import kda_step
+from kimi_hf.ops.operators import TORCH_ONLY
+from kimi_hf.ops.routing import route
+from kimi_hf.ops.self_check import Verdict, check
+from tests.ascend.small_cases import SMALL_CASES
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+CPU = torch.device("cpu")
+GLU_CALL = (torch.ones(2, 8), torch.ones(2, 8), "situ", 4.0, 25.0)
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """Small cases, an empty cache, and times that are declared, not measured."""
+    for name, cases in SMALL_CASES.items():
+        monkeypatch.setitem(CASES, name, cases)
+    monkeypatch.setenv("KIMI_HF_CACHE", str(tmp_path))
+    monkeypatch.setattr(torch.cpu, "get_device_name", lambda device: "Model A", raising=False)
+    monkeypatch.setattr(self_check, "_best_time", lambda kernel, *_: getattr(kernel, "seconds", 1.0))
+
+
+class Kernel:
+    """Right unless `fault` raises or changes the result."""
+
+    def __init__(self, seconds=0.1, fault=lambda out: out):
+        self.seconds, self.fault, self.calls = seconds, fault, 0
+
+    def __call__(self, *arguments):
+        self.calls += 1
+        return self.fault(glu(*arguments))
+
+
+def raising(error, when=lambda out: True):
+    def fault(out):
+        if when(out):
+            raise error
+        return out
+
+    return fault
+
+
+def build_of(triton, torch_npu=None, name="build"):
+    build = ModuleType(name)
+    vars(build).update(__all__=["glu"], glu=triton)
+    if torch_npu:
+        build.vendor = SimpleNamespace(__all__=["glu"], glu=torch_npu)
+    return build
+
+
+def in_a_new_process(build, dtype=torch.float32):
+    proven_kernel.cache_clear()
+    return proven_kernel(glu, build, CPU, dtype)
+
+
+def wrong_last_of_63(*arguments):
+    out = glu(*arguments)
+    out[62:63] *= 1.05 if len(out) == 63 else 1
+    return out
+
+
+def reads_past_the_end(gate, *arguments):
+    return glu(gate, *arguments) + 0 * gate.as_strided((1,), (1,), gate.storage_offset() + gate.numel())
+
+
+def leaks_between_documents(x, weight, window, bounds):
+    return short_conv(x, weight, None if window is None else window[:1], [0, len(x)])
+
+
+def forgets_to_store_its_state(*arguments):
+    return kda_step(*arguments[:13], arguments[13].clone(), *arguments[14:])
+
+
+def ignores_the_bias(x, weight, bias, *arguments):
+    return route(x, weight, 0 * bias, *arguments)
+
+
+@pytest.mark.parametrize("dtype", self_check.TOLERANCES)
+@pytest.mark.parametrize(
+    ("reference", "kernel"),
+    [
+        (glu, wrong_last_of_63),
+        (glu, reads_past_the_end),
+        (glu, lambda *arguments: glu(*arguments)[:, :1]),
+        (glu, Kernel(fault=raising(RuntimeError("ub overflow")))),
+        (short_conv, leaks_between_documents),
+        (kda_step, forgets_to_store_its_state),
+        (route, ignores_the_bias),
+    ],
+)
+def test_a_wrong_kernel_fails_and_a_right_one_passes(reference, kernel, dtype):
+    verdicts = check(reference, {"wrong": kernel, "right": reference}, CPU, dtype)
+    assert {v.backend: v.status for v in verdicts} == {"wrong": "failed", "right": "passed", "torch": "passed"}
+
+
+def test_every_operator_has_cases():
+    assert set(CASES) == set(vars(TORCH_ONLY))
+
+
+def test_the_check_neither_sees_nor_changes_the_callers_modes():
+    seen = set()
+
+    def kernel(*arguments):
+        seen.add((torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.empty(0).device))
+        return glu(*arguments)
+
+    before = torch.get_rng_state()
+    with torch.autocast("cpu"), torch.device("meta"):
+        assert check(glu, {"triton": kernel}, CPU, torch.float32)[0].status == "passed"
+        assert torch.is_grad_enabled()
+        assert torch.is_autocast_enabled("cpu")
+    assert seen == {(False, False, CPU)}
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "seconds", "expected"),
+    [
+        ("glu", (2, 1, 3), ["torch_npu", "triton", "torch"]),
+        ("glu", (1, 3, 2), ["triton", "torch"]),
+        ("glu", (2, 3, 1), ["torch"]),
+        ("glu", (2, 3, None), ["triton", "torch_npu", "torch"]),
+        ("attention", (None, 3, 1), ["torch_npu", "torch"]),
+    ],
+)
+def test_the_fastest_that_passed_comes_first(name, seconds, expected):
+    pairs = zip(("triton", "torch_npu", "torch"), seconds, strict=True)
+    assert ranking(name, [Verdict(b, "passed" if s else "failed", seconds=s) for b, s in pairs]) == expected
+
+
+def test_a_failed_back_end_is_named_in_every_process_and_never_runs():
+    wrong, right = Kernel(0.1, lambda out: out + 1), Kernel(0.2)
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="The triton back end of glu is switched off for torch.float32"):
+            kernel = in_a_new_process(build_of(wrong, right))
+        wrong.calls = right.calls = 0
+        assert torch.equal(kernel(*GLU_CALL), glu(*GLU_CALL))
+        assert (wrong.calls, right.calls) == (0, 1)
+
+
+def test_a_call_beyond_one_back_ends_limits_goes_to_the_next():
+    picky = Kernel(0.1, raising(NotImplementedError("two rows"), lambda out: len(out) in (2, 63)))
+    other = Kernel(0.2)
+    kernel = in_a_new_process(build_of(picky, other))
+    picky.calls = other.calls = 0
+    kernel(*GLU_CALL)
+    kernel(torch.ones(4, 8), torch.ones(4, 8), *GLU_CALL[2:])
+    assert (picky.calls, other.calls) == (2, 1)
+
+
+def test_a_back_end_that_stops_compiling_later_is_switched_off():
+    fragile = Kernel(0.1, raising(RuntimeError("ub overflow"), lambda out: len(out) == 2))
+    kernel = in_a_new_process(build_of(fragile, Kernel(0.2)))
+    fragile.calls = 0
+    with pytest.warns(RuntimeWarning, match="triton back end of glu is switched off: RuntimeError: ub overflow"):
+        assert torch.equal(kernel(*GLU_CALL), glu(*GLU_CALL))
+    kernel(*GLU_CALL)
+    assert fragile.calls == 1
+
+
+def test_verdicts_are_kept_per_type_build_device_and_software(monkeypatch):
+    def checks(name="build", dtype=torch.float32):
+        kernel = Kernel()
+        assert in_a_new_process(build_of(kernel, name=name), dtype)
+        return kernel.calls > 0
+
+    assert [checks(), checks(), checks(dtype=torch.bfloat16), checks("other")] == [True, False, True, True]
+    monkeypatch.setattr(torch.cpu, "get_device_name", lambda device: "Model B")
+    assert [checks(), checks()] == [True, False]
+    monkeypatch.setattr(backend_choice, "software_versions", lambda: {"CANN": "99"})
+    assert [checks(), checks()] == [True, False]
+
+
+def test_a_damaged_or_unwritable_cache_only_costs_a_check(tmp_path, monkeypatch):
+    in_a_new_process(build_of(Kernel()))
+    (file,) = tmp_path.glob("verdicts/*")
+    file.write_text("[{")
+    assert in_a_new_process(build_of(Kernel()))
+    assert json.loads(file.read_text())[0]["status"] == "passed"
+    monkeypatch.setenv("KIMI_HF_CACHE", str(file))
+    assert in_a_new_process(build_of(Kernel()))
+
+
+def test_a_rank_adopts_the_verdicts_of_one_that_finished_first(tmp_path):
+    assert in_a_new_process(build_of(Kernel(seconds=5))) is None
+    (file,) = tmp_path.glob("verdicts/*")
+    theirs = file.read_text()
+    file.unlink()
+    assert in_a_new_process(build_of(Kernel(0.1, lambda out: (file.write_text(theirs), out)[1]))) is None
+
+
+def test_lack_of_memory_is_no_verdict(tmp_path):
+    with pytest.warns(RuntimeWarning, match="glu runs on the torch operator: cpu has no memory left"):
+        assert in_a_new_process(build_of(Kernel(fault=raising(RuntimeError("NPU out of memory"))))) is None
+    assert not list(tmp_path.glob("verdicts/*"))

@@ -1,0 +1,163 @@
+"""The kernels built on torch_npu's operators: their values, their limits, and their calls at K3's sizes."""
+
+import inspect
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kimi_hf.ops.check_cases import CheckSamples
+from kimi_hf.ops.operators import TORCH_ONLY
+from tests.ascend.documented import LIMITS, OPERATORS
+from tests.ascend.wheel import define_operators
+from tests.kernels.launches import import_build
+from tests.kernels.test_kernels import compare
+
+SMALL_ATTENTION = {"heads": 2, "dim": 24, "value_dim": 16}
+SMALL_ROUTER = {"tokens": 9, "width": 32}
+VALUES = [
+    ("rms_norm", {"tokens": 5, "width": 96}),
+    ("route", {**SMALL_ROUTER}),
+    ("route", {**SMALL_ROUTER, "experts": 24, "choice": (3, 4, 2), "weighting": (False, True, 2.5)}),
+    ("route", {**SMALL_ROUTER, "experts": 8, "choice": (3, 4, 4), "weighting": (False, False, 1.0)}),
+    ("route", {**SMALL_ROUTER, "experts": 12, "choice": (1, 1, 1), "weighting": (True, True, 1.0)}),
+    *[("grouped_linear", {"lengths": n, "inputs": 32, "outputs": 48}) for n in ([0, 1, 63, 0, 65, 0], [3])],
+    *[("attention", {"lengths": [0, 1, 63, 0, 65, 0], **SMALL_ATTENTION, "causal": c}) for c in (True, False)],
+    ("attention", {"lengths": [0, 5, 0, 1, 9], "cached": [3, 2100, 4, 7, 0], **SMALL_ATTENTION}),
+    ("attention", {"lengths": [5, 5], "heads": 1, "dim": 16, "value_dim": 24}),
+    ("attention", {"lengths": [3] + [2] * 2050, **SMALL_ATTENTION}),
+    *[("mla_decode", {"batch": 2, "used": n}) for n in (1, 127, 128, 129)],
+    *[("mla_decode", {"batch": 3, "used": 300, "padded": True, "heads": heads}) for heads in (1, 12, 128)],
+]
+BEYOND_LIMITS = [
+    ("route", {**SMALL_ROUTER, "experts": 2049}),
+    ("route", {**SMALL_ROUTER, "experts": 8, "choice": (2, 4, 2)}),
+    ("route", {**SMALL_ROUTER, "experts": 65 * 4, "choice": (2, 65, 2)}),
+    ("grouped_linear", {"lengths": [1] * 1025, "inputs": 4, "outputs": 4}),
+    ("grouped_linear", {"lengths": [1, 1], "inputs": 65536, "outputs": 1}),
+    ("attention", {"lengths": [2], "heads": 257}),
+    ("attention", {"lengths": [2], "heads": 1, "dim": 776}),
+    ("attention", {"lengths": [2], "cached": [2**20], "heads": 1, "dim": 1, "value_dim": 1}),
+    ("mla_decode", {"batch": 1, "used": 5, "heads": 129}),
+    ("mla_decode", {"batch": 1, "used": 5, "rank": 256}),
+    ("mla_decode", {"batch": 1, "used": 5, "dim": 32}),
+    ("mla_decode", {"batch": 1, "used": 5, "slots": 8}),
+    ("mla_decode", {"batch": 1, "used": 2**18 + 1}),
+    ("mla_decode", {"batch": 32, "used": 2**17}),
+]
+K3 = [
+    *[("rms_norm", {"tokens": 8192, "width": width}) for width in (512, 1024, 1536, 3584, 7168)],
+    *[("route", {"tokens": tokens}) for tokens in (1, 256)],
+    *[("grouped_linear", {"lengths": [2] * 896, "inputs": i, "outputs": o}) for i, o in ((3584, 6144), (3072, 3584))],
+    ("attention", {"lengths": [2000, 48]}),
+    ("attention", {"lengths": [512], "cached": [2048]}),
+    ("attention", {"lengths": [4096, 1024], "heads": 12, "dim": 128, "causal": False}),
+    ("mla_decode", {"batch": 1, "used": 32768}),
+    ("mla_decode", {"batch": 32, "used": 1025, "padded": True}),
+]
+
+
+class Shapes(CheckSamples):
+    """Arguments that take no memory."""
+
+    def _normal(self, *shape, wide=False, **_):
+        return torch.zeros((), dtype=torch.float32 if wide else self.dtype).expand(shape)
+
+
+def cases(table):
+    return [pytest.param(*case, id=f"{case[0]}-{index}") for index, case in enumerate(table)]
+
+
+def on_meta(tree):
+    return tree_map_only(torch.Tensor, lambda x: x.to("meta"), tree)
+
+
+@pytest.fixture(scope="module")
+def vendor():
+    if hasattr(torch, "npu"):
+        pytest.skip("torch_npu's real operators are loaded; `pytest -m npu` tests those")
+    return import_build("cann").vendor
+
+
+@pytest.fixture
+def as_documented(monkeypatch):
+    for name, operator in OPERATORS.items():
+        monkeypatch.setattr(torch.ops.npu, name, operator, raising=False)
+    monkeypatch.setattr("tests.kernels.test_kernels.Samples", CheckSamples)
+
+
+@pytest.mark.parametrize(("name", "sizes"), cases(VALUES))
+def test_values(name, sizes, vendor, as_documented):
+    compare(name, sizes, vendor, "cpu", torch.float16 if name == "mla_decode" else torch.float32)
+
+
+def test_decoding_skips_hidden_slots_wherever_they_are(vendor, as_documented):
+    *tensors, _, _, scale = CheckSamples("cpu", torch.float16).mla_decode(batch=2, used=200, heads=3)
+    visible = torch.arange(200) % torch.tensor([[2], [7]]) == 1
+    expected = TORCH_ONLY.mla_decode(*tensors, None, visible, scale)
+    tensors[2][~visible] = torch.nan
+    torch.testing.assert_close(vendor.mla_decode(*tensors, None, visible, scale), expected)
+    visible[1] = False
+    with pytest.raises(NotImplementedError, match="a visible slot"):
+        vendor.mla_decode(*tensors, None, visible, scale)
+
+
+@pytest.mark.parametrize(("name", "sizes"), cases(BEYOND_LIMITS))
+def test_calls_beyond_the_documented_limits_are_declined(name, sizes, vendor, as_documented):
+    with pytest.raises(NotImplementedError, match="the kernel needs"):
+        getattr(vendor, name)(*getattr(Shapes("cpu", torch.bfloat16), name)(**sizes))
+
+
+def test_types_beyond_the_documented_limits_are_declined(vendor, as_documented):
+    with pytest.raises(NotImplementedError, match="one type"):
+        vendor.rms_norm(torch.ones(2, 8, dtype=torch.bfloat16), torch.ones(8), 1e-5)
+    with pytest.raises(NotImplementedError, match="one type"):
+        vendor.mla_decode(*Shapes("cpu", torch.float32).mla_decode(batch=1, used=5))
+
+
+def test_signatures_are_the_references_and_every_kernel_is_tested(vendor):
+    for name in vendor.__all__:
+        kernel, reference = (list(inspect.signature(getattr(ops, name)).parameters) for ops in (vendor, TORCH_ONLY))
+        assert kernel == reference
+    assert set(vendor.__all__) == {name for name, _ in VALUES} == {name for name, _ in K3}
+
+
+@pytest.fixture(scope="module")
+def real_operators(vendor):
+    libraries = define_operators()
+    yield {name: getattr(torch.ops.npu, name) for name in OPERATORS}
+    del libraries
+
+
+@pytest.mark.parametrize(("name", "sizes"), cases(K3))
+def test_calls_at_k3s_sizes_meet_the_wheels_schemas_and_limits(name, sizes, vendor, real_operators, monkeypatch):
+    called = []
+
+    def checked(operator):
+        def call(*args, **kwargs):
+            called.append(operator)
+            LIMITS[operator](*args, **kwargs)
+            outputs = real_operators[operator](*on_meta(args), **on_meta(kwargs))
+            return tree_map_only(torch.Tensor, lambda x: torch.zeros(x.shape, dtype=x.dtype), outputs)
+
+        return call
+
+    for operator in real_operators:
+        monkeypatch.setattr(torch.ops.npu, operator, checked(operator))
+    arguments = getattr(Shapes("cpu", torch.bfloat16), name)(**sizes)
+    if name == "grouped_linear":  # the weights would take 39 GB
+        arguments = *on_meta(arguments[:2]), arguments[2]
+        outputs, expected = vendor.grouped_linear.__wrapped__(*arguments), TORCH_ONLY.grouped_linear(*arguments)
+    else:
+        outputs, expected = getattr(vendor, name)(*arguments), getattr(TORCH_ONLY, name)(*on_meta(arguments))
+    assert len(called) == 1
+    assert [(x.shape, x.dtype) for x in tree_leaves(outputs)] == [(x.shape, x.dtype) for x in tree_leaves(expected)]
+
+
+def test_the_documented_operators_take_the_wheels_arguments(real_operators):
+    for name, operator in real_operators.items():
+        real = {argument.name: (place, argument) for place, argument in enumerate(operator.default._schema.arguments)}
+        for place, parameter in enumerate(inspect.signature(LIMITS[name]).parameters.values()):
+            real_place, argument = real[parameter.name]
+            assert parameter.kind is parameter.KEYWORD_ONLY or place == real_place
+            assert parameter.default is parameter.empty or parameter.default == argument.default_value
