@@ -26,6 +26,26 @@ def two_sums(a, b):
 
 
 @triton.jit
+def address(POINTER):
+    """What `tl.where` can choose between. Ascend's compiler cannot choose between pointers."""
+    return POINTER.to(tl.int64)
+
+
+@triton.jit
+def in_both_halves(row, HALF: tl.constexpr):
+    """`row` and `row + HALF`, as [2, rows, 1]. Evenly spaced along each axis, they load as one strided copy."""
+    return tl.arange(0, 2)[:, None, None] * HALF + row[None, :, None]
+
+
+@triton.jit
+def halves(x):
+    """The upper and the lower rows. `tl.split` would pad a last axis of two to 32 bytes."""
+    stacked = tl.reshape(x, (2, x.shape[0] // 2, x.shape[1]))
+    half = tl.arange(0, 2).to(tl.float32)[:, None, None]
+    return tl.sum(tl.where(half == 0, stacked, 0.0), 0), tl.sum(tl.where(half == 1, stacked, 0.0), 0)
+
+
+@triton.jit
 def store_kept(OUT, values, kept):
     """Stores the values whose `kept` is 1 side by side, and counts them. A scattered store would go scalar."""
     index = tl.arange(0, values.shape[0])

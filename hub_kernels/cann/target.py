@@ -64,6 +64,7 @@ def decode_tiles(dtype: torch.dtype) -> Tiles:
     return {"GROUP": 16, "KEYS": 16, "STAGES": 1}
 
 
-def expert_tiles(tokens: int, pairs_per_expert: float, dtype: torch.dtype) -> tuple[Tiles, Tiles]:
-    tiles = {"PAIRS": 16 if pairs_per_expert <= 16 else 64, "ROWS": 32, "DEPTH": 64, "MODE": 0, "SIZES": 1, "STAGES": 1}
-    return tiles, tiles
+def expert_tiles(pairs_per_expert: float, dtype: torch.dtype) -> Tiles:
+    if pairs_per_expert <= 16:
+        return {"PAIRS": 16, "ROWS": 32, "DEPTH": 64, "STAGES": 1}
+    return {"PAIRS": 64, "ROWS": 32, "DEPTH": 32, "STAGES": 1}

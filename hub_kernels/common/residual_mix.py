@@ -9,31 +9,26 @@ from torch import Tensor
 
 from . import target
 from .launch import block_for, empty_like, launch, require, require_float
-from .primitives import exp, two_sums
+from .primitives import address, exp, two_sums
 
 _BANK_SLOTS = 8  # K3's deepest bank. Each state has a pointer of its own, so the bank is never copied.
 
 
 @triton.jit
+def _one_of_four(index, A, B, C, D):
+    return tl.where(index < 2, tl.where(index == 0, address(A), address(B)), tl.where(index == 2, address(C), address(D)))
+
+
+@triton.jit
 def _slot(index, B0, B1, B2, B3, B4, B5, B6, B7):
-    even = tl.where(index < 4, tl.where(index < 2, B0, B2), tl.where(index < 6, B4, B6))
-    odd = tl.where(index < 4, tl.where(index < 2, B1, B3), tl.where(index < 6, B5, B7))
-    return tl.where(index % 2 == 0, even, odd)
+    """A chosen pointer, unlike a choice among loads, needs one buffer and can be fetched ahead."""
+    return tl.where(index < 4, _one_of_four(index, B0, B1, B2, B3), _one_of_four(index - 4, B4, B5, B6, B7)).to(B0.dtype)
 
 
 @triton.jit
 def _score(source, query, eps, WIDTH: tl.constexpr):
     product, squares = two_sums(source * query, source * source)
     return product * tl.rsqrt(squares * (1 / WIDTH) + eps)
-
-
-@triton.jit
-def _blend(mixture, total, best, source, query, eps, WIDTH: tl.constexpr):
-    """One step of a running softmax: the weighted sum, the sum of its weights, and the best score so far."""
-    score = _score(source, query, eps, WIDTH)
-    peak = tl.maximum(best, score)
-    kept, share = exp(best - peak), exp(score - peak)
-    return mixture * kept + source * share, total * kept + share, peak
 
 
 @triton.jit(do_not_specialize=["tasks"])
@@ -57,14 +52,13 @@ def _residual_mix(
             query = tl.load(SCORE_NORM + column, inside, 0.0).to(tl.float32)
             query *= tl.load(SCORE_PROJ + column, inside, 0.0).to(tl.float32)
             best, total = _score(mixture, query, eps, WIDTH), 1.0
-            if STAGES > 1:  # a real loop, which fetches several sources ahead
-                for index in tl.range(0, BANKED, num_stages=STAGES):
-                    source = tl.load(_slot(index, B0, B1, B2, B3, B4, B5, B6, B7) + start + column, inside, 0.0)
-                    mixture, total, best = _blend(mixture, total, best, source.to(tl.float32), query, eps, WIDTH)
-            else:  # unrolled, for Ascend cannot follow a pointer that is chosen at run time
-                for index in tl.static_range(BANKED):
-                    source = tl.load(_slot(index, B0, B1, B2, B3, B4, B5, B6, B7) + start + column, inside, 0.0)
-                    mixture, total, best = _blend(mixture, total, best, source.to(tl.float32), query, eps, WIDTH)
+            for index in tl.range(0, BANKED, num_stages=STAGES):  # a running softmax
+                source = tl.load(_slot(index, B0, B1, B2, B3, B4, B5, B6, B7) + start + column, inside, 0.0)
+                source = source.to(tl.float32)
+                score = _score(source, query, eps, WIDTH)
+                peak = tl.maximum(best, score)
+                kept, share = exp(best - peak), exp(score - peak)
+                mixture, total, best = mixture * kept + source * share, total * kept + share, peak
             mixture *= 1.0 / total
 
         mixture *= tl.rsqrt(tl.sum(mixture * mixture) / WIDTH + eps)

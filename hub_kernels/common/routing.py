@@ -130,6 +130,11 @@ def _sort(
             )
 
 
+@triton.jit
+def read_tile(TILES, tile):
+    return tl.load(TILES + tile * 8), tl.load(TILES + tile * 8 + 1), tl.load(TILES + tile * 8 + 2)
+
+
 def sort_by_expert(experts: Tensor, count: int, tile: int) -> tuple[Tensor, Tensor]:
     """Sorts the (token, slot) pairs of `experts`, and cuts each expert's run into tiles of at most `tile` pairs.
 

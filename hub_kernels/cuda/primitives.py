@@ -38,6 +38,24 @@ def two_sums(a, b):
 
 
 @triton.jit
+def address(POINTER):
+    """What `tl.where` can choose between. A pointer keeps its known alignment."""
+    return POINTER
+
+
+@triton.jit
+def in_both_halves(row, HALF: tl.constexpr):
+    """`row` and then `row + HALF`, as one column."""
+    return tl.reshape(tl.arange(0, 2)[:, None] * HALF + row[None, :], (2 * row.shape[0],))[:, None]
+
+
+@triton.jit
+def halves(x):
+    """The upper and the lower rows."""
+    return tl.split(tl.permute(tl.reshape(x, (2, x.shape[0] // 2, x.shape[1])), (1, 2, 0)))
+
+
+@triton.jit
 def store_kept(OUT, values, kept):
     """Stores the values whose `kept` is 1 side by side, and counts them."""
     tl.store(OUT + tl.cumsum(kept).to(tl.int32) - 1, values.to(tl.int32), kept > 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def run(kernel: Any, programs: int, device: int, arguments: tuple[Any, ...], con
 
     The key holds all that Triton specialises on: each tensor's type and alignment, and each other value.
     """
-    if device < 0:
+    if device < 0 or kernel.fn.__name__ == "_wide_product":
         kernel[(programs,)](*arguments, **constants)
         return
     kinds = [
@@ -41,6 +42,12 @@ def run(kernel: Any, programs: int, device: int, arguments: tuple[Any, ...], con
         compiled[programs, 1, 1](*arguments, *[None] * (len(kernel.params) - len(arguments)))  # the rest are constants
     else:
         _compiled[key] = kernel[(programs,)](*arguments, **constants)
+
+
+@cache
+def is_hopper() -> bool:
+    """Earlier GPUs have less shared memory. With no GPU, the kernels are only being compiled or interpreted."""
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] == 9
 
 
 def precision(dtype: torch.dtype) -> str:
@@ -80,20 +87,15 @@ def scan_tiles(block: int, dtype: torch.dtype) -> Tiles:
 
 
 def decode_tiles(dtype: torch.dtype) -> Tiles:
-    if dtype == torch.float32:
+    if dtype == torch.float32 or not is_hopper():
         return {"GROUP": 16, "KEYS": 16, "STAGES": 1, "num_warps": 8}
     return {"GROUP": 32, "KEYS": 64, "STAGES": 2, "num_warps": 4}
 
 
-def expert_tiles(tokens: int, pairs_per_expert: float, dtype: torch.dtype) -> tuple[Tiles, Tiles]:
-    """For the first product and the second. DEPTH counts 16-bit words, of four weights each."""
+def expert_tiles(pairs_per_expert: float, dtype: torch.dtype) -> Tiles:
+    """DEPTH counts 16-bit words, of four weights each."""
     if dtype != torch.bfloat16:
-        tiles = {"PAIRS": 16 if pairs_per_expert <= 16 else 64, "ROWS": 64, "DEPTH": 16, "STAGES": 2, "num_warps": 4}
-    elif pairs_per_expert <= 12:
-        tiles = {"PAIRS": 8 if pairs_per_expert <= 4 else 16, "ROWS": 32, "DEPTH": 64, "STAGES": 3, "num_warps": 4}
-    elif pairs_per_expert <= 96:
-        tiles = {"PAIRS": 32 if pairs_per_expert <= 24 else 64, "ROWS": 64, "DEPTH": 32, "STAGES": 3, "num_warps": 4}
-    else:
-        tiles = {"PAIRS": 256, "ROWS": 64, "DEPTH": 32, "STAGES": 3, "num_warps": 8, "SIZES": 3}
-    tiles = {"MODE": 2, "SIZES": 1} | tiles
-    return tiles, tiles
+        return {"PAIRS": 16 if pairs_per_expert <= 16 else 64, "ROWS": 32, "DEPTH": 16, "STAGES": 2, "num_warps": 4}
+    if pairs_per_expert <= 12:
+        return {"PAIRS": 8 if pairs_per_expert <= 4 else 16, "ROWS": 32, "DEPTH": 64, "STAGES": 3, "num_warps": 4}
+    return {"PAIRS": 32 if pairs_per_expert <= 24 else 64, "ROWS": 64, "DEPTH": 32, "STAGES": 3, "num_warps": 4}

@@ -2,19 +2,20 @@
 
 import json
 import os
+import runpy
 import subprocess
 
 import pytest
 
+from kimi_hf.ops.kernel_loader import require_build
 from tests.ascend.rules import broken_rules
-from tests.kernels.launches import import_build
 from tests.support import ROOT
 
 TARGETS = {"910B": "Ascend910B3", "A3": "Ascend910_9382", "950": "Ascend950PR_9579"}
 
 
 @pytest.mark.parametrize("chip", TARGETS)
-def test_every_kernel_lowers(chip):
+def test_every_kernel_lowers(chip, device):
     if not (python := os.environ.get("KIMI_HF_ASCEND_PYTHON")):
         pytest.skip("KIMI_HF_ASCEND_PYTHON does not name a Python with triton-ascend and ascendnpu-ir")
     run = subprocess.run(
@@ -22,7 +23,7 @@ def test_every_kernel_lowers(chip):
     )
     assert run.returncode == 0, run.stderr
     reports = [json.loads(line) for line in run.stdout.splitlines()]
-    assert {report["kernel"].partition(".")[0] for report in reports} == set(import_build("cann").__all__)
+    assert {report["kernel"].partition(".")[0] for report in reports} == set(require_build().__all__)
     for report in reports:
         kernel = report["kernel"], report["constants"]
         assert report["error"] is None, kernel
@@ -31,8 +32,7 @@ def test_every_kernel_lowers(chip):
 
 
 def test_the_grid_is_bounded_and_nothing_is_autotuned():
-    build = import_build("cann")
-    assert build.target.MAX_PROGRAMS <= 4096
+    assert runpy.run_path(str(ROOT / "hub_kernels" / "cann" / "target.py"))["MAX_PROGRAMS"] <= 4096
     assert not any("autotune" in path.read_text() for path in (ROOT / "hub_kernels").rglob("*.py"))
 
 

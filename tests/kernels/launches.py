@@ -57,6 +57,12 @@ def import_build(backend):
     return build
 
 
+def _type_of(value):
+    if hasattr(value, "block_shape"):
+        return f"tensordesc<{POINTERS[value.base.dtype][1:]}{value.block_shape}>"
+    return POINTERS[value.dtype] if torch.is_tensor(value) else "fp32" if isinstance(value, float) else "i32"
+
+
 def record_launches(build, calls=CALLS, dtype=torch.bfloat16):
     launches = {}
 
@@ -65,7 +71,7 @@ def record_launches(build, calls=CALLS, dtype=torch.bfloat16):
         values = dict(zip(kernel.arg_names, arguments, strict=False)) | named
         constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
         signature = {
-            name: POINTERS[value.dtype] if torch.is_tensor(value) else "fp32" if isinstance(value, float) else "i32"
+            name: _type_of(value)
             for name, value in values.items()
             if name not in constants
         }

@@ -54,7 +54,7 @@ K3 = [
     ("glu", {"tokens": 65}),
     ("route", {"tokens": 65}),
     *[("mxfp4_experts", {"tokens": n, "experts": 32}) for n in (1, 5, 40, 63, 64, 65, 700)],
-    ("mxfp4_experts", {"tokens": 700, "experts": 32, "among": 16}),
+    *[("mxfp4_experts", {"tokens": n, "experts": 32, "among": 16}) for n in (257, 300, 350, 700)],  # each last tile
     *[("mxfp4_experts", {"tokens": n, "among": among}) for n, among in ((1, 20), (65, None))],  # offsets beyond 2^32
     ("short_conv", {"lengths": [*RAGGED, 700]}),
     *[("kda_prefill", {"lengths": [*RAGGED, 64, 700], "saturated": saturated}) for saturated in (False, True)],
