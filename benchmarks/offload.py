@@ -8,7 +8,8 @@ from accelerate import dispatch_model
 from torch import Tensor
 
 from kimi_hf.ops.mxfp4_experts import mxfp4_experts
-from kimi_hf.placement.expert_cache import ExpertCache, cache_bytes
+from kimi_hf.placement.device_planning import cache_bytes_of
+from kimi_hf.placement.expert_cache import ExpertCache
 from kimi_hf.placement.expert_store import copy_to_host, expert_bytes
 from kimi_hf.placement.expert_transfers import has_streams
 from kimi_hf.placement.offloaded_experts import OffloadedExperts, routed_experts, stacks_of
@@ -29,8 +30,7 @@ def _link_bandwidth() -> float:
 def _offload(model) -> dict[str, OffloadedExperts]:
     """What `expert_offload="cpu", expert_cache=0` builds, without the trip through a checkpoint."""
     config, modules = model.config, routed_experts(model)
-    like = stacks_of(next(iter(modules.values())))
-    cache = ExpertCache(cache_bytes(0, like, config.num_experts, config.num_experts_per_token), keeps=False)
+    cache = ExpertCache(cache_bytes_of(model, 0), keeps=False)
     offloaded = {}
     for name, module in modules.items():
         stacks = stacks_of(module)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from kimi_hf.placement.offloaded_experts import OffloadedExperts
 from tests.placement.scenarios import EXPERT_BYTES, assert_same, behaviour, load, offloaded
 from tests.support import OUTPUT_TOLERANCE, error, random_ids
 
@@ -24,23 +25,27 @@ def test_logits_tokens_and_gradients_are_those_of_resident_experts(checkpoints, 
 
 
 @pytest.mark.parametrize("place", ["cpu", "disk"])
-def test_threads_on_slow_streams_of_their_own_get_their_own_answers(checkpoints, place):
-    folder, options = checkpoints["float"], {"device_map": "cuda", "experts_implementation": "eager"}
-    model = load(folder, expert_offload=place, expert_cache=4 * EXPERT_BYTES["float"], **options)
-    layers = [m.get_decoder().layers[1].block_sparse_moe for m in (model, load(folder, **options))]
-    gate = layers[1].experts._apply_gate
-    # The device falls far behind the host, so that a copy which does not wait overwrites a slot in use.
-    layers[0].experts.arithmetic._apply_gate = lambda x: (torch.cuda._sleep(2_000_000), gate(x))[1]
+def test_threads_on_slow_streams_of_their_own_get_their_own_answers(checkpoints, monkeypatch, place):
+    small = {"expert_offload": place, "expert_cache": 4 * EXPERT_BYTES["packed"]}
+    models = [load(checkpoints["packed"], device_map="cuda", **options) for options in (small, {})]
+    layer, plain = (model.get_decoder().layers[1].block_sparse_moe for model in models)
+    compute = OffloadedExperts._compute
+
+    def slowly(*arguments):
+        torch.cuda._sleep(5_000_000)  # the host runs far ahead, so a copy that did not wait would hit a slot in use
+        return compute(*arguments)
 
     @torch.no_grad()
-    def compare(seed):
+    def worst_error(x):
         with torch.cuda.stream(torch.cuda.Stream()):
-            x = torch.randn(1, 1 + 2 * seed, 96, device="cuda")
-            return max(error(layers[0](x), layers[1](x)) for _ in range(3))
+            return torch.tensor([error(layer(x), plain(x)) for _ in range(3)]).max()
 
+    monkeypatch.setattr(OffloadedExperts, "_compute", slowly)
+    inputs = [torch.randn(1, tokens, 96, device="cuda") for tokens in (1, 3, 5, 7)]
     torch.cuda.synchronize()
+    assert all(worst_error(x) < OUTPUT_TOLERANCE for x in inputs)
     with ThreadPoolExecutor(4) as threads:
-        assert max(threads.map(compare, range(4))) < OUTPUT_TOLERANCE
+        assert all(worst < OUTPUT_TOLERANCE for worst in threads.map(worst_error, inputs))
 
 
 @torch.no_grad()

@@ -2,20 +2,24 @@
 
 import copy
 import functools
+import random
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, CompileConfig
+from transformers import AutoModel, AutoModelForCausalLM, CompileConfig, pipeline
 
 from kimi_hf import KimiK3ForCausalLM
+from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
 from kimi_hf.models.kimi_k3.conversion_kimi_k3 import release_shapes
 from kimi_hf.placement import expert_files, offloaded_experts
 from kimi_hf.placement.expert_cache import ExpertCache
 from kimi_hf.placement.expert_store import copy_to_host
 from kimi_hf.placement.offloaded_experts import OffloadedExperts, routed_experts, stacks_of
+from kimi_hf.placement.placed_loading import Placement
 from tests.placement.scenarios import EXPERT_BYTES, assert_same, behaviour, load, offloaded
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, read_tensors, tiny_model
 
@@ -92,6 +96,23 @@ def test_stores_of_ranges_add_up_to_the_layer():
     outputs = total, module(x, experts, weights)
     actual, expected = ((out, *torch.autograd.grad(out.square().sum(), (x, weights))) for out in outputs)
     assert all(error(a, b) < OUTPUT_TOLERANCE for a, b in zip(actual, expected, strict=True))
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_a_range_of_each_layer_is_loaded_under_its_own_numbers(checkpoints, monkeypatch, place):
+    monkeypatch.setattr(Placement, "apply", functools.partialmethod(Placement.apply, served=range(4, 7)))
+    held = expert_files.offloaded_tensors(load(checkpoints["packed"], expert_offload=place), release_shapes)
+    share = {key: x for key, x in read_tensors(checkpoints["packed"]).items() if re.search(r"\.experts\.[456]\.", key)}
+    torch.testing.assert_close(held, share, rtol=0, atol=0)
+
+
+def test_the_pipeline_passes_the_options_on():
+    content = [{"type": "image", "image": (picture := draw_picture(random.Random(100))).image}]
+    content.append({"type": "text", "text": "What is in the picture?"})
+    pipe = pipeline("image-text-to-text", model=str(MODEL_FOLDER), model_kwargs={"expert_offload": "disk"})
+    reply = pipe(text=[{"role": "user", "content": content}], max_new_tokens=40)[0]["generated_text"][-1]
+    assert offloaded(pipe.model)
+    assert reply["content"] == f"A {picture.colour} {picture.shape}."
 
 
 @pytest.mark.parametrize("kind", ["packed", "float"])
@@ -229,6 +250,7 @@ def test_the_language_model_of_a_whole_checkpoint_is_saved_under_its_names(check
         ({"expert_offload": "disk", "disable_mmap": True}, "disable_mmap"),
         ({"expert_offload": "disk", "device_map": "auto", "max_memory": {"cpu": "1MB"}}, "find no room"),
         ({"device_map": "auto", "max_memory": {"cpu": "1MB"}}, "offload_folder"),
+        ({"device_map": {"model": "cpu", "lm_head": "cpu"}}, "no device for vision_tower"),
     ],
 )
 def test_bad_options_are_refused_before_weights_are_read(checkpoints, monkeypatch, options, message):

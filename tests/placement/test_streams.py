@@ -24,8 +24,12 @@ class Stream:
         self.queue.append(task)
         self.queued += 1
 
+    @property
+    def finished(self):
+        return self.queued - len(self.queue)
+
     def run_to(self, place):
-        while self.queued - len(self.queue) < place:
+        while self.finished < place:
             self.queue.popleft()()
 
     def wait_stream(self, other):
@@ -34,7 +38,13 @@ class Stream:
 
 class Event:
     def record(self, stream):
-        self.synchronize = lambda place=stream.queued: stream.run_to(place)
+        self.stream, self.place = stream, stream.queued
+
+    def query(self):
+        return self.stream.finished >= self.place
+
+    def synchronize(self):
+        self.stream.run_to(self.place)
 
 
 class Device(TorchFunctionMode):

@@ -1,6 +1,7 @@
 """Stream a reply from a checkpoint. The reasoning goes to standard error, and the answer to standard output."""
 
 import argparse
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", type=int, default=4096, metavar="N", help="default: %(default)s")
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     parser.add_argument("--thinking", choices=("off", "low", "high", "max"), default="max", help="default: %(default)s")
+    parser.add_argument("--device-map", type=Path, metavar="FILE", help="from `kimi-hf plan --json`; default: auto")
+    parser.add_argument(
+        "--expert-offload",
+        choices=("cpu", "disk"),
+        help="where experts stay that do not fit the devices; default: host memory, and then the disk",
+    )
+    parser.add_argument(
+        "--expert-cache", metavar="SIZE", help="on each device; default: a quarter of a layer's experts"
+    )
 
 
 class _Printer:
@@ -32,6 +42,16 @@ class _Printer:
 
     def _write(self, text: str) -> None:
         print(text, end="", flush=True, file=sys.stderr if self.channel == "reasoning" else sys.stdout)
+
+
+def _read_device_map(file: Path) -> dict[str, int | str]:
+    try:
+        device_map = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is not JSON ({error})") from error
+    if not isinstance(device_map, dict) or not all(isinstance(device, int | str) for device in device_map.values()):
+        raise ValueError(f"{file} does not map the names of modules to devices")
+    return device_map
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -58,7 +78,13 @@ def run(arguments: argparse.Namespace) -> None:
         [{"role": "user", "content": content}], tokenize=True, return_dict=True, return_tensors="pt", **thinking
     )
 
-    model = model_class.from_pretrained(arguments.model, config=config, device_map="auto")
+    model = model_class.from_pretrained(
+        arguments.model,
+        config=config,
+        device_map=_read_device_map(arguments.device_map) if arguments.device_map else "auto",
+        expert_offload=arguments.expert_offload,
+        expert_cache=arguments.expert_cache,
+    )
     sampling = (
         {"do_sample": True, "temperature": arguments.temperature} if arguments.temperature else {"do_sample": False}
     )

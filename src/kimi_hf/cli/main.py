@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import demo, generate, overlay
+from . import demo, doctor, generate, overlay, plan, publish_kernels
 
-_COMMANDS = (demo, generate, overlay)
+_COMMANDS = (demo, doctor, generate, overlay, plan, publish_kernels)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMANDS:
         command = commands.add_parser(
-            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+            module.__name__.rpartition(".")[2].replace("_", "-"), help=module.__doc__, description=module.__doc__
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -10,7 +10,9 @@ from typing import Any
 from torch import nn
 from transformers.integrations.accelerate import compute_module_sizes
 
-from .offloaded_experts import routed_experts
+from .byte_sizes import format_size
+from .expert_store import expert_bytes
+from .offloaded_experts import routed_experts, stacks_of
 
 Device = int | str
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -61,6 +63,18 @@ def blocks_of(model: Any, quantizer: Any = None) -> list[Block]:
 
 def _owner(parameter: str) -> str:
     return parameter.rpartition(".")[0]
+
+
+def cache_bytes_of(model: Any, requested: int | None) -> int:
+    """What the expert cache takes on a device: by default a quarter of a layer, and with 0 the room for two tokens."""
+    if not (modules := routed_experts(model)):
+        return 0
+    config, each = model.config.get_text_config(), max(expert_bytes(stacks_of(x)) for x in modules.values())
+    if not requested:
+        return each * max(2 * config.num_experts_per_token, config.num_experts // 4 if requested is None else 0)
+    if requested < 2 * each:
+        raise ValueError(f"The expert cache must hold two experts, {format_size(2 * each)}, or be 0 to keep none")
+    return requested
 
 
 def lay_out(blocks: Sequence[Block], room: Mapping[Device, int], cache: int, strategy: str = "auto") -> Layout:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from .byte_sizes import format_size
 from .expert_store import ExpertStore, Stacks, expert_bytes
 from .expert_transfers import StreamedTransfers, Transfers, has_streams
 
@@ -17,16 +16,6 @@ _LARGEST_WAVE = 32  # so that a long prompt, which routes to every expert, passe
 _HALF_LIFE = 4096  # of an expert's count of uses, in calls of a layer
 
 _Key = tuple[ExpertStore, int]
-
-
-def cache_bytes(requested: int | None, like: Stacks, experts: int, top_k: int) -> int:
-    """What the slots take on one device: by default a quarter of a layer, and with 0 the room for two tokens."""
-    each = expert_bytes(like)
-    if not requested:
-        return each * max(2 * top_k, experts // 4 if requested is None else 0)
-    if requested < 2 * each:
-        raise ValueError(f"The expert cache must hold two experts, {format_size(2 * each)}, or be 0 to keep none")
-    return requested
 
 
 class Slots:

@@ -86,5 +86,6 @@ class StreamedTransfers(Transfers):
             self._staging.append((buffer, self._backend.Event()))
         else:
             self._staging.rotate(-1)
-            self._staging[-1][1].synchronize()
+            if not (emptied := self._staging[-1][1]).query():
+                emptied.synchronize()
         return self._staging[-1]

@@ -15,8 +15,8 @@ from transformers.integrations.accelerate import get_max_memory
 from transformers.utils import logging
 
 from .byte_sizes import format_size, parse_size
-from .device_planning import STRATEGIES, Device, blocks_of, host_or_disk, lay_out
-from .expert_cache import ExpertCache, cache_bytes
+from .device_planning import STRATEGIES, Device, blocks_of, cache_bytes_of, host_or_disk, lay_out
+from .expert_cache import ExpertCache
 from .expert_files import ExpertFiles
 from .expert_store import ExpertStore, copy_to_host
 from .expert_transfers import has_streams
@@ -77,7 +77,9 @@ class Placement:
         if self.strategy:
             places = self._plan(model, load_config)
         else:
-            places = self._take_places(modules, device_map if isinstance(device_map, dict) else {})
+            given = device_map if isinstance(device_map, dict) else {"": device_map}
+            _check_coverage(model, given)
+            places = self._take_places(modules, given)
         if not places:
             return False
         if files is None:
@@ -85,7 +87,7 @@ class Placement:
         if load_config.disable_mmap:
             raise ValueError("Offloaded experts are mapped from their files, which `disable_mmap` forbids")
 
-        cache = ExpertCache(self._cache_bytes(model), keeps=self.cache != 0)
+        cache = ExpertCache(cache_bytes_of(model, self.cache), keeps=self.cache != 0)
         readers = {name: files.reader(name, stacks_of(modules[name])) for name in places}
         pin = _pins(device_map)
         for name, place in logging.tqdm(places.items(), desc="Offloading experts"):
@@ -105,16 +107,10 @@ class Placement:
             return dict.fromkeys(modules, self.offload) if self.offload else {}
         return {name: str(device_map.pop(name)) for name in named if str(device_map[name]) in PLACES}
 
-    def _cache_bytes(self, model: Any) -> int:
-        if not (modules := routed_experts(model)):
-            return 0
-        stacks, top_k = stacks_of(next(iter(modules.values()))), model.config.get_text_config().num_experts_per_token
-        return cache_bytes(self.cache, stacks, len(next(iter(stacks.values()))), top_k)
-
     def _plan(self, model: Any, load_config: Any) -> dict[str, str]:
         """Fills in the device map, and returns the places of the offloaded experts."""
         room, host = self._memory()
-        blocks, cache = blocks_of(model, load_config.hf_quantizer), self._cache_bytes(model)
+        blocks, cache = blocks_of(model, load_config.hf_quantizer), cache_bytes_of(model, self.cache)
         layout, whole = lay_out(blocks, room, cache, str(self.strategy)), {}
         if layout.overflow:
             if self.offload:
@@ -152,6 +148,14 @@ class Placement:
             free["cpu"] = get_max_memory().get("cpu", 0)
         host = int(free.get("cpu", 0))  # transformers has already kept a tenth back
         return (room, host) if room else ({"cpu": host}, 0)
+
+
+def _check_coverage(model: Any, device_map: dict[str, Any]) -> None:
+    """accelerate checks this too, but only once the weights have been read into host memory."""
+    prefixes = tuple(f"{key}." if key else "" for key in device_map)
+    for name in model.state_dict():
+        if not f"{name}.".startswith(prefixes) and name not in model.all_tied_weights_keys:
+            raise ValueError(f"`device_map` gives no device for {name}, of {type(model).__name__}")
 
 
 def _pins(device_map: Any) -> bool:

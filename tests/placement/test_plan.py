@@ -1,0 +1,161 @@
+"""Layouts, and `kimi-hf plan`."""
+
+import json
+import re
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+
+from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration
+from kimi_hf.cli.main import main
+from kimi_hf.demo.pictures import MODEL_FOLDER
+from kimi_hf.placement.byte_sizes import parse_size
+from kimi_hf.placement.device_planning import Block, blocks_of, lay_out
+from kimi_hf.placement.memory_needs import Workload
+from tests.placement.scenarios import load, offloaded
+from tests.support import OUTPUT_TOLERANCE, error, random_ids, release_folder
+
+GIB, K3_EXPERTS = 1 << 30, 896 * 17_547_264
+BLOCKS = [Block(str(index), 10, 100, f"{index}.experts") for index in range(8)]
+
+
+def plan(capsys, folder, options):
+    status = main(["plan", str(folder), *options.split()])
+    return status, *capsys.readouterr()
+
+
+def counts(layout):
+    return [len(blocks) for blocks in layout.blocks.values()]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "expected"),
+    [
+        ("auto", [2, 2, 2, 2]),
+        ("balanced", [2, 2, 2, 2]),
+        ("sequential", [4, 4, 0, 0]),
+        ("balanced_low_0", [0, 3, 3, 2]),
+    ],
+)
+def test_strategies(strategy, expected):
+    layout = lay_out(BLOCKS, dict.fromkeys(range(4), 450), 30, strategy)
+    assert (counts(layout), len(layout.offloaded)) == (expected, 0)
+
+
+@pytest.mark.parametrize(("room", "offloaded"), [(440, 0), (439, 2), (370, 2), (369, 4), (70, 8)])
+def test_no_more_is_offloaded_than_must_be_and_the_cache_is_paid_for(room, offloaded):
+    layout = lay_out(BLOCKS, {0: room, 1: room}, 30)
+    assert (len(layout.offloaded), layout.overflow) == (offloaded, [])
+    assert [block for blocks in layout.blocks.values() for block in blocks] == BLOCKS
+
+
+def test_what_finds_no_room_is_named():
+    assert lay_out(BLOCKS, {0: 69, 1: 69}, 30).overflow == BLOCKS[6:]
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("64GiB", 64 * GIB), ("1.5 TB", 1.5e12), ("2mib", 2 << 20), (7, 7), ("0", 0)]
+)
+def test_sizes(text, size):
+    assert parse_size(text, "size") == size
+
+
+def test_the_room_for_attention_is_what_the_cache_takes(checkpoints):
+    model = load(checkpoints["packed"], dtype=torch.bfloat16)
+    cache = model(random_ids(3, 20)).cache
+    tensors = [
+        (x.keys, x.values) if hasattr(x, "keys") else (x.conv_states[0], x.recurrent_states[0]) for x in cache.layers
+    ]
+    reserved = [
+        block.reserved for block in Workload(model, 20, 3).reserve(blocks_of(model)) if ".layers." in block.name
+    ]
+    assert reserved == [first.nbytes + second.nbytes for first, second in tensors]
+
+
+def test_a_plan_needs_the_config_alone_and_loads(checkpoints, tmp_path, capsys):
+    shutil.copy(checkpoints["float"] / "config.json", tmp_path)
+    status, out, _ = plan(capsys, tmp_path, "--devices 1 --memory 2.25MB --host-memory 300KB --context 4 --json")
+    assert status == 0
+    device_map = json.loads(out)
+    assert Counter(device_map.values()) == {0: 11, "cpu": 1, "disk": 2}
+
+    model = load(checkpoints["float"], device_map={name: x or "cpu" for name, x in device_map.items()})
+    assert [module.store.place for module in offloaded(model)] == ["cpu", "disk", "disk"]
+    assert error(model(ids := random_ids(1, 5)).logits, load(checkpoints["float"])(ids).logits) < OUTPUT_TOLERANCE
+
+
+def test_what_is_lacking_is_exactly_enough(checkpoints, capsys):
+    options = "--devices 2 --context 4 --memory"
+    status, out, message = plan(capsys, checkpoints["packed"], f"{options} 500KiB")
+    assert (status, out) == (1, "")
+    needed = 500 + float(re.search(r"lacks ([\d.]+) KiB", message)[1])
+    assert [plan(capsys, checkpoints["packed"], f"{options} {needed + x}KiB")[0] for x in (-0.1, 0.1)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--devices 0", "--devices must be positive"),
+        ("--devices 100000", "must not exceed"),
+        ("--memory 64G", "--memory is '64G'"),
+        ("--batch -1", "--batch must be positive"),
+        ("--expert-cache 1", "must hold two experts"),
+        ("--lora-rank 4", "need --train"),
+        ("--train --lora-experts some", 'must be "all"'),
+        ("--train --lora-experts 0-2", "has 0-2"),
+        ("--train --lora-experts 1,9", "has 9"),
+    ],
+)
+def test_bad_options_get_one_line(checkpoints, capsys, options, message):
+    status, _, said = plan(capsys, checkpoints["packed"], f"--devices 2 --memory 64GiB {options}")
+    assert (status, said.count("\n")) == (1, 1)
+    assert message in said
+
+
+def test_generate_takes_the_offload_options(tmp_path, capsys):
+    command = ["generate", str(MODEL_FOLDER), "Hello", "--max-new-tokens", "6", "--thinking", "off"]
+    (file := tmp_path / "plan.json").write_text('{"": "cpu"}')
+    offload = ["--device-map", str(file), "--expert-offload", "disk", "--expert-cache"]
+    outcomes = [(main(command + more), capsys.readouterr()) for more in ([], [*offload, "0"], [*offload, "1"])]
+    assert [status for status, _ in outcomes] == [0, 0, 1]
+    assert outcomes[1][1].out == outcomes[0][1].out != ""
+    assert "must hold two experts" in outcomes[2][1].err
+
+    file.write_text("[0]")
+    assert main([*command, "--device-map", str(file)]) == 1
+    assert "does not map" in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def release_blocks():
+    with torch.device("meta"):
+        config = KimiK3Config.from_pretrained(release_folder())
+        return blocks_of(KimiK3ForConditionalGeneration._from_config(config, dtype=torch.bfloat16))
+
+
+def test_the_release_is_counted_as_packed(release_blocks):
+    assert Counter(block.experts for block in release_blocks)[K3_EXPERTS] == 92
+    padding = 69 * (128 - 96) * 4  # of `A_log`, on disk only
+    assert sum(block.dense + block.experts for block in release_blocks) == 1_560_860_324_864 - padding
+
+
+@pytest.mark.parametrize(("devices", "resident"), [(2, 0), (8, 16), (16, 47), (32, 92)])
+def test_the_release_on_devices_of_64_gib(release_blocks, devices, resident):
+    room, cache = int(0.9 * 64 * GIB), K3_EXPERTS // 4
+    layout = lay_out(release_blocks, dict.fromkeys(range(devices), room), cache)
+    assert (92 - len(layout.offloaded), layout.overflow) == (resident, [])
+    for blocks in layout.blocks.values():
+        weights = sum(block.dense + block.experts * (block not in layout.offloaded) for block in blocks)
+        assert weights + cache * any(block in layout.offloaded for block in blocks) <= room
+
+
+def test_the_releases_plans(capsys):
+    _, out, _ = plan(capsys, release_folder(), "--devices 16 --memory 64GiB")
+    assert f"45 layers, 658.9 GiB; a token moves at most {45 * K3_EXPERTS / 56 / GIB:.1f} GiB" in out
+    trained = []
+    for more in ("", "--lora-experts all"):
+        _, out, _ = plan(capsys, release_folder(), f"--devices 16 --memory 64GiB --train --lora-rank 8 {more}")
+        trained.append(int(re.search(r"([\d,]+) parameters", out)[1].replace(",", "")))
+    assert trained[1] - trained[0] == 92 * 896 * 3 * 8 * (3584 + 3072)
