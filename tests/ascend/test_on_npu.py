@@ -20,7 +20,7 @@ from tests.support import GOLDEN, GOLDEN_NAMES, GRADIENT_TOLERANCE, OUTPUT_TOLER
 
 pytestmark = pytest.mark.npu
 
-# Too large for the self-check: more tasks than programs, and offsets beyond 2^31.
+# Too large for the self-check: long sequences, many groups, and offsets beyond 2^31.
 LARGE = {
     "rms_norm": {"tokens": 8193},
     "gated_rms_norm": {"tokens": 2049},

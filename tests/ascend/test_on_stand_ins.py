@@ -42,7 +42,7 @@ def watch(module, backend, ran, seconds):
 def scenario():
     build, ran, found = require_build(), set(), {}
     found["variant"] = Path(build.__file__).parent.name
-    # The interpreter is slow. Only the wrong kernel gets all of its cases.
+    # The interpreter is slow, so only the wrong kernel gets all of its cases.
     CASES.update({name: cases if name == "gated_rms_norm" else cases[-1:] for name, cases in SMALL_CASES.items()})
     self_check._best_time = lambda kernel, *_: getattr(kernel, "seconds", 3.0)
     right = build.gated_rms_norm
@@ -58,13 +58,13 @@ def scenario():
         warnings.simplefilter("always")
         with torch.inference_mode():
             found["first logits"] = models["packed"](random_ids(1, 3).to("npu:2")).logits.cpu()
-        found["warnings"] = [str(warning.message) for warning in caught if "doctor" in str(warning.message)]
         for name, model in models.items():
             found[name] = run_workload(model)
         ran.clear()  # the checks are over, so only the models' calls are left
         for model in models.values():
             model.generate(random_ids(1, 2).to("npu:2"), max_new_tokens=2)
     found["ran"] = set(ran)
+    found["warnings"] = [text for w in caught if "doctor" in (text := str(w.message)) or "slower torch" in text]
 
     experts = models["float"].language_model.model.layers[1].block_sparse_moe.experts
     x = torch.ones(1, experts.down_proj.shape[1], device="npu:2")
@@ -87,7 +87,7 @@ def test_the_cann_build_is_selected(found):
 
 
 def test_a_wrong_kernel_is_caught_before_its_first_use(found):
-    (warning,) = found["warnings"]
+    (warning,) = found["warnings"]  # so no other call fell back to its reference either
     assert warning.startswith("The triton back end of gated_rms_norm is switched off for torch.float32 on npu:2")
     assert error(found["first logits"], tiny_model(**TWO_LAYERS)(random_ids(1, 3)).logits) < OUTPUT_TOLERANCE
 

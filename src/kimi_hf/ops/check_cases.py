@@ -13,31 +13,36 @@ import torch
 from .samples import Arguments, Samples
 
 _LENGTHS = (1, 63, 65)
+_TOKENS = (65, 257, 63, 1)  # 257 is more tasks than programs, so that a program takes several
 _PACKED = [1, 63, 0, 65]
 _FEW_EXPERTS = {"experts": 4, "top_k": 2}
 
 # Keywords of the `CheckSamples` method of the operator's name. The first case is the one that is timed.
 CASES: dict[str, list[dict[str, Any]]] = {
     "rms_norm": [
-        *({"tokens": n} for n in (65, 63, 1)),
+        *({"tokens": n} for n in _TOKENS),
         *({"tokens": 65, "width": width} for width in (512, 1024, 1536, 7168)),
     ],
-    "gated_rms_norm": [{"tokens": n} for n in (65, 63, 1)],
+    "gated_rms_norm": [{"tokens": n} for n in _TOKENS],
     "residual_mix": [
-        *({"tokens": n} for n in (65, 63, 1)),
+        *({"tokens": n} for n in _TOKENS),
         *({"tokens": 3, "banked": n, "update": n % 2 == 1} for n in (0, 1, 4)),
     ],
-    "glu": [*({"tokens": n} for n in (65, 63, 1)), {"tokens": 3, "activation": ("silu", None, None)}],
+    "glu": [*({"tokens": n} for n in _TOKENS), {"tokens": 3, "activation": ("silu", None, None)}],
     "route": [
-        *({"tokens": n} for n in (65, 63, 1)),
+        *({"tokens": n} for n in _TOKENS),
         {"tokens": 3, "experts": 256, "choice": (8, 8, 4), "weighting": (False, True, 2.5)},
         {"tokens": 3, "experts": 64, "choice": (4, 1, 1), "weighting": (True, False, 1.0)},
     ],
     "mxfp4_experts": [{"tokens": n, **_FEW_EXPERTS} for n in _LENGTHS],
-    "grouped_linear": [{"lengths": _PACKED}, *({"lengths": [0, n]} for n in _LENGTHS)],
+    "grouped_linear": [
+        {"lengths": [2] * 64, "inputs": 512, "outputs": 512},  # many groups, on which a loop over them loses
+        {"lengths": _PACKED},
+        *({"lengths": [0, n]} for n in _LENGTHS),
+    ],
     "short_conv": [
         {"lengths": [*_PACKED, 130]},
-        {"lengths": _PACKED, "resumed": False},
+        {"lengths": [*_PACKED, *[2] * 20], "resumed": False},
         *({"lengths": [n], "resumed": n != 63} for n in _LENGTHS),
     ],
     "kda_prefill": [
@@ -58,6 +63,7 @@ CASES: dict[str, list[dict[str, Any]]] = {
         {"batch": 1, "used": 4096},
         *({"batch": 2, "used": n} for n in _LENGTHS),
         {"batch": 3, "used": 257, "padded": True},
+        {"batch": 41, "used": 17},
         {"batch": 3, "used": 65, "slots": 333, "padded": True},
     ],
 }
