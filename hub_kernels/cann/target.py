@@ -61,7 +61,7 @@ def scan_tiles(block: int, dtype: torch.dtype) -> Tiles:
 
 
 def decode_tiles(dtype: torch.dtype) -> Tiles:
-    return {"GROUP": 16, "KEYS": 16, "STAGES": 1}
+    return {"GROUP": 32, "KEYS": 16, "STAGES": 1}  # the 950's compiler fails on groups of 16
 
 
 def expert_tiles(pairs_per_expert: float, dtype: torch.dtype) -> Tiles:

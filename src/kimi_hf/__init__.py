@@ -3,6 +3,11 @@
 The names in `__all__` are the public interface. The modules that define them are private.
 """
 
+# ruff: noqa: E402
+from .ops.ascend_host import import_torch as _import_torch
+
+_import_torch()  # first, so that a broken torch_npu gives advice and not a bare traceback
+
 from .auto import register as _register
 from .models.kimi_k3.configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig, KimiK3VisionConfig
 from .models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor

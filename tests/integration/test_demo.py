@@ -1,4 +1,5 @@
 import random
+import re
 import subprocess
 import sys
 
@@ -76,3 +77,11 @@ def test_a_mistake_is_one_line(arguments, message, capsys):
     assert main(arguments) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_the_readmes_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    PICTURES[0].image.save("photo.png")
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    exec(example, {"path": str(MODEL_FOLDER)})
+    assert f"A {PICTURES[0].colour} {PICTURES[0].shape}." in capsys.readouterr().out

@@ -20,7 +20,8 @@ folder, picture, saved_again = sys.argv[1:]
 pipe = pipeline("image-text-to-text", model=folder, trust_remote_code=True, dtype="float32")
 content = [{"type": "image", "path": picture}, {"type": "text", "text": "What is in the picture?"}]
 reply = pipe(text=[{"role": "user", "content": content}], max_new_tokens=32)[0]["generated_text"][-1]
-pipe.save_pretrained(saved_again)
+pipe.model.save_pretrained(saved_again)
+pipe.processor.save_pretrained(saved_again)
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -168,12 +168,10 @@ def test_the_text_classes_read_a_whole_checkpoint_and_moonshots_flat_layout(tmp_
     for folder in (K3, tmp_path):
         model = KimiK3ForCausalLM.from_pretrained(folder, dtype=torch.float32)
         assert error(model(expected["text.input_ids"]).logits, expected["text.logits"]) < OUTPUT_TOLERANCE
-    decoder = AutoModel.from_pretrained(
-        tmp_path, config=KimiK3TextConfig.from_pretrained(tmp_path), dtype=torch.float32
-    )
-    assert type(decoder) is KimiK3TextModel
-    logits = model.lm_head(decoder(expected["text.input_ids"]).last_hidden_state)
-    assert error(logits, expected["text.logits"]) < OUTPUT_TOLERANCE
+        decoder = AutoModel.from_pretrained(folder, config=KimiK3TextConfig.from_pretrained(folder), dtype=model.dtype)
+        assert type(decoder) is KimiK3TextModel
+        logits = model.lm_head(decoder(expected["text.input_ids"]).last_hidden_state)
+        assert error(logits, expected["text.logits"]) < OUTPUT_TOLERANCE
 
 
 def test_tied_embeddings_stay_tied(tmp_path):

@@ -102,7 +102,7 @@ def register_conversions() -> None:
         for stack, parts in _STACKS.items()
     ]
     converters.append(WeightConverter("self_attn.A_log", "self_attn.A_log", [_TrimToHeads()]))
-    register_checkpoint_conversion_mapping("KimiK3TextModel", converters, overwrite=True)
-    # The text-only class also reads the language model out of a whole checkpoint.
-    text_only = [PrefixChange(prefix_to_remove="language_model")]
-    register_checkpoint_conversion_mapping("KimiK3ForCausalLM", text_only, overwrite=True)
+    # The text-only classes also read the language model out of a whole checkpoint.
+    for name, own in (("KimiK3TextModel", converters), ("KimiK3ForCausalLM", [])):
+        mapping = [PrefixChange(prefix_to_remove="language_model"), *own]
+        register_checkpoint_conversion_mapping(name, mapping, overwrite=True)

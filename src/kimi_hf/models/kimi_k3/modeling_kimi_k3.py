@@ -71,7 +71,7 @@ class KimiK3TextModel(KimiK3PreTrainedModel):
     config_class = KimiK3TextConfig
     base_model_prefix = "model"
     _auto_classes = ("AutoModel",)
-    _keys_to_ignore_on_load_unexpected = [r"^lm_head\."]
+    _keys_to_ignore_on_load_unexpected = [r"^(language_model\.)?lm_head\.", r"^vision_tower\.", r"^mm_projector\."]
     _can_record_outputs = {"router_logits": OutputRecorder(Router, index=0)}
 
     def __init__(self, config: KimiK3TextConfig) -> None:
@@ -173,7 +173,6 @@ class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiK3GenerationMixin):
     base_model_prefix = "model"
     _auto_classes = ("AutoModelForCausalLM",)
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
-    _keys_to_ignore_on_load_unexpected = [r"^vision_tower\.", r"^mm_projector\."]
 
     def __init__(self, config: KimiK3TextConfig) -> None:
         super().__init__(config)
