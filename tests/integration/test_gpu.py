@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, CompileConfig, pipeline
 
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
 from kimi_hf.ops.kernel_loader import require_build
+from kimi_hf.ops.operators import WITH_KERNELS
 from tests.support import GOLDEN, GOLDEN_NAMES, OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*slower torch operator")]
@@ -51,6 +52,16 @@ def test_captured_decoding_of_a_padded_batch_equals_plain_decoding(kernels_run):
         assert torch.equal(captured, plain)
     assert {"kda_step", "mla_decode"} <= kernels_run
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_attention_after_a_long_cache_builds_no_mask():
+    q, k = (torch.randn(tokens, 1, 192, device="cuda", dtype=torch.bfloat16) for tokens in (4096, 2**18))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = WITH_KERNELS.attention(q, k, k[..., :128], [0, len(q)], [0, len(k)], 0.3, True)
+    assert torch.cuda.max_memory_allocated() - before < len(q) * len(k) / 2
+    seen = k[: len(k) - len(q) + 1, 0].float()
+    assert error(out[0, 0], (0.3 * seen @ q[0, 0].float()).softmax(0) @ seen[:, :128]) < 2**-7
 
 
 @torch.no_grad()

@@ -77,6 +77,18 @@ def test_hidden_states_and_router_logits():
     assert torch.equal(model(ids, return_dict=False)[0], out.logits)
 
 
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_long_context_is_expanded_a_few_heads_at_a_time(heads, monkeypatch):
+    model, ids, widths = tiny_model(), random_ids(1, 40), []
+    whole = model(ids).logits
+    attention = WITH_KERNELS.attention
+    monkeypatch.setattr("kimi_hf.layers.mla._KEYS_AT_ONCE", 40 * heads)
+    cache = model(ids[:, :30]).cache
+    monkeypatch.setattr(WITH_KERNELS, "attention", lambda q, *rest: widths.append(q.shape[1]) or attention(q, *rest))
+    assert error(model(ids[:, 30:], cache=cache).logits, whole[:, 30:]) < OUTPUT_TOLERANCE
+    assert max(widths) == heads
+
+
 def test_absorbed_decoding_honours_a_wrapped_projection():
     model, ids = tiny_model(), random_ids(1, 6)
     attention = model.language_model.model.layers[1].self_attn

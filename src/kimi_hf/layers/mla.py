@@ -10,6 +10,8 @@ from .documents import Documents, Step
 from .norms import RMSNorm
 
 _LATENT_NORM_EPS = 1e-6  # Moonshot's code does not pass the config's value to these two norms
+# Tokens x heads expanded at a time, about 2 GB for K3. A long context goes a few heads at a time.
+_KEYS_AT_ONCE = 16384 * 96
 
 
 class LatentAttention(OperatorModule):
@@ -58,9 +60,19 @@ class LatentAttention(OperatorModule):
 
     def _expanded(self, q: Tensor, latents: Tensor, shared_keys: Tensor, documents: Documents) -> Tensor:
         new, seen = documents.new, documents.seen
-        k, v = self._by_head(self.kv_b_proj(seen.gather(latents)))
-        k = torch.cat([k, seen.gather(shared_keys).unsqueeze(1).expand(-1, k.shape[1], -1)], -1)
-        return new.scatter(self.ops.attention(new.gather(q), k, v, new.bounds, seen.bounds, self.scale, True))
+        q, latents, shared_keys = new.gather(q), seen.gather(latents), seen.gather(shared_keys).unsqueeze(1)
+
+        def attend(q: Tensor, expanded: Tensor) -> Tensor:
+            k, v = self._by_head(expanded)
+            k = torch.cat([k, shared_keys.expand(-1, k.shape[1], -1)], -1)
+            return self.ops.attention(q, k, v, new.bounds, seen.bounds, self.scale, True)
+
+        heads = max(1, _KEYS_AT_ONCE // max(1, len(latents)))
+        if heads >= q.shape[1] or self.training:  # backward would keep every group, and adapters may drop inputs
+            return new.scatter(attend(q, self.kv_b_proj(latents)))
+        matrices = self._expansion(latents).split(heads * (self.key_dim + self.value_dim), 1)
+        groups = zip(q.split(heads, 1), matrices, strict=True)
+        return new.scatter(torch.cat([attend(queries, latents @ matrix) for queries, matrix in groups], 1))
 
     def _absorbed(
         self, q: Tensor, latents: Tensor, shared_keys: Tensor, used: Tensor | None, visible: Tensor | None

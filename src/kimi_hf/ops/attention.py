@@ -43,7 +43,9 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tenso
     if not causal or queries == keys:
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
     if q.is_cuda:
-        return F.scaled_dot_product_attention(q, k, v, causal_lower_right(queries, keys), scale=scale)
+        marker = causal_lower_right(0, 0)  # given the sizes, it would reserve queries x keys of host memory
+        marker.seq_len_q, marker.seq_len_kv = queries, keys
+        return F.scaled_dot_product_attention(q, k, v, marker, scale=scale)
     # With the queries reversed, the mask depends on row + column alone, so it is a view of one vector.
     diagonals = torch.cat([q.new_zeros(keys), q.new_full((queries - 1,), -torch.inf)])
     mask = diagonals.as_strided((queries, keys), (1, 1))
