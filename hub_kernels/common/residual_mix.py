@@ -16,13 +16,17 @@ _BANK_SLOTS = 8  # K3's deepest bank. Each state has a pointer of its own, so th
 
 @triton.jit
 def _one_of_four(index, A, B, C, D):
-    return tl.where(index < 2, tl.where(index == 0, address(A), address(B)), tl.where(index == 2, address(C), address(D)))
+    return tl.where(
+        index < 2, tl.where(index == 0, address(A), address(B)), tl.where(index == 2, address(C), address(D))
+    )
 
 
 @triton.jit
 def _slot(index, B0, B1, B2, B3, B4, B5, B6, B7):
     """A chosen pointer, unlike a choice among loads, needs one buffer and can be fetched ahead."""
-    return tl.where(index < 4, _one_of_four(index, B0, B1, B2, B3), _one_of_four(index - 4, B4, B5, B6, B7)).to(B0.dtype)
+    return tl.where(index < 4, _one_of_four(index, B0, B1, B2, B3), _one_of_four(index - 4, B4, B5, B6, B7)).to(
+        B0.dtype
+    )
 
 
 @triton.jit

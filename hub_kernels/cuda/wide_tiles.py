@@ -38,7 +38,11 @@ def _tile(
     codes = CODES + first_row * (INPUTS // 4) + row[:, None] * (INPUTS // 4) + tl.arange(0, 32)[None, :]
     scales = SCALES + first_row * (INPUTS // 128) + row[:, None] * (INPUTS // 128)
     if not TMA:
-        x = X + (pair // TOP_K if FIRST else start + member)[:, None] * INPUTS + tl.arange(0, 128 if JOIN else 32)[None, :]
+        x = (
+            X
+            + (pair // TOP_K if FIRST else start + member)[:, None] * INPUTS
+            + tl.arange(0, 128 if JOIN else 32)[None, :]
+        )
         wanted = present[:, None]
 
     total = tl.zeros((2 * ROWS, PAIRS), tl.float32)
@@ -51,7 +55,12 @@ def _tile(
             total = tl.dot(weights, tl.trans(inputs), total)
         else:
             if TMA:
-                x0, x1, x2, x3 = X.load([start, k]), X.load([start, k + 32]), X.load([start, k + 64]), X.load([start, k + 96])
+                x0, x1, x2, x3 = (
+                    X.load([start, k]),
+                    X.load([start, k + 32]),
+                    X.load([start, k + 64]),
+                    X.load([start, k + 96]),
+                )
             else:
                 x0, x1 = tl.load(x + k, wanted, 0.0), tl.load(x + k + 32, wanted, 0.0)
                 x2, x3 = tl.load(x + k + 64, wanted, 0.0), tl.load(x + k + 96, wanted, 0.0)
@@ -114,7 +123,10 @@ def products(
             x = x.index_select(0, torch.div(order, top_k, rounding_mode="floor"))
         boxes = [x] * 4
         if sizes["TMA"]:
-            boxes = [TensorDescriptor.from_tensor(x, [sizes["PAIRS"] >> size, 128 if sizes["JOIN"] else 32]) for size in range(4)]
+            boxes = [
+                TensorDescriptor.from_tensor(x, [sizes["PAIRS"] >> size, 128 if sizes["JOIN"] else 32])
+                for size in range(4)
+            ]
         half, inputs = codes.shape[1] // 2, x.shape[1]
         x = x.new_empty(len(order), half if first else 2 * half)
         launch(

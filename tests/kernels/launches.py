@@ -70,11 +70,7 @@ def record_launches(build, calls=CALLS, dtype=torch.bfloat16):
         options = {key: named.pop(key) for key in ("num_warps", "num_stages", "maxnreg") if key in named}
         values = dict(zip(kernel.arg_names, arguments, strict=False)) | named
         constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
-        signature = {
-            name: _type_of(value)
-            for name, value in values.items()
-            if name not in constants
-        }
+        signature = {name: _type_of(value) for name, value in values.items() if name not in constants}
         launches[kernel.fn, repr((signature, constants))] = Launch(
             operator, kernel, signature, constants, options, values
         )
