@@ -36,7 +36,11 @@ def _tile(
     row = (output // 128 * 128 + output % 32 * 4 + output % 128 // 32 if FIRST else output) + both // ROWS * HALF
     first_row = tl.cast(expert, tl.int64) * (2 * HALF)
     codes = CODES + first_row * (INPUTS // 4) + row[:, None] * (INPUTS // 4) + tl.arange(0, 32)[None, :]
-    scales = SCALES + first_row * (INPUTS // 128) + row[:, None] * (INPUTS // 128)
+    ptx: tl.constexpr = SCALES.dtype.element_ty == tl.int32  # false only in the interpreter
+    per_step: tl.constexpr = 1 if ptx else 4
+    scales = SCALES + first_row * (INPUTS // 128 * per_step) + row[:, None] * (INPUTS // 128 * per_step)
+    scales += tl.arange(0, per_step)[None, :]
+    dtype: tl.constexpr = OUT.dtype.element_ty
     if not TMA:
         x = (
             X
@@ -47,7 +51,7 @@ def _tile(
 
     total = tl.zeros((2 * ROWS, PAIRS), tl.float32)
     for step in tl.range(0, INPUTS // 128, num_stages=STAGES):
-        w0, w1, w2, w3 = planes(tl.load(codes + step * 32), tl.load(scales + step), tl.bfloat16, True)
+        w0, w1, w2, w3 = planes(tl.load(codes + step * 32), tl.load(scales + step * per_step), dtype, ptx)
         k = step * 128
         if JOIN:
             inputs = X.load([start, k]) if TMA else tl.load(x + k, wanted, 0.0)
@@ -69,14 +73,14 @@ def _tile(
             total = tl.dot(w2, tl.trans(x2), total)
             total = tl.dot(w3, tl.trans(x3), total)
 
-    total = rescale(total, True)
+    total = rescale(total, ptx)
     if FIRST:
         gate, up = halves(total)
-        hidden = situ(gate, up, BETA, LINEAR_BETA, APPROXIMATE).to(tl.bfloat16)
+        hidden = situ(gate, up, BETA, LINEAR_BETA, APPROXIMATE).to(dtype)
         out = OUT + (start + member)[:, None] * HALF + block * ROWS + tl.arange(0, ROWS)[None, :]
         tl.store(out, tl.trans(hidden), present[:, None])
     else:
-        tl.store(OUT + pair[:, None] * (2 * HALF) + row[None, :], tl.trans(total.to(tl.bfloat16)), present[:, None])
+        tl.store(OUT + pair[:, None] * (2 * HALF) + row[None, :], tl.trans(total.to(dtype)), present[:, None])
 
 
 @triton.jit(do_not_specialize=["tasks"])

@@ -123,6 +123,21 @@ def test_bfloat16_error_is_at_most_twice_the_torch_paths(name, sizes):
     compare(name, sizes, require_build(), "cuda", torch.bfloat16)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU they run in bfloat16, above")
+@pytest.mark.parametrize("tokens", [40, 100, 257])
+def test_hoppers_wide_tiles_in_the_interpreter(tokens, device, monkeypatch):
+    build = require_build()
+
+    def wide(x, experts, matrices, activation):
+        gate_up, gate_up_scales, down, down_scales = matrices
+        codes = gate_up.view(torch.int16), gate_up_scales, down.view(torch.int16), down_scales
+        return build.wide_tiles.products(x, experts, *codes, activation)
+
+    monkeypatch.setattr(build.experts, "_products", wide)
+    sizes = {"tokens": tokens, "experts": 3, "among": 2, "top_k": 2, "width": 256, "inner": 256}
+    compare("mxfp4_experts", sizes, build, device, torch.float32)
+
+
 def test_signatures_are_the_references(build):
     for name in build.__all__:
         kernel, reference = (list(inspect.signature(getattr(ops, name)).parameters) for ops in (build, TORCH_ONLY))
