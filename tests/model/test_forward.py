@@ -89,6 +89,18 @@ def test_a_long_context_is_expanded_a_few_heads_at_a_time(heads, monkeypatch):
     assert max(widths) == heads
 
 
+@pytest.mark.parametrize("packed", [True, False])
+def test_autocast_trains_and_generates(packed):
+    model, ids = tiny_model(packed=packed), random_ids(2, 9)
+    exact = model(ids, labels=ids).loss
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        loss = model(ids, labels=ids).loss
+        assert model.generate(ids, max_new_tokens=3).shape == (2, 12)
+    loss.backward()
+    assert 0 < error(loss, exact) < 0.05
+    assert model.get_input_embeddings().weight.grad.isfinite().all()
+
+
 def test_absorbed_decoding_honours_a_wrapped_projection():
     model, ids = tiny_model(), random_ids(1, 6)
     attention = model.language_model.model.layers[1].self_attn

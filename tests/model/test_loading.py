@@ -75,6 +75,13 @@ def test_packed_and_float32_tensors_survive_any_dtype(dtype, cast_later):
     assert model(random_ids(1, 20)).logits.isfinite().all()
 
 
+def test_flash_attention_and_float64_are_accepted():
+    plain, ids = AutoModel.from_pretrained(K3, dtype=torch.float32), random_ids(1, 5)
+    model = AutoModel.from_pretrained(K3, attn_implementation="flash_attention_2", dtype=torch.float32).double()
+    step = model(ids[:, 4:], cache=model(ids[:, :4]).cache).logits
+    assert error(step, plain(ids).logits[:, 4:]) < OUTPUT_TOLERANCE
+
+
 def test_initialisation_leaves_packed_tensors_alone():
     model = tiny_model()
     experts = model.language_model.model.layers[1].block_sparse_moe.experts

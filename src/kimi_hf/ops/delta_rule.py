@@ -74,7 +74,7 @@ def kda_prefill(
     lengths = [end - start for start, end in pairwise(bounds)]
     if state is None:
         state = q.new_zeros(len(lengths), *q.shape[1:], q.shape[-1], dtype=torch.float32)
-    real = q.new_ones(len(q), 1, 1)
+    real = q.new_ones(len(q), 1, 1, dtype=torch.float32)
     inputs = [x.split(lengths) for x in (q, k, v, forget, beta.unsqueeze(-1), real)]
     outputs, states = list(inputs[2]), list(state)
 
@@ -152,7 +152,7 @@ def _decayed_products(q: Tensor, k: Tensor, decay: Tensor, lower_bound: float | 
 def _unit_lower_inverse(lower: Tensor) -> Tensor:
     """(I + lower)^-1 by merging ever larger diagonal blocks. A power series cancels badly when keys repeat."""
     index = torch.arange(_CHUNK, device=lower.device)
-    inverse = torch.eye(_CHUNK, device=lower.device)
+    inverse = torch.eye(_CHUNK, dtype=lower.dtype, device=lower.device)
     for level in range(_CHUNK.bit_length() - 1):
         block = index // 2**level
         siblings = (block[:, None] == block + 1) & (block % 2 == 0)
@@ -166,6 +166,6 @@ def _unit_length(x: Tensor) -> Tensor:
 
 
 def _log_decay(forget: Tensor, a_log: Tensor, dt_bias: Tensor, lower_bound: float | None) -> Tensor:
-    z = forget.float() + dt_bias.view(forget.shape[-2:])
+    z = forget.float() + dt_bias.float().view(forget.shape[-2:])
     rate = a_log.float().exp().unsqueeze(-1)
     return -rate * F.softplus(z) if lower_bound is None else lower_bound * torch.sigmoid(rate * z)

@@ -43,6 +43,11 @@ class KimiK3PreTrainedModel(PreTrainedModel):
     def _can_set_experts_implementation(cls) -> bool:
         return True
 
+    def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+        """Scripts written for Moonshot's code ask for flash-attention. Attention here is fused without it."""
+        flash = (attn_implementation or "").startswith("flash_attention")
+        return super()._check_and_adjust_attn_implementation("sdpa" if flash else attn_implementation, *args, **kwargs)
+
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         std = self.config.get_text_config().initializer_range
