@@ -104,5 +104,11 @@ def mxfp4_planes_bf16(codes, scales):
     scales = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24)) & 255
     twice = (tl.minimum(scales, 193) + 62) * 0x00800080  # the factor, in both halves of a register
     twice = tl.reshape(tl.broadcast_to(twice[:, :, :, :, None], (rows, scales.shape[1], 2, 2, 8)), codes.shape)
-    dtypes: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16)
-    return tl.inline_asm_elementwise(_UNPACK, "=r,=r,=r,=r,r,r,r", [codes, twice], dtypes, is_pure=True, pack=2)
+    return tl.inline_asm_elementwise(
+        _UNPACK,
+        "=r,=r,=r,=r,r,r,r",
+        [codes, twice],
+        dtype=(tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
+        is_pure=True,
+        pack=2,
+    )

@@ -7,15 +7,15 @@ import subprocess
 
 import pytest
 
-from kimi_hf.ops.kernel_loader import require_build
 from tests.ascend.rules import broken_rules
+from tests.kernels.launches import import_build
 from tests.support import ROOT
 
 TARGETS = {"910B": "Ascend910B3", "A3": "Ascend910_9382", "950": "Ascend950PR_9579"}
 
 
 @pytest.mark.parametrize("chip", TARGETS)
-def test_every_kernel_lowers(chip, device):
+def test_every_kernel_lowers(chip):
     if not (python := os.environ.get("KIMI_HF_ASCEND_PYTHON")):
         pytest.skip("KIMI_HF_ASCEND_PYTHON does not name a Python with triton-ascend and ascendnpu-ir")
     run = subprocess.run(
@@ -23,7 +23,7 @@ def test_every_kernel_lowers(chip, device):
     )
     assert run.returncode == 0, run.stderr
     reports = [json.loads(line) for line in run.stdout.splitlines()]
-    assert {report["kernel"].partition(".")[0] for report in reports} == set(require_build().__all__)
+    assert {report["kernel"].partition(".")[0] for report in reports} == set(import_build("cuda").__all__)
     for report in reports:
         kernel = report["kernel"], report["constants"]
         assert report["error"] is None, kernel

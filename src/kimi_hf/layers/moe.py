@@ -69,7 +69,7 @@ class _StockExperts(OperatorModule):
         for expert in experts.unique().tolist():
             tokens, slots = torch.where(experts == expert)
             out = F.linear(self._apply_gate(F.linear(x[tokens], self.gate_up_proj[expert])), self.down_proj[expert])
-            total.index_add_(0, tokens, out * weights[tokens, slots, None])
+            total.index_add_(0, tokens, out.float() * weights[tokens, slots, None])
         return total.to(x.dtype)
 
     def _apply_gate(self, gate_up: Tensor) -> Tensor:

@@ -55,5 +55,5 @@ def mxfp4_experts(
             tokens = pairs // experts.shape[1]
             gate, up = _PackedLinear.apply(x[tokens], gate_up[expert], gate_up_scales[expert]).chunk(2, -1)
             out = _PackedLinear.apply(glu(gate, up, activation, beta, linear_beta), down[expert], down_scales[expert])
-            total.index_add_(0, tokens, out * weights.flatten()[pairs, None])
+            total.index_add_(0, tokens, out.float() * weights.flatten()[pairs, None])
     return total.to(x.dtype)
