@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, GenerationMixin
 
+from ...placement.process_group import share_seed
+
 
 class KimiK3GenerationMixin(GenerationMixin):
     @staticmethod
@@ -30,6 +32,8 @@ class KimiK3GenerationMixin(GenerationMixin):
             raise ValueError("The prompt has image placeholders, but no images were passed")
         if images is not None and past:
             images.pooler_output = _uncached_features(images.pooler_output, placeholders, past)
+        if generation_config.do_sample and self._mesh_manager is not None:
+            share_seed(map(self._mesh_manager.get_mesh, ("tp", "pp")), self.device)
         # Only decoding is compiled: a chunk of the prompt has shapes that depend on its padding.
         uncompiled = copy.copy(generation_config)
         uncompiled.disable_compile = True

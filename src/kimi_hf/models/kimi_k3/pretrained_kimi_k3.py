@@ -23,12 +23,13 @@ from ...placement.placed_loading import current_placement, placement_from
 from ...remote_code import unlink_links, write_remote_code
 from ...saved_kernels import adopt_saved_kernels, save_kernels, upload_kernels
 from .conversion_kimi_k3 import register_conversions, release_shapes
+from .distributed_kimi_k3 import KimiK3DistributedMixin, load_own_part
 from .verification_kimi_k3 import verify_tensors
 
 register_conversions()
 
 
-class KimiK3PreTrainedModel(PreTrainedModel):
+class KimiK3PreTrainedModel(KimiK3DistributedMixin, PreTrainedModel):
     supports_gradient_checkpointing = True
     _no_split_modules = ["KimiK3DecoderLayer", "KimiK3VisionBlock", "PatchEmbedding"]
     _skip_keys_device_placement = ["cache", "past_key_values"]
@@ -87,6 +88,8 @@ class KimiK3PreTrainedModel(PreTrainedModel):
             check_shapes = not load_config.ignore_mismatched_sizes
             found = verify_tensors(model, checkpoint_files, lambda key: apply_renamings(key, renamings), check_shapes)
             files = ExpertFiles(found, release_shapes)
+        if model._mesh_manager is not None and expected_keys is None:
+            return load_own_part(model, checkpoint_files, load_config, files)
         offloaded = expected_keys is None and current_placement().apply(model, load_config, files)
         loaded = PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, expected_keys)
         if offloaded:  # their keys are all that the verified files can have left over
@@ -95,7 +98,7 @@ class KimiK3PreTrainedModel(PreTrainedModel):
 
     def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
         offloaded = any(isinstance(module, OffloadedExperts) for module in self.modules())
-        return not offloaded and super()._valid_auto_compile_criteria(*args, **kwargs)
+        return not offloaded and self._mesh_manager is None and super()._valid_auto_compile_criteria(*args, **kwargs)
 
     def set_use_kernels(self, use_kernels: bool, kernel_config: Any = None, *args: Any, **kwargs: Any) -> None:
         """Switch this model between the kernels and the torch operators."""
@@ -124,12 +127,15 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         self, save_directory: str | os.PathLike[str], is_main_process: bool = True, *args: Any, **kwargs: Any
     ) -> None:
         """Also writes the model's code and kernels, so that the folder loads without kimi_hf."""
+        self._check_saving(kwargs)
         if self.should_save_on_this_rank(is_main_process) and not getattr(self, "_hf_peft_config_loaded", False):
             # An overlay's weights are links into the release, which must stay as it is.
             weights = [path.name for path in Path(save_directory).glob("model*.safetensors*")]
             unlink_links(save_directory, [*weights, GENERATION_CONFIG_NAME])
             self._save_code(self.config, save_directory)
-            if experts := offloaded_tensors(self, release_shapes if kwargs.get("save_original_format", True) else None):
+            naming = release_shapes if kwargs.get("save_original_format", True) else None
+            shared_out = self._mesh_manager is not None and self.config.distributed_config.ep_size > 1
+            if not shared_out and (experts := offloaded_tensors(self, naming)):
                 kwargs["state_dict"] = (kwargs.get("state_dict") or self.state_dict()) | experts
         super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
 

@@ -1,0 +1,59 @@
+"""Runs many scenarios in one group of gloo processes on loopback. They are forked, so the imports are paid for once."""
+
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.support import ROOT
+
+
+def run_on_ranks(scenarios, sizes, folder):
+    """`scenarios(size, folder)`, a top-level function, yields (name, call). Returns {size: {name: a result a rank}}.
+
+    A call that raises has its traceback as its result.
+    """
+    arguments = scenarios.__code__.co_filename, scenarios.__name__, tuple(sizes), str(folder)
+    environment = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    command = [sys.executable, "-c", f"from tests.distributed.ranks import _serve; _serve(*{arguments!r})"]
+    process = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout + process.stderr
+    results = {size: [torch.load(Path(folder, f"{size}-{rank}.pt")) for rank in range(size)] for size in sizes}
+    return {size: {name: [own[name] for own in ranks] for name in ranks[0]} for size, ranks in results.items()}
+
+
+def _serve(file, name, sizes, folder):
+    scenarios, fork = runpy.run_path(file)[name], multiprocessing.get_context("fork")
+    processes = [
+        fork.Process(target=_rank, args=(scenarios, rank, size, Path(folder))) for size in sizes for rank in range(size)
+    ]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    sys.exit(any(process.exitcode for process in processes))
+
+
+def _rank(scenarios, rank, size, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    store = dist.FileStore(str(folder / f"store-{size}"), size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(minutes=5))
+    results = {}
+    for name, call in scenarios(size, folder):
+        signal.alarm(120)  # ends a rank whose peers will never answer
+        try:
+            results[name] = call()
+        except Exception:
+            results[name] = traceback.format_exc()
+            print(f"{name}, rank {rank} of {size}: {results[name]}", flush=True)
+    torch.save(results, folder / f"{size}-{rank}.pt")
+    dist.barrier()
