@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -21,10 +19,6 @@ SUM_TILES: Tiles = {}
 CHOOSE_TILES: Tiles = {}
 
 current_device = torch.accelerator.current_device_index
-
-
-def run(kernel: Any, programs: int, device: int, arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
-    kernel[(programs,)](*arguments, **constants)
 
 
 def precision(dtype: torch.dtype) -> str:
@@ -64,7 +58,7 @@ def decode_tiles(dtype: torch.dtype) -> Tiles:
     return {"GROUP": 32, "KEYS": 16, "STAGES": 1}  # the 950's compiler fails on groups of 16
 
 
-def expert_tiles(pairs_per_expert: float, dtype: torch.dtype) -> Tiles:
+def expert_tiles(pairs_per_expert: float, ptx: bool) -> Tiles:
     if pairs_per_expert <= 16:
         return {"PAIRS": 16, "ROWS": 32, "DEPTH": 64, "STAGES": 1}
     return {"PAIRS": 64, "ROWS": 32, "DEPTH": 32, "STAGES": 1}

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import target, wide_tiles
+from . import target
 from .activations import situ, situ_constants
 from .launch import block_for, cdiv, empty_like, launch, require_float
 from .mxfp4 import planes, rescale
@@ -20,75 +20,90 @@ from .routing import read_tile, sort_by_expert
 _TOKENS_AT_ONCE = 16384  # bounds the scratch memory, which is 213 KB a token for K3
 
 
+@triton.jit
+def _tile(
+    X, CODES, SCALES, ORDER, OUT, expert, start, count, block,
+    FIRST: tl.constexpr, TOP_K: tl.constexpr, HALF: tl.constexpr, INPUTS: tl.constexpr,
+    PTX: tl.constexpr, PRECISION: tl.constexpr,
+    BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
+    PAIRS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    plane: tl.constexpr = INPUTS // 4
+    per_scale: tl.constexpr = 32 if PTX else 8
+    run: tl.constexpr = HALF // 4 if FIRST else HALF  # outputs whose weight rows are evenly spaced
+    run_blocks: tl.constexpr = (run + ROWS - 1) // ROWS
+    member, word, group = tl.arange(0, PAIRS), tl.arange(0, DEPTH), tl.arange(0, DEPTH // per_scale)
+    present = member < count
+    if ORDER is None:
+        pair, token = start + member, member
+    else:
+        pair = tl.load(ORDER + start + member, present, 0)
+        token = pair // TOP_K
+    x = X + (token if FIRST else start + member)[:, None] * INPUTS + word[None, :]
+
+    output = block % run_blocks * ROWS + tl.arange(0, ROWS)
+    row = in_both_halves(output * 4 + block // run_blocks if FIRST else output, HALF)
+    row_exists = in_both_halves(output, 0) < run if run % ROWS else tl.full(row.shape, True, tl.int1)
+    first_row = tl.cast(expert, tl.int64) * (2 * HALF)
+    codes = CODES + first_row * plane + row * plane + word
+    scales = SCALES + first_row * (plane // per_scale) + row * (plane // per_scale) + group
+
+    total = tl.zeros((2 * ROWS, PAIRS), tl.float32)
+    for step in tl.range(0, (plane + DEPTH - 1) // DEPTH, num_stages=STAGES):
+        k, g = step * DEPTH, step * (DEPTH // per_scale)
+        wanted, coded, scaled = present[:, None], row_exists, row_exists
+        if plane % DEPTH:
+            wanted &= word[None, :] < plane - k
+            coded &= word < plane - k
+            scaled &= group < plane // per_scale - g
+        packed = tl.reshape(tl.load(codes + k, coded, 0), (2 * ROWS, DEPTH))
+        powers = tl.reshape(tl.load(scales + g, scaled, 0), (2 * ROWS, DEPTH // per_scale))
+        x0, x1 = tl.load(x + k, wanted, 0.0), tl.load(x + k + plane, wanted, 0.0)
+        x2, x3 = tl.load(x + k + 2 * plane, wanted, 0.0), tl.load(x + k + 3 * plane, wanted, 0.0)
+        w0, w1, w2, w3 = planes(packed, powers, x0.dtype, PTX)
+        total = tl.dot(w0, tl.trans(x0), total, input_precision=PRECISION)
+        total = tl.dot(w1, tl.trans(x1), total, input_precision=PRECISION)
+        total = tl.dot(w2, tl.trans(x2), total, input_precision=PRECISION)
+        total = tl.dot(w3, tl.trans(x3), total, input_precision=PRECISION)
+
+    upper, lower = halves(rescale(total, PTX))
+    written = present[:, None] & (output[None, :] < run)
+    if FIRST:
+        hidden = situ(upper, lower, BETA, LINEAR_BETA, APPROXIMATE).to(OUT.dtype.element_ty)
+        out = OUT + (start + member)[:, None] * HALF + block // run_blocks * run + output[None, :]
+        tl.store(out, tl.trans(hidden), written)
+    else:
+        out = OUT + pair[:, None] * (2 * HALF) + output[None, :]
+        tl.store(out, tl.trans(upper.to(OUT.dtype.element_ty)), written)
+        tl.store(out + HALF, tl.trans(lower.to(OUT.dtype.element_ty)), written)
+
+
 @triton.jit(do_not_specialize=["tasks"])
 def _product(
     tasks, X, CODES, SCALES, EXPERTS, ORDER, TILES, OUT,
     FIRST: tl.constexpr, TOP_K: tl.constexpr, HALF: tl.constexpr, INPUTS: tl.constexpr,
     PTX: tl.constexpr, PRECISION: tl.constexpr,
     BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
-    PAIRS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    PAIRS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, SIZES: tl.constexpr,
 ):  # fmt: skip
     """A task is one tile of an expert's (token, slot) pairs, against the same ROWS rows of both halves of its weight.
 
     In the first product the halves are gate and up. It reads tokens, and writes sorted pairs in plane order.
     The second reads those, and writes pairs in their original order. Without TILES, there is one token.
     """
-    plane: tl.constexpr = INPUTS // 4
-    per_scale: tl.constexpr = 32 if PTX else 8
-    run: tl.constexpr = HALF // 4 if FIRST else HALF  # outputs whose weight rows are evenly spaced
-    run_blocks: tl.constexpr = (run + ROWS - 1) // ROWS
-    blocks: tl.constexpr = 4 * run_blocks if FIRST else run_blocks
-    member, word, group = tl.arange(0, PAIRS), tl.arange(0, DEPTH), tl.arange(0, DEPTH // per_scale)
+    blocks: tl.constexpr = 4 * ((HALF // 4 + ROWS - 1) // ROWS) if FIRST else (HALF + ROWS - 1) // ROWS
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         tile, block = task // blocks, task % blocks
         if TILES is None:
             expert, start, count = tl.load(EXPERTS + tile), tile, 1
         else:
             expert, start, count = read_tile(TILES, tile)
-        if count > 0:
-            present = member < count
-            if TILES is None:
-                pair, token = start + member, member
-            else:
-                pair = tl.load(ORDER + start + member, present, 0)
-                token = pair // TOP_K
-            x = X + (token if FIRST else start + member)[:, None] * INPUTS + word[None, :]
-
-            output = block % run_blocks * ROWS + tl.arange(0, ROWS)
-            row = in_both_halves(output * 4 + block // run_blocks if FIRST else output, HALF)
-            row_exists = in_both_halves(output, 0) < run if run % ROWS else tl.full(row.shape, True, tl.int1)
-            first_row = tl.cast(expert, tl.int64) * (2 * HALF)
-            codes = CODES + first_row * plane + row * plane + word
-            scales = SCALES + first_row * (plane // per_scale) + row * (plane // per_scale) + group
-
-            total = tl.zeros((2 * ROWS, PAIRS), tl.float32)
-            for step in tl.range(0, (plane + DEPTH - 1) // DEPTH, num_stages=STAGES):
-                k, g = step * DEPTH, step * (DEPTH // per_scale)
-                wanted, coded, scaled = present[:, None], row_exists, row_exists
-                if plane % DEPTH:
-                    wanted &= word[None, :] < plane - k
-                    coded &= word < plane - k
-                    scaled &= group < plane // per_scale - g
-                packed = tl.reshape(tl.load(codes + k, coded, 0), (2 * ROWS, DEPTH))
-                powers = tl.reshape(tl.load(scales + g, scaled, 0), (2 * ROWS, DEPTH // per_scale))
-                x0, x1 = tl.load(x + k, wanted, 0.0), tl.load(x + k + plane, wanted, 0.0)
-                x2, x3 = tl.load(x + k + 2 * plane, wanted, 0.0), tl.load(x + k + 3 * plane, wanted, 0.0)
-                w0, w1, w2, w3 = planes(packed, powers, x0.dtype, PTX)
-                total = tl.dot(w0, tl.trans(x0), total, input_precision=PRECISION)
-                total = tl.dot(w1, tl.trans(x1), total, input_precision=PRECISION)
-                total = tl.dot(w2, tl.trans(x2), total, input_precision=PRECISION)
-                total = tl.dot(w3, tl.trans(x3), total, input_precision=PRECISION)
-
-            upper, lower = halves(rescale(total, PTX))
-            written = present[:, None] & (output[None, :] < run)
-            if FIRST:
-                hidden = situ(upper, lower, BETA, LINEAR_BETA, APPROXIMATE).to(OUT.dtype.element_ty)
-                out = OUT + (start + member)[:, None] * HALF + block // run_blocks * run + output[None, :]
-                tl.store(out, tl.trans(hidden), written)
-            else:
-                out = OUT + pair[:, None] * (2 * HALF) + output[None, :]
-                tl.store(out, tl.trans(upper.to(OUT.dtype.element_ty)), written)
-                tl.store(out + HALF, tl.trans(lower.to(OUT.dtype.element_ty)), written)
+        for size in tl.static_range(SIZES):  # an expert's last tile takes the smallest size that holds it
+            if (count <= PAIRS >> size) & (count > (PAIRS >> size + 1 if size + 1 < SIZES else 0)):
+                _tile(
+                    X, CODES, SCALES, ORDER, OUT, expert, start, count, block, FIRST, TOP_K, HALF, INPUTS,
+                    PTX, PRECISION, BETA, LINEAR_BETA, APPROXIMATE, PAIRS >> size, ROWS, DEPTH, STAGES,
+                )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["tasks"])
@@ -115,11 +130,7 @@ def _products(x: Tensor, experts: Tensor, matrices: list[Tensor], activation: di
     ptx = target.HAS_PTX and x.dtype == torch.bfloat16 and width % 128 == inner % 128 == 0
     gate_up, down = (codes.view(torch.int16) for codes in matrices[::2])
     gate_up_scales, down_scales = (scales.view(torch.int32) if ptx else scales for scales in matrices[1::2])
-    pairs_per_expert = tokens * top_k / count
-    if ptx and wide_tiles.suit(pairs_per_expert, width):
-        return wide_tiles.products(x, experts, gate_up, gate_up_scales, down, down_scales, activation)
-
-    sizes = target.expert_tiles(pairs_per_expert, x.dtype)
+    sizes = {"SIZES": 1, **target.expert_tiles(tokens * top_k / count, ptx)}
     order, tiles = sort_by_expert(experts, count, sizes["PAIRS"]) if tokens > 1 else (None, None)
     tile_count = top_k if tiles is None else len(tiles)
     constants = {"PTX": ptx, "PRECISION": target.precision(x.dtype), **activation, **sizes}

@@ -16,13 +16,12 @@ from . import target
 
 
 def launch(kernel: Any, tasks: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
-    device = first.get_device()  # -1 in the interpreter
-    call = kernel, min(tasks, target.MAX_PROGRAMS), device, (tasks, first, *arguments), constants
+    grid, device = (min(tasks, target.MAX_PROGRAMS),), first.get_device()  # -1 in the interpreter
     if device < 0 or device == target.current_device():
-        target.run(*call)
+        kernel[grid](tasks, first, *arguments, **constants)
     else:  # Triton launches on the current device, wherever the tensors are
         with torch.accelerator.device_index(device):
-            target.run(*call)
+            kernel[grid](tasks, first, *arguments, **constants)
 
 
 def empty_like(x: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,30 +21,10 @@ SUM_TILES = {"num_warps": 2}
 CHOOSE_TILES = {"num_warps": 1}
 
 current_device = torch.cuda.current_device
-_compiled: dict[tuple[Any, ...], Any] = {}
-
-
-def run(kernel: Any, programs: int, device: int, arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
-    """Uncaptured decoding waits for the host, and finding the compiled kernel is half of what a launch costs Triton.
-
-    The key holds all that Triton specialises on: each tensor's type and alignment, and each other value.
-    """
-    if device < 0 or kernel.fn.__name__ == "_wide_product":
-        kernel[(programs,)](*arguments, **constants)
-        return
-    kinds = [
-        (x.dtype, x.data_ptr() & 15) if isinstance(x, Tensor) else None if parameter.do_not_specialize else x
-        for x, parameter in zip(arguments, kernel.params)
-    ]
-    key = (kernel.fn, device, *kinds, *constants.items())
-    if compiled := _compiled.get(key):
-        compiled[programs, 1, 1](*arguments, *[None] * (len(kernel.params) - len(arguments)))  # the rest are constants
-    else:
-        _compiled[key] = kernel[(programs,)](*arguments, **constants)
 
 
 @cache
-def is_hopper() -> bool:
+def _is_hopper() -> bool:
     """Earlier GPUs have less shared memory. With no GPU, the kernels are only being compiled or interpreted."""
     return not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] == 9
 
@@ -87,15 +66,17 @@ def scan_tiles(block: int, dtype: torch.dtype) -> Tiles:
 
 
 def decode_tiles(dtype: torch.dtype) -> Tiles:
-    if dtype == torch.float32 or not is_hopper():
+    if dtype == torch.float32 or not _is_hopper():
         return {"GROUP": 16, "KEYS": 16, "STAGES": 1, "num_warps": 8}
     return {"GROUP": 32, "KEYS": 64, "STAGES": 2, "num_warps": 4}
 
 
-def expert_tiles(pairs_per_expert: float, dtype: torch.dtype) -> Tiles:
+def expert_tiles(pairs_per_expert: float, ptx: bool) -> Tiles:
     """DEPTH counts 16-bit words, of four weights each."""
-    if dtype != torch.bfloat16:
+    if not ptx:
         return {"PAIRS": 16 if pairs_per_expert <= 16 else 64, "ROWS": 32, "DEPTH": 16, "STAGES": 2, "num_warps": 4}
     if pairs_per_expert <= 12:
         return {"PAIRS": 8 if pairs_per_expert <= 4 else 16, "ROWS": 32, "DEPTH": 64, "STAGES": 3, "num_warps": 4}
+    if pairs_per_expert > 96 and _is_hopper():
+        return {"PAIRS": 256, "ROWS": 64, "DEPTH": 32, "STAGES": 3, "SIZES": 3, "num_warps": 8}
     return {"PAIRS": 32 if pairs_per_expert <= 24 else 64, "ROWS": 64, "DEPTH": 32, "STAGES": 3, "num_warps": 4}

@@ -58,8 +58,6 @@ def import_build(backend):
 
 
 def _type_of(value):
-    if hasattr(value, "block_shape"):
-        return f"tensordesc<{POINTERS[value.base.dtype][1:]}{value.block_shape}>"
     return POINTERS[value.dtype] if torch.is_tensor(value) else "fp32" if isinstance(value, float) else "i32"
 
 

@@ -9,13 +9,19 @@ HOPPER_SHARED_MEMORY = 227 * 1024
 
 
 def compile_all():
+    import torch
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
     from tests.kernels.launches import import_build, record_launches
 
-    for launch in record_launches(import_build("cuda")):
+    build, small = import_build("cuda"), {"experts": 8, "top_k": 2, "width": 64, "inner": 32}
+    portable = [("mxfp4_experts", {"tokens": tokens, **small}) for tokens in (1, 1000)]  # these take no PTX
+    launches = (
+        record_launches(build) + record_launches(build, portable) + record_launches(build, portable, torch.float32)
+    )
+    for launch in launches:
         signature = {name: launch.signature.get(name, "constexpr") for name in launch.kernel.arg_names}
         aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
         source = ASTSource(launch.kernel, signature, launch.constants, aligned)

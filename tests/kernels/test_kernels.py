@@ -123,19 +123,12 @@ def test_bfloat16_error_is_at_most_twice_the_torch_paths(name, sizes):
     compare(name, sizes, require_build(), "cuda", torch.bfloat16)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU they run in bfloat16, above")
-@pytest.mark.parametrize("tokens", [40, 100, 257])
-def test_hoppers_wide_tiles_in_the_interpreter(tokens, device, monkeypatch):
+@pytest.mark.parametrize("tokens", [5, 30, 40, 65, 90])
+def test_a_last_tile_of_each_size(tokens, device, monkeypatch):
     build = require_build()
-
-    def wide(x, experts, matrices, activation):
-        gate_up, gate_up_scales, down, down_scales = matrices
-        codes = gate_up.view(torch.int16), gate_up_scales, down.view(torch.int16), down_scales
-        return build.wide_tiles.products(x, experts, *codes, activation)
-
-    monkeypatch.setattr(build.experts, "_products", wide)
-    sizes = {"tokens": tokens, "experts": 3, "among": 2, "top_k": 2, "width": 256, "inner": 256}
-    compare("mxfp4_experts", sizes, build, device, torch.float32)
+    tiles = {"PAIRS": 64, "ROWS": 32, "DEPTH": 16, "STAGES": 2, "SIZES": 3}
+    monkeypatch.setattr(build.target, "expert_tiles", lambda *_: tiles)
+    compare("mxfp4_experts", {"tokens": tokens, **SMALL_EXPERTS, "among": 3}, build, device, torch.float32)
 
 
 def test_signatures_are_the_references(build):

@@ -101,6 +101,14 @@ def test_autocast_trains_and_generates(packed):
     assert model.get_input_embeddings().weight.grad.isfinite().all()
 
 
+def test_the_mask_that_cuda_is_given_aligns_the_last_query_with_the_last_key(monkeypatch):
+    q, k = torch.randn(5, 2, 8), torch.randn(12, 2, 8)
+    arguments = q, k, k, [0, 5], [0, 12], 0.3, True
+    on_cpu = TORCH_ONLY.attention(*arguments)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    assert error(TORCH_ONLY.attention(*arguments), on_cpu) < 1e-6
+
+
 def test_absorbed_decoding_honours_a_wrapped_projection():
     model, ids = tiny_model(), random_ids(1, 6)
     attention = model.language_model.model.layers[1].self_attn
