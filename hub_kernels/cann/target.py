@@ -46,7 +46,7 @@ def conv_tiles(block: int) -> Tiles:
     return {"BLOCK": min(block, 1024), "STAGES": 1}
 
 
-def step_tiles(block: int, tasks: int) -> Tiles:
+def step_tiles(block: int) -> Tiles:
     return {"BLOCK": block, "ROWS": min(block, 32)}
 
 

@@ -104,6 +104,6 @@ def kda_step(
     launch(
         _kda_step, batch * heads, *inputs, a_log, dt_bias, norm_weight, window, state,
         None if real is None else real.contiguous(), out, eps, lower_bound, heads, dim,
-        **target.step_tiles(block_for(dim), batch * heads),
+        **target.step_tiles(block_for(dim)),
     )  # fmt: skip
     return out

@@ -21,7 +21,10 @@ def _plane(codes, powers, PLANE: tl.constexpr, DTYPE: tl.constexpr):
 
 @triton.jit
 def planes(codes, scales, DTYPE: tl.constexpr, PTX: tl.constexpr):
-    """int16 codes [rows, n] and uint8 scales [rows, n / 8] to four [rows, n], each `rescale` times too small."""
+    """int16 codes [rows, n] to four [rows, n], whose products go through `rescale`.
+
+    The scales are uint8 [rows, n / 8], or with PTX the same bytes as int32.
+    """
     if PTX:
         return mxfp4_planes_bf16(codes, scales)
     else:

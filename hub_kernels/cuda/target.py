@@ -57,7 +57,7 @@ def conv_tiles(block: int) -> Tiles:
     return {"BLOCK": min(block, 512), "STAGES": 4, "num_warps": 4}
 
 
-def step_tiles(block: int, tasks: int) -> Tiles:
+def step_tiles(block: int) -> Tiles:
     return {"BLOCK": block, "ROWS": block, "num_warps": 4}
 
 
