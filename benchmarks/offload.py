@@ -7,7 +7,7 @@ import torch
 from accelerate import dispatch_model
 from torch import Tensor
 
-from kimi_hf.ops.mxfp4_experts import mxfp4_experts
+from kimi_hf.ops.packed_products import mxfp4_experts
 from kimi_hf.placement.device_planning import cache_bytes_of
 from kimi_hf.placement.expert_cache import ExpertCache
 from kimi_hf.placement.expert_store import copy_to_host, expert_bytes

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from kimi_hf.ops.mxfp4_experts import unpack_mxfp4
+from kimi_hf.ops.codings import decode
 
 Call = Callable[[], object]
 _FUSED = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
@@ -47,7 +47,7 @@ class GroupedMM:
         if not self.expanded:
             for packed, scales in ((gate_up, gate_up_scales), (down, down_scales)):
                 self.expanded.append(
-                    torch.stack([unpack_mxfp4(*one, x.dtype) for one in zip(packed, scales, strict=True)]).mT
+                    torch.stack([decode(*one, "e2m1", (1, 32), x.dtype) for one in zip(packed, scales, strict=True)]).mT
                 )
         first, second = self.expanded
         ends = torch.bincount(experts.flatten(), minlength=len(first)).cumsum(0).int()

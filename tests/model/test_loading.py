@@ -12,7 +12,7 @@ from transformers.core_model_loading import WeightConverter, rename_source_key, 
 
 from kimi_hf import KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3TextConfig, KimiK3TextModel
 from kimi_hf.auto import register
-from kimi_hf.ops.mxfp4_experts import unpack_mxfp4
+from kimi_hf.ops.codings import decode
 from kimi_hf.quantization.mxfp4_format import pack_mxfp4
 from tests.support import (
     GOLDEN,
@@ -191,6 +191,6 @@ def test_mxfp4_is_read_as_compressed_tensors_packs_it():
     vectors = load_file(GOLDEN.parent / "compressed_tensors_pack.safetensors")
     packed = vectors["mxfp4.weight_packed"]
     scales = torch.full((len(packed), packed.shape[1] // 16), 125, dtype=torch.uint8)
-    values = unpack_mxfp4(packed, scales, torch.float32)
+    values = decode(packed, scales, "e2m1", (1, 32), torch.float32)
     assert torch.equal(values * 4, vectors["mxfp4.codes"].float())
-    assert torch.equal(unpack_mxfp4(*pack_mxfp4(values), torch.float32), values)
+    assert torch.equal(decode(*pack_mxfp4(values), "e2m1", (1, 32), torch.float32), values)

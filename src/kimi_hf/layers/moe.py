@@ -9,6 +9,7 @@ from transformers.integrations import use_experts_implementation
 from ..ops.grouped_linear import lacks_grouped_mm
 from ..ops.operators import OperatorModule
 from .norms import RMSNorm
+from .sorted_experts import SortedExperts
 from .weights import KeepsFloat32
 
 
@@ -54,13 +55,14 @@ class Router(OperatorModule, KeepsFloat32):
 
 
 @use_experts_implementation
-class _StockExperts(OperatorModule):
+class _StockExperts(SortedExperts):
     """`experts_implementation=` chooses between this forward pass and transformers' own."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.activation = activation_of(config)
         self.num_experts, width, inner = expert_shape(config)
+        self.widths = width, inner
         self.gate_up_proj = nn.Parameter(torch.empty(self.num_experts, 2 * inner, width))
         self.down_proj = nn.Parameter(torch.empty(self.num_experts, width, inner))
 
@@ -82,18 +84,14 @@ class Experts(_StockExperts):
 
     config: PreTrainedConfig
 
+    def product(self, matrix: str, rows: Tensor, ends: Tensor) -> Tensor:
+        weight = getattr(self, f"{matrix}_proj")
+        return self.ops.grouped_linear(rows.to(weight.dtype), weight, ends)
+
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        if not lacks_grouped_mm(x) or self.config._experts_implementation not in ("auto", "grouped_mm"):
-            return super().forward(x, experts, weights)
-        # Expert parallelism marks another rank's expert with `num_experts`. Every row needs a group here.
-        weights = weights.masked_fill(experts >= self.num_experts, 0)
-        chosen, order = experts.flatten().clamp_max(self.num_experts - 1).float().sort()
-        ends = torch.searchsorted(chosen, torch.arange(self.num_experts, device=x.device).float(), right=True)
-        rows = x.to(self.down_proj.dtype).index_select(0, order // experts.shape[1])
-        rows = self._apply_gate(self.ops.grouped_linear(rows, self.gate_up_proj, ends))
-        rows = self.ops.grouped_linear(rows, self.down_proj, ends)
-        rows = torch.empty_like(rows).index_copy(0, order, rows).unflatten(0, experts.shape)
-        return (rows * weights.unsqueeze(-1)).sum(1).to(x.dtype)
+        if lacks_grouped_mm(x) and self.config._experts_implementation in ("auto", "grouped_mm"):
+            return self.forward_sorted(x, experts, weights)
+        return super().forward(x, experts, weights)
 
 
 class MixtureOfExperts(nn.Module):

@@ -1,4 +1,4 @@
-"""One linear layer per expert, for devices on which torch has no grouped product."""
+"""One linear layer per group of rows."""
 
 from itertools import pairwise
 
@@ -11,12 +11,18 @@ def lacks_grouped_mm(x: Tensor) -> bool:
     return x.device.type == "npu"
 
 
+def split_groups(x: Tensor, ends: Tensor) -> list[tuple[int, Tensor]]:
+    """The groups that have rows, each with its number."""
+    groups = x.split([end - start for start, end in pairwise([0, *ends.tolist()])])
+    return [(group, rows) for group, rows in enumerate(groups) if len(rows)]
+
+
 def grouped_linear(
     x: Tensor,  # [rows, inputs], sorted by group
     weight: Tensor,  # [groups, outputs, inputs]
     ends: Tensor,  # [groups], where each group's rows end; the last is `rows`
 ) -> Tensor:
     """[rows, outputs]."""
-    groups = x.split([end - start for start, end in pairwise([0, *ends.tolist()])])
-    products = [rows @ matrix.T for rows, matrix in zip(groups, weight.unbind(), strict=True) if len(rows)]
-    return torch.cat(products) if products else x @ weight[0].T
+    matrices = weight.unbind()
+    products = [rows @ matrices[group].T for group, rows in split_groups(x, ends)]
+    return torch.cat(products) if products else x @ matrices[0].T

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from .activations import glu
 from .attention import attention, mla_decode
+from .codings import matrix_shape
 from .convolution import short_conv
 from .delta_rule import kda_prefill, kda_step
 from .dispatch import operator
 from .grouped_linear import grouped_linear
-from .mxfp4_experts import mxfp4_experts
 from .normalization import gated_rms_norm, residual_mix, rms_norm
+from .packed_products import int4_experts, mxfp4_experts, packed_linear
 from .routing import route
 
 
@@ -46,6 +47,11 @@ def _fake_grouped(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[1])
 
 
+def _fake_packed(x: Tensor, codes: Tensor, *args: Any) -> Tensor:
+    coding, _, transposed = args[-3:]
+    return x.new_empty(x.shape[0], matrix_shape(codes, coding)[transposed])
+
+
 class Operators:
     def __init__(self, use_kernels: bool) -> None:
         define = partial(operator, use_kernels=use_kernels)
@@ -55,6 +61,8 @@ class Operators:
         self.glu = define(glu, _like_first)
         self.route = define(route, _fake_route, repeatable=False)
         self.mxfp4_experts = define(mxfp4_experts, _like_first)
+        self.int4_experts = define(int4_experts, _like_first)
+        self.packed_linear = define(packed_linear, _fake_packed)
         self.grouped_linear = define(grouped_linear, _fake_grouped)
         self.short_conv = define(short_conv, _like_first)
         self.kda_prefill = define(kda_prefill, _fake_prefill)

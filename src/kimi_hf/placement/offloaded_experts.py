@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..quantization.packed_linear import PackedModule, moved_only
 from .expert_cache import ExpertCache, Slots
 from .expert_store import ExpertStore, Stacks
 from .expert_transfers import send
@@ -83,7 +84,7 @@ class OffloadedExperts(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.cache.slots.clear()  # the model may be leaving their device
-        return super()._apply(fn, recurse)
+        return super()._apply(partial(moved_only, fn) if isinstance(self.arithmetic, PackedModule) else fn, recurse)
 
     def extra_repr(self) -> str:
         return f"experts {self.store.experts.start} to {self.store.experts.stop - 1}, on {self.store.place}"

@@ -1,13 +1,36 @@
 """MXFP4 as compressed-tensors stores it: two E2M1 codes a byte along the inputs, one power-of-two scale per 32."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops.mxfp4_experts import E2M1_MAGNITUDES, GROUP_SIZE
+from ..ops.codings import E2M1_MAGNITUDES, GROUP_SIZE
+from .weight_formats import Layout, WeightFormat
 
 _FORMAT = "mxfp4-pack-quantized"
+
+
+@dataclass(frozen=True)
+class Mxfp4(WeightFormat):
+    coding = "e2m1"
+
+    def layout(self, outputs: int, inputs: int) -> Layout:
+        return {
+            "weight_packed": ((outputs, inputs // 2), torch.uint8),
+            "weight_scale": ((outputs, inputs // GROUP_SIZE), torch.uint8),
+        }
+
+    def block(self, inputs: int) -> list[int]:
+        return [1, GROUP_SIZE]
+
+    def operands(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        return tensors["weight_packed"], tensors["weight_scale"]
+
+    def quantize(self, weight: Tensor) -> dict[str, Tensor]:
+        return dict(zip(("weight_packed", "weight_scale"), pack_mxfp4(weight), strict=True))
 
 
 def mxfp4_settings() -> dict[str, Any]:

@@ -1,29 +1,67 @@
-"""Routed experts that stay in four bits."""
+"""Routed experts that stay quantised."""
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from torch import Tensor
 
-from ..layers.moe import activation_of, expert_shape
-from ..ops.mxfp4_experts import GROUP_SIZE
-from ..ops.operators import OperatorModule
+from ..layers.sorted_experts import SortedExperts
+from ..ops.codings import GROUP_SIZE
+from .packed_linear import PackedModule, in_autocast_type
+from .weight_formats import WeightFormat
 
-
-def _bytes(*shape: int) -> nn.Parameter:
-    """No cast touches an integer tensor. As a parameter it is counted and placed like any other weight."""
-    return nn.Parameter(torch.zeros(shape, dtype=torch.uint8), requires_grad=False)
+_FUSED_OPERATORS = {"e2m1": "mxfp4_experts", "int4": "int4_experts"}
 
 
-class Mxfp4Experts(OperatorModule):
-    def __init__(self, config: PreTrainedConfig) -> None:
+def stack_name(matrix: str, tensor: str) -> str:
+    """The parameter that stacks a format's `tensor`, such as `gate_up_scale` for `weight_scale`."""
+    return f"{matrix}_{tensor.removeprefix('weight_')}"
+
+
+class PackedExperts(PackedModule, SortedExperts):
+    """An entry of a `gate_up` stack is the gate's tensor and then the up projection's, along their first axis."""
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int],  # the experts, the width that they read and write, and their inner width
+        activation: tuple[str, float | None, float | None],
+        gate_up_format: WeightFormat,
+        down_format: WeightFormat,
+    ) -> None:
         super().__init__()
-        self.activation = activation_of(config)
-        experts, width, inner = expert_shape(config)
-        self.gate_up_packed = _bytes(experts, 2 * inner, width // 2)
-        self.gate_up_scale = _bytes(experts, 2 * inner, width // GROUP_SIZE)
-        self.down_packed = _bytes(experts, width, inner // 2)
-        self.down_scale = _bytes(experts, width, inner // GROUP_SIZE)
+        self.num_experts, width, inner = shape
+        self.widths, self.activation = (width, inner), activation
+        self.formats = {"gate_up": gate_up_format, "down": down_format}
+        self.inputs = {"gate_up": width, "down": inner}
+        if inner % gate_up_format.block(width)[0]:
+            raise ValueError(f"The experts' inner width, {inner}, is not a whole number of blocks of {gate_up_format}")
+
+        self._stacks: dict[str, dict[str, str]] = {}
+        for matrix, parts, outputs in (("gate_up", 2, inner), ("down", 1, width)):
+            layout = self.formats[matrix].layout(outputs, self.inputs[matrix])
+            self._stacks[matrix] = {tensor: stack_name(matrix, tensor) for tensor in layout}
+            for tensor, ((rows, *rest), dtype) in layout.items():
+                self.add_packed(stack_name(matrix, tensor), (self.num_experts, parts * rows, *rest), dtype)
+
+        kinds = {(form.coding, *form.block(self.inputs[matrix])) for matrix, form in self.formats.items()}
+        fusable = kinds == {(down_format.coding, 1, GROUP_SIZE)}
+        self._fused = _FUSED_OPERATORS.get(down_format.coding) if fusable else None
+
+    def tensors(self, matrix: str) -> dict[str, Tensor]:
+        """The stacks of "gate_up" or "down", under the names that their format gives them."""
+        return {tensor: getattr(self, stack) for tensor, stack in self._stacks[matrix].items()}
+
+    def product(self, matrix: str, rows: Tensor, ends: Tensor) -> Tensor:
+        form = self.formats[matrix]
+        codes, scales = form.operands(self.tensors(matrix))
+        return self.ops.packed_linear(rows, codes, scales.detach(), ends, form.coding, form.block(rows.shape[1]), False)
 
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        tensors = self.gate_up_packed, self.gate_up_scale, self.down_packed, self.down_scale
-        return self.ops.mxfp4_experts(x, experts, weights, *tensors, *self.activation)
+        if "parametrizations" in self._modules:
+            raise ValueError("PEFT's `target_parameters` cannot adapt packed experts: use `kimi_hf.with_expert_lora`")
+        x = in_autocast_type(x)
+        if self._fused is None or (torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)):
+            return self.forward_sorted(x, experts, weights)
+        operands = [tensor for matrix, form in self.formats.items() for tensor in form.operands(self.tensors(matrix))]
+        return getattr(self.ops, self._fused)(x, experts, weights, *operands, *self.activation)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_experts} experts, {', '.join(dict.fromkeys(map(str, self.formats.values())))}"

@@ -9,7 +9,7 @@ from transformers.configuration_utils import SubConfigSpec
 from transformers.utils import CONFIG_NAME
 
 from ...ops.activations import ACTIVATIONS
-from ...ops.mxfp4_experts import GROUP_SIZE
+from ...ops.codings import GROUP_SIZE
 from ...quantization.mxfp4_format import is_mxfp4
 from ...remote_code import unlink_links, write_remote_code
 

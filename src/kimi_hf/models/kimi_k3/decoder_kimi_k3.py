@@ -12,10 +12,11 @@ from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 from ...layers.documents import Documents, Step, describe_documents, describe_step
 from ...layers.kda import DeltaAttention
 from ...layers.mla import LatentAttention
-from ...layers.moe import MLP, Experts, MixtureOfExperts, Router
+from ...layers.moe import MLP, Experts, MixtureOfExperts, Router, activation_of, expert_shape
 from ...layers.norms import ResidualRMSNorm
 from ...layers.weights import Weight
-from ...quantization.packed_experts import Mxfp4Experts
+from ...quantization.mxfp4_format import Mxfp4
+from ...quantization.packed_experts import PackedExperts
 from .configuration_kimi_k3 import KimiK3TextConfig
 from .pretrained_kimi_k3 import KimiK3PreTrainedModel
 
@@ -33,7 +34,8 @@ class KimiK3DecoderLayer(GradientCheckpointingLayer):
         self.self_attn = attention(config, index)
         self.post_attention_layernorm = ResidualRMSNorm(hidden, config.rms_norm_eps)
         if self.sparse:
-            experts = Mxfp4Experts(config) if config._expert_quantization else Experts(config)
+            packed = expert_shape(config), activation_of(config), Mxfp4(), Mxfp4()
+            experts = PackedExperts(*packed) if config._expert_quantization else Experts(config)
             self.block_sparse_moe = MixtureOfExperts(config, experts)
         else:
             self.mlp = MLP(config, config.intermediate_size)

@@ -1,0 +1,94 @@
+"""Products with weights that stay quantised. No expanded weight is kept, for backward either."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .activations import glu
+from .codings import GROUP_SIZE, decode
+from .grouped_linear import split_groups
+
+
+class _Product(torch.autograd.Function):
+    """Decodes the weight again for backward, where autograd would keep the expanded one."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, coding: str, block: Sequence[int], back: bool
+    ) -> Any:
+        ctx.save_for_backward(codes, scales)
+        ctx.reverse = coding, block, not back
+        weight = decode(codes, scales, coding, block, x.dtype)
+        return x @ (weight if back else weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _Product.apply(grad, *ctx.saved_tensors, *ctx.reverse), *[None] * 5
+
+
+def packed_linear(
+    x: Tensor,  # [rows, inputs], sorted by group
+    codes: Tensor,  # [groups, ...], as `coding` packs [outputs, inputs]
+    scales: Tensor,  # [groups, blocks of outputs, blocks of inputs]
+    ends: Tensor | None,  # [groups], where each group's rows end; None for one group
+    coding: str,
+    block: list[int],
+    transposed: bool,
+) -> Tensor:
+    """[rows, outputs]. Transposed, it maps outputs to inputs, as backward does."""
+    groups = [(0, x)] if ends is None or not len(x) else split_groups(x, ends)
+    return torch.cat([_Product.apply(rows, codes[at], scales[at], coding, block, transposed) for at, rows in groups])
+
+
+def mxfp4_experts(
+    x: Tensor,  # [tokens, width]
+    experts: Tensor,  # [tokens, top_k]
+    weights: Tensor,  # [tokens, top_k], float32
+    gate_up: Tensor,  # [experts, 2 * inner, width / 2], the gate's rows first
+    gate_up_scales: Tensor,  # [experts, 2 * inner, width / 32]
+    down: Tensor,  # [experts, width, inner / 2]
+    down_scales: Tensor,  # [experts, width, inner / 32]
+    activation: str,
+    beta: float | None,
+    linear_beta: float | None,
+) -> Tensor:
+    """The weighted sum of each token's experts, [tokens, width]."""
+    matrices = (gate_up, gate_up_scales), (down, down_scales)
+    return _experts(x, experts, weights, matrices, "e2m1", (activation, beta, linear_beta))
+
+
+def int4_experts(
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,  # [experts, 2 * inner, width / 8]
+    gate_up_scales: Tensor,
+    down: Tensor,  # [experts, width, inner / 8]
+    down_scales: Tensor,
+    activation: str,
+    beta: float | None,
+    linear_beta: float | None,
+) -> Tensor:
+    """As `mxfp4_experts`, for the coding "int4" with float scales."""
+    matrices = (gate_up, gate_up_scales), (down, down_scales)
+    return _experts(x, experts, weights, matrices, "int4", (activation, beta, linear_beta))
+
+
+def _experts(
+    x: Tensor, experts: Tensor, weights: Tensor, matrices: Sequence[tuple[Tensor, Tensor]], coding: str, activation: Any
+) -> Tensor:
+    def product(rows: Tensor, matrix: int, expert: int) -> Tensor:
+        codes, scales = matrices[matrix]
+        return _Product.apply(rows, codes[expert], scales[expert], coding, (1, GROUP_SIZE), False)
+
+    total = torch.zeros_like(x, dtype=torch.float32)
+    counts = torch.bincount(experts.flatten(), minlength=len(matrices[0][0])).tolist()
+    for expert, pairs in enumerate(experts.flatten().argsort().split(counts)):
+        if len(pairs):
+            tokens = pairs // experts.shape[1]
+            gate, up = product(x[tokens], 0, expert).chunk(2, -1)
+            out = product(glu(gate, up, *activation), 1, expert)
+            total.index_add_(0, tokens, out.float() * weights.flatten()[pairs, None])
+    return total.to(x.dtype)
