@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Cache
-from transformers.modeling_outputs import BaseModelOutputWithPooling, MoeCausalLMOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPooling, MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
+from ...layers.next_token_loss import loss_in_pieces
+from ..saved_state_dicts import LoadsSavedTensors
 from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
 from .decoder_kimi_k3 import KimiK3TextModel
 from .generation_kimi_k3 import KimiK3GenerationMixin
@@ -18,7 +20,7 @@ from .vision_kimi_k3 import Projector, VisionTower
 __all__ = ["KimiK3ForCausalLM", "KimiK3ForConditionalGeneration", "KimiK3TextModel"]
 
 
-class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiK3GenerationMixin):
+class KimiK3ForCausalLM(LoadsSavedTensors, KimiK3PreTrainedModel, KimiK3GenerationMixin):
     """The language model alone. It also reads a whole checkpoint, leaving the vision side on disk."""
 
     config_class = KimiK3TextConfig
@@ -43,22 +45,30 @@ class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiK3GenerationMixin):
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
+        skip_logits: bool = False,
         **kwargs: Any,
     ) -> MoeCausalLMOutputWithPast:
+        """With `labels` and `skip_logits`, the loss is worked out in pieces, and `logits` is None."""
         decoded = self.model(
             input_ids,
-            attention_mask,
-            position_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
             cache=cache,
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
             **kwargs,
         )
-        logits = self.lm_head(slice_logits_to_keep(decoded.last_hidden_state, logits_to_keep))
-        if self.config.logit_scale is not None:
-            logits = logits * self.config.logit_scale
+        hidden, scale = slice_logits_to_keep(decoded.last_hidden_state, logits_to_keep), self.config.logit_scale
+        if skip_logits and labels is not None:
+            logits, loss = (
+                None,
+                loss_in_pieces(hidden, self.lm_head, self.loss_function, labels, logit_scale=scale, **kwargs),
+            )
+        else:
+            logits = self.lm_head(hidden) if scale is None else self.lm_head(hidden) * scale
+            loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs)
         return MoeCausalLMOutputWithPast(
-            loss=None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs),
+            loss=loss,
             logits=logits,
             cache=decoded.cache,
             hidden_states=decoded.hidden_states,
@@ -66,7 +76,7 @@ class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiK3GenerationMixin):
         )
 
 
-class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixin):
+class KimiK3ForConditionalGeneration(LoadsSavedTensors, KimiK3PreTrainedModel, KimiK3GenerationMixin):
     """The whole model. Image features take the places of the placeholder tokens, one for one."""
 
     config_class = KimiK3Config
@@ -85,7 +95,7 @@ class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixi
 
     @property
     def base_model(self) -> nn.Module:
-        return self  # where `generate` looks for `get_image_features`
+        return _WithoutHead(self)
 
     def get_decoder(self) -> nn.Module:
         return self.language_model.model
@@ -108,6 +118,9 @@ class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixi
             raise ValueError("This checkpoint has no vision tower, and cannot take images")
         if pixel_values is None or grid_thws is None or grid_thws.dim() != 2 or grid_thws.shape[1] != 3:
             raise ValueError("Images need `pixel_values` [patches, 3, size, size] and `grid_thws` [items, 3]")
+        if self.is_activation_checkpointing and any(weight.requires_grad for weight in self.vision_tower.parameters()):
+            # Reentrant checkpointing gives a block no gradients unless its input asks for one.
+            pixel_values = pixel_values if pixel_values.requires_grad else pixel_values.detach().requires_grad_()
         items = self.vision_tower(pixel_values, grid_thws.tolist())
         features = self.mm_projector(torch.cat(items))
         return BaseModelOutputWithPooling(features, list(features.split([len(item) for item in items])))
@@ -124,29 +137,37 @@ class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixi
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
+        skip_logits: bool = False,
         mm_encoder_outputs: dict[str, BaseModelOutputWithPooling] | None = None,
         **kwargs: Any,
     ) -> MoeCausalLMOutputWithPast:
         """`generate` runs the vision side once, and passes its result as `mm_encoder_outputs`."""
-        images = (mm_encoder_outputs or {}).get("image")
-        if pixel_values is not None and len(pixel_values):
-            images = self.get_image_features(pixel_values, grid_thws, return_dict=True)
-        if images is not None:
-            input_ids, inputs_embeds = (
-                None,
-                self._with_images(input_ids, inputs_embeds, torch.cat(list(images.pooler_output))),
-            )
         return self.language_model(
-            input_ids=input_ids,
+            **self._decoder_inputs(input_ids, inputs_embeds, pixel_values, grid_thws, mm_encoder_outputs),
             attention_mask=attention_mask,
             position_ids=position_ids,
             cache=cache,
-            inputs_embeds=inputs_embeds,
             labels=labels,
             use_cache=use_cache,
             logits_to_keep=logits_to_keep,
+            skip_logits=skip_logits,
             **kwargs,
         )
+
+    def _decoder_inputs(
+        self,
+        input_ids: Tensor | None,
+        inputs_embeds: Tensor | None,
+        pixel_values: Tensor | None,
+        grid_thws: Tensor | None,
+        mm_encoder_outputs: dict[str, BaseModelOutputWithPooling] | None,
+    ) -> dict[str, Tensor | None]:
+        images = (mm_encoder_outputs or {}).get("image")
+        if pixel_values is not None and len(pixel_values):
+            images = self.get_image_features(pixel_values, grid_thws, return_dict=True)
+        if images is None:
+            return {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
+        return {"inputs_embeds": self._with_images(input_ids, inputs_embeds, torch.cat(list(images.pooler_output)))}
 
     def _with_images(self, input_ids: Tensor | None, inputs_embeds: Tensor | None, features: Tensor) -> Tensor:
         embed, placeholder = self.language_model.model._embed, self.config.media_placeholder_token_id
@@ -158,3 +179,31 @@ class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixi
         if (count := int(slots.sum())) != len(features):
             raise ValueError(f"The prompt has {count} image placeholders, but the images give {len(features)} features")
         return x.masked_scatter(slots.unsqueeze(-1), features.to(x.device, x.dtype))
+
+
+class _WithoutHead(nn.Module):
+    """A view of the whole model that ends at `last_hidden_state`. TRL calls it, and `generate` encodes images by it.
+
+    It cannot be a sub-module, because the release's names put the head inside `language_model`.
+    """
+
+    _tp_plan = _pp_plan = None
+
+    def __init__(self, whole: KimiK3ForConditionalGeneration) -> None:
+        super().__init__()
+        for name, child in whole.named_children():
+            self.add_module(name, whole.get_decoder() if child is whole.language_model else child)
+        self.config, self.training = whole.config, whole.training
+        self.get_image_features, self._decoder_inputs = whole.get_image_features, whole._decoder_inputs
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        grid_thws: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        mm_encoder_outputs: dict[str, BaseModelOutputWithPooling] | None = None,
+        **kwargs: Any,
+    ) -> MoeModelOutputWithPast:
+        inputs = self._decoder_inputs(input_ids, inputs_embeds, pixel_values, grid_thws, mm_encoder_outputs)
+        return self.get_submodule("language_model")(**inputs, **kwargs)

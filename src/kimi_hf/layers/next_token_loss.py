@@ -1,0 +1,59 @@
+"""The next-token loss, a piece of the tokens at a time. K3 has 163,840 logits a token."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+IGNORED = -100
+LOSS_PIECE = 1024  # tokens whose logits exist at once
+
+
+def loss_in_pieces(
+    hidden: Tensor,  # [batch, length, hidden]
+    head: nn.Module,
+    loss_function: Callable[..., Tensor],
+    labels: Tensor,  # [batch, length]
+    *,
+    logit_scale: float | None = None,
+    shift_labels: Tensor | None = None,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = IGNORED,
+    **_: object,
+) -> Tensor:
+    """What transformers' `loss_function` gives for all the logits, or 0 where no token has a label.
+
+    Only tokens with a label pass through `head`, and backward calls it again. So it may be adapted, offloaded or split.
+    """
+    targets = F.pad(labels[:, 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+    if targets.shape != hidden.shape[:2]:
+        raise ValueError(f"`labels` must have the input's shape, {list(hidden.shape[:2])}, not {list(targets.shape)}")
+    targets = targets.flatten().to(hidden.device)
+    rows = (targets != ignore_index).nonzero().flatten()
+    count = torch.as_tensor(len(rows) if num_items_in_batch is None else num_items_in_batch).clamp_min(1)
+
+    pieces = _count_pieces(len(rows), head, hidden.device)
+    size = max(1, -(-len(rows) // pieces))
+    filler = (0, pieces * size - len(rows))  # ignored tokens, so that no piece is empty
+    targets = F.pad(targets.index_select(0, rows), filler, value=ignore_index)
+    hidden = hidden.flatten(0, 1).index_select(0, F.pad(rows, filler))
+
+    def piece_loss(x: Tensor, wanted: Tensor) -> Tensor:
+        logits = head(x) if logit_scale is None else head(x) * logit_scale
+        options = {"shift_labels": wanted, "num_items_in_batch": count, "ignore_index": ignore_index}
+        return loss_function(logits, wanted, logits.shape[-1], **options)
+
+    split = zip(hidden[None].split(size, 1), targets[None].split(size, 1), strict=True)
+    return torch.stack([checkpoint(piece_loss, *piece, use_reentrant=False) for piece in split]).sum()
+
+
+def _count_pieces(tokens: int, head: nn.Module, device: torch.device) -> int:
+    pieces = max(1, -(-tokens // LOSS_PIECE))
+    if not any(hasattr(module, "unshard") for module in head.modules()):
+        return pieces
+    # Under FSDP each call gathers the weights from all ranks, whose batches differ.
+    dist.all_reduce(most := torch.tensor(pieces, dtype=torch.int32, device=device), dist.ReduceOp.MAX)
+    return int(most)
