@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from .batching_kimi_k3 import BatchOptions, encode_prompts, warn_about_ignored
 from .chat_kimi_k3 import CHAT_TEMPLATE, ChatOptions, check_chat_template, render_chat
 from .image_processing_kimi_k3 import KimiK3ImageProcessor, flatten_images
 from .messages_kimi_k3 import split_batch
+from .rendered_prompts_kimi_k3 import guard_rendered
 from .saving_kimi_k3 import SavedWithCode, write_json
 from .segments_kimi_k3 import (
     CLOSE,
@@ -103,7 +105,9 @@ class KimiK3Processor(SavedWithCode, ProcessorMixin):
         BatchOptions.pop_from(dict(kwargs)).check_output(tokenize and return_dict)
         if not tokenize:
             kwargs.pop("images", None)
-            return self.tokenizer.apply_chat_template(conversation, tokenize=False, **kwargs)
+            texts = self.tokenizer.apply_chat_template(conversation, tokenize=False, **kwargs)
+            guard = partial(guard_rendered, vocabulary=self.tokenizer._vocabulary)
+            return guard(texts) if isinstance(texts, str) else list(map(guard, texts))
         options = ChatOptions.pop_from(kwargs)
         prompts = [render_chat(messages, options) for messages in split_batch(conversation)[0]]
         inputs = self._encode(prompts, kwargs.pop("images", None), kwargs)

@@ -1,0 +1,118 @@
+"""Conversations become a batch whose labels are the assistant's tokens."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..layers.next_token_loss import IGNORED
+from .conversation_records import Message, image_parts_of, messages_of, options_of
+
+_AS_TENSORS = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "return_assistant_tokens_mask": True}
+
+
+class Sample(NamedTuple):
+    tokens: dict[str, Tensor]  # `input_ids`, `labels` and whatever else has a value for each token: [length]
+    media: dict[str, Tensor]  # such as `pixel_values`, whose rows a batch joins
+    truncated: bool = False
+
+
+class ConversationCollator:
+    """A `data_collator` for records with `messages` and, optionally, `tools`, `images` and `chat_template_kwargs`.
+
+    Args:
+        processor: The model's processor, or its tokenizer if there are no images.
+        max_length: A longer conversation ends at the last assistant token that fits. Later images are dropped whole.
+        padding_free: Joins the conversations into one row, kept apart by `position_ids`. Otherwise rows are padded.
+        skip_logits: Tells the model to return the loss alone. Turn it off for `compute_metrics`.
+        **chat_template_kwargs: For `apply_chat_template`, such as `thinking=False`. A record's own come first.
+    """
+
+    def __init__(
+        self,
+        processor: Any,
+        *,
+        max_length: int | None = None,
+        padding_free: bool = False,
+        skip_logits: bool = True,
+        **chat_template_kwargs: Any,
+    ) -> None:
+        if max_length is not None and max_length < 1:
+            raise ValueError(f"`max_length` must be positive, not {max_length}.")
+        self.processor, self.max_length = processor, max_length
+        self.padding_free, self.skip_logits = padding_free, skip_logits
+        self.chat_template_kwargs = chat_template_kwargs
+
+    def __call__(self, records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        if not records:
+            raise ValueError("A batch needs at least one record.")
+        samples = [self._sample(record) for record in records]
+        batch: dict[str, Any] = self._joined(samples) if self.padding_free else self._padded(samples)
+        for name in dict.fromkeys(name for sample in samples for name in sample.media):
+            batch[name] = torch.cat([sample.media[name] for sample in samples if name in sample.media])
+        return batch | {"skip_logits": True} if self.skip_logits else batch
+
+    def _joined(self, samples: list[Sample]) -> dict[str, Tensor]:
+        rows = [sample.tokens | {"position_ids": torch.arange(len(sample.tokens["labels"]))} for sample in samples]
+        return {name: torch.cat([row[name] for row in rows])[None] for name in rows[0]}
+
+    def _padded(self, samples: list[Sample]) -> dict[str, Tensor]:
+        rows = [sample.tokens | {"attention_mask": torch.ones_like(sample.tokens["labels"])} for sample in samples]
+        length = max(len(row["labels"]) for row in rows)
+        fill = {"input_ids": getattr(self.processor, "tokenizer", self.processor).pad_token_id, "labels": IGNORED}
+        return {
+            name: torch.stack([F.pad(row[name], (0, length - len(row[name])), value=fill.get(name)) for row in rows])
+            for name in rows[0]
+        }
+
+    def _sample(self, record: Mapping[str, Any]) -> Sample:
+        try:
+            messages, options = messages_of(record), self.chat_template_kwargs | options_of(record)
+            return self._fit(messages, options)
+        except (ValueError, TypeError, OSError) as error:
+            if source := getattr(record, "source", ""):
+                raise ValueError(f"{source}: {error}") from error
+            raise
+
+    def _fit(self, messages: list[Message], options: dict[str, Any]) -> Sample:
+        sample = self._encode(messages, options)
+        ids, labels = sample.tokens["input_ids"], sample.tokens["labels"]
+        if not len(trained := (labels != IGNORED).nonzero().flatten()):
+            raise ValueError("The conversation has no assistant message, so there is nothing to train on.")
+        if self.max_length is None or len(ids) <= self.max_length:
+            return sample
+        if trained[0] >= self.max_length:
+            raise ValueError(
+                f"The assistant starts at token {int(trained[0]) + 1}, beyond `max_length` ({self.max_length}). "
+                "Raise that, or lower `in_patch_limit` so that images take fewer tokens."
+            )
+        end = int(trained[trained < self.max_length][-1]) + 1  # not inside an image, which has no labels
+        inside = ids[end - 1 :] == (getattr(self.processor, "image_token_id", None) or -1)
+        if not (lost := int((inside[1:] & ~inside[:-1]).sum())):
+            return Sample({name: row[:end] for name, row in sample.tokens.items()}, sample.media, truncated=True)
+        return self._fit(_before_last_images(messages, lost), options)._replace(truncated=True)
+
+    def _encode(self, messages: list[Message], options: dict[str, Any]) -> Sample:
+        if not hasattr(self.processor, "tokenizer") and any(map(image_parts_of, messages)):
+            raise ValueError("The conversation has images, so the collator needs the processor, not the tokenizer.")
+        encoded = dict(
+            self.processor.apply_chat_template(messages, add_generation_prompt=False, **_AS_TENSORS, **options)
+        )
+        encoded.pop("attention_mask", None)
+        ids = encoded["input_ids"]
+        encoded["labels"] = ids.masked_fill(encoded.pop("assistant_masks") == 0, IGNORED)
+        encoded["labels"][:, 0] = IGNORED  # in a joined row, the conversation before would be asked to predict it
+        tokens = {name: x[0] for name, x in encoded.items() if x.shape == ids.shape}
+        return Sample(tokens, {name: x for name, x in encoded.items() if name not in tokens})
+
+
+def _before_last_images(messages: list[Message], images: int) -> list[Message]:
+    """The conversation up to the last assistant message before its last `images` images."""
+    kept = list(messages)
+    while kept and (images > 0 or kept[-1].get("role") != "assistant"):
+        images -= len(image_parts_of(kept.pop()))
+    if not kept:
+        raise ValueError("`max_length` would cut an image in the first assistant message.")
+    return kept

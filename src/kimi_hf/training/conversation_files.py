@@ -1,0 +1,84 @@
+"""Reads a file of conversations, and finds what is wrong with it before a model is loaded."""
+
+import os
+import urllib.request
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import logging
+
+from .collator import ConversationCollator
+from .conversation_records import Record, messages_of, parts_of
+from .json_records import numbered_values
+
+_MOST_PROBLEMS = 20
+_SOURCE_KEYS = ("image", "image_url", "video", "video_url", "audio", "audio_url", "url", "path", "bytes")
+
+
+def read_conversations(
+    path: str | os.PathLike[str],
+    collator: ConversationCollator,
+    *,
+    image_root: str | os.PathLike[str] | None = None,
+) -> list[Record]:
+    """The records of a JSONL file or a JSON array, as a data set for Trainer.
+
+    Each is put through `collator`, which opens its images. A ValueError lists the bad ones by line. Image paths are
+    relative to the file, and must lie inside `image_root`, by default the file's folder.
+    """
+    path = Path(path)
+    folder = Path(os.path.abspath(path)).parent
+    locate = partial(_locate, folder=folder, root=Path(os.path.abspath(image_root or folder)))
+    records, problems, truncated = [], [], []
+    for line, value in logging.tqdm(list(numbered_values(path)), desc=f"Checking {path.name}", unit=" records"):
+        try:
+            records.append(record := Record(_with_full_paths(value, locate), f"{path}:{line}"))
+            truncated += [line] * collator._sample(record.data).truncated
+        except (ValueError, TypeError, OSError) as error:
+            problems.append(f"{path}:{line}: {error}")
+            if len(problems) == _MOST_PROBLEMS:
+                problems.append("The rest of the file was not checked.")
+                break
+    if problems or not records:
+        raise ValueError("\n".join(problems) or f"{path} has no records.")
+    if truncated:
+        logging.get_logger("transformers").warning(
+            f"{len(truncated)} of {len(records)} records in {path} are cut to `max_length` ({collator.max_length}). "
+            f"The first is on line {truncated[0]}."
+        )
+    return records
+
+
+def _with_full_paths(value: Any, locate: Callable[[str], str]) -> dict[str, Any]:
+    if value == {}:
+        raise ValueError("A record needs a list of `messages`.")
+    messages = messages_of(value)
+    for part in (part for message in messages for part in parts_of(message)):
+        part.update(_located(part, locate))
+    return {key: item for key, item in value.items() if key not in ("image", "images")} | {"messages": messages}
+
+
+def _located(fields: Mapping[str, Any], locate: Callable[[str], str]) -> dict[str, Any]:
+    located = dict(fields)
+    for key, source in fields.items():
+        if key == "base64" and isinstance(source, str) and not source.startswith("data:"):
+            located[key] = f"data:;base64,{source}"  # or it would first be tried as a path
+        elif key in _SOURCE_KEYS and isinstance(source, str | Mapping):
+            located[key] = locate(source) if isinstance(source, str) else _located(source, locate)
+        elif key in _SOURCE_KEYS and source is not None:
+            raise ValueError(f"`{key}` must be a path, a URL or a data URL, not {type(source).__name__}.")
+    return located
+
+
+def _locate(source: str, folder: Path, root: Path) -> str:
+    if source.lower().startswith(("http://", "https://", "data:")):
+        return source
+    name = urllib.request.url2pathname(source[len("file://") :]) if source.lower().startswith("file://") else source
+    if not os.path.exists(folder / name):  # the file may have been written on Windows
+        name = name.replace("\\", "/")
+    # Links are not followed: the Hub's cache keeps a data set's files as links to another folder.
+    if not (path := Path(os.path.abspath(folder / name))).is_relative_to(root):
+        raise ValueError(f"{source!r:.200} lies outside {root}. To allow it, set `image_root` to a folder above both.")
+    return str(path)

@@ -1,0 +1,68 @@
+"""How evenly the routers spread tokens over the experts."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+_COUNT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
+
+
+class ExpertLoad:
+    """Counts the tokens that each routed expert is given while `model` is in training mode.
+
+    Padding is left out, and so is what gradient checkpointing runs a second time. Counting never waits for a device.
+    """
+
+    def __init__(self, model: Any) -> None:
+        decoder, config = model.get_decoder(), model.config.get_text_config()
+        modules = [module for name, module in decoder.named_modules() if name.endswith(".experts")]
+        experts = next((count for key in _COUNT_KEYS if (count := getattr(config, key, None))), 0)
+        self._device = model.device
+        self._counts = [torch.zeros(experts, dtype=torch.int64) for _ in modules]
+        self._counting, self._mask = False, None
+        self._hooks = [
+            decoder.register_forward_pre_hook(self._start, with_kwargs=True),
+            decoder.register_forward_hook(self._stop, always_call=True),
+            *(module.register_forward_pre_hook(partial(self._count, index)) for index, module in enumerate(modules)),
+        ]
+
+    def counts(self) -> Tensor:
+        """[layers with experts, experts], of this process since the last `summary`."""
+        return torch.stack([count.cpu() for count in self._counts]) if self._counts else torch.zeros(0, 0)
+
+    def summary(self) -> dict[str, float]:
+        """Figures for a log, over all processes, each of which must call it. Counting then starts again.
+
+        `expert_load_max` is the busiest expert's tokens over its layer's mean, and `experts_idle` the share with none.
+        """
+        counts = self.counts().float()
+        for count in self._counts:
+            count.zero_()
+        if dist.is_initialized() and len(counts):
+            dist.all_reduce(counts := counts.to(self._device))
+        if not counts.any():
+            return {}
+        busiest = counts.amax(1) / counts.mean(1).clamp_min(1e-9)
+        return {"expert_load_max": float(busiest.max()), "experts_idle": float((counts == 0).float().mean())}
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _start(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self._counting, self._mask = decoder.training, kwargs.get("attention_mask")
+
+    def _stop(self, *_: Any) -> None:
+        self._counting, self._mask = False, None
+
+    def _count(self, index: int, module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if not self._counting:
+            return
+        chosen, mask = args[1].long(), self._mask  # [tokens, top_k]
+        real = torch.ones_like(chosen)
+        if mask is not None and mask.numel() == len(chosen):  # under sequence parallelism a rank has only some tokens
+            real *= mask.reshape(-1, 1).to(chosen)
+        self._counts[index] = self._counts[index].to(chosen.device).index_add(0, chosen.flatten(), real.flatten())

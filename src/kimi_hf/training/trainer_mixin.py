@@ -1,0 +1,105 @@
+"""What Trainer, and TRL's trainers, lack for a model of this size."""
+
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .expert_load import ExpertLoad
+from .rank_checkpoints import load_rank_optimizer, load_rank_weights, save_rank_state
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Trainer
+else:
+    _Trainer = object  # importing Trainer takes seconds
+
+
+class TrainerMixin(_Trainer):
+    """Goes before a trainer class: `class Tuner(TrainerMixin, Trainer)`.
+
+    - Training logs gain `expert_load_max` and `experts_idle`.
+    - `resume_from_checkpoint=True` passes over a checkpoint whose writing was cut short.
+    - Adapters resume through host memory. Trainer would put them all on the first device.
+    - A model loaded with `distributed_config` can resume, which Trainer refuses.
+    """
+
+    def __init__(self, model: Any = None, *others: Any, **kwargs: Any) -> None:
+        args = next((given for given in (kwargs.get("args"), *others) if hasattr(given, "save_only_model")), None)
+        if args is None:
+            raise ValueError("Pass the trainer its `args`")
+        if args.label_smoothing_factor:
+            raise ValueError("Leave `label_smoothing_factor` out: with it, Trainer would not shift this model's labels")
+        self._sharded = getattr(model, "is_distributed_loading_by_transformers", False)
+        self._expert_load: ExpertLoad | None = None
+        wanted = args.save_only_model
+        args.save_only_model = wanted or self._sharded
+        try:
+            super().__init__(model, *others, **kwargs)
+        finally:
+            args.save_only_model = wanted
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True and not (resume_from_checkpoint := self.last_checkpoint()):
+            raise ValueError(f"{self.args.output_dir} has no complete checkpoint to resume from")
+        self._expert_load = ExpertLoad(self.model)
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self._expert_load.remove()
+            self._expert_load = None
+
+    def last_checkpoint(self) -> str | None:
+        """The latest complete checkpoint in `output_dir`."""
+        folders = Path(self.args.output_dir).glob("checkpoint-*")
+        steps = {int(match[1]): path for path in folders if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))}
+        return next((str(steps[step]) for step in sorted(steps, reverse=True) if _is_complete(steps[step])), None)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._expert_load is not None and "loss" in logs:
+            logs.update(self._expert_load.summary())
+        super().log(logs, *args, **kwargs)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if not self._load_weights(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        if not self._load_weights(self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    def _load_weights(self, folder: str) -> bool:
+        """Returns false where Trainer's own way serves."""
+        if self._sharded:
+            load_rank_weights(folder, self.model)
+            return True
+        wrapped = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if wrapped or list(getattr(self.model, "peft_config", ())) != ["default"]:
+            return False
+        if not Path(folder, "adapter_config.json").is_file():  # or PEFT would take the path for a name on the Hub
+            raise ValueError(f"{folder} has no adapter to resume from")
+        self.model.load_adapter(folder, "default", is_trainable=True, torch_device="cpu", strict_adapter_check="error")
+        return True
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self._sharded:
+            save_rank_state(output_dir, self.model, self.optimizer, self.lr_scheduler)
+        else:
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if self._sharded and checkpoint is not None:
+            load_rank_optimizer(checkpoint, self.model, self.optimizer, self.lr_scheduler)
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # the next file marks the checkpoint as complete
+
+
+def _is_complete(folder: Path) -> bool:
+    """Trainer writes its state last."""
+    try:
+        return bool(json.loads((folder / "trainer_state.json").read_bytes()))
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,53 @@
+"""Records, and the demo model to train on them."""
+
+import json
+import random
+
+import torch
+
+from kimi_hf import KimiK3ForConditionalGeneration
+from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
+
+TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}]
+CALL = {"type": "function", "function": {"name": "look", "arguments": {"at": "天空"}}}
+WITH_TOOLS = {
+    "tools": TOOLS,
+    "messages": [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "What is up there?"},
+        {"role": "assistant", "reasoning_content": "I must look.", "content": "", "tool_calls": [CALL]},
+        {"role": "tool", "content": "clouds"},
+        {"role": "assistant", "reasoning_content": "I see.", "content": "Clouds."},
+    ],
+}
+
+
+def demo_model(**options):
+    return KimiK3ForConditionalGeneration.from_pretrained(MODEL_FOLDER, dtype=torch.float32, **options)
+
+
+def pictures(count, seed=0):
+    rng = random.Random(seed)
+    return [draw_picture(rng).image for _ in range(count)]
+
+
+def turn(images=(), question="What is this?", answer="A shape."):
+    content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": question}]
+    return [{"role": "user", "content": content}, {"role": "assistant", "content": answer}]
+
+
+def record(*arguments, **texts):
+    return {"messages": turn(*arguments, **texts)}
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(item, ensure_ascii=False) + "\n" for item in records), encoding="utf-8")
+    return path
+
+
+def gradients(model):
+    return {name: weight.grad.cpu().clone() for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def joined(tensors):
+    return torch.cat([tensors[name].detach().cpu().flatten() for name in sorted(tensors)])
