@@ -151,7 +151,11 @@ def mla_decode(
     scale: float,
 ) -> Tensor:
     _require_one_type(_HALVES, q_latent, q_shared, latents, shared_keys)
-    (batch, heads, rank), (_, slots, dim) = q_latent.shape, shared_keys.shape
+    shape, (batch, slots, dim) = q_latent.shape, shared_keys.shape
+    heads, rank = shape[-2:]
+    q_latent, q_shared = (q.reshape(batch, -1, *q.shape[-2:]).transpose(1, 2) for q in (q_latent, q_shared))
+    tokens = q_latent.shape[2]
+    require(tokens <= 16, "at most 16 tokens")
     pages = cdiv(slots, _PAGE)
     require((rank, dim) == (512, 64) and heads <= 128, "a latent of 512, a shared key of 64 and at most 128 heads")
     require(slots <= 2**18 and batch * pages * _PAGE * rank < 2**31, "at most 2^18 slots, and under 2^31 cached values")
@@ -162,6 +166,7 @@ def mla_decode(
         seen = visible.cpu()
         lengths = seen.sum(1).tolist()
         require(min(lengths) > 0, "a visible slot in every row")
+        require(tokens == 1 or bool(seen[:, -tokens:].all()), "a block without padding")
         if min(lengths) < slots:
             order = ((~seen).argsort(dim=1, stable=True) + slots * torch.arange(batch).unsqueeze(1)).flatten()
             order = order.to(latents.device)
@@ -171,7 +176,8 @@ def mla_decode(
 
     # The cache must be paged, [pages, 1, _PAGE, dim], and the number of heads a power of two.
     latents, shared_keys = (_padded(x, 1, pages * _PAGE).view(-1, 1, _PAGE, x.shape[2]) for x in (latents, shared_keys))
-    q_latent, q_shared = (_padded(q, 1, block_for(heads, 1)).unsqueeze(2) for q in (q_latent, q_shared))
+    q_latent, q_shared = (_padded(q, 1, block_for(heads, 1)) for q in (q_latent, q_shared))
+    causal = {"atten_mask": _causal_pattern(latents.device), "sparse_mode": 3} if tokens > 1 else {}
     out, _ = torch.ops.npu.npu_fused_infer_attention_score_v2(
         q_latent,
         latents,
@@ -185,8 +191,9 @@ def mla_decode(
         num_key_value_heads=1,
         softmax_scale=scale,
         input_layout="BNSD",
+        **causal,
     )
-    return out[:, :heads, 0]
+    return out[:, :heads].transpose(1, 2).reshape(shape)
 
 
 def _padded(x: Tensor, axis: int, size: int) -> Tensor:

@@ -1,6 +1,7 @@
-"""One token's attention over the latent cache, split along the sequence.
+"""A decoding step's attention over the latent cache, split along the sequence.
 
 The splits share out the slots in use, read from the device, so the unused end of a static cache costs nothing.
+Each token of a block is a row of queries. For one token, `tokens` is None, and what concerns blocks is compiled away.
 """
 
 from __future__ import annotations
@@ -23,10 +24,10 @@ def _slots_per_split(LENGTH, slots, splits, KEYS: tl.constexpr):
     return used, tl.maximum(tl.cdiv(tl.cdiv(used, splits), KEYS), 1) * KEYS
 
 
-@triton.jit(do_not_specialize=["tasks", "slots", "splits", "visible_stride"])
+@triton.jit(do_not_specialize=["tasks", "slots", "splits", "visible_stride", "tokens"])
 def _attend(
     tasks, Q_LATENT, Q_SHARED, LATENTS, SHARED, LENGTH, VISIBLE, PARTS, LOG_SUMS, slots, splits, scale,
-    latent_batch_stride, latent_head_stride, shared_batch_stride, shared_head_stride, visible_stride,
+    latent_batch_stride, latent_head_stride, shared_batch_stride, shared_head_stride, visible_stride, tokens,
     PRECISION: tl.constexpr, HEADS: tl.constexpr, RANK: tl.constexpr, RANK_BLOCK: tl.constexpr,
     DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, GROUP: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -45,6 +46,9 @@ def _attend(
             q_shared = tl.trans(tl.load(q_shared, exists & (dim < DIM), 0.0))
 
             end = tl.minimum(begin + share, used)
+            if tokens is not None:  # from the queries' row to the cache's, without the block's later tokens
+                end = tl.minimum(end, used - (tokens - 1 - task // (groups * splits) % tokens))
+                batch = batch // tokens
             peak, total = tl.full((GROUP,), _NOTHING, tl.float32), tl.zeros((GROUP,), tl.float32)
             out = tl.zeros((RANK_BLOCK, GROUP), tl.float32)
             for first in tl.range(begin, end, KEYS, num_stages=STAGES):
@@ -104,6 +108,9 @@ def mla_decode(
     scale: float,
 ) -> Tensor:
     require_float(q_latent)
+    shape, tokens = q_latent.shape, q_latent.shape[1] if q_latent.dim() == 4 else None
+    if tokens is not None:
+        q_latent, q_shared = q_latent.flatten(0, 1), q_shared.flatten(0, 1)
     (batch, heads, rank), (_, slots, dim) = q_latent.shape, shared_keys.shape
     require(rank <= 512 and dim <= 128, "a latent of at most 512 and a shared key of at most 128")
     q_latent, q_shared = (q.to(latents.dtype) for q in (q_latent, q_shared))
@@ -118,7 +125,7 @@ def mla_decode(
     launch(
         _attend, batch * splits * groups, q_latent, q_shared, latents.contiguous(),
         shared_keys.to(latents.dtype).contiguous(), length, visible, parts, log_sums, slots, splits, scale,
-        *q_latent.stride()[:2], *q_shared.stride()[:2], 0 if visible is None else visible.stride(0),
+        *q_latent.stride()[:2], *q_shared.stride()[:2], 0 if visible is None else visible.stride(0), tokens,
         target.precision(latents.dtype), heads, rank, block_for(rank), dim, block_for(dim), **tiles,
     )  # fmt: skip
     block = min(block_for(rank), 512 if splits <= 8 else 128)
@@ -126,4 +133,4 @@ def mla_decode(
         _merge, batch * heads * cdiv(rank, block), parts, log_sums, length, out, slots, splits, heads, rank, block,
         tiles["KEYS"], block_for(splits, 8),
     )  # fmt: skip
-    return out
+    return out if tokens is None else out.view(shape)

@@ -194,5 +194,3 @@ def test_bad_input_is_named(model):
         model(torch.tensor([[1, 320]]))
     with pytest.raises(ValueError, match="room for 4 tokens"):
         model(random_ids(1, 5), cache=StaticCache(model.config, 4))
-    with pytest.raises(NotImplementedError, match="assisted decoding"):
-        model.generate(random_ids(1, 4).repeat(1, 3), prompt_lookup_num_tokens=2, **GREEDY)

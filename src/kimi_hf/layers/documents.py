@@ -12,10 +12,10 @@ from transformers import Cache, DynamicLayer
 
 @dataclass(frozen=True)
 class Step:
-    """One new token per row, after a cache. Describing it needs no value from the device."""
+    """One new token per row, or a short block of them, after a cache. Describing it needs no value from the device."""
 
     visible: Tensor | None  # [batch, slots], false for padding; None if there is none
-    real: Tensor | None  # [batch], the new token's entry in `visible`
+    real: Tensor | None  # the new tokens' entries in `visible`: [batch], or [batch, tokens] for a block
 
 
 @dataclass(frozen=True)
@@ -57,19 +57,20 @@ def _check_mask(attention_mask: Tensor, batch: int, tokens: int) -> None:
         )
 
 
-def describe_step(attention_mask: Tensor | None, batch: int, cache: Cache) -> Step:
+def describe_step(attention_mask: Tensor | None, batch: int, cache: Cache, length: int = 1) -> Step:
     if attention_mask is None:
         return Step(None, None)
     # A dynamic attention layer knows its length on the host. Other layers count on the device.
     known = [layer.get_seq_length() for layer in cache.layers if isinstance(layer, DynamicLayer)]
-    _check_mask(attention_mask, batch, known[0] + 1 if known else 1)
+    _check_mask(attention_mask, batch, known[0] + length if known else length)
     visible = attention_mask.bool()
     if known:
-        return Step(visible, visible[:, known[0]])
+        return Step(visible, visible[:, known[0] : known[0] + length].squeeze(1))
     if (unlisted := cache.get_max_length() - visible.shape[1]) > 0:
         visible = torch.nn.functional.pad(visible, (0, unlisted))
     past = torch.as_tensor(cache.get_seq_length(), device=visible.device)
-    return Step(visible, visible.index_select(1, past.view(1)).squeeze(1))
+    slots = past.view(1) if length == 1 else past + torch.arange(length, device=visible.device)
+    return Step(visible, visible.index_select(1, slots).squeeze(1))
 
 
 def describe_documents(

@@ -9,6 +9,7 @@ from transformers import Cache, PreTrainedConfig
 from ..ops.convolution import advance_window
 from ..ops.operators import OperatorModule
 from .documents import Documents, Step
+from .rollback import KdaInputs
 from .weights import KeepsFloat32, Weight
 
 
@@ -48,23 +49,27 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
     def forward(self, x: Tensor, layout: Documents | Step, cache: Cache | None) -> Tensor:
         """[batch, length, hidden] to the same."""
         memory = None if cache is None else self._memory(cache, x)
+        if memory is not None:  # first, so that after an error in this layer the cache's layers differ in length
+            memory.cumulative_length_linear.add_(x.shape[1])
         if isinstance(layout, Step):
-            out = self._step(x[:, 0], layout.real, memory).unsqueeze(1)
+            out = self._step(x.squeeze(1), layout.real, memory).view(x.shape)
         else:
             out = layout.new.scatter(self._prefill(layout.new.gather(x), layout.new.bounds, memory))
         if memory is not None:
             memory.has_previous_state[0] = True
-            memory.cumulative_length_linear.add_(x.shape[1])
         return out
 
     def _step(self, x: Tensor, real: Tensor | None, memory: Any) -> Tensor:
-        out = self.ops.kda_step(
-            *(self.q_proj(x), self.k_proj(x), self.v_proj(x), self._forget(x), self.b_proj(x), self._gate(x)),
-            *(self.q_conv1d(), self.k_conv1d(), self.v_conv1d(), self.A_log, self.dt_bias, self.o_norm()),
-            *(memory.conv_states[0], memory.recurrent_states[0], None if real is None else real.to(x.device)),
-            *(self.lower_bound, self.eps),
+        inputs = KdaInputs(
+            self.ops,
+            (self.q_proj(x), self.k_proj(x), self.v_proj(x), self._forget(x), self.b_proj(x), self._gate(x)),
+            (self.q_conv1d(), self.k_conv1d(), self.v_conv1d(), self.A_log, self.dt_bias, self.o_norm()),
+            None if real is None else real.to(x.device),
+            (self.lower_bound, self.eps),
         )
-        return self.o_proj(out)
+        if memory.record_past:
+            return self.o_proj(memory.try_out(inputs))
+        return self.o_proj(inputs.run(memory.conv_states[0], memory.recurrent_states[0]))
 
     def _prefill(self, x: Tensor, bounds: list[int], memory: Any) -> Tensor:
         heads = (self.heads, self.head_dim)
@@ -101,8 +106,6 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
     def _memory(self, cache: Cache, x: Tensor) -> Any:
         """This layer's part of the cache: convolution windows and the recurrent state, zeros at first."""
         memory: Any = cache.layers[self.layer_idx]
-        if memory.record_past:
-            raise NotImplementedError("KDA's state cannot be rolled back, which assisted decoding needs")
         if not memory.is_recurrent_states_initialized[0]:
             memory.lazy_initialization(
                 conv_states=x.new_empty(len(x), 3 * self.heads * self.head_dim, self.taps),

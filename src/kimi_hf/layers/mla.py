@@ -14,6 +14,21 @@ _LATENT_NORM_EPS = 1e-6  # Moonshot's code does not pass the config's value to t
 _KEYS_AT_ONCE = 16384 * 96
 
 
+def matrix_of(linear: nn.Module, like: Tensor) -> Tensor:
+    """[inputs, outputs], for inputs `like` these."""
+    if type(linear) is nn.Linear and not linear.weight.is_meta:
+        return linear.weight.T
+    # Adapted, quantised or offloaded: only the module knows its matrix.
+    return linear(torch.eye(like.shape[-1], dtype=like.dtype, device=like.device))
+
+
+def product_by_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """[..., heads, inputs] and [heads, inputs, outputs] to [..., heads, outputs]."""
+    if x.dim() > 3:
+        return product_by_head(x.flatten(0, -3), matrices).unflatten(0, x.shape[:-2])
+    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+
+
 class LatentAttention(OperatorModule):
     """The cache holds each token's latent as its "keys" and the key part that all heads share as its "values"."""
 
@@ -41,22 +56,35 @@ class LatentAttention(OperatorModule):
 
     def forward(self, x: Tensor, layout: Documents | Step, cache: Cache | None) -> Tensor:
         """[batch, length, hidden] to the same."""
-        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_query else self.q_proj(x)
-        q = q.unflatten(-1, (-1, self.key_dim + self.shared_dim))
-        latents, shared_keys = self.kv_a_proj_with_mqa(x).split([self.rank, self.shared_dim], -1)
-        latents, used = self.kv_a_layernorm(latents), None
-        if cache is not None:
-            cached = cache.update(latents.unsqueeze(1), shared_keys.unsqueeze(1), self.layer_idx)
-            latents, shared_keys = cached[0].squeeze(1), cached[1].squeeze(1)  # [batch, slots, ...]
-            if isinstance(memory := cache.layers[self.layer_idx], StaticLayer):
-                used = memory.cumulative_length
-
-        if isinstance(layout, Step):
-            out = self._absorbed(q[:, 0], latents, shared_keys, used, layout.visible).unsqueeze(1)
-        else:
-            out = self._expanded(q, latents, shared_keys, layout)
-        out = out.flatten(2)
+        out = self._attend(*self._project(x), layout, cache).flatten(2)
         return self.o_proj(out * self.g_proj(x).sigmoid() if self.gated else out)
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries [batch, length, heads, dim], then latents and shared keys, [batch, length, ...]."""
+        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_query else self.q_proj(x)
+        latents, shared_keys = self.kv_a_proj_with_mqa(x).split([self.rank, self.shared_dim], -1)
+        return q.unflatten(-1, (-1, self.key_dim + self.shared_dim)), self.kv_a_layernorm(latents), shared_keys
+
+    def _remember(
+        self, latents: Tensor, shared_keys: Tensor, cache: Cache | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Those of all tokens, [batch, slots, ...], and how many slots of a static cache are in use."""
+        if cache is None:
+            return latents, shared_keys, None
+        latents, shared_keys = cache.update(latents.unsqueeze(1), shared_keys.unsqueeze(1), self.layer_idx)
+        memory = cache.layers[self.layer_idx]
+        used = memory.cumulative_length if isinstance(memory, StaticLayer) else None
+        return latents.squeeze(1), shared_keys.squeeze(1), used
+
+    def _attend(
+        self, q: Tensor, latents: Tensor, shared_keys: Tensor, layout: Documents | Step, cache: Cache | None
+    ) -> Tensor:
+        """[batch, length, heads, value dim]."""
+        latents, shared_keys, used = self._remember(latents, shared_keys, cache)
+        if isinstance(layout, Documents):
+            return self._expanded(q, latents, shared_keys, layout)
+        out = self._absorbed(q.squeeze(1), latents, shared_keys, used, layout.visible)
+        return out.unsqueeze(1) if q.shape[1] == 1 else out
 
     def _expanded(self, q: Tensor, latents: Tensor, shared_keys: Tensor, documents: Documents) -> Tensor:
         new, seen = documents.new, documents.seen
@@ -80,18 +108,15 @@ class LatentAttention(OperatorModule):
         """Attends to the latents themselves: the key projection goes into the query, the value projection after."""
         to_key, to_value = self._by_head(self._expansion(latents))  # [rank, heads, dim]
         q, q_shared = q.split([self.key_dim, self.shared_dim], -1)
-        q_latent = torch.bmm(q.transpose(0, 1), to_key.permute(1, 2, 0)).transpose(0, 1)
+        q_latent = product_by_head(q, to_key.permute(1, 2, 0))
         if visible is not None:
             visible = visible[:, : latents.shape[1]].to(q.device)
         out = self.ops.mla_decode(q_latent, q_shared, latents, shared_keys, used, visible, self.scale)
-        return torch.bmm(out.transpose(0, 1), to_value.transpose(0, 1)).transpose(0, 1)
+        return product_by_head(out, to_value.transpose(0, 1))
 
     def _expansion(self, like: Tensor) -> Tensor:
         """`kv_b_proj` as a matrix, [rank, heads * (key + value dims)]."""
-        if type(self.kv_b_proj) is nn.Linear and not self.kv_b_proj.weight.is_meta:
-            return self.kv_b_proj.weight.T
-        # Adapted, quantised or offloaded: only the module knows its matrix.
-        return self.kv_b_proj(torch.eye(self.rank, dtype=like.dtype, device=like.device))
+        return matrix_of(self.kv_b_proj, like)
 
     def _by_head(self, expanded: Tensor) -> tuple[Tensor, Tensor]:
         expanded = expanded.unflatten(-1, (-1, self.key_dim + self.value_dim))

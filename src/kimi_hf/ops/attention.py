@@ -61,10 +61,17 @@ def mla_decode(
     visible: Tensor | None,  # [batch, slots], false for padding
     scale: float,
 ) -> Tensor:
-    """One token's attention over the latent cache, [batch, heads, rank]. A row that sees nothing gives zeros."""
-    scores = (q_latent.float() @ latents.float().mT + q_shared.float() @ shared_keys.float().mT) * scale
-    slots = latents.shape[1]
-    seen = torch.arange(slots, device=latents.device) < (slots if length is None else length)
-    hidden = ~(seen if visible is None else seen & visible).unsqueeze(-2)
+    """One token's attention over the latent cache, [batch, heads, rank]. A row that sees nothing gives zeros.
+
+    For a block, the queries and the result have an axis of tokens after the batch. Those tokens are the last slots in
+    use, and none sees a later one.
+    """
+    slots, heads, device = latents.shape[1], q_latent.shape[-2], latents.device
+    queries, shared_queries = q_latent.flatten(1, -2).float(), q_shared.flatten(1, -2).float()
+    scores = (queries @ latents.float().mT + shared_queries @ shared_keys.float().mT) * scale
+    scores = scores.unflatten(1, (-1, heads))  # [batch, tokens, heads, slots]
+    ends = torch.arange(1 - scores.shape[1], 1, device=device) + (slots if length is None else length)
+    seen = torch.arange(slots, device=device) < ends.unsqueeze(1)
+    hidden = ~(seen if visible is None else seen & visible.unsqueeze(1)).unsqueeze(-2)
     shares = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1).masked_fill(hidden, 0)
-    return (shares @ latents.float()).to(q_latent.dtype)
+    return (shares.flatten(1, 2) @ latents.float()).to(q_latent.dtype).view(q_latent.shape)

@@ -41,7 +41,17 @@ def kda_step(
     lower_bound: float | None,
     eps: float,
 ) -> Tensor:
-    """One token through the convolutions, the delta rule and the gated norm: [batch, heads * dim]."""
+    """One token through the convolutions, the delta rule and the gated norm: [batch, heads * dim].
+
+    For a block, the first six arguments, `real` and the result have an axis of tokens after the batch.
+    """
+    if q.dim() == 3:
+        inputs = zip(*(x.unbind(1) for x in (q, k, v, forget, beta, gate)), strict=True)
+        shared = q_conv, k_conv, v_conv, a_log, dt_bias, norm_weight, window, state
+        reals = [None] * q.shape[1] if real is None else real.unbind(1)
+        steps: list[Any] = [(*x, *shared, mask, lower_bound, eps) for x, mask in zip(inputs, reals, strict=True)]
+        return torch.stack([kda_step(*step) for step in steps], 1)
+
     dtype, heads = q.dtype, state.shape[:3]
     new_window = torch.cat([window[..., 1:], torch.cat([q, k, v], -1).unsqueeze(-1)], -1)
     convolved = F.silu((new_window.float() * torch.cat([q_conv, k_conv, v_conv]).squeeze(1)).sum(-1))

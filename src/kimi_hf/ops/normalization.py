@@ -31,10 +31,15 @@ def residual_mix(
         stream = stream + update
     if score_norm is None or score_proj is None:
         return stream, rms_norm(stream, weight, eps)
+    return stream, rms_norm(mix_residuals(stream, bank, score_norm, score_proj, eps), weight, eps).to(stream.dtype)
+
+
+def mix_residuals(stream: Tensor, bank: list[Tensor], score_norm: Tensor, score_proj: Tensor, eps: float) -> Tensor:
+    """The mixture before its norm, in float32."""
     sources = [*bank, stream]
     query = score_norm.float() * score_proj[0].float()
     shares = torch.stack([(_unit_rms(source, eps) * query).sum(-1) for source in sources], -1).softmax(-1)
     mixture = shares[..., -1:] * stream
     for index, source in enumerate(bank):
         mixture = mixture + shares[..., index, None] * source
-    return stream, rms_norm(mixture, weight, eps).to(stream.dtype)
+    return mixture

@@ -1,20 +1,22 @@
 """Kimi K3's decoder: KDA and MLA layers with mixtures of experts, joined by attention residuals."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache
+from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MoeModelOutputWithPast
-from transformers.utils.output_capturing import OutputRecorder, capture_outputs
+from transformers.utils.output_capturing import OutputRecorder, capture_outputs, selected_hidden_states
 
-from ...layers.documents import Documents, Step, describe_documents, describe_step
+from ...layers.decoder_inputs import DecoderInputs
+from ...layers.documents import Documents, Step
 from ...layers.kda import DeltaAttention
 from ...layers.mla import LatentAttention
 from ...layers.moe import MLP, Experts, MixtureOfExperts, Router, activation_of, expert_shape
 from ...layers.norms import ResidualRMSNorm
 from ...layers.weights import Weight
+from ...ops.normalization import mix_residuals
 from ...quantization.mxfp4_format import Mxfp4
 from ...quantization.packed_experts import PackedExperts
 from .configuration_kimi_k3 import KimiK3TextConfig
@@ -61,7 +63,7 @@ class KimiK3DecoderLayer(GradientCheckpointingLayer):
         return stream, self.block_sparse_moe(x) if self.sparse else self.mlp(x), *bank
 
 
-class KimiK3TextModel(KimiK3PreTrainedModel):
+class KimiK3TextModel(DecoderInputs, KimiK3PreTrainedModel):
     """The decoder, without a head."""
 
     config_class = KimiK3TextConfig
@@ -92,71 +94,71 @@ class KimiK3TextModel(KimiK3PreTrainedModel):
         cache: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
-        output_hidden_states: bool | None = None,
+        output_hidden_states: bool | int | Sequence[int] | None = None,
         past_key_values: Cache | None = None,
+        hidden_states_kind: str | None = None,
+        _on_hidden_states: Callable[[tuple[Tensor | None, ...]], object] | None = None,
         **kwargs: Any,
     ) -> MoeModelOutputWithPast:
-        """`position_ids` only mark where packed documents start. `past_key_values` is another name for `cache`."""
+        """`position_ids` only mark where packed documents start. `past_key_values` is another name for `cache`.
+
+        `output_hidden_states` may list indices: `i` is the boundary before layer `i`, and those not listed are None.
+        `hidden_states_kind` is "raw", the running sum, or "materialized", the mixture that the next norm reads. Without
+        it they are raw, but for the last, which is the output.
+        """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`")
         if kwargs.get("output_attentions"):
             raise ValueError("Kimi K3 never forms attention weights, so `output_attentions` is not available")
-        stream = self._embed(input_ids) if inputs_embeds is None else inputs_embeds
+        wanted = self._wanted_states(output_hidden_states, hidden_states_kind)
+        given: Any = input_ids if inputs_embeds is None else inputs_embeds
         cu_seq_lens = kwargs.get("cu_seq_lens", kwargs.get("cu_seq_lens_q"))
         cache = past_key_values if cache is None else cache
-        layout, cache = self._prepare(stream, attention_mask, position_ids, cu_seq_lens, cache, use_cache)
+        layout, cache = self._prepare(given, attention_mask, position_ids, cu_seq_lens, cache, use_cache)
+        stream = self._embed(given, isinstance(layout, Step)) if inputs_embeds is None else given
 
-        if output_hidden_states is None:
-            output_hidden_states = self.config.output_hidden_states
-        update, hidden_states = None, []
+        update, states, last = None, {}, len(self.layers)
         bank: list[Tensor] = []
-        for layer in self.layers:
-            if output_hidden_states:
-                hidden_states.append(stream if update is None else stream + update)
+        for index, layer in enumerate(self.layers):
+            if index in wanted:
+                states[index] = self._hidden_state(index, hidden_states_kind, stream, update, bank)
             stream, update, *bank = layer(stream, update, *bank, layout=layout, cache=cache)
 
-        scorer = (self.output_attn_res_norm(), self.output_attn_res_proj()) if self.mixes else ()
-        _, out = self.norm(stream, update, bank, *scorer)
-        return MoeModelOutputWithPast(
-            last_hidden_state=out, cache=cache, hidden_states=(*hidden_states, out) if output_hidden_states else None
-        )
+        _, out = self.norm(stream, update, bank, *self._scorer(last))
+        if last in wanted:
+            states[last] = (
+                self._hidden_state(last, hidden_states_kind, stream, update, bank) if hidden_states_kind else out
+            )
+        hidden_states = tuple(states.get(index) for index in range(last + 1)) if wanted else None
+        if _on_hidden_states is not None and hidden_states:  # `generate` keeps only the output of a prompt's last chunk
+            _on_hidden_states(hidden_states)
+        return MoeModelOutputWithPast(last_hidden_state=out, cache=cache, hidden_states=hidden_states)
 
-    def _embed(self, input_ids: Any) -> Tensor:
-        # On an accelerator a bad id would end the process. Single tokens go unchecked, so decoding never waits.
-        if input_ids.shape[-1] > 1 and not torch.compiler.is_compiling() and not input_ids.is_meta:
-            outside = (input_ids < 0) | (input_ids >= self.config.vocab_size)
-            if outside.any():
-                bad = int(input_ids[outside][0])
-                raise ValueError(f"`input_ids` has the id {bad}, outside the vocabulary of {self.config.vocab_size}")
-        return self.embed_tokens(input_ids)
+    def _wanted_states(self, selection: bool | int | Sequence[int] | None, kind: str | None) -> Sequence[int]:
+        if kind not in (None, "raw", "materialized"):
+            raise ValueError(f'`hidden_states_kind` is {kind!r}, and must be "raw" or "materialized"')
+        selection = self.config.output_hidden_states if selection is None else selection
+        count, indices = len(self.layers) + 1, selected_hidden_states(selection)
+        if indices is None:
+            return range(count if selection else 0)
+        if not all(-count <= index < count for index in indices):
+            raise ValueError(f"`output_hidden_states` is {indices}, but the model has the states 0 to {count - 1}")
+        return [index % count for index in indices]
 
-    def _prepare(
-        self,
-        x: Tensor,
-        attention_mask: Tensor | None,
-        position_ids: Tensor | None,
-        cu_seq_lens: Tensor | None,
-        cache: Cache | None,
-        use_cache: bool | None,
-    ) -> tuple[Documents | Step, Cache | None]:
-        batch, length = x.shape[:2]
-        if not batch or not length:
-            raise ValueError("The input has no tokens")
-        checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
-        if cache is None or checkpointing:
-            documents = describe_documents(batch, length, 0, attention_mask, position_ids, cu_seq_lens)
-            wanted = self.config.use_cache and not self.training if use_cache is None else use_cache
-            possible = not checkpointing and not documents.packed
-            return documents, DynamicCache(config=self.config) if wanted and possible else None
+    def _hidden_state(
+        self, index: int, kind: str | None, stream: Tensor, update: Tensor | None, bank: list[Tensor]
+    ) -> Tensor:
+        total = stream if update is None else stream + update
+        if kind != "materialized" or not bank:
+            return total
+        score_norm, score_proj = (weight.to(total.device) for weight in self._scorer(index))
+        return mix_residuals(total, bank, score_norm, score_proj, self.config.rms_norm_eps).to(total.dtype)
 
-        if not cache.layers:  # a `DynamicCache()`, which cannot know the layers' kinds
-            cache.layers = DynamicCache(config=self.config).layers
-        if length == 1:
-            return describe_step(attention_mask, batch, cache), cache
-        past = int(cache.get_seq_length())
-        documents = describe_documents(batch, length, past, attention_mask, position_ids, cu_seq_lens)
-        if documents.packed:
-            raise ValueError("A cache holds one document per row, but `position_ids` or `cu_seq_lens` mark several")
-        if 0 <= cache.get_max_length() < documents.seen.length:
-            raise ValueError(f"The cache has room for {cache.get_max_length()} tokens, not {documents.seen.length}")
-        return documents, cache
+    def _scorer(self, index: int) -> tuple[Tensor, ...]:
+        """The weights of the mixture before layer `index`, or after the last."""
+        if not self.mixes:
+            return ()
+        if index == len(self.layers):
+            return self.output_attn_res_norm(), self.output_attn_res_proj()
+        layer: Any = self.layers[index]
+        return layer.self_attention_res_norm(), layer.self_attention_res_proj()

@@ -1,17 +1,108 @@
 """Where `generate` needs to know about this model."""
 
 import copy
+import functools
+import threading
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache, GenerationMixin
+from transformers.generation.configuration_utils import GenerationMode
 
+from ...layers.decoder_inputs import check_ids
+from ...layers.rollback import settle
 from ...placement.process_group import share_seed
+from .speculation_kimi_k3 import Reply, StockProposer, speculate
+
+# Held by threads that would share more than weights: a captured graph's buffers, or layers that accelerate swaps in.
+_turn = threading.RLock()
 
 
 class KimiK3GenerationMixin(GenerationMixin):
+    @functools.wraps(GenerationMixin.generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with _turn if _swaps_weights(self) or _swaps_weights(kwargs.get("assistant_model")) else nullcontext():
+            return super().generate(*args, **kwargs)  # type: ignore[misc]
+
+    def _turn_if_compiled(self: Any, settings: Any, model_kwargs: dict[str, Any]) -> AbstractContextManager[Any]:
+        return _turn if self._valid_auto_compile_criteria(model_kwargs, settings) else nullcontext()
+
+    @functools.wraps(GenerationMixin._sample)
+    def _sample(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with self._turn_if_compiled(kwargs["generation_config"], kwargs):
+            return super()._sample(input_ids, *args, **kwargs)
+
+    def _assisted_decoding(
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        assistant_model: Any = None,
+        assistant_tokenizer: Any = None,
+        tokenizer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        if len(input_ids) > 1:
+            raise ValueError(f"Speculative decoding takes one prompt at a time, not {len(input_ids)}")
+        if model_kwargs.get("cache") is None:
+            raise ValueError("Speculative decoding needs a cache: leave `use_cache` on")
+        if _is_draft(assistant_model):
+            proposer = assistant_model._proposer(self, generation_config, logits_processor, model_kwargs)
+        else:
+            tokenizers = {"target_tokenizer": tokenizer, "assistant_tokenizer": assistant_tokenizer}
+            proposer = StockProposer(self, generation_config, assistant_model=assistant_model, **tokenizers)
+        reply = Reply(input_ids, generation_config, logits_processor, stopping_criteria, streamer)
+        with self._turn_if_compiled(generation_config, model_kwargs):
+            return speculate(self, proposer, reply, model_kwargs)
+
+    def _validate_generation_mode(self: Any, mode: GenerationMode, settings: Any, arguments: dict[str, Any]) -> None:
+        if _is_draft(draft := arguments.get("assistant_model")):
+            draft.config._check_target(self.config)
+            if settings.num_beams > 1 or settings.prompt_lookup_num_tokens or settings.output_hidden_states:
+                raise ValueError(
+                    "A draft goes with none of `num_beams`, `prompt_lookup_num_tokens` and `output_hidden_states`"
+                )
+        if mode == GenerationMode.ASSISTED_GENERATION:
+            for name in ("assistant_ensemble_weight", "assistant_early_exit", "use_mtp", "speculation_type"):
+                if getattr(settings, name):
+                    raise ValueError(f"Kimi K3 does not implement `{name}`")
+            spread = self.config.distributed_config if self._mesh_manager is not None else None
+            split_states = spread is not None and spread.enable_sequence_parallel and _is_draft(draft)
+            if arguments.get("synced_gpus") or split_states or (spread is not None and spread.pp_size > 1):
+                raise ValueError(
+                    "Speculative decoding runs with neither pipeline stages nor FSDP, and a draft not with "
+                    "sequence parallelism"
+                )
+        super()._validate_generation_mode(mode, settings, arguments)  # type: ignore[misc]
+
+    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+        model_kwargs.pop("hidden_states_kind", None)  # the decoder takes it; this dict is a copy
+        super()._validate_model_kwargs(model_kwargs)
+
+    def _prepare_model_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """The prompt is checked before images are encoded and a cache is made for it."""
+        prompt, name, model_kwargs = super()._prepare_model_inputs(*args, **kwargs)  # type: ignore[misc]
+        config, mask = self.config.get_text_config(), model_kwargs.get("attention_mask")
+        if not prompt.numel():
+            raise ValueError("The prompt has no tokens")
+        if name == "input_ids":
+            if prompt.dim() != 2 or prompt.is_floating_point():
+                raise ValueError(
+                    f"`input_ids` must be integers [batch, tokens], not {prompt.dtype} {list(prompt.shape)}"
+                )
+            check_ids(prompt, config.vocab_size)
+        if (length := prompt.shape[1] if mask is None else mask.shape[-1]) > config.max_position_embeddings:
+            raise ValueError(
+                f"The prompt has {length} tokens, and the model's context is {config.max_position_embeddings}"
+            )
+        return prompt, name, model_kwargs
+
     @staticmethod
     def create_masks_for_generate(attention_mask: Tensor | None, cache: Cache, **_: Any) -> Tensor | None:
         """With a static cache, the mask stays two-dimensional and is padded to a size that never changes."""
@@ -27,7 +118,10 @@ class KimiK3GenerationMixin(GenerationMixin):
             raise ValueError(f"Row {int(mask.any(-1).int().argmin())} of the prompt is all padding")
         images = (model_kwargs.get("mm_encoder_outputs") or {}).get("image")
         placeholders = input_ids == getattr(self.config, "image_token_id", -1)
-        past = 0 if cache is None else int(cache.get_seq_length())
+        past = 0 if cache is None else _cached_tokens(cache)
+        total = getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
+        if total == input_ids.shape[1] <= past:
+            raise ValueError(f"The cache already holds {past} tokens, so the prompt must have more than its {total}")
         if images is None and placeholders[:, past:].any() and kwargs.get("is_first_iteration", True):
             raise ValueError("The prompt has image placeholders, but no images were passed")
         if images is not None and past:
@@ -38,6 +132,26 @@ class KimiK3GenerationMixin(GenerationMixin):
         uncompiled = copy.copy(generation_config)
         uncompiled.disable_compile = True
         return super()._prefill(input_ids, uncompiled, model_kwargs, **kwargs)  # type: ignore[misc]
+
+
+def _is_draft(assistant: Any) -> bool:
+    return hasattr(assistant, "_proposer")  # not by class: a checkpoint's copy of this code has no drafts in it
+
+
+def _swaps_weights(model: nn.Module | None) -> bool:
+    places = set(getattr(model, "hf_device_map", {}).values())
+    return "disk" in places or ("cpu" in places and len(places) > 1)
+
+
+def _cached_tokens(cache: Cache) -> int:
+    settle(cache)  # an assistant model's cache may have recorded since its last rejected token
+    layers = (layer for layer, dummy in zip(cache.layers, cache.is_dummy, strict=True) if not dummy)
+    if len(lengths := {int(layer.get_seq_length()) for layer in layers}) > 1:
+        raise ValueError(
+            f"The cache's layers hold from {min(lengths)} to {max(lengths)} tokens, as after an error in the middle of "
+            "a step. Start a new cache"
+        )
+    return max(lengths, default=0)
 
 
 def _uncached_features(features: list[Tensor], placeholders: Tensor, past: int) -> list[Tensor]:

@@ -1,0 +1,73 @@
+"""What a decoder does before its first layer: it checks its input, describes the tokens and sees to the cache."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache
+
+from .documents import Documents, Step, describe_documents, describe_step
+from .rollback import adopt_layers, settle
+
+
+def check_ids(input_ids: Tensor, vocab_size: int) -> None:
+    if (outside := (input_ids < 0) | (input_ids >= vocab_size)).any():
+        raise ValueError(f"`input_ids` has the id {int(input_ids[outside][0])}, outside the vocabulary of {vocab_size}")
+
+
+def room_after(cache: Cache, tokens: int) -> int:
+    """How many more fit a cache that holds `tokens`. Raises if those do not."""
+    sizes = (layer.get_max_length() for layer in cache.layers if not getattr(layer, "is_sliding", False))
+    if (slots := max(sizes, default=-1)) < 0:
+        return sys.maxsize
+    if tokens > slots:
+        raise ValueError(f"The cache has room for {slots} tokens, not {tokens}")
+    return slots - tokens
+
+
+class DecoderInputs:
+    config: Any
+    embed_tokens: Any
+    gradient_checkpointing: bool
+    training: bool
+
+    def _embed(self, input_ids: Any, decoding: bool = False) -> Tensor:
+        # On an accelerator a bad id would end the process. Decoding steps go unchecked there, so that they never wait.
+        if (input_ids.is_cpu or not decoding) and not torch.compiler.is_compiling() and not input_ids.is_meta:
+            check_ids(input_ids, self.config.vocab_size)
+        return self.embed_tokens(input_ids)
+
+    def _prepare(
+        self,
+        x: Tensor,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        cu_seq_lens: Tensor | None,
+        cache: Cache | None,
+        use_cache: bool | None,
+    ) -> tuple[Documents | Step, Cache | None]:
+        if x.dim() < 2:
+            raise ValueError(f"The input must be [batch, tokens], not {list(x.shape)}")
+        batch, length = x.shape[:2]
+        if not batch or not length:
+            raise ValueError("The input has no tokens")
+        checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        if cache is None or checkpointing:
+            documents = describe_documents(batch, length, 0, attention_mask, position_ids, cu_seq_lens)
+            wanted = self.config.use_cache and not self.training if use_cache is None else use_cache
+            possible = not checkpointing and not documents.packed
+            return documents, DynamicCache(config=self.config) if wanted and possible else None
+
+        if not cache.layers:  # a `DynamicCache()`, which cannot know the layers' kinds
+            cache.layers = DynamicCache(config=self.config).layers
+        adopt_layers(cache)
+        if length == 1 or length <= 1 + cache.get_recurrent_states_to_keep():
+            return describe_step(attention_mask, batch, cache, length), cache
+        settle(cache)
+        past = int(cache.get_seq_length())
+        documents = describe_documents(batch, length, past, attention_mask, position_ids, cu_seq_lens)
+        if documents.packed:
+            raise ValueError("A cache holds one document per row, but `position_ids` or `cu_seq_lens` mark several")
+        room_after(cache, documents.seen.length)
+        return documents, cache

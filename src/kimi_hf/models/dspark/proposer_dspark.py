@@ -1,0 +1,103 @@
+"""A draft's part in one call of `generate`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, LogitsProcessorList
+from transformers.generation import logits_process
+
+# The draft's guesses go through these too. Others may have a state, which must not see a token that is then rejected.
+_STATELESS = (
+    logits_process.RepetitionPenaltyLogitsProcessor,
+    logits_process.TemperatureLogitsWarper,
+    logits_process.TopKLogitsWarper,
+    logits_process.TopPLogitsWarper,
+    logits_process.MinPLogitsWarper,
+)
+
+
+class DraftProposer:
+    def __init__(
+        self, draft: Any, target: Any, settings: Any, processors: LogitsProcessorList, model_kwargs: dict[str, Any]
+    ) -> None:
+        self.draft, self.samples = draft, settings.do_sample
+        self.home = target.device if draft.device.type == "meta" else draft.device  # offloaded weights are on `meta`
+        self.embed, self.head = target.get_input_embeddings(), draft.lm_head or target.get_output_embeddings()
+        self.processors = LogitsProcessorList(step for step in processors if type(step) in _STATELESS)
+        self.block_size = draft.config._block_size
+        self.masks = torch.full((1, self.block_size - 1), draft.config._setting("mask_token_id"), device=target.device)
+        self.target_ids = (
+            None if draft.d2t is None else draft.d2t + torch.arange(len(draft.d2t), device=draft.d2t.device)
+        )
+
+        self.target_cache, self.mask = model_kwargs["cache"], model_kwargs.get("attention_mask")
+        self.read = int(self.target_cache.get_seq_length())  # the target's tokens so far, with padding
+        self.fresh: Tensor | None = None  # the states of those that are not yet in the draft's cache
+        # The context rides on the target's cache from turn to turn. Without it the draft starts at the new tokens.
+        owner, self.cache = vars(self.target_cache).pop("_draft_context", (None, None))
+        if owner != (id(draft), self.read):
+            self.cache = DynamicCache()
+
+    @property
+    def forward_arguments(self) -> dict[str, Any]:
+        return self.draft.config._target_arguments
+
+    @property
+    def prefill_arguments(self) -> dict[str, Any]:
+        return self.forward_arguments | {"_on_hidden_states": self._read_prompt}
+
+    def _read_prompt(self, hidden_states: tuple[Tensor | None, ...]) -> None:
+        self._flush()
+        states = self._joined(hidden_states)
+        start, self.read = self.read, self.read + states.shape[1]
+        self.fresh = (
+            states if self.mask is None else states[:, self.mask[0, start : self.read].bool().to(states.device)]
+        )
+
+    def observe(self, ids: Tensor, outputs: Any, accepted: int) -> None:
+        self.fresh = self._joined(outputs.hidden_states)[:, :accepted]
+        self.read += accepted
+
+    def propose(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Guesses [1, block], and when sampling the scores that they were drawn from, [1, block, vocabulary]."""
+        block = self.embed(torch.cat([ids[:, -1:].to(self.masks.device), self.masks], 1))
+        hidden = self.draft(self.fresh, block.to(self.fresh), cache=self.cache)
+        self.fresh, start, all_scores = None, ids.shape[1], []
+        for logits in self._logits(hidden).unbind(1):  # row 0 is for the token after the newest
+            scores = self._scores(logits, ids)
+            guess = scores.softmax(-1).multinomial(1) if self.samples else scores.argmax(-1, keepdim=True)
+            ids = torch.cat([ids, guess], 1)
+            all_scores.append(scores)
+        return ids[:, start:], torch.stack(all_scores, 1) if self.samples else None
+
+    def finish(self) -> None:
+        self._flush()
+        self.target_cache._draft_context = (id(self.draft), self.read), self.cache
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        weight = self.head.weight
+        logits = self.head(hidden.to(hidden.device if weight.is_meta else weight.device, weight.dtype)).to(
+            hidden.device
+        )
+        borrowed = self.draft.lm_head is None
+        return logits[..., self.target_ids] if borrowed and self.target_ids is not None else logits
+
+    def _scores(self, logits: Tensor, ids: Tensor) -> Tensor:
+        scores = logits.float()
+        if self.draft.markov_head is not None:
+            scores = scores + self.draft.markov_head(ids[:, -1].to(scores.device)).to(scores.device)
+        if self.target_ids is not None:
+            nothing = scores.new_full((1, self.draft.config.vocab_size), -torch.inf)
+            scores = nothing.index_copy(1, self.target_ids.to(scores.device), scores)
+        # A draft that overflows may guess badly, but must not stop the model.
+        scores = scores.to(ids.device).nan_to_num(0.0, 1e4, -torch.inf)
+        return self.processors(ids, scores)
+
+    def _flush(self) -> None:
+        if self.fresh is not None and self.fresh.shape[1]:
+            self.draft(self.fresh, cache=self.cache)
+        self.fresh = None
+
+    def _joined(self, hidden_states: tuple[Tensor | None, ...]) -> Tensor:
+        return torch.cat([x.to(self.home, self.draft.dtype) for x in hidden_states if x is not None], -1)
