@@ -14,8 +14,14 @@ from .models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor
 from .models.kimi_k3.modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3TextModel
 from .models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from .models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
+from .training.collator import ConversationCollator
+from .training.conversation_files import read_conversations
+from .training.expert_load import ExpertLoad
+from .training.trainer_mixin import TrainerMixin
 
 __all__ = [
+    "ConversationCollator",
+    "ExpertLoad",
     "KimiK3Config",
     "KimiK3ForCausalLM",
     "KimiK3ForConditionalGeneration",
@@ -25,6 +31,8 @@ __all__ = [
     "KimiK3TextModel",
     "KimiK3Tokenizer",
     "KimiK3VisionConfig",
+    "TrainerMixin",
+    "read_conversations",
 ]
 
 _register()
