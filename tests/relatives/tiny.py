@@ -13,11 +13,25 @@ DOTS_VIDEO = 261
 WINDOW, TOP_K = 9, 12
 
 _SHARED = {
-    **{"vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32},
-    **{"num_attention_heads": 4, "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32},
-    **{"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "rms_norm_eps": 1e-5},
-    **{"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1, "first_k_dense_replace": 1},
-    **{"pad_token_id": 319, "bos_token_id": 318, "eos_token_id": None},
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "moe_intermediate_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "rms_norm_eps": 1e-5,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 1,
+    "pad_token_id": 319,
+    "bos_token_id": 318,
+    "eos_token_id": None,
 }
 
 
@@ -35,10 +49,15 @@ def k25_settings(**text_changes):
     text |= {"max_position_embeddings": 1024, "num_nextn_predict_layers": 0}
     vision = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
     return {
-        **{"model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"]},
-        **{"text_config": text | text_changes, "vision_config": vision | {"pos_emb_height": 5, "pos_emb_width": 5}},
-        **{"projection_hidden_size": 32, "image_token_id": IMAGE, "video_token_id": VIDEO},
-        **{"tie_word_embeddings": False, "pad_token_id": 319},
+        "model_type": "kimi_k25",
+        "architectures": ["KimiK25ForConditionalGeneration"],
+        "text_config": text | text_changes,
+        "vision_config": vision | {"pos_emb_height": 5, "pos_emb_width": 5},
+        "projection_hidden_size": 32,
+        "image_token_id": IMAGE,
+        "video_token_id": VIDEO,
+        "tie_word_embeddings": False,
+        "pad_token_id": 319,
     }
 
 
@@ -51,15 +70,24 @@ def dots_settings(**text_changes):
     whisper = {"d_model": 32, "encoder_attention_heads": 2, "encoder_layers": 1, "encoder_ffn_dim": 64}
     audio = {"whisper_config": whisper, "downsample_hidden_size": 2}
     return {
-        **{"model_type": "dots3_note", "architectures": ["Dots3NoteForCausalLM"], **_SHARED},
-        **{"num_hidden_layers": 4, "sliding_window_size": WINDOW, "moe_shared_expert_intermediate_size": 64},
-        **{"index_topk": TOP_K, "index_n_heads": 32, "index_head_dim": 16, "rope_theta": 8e7, "swa_rope_theta": 5e4},
+        "model_type": "dots3_note",
+        "architectures": ["Dots3NoteForCausalLM"],
+        **_SHARED,
+        "num_hidden_layers": 4,
+        "sliding_window_size": WINDOW,
+        "moe_shared_expert_intermediate_size": 64,
+        "index_topk": TOP_K,
+        "index_n_heads": 32,
+        "index_head_dim": 16,
+        "rope_theta": 8e7,
+        "swa_rope_theta": 5e4,
         **{f"swa_{key}": value for key, value in sliding.items()},
-        **{
-            "vision_config": vision,
-            "audio_config": audio | {"whisper_adapter_in_dim": 32, "whisper_adapter_out_dim": 64},
-        },
-        **{"image_token_id": IMAGE, "video_token_id": DOTS_VIDEO, "audio_token_id": AUDIO, **text_changes},
+        "vision_config": vision,
+        "audio_config": audio | {"whisper_adapter_in_dim": 32, "whisper_adapter_out_dim": 64},
+        "image_token_id": IMAGE,
+        "video_token_id": DOTS_VIDEO,
+        "audio_token_id": AUDIO,
+        **text_changes,
     }
 
 
