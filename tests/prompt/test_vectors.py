@@ -103,5 +103,5 @@ def test_image_block(release_processor, case):
 @pytest.mark.parametrize("row", IMAGE_VECTORS["size_table"], ids=lambda row: "x".join(map(str, row["size"])))
 def test_sizes(row):
     image_processor, (width, height) = KimiK3ImageProcessor(), row["size"]
-    assert list(image_processor._resized_size((width, height), None, None)) == row["resized"]
+    assert list(image_processor._layout(None, None).shrink((width, height))) == row["resized"]
     assert image_processor.get_number_of_image_patches(height, width) == math.prod(row["grid_thw"])

@@ -1,14 +1,12 @@
-"""JSON as K3's prompts and replies hold it, with a limit on nesting."""
+"""JSON as K3's prompts and replies hold it."""
 
 import json
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-MAX_JSON_DEPTH = 100
+from ..chat.json_depth import check_depth, check_text_depth
 
-_TOO_DEEP = f"JSON in tools, tool arguments and schemas may be nested at most {MAX_JSON_DEPTH} levels deep."
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _SPACE = r"[ \t\n\r]*"
 _OBJECT_START = re.compile(rf"{_SPACE}\{{{_SPACE}")
 _COLON = re.compile(rf"{_SPACE}:{_SPACE}")
@@ -24,17 +22,17 @@ class Argument(NamedTuple):
 
 
 def compact_json(value: Any) -> str:
-    _check_depth(value)
+    check_depth(value)
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
 
 
 def parse_json(text: str) -> Any:
-    _check_text_depth(text)
+    check_text_depth(text)
     return json.loads(text, strict=False)
 
 
 def arguments_from_mapping(arguments: Mapping[str, Any]) -> list[Argument]:
-    _check_depth(arguments)
+    check_depth(arguments)
     return [_argument(str(key), value, json.dumps(value, ensure_ascii=False)) for key, value in arguments.items()]
 
 
@@ -42,7 +40,7 @@ def arguments_from_text(text: str) -> list[Argument] | None:
     """The members of the JSON object that `text` starts with, as they were typed. None if it starts with none."""
     if not (start := _OBJECT_START.match(text)):
         return None
-    _check_text_depth(text)
+    check_text_depth(text)
     position = start.end()
     if text.startswith("}", position):
         return []
@@ -77,22 +75,3 @@ def _argument(key: str, value: Any, source: str) -> Argument:
         case list() | tuple():
             return Argument(key, "array", source)
     return Argument(key, "object", source)
-
-
-def _check_depth(value: Any, depth: int = 1) -> None:
-    if isinstance(value, Mapping | list | tuple):
-        if depth > MAX_JSON_DEPTH:
-            raise ValueError(_TOO_DEEP)
-        for child in value.values() if isinstance(value, Mapping) else value:
-            _check_depth(child, depth + 1)
-
-
-def _check_text_depth(text: str) -> None:
-    """Check the first value in `text` before the recursive decoder sees it."""
-    depth = 0
-    for token in _STRING_OR_BRACKET.finditer(text):
-        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
-        if depth > MAX_JSON_DEPTH:
-            raise ValueError(_TOO_DEEP)
-        if depth <= 0:
-            return

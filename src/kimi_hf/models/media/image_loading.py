@@ -1,0 +1,110 @@
+"""Opens images from wherever a caller has them. Unlike transformers' loader, it keeps their mode and transparency."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+from transformers.image_transforms import convert_to_rgb, to_pil_image
+from transformers.image_utils import infer_channel_dimension_format, is_valid_image, to_numpy_array
+
+from .media_limits import MediaLimits
+from .media_sources import FileSource, open_source
+
+# A list, because Pillow would hand some other formats (EPS) to an external program. HEIF needs the pillow-heif plugin.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "ICO")
+
+
+def flatten_images(images: Any) -> list[Any]:
+    """One image, nested lists of them or a stacked array, as a flat list."""
+    if isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4:
+        return [image for item in images for image in flatten_images(item)]
+    return [] if images is None else [images]
+
+
+def load_image(source: Any, limits: MediaLimits) -> Image.Image:
+    """A file is turned upright by its EXIF orientation. A PIL image is taken as it is."""
+    if isinstance(source, Image.Image):
+        check_pixels(source.size, "The image", limits)
+        with _naming_damage("The image"):
+            source.load()
+        return source
+    if isinstance(source, FileSource):
+        file, name = open_source(source, "image", limits)
+        with file:
+            return _decode(file, name, limits)
+    if is_valid_image(source):  # a NumPy array or a tensor
+        return load_image(_array_to_image(source), limits)
+    raise ValueError(
+        f"An image must be a PIL image, an array, bytes, a path, a URL or a data URL, not {type(source).__name__}."
+    )
+
+
+def load_rgb(source: Any, limits: MediaLimits) -> Image.Image:
+    """An image in RGB, with white where it was transparent."""
+    image = to_8_bits(load_image(source, limits))
+    if image.mode == "RGB" and "transparency" not in image.info:
+        return image
+    return Image.fromarray(convert_to_rgb(image, return_numpy=True))
+
+
+def to_8_bits(image: Image.Image) -> Image.Image:
+    """Scale 16-bit grey, which Pillow's conversions would clip to nearly all white, and floats between 0 and 1."""
+    if image.mode == "F" and (values := np.asarray(image)).max() <= 1:
+        return Image.fromarray((values.clip(0, 1) * 255).round().astype(np.uint8))
+    if not image.mode.startswith("I"):
+        return image
+    values = np.asarray(image)
+    if image.mode == "I" and values.max() <= 255:  # this 32-bit mode holds 8-bit and 16-bit pictures alike
+        return image
+    gray = Image.fromarray(((values.clip(0, 65535).astype(np.uint32) + 128) // 257).astype(np.uint8))
+    if "transparency" in image.info:
+        gray.putalpha(Image.fromarray(values != image.info["transparency"]))
+    return gray
+
+
+def check_pixels(size: tuple[int, int], name: str, limits: MediaLimits) -> None:
+    if not 0 < size[0] * size[1] <= limits.max_image_pixels:
+        raise ValueError(
+            f"{name} is {size[0]}x{size[1]}, "
+            f"and an image must have 1 to {limits.max_image_pixels:,} pixels (`max_image_pixels`)."
+        )
+
+
+def _decode(file: IO[bytes], name: str, limits: MediaLimits) -> Image.Image:
+    Image.init()
+    if b"ftyphei" in file.read(12) and "HEIF" not in Image.OPEN:
+        raise ValueError(f"{name} is a HEIC photo. Install pillow-heif and call `pillow_heif.register_heif_opener()`.")
+    with _naming_damage(name):
+        image = Image.open(file, formats=[known for known in _FORMATS if known in Image.OPEN])
+    check_pixels(image.size, name, limits)  # from the header, before any pixel is decoded
+    with _naming_damage(name):
+        image.load()  # of an animation, the first frame
+        # Pillow turns the pixels and then rewrites the EXIF data, which fails if some other tag is malformed.
+        with suppress(struct.error, TypeError, AttributeError):
+            ImageOps.exif_transpose(image, in_place=True)
+        return image.copy()  # no longer tied to the file
+
+
+def _array_to_image(source: Any) -> Image.Image:
+    array = to_numpy_array(source)
+    array = array[..., None] if array.ndim == 2 else array
+    channels = "channels_last" if source.ndim == 2 else infer_channel_dimension_format(array, num_channels=(1, 3, 4))
+    if array.dtype == np.uint16 and array.max(initial=0) > 255:
+        array = ((array.astype(np.uint32) + 128) // 257).astype(np.uint8)
+    return to_pil_image(array, input_data_format=channels)
+
+
+@contextmanager
+def _naming_damage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError:
+        known = ", ".join(known for known in _FORMATS if known in Image.OPEN)
+        raise ValueError(f"{name} is not an image in a known format ({known}). An image part takes no video.") from None
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"{name} has too many pixels. {error}") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise ValueError(f"{name} is damaged: {error}") from error

@@ -1,0 +1,62 @@
+"""Where images, videos and sounds may come from, and how large they may be."""
+
+import dataclasses
+from typing import Any
+
+
+@dataclasses.dataclass
+class MediaLimits:
+    """Each limit is for one file."""
+
+    allow_urls: bool = True
+    allow_paths: bool = True
+    max_download_bytes: int = 100_000_000
+    download_timeout: float = 60.0
+    max_image_pixels: int = 150_000_000  # of a video's frame too
+    max_video_seconds: float = 7200.0
+    max_video_patches: int = 2**22  # 1,024 of K2.5's largest frames, which fill its context
+    max_audio_seconds: float = 7200.0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("allow_"):
+            if not isinstance(value, bool):  # "false", from an environment variable, would count as true
+                raise ValueError(f"`{name}` must be True or False, not {value!r}.")
+        elif not isinstance(value, int | float) or not value > 0:
+            raise ValueError(f"`{name}` must be a positive number, not {value!r}.")
+        super().__setattr__(name, value)
+
+
+_LIMIT_NAMES = frozenset(field.name for field in dataclasses.fields(MediaLimits))
+
+
+class WithMediaLimits:
+    """Gives an image or video processor the fields of `MediaLimits`, as keyword arguments and as attributes.
+
+    They belong to a deployment: they are not saved, and neither a checkpoint nor the options of a call can set them.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        self._limits = MediaLimits(**pop_limits(kwargs))
+        super().__init__(**kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._limits, name) if name in _LIMIT_NAMES else super().__getattribute__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _LIMIT_NAMES:
+            setattr(self._limits, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    @classmethod
+    def from_dict(cls, settings: dict[str, Any], **kwargs: Any) -> Any:
+        saved = {name: value for name, value in settings.items() if name not in _LIMIT_NAMES}
+        return super().from_dict(saved | pop_limits(kwargs), **kwargs)  # type: ignore[misc]
+
+    def to_dict(self) -> dict[str, Any]:
+        unsaved = ("_limits", "auto_map")  # the one that was loaded may name code that is not saved along
+        return {name: value for name, value in super().to_dict().items() if name not in unsaved}  # type: ignore[misc]
+
+
+def pop_limits(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: kwargs.pop(name) for name in _LIMIT_NAMES & kwargs.keys()}
