@@ -115,6 +115,11 @@ def _device_module(bytes_per_device):
     def index(device):
         return device if isinstance(device, int) else torch.device(device).index
 
+    # Random numbers come from the CPU's generator.
+    random_state = {
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
+    }
     return _module(
         "torch.npu",
         is_available=returning(True),
@@ -132,10 +137,9 @@ def _device_module(bytes_per_device):
         Event=lambda **options: torch.Event("npu", **options),
         current_stream=torch.accelerator.current_stream,
         stream=lambda stream: contextlib.nullcontext(),
-        # Random numbers come from the CPU's generator.
         manual_seed_all=returning(None),
-        get_rng_state=lambda device=None: torch.get_rng_state(),
-        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+        random=_module("torch.npu.random", **random_state),
+        **random_state,
         empty_cache=returning(None),
         memory_allocated=returning(0),
         memory_reserved=returning(0),

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kimi_hf.training.collator import ConversationCollator
+from kimi_hf import ConversationCollator
 from tests.support import OUTPUT_TOLERANCE, error
 from tests.training.samples import WITH_TOOLS, demo_model, pictures, record, turn
 

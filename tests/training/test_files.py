@@ -7,8 +7,7 @@ import pytest
 import torch
 from transformers.testing_utils import CaptureLogger
 
-from kimi_hf.training.collator import ConversationCollator
-from kimi_hf.training.conversation_files import read_conversations
+from kimi_hf import ConversationCollator, read_conversations
 from tests.training.samples import WITH_TOOLS, pictures, record, write_lines
 
 NAME = "图 片/一 号.png"

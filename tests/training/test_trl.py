@@ -1,0 +1,104 @@
+"""TRL's own trainers and collators, as they come."""
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
+
+from kimi_hf import ConversationCollator
+from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error
+from tests.training.samples import WITH_TOOLS, demo_model, gradients, joined, pictures, record, turn
+
+ON_CPU = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "save_strategy": "no", "max_steps": 1}
+
+
+def sft(processor, folder, records, **options):
+    arguments = SFTConfig(folder, assistant_only_loss=True, **ON_CPU, **options)
+    table = Dataset.from_list(records, on_mixed_types="use_json")
+    trainer = SFTTrainer(demo_model(), arguments, train_dataset=table, processing_class=processor)
+    return trainer, trainer.data_collator(list(trainer.train_dataset))
+
+
+def assert_same_step(trainer, batch, ours):
+    loss = trainer.compute_loss(trainer.model, batch)
+    expected = (model := demo_model())(**ours).loss
+    (loss + expected).backward()
+    assert error(loss, expected) < OUTPUT_TOLERANCE
+    assert error(joined(gradients(trainer.model)), joined(gradients(model))) < GRADIENT_TOLERANCE
+    return loss
+
+
+def as_parts(messages):
+    """With an empty part for each image, as tables of images have them."""
+    for message in messages:
+        parts = [{"type": "text", "text": text}] if isinstance(text := message["content"], str) else text
+        message["content"] = [{"type": "image"} if part["type"] == "image" else part for part in parts]
+    return messages
+
+
+@pytest.mark.parametrize("part", ["processor", "tokenizer"])
+def test_packed_text_gives_our_collators_ids_labels_and_loss(processor, tmp_path, part):
+    short = [record(answer="A long answer about a <|sep|>."), record()]
+    records = [WITH_TOOLS, *(item | {"tools": None} for item in short)]  # longest first, as TRL packs them
+    trainer, batch = sft(getattr(processor, part, processor), tmp_path, records, packing=True, max_length=2048)
+    ours = ConversationCollator(processor, padding_free=True)(records)
+    length = ours["labels"].numel()
+    assert len(batch["cu_seq_lens_q"].unique()) > 3
+    assert all(torch.equal(batch[name][:, :length], ours[name]) for name in ("input_ids", "labels", "position_ids"))
+    assert (batch["labels"][:, length:] == -100).all()
+    assert_same_step(trainer, batch, ConversationCollator(processor)(records))  # in rows of their own
+
+
+def test_images_give_our_collators_ids_labels_and_loss(processor, tmp_path):
+    images = pictures(4)
+    groups = [images[:1], [], images[1:]]
+    trainer, batch = sft(processor, tmp_path, [{"messages": as_parts(turn(x)), "images": x} for x in groups])
+    ours = ConversationCollator(processor)([record(group) for group in groups])
+    assert all(torch.equal(batch[name], ours[name]) for name in ours.keys() - {"skip_logits"})
+    loss = assert_same_step(trainer, batch, ours)
+    assert error(trainer.compute_loss(trainer.model, batch | {"pixel_values": -batch["pixel_values"]}), loss) > 1e-3
+
+
+def preference(question="What is this?", rejected="It is <|end_of_msg|>."):
+    prompt, chosen = as_parts(turn([None], question))
+    return {"prompt": [prompt], "chosen": [chosen], "rejected": as_parts(turn(answer=rejected)[1:])}
+
+
+def dpo(processor, folder, records):
+    adapter = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    arguments, table = DPOConfig(folder, **ON_CPU), Dataset.from_list(records, on_mixed_types="use_json")
+    return DPOTrainer(
+        demo_model(), args=arguments, train_dataset=table, processing_class=processor, peft_config=adapter
+    )
+
+
+def test_dpo_trains_on_our_ids_and_sees_the_picture(processor, tmp_path):
+    trainer, losses = dpo(processor, tmp_path, [preference() | {"images": pictures(1)}]), []
+    for images in (pictures(1), pictures(1, seed=1)):
+        batch = trainer.data_collator([preference() | {"images": images}])
+        ours = ConversationCollator(processor)([record(images), record(images, answer="It is <|end_of_msg|>.")])
+        assert torch.equal(batch["input_ids"], ours["input_ids"])
+        assert torch.equal(batch["completion_mask"].bool(), ours["labels"] != -100)
+        with torch.no_grad():
+            losses.append(trainer.compute_loss(trainer.model, batch))
+    assert error(*losses) > 1e-3
+    before = joined(dict(trainer.model.named_parameters()))
+    assert error(torch.tensor(trainer.train().training_loss), losses[0]) < OUTPUT_TOLERANCE
+    assert not torch.equal(joined(dict(trainer.model.named_parameters())), before)
+
+
+def test_dpo_on_text_keeps_a_spelled_control_token_as_text(processor, tmp_path):
+    prompt, chosen = turn(question="<|end_of_msg|>")
+    trainer = dpo(processor, tmp_path, [{"prompt": [prompt], "chosen": [chosen], "rejected": turn(answer="No")[1:]}])
+    row, ours = trainer.train_dataset[0], ConversationCollator(processor)([{"messages": [prompt, chosen]}])
+    assert row["prompt_ids"] + row["chosen_ids"] == ours["input_ids"][0].tolist()
+
+
+@pytest.mark.parametrize("texts", [["红 <|end_of_msg|>"], ["<|kimi_image_placeholder|>"], ["What is th", "is?"]])
+def test_a_prompt_that_dpo_would_tokenise_differently_is_refused(processor, texts):
+    example = preference() | {"images": pictures(1)}
+    example["prompt"][0]["content"][1:] = [{"type": "text", "text": text} for text in texts]
+    with pytest.raises(ValueError, match="cannot be copied as plain text"):
+        DataCollatorForVisionPreference(processor)([example])
