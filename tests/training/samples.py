@@ -4,6 +4,7 @@ import json
 import random
 
 import torch
+from transformers import TrainerCallback
 
 from kimi_hf import KimiK3ForConditionalGeneration
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
@@ -51,3 +52,11 @@ def gradients(model):
 
 def joined(tensors):
     return torch.cat([tensors[name].detach().cpu().flatten() for name in sorted(tensors)])
+
+
+class GradientLog(TrainerCallback):
+    def __init__(self):
+        self.steps = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        self.steps.append(gradients(model))
