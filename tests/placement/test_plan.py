@@ -3,19 +3,24 @@
 import json
 import re
 import shutil
+import weakref
 from collections import Counter
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER
+from kimi_hf.layers.next_token_loss import loss_in_pieces
 from kimi_hf.placement.byte_sizes import parse_size
 from kimi_hf.placement.device_planning import Block, blocks_of, lay_out
 from kimi_hf.placement.memory_needs import Workload
 from tests.placement.scenarios import load, offloaded
-from tests.support import OUTPUT_TOLERANCE, error, random_ids, release_folder
+from tests.support import OUTPUT_TOLERANCE, error, random_ids, release_folder, tiny_model
 
 GIB, K3_EXPERTS = 1 << 30, 896 * 17_547_264
 BLOCKS = [Block(str(index), 10, 100, f"{index}.experts") for index in range(8)]
@@ -72,6 +77,49 @@ def test_the_room_for_attention_is_what_the_cache_takes(checkpoints):
         block.reserved for block in Workload(model, 20, 3).reserve(blocks_of(model)) if ".layers." in block.name
     ]
     assert reserved == [first.nbytes + second.nbytes for first, second in tensors]
+
+
+class NewTensors(TorchDispatchMode):
+    """The bytes of the tensors that were made under it and are still alive, and the most that they came to."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        known = {x.untyped_storage()._cdata for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
+        result = function(*args, **(kwargs or {}))
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x)):
+            if storage._cdata not in known | self.alive.keys():
+                self.alive[storage._cdata] = storage.nbytes()
+                weakref.finalize(storage, self.alive.pop, storage._cdata)
+        self.peak = max(self.peak, sum(self.alive.values()))
+        return result
+
+
+def test_the_room_for_the_loss_is_what_it_takes(monkeypatch):
+    for module in ("layers.next_token_loss", "placement.memory_needs"):
+        monkeypatch.setattr(f"kimi_hf.{module}.LOSS_PIECE", 64)
+    model = tiny_model(vocab_size=2000).to(torch.bfloat16).requires_grad_(False)
+    hidden, labels = torch.randn(1, 256, 96, dtype=torch.bfloat16, requires_grad=True), random_ids(1, 256)
+    with NewTensors() as made:
+        loss_in_pieces(hidden, model.get_output_embeddings(), model.loss_function, labels).backward()
+    head = Workload(model, 256, 1, lora_rank=8).reserve(blocks_of(model))[-1]
+    assert head.name.endswith("lm_head")
+    assert 0.9 * head.reserved < made.peak <= head.reserved
+
+
+def test_the_room_for_a_layer_in_training_is_its_adapters_and_what_checkpointing_keeps():
+    model, ids, kept = tiny_model(attn_res_block_size=None).train(), random_ids(1, 32), []
+    reserved = [x.reserved for x in Workload(model, 32, 1, 4).reserve(blocks_of(model)) if ".layers." in x.name]
+    get_peft_model(model, LoraConfig(r=4, target_modules="all-linear")).activation_checkpointing_enable()
+    for layer in (layers := model.get_decoder().layers):
+        layer.register_forward_pre_hook(lambda *_: kept.append(sum(made.alive.values())))
+    with NewTensors() as made:
+        model(ids)
+    for index in (1, 2):
+        adapters = sum(weight.nbytes for weight in layers[index].parameters() if weight.requires_grad)
+        assert reserved[index] == 4 * adapters + kept[index + 1] - kept[index]
 
 
 def test_a_plan_needs_the_config_alone_and_loads(checkpoints, tmp_path, capsys):

@@ -7,12 +7,14 @@ from typing import Any
 from torch import nn
 
 from ..layers.moe import expert_shape
+from ..layers.next_token_loss import LOSS_PIECE
+from ..quantization.packed_linear import PackedLinear
 from .device_planning import Block
 
 PROMPT_PIECE = 8192  # tokens of a prompt, over all rows, that run at once
 _RUNTIME_SHARE = 1 / 32  # of a device, for its runtime and for gaps between allocations
 _TRAINED_BYTES = 16  # a float32 parameter, its gradient and Adam's two moments
-_LOGIT_BYTES = 10  # in training: bfloat16, float32 for the loss, and a float32 gradient
+_LOGIT_BYTES = 12  # in a piece of the loss: float32 log-probabilities, their gradient, and that of the logits
 _BACKWARD_FACTOR = 3  # a layer's recomputed activations and their gradients, against its forward pass alone
 
 
@@ -31,8 +33,7 @@ class Workload:
     def reserve(self, blocks: Sequence[Block]) -> list[Block]:
         """The blocks, each with the room that stays taken while others run."""
         reserved = {layer: self._kept(index) for index, layer in enumerate(self.model.get_decoder().layers)}
-        logits = self._tokens * _LOGIT_BYTES if self.lora_rank else self.batch * 4
-        reserved[self.model.get_output_embeddings()] = logits * self._config.vocab_size
+        reserved[self.model.get_output_embeddings()] = self._for_the_head()
 
         def total(block: Block) -> int:
             return sum(reserved.get(self.model.get_submodule(name), 0) for name in (block.name, *block.tied))
@@ -41,8 +42,8 @@ class Workload:
 
     def adapter_parameters(self, index: int) -> int:
         """Of LoRA on every linear module of a layer and, if asked, on the three matrices of each routed expert."""
-        linears = [x for x in self.model.get_decoder().layers[index].modules() if isinstance(x, nn.Linear)]
-        sides = sum(linear.in_features + linear.out_features for linear in linears)
+        modules = self.model.get_decoder().layers[index].modules()
+        sides = sum(x.in_features + x.out_features for x in modules if isinstance(x, nn.Linear | PackedLinear))
         if index in self.lora_experts:
             experts, width, inner = expert_shape(self._config)
             sides += experts * 3 * (width + inner)
@@ -55,6 +56,13 @@ class Workload:
     @property
     def _tokens(self) -> int:
         return self.batch * self.context
+
+    def _for_the_head(self) -> int:
+        """A step's logits, or in training one piece of the loss, and the hidden states' copy and two gradients."""
+        if not self.lora_rank:
+            return self.batch * self._config.vocab_size * 4
+        hidden = self._tokens * self._config.hidden_size * self.model.dtype.itemsize
+        return min(self._tokens, LOSS_PIECE) * self._config.vocab_size * _LOGIT_BYTES + 3 * hidden
 
     def _kept(self, index: int) -> int:
         """A layer's part of the cache, or in training its adapters and the two inputs that checkpointing keeps."""
