@@ -9,7 +9,7 @@ from transformers.integrations import use_experts_implementation
 from ..ops.grouped_linear import lacks_grouped_mm
 from ..ops.operators import OperatorModule
 from .norms import RMSNorm
-from .sorted_experts import SortedExperts
+from .sorted_experts import SortedExperts, adapters_of
 from .weights import KeepsFloat32
 
 
@@ -59,12 +59,9 @@ class _StockExperts(SortedExperts):
     """`experts_implementation=` chooses between this forward pass and transformers' own."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
-        super().__init__()
-        self.activation = activation_of(config)
-        self.num_experts, width, inner = expert_shape(config)
-        self.widths = width, inner
-        self.gate_up_proj = nn.Parameter(torch.empty(self.num_experts, 2 * inner, width))
-        self.down_proj = nn.Parameter(torch.empty(self.num_experts, width, inner))
+        super().__init__(expert_shape(config), activation_of(config))
+        self.gate_up_proj = nn.Parameter(torch.empty(self.num_experts, 2 * self.inner, self.width))
+        self.down_proj = nn.Parameter(torch.empty(self.num_experts, self.width, self.inner))
 
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
@@ -89,8 +86,9 @@ class Experts(_StockExperts):
         return self.ops.grouped_linear(rows.to(weight.dtype), weight, ends)
 
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        if lacks_grouped_mm(x) and self.config._experts_implementation in ("auto", "grouped_mm"):
-            return self.forward_sorted(x, experts, weights)
+        adapters = adapters_of(self)
+        if adapters or (lacks_grouped_mm(x) and self.config._experts_implementation in ("auto", "grouped_mm")):
+            return self.forward_sorted(x, experts, weights, adapters)
         return super().forward(x, experts, weights)
 
 

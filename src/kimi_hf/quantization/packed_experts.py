@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..layers.sorted_experts import SortedExperts
+from ..layers.sorted_experts import SortedExperts, adapters_of
 from ..ops.codings import GROUP_SIZE
 from .packed_linear import PackedModule, in_autocast_type
 from .weight_formats import WeightFormat
@@ -21,23 +21,22 @@ class PackedExperts(PackedModule, SortedExperts):
 
     def __init__(
         self,
-        shape: tuple[int, int, int],  # the experts, the width that they read and write, and their inner width
+        shape: tuple[int, int, int],
         activation: tuple[str, float | None, float | None],
         gate_up_format: WeightFormat,
         down_format: WeightFormat,
     ) -> None:
-        super().__init__()
-        self.num_experts, width, inner = shape
-        self.widths, self.activation = (width, inner), activation
+        super().__init__(shape, activation)
+        width, inner = self.width, self.inner
         self.formats = {"gate_up": gate_up_format, "down": down_format}
         self.inputs = {"gate_up": width, "down": inner}
         if inner % gate_up_format.block(width)[0]:
             raise ValueError(f"The experts' inner width, {inner}, is not a whole number of blocks of {gate_up_format}")
 
-        self._stacks: dict[str, dict[str, str]] = {}
+        self.stack_names: dict[str, dict[str, str]] = {}
         for matrix, parts, outputs in (("gate_up", 2, inner), ("down", 1, width)):
             layout = self.formats[matrix].layout(outputs, self.inputs[matrix])
-            self._stacks[matrix] = {tensor: stack_name(matrix, tensor) for tensor in layout}
+            self.stack_names[matrix] = {tensor: stack_name(matrix, tensor) for tensor in layout}
             for tensor, ((rows, *rest), dtype) in layout.items():
                 self.add_packed(stack_name(matrix, tensor), (self.num_experts, parts * rows, *rest), dtype)
 
@@ -47,7 +46,7 @@ class PackedExperts(PackedModule, SortedExperts):
 
     def tensors(self, matrix: str) -> dict[str, Tensor]:
         """The stacks of "gate_up" or "down", under the names that their format gives them."""
-        return {tensor: getattr(self, stack) for tensor, stack in self._stacks[matrix].items()}
+        return {tensor: getattr(self, stack) for tensor, stack in self.stack_names[matrix].items()}
 
     def product(self, matrix: str, rows: Tensor, ends: Tensor) -> Tensor:
         form = self.formats[matrix]
@@ -56,10 +55,10 @@ class PackedExperts(PackedModule, SortedExperts):
 
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         if "parametrizations" in self._modules:
-            raise ValueError("PEFT's `target_parameters` cannot adapt packed experts: use `kimi_hf.with_expert_lora`")
-        x = in_autocast_type(x)
-        if self._fused is None or (torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)):
-            return self.forward_sorted(x, experts, weights)
+            raise ValueError("PEFT's `target_parameters` cannot adapt packed experts: use `kimi_hf.prepare_lora`")
+        x, adapters = in_autocast_type(x), adapters_of(self)
+        if adapters or self._fused is None or (torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)):
+            return self.forward_sorted(x, experts, weights, adapters)
         operands = [tensor for matrix, form in self.formats.items() for tensor in form.operands(self.tensors(matrix))]
         return getattr(self.ops, self._fused)(x, experts, weights, *operands, *self.activation)
 

@@ -62,4 +62,4 @@ class PackedLinear(PackedModule):
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features} to {self.out_features}, {self.format}"
+        return f"{self.in_features} to {self.out_features}, {self.format}, adapted through kimi_hf.prepare_lora"

@@ -1,0 +1,161 @@
+"""PEFT layers for what PEFT does not know: routed experts, and quantised linear layers."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from peft.tuners import lora
+from peft.tuners.tuners_utils import check_adapters_to_merge
+from torch import Tensor, nn
+from transformers.utils import logging
+
+from ..layers.sorted_experts import Adapter
+from ..layers.weights import Weight
+from ..placement.offloaded_experts import OffloadedExperts, stacks_of
+from ..quantization.expert_matrices import matrix_features, read_matrix, write_matrix
+from ..quantization.packed_experts import PackedExperts
+
+logger = logging.get_logger("transformers.kimi_hf")
+
+_PLAIN_INITIALIZATIONS = (True, False, "gaussian")
+
+
+class _Requantizing(lora.Linear):
+    """Merges by expanding a matrix, adding to it, and rounding it to its format again."""
+
+    def __init__(self, base_layer: nn.Module, adapter_name: str, **kwargs: Any) -> None:
+        self.path = kwargs["target_name"]
+        super().__init__(base_layer, adapter_name, **kwargs)
+
+    @property
+    def lora_variants(self) -> dict[tuple[str, ...], None]:
+        return {(): None}  # DoRA and the others read the weight, so PEFT refuses them
+
+    def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: LoraConfig, **kwargs: Any) -> None:
+        if config.init_lora_weights not in _PLAIN_INITIALIZATIONS or config.lora_bias:
+            raise ValueError(f"{self.path} takes no `lora_bias`, and `init_lora_weights` of {_PLAIN_INITIALIZATIONS}")
+        super().update_layer(adapter_name, r, lora_alpha, config, **kwargs)
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        names = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
+        for name in names:
+            if not all(factor[name].weight.isfinite().all() for factor in (self.lora_A, self.lora_B)):
+                raise ValueError(f"The adapter {name!r} of {self.path} has values that are not finite")
+        if names:
+            with torch.no_grad():
+                self._merge(names)
+            self.merged_adapters.extend(names)
+
+    def unmerge(self) -> None:
+        if self.merged:
+            raise ValueError(f"{self.path} was rounded when it was merged, which cannot be undone: load it again")
+
+    def _merge(self, names: list[str]) -> None:
+        raise NotImplementedError
+
+    def _update(self, names: list[str], expert: Any = ...) -> Tensor:
+        factors = ((self.lora_B[name].weight[expert], self.lora_A[name].weight[expert], name) for name in names)
+        return torch.stack([b.float() @ a.float() * self.scaling[name] for b, a, name in factors]).sum(0)
+
+    def _report(self, norms: Iterable[Tensor]) -> None:
+        error, weight, update = torch.stack(list(norms)).norm(dim=0).tolist()
+        if error:
+            logger.warning(
+                f"Requantising {self.path} adds an error of {error / weight:.2%} of the weights, "
+                f"which is {error / update:.0%} of the adapter's update"
+            )
+
+
+def _norms(stored: Tensor, wanted: Tensor, update: Tensor) -> Tensor:
+    return torch.stack([(stored - wanted).norm(), wanted.norm(), update.norm().clamp_min(1e-30)])
+
+
+class PackedLinearLora(_Requantizing):
+    def _get_in_out_features(self, module: Any) -> tuple[int, int]:
+        return module.in_features, module.out_features
+
+    def _get_base_layer_device_and_dtype(self, base_layer: Any) -> tuple[torch.device, None]:
+        return next(base_layer.parameters()).device, None
+
+    def _merge(self, names: list[str]) -> None:
+        layer, update = self.get_base_layer(), self._update(names)
+        wanted = layer.expanded(torch.float32) + update
+        for name, tensor in layer.format.quantize(wanted).items():
+            layer.tensors[name].copy_(tensor)
+        self._report([_norms(layer.expanded(torch.float32), wanted, update)])
+
+
+class ExpertLora(_Requantizing):
+    """An adapter for one matrix of each expert, as two stacks. The experts' module runs it, between its products."""
+
+    def __init__(self, base_layer: nn.Module, adapter_name: str, **kwargs: Any) -> None:
+        if "experts" not in vars(base_layer):
+            raise ValueError("This config was prepared for another model: call `kimi_hf.prepare_lora` on this one")
+        self.matrix = kwargs["target_name"].rpartition(".")[2]
+        super().__init__(base_layer, adapter_name, **kwargs)
+
+    @property
+    def _experts(self) -> Any:
+        return self.get_base_layer().experts
+
+    @property
+    def _arithmetic(self) -> Any:
+        return self._experts.arithmetic if isinstance(self._experts, OffloadedExperts) else self._experts
+
+    def _get_in_out_features(self, module: nn.Module) -> tuple[int, int]:
+        outputs, inputs = matrix_features(self._arithmetic, self.matrix)
+        return inputs, outputs
+
+    def reset_lora_parameters(self, adapter_name: str, init_lora_weights: Any) -> None:
+        """`_stack_factors` does this, once they have their shapes."""
+
+    def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: LoraConfig, **kwargs: Any) -> None:
+        if config.lora_dropout:  # offloaded experts run again in backward, in other groups, and would drop others
+            warnings.warn("`lora_dropout` does not apply to the routed experts' adapters", stacklevel=1)
+        super().update_layer(adapter_name, r, lora_alpha, config, **kwargs)
+        self._stack_factors(adapter_name, config.init_lora_weights)
+
+    @torch.no_grad()
+    def _stack_factors(self, name: str, initialization: bool | str) -> None:
+        """Replaces PEFT's two matrices by stacks, each entry initialised as PEFT would."""
+        experts = self._experts
+        count = len(experts.store.experts) if isinstance(experts, OffloadedExperts) else experts.num_experts
+        for factors in (self.lora_A, self.lora_B):
+            single = factors[name].weight
+            with torch.device(single.device):
+                factors[name] = Weight(count, *single.shape, dtype=single.dtype).requires_grad_(single.requires_grad)
+            bound = single.shape[1] ** -0.5
+            if factors is self.lora_B and initialization:
+                factors[name].weight.zero_()
+            elif initialization == "gaussian":
+                factors[name].weight.normal_(std=1 / self.r[name])
+            else:
+                factors[name].weight.uniform_(-bound, bound)
+
+    def adapters(self) -> list[Adapter]:
+        if self._forward_pre_hooks:  # through which PEFT hands over `adapter_names`
+            raise ValueError("Routed experts cannot take a different adapter for each row of a batch")
+        if self.disable_adapters:
+            self.unmerge()
+            return []
+        names = [name for name in self.active_adapters if name in self.lora_A and name not in self.merged_adapters]
+        return [Adapter(self.matrix, self.lora_A[name](), self.lora_B[name](), self.scaling[name]) for name in names]
+
+    def _merge(self, names: list[str]) -> None:
+        experts, norms = self._experts, []
+        offloaded = isinstance(experts, OffloadedExperts)
+        for index, entries in enumerate(experts.writable_entries() if offloaded else _entries(experts)):
+            update = self._update(names, index)
+            wanted = read_matrix(self._arithmetic, entries, self.matrix, torch.float32).to(update.device) + update
+            write_matrix(self._arithmetic, entries, self.matrix, wanted)
+            stored = read_matrix(self._arithmetic, entries, self.matrix, torch.float32).to(update.device)
+            norms.append(_norms(stored, wanted, update))
+        if isinstance(self._arithmetic, PackedExperts):
+            self._report(norms)
+
+
+def _entries(experts: nn.Module) -> list[dict[str, Tensor]]:
+    stacks = stacks_of(experts)
+    return [dict(zip(stacks, entry, strict=True)) for entry in zip(*stacks.values(), strict=True)]

@@ -1,0 +1,207 @@
+"""LoRA on routed experts, against ordinary PEFT on a model that has a linear layer for each expert's matrices."""
+
+import copy
+import logging
+import re
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import nn
+
+import kimi_hf
+from kimi_hf.layers.sorted_experts import MATRICES
+from kimi_hf.ops.activations import glu
+from kimi_hf.placement.offloaded_experts import routed_experts, stacks_of
+from kimi_hf.quantization.expert_matrices import read_matrix
+from kimi_hf.quantization.mxfp4_format import Mxfp4
+from kimi_hf.quantization.packed_linear import PackedLinear
+from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, random_ids, read_tensors, tiny_model
+
+IDS = random_ids(2, 19)
+SETTINGS = {"r": 4, "lora_alpha": 2, "init_lora_weights": False}
+
+
+class PlainExperts(nn.ModuleList):
+    """The release's own layout, expanded."""
+
+    def __init__(self, experts):
+        super().__init__(nn.ModuleDict() for _ in range(experts.num_experts))
+        self.activation = experts.activation
+        for index, expert in enumerate(self):
+            entries = {name: stack[index] for name, stack in stacks_of(experts).items()}
+            for matrix in MATRICES:
+                weight = read_matrix(experts, entries, matrix, torch.float32)
+                expert[matrix] = nn.Linear(*reversed(weight.shape), bias=False)
+                expert[matrix].weight = nn.Parameter(weight.detach().clone())
+
+    def forward(self, x, chosen, weights):
+        outputs = torch.stack([e["w2"](glu(e["w1"](x), e["w3"](x), *self.activation)) for e in self], 1)
+        return (outputs.take_along_dim(chosen.long().unsqueeze(-1), 1) * weights.unsqueeze(-1)).sum(1)
+
+
+def by_expert(model, part):
+    """`part` of each adapter parameter, under the names that a linear layer for each expert gives them."""
+    found = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter.dim() == 3:
+            found |= {name.replace(".experts.", f".experts.{n}."): x for n, x in enumerate(part(parameter))}
+        elif parameter.requires_grad:
+            found[name] = part(parameter)
+    return found
+
+
+def plain_twin(base, adapted, targets):
+    plain = copy.deepcopy(base)
+    for name, experts in routed_experts(plain).items():
+        plain.set_submodule(name, PlainExperts(experts))
+    plain = get_peft_model(plain, LoraConfig(target_modules=targets, **SETTINGS))
+    assert not plain.load_state_dict(by_expert(adapted, torch.detach), strict=False).unexpected_keys
+    return plain
+
+
+def adapt(model, targets=("q_proj",), routed_experts=True, **changes):
+    torch.manual_seed(0)
+    config = LoraConfig(target_modules=targets if isinstance(targets, str) else list(targets), **SETTINGS | changes)
+    return get_peft_model(model, kimi_hf.prepare_lora(model, config, routed_experts))
+
+
+@torch.no_grad()
+def logits(model):
+    return model(IDS).logits
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    tiny_model(vision=False).save_pretrained(folder)
+    return folder
+
+
+def load(folder, **options):
+    return kimi_hf.KimiK3ForConditionalGeneration.from_pretrained(folder, **options)
+
+
+OFFLOADED = {"expert_offload": "disk", "expert_cache": "40KB"}  # a few experts at a time
+
+
+@pytest.mark.parametrize("kind", ["packed", "float", "checkpointed", "offloaded", "offloaded in one wave", "down only"])
+def test_the_losses_and_gradients_are_those_of_expanded_experts(kind, folder):
+    base = tiny_model(vision=False, packed=kind != "float")
+    options = {"offloaded": OFFLOADED, "offloaded in one wave": {"expert_offload": "cpu"}}
+    model = load(folder, **options[kind]) if kind in options else copy.deepcopy(base)
+    targets = ["w2"] if kind == "down only" else ["q_proj", *MATRICES]
+    model = adapt(model, targets[:1], routed_experts=kind != "down only").train()
+    if kind == "checkpointed":
+        model.activation_checkpointing_enable()
+    plain = plain_twin(base, model, targets).train()
+
+    losses = [each(IDS, labels=IDS).loss for each in (model, plain)]
+    sum(losses).backward()
+    assert error(*losses) < OUTPUT_TOLERANCE
+    actual, expected = (by_expert(each, lambda parameter: parameter.grad) for each in (model, plain))
+    assert actual.keys() == expected.keys()
+    assert sum(bool(grad.any()) for grad in expected.values()) > len(expected) / 2
+    for name in expected:
+        assert error(actual[name], expected[name]) < GRADIENT_TOLERANCE, name
+
+
+@pytest.mark.parametrize("options", [{}, OFFLOADED])
+def test_decoding_runs_the_adapters(options, folder):
+    model = adapt(load(folder, **options))
+    with torch.no_grad():
+        cache = model(IDS[:1, :-1], use_cache=True).cache
+        step = model(IDS[:1, -1:], cache=cache).logits
+    assert error(step, logits(model)[:1, -1:]) < OUTPUT_TOLERANCE
+
+
+def test_a_new_adapter_changes_nothing_and_a_disabled_one_neither(folder):
+    expected = logits(load(folder))
+    for initialization in (True, "gaussian"):
+        model = adapt(load(folder), init_lora_weights=initialization)
+        assert error(logits(model), expected) < OUTPUT_TOLERANCE
+        assert all(x.any() == ("lora_A" in name) for name, x in by_expert(model, torch.detach).items())
+    model = adapt(load(folder), ["w1"])
+    assert error(logits(model), expected) > 0.01
+    with model.disable_adapter():
+        assert torch.equal(logits(model), expected)
+
+
+def test_a_saved_adapter_loads_wherever_the_experts_are(folder, tmp_path):
+    model = adapt(load(folder), "all-linear")
+    model.save_pretrained(tmp_path)
+    for options in ({}, OFFLOADED):
+        assert error(logits(kimi_hf.load_adapter(load(folder, **options), tmp_path)), logits(model)) < OUTPUT_TOLERANCE
+    with pytest.raises(ValueError, match=r"kimi_hf\.load_adapter"):
+        PeftModel.from_pretrained(load(folder), tmp_path)
+
+
+def test_a_pattern_of_targets_gains_the_experts(folder):
+    model = adapt(load(folder), r".*\.0\.self_attn\.q_proj")
+    assert {name.rpartition(".")[2] for name in model.targeted_module_names} == {"q_proj", *MATRICES}
+
+
+def test_merging_into_float_experts_is_exact():
+    model = adapt(tiny_model(vision=False, packed=False))
+    expected = logits(model)
+    assert error(logits(model.merge_and_unload()), expected) < OUTPUT_TOLERANCE
+
+
+@pytest.mark.parametrize("options", [{}, OFFLOADED])
+def test_merging_requantises_and_reports_the_error(options, folder, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    before, model = read_tensors(folder), adapt(load(folder, **options), ["w3"], routed_experts=False)
+    before = {name: tensor.clone() for name, tensor in before.items()}
+    plain = plain_twin(load(folder), model, ["w3"]).merge_and_unload()
+    logits(model)  # fills the cache of offloaded experts
+    merged = model.merge_and_unload()
+    merged.save_pretrained(tmp_path)
+    assert error(logits(merged), logits(load(tmp_path))) < OUTPUT_TOLERANCE
+
+    saved, layer = read_tensors(tmp_path), "language_model.model.layers.1.block_sparse_moe.experts"
+    wanted = torch.stack([expert["w3"].weight for expert in plain.get_submodule(layer)])
+    stored = []
+    for index, weight in enumerate(wanted):
+        tensors = {part: saved[f"{layer}.{index}.w3.{part}"] for part in ("weight_packed", "weight_scale")}
+        stored.append(Mxfp4().expand(tensors, weight.shape[1], torch.float32))
+    reported = float(re.search(rf"{layer}.w3 adds an error of ([\d.]+)%", caplog.text)[1]) / 100
+    assert reported == pytest.approx(error(torch.stack(stored), wanted), abs=1e-4)
+    assert 0 < reported < 0.15
+    assert all(
+        torch.equal(tensor, before[name]) != (".w3.weight_packed" in name)
+        for name, tensor in saved.items()
+        if "w3.weight_scale" not in name
+    )
+    assert all(torch.equal(tensor, before[name]) for name, tensor in read_tensors(folder).items())
+
+
+def test_a_quantised_linear_layer_is_adapted_and_merged():
+    model = tiny_model(vision=False)
+    attention = model.language_model.model.layers[0].self_attn
+    layer = PackedLinear(attention.q_proj.in_features, attention.q_proj.out_features, Mxfp4())
+    layer.load_state_dict(Mxfp4().quantize(attention.q_proj.weight.detach()))
+    attention.q_proj.weight.data = layer.expanded(torch.float32)
+    plain = adapt(copy.deepcopy(model), "all-linear", routed_experts=False)
+    attention.q_proj = layer
+    model = adapt(model, "all-linear", routed_experts=False)
+    assert error(logits(model), logits(plain)) < OUTPUT_TOLERANCE
+
+    model.merge_and_unload(safe_merge=True)
+    wanted = plain.merge_and_unload().language_model.model.layers[0].self_attn.q_proj.weight
+    assert torch.equal(layer.weight_packed, Mxfp4().quantize(wanted.detach())["weight_packed"])
+
+
+def test_what_cannot_be_done_is_refused(folder):
+    for changes, reason in (({"use_dora": True}, "use_dora"), ({"init_lora_weights": "pissa"}, "init_lora_weights")):
+        with pytest.raises(ValueError, match=reason):
+            adapt(load(folder), ["w1"], **changes)
+    with pytest.warns(UserWarning, match="lora_dropout"):
+        model = adapt(load(folder), ["w1"], lora_dropout=0.1).eval()
+    with pytest.raises(ValueError, match="each row"):
+        model(IDS, adapter_names=["default", "__base__"])
+    model.merge_adapter()
+    with pytest.raises(ValueError, match="cannot be undone"):
+        model.unmerge_adapter()
+    stock = get_peft_model(load(folder), LoraConfig(target_modules=[], target_parameters=["experts.down_packed"]))
+    with pytest.raises(ValueError, match="prepare_lora"):
+        logits(stock)
