@@ -9,6 +9,7 @@ from .ops.ascend_host import import_torch as _import_torch
 _import_torch()  # first, so that a broken torch_npu gives advice and not a bare traceback
 
 from .auto import register as _register
+from .models.dspark.loading_dspark import load_draft
 from .models.kimi_k3.configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig, KimiK3VisionConfig
 from .models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor
 from .models.kimi_k3.modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3TextModel
@@ -34,6 +35,7 @@ __all__ = [
     "KimiK3VisionConfig",
     "TrainerMixin",
     "load_adapter",
+    "load_draft",
     "prepare_lora",
     "read_conversations",
 ]
