@@ -18,6 +18,7 @@ try:
     from .normalization import gated_rms_norm, rms_norm
     from .residual_mix import residual_mix
     from .routing import route
+    from .sparse_attention import index_scores, sparse_mla
 except Exception as error:  # a Triton that is present may still fail, in any way, to find CANN
     _failure = error
 
@@ -26,10 +27,12 @@ except Exception as error:  # a Triton that is present may still fail, in any wa
 
     gated_rms_norm = glu = kda_prefill = kda_step = mla_decode = _unavailable
     mxfp4_experts = residual_mix = rms_norm = route = short_conv = _unavailable
+    index_scores = sparse_mla = _unavailable
 
 __all__ = [
     "gated_rms_norm",
     "glu",
+    "index_scores",
     "kda_prefill",
     "kda_step",
     "mla_decode",
@@ -38,4 +41,5 @@ __all__ = [
     "rms_norm",
     "route",
     "short_conv",
+    "sparse_mla",
 ]

@@ -58,6 +58,14 @@ def decode_tiles(dtype: torch.dtype) -> Tiles:
     return {"GROUP": 32, "KEYS": 16, "STAGES": 1}  # the 950's compiler fails on groups of 16
 
 
+def index_tiles(dtype: torch.dtype, queries: int) -> Tiles:
+    return {"SLOTS": 64, "RUN": 512, "STAGES": 1}
+
+
+def sparse_tiles(dtype: torch.dtype, queries: int) -> Tiles:
+    return {"GROUP": 32, "SLOTS": 64, "DEPTH": 128, "STAGES": 1}
+
+
 def expert_tiles(pairs_per_expert: float, ptx: bool) -> Tiles:
     if pairs_per_expert <= 16:
         return {"PAIRS": 16, "ROWS": 32, "DEPTH": 64, "STAGES": 1}

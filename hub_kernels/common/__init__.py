@@ -12,10 +12,12 @@ from .mla_decode import mla_decode
 from .normalization import gated_rms_norm, rms_norm
 from .residual_mix import residual_mix
 from .routing import route
+from .sparse_attention import index_scores, sparse_mla
 
 __all__ = [
     "gated_rms_norm",
     "glu",
+    "index_scores",
     "kda_prefill",
     "kda_step",
     "mla_decode",
@@ -24,4 +26,5 @@ __all__ = [
     "rms_norm",
     "route",
     "short_conv",
+    "sparse_mla",
 ]

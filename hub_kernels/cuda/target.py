@@ -71,6 +71,17 @@ def decode_tiles(dtype: torch.dtype) -> Tiles:
     return {"GROUP": 32, "KEYS": 64, "STAGES": 2, "num_warps": 4}
 
 
+def index_tiles(dtype: torch.dtype, queries: int) -> Tiles:
+    return {"SLOTS": 64, "RUN": 128 if queries < 16 else 1024, "STAGES": 1 if dtype == torch.float32 else 3}
+
+
+def sparse_tiles(dtype: torch.dtype, queries: int) -> Tiles:
+    """Few queries get small tiles, so that there are tasks for every multiprocessor."""
+    if dtype == torch.float32 or queries < 8:
+        return {"GROUP": 16, "SLOTS": 64, "DEPTH": 64, "STAGES": 2, "num_warps": 4}
+    return {"GROUP": 64, "SLOTS": 64, "DEPTH": 128, "STAGES": 2, "num_warps": 4}
+
+
 def expert_tiles(pairs_per_expert: float, ptx: bool) -> Tiles:
     """DEPTH counts 16-bit words, of four weights each."""
     if not ptx:

@@ -15,6 +15,9 @@ _NARROW = {
     "kda_step": {"heads": 1, "dim": 16},
     "attention": {"heads": 2, "dim": 24, "value_dim": 16},
     "mla_decode": {"heads": 3, "rank": 32, "dim": 16},
+    "index_scores": {"heads": 3, "dim": 16},
+    "sparse_mla": {"heads": 3, "rank": 32, "dim": 16},
 }
 SMALL_CASES = {name: [case | _NARROW[name] for case in cases] for name, cases in CASES.items()}
 SMALL_CASES["mla_decode"][0]["used"] = 40
+SMALL_CASES["index_scores"][0]["used"] = SMALL_CASES["sparse_mla"][0]["count"] = 40

@@ -33,6 +33,10 @@ CALLS = [
     *[("kda_step", {"batch": 64, "padded": padded}) for padded in (False, True)],
     ("mla_decode", {"batch": 1, "used": 32768}),
     ("mla_decode", {"batch": 32, "used": 1024, "slots": 4096, "padded": True}),
+    ("index_scores", {"batch": 1, "queries": 1, "used": 30000, "slots": 32768}),
+    ("index_scores", {"batch": 1, "queries": 256, "used": 32768}),
+    ("sparse_mla", {"batch": 1, "queries": 256, "slots": 32768, "count": 2048}),
+    ("sparse_mla", {"batch": 1, "queries": 1, "slots": 513, "count": 513, "heads": 64, "rank": 1024}),
 ]
 
 

@@ -35,4 +35,4 @@ def test_the_cuda_build_compiles():
     command = [sys.executable, "-c", "from tests.kernels.test_cuda_compilation import compile_all; compile_all()"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert len(set(run.stdout.split())) == 10
+    assert len(set(run.stdout.split())) == 12

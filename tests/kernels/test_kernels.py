@@ -46,8 +46,15 @@ SMALL = [
     ("kda_step", {"batch": 2, "heads": 3, "dim": 40, "lower_bound": None}),
     *[("mla_decode", {"batch": 2, "used": n, **SMALL_MLA}) for n in LENGTHS],
     ("mla_decode", {"batch": 3, "used": 200, "slots": 333, "padded": True, **SMALL_MLA, "heads": 35}),
+    ("index_scores", {"batch": 2, "queries": 3, "used": 65, "heads": 5, "dim": 24}),
+    ("index_scores", {"batch": 2, "queries": 1, "used": 530, "slots": 700, "heads": 35, "dim": 16}),
+    ("sparse_mla", {"batch": 2, "queries": 2, "slots": 90, "count": 65, **SMALL_MLA, "heads": 35}),
+    ("sparse_mla", {"batch": 1, "queries": 1, "slots": 9, "count": 5, **SMALL_MLA, "rank": 136}),
 ]
 K3 = [
+    *[("index_scores", {"batch": 2, "queries": n, "used": 9000, "slots": 9999}) for n in (1, 65)],
+    *[("sparse_mla", {"batch": 2, "queries": n, "slots": 9000, "count": 2048}) for n in (1, 65)],
+    ("sparse_mla", {"batch": 3, "queries": 1, "slots": 513, "count": 513, "heads": 64, "rank": 1024}),
     ("rms_norm", {"tokens": 65}),
     ("gated_rms_norm", {"tokens": 65}),
     *[("residual_mix", {"tokens": n}) for n in (1, 650)],
@@ -86,6 +93,9 @@ def results(name, function, arguments):
         logits, experts, weights = function(*arguments)
         assert experts.dtype == torch.int32
         return [logits, torch.zeros_like(logits).scatter(1, experts.long(), weights)]
+    if name == "index_scores":  # where they are -inf, and their other values
+        scores = function(*arguments)
+        return [scores.isneginf().float(), scores.masked_fill(scores.isneginf(), 0)]
     return [*tree_leaves(function(*arguments)), *(arguments[12:14] if name == "kda_step" else ())]
 
 

@@ -66,6 +66,16 @@ CASES: dict[str, list[dict[str, Any]]] = {
         {"batch": 41, "used": 17},
         {"batch": 3, "used": 65, "slots": 333, "padded": True},
     ],
+    "index_scores": [
+        {"batch": 1, "queries": 1, "used": 4097},
+        *({"batch": 2, "queries": 1, "used": n, "slots": 100} for n in _LENGTHS),
+        {"batch": 1, "queries": 3, "used": 65},
+    ],
+    "sparse_mla": [
+        {"batch": 1, "queries": 1, "slots": 4096, "count": 2048},
+        {"batch": 2, "queries": 1, "slots": 513, "count": 513, "heads": 64, "rank": 1024},
+        *({"batch": 2, "queries": 2, "slots": 100, "count": n} for n in _LENGTHS),
+    ],
 }
 
 

@@ -16,6 +16,7 @@ from .grouped_linear import grouped_linear
 from .normalization import gated_rms_norm, residual_mix, rms_norm
 from .packed_products import int4_experts, mxfp4_experts, packed_linear
 from .routing import route
+from .sparse_attention import index_scores, sparse_mla
 
 
 def _like_first(x: Tensor, *_: Any) -> Tensor:
@@ -52,6 +53,10 @@ def _fake_packed(x: Tensor, codes: Tensor, *args: Any) -> Tensor:
     return x.new_empty(x.shape[0], matrix_shape(codes, coding)[transposed])
 
 
+def _fake_index(q: Tensor, weights: Tensor, keys: Tensor, length: Tensor | None) -> Tensor:
+    return q.new_empty(*q.shape[:2], keys.shape[1], dtype=torch.float32)
+
+
 class Operators:
     def __init__(self, use_kernels: bool) -> None:
         define = partial(operator, use_kernels=use_kernels)
@@ -69,6 +74,8 @@ class Operators:
         self.kda_step = define(kda_step, _like_first, mutates=("window", "state"), repeatable=False)
         self.attention = define(attention, _fake_attention)
         self.mla_decode = define(mla_decode, _like_first)
+        self.index_scores = define(index_scores, _fake_index)
+        self.sparse_mla = define(sparse_mla, _like_first)
 
 
 WITH_KERNELS = Operators(use_kernels=True)

@@ -141,3 +141,22 @@ class Samples:
         queries = self._normal(batch, heads, rank), self._normal(batch, heads, dim)
         cache = self._normal(batch, slots, rank), self._normal(batch, slots, dim)
         return *queries, *cache, length, visible, 2 * (rank + dim) ** -0.5
+
+    def index_scores(
+        self, batch: int, queries: int, used: int, slots: int | None = None, heads: int = 64, dim: int = 128
+    ) -> Arguments:
+        """At Dots3-Note's sizes. With `slots`, the cache is static."""
+        length = None if slots is None else torch.tensor(used, device=self.device)
+        keys = self._normal(batch, slots or used, dim // 2 + dim)[..., dim // 2 :]  # cached after the shared keys
+        return self._normal(batch, queries, heads, dim), self._normal(batch, queries, heads, wide=True), keys, length
+
+    def sparse_mla(
+        self, batch: int, queries: int, slots: int, count: int, heads: int = 128, rank: int = 512, dim: int = 64
+    ) -> Arguments:
+        """At Dots3-Note's sizes. A fifth of the choices are empty, and all of the first of several rows."""
+        chosen = torch.randint(-slots // 4, slots, (batch, queries, count), device=self.device).clamp_min(-1).int()
+        chosen[:, :, -1] = slots - 1
+        chosen[: int(batch > 1)] = -1
+        q = self._normal(batch, queries, heads, rank), self._normal(batch, queries, heads, dim)
+        cache = self._normal(batch, slots, rank), self._normal(batch, slots, 3 * dim)[..., :dim]
+        return *q, *cache, chosen, 2 * (rank + dim) ** -0.5

@@ -99,6 +99,8 @@ def _results(name: str, kernel: Kernel, arguments: Arguments) -> list[Tensor]:
     if name == "route":  # the order of a token's choices means nothing
         logits, experts, weights = outputs
         return [logits, torch.zeros_like(logits).scatter(1, experts.long(), weights)]
+    if name == "index_scores":  # where they are -inf, and their other values
+        return [outputs[0].isneginf().float(), outputs[0].masked_fill(outputs[0].isneginf(), 0)]
     if name == "residual_mix":
         return [x.flatten(0, -2) for x in outputs]
     return [*outputs, *(x.cpu() for x in arguments[12:14])] if name == "kda_step" else outputs
