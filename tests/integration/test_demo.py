@@ -66,7 +66,7 @@ def test_demo_and_generate_commands(tmp_path, capsys):
     ("arguments", "message"),
     [
         (["generate", "./nowhere", "Hello"], "is not a folder"),
-        (["generate", str(ROOT / "tests"), "Hello"], "is not a Kimi K3 checkpoint"),
+        (["generate", str(ROOT / "tests"), "Hello"], "is not a checkpoint"),
         (["generate", str(GOLDEN / "k3-mxfp4"), "Hello"], "tiktoken.model"),
         (["generate", str(MODEL_FOLDER), " "], "prompt is empty"),
         (["generate", str(MODEL_FOLDER), "--image", "nowhere.png", "Hello"], "nowhere.png"),

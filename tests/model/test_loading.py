@@ -7,12 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
 
 from kimi_hf import KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3TextConfig, KimiK3TextModel
 from kimi_hf.auto import register
+from kimi_hf.models.loading.checkpoint_files import Checkpoint
+from kimi_hf.models.loading.checkpoint_writing import as_stored
 from kimi_hf.ops.codings import decode
+from kimi_hf.placement.stored_tensors import StoredTensor
 from kimi_hf.quantization.mxfp4_format import pack_mxfp4
 from tests.support import (
     GOLDEN,
@@ -41,14 +42,14 @@ def test_the_release_fills_the_model_exactly():
     index = json.loads(gzip.decompress((release_folder() / "model.safetensors.index.json.gz").read_bytes()))
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(release_folder()))
-    tensors = model.state_dict()
-    converters = [entry for entry in get_model_conversion_mapping(model) if isinstance(entry, WeightConverter)]
+    saved = {name: tensor for name, tensor, _ in as_stored(model, model.state_dict())}
     assert len(index["weight_map"]) == 497_220
-    assert {rename_source_key(name, [], converters)[0] for name in index["weight_map"]} == tensors.keys()
-
-    saved = revert_weight_conversion(model, tensors)
     assert saved.keys() == index["weight_map"].keys()
     assert sum(prod(x.shape) * x.element_size() for x in saved.values()) == index["metadata"]["total_size"]
+
+    headers = {name: StoredTensor(name, tuple(x.shape), x.dtype, None) for name, x in saved.items()}
+    headers |= {name: StoredTensor.held(name, torch.zeros(128)) for name in saved if name.endswith("A_log")}
+    assert model._outline(model.config, Checkpoint(headers)).state_dict().keys() == model.state_dict().keys()
 
 
 @pytest.mark.parametrize("auto_class", [AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText])
@@ -66,7 +67,7 @@ def test_auto_classes_run_none_of_the_checkpoints_code(auto_class, trust, tmp_pa
 def test_packed_and_float32_tensors_survive_any_dtype(dtype, cast_later):
     model = AutoModel.from_pretrained(K3, dtype=torch.float32 if cast_later else dtype).to(dtype)
     assert model.dtype == dtype
-    saved = revert_weight_conversion(model, model.state_dict())
+    saved = {name: tensor for name, tensor, _ in as_stored(model, model.state_dict())}
     kept = {name: x for name, x in read_tensors(K3).items() if x.dtype != torch.bfloat16}
     assert {x.dtype for x in kept.values()} == {torch.uint8, torch.float32}
     for name, tensor in kept.items():
@@ -109,7 +110,7 @@ def test_a_log_is_per_head_and_is_saved_as_it_came(shape, tmp_path):
         (lambda tensors: tensors.pop(LAYER + "mlp_res_proj.weight"), "mlp_res_proj.weight is missing"),
         (lambda tensors: tensors[A_LOG].fill_(1), "A_log has values beyond the 3 heads"),
         (lambda tensors: tensors.update({SCALE: tensors[SCALE][1:]}), r"weight_scale is \[31, 2\]"),
-        (lambda tensors: tensors.update({SCALE: tensors[SCALE].float()}), "weight_scale has the type F32"),
+        (lambda tensors: tensors.update({SCALE: tensors[SCALE].float()}), "weight_scale has the type float32"),
         (lambda tensors: tensors.update({"mm_projector.extra.weight": torch.ones(1)}), "extra.weight has no place"),
     ],
 )
@@ -139,8 +140,8 @@ def test_a_damaged_shard_is_named(contents, message, tmp_path):
         ({"mla_use_nope": False}, "`mla_use_nope`"),
         ({"num_experts_per_token": 13}, "exceeds the 12 experts"),
         (
-            {"quantization_config": {"quant_method": "compressed-tensors", "format": "pack-quantized"}},
-            "'pack-quantized'",
+            {"quantization_config": {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}},
+            "'nvfp4-pack-quantized'",
         ),
     ],
 )

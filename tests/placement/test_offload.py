@@ -14,8 +14,9 @@ from transformers import AutoModel, AutoModelForCausalLM, CompileConfig, pipelin
 
 from kimi_hf import KimiK3ForCausalLM
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
-from kimi_hf.models.kimi_k3.conversion_kimi_k3 import release_shapes
-from kimi_hf.placement import expert_files, offloaded_experts
+from kimi_hf.models.loading import checkpoint_files
+from kimi_hf.models.loading.checkpoint_writing import as_stored
+from kimi_hf.placement import offloaded_experts
 from kimi_hf.placement.expert_cache import ExpertCache
 from kimi_hf.placement.expert_store import copy_to_host
 from kimi_hf.placement.offloaded_experts import OffloadedExperts, routed_experts, stacks_of
@@ -101,7 +102,7 @@ def test_stores_of_ranges_add_up_to_the_layer():
 @pytest.mark.parametrize("place", ["cpu", "disk"])
 def test_a_range_of_each_layer_is_loaded_under_its_own_numbers(checkpoints, monkeypatch, place):
     monkeypatch.setattr(Placement, "apply", functools.partialmethod(Placement.apply, served=range(4, 7)))
-    held = expert_files.offloaded_tensors(load(checkpoints["packed"], expert_offload=place), release_shapes)
+    held = {name: x for name, x, _ in as_stored(load(checkpoints["packed"], expert_offload=place), {})}
     share = {key: x for key, x in read_tensors(checkpoints["packed"]).items() if re.search(r"\.experts\.[456]\.", key)}
     torch.testing.assert_close(held, share, rtol=0, atol=0)
 
@@ -150,12 +151,12 @@ def test_disk_experts_are_the_checkpoints_own_pages(checkpoints):
     model = load(checkpoints["packed"], expert_offload="disk")
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(checkpoints["packed"]) in line]
     mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
-    for name, tensor in expert_files.offloaded_tensors(model, release_shapes).items():
+    for name, tensor, _ in as_stored(model, {}):
         assert any(tensor.data_ptr() in span for span in mapped), name
 
 
 def test_loading_reads_no_disk_expert_and_a_step_reads_those_it_routes_to(checkpoints, monkeypatch):
-    read, safe_open = [], expert_files.safe_open
+    read, safe_open = [], checkpoint_files.safe_open
 
     class Watched:
         def __init__(self, *args, **kwargs):
@@ -168,18 +169,7 @@ def test_loading_reads_no_disk_expert_and_a_step_reads_those_it_routes_to(checkp
             read.append(key)
             return self.file.get_tensor(key)
 
-        def get_slice(self, key):
-            return Slice(self, key)
-
-    class Slice:
-        def __init__(self, file, key):
-            self.file, self.key = file, key
-
-        def __getitem__(self, index):
-            return self.file.get_tensor(self.key)[index]
-
-    monkeypatch.setattr(expert_files, "safe_open", Watched)
-    monkeypatch.setattr("transformers.modeling_utils.safe_open", Watched)
+    monkeypatch.setattr(checkpoint_files, "safe_open", Watched)
     model = load(checkpoints["packed"], expert_offload="disk")
     assert read
     assert not [key for key in read if ".experts." in key]

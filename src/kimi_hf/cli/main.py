@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import demo, doctor, generate, overlay, plan, publish_kernels
+from . import demo, doctor, generate, overlay, plan, publish_kernels, verify
 
-_COMMANDS = (demo, doctor, generate, overlay, plan, publish_kernels)
+_COMMANDS = (demo, doctor, generate, overlay, plan, publish_kernels, verify)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

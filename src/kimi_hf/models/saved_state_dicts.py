@@ -1,10 +1,12 @@
 """`load_state_dict` for the tensors that `save_pretrained` wrote, which is how Trainer resumes full tuning."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
+
+from .loading.checkpoint_writing import as_stored
 
 
 class LoadsSavedTensors:
@@ -16,8 +18,12 @@ class LoadsSavedTensors:
             if name.endswith(".A_log"):  # padded on disk
                 given[name] = given[name].flatten()[: len(own[name])]
         if not assign and any(".experts." in name for name in given.keys() - own.keys()):
-            for name, stack in own.items():
-                if ".experts." in name and _fill(stack, revert_weight_conversion(self, {name: stack}), given):
+            stacks = {name: stack for name, stack in own.items() if ".experts." in name}
+            parts: dict[int, dict[str, Tensor]] = defaultdict(dict)
+            for key, part, _ in as_stored(self, stacks):
+                parts[part.untyped_storage().data_ptr()][key] = part
+            for name, stack in stacks.items():
+                if _fill(stack, parts[stack.untyped_storage().data_ptr()], given):
                     given[name] = stack
         return super().load_state_dict(given, strict, assign)  # type: ignore[misc]
 

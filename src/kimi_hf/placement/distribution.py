@@ -80,7 +80,7 @@ def gather_tensors(model: Any, state_dict: dict[str, Tensor]) -> dict[str, Tenso
     if model.config.distributed_config.ep_size > 1:
         mesh = model._mesh_manager.get_mesh("ep")
         for path, experts in expert_modules(model).items():
-            for name, stack in offloaded_tensors(experts, None).items():
+            for name, stack in offloaded_tensors(experts).items():
                 gather(path + name, DTensor.from_local(stack.to(model.device), mesh, [Shard(0)]))
     return gathered
 

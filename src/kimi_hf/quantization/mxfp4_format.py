@@ -8,14 +8,19 @@ import torch
 from torch import Tensor
 
 from ..ops.codings import E2M1_MAGNITUDES, GROUP_SIZE
-from .weight_formats import Layout, WeightFormat
+from .disk_formats import ConfiguredFormat, compressed_tensors_settings
+from .weight_formats import Layout
 
-_FORMAT = "mxfp4-pack-quantized"
+MXFP4_NAME = "mxfp4-pack-quantized"
 
 
 @dataclass(frozen=True)
-class Mxfp4(WeightFormat):
+class Mxfp4(ConfiguredFormat):
     coding = "e2m1"
+    marks = ("weight_packed", "weight_scale")
+
+    def __str__(self) -> str:
+        return "MXFP4"
 
     def layout(self, outputs: int, inputs: int) -> Layout:
         return {
@@ -32,27 +37,14 @@ class Mxfp4(WeightFormat):
     def quantize(self, weight: Tensor) -> dict[str, Tensor]:
         return dict(zip(("weight_packed", "weight_scale"), pack_mxfp4(weight), strict=True))
 
+    def settings(self) -> dict[str, Any]:
+        return mxfp4_settings()
+
 
 def mxfp4_settings() -> dict[str, Any]:
     """The `quantization_config` of a checkpoint whose routed experts, and nothing else, are MXFP4."""
-    weights = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": GROUP_SIZE, "symmetric": True}
-    group = {"format": _FORMAT, "targets": ["Linear"], "weights": weights | {"scale_dtype": "torch.uint8"}}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": _FORMAT,
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
-        "ignore": [r"re:(?!.*\.experts\.\d+\.).*"],
-    }
-
-
-def is_mxfp4(settings: object) -> bool:
-    """Whether a checkpoint's `quantization_config` describes this format."""
-    return (
-        isinstance(settings, dict)
-        and settings.get("quant_method") == "compressed-tensors"
-        and settings.get("format") == _FORMAT
-    )
+    weights = {"type": "float", "group_size": GROUP_SIZE, "symmetric": True, "scale_dtype": "torch.uint8"}
+    return compressed_tensors_settings(MXFP4_NAME, weights)
 
 
 def pack_mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:

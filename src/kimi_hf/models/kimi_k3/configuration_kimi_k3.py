@@ -1,36 +1,28 @@
 """Kimi K3's configuration. It reads the release's keys, and writes them back so that serving engines still read it."""
 
 import copy
-import os
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
-from transformers.utils import CONFIG_NAME
 
 from ...ops.activations import ACTIVATIONS
 from ...ops.codings import GROUP_SIZE
-from ...quantization.mxfp4_format import is_mxfp4
-from ...remote_code import unlink_links, write_remote_code
+from ..loading.checkpoint_config import CheckpointConfig
+
+_ARGUMENTS = (
+    *("name_or_path", "attn_implementation", "experts_implementation", "torch_dtype", "num_labels"),
+    *("quantization_config", "transformers_weights"),
+)
 
 
-class _ReleaseConfig(PreTrainedConfig):
-    # Keys that select an architecture, with the values that this code computes. Any other value is refused.
-    _implemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
-
+class _ReleaseConfig(CheckpointConfig, PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
         # transformers discards keys that it no longer uses, such as generation defaults. Other readers may want them.
-        self._discarded = {key: value for key, value in kwargs.items() if key not in self.to_dict()}
-        for argument in ("name_or_path", "attn_implementation", "experts_implementation", "torch_dtype", "num_labels"):
+        self._discarded = {key: kwargs[key] for key in sorted(kwargs.keys() - self.to_dict().keys())}
+        for argument in _ARGUMENTS:
             self._discarded.pop(argument, None)
-        self.check()
-
-    def check(self) -> None:
-        """Raise ValueError, naming the key, for a config that would not run as its authors meant."""
-        for key, values in self._implemented.items():
-            if (value := getattr(self, key, values[0])) not in values:
-                raise ValueError(f"`{key}` is {value!r}; kimi-hf implements {' or '.join(map(repr, values))}")
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in super().to_dict().items() if key != "_discarded"}
@@ -38,15 +30,6 @@ class _ReleaseConfig(PreTrainedConfig):
     def _as_section(self) -> dict[str, Any]:
         """This config as the release nests it in config.json."""
         return copy.deepcopy(self._discarded) | self.to_dict() | {"_name_or_path": ""}
-
-    def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
-        unlink_links(save_directory, [CONFIG_NAME])
-        self.auto_map = getattr(self, "auto_map", {}) | {"AutoConfig": write_remote_code(type(self), save_directory)}
-        super().save_pretrained(save_directory, push_to_hub, **kwargs)
-
-    @classmethod
-    def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
-        """`save_pretrained` always writes the code itself. transformers' own copying would follow links."""
 
 
 class KimiK3TextConfig(_ReleaseConfig):
@@ -108,10 +91,6 @@ class KimiK3TextConfig(_ReleaseConfig):
     logit_scale: ClassVar[float | None] = None  # not a field, so that it is saved only where it was set
 
     def __post_init__(self, **kwargs: Any) -> None:
-        # Left under its own key, this would have transformers expand every expert.
-        self._expert_quantization = None
-        if is_mxfp4(kwargs.get("quantization_config")):
-            self._expert_quantization = kwargs.pop("quantization_config")
         kwargs.pop("model_type", None)  # "kimi_linear" on disk, which is another model to transformers
         kwargs.pop("layer_types", None)
         super().__post_init__(**kwargs)
@@ -136,8 +115,6 @@ class KimiK3TextConfig(_ReleaseConfig):
             raise ValueError(f"`attn_res_block_size` is {self.attn_res_block_size}; it must be positive or null")
         if getattr(self, "num_key_value_heads", None) not in (None, self.num_attention_heads):
             raise ValueError("`num_key_value_heads` must equal `num_attention_heads`")
-        if isinstance(other := getattr(self, "quantization_config", None), dict) and "format" in other:
-            raise ValueError(f"`quantization_config` has the format {other['format']!r}; kimi-hf reads MXFP4 experts")
         if self.linear_attn_config:
             self._check_kda(self.linear_attn_config)
         if self.num_experts:
@@ -166,14 +143,12 @@ class KimiK3TextConfig(_ReleaseConfig):
         if self.num_experts_per_token > (eligible := experts // groups * min(groups, self.topk_group or groups)):
             raise ValueError(f"`num_experts_per_token` exceeds the {eligible} experts that a token can choose from")
         widths = (self.moe_intermediate_size, self.routed_expert_hidden_size or self.hidden_size)
-        if self._expert_quantization and any(width % GROUP_SIZE for width in widths):
-            raise ValueError(f"MXFP4 experts need widths that are multiples of {GROUP_SIZE}, not {widths}")
+        if self._quantization and any(width % GROUP_SIZE for width in widths):
+            raise ValueError(f"Packed experts need widths that are multiples of {GROUP_SIZE}, not {widths}")
 
-    def to_dict(self) -> dict[str, Any]:
-        settings = super().to_dict()
-        if quantization := settings.pop("_expert_quantization"):
-            settings["quantization_config"] = quantization
-        return settings
+    @property
+    def _expert_quantization(self) -> Any:
+        return self._expert_format
 
     def _as_section(self) -> dict[str, Any]:
         return super()._as_section() | {"model_type": "kimi_linear"}
@@ -233,12 +208,6 @@ class KimiK3Config(_ReleaseConfig):
     vision_config: Any = None  # a KimiK3VisionConfig, its dict, or None
     media_placeholder_token_id: int = 163605
     tie_word_embeddings: bool = False
-
-    def __post_init__(self, **kwargs: Any) -> None:
-        # The release nests the settings in `text_config`. Tools that have saved it again repeat them at the top.
-        if isinstance(self.text_config, dict) and "quantization_config" in kwargs:
-            self.text_config = {"quantization_config": kwargs.pop("quantization_config")} | self.text_config
-        super().__post_init__(**kwargs)
 
     def to_diff_dict(self) -> dict[str, Any]:
         sections = {key: section._as_section() for key in self.sub_configs if (section := getattr(self, key))}

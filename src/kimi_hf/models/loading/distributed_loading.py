@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.distributed import DistributedConfig
@@ -14,7 +13,7 @@ from ...placement.placed_loading import current_placement
 from ...placement.process_group import start_process_group
 
 
-class KimiK3DistributedMixin:
+class DistributedLoading:
     """Overrides the methods of transformers' `DistributedMixin`."""
 
     @classmethod
@@ -30,9 +29,8 @@ class KimiK3DistributedMixin:
 
     @classmethod
     def maybe_distribute_model(cls, model: Any, distributed_config: Any, mesh_manager: Any) -> Any:
-        """The model stays whole until it has been compared with the checkpoint. `load_own_part` then splits it."""
+        """The model stays whole until it has been compared with the checkpoint. `split_model` comes after that."""
         if mesh_manager is not None:
-            check_settings(model, distributed_config)
             model.config.distributed_config, model._mesh_manager = distributed_config, mesh_manager
             model._device_mesh = mesh_manager.get_mesh(("pp", "fsdp", "tp"))
             model._tp_size, model._fsdp_size = distributed_config.tp_size, distributed_config.fsdp_size
@@ -40,41 +38,29 @@ class KimiK3DistributedMixin:
         return model
 
     def _load_and_finalize_distributed_pretrained_model(self, *args: Any) -> Any:
-        raise ValueError("Kimi K3 loads from whole safetensors files: consolidate this distributed checkpoint first")
+        raise ValueError("kimi-hf loads whole safetensors files: consolidate this distributed checkpoint first")
 
     def _check_saving(self: Any, options: dict[str, Any]) -> None:
         if self._mesh_manager is not None and self.config.distributed_config.pp_size > 1:
             raise ValueError("Pipeline stages are for inference, and cannot be saved. Load the model another way")
-        if options.get("distributed_checkpoint"):
-            raise ValueError(
-                "`distributed_checkpoint` is not implemented for Kimi K3: leave it out to gather the model"
-            )
+        if options.pop("distributed_checkpoint", False):
+            raise ValueError("kimi-hf does not implement `distributed_checkpoint`: leave it out to gather the model")
 
-    def gather_sharded_state_dict_for_save(
-        self: Any, model: Any, state_dict: dict[str, Tensor], *args: Any, **kwargs: Any
-    ) -> dict[str, Tensor]:
-        return state_dict if self._mesh_manager is None else gather_tensors(model, state_dict)
+    def _whole_state(self: Any, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        return state_dict if self._mesh_manager is None else gather_tensors(self, state_dict)
+
+    def _wait_for_saving(self: Any) -> None:
+        if self._mesh_manager is not None:
+            PreTrainedModel.barrier_after_gathered_checkpoint_save(self, self.config.distributed_config)
+
+    def barrier_after_gathered_checkpoint_save(self, distributed_config: Any) -> None:
+        """transformers would let the other ranks go on before the files are in their place."""
 
 
-def load_own_part(model: Any, checkpoint_files: list[str], load_config: Any, files: ExpertFiles | None) -> Any:
-    """Splits the model, and reads this rank's part of a checkpoint that has been verified."""
+def split_model(model: Any, load_config: Any, files: ExpertFiles | None) -> None:
+    """Leaves this rank its part of a model that has been fitted to its checkpoint, and is still on the meta device."""
+    check_settings(model, model.config.distributed_config)
     if files is None:
         raise ValueError("Under `distributed_config` each rank reads its part of the files, and not of `state_dict`")
     decoder = next(module for module in model.modules() if hasattr(module, "embed_tokens"))
     distribute(model, decoder, partial(current_placement().apply, model, load_config, files))
-
-    tensors, a_log_shape = {}, None
-    for path in checkpoint_files:
-        file = safe_open(path, "pt")
-        for key in file.keys():  # noqa: SIM118 - not a mapping
-            tensors[key] = file.get_slice(key)  # not read yet
-            if key.endswith(".A_log"):  # its padding must go before it is cut into shards
-                stored = file.get_tensor(key)
-                tensors[key] = stored.flatten()[: decoder.config.linear_attn_config["num_heads"]]
-                a_log_shape = stored.shape
-    loaded = PreTrainedModel._load_pretrained_model(model, tensors, checkpoint_files, load_config)
-    loaded[0].unexpected_keys = set()  # they are other stages' layers, or offloaded experts
-    model._stored_a_log_shape = a_log_shape
-    if model.config.distributed_config.pp_size > 1:
-        model.requires_grad_(False)
-    return loaded

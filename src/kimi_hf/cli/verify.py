@@ -1,0 +1,33 @@
+"""Check a checkpoint's files against its config, as loading does, but from their headers alone."""
+
+import argparse
+from math import prod
+
+from tqdm import tqdm
+
+from ..models.loading.checkpoint_writing import formats_in
+from ..models.loading.model_classes import outline
+from ..models.loading.value_checks import bad_values
+from ..models.loading.verification import raise_problems
+from ..placement.byte_sizes import format_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder, or a Hub name, which is then downloaded")
+    parser.add_argument("--deep", action="store_true", help="also read every tensor, to find NaN weights and scales")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    model, checkpoint = outline(arguments.model)
+    tensors = checkpoint.tensors.values()
+    if arguments.deep:
+        progress = tqdm(tensors, desc="Reading", unit=" tensors", leave=False, disable=None)
+        raise_problems("The checkpoint is damaged", list(bad_values(progress)))
+    size = format_size(sum(prod(stored.shape) * stored.dtype.itemsize for stored in tensors))
+    kinds = sorted({str(form) for form in formats_in(model)}) or ["floating point"]
+    rotated = ["rotated"] if model.config.get_text_config().quarot else []
+    print(
+        f"{arguments.model} is sound, by its {'headers and values' if arguments.deep else 'headers'}: "
+        f"{type(model).__name__}, {len(tensors):,} tensors, {size} in {len(checkpoint.shards)} file(s), "
+        + ", ".join([*kinds, *rotated])
+    )

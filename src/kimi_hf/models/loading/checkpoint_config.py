@@ -1,0 +1,82 @@
+"""What the configs of every family share: quantisation, refusals, and saving with their code."""
+
+import os
+from typing import Any, ClassVar
+
+from transformers.utils import CONFIG_NAME
+
+from ...json_files import read_json_object
+from ...quantization.disk_formats import ConfiguredFormat
+from ...quantization.quantization_settings import configured_format
+from ...remote_code import unlink_links, write_remote_code
+
+# Each can name a kernel on the Hub, which transformers would download and run. It ignores their private twins.
+_CODE_CHOICES = ("attn_implementation", "experts_implementation", "fusion_config", "kernel_config")
+
+
+class CheckpointConfig:
+    """Goes before a `PreTrainedConfig` among the bases."""
+
+    # Keys that select an architecture, with the values that this code computes. Any other value is refused.
+    _implemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    # These are not fields, so each is saved only where it has been set.
+    quarot: ClassVar[bool] = False  # whether the residual stream is rotated
+    transformers_weights: ClassVar[str | None] = None  # lets `from_pretrained` take it as an argument
+    _quantization: ClassVar[Any] = None
+
+    def __post_init__(self: Any, **kwargs: Any) -> None:
+        # Left under its own key, this would have transformers expand every expert.
+        settings = kwargs.pop("quantization_config") if isinstance(kwargs.get("quantization_config"), dict) else None
+        super().__post_init__(**kwargs)  # type: ignore[misc]
+        # Releases keep the settings at the top or in `text_config`. Tools that have saved them again do both.
+        if settings and (text := self.get_text_config())._quantization is None:
+            configured_format(settings)
+            text._quantization = settings
+        self.check()
+
+    @property
+    def _expert_format(self) -> ConfiguredFormat | None:
+        """The format in which to build routed experts. Loading then fits each layer to its files."""
+        return None if self._quantization is None else configured_format(self._quantization)
+
+    def check(self) -> None:
+        """Raise ValueError, naming the key, for a config that would not run as its authors meant."""
+        for key, values in self._implemented.items():
+            if (value := getattr(self, key, values[0])) not in values:
+                raise ValueError(f"`{key}` is {value!r}; kimi-hf implements {' or '.join(map(repr, values))}")
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = super().to_dict()  # type: ignore[misc]
+        settings.pop("transformers_weights", None)
+        if quantization := settings.pop("_quantization", None):
+            settings["quantization_config"] = quantization
+        return settings
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Only the caller, and never a checkpoint, chooses kernels."""
+        return super().from_dict(_without_code_choices(config_dict), **kwargs)  # type: ignore[misc]
+
+    @classmethod
+    def _dict_from_json_file(cls: Any, json_file: str | os.PathLike[str]) -> dict[str, Any]:
+        return cls._decode_special_floats(read_json_object(json_file))
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
+        unlink_links(save_directory, [CONFIG_NAME])
+        self.auto_map: dict[str, str] = getattr(self, "auto_map", {}) | {
+            "AutoConfig": write_remote_code(type(self), save_directory)
+        }
+        super().save_pretrained(save_directory, push_to_hub, **kwargs)  # type: ignore[misc]
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
+        """`save_pretrained` always writes the code itself. transformers' own copying would follow links."""
+
+
+def _without_code_choices(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_code_choices(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key not in _CODE_CHOICES
+    }

@@ -1,0 +1,152 @@
+"""What the model classes of every family share: loading, saving, placement and the switch for kernels."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Self
+
+import torch
+from torch import nn
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import initialization as init
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.integrations.peft import maybe_load_adapters
+from transformers.modeling_utils import _is_on_hf_mount
+
+from ...layers.moe import Experts, Router
+from ...ops.kernel_loader import require_build
+from ...ops.operators import OperatorModule
+from ...placement.offloaded_experts import OffloadedExperts
+from ...placement.placed_loading import placement_from
+from ...placement.stored_tensors import StoredTensor
+from ...saved_kernels import adopt_saved_kernels
+from .checkpoint_files import Checkpoint, Source
+from .checkpoint_reading import read_checkpoint
+from .checkpoint_saving import CheckpointSaving
+from .distributed_loading import DistributedLoading
+from .tensor_naming import ByModule
+from .verification import match_checkpoint
+
+_opened: ContextVar[Checkpoint] = ContextVar("checkpoint")
+
+
+@contextmanager
+def _reading(checkpoint: Checkpoint) -> Iterator[None]:
+    token = _opened.set(checkpoint)
+    try:
+        yield
+    finally:
+        _opened.reset(token)
+
+
+class CheckpointModel(CheckpointSaving, DistributedLoading):
+    """Goes before a `PreTrainedModel` among the bases."""
+
+    def _expert_names(self, path: str) -> tuple[str, str, str]:
+        """What the files call the gate, up and down matrices of the experts at `path`."""
+        return "gate_proj", "up_proj", "down_proj"
+
+    def _adapt_stored(self, found: ByModule) -> None:
+        """A family's chance to replace tensors whose form on disk is not the model's."""
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Also takes `expert_offload`, "cpu" or "disk", and `expert_cache`, the size of the cache on each device."""
+        if kwargs.get("gguf_file"):
+            raise ValueError("kimi-hf reads safetensors files, and not `gguf_file`")
+        if pretrained_model_name_or_path is not None and kwargs.get("use_kernels") is not False:
+            adopt_saved_kernels(pretrained_model_name_or_path, kwargs)
+        if kwargs.get("use_kernels"):
+            require_build()  # now, and not after an hour of loading
+        with placement_from(kwargs), _reading(_open(pretrained_model_name_or_path, kwargs)):
+            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)  # type: ignore[misc]
+
+    @staticmethod
+    def _load_pretrained_model(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, expected_keys: Any = None
+    ) -> Any:
+        if expected_keys is not None:  # an adapter
+            return PreTrainedModel._load_pretrained_model(
+                model, state_dict, checkpoint_files, load_config, expected_keys
+            )
+        checkpoint = _opened.get()
+        model._rotation = checkpoint.rotation and checkpoint.rotation.read()
+        return read_checkpoint(model, checkpoint, load_config)
+
+    def adjust_generation_fn(self: Any, given: Any, auto: Any, pipeline: Any, name: Any, **options: Any) -> None:
+        super().adjust_generation_fn(given, auto, pipeline, name, **options)  # type: ignore[misc]
+        # transformers takes a file with a byte-order mark for none, and the model would stop at the wrong token.
+        if given is None and (settings := _opened.get().generation) is not None:
+            overrides = {key: value for key, value in options.items() if hasattr(self.generation_config, key)}
+            self.generation_config = GenerationConfig.from_dict(dict(settings), **overrides)
+
+    @classmethod
+    def _outline(cls: Any, config: Any, checkpoint: Checkpoint) -> Any:
+        """The model on the meta device as `from_pretrained` would load it, and with the same refusals."""
+        with torch.device("meta"):
+            model = cls._from_config(copy.deepcopy(config), dtype=config.dtype or torch.bfloat16)
+        match_checkpoint(model, checkpoint, get_model_conversion_mapping(model))
+        return model
+
+    @torch.no_grad()
+    def _init_weights(self: Any, module: nn.Module) -> None:
+        if isinstance(module, Router | Experts):
+            for parameter in module.parameters():
+                init.normal_(parameter, std=self.config.get_text_config().initializer_range)
+            if isinstance(module, Router):
+                init.zeros_(module.e_score_correction_bias)
+        else:
+            super()._init_weights(module)  # type: ignore[misc]
+
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        return True
+
+    def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+        """Scripts written for the makers' code ask for flash-attention. Attention here is fused without it."""
+        chosen = "sdpa" if (attn_implementation or "").startswith("flash_attention") else attn_implementation
+        return super()._check_and_adjust_attn_implementation(chosen, *args, **kwargs)  # type: ignore[misc]
+
+    def _valid_auto_compile_criteria(self: Any, *args: Any, **kwargs: Any) -> bool:
+        if self._mesh_manager is not None or any(isinstance(module, OffloadedExperts) for module in self.modules()):
+            return False
+        return super()._valid_auto_compile_criteria(*args, **kwargs)  # type: ignore[misc]
+
+    def set_use_kernels(self: Any, use_kernels: bool, kernel_config: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Switch this model between the kernels and the torch operators."""
+        for module in self.modules():
+            if isinstance(module, OperatorModule):
+                module.kernels_enabled = bool(use_kernels)
+        if kernel_config is not None:
+            super().set_use_kernels(use_kernels, kernel_config, *args, **kwargs)  # type: ignore[misc]
+
+    @property
+    def use_kernels(self: Any) -> bool:
+        return any(module.kernels_enabled for module in self.modules() if isinstance(module, OperatorModule))
+
+    @use_kernels.setter
+    def use_kernels(self, value: bool) -> None:
+        self.set_use_kernels(value)
+
+    def train(self: Any, mode: bool = True) -> Any:
+        return nn.Module.train(self, mode)  # transformers would look for other kernels on the Hub
+
+
+def _open(name: str | os.PathLike[str] | None, options: dict[str, Any]) -> Checkpoint:
+    """Opens the checkpoint, and changes `from_pretrained`'s options so that transformers looks for no other files."""
+    if name is None:
+        return Checkpoint({key: StoredTensor.held(key, x) for key, x in (options.get("state_dict") or {}).items()})
+    source = Source.of(name, options)
+    if (base := maybe_load_adapters(name, source.options, **(options.get("adapter_kwargs") or {}))[1]) != name:
+        source = Source.of(base, options)
+    unmapped = options.get("disable_mmap") or _is_on_hf_mount(source.name)
+    checkpoint = Checkpoint.open(source, options.get("variant"), mapped=not unmapped)
+
+    if isinstance(options.get("config"), PreTrainedConfig):
+        options["config"] = copy.deepcopy(options["config"])
+        options["config"].transformers_weights = next(iter(checkpoint.shards))
+    else:
+        options["transformers_weights"] = next(iter(checkpoint.shards))
+    return checkpoint

@@ -1,0 +1,109 @@
+"""`save_pretrained` for every family."""
+
+import math
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.utils.hub import create_and_tag_model_card, hf_api
+
+from ...ops.kernel_loader import KERNEL_FOLDER
+from ...placement.byte_sizes import parse_size
+from ...remote_code import write_remote_code
+from ...saved_kernels import save_kernels, upload_kernels
+from ...staged_folder import staged_folder
+from .checkpoint_files import holds_weights
+from .checkpoint_writing import write_weights
+
+
+class CheckpointSaving:
+    _auto_classes: tuple[str, ...] = ()  # those that a saved checkpoint's `auto_map` points at this class
+    _rotation: Tensor | None = None  # a rotated ModelSlim folder's, kept to be saved again
+
+    def _restore_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Undoes `_adapt_stored`."""
+        return tensors
+
+    def save_pretrained(
+        self: Any,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        push_to_hub: bool = False,
+        max_shard_size: int | str = "50GB",
+        variant: str | None = None,
+        token: str | bool | None = None,
+        save_peft_format: bool = True,
+        save_original_format: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        """Also writes the model's code and kernels, so that the folder loads without kimi_hf.
+
+        What the folder held stays as it was until everything has been written.
+        """
+        self._check_saving(kwargs)
+        folder, shard_bytes = Path(save_directory), parse_size(max_shard_size, "`max_shard_size`")
+        if folder.is_file():
+            raise FileExistsError(f"{folder} is a file, and not a folder")
+        adapter = getattr(self, "_hf_peft_config_loaded", False)
+        if not adapter:
+            state_dict = self._whole_state(dict(self.state_dict() if state_dict is None else state_dict))
+
+        if self.should_save_on_this_rank(is_main_process):
+            before = self._get_files_timestamps(folder) if folder.is_dir() else {}
+            with staged_folder(
+                folder, partial(is_replaced, variant=variant) if not adapter else lambda _: False
+            ) as stage:
+                if adapter:
+                    options = {"state_dict": state_dict, "save_peft_format": save_peft_format}
+                    PreTrainedModel.save_pretrained(self, stage, **options)
+                else:
+                    state_dict = remove_tied_weights_from_state_dict(state_dict, self)
+                    write_weights(self, state_dict, stage, shard_bytes, variant, save_original_format)
+                    self._save_settings(stage)
+            if push_to_hub:
+                self._push(folder, before, token, **kwargs)
+        self._wait_for_saving()
+
+    def _save_settings(self: Any, folder: Path) -> None:
+        self.config.dtype = self.dtype
+        if self.can_generate():
+            self.generation_config.save_pretrained(folder)
+        self._save_config(self.config, folder)
+
+    @classmethod
+    def _save_config(cls, config: Any, folder: Path) -> None:
+        """With the code and the kernels that it points at."""
+        config.architectures = [cls.__name__.removeprefix("FSDP")]
+        config.auto_map = dict.fromkeys(cls._auto_classes, write_remote_code(cls, folder))
+        save_kernels(folder)
+        config.save_pretrained(folder)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
+        """`save_pretrained` always writes the code itself. transformers' own copying would follow links."""
+
+    def _push(self: Any, folder: Path, before: dict[str, float], token: Any, **options: Any) -> None:
+        commit = {"commit_message": options.pop("commit_message", None), "create_pr": options.pop("create_pr", False)}
+        name = options.pop("repo_id", folder.name)
+        repo_id = hf_api().create_repo(name, exist_ok=True, token=token, **options).repo_id
+        with staged_folder(folder) as stage:
+            create_and_tag_model_card(repo_id, self.model_tags, token=token).save(stage / "README.md")
+        self._upload_modified_files(folder, repo_id, before, token=token, **commit)
+
+    def _upload_modified_files(
+        self, working_dir: str | os.PathLike[str], repo_id: str, files_timestamps: dict[str, float], **kwargs: Any
+    ) -> Any:
+        skipped = files_timestamps | {KERNEL_FOLDER: math.inf}  # transformers cannot upload nested folders
+        commit = PreTrainedModel._upload_modified_files(self, working_dir, repo_id, skipped, **kwargs)
+        upload_kernels(Path(working_dir), repo_id, commit.pr_revision or kwargs.get("revision"), kwargs.get("token"))
+        return commit
+
+
+def is_replaced(name: str, variant: str | None = None) -> bool:
+    """What an earlier model must not leave behind in a folder. A kernel file of another version fails the digest."""
+    return name == KERNEL_FOLDER or holds_weights(name, variant)

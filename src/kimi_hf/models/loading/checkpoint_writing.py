@@ -1,0 +1,135 @@
+"""From a model's tensors to a checkpoint's: experts apart, and everything under its name and type on disk."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.integrations.accelerate import load_offloaded_parameter
+from transformers.utils import logging
+
+from ...placement.expert_files import offloaded_tensors
+from ...placement.offloaded_experts import OffloadedExperts
+from ...quantization.disk_formats import ConfiguredFormat, DiskFormat
+from ...quantization.modelslim_description import WEIGHTS_STEM
+from ...quantization.modelslim_formats import ModelSlimFormat
+from ...quantization.packed_linear import PackedLinear
+from .checkpoint_files import weights_stem
+from .expert_layout import StackedMatrix, stacked_experts
+from .shard_writing import ShardWriter, write_description
+
+# A tensor's name on disk, its value there, and the format of the matrix that it is part of.
+Entry = tuple[str, Tensor, DiskFormat | None]
+
+_BLOCK = re.compile(r".*?\.\d+\.")
+
+
+def write_weights(
+    model: Any, state: dict[str, Tensor], folder: Path, shard_bytes: int, variant: str | None, original: bool
+) -> None:
+    """Also leaves the model's config with the `quantization_config` that the files call for."""
+    formats = formats_in(model)
+    modelslim = any(isinstance(form, ModelSlimFormat) for form in formats)
+    if len({ModelSlimFormat if isinstance(form, ModelSlimFormat) else type(form) for form in formats}) > 1:
+        raise ValueError(f"One checkpoint cannot hold all of {', '.join(sorted(map(str, formats)))}")
+    if modelslim and (variant or not original):
+        raise ValueError("A ModelSlim folder has fixed names: leave `variant` and `save_original_format` out")
+    config = model.config.get_text_config()
+    announced = next((form for form in formats if isinstance(form, ConfiguredFormat)), None)
+    config._quantization = announced and (config._quantization or announced.settings())
+
+    writer = ShardWriter(folder, WEIGHTS_STEM if modelslim else weights_stem(variant), shard_bytes)
+    described: dict[str, Any] = {}
+    for name, tensor, form in as_stored(model, state) if original else _as_held(model, state):
+        writer.add(name, tensor)
+        described[name] = form
+    writer.close()
+    if modelslim:
+        write_description(folder, described, model._rotation)
+
+
+def as_stored(model: Any, state: Mapping[str, Tensor]) -> Iterator[Entry]:
+    """Those in `state`, and offloaded experts. They are views, taken a layer at a time."""
+    blocks: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in state.items():
+        blocks[_block_of(name)][name] = tensor
+    experts = defaultdict(list)
+    for entry in stacked_experts(model):
+        experts[_block_of(entry[0])].append(entry)
+
+    for block in logging.tqdm(list(blocks | experts), desc="Writing weights"):
+        tensors = {name: _present(model, name, tensor) for name, tensor in blocks[block].items()}
+        for path, module, matrices in experts[block]:
+            # The mapping renames tensors, so a made-up one reveals the module's name on disk.
+            (key,) = revert_weight_conversion(model, {f"{path}.0": torch.empty(0)})
+            for matrix in matrices:
+                stacks = {leaf: tensors.pop(f"{path}.{stack}", None) for leaf, stack in matrix.stacks.items()}
+                yield from _experts_as_stored(key.removesuffix(".0"), module, matrix, stacks)
+        yield from _dense_as_stored(model, model._restore_stored(tensors))
+
+
+def _experts_as_stored(path: str, module: Any, matrix: StackedMatrix, stacks: dict[str, Any]) -> Iterator[Entry]:
+    if all(stack is not None for stack in stacks.values()):
+        count = len(next(iter(stacks.values())))
+        entries = ((expert, {leaf: [stack[expert]] for leaf, stack in stacks.items()}) for expert in range(count))
+    elif isinstance(module, OffloadedExperts):
+        entries = ((expert, _offloaded_entry(module, expert, matrix)) for expert in module.store.experts)
+    else:
+        return
+    form, count = matrix.format, len(matrix.parts)
+    for expert, entry in entries:
+        pieces = {leaf: held if len(held) == count else held[0].chunk(count) for leaf, held in entry.items()}
+        for index, part in enumerate(matrix.parts):
+            tensors = {leaf: parts[index] for leaf, parts in pieces.items()}
+            for leaf, tensor in (form.to_disk(tensors, matrix.outputs, matrix.inputs) if form else tensors).items():
+                yield f"{path}.{expert}.{part}.{leaf}", tensor, form
+
+
+def _offloaded_entry(module: OffloadedExperts, expert: int, matrix: StackedMatrix) -> dict[str, list[Tensor]]:
+    held, like = module.store.read(expert), module.like
+    return {leaf: [part.to(like[stack].dtype) for part in held[stack]] for leaf, stack in matrix.stacks.items()}
+
+
+def _dense_as_stored(model: Any, tensors: dict[str, Tensor]) -> Iterator[Entry]:
+    formats, modules = {}, {name.rpartition(".")[0] for name in tensors}
+    for path, module in model.named_modules():
+        if path in modules and isinstance(module, PackedLinear):
+            form: Any = module.format
+            held = {leaf: tensors[f"{path}.{leaf}"] for leaf in module.packed_names}
+            for leaf, tensor in form.to_disk(held, module.out_features, module.in_features).items():
+                tensors[f"{path}.{leaf}"], formats[id(tensor)] = tensor, form
+    for name, tensor in revert_weight_conversion(model, tensors).items():  # renaming keeps a tensor's identity
+        yield name, tensor, formats.get(id(tensor))
+
+
+def _as_held(model: Any, state: dict[str, Tensor]) -> Iterator[Entry]:
+    """Under the model's own names, with the experts stacked."""
+    formats = {f"{path}.{leaf}": (x.format, leaf) for path, x in _packed_linears(model) for leaf in x.packed_names}
+    for path, _, matrices in stacked_experts(model):
+        formats |= {f"{path}.{stack}": (x.format, leaf) for x in matrices for leaf, stack in x.stacks.items()}
+    for name, tensor in (offloaded_tensors(model) | state).items():
+        tensor, (form, leaf) = _present(model, name, tensor), formats.get(name, (None, ""))
+        yield name, tensor.view(form.disk_type(leaf, tensor.dtype)) if form else tensor, form
+
+
+def formats_in(model: Any) -> set[DiskFormat]:
+    experts = (matrix.format for _, _, matrices in stacked_experts(model) for matrix in matrices)
+    return {form for form in (*experts, *(module.format for _, module in _packed_linears(model))) if form}
+
+
+def _packed_linears(model: Any) -> list[tuple[str, Any]]:
+    return [(path, module) for path, module in model.named_modules() if isinstance(module, PackedLinear)]
+
+
+def _present(model: Any, name: str, tensor: Tensor) -> Tensor:
+    """Fetches what accelerate has offloaded."""
+    return load_offloaded_parameter(model, name) if tensor.is_meta and hasattr(model, "hf_device_map") else tensor
+
+
+def _block_of(name: str) -> str:
+    """A converter's tensors are all in one layer."""
+    return match[0] if (match := _BLOCK.match(name)) else ""

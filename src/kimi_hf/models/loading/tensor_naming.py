@@ -1,0 +1,109 @@
+"""Sorts a checkpoint's tensors under the modules that they belong to, by transformers' conversion mapping."""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    apply_renamings,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from ...placement.stored_tensors import StoredTensor
+
+# By the path of a module, or of one expert's matrix, and then by the last part of the name.
+ByModule = dict[str, dict[str, StoredTensor]]
+
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+\.\w+)\.(\w+)")
+_LAYER = re.compile(r"(?:(?:language_)?model\.)*layers\.(\d+)\.(\w+)")
+_PREDICTOR = re.compile(r"(?:(?:language_)?model\.)*mtp\.")
+_PREDICTORS_OWN = ("eh_proj", "enorm", "hnorm", "shared_head")
+
+
+def sort_by_module(model: Any, tensors: Iterable[StoredTensor], mapping: list[Any]) -> ByModule:
+    mapping = copy.deepcopy(mapping)  # its entries remember what they have matched
+    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+    modules, base = dict(model.named_modules(remove_duplicate=False)), f"{model.base_model_prefix}."
+
+    def rename(key: str) -> tuple[str, str]:
+        path, _, leaf = apply_renamings(key, renamings).rpartition(".")
+        owner = next((name for name in (path.removeprefix(base), base + path, path) if name in modules), None)
+        return (owner, leaf) if owner is not None else tuple(key.rpartition(".")[::2])  # type: ignore[return-value]
+
+    @cache  # K3 has up to a million tensors, but only 92 such paths
+    def rename_experts(path: str) -> str:
+        return rename(f"{path}.down_proj")[0]
+
+    found: ByModule = defaultdict(dict)
+
+    def put(path: str, leaf: str, stored: StoredTensor) -> None:
+        if (other := found[path].setdefault(leaf, stored)) is not stored:
+            raise ValueError(f"The checkpoint has both {other.key} and {stored.key}, which are one tensor")
+
+    dense = []
+    for stored in tensors:
+        if match := _EXPERT.fullmatch(stored.key):
+            put(f"{rename_experts(match[1])}.{match[2]}", match[3], stored)
+        else:
+            dense.append(stored)
+    for stored in sorted(dense, key=lambda stored: dot_natural_key(stored.key)):  # some renamings depend on the order
+        put(*rename(stored.key), stored)
+    return dict(found)
+
+
+def converted(model: Any, tensors: Iterable[StoredTensor], mapping: list[Any]) -> dict[str, list[Any]]:
+    """What the mapping's converters would make of those tensors that they take, found on the meta device.
+
+    Each of the model's names gets the result's header, and then the tensors that go into it.
+    """
+    mapping, own = copy.deepcopy(mapping), model.state_dict()
+    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+    jobs: dict[str, tuple[Any, list[StoredTensor]]] = {}
+    for stored in sorted(tensors, key=lambda stored: dot_natural_key(stored.key)) if converters else ():
+        target, pattern = rename_source_key(stored.key, renamings, converters, model.base_model_prefix, own)
+        if pattern is not None and target in own:
+            converter = next(entry for entry in converters if pattern in entry.source_patterns)
+            job, sources = jobs.setdefault(target, (copy.deepcopy(converter), []))
+            job.add_tensor(target, stored.key, pattern, torch.empty(stored.shape, dtype=stored.dtype, device="meta"))
+            sources.append(stored)
+
+    results = {}
+    for target, (job, sources) in jobs.items():
+        try:
+            made = job.convert(target, model=model, config=model.config)
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise ValueError(f"{sources[0].key} is {list(sources[0].shape)}, which contradicts the config") from error
+        for name, tensor in made.items():
+            tensor = tensor[0] if isinstance(tensor, list) else tensor
+            results[name] = [StoredTensor(sources[0].key, tuple(tensor.shape), tensor.dtype, None), *sources]
+    return results
+
+
+def skipped_keys(model: Any, tensors: Mapping[str, StoredTensor]) -> Callable[[str], bool]:
+    """Tells the tensors that a model has no use for: other classes' parts, and multi-token prediction's layers.
+
+    Those follow the decoder's. Any other layer beyond the config's count means that the config is wrong.
+    """
+    config = model.config.get_text_config()
+    layers, declared = config.num_hidden_layers, getattr(config, "num_nextn_predict_layers", None) or 0
+    predictors = set(range(layers, layers + declared))
+    for key in tensors:
+        if (match := _LAYER.match(key)) and match[2] in _PREDICTORS_OWN:
+            predictors.add(int(match[1]))
+        elif _PREDICTOR.match(key):
+            predictors.add(layers)
+    patterns = [_PREDICTOR.pattern, r"rotary_emb\.inv_freq$", *(model._keys_to_ignore_on_load_unexpected or ())]
+    ignored = re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
+
+    def skipped(key: str) -> bool:
+        return bool(ignored.search(key) or ((match := _LAYER.match(key)) and int(match[1]) in predictors))
+
+    return skipped

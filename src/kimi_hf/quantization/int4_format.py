@@ -1,0 +1,54 @@
+"""INT4 as compressed-tensors stores it: eight codes to an int32 along the inputs, and a float scale for each group."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops.codings import GROUP_SIZE
+from .disk_formats import ConfiguredFormat, Header, compressed_tensors_settings, float_type
+from .rounding import round_to_integers
+from .weight_formats import Layout
+
+INT4_NAME = "pack-quantized"
+
+
+@dataclass(frozen=True)
+class Int4(ConfiguredFormat):
+    coding = "int4"
+    marks = ("weight_packed", "weight_scale")
+
+    group: int = GROUP_SIZE
+    scale_type: torch.dtype = torch.bfloat16
+
+    def __str__(self) -> str:
+        return "INT4"
+
+    def layout(self, outputs: int, inputs: int) -> Layout:
+        return {
+            "weight_packed": ((outputs, inputs // 8), torch.int32),
+            "weight_scale": ((outputs, -(-inputs // self.group)), self.scale_type),
+        }
+
+    def block(self, inputs: int) -> list[int]:
+        return [1, self.group]
+
+    def operands(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        return tensors["weight_packed"], tensors["weight_scale"]
+
+    def quantize(self, weight: Tensor) -> dict[str, Tensor]:
+        codes, scales = round_to_integers(weight, 4, self.group, self.scale_type)
+        low, high = (codes + 8).to(torch.uint8).unflatten(-1, (-1, 2)).unbind(-1)
+        return {"weight_packed": (low + 16 * high).contiguous().view(torch.int32), "weight_scale": scales}
+
+    def constants(self, outputs: int, inputs: int) -> dict[str, Tensor]:
+        return {"weight_shape": torch.tensor([outputs, inputs], dtype=torch.int32, device="cpu")}
+
+    def settings(self) -> dict[str, Any]:
+        return compressed_tensors_settings(INT4_NAME, {"type": "int", "group_size": self.group, "symmetric": True})
+
+    def as_stored(self, headers: Mapping[str, Header]) -> ConfiguredFormat | None:
+        scale_type = float_type(headers.get("weight_scale"), self.scale_type)
+        return super().as_stored(headers) and replace(self, scale_type=scale_type)
