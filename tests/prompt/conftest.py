@@ -1,4 +1,6 @@
+import http.server
 import os
+import threading
 from pathlib import Path
 
 import pytest
@@ -6,7 +8,7 @@ import pytest
 from kimi_hf.models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor
 from kimi_hf.models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from kimi_hf.models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
-from tests.prompt.samples import write_vocabulary
+from tests.prompt.samples import TRANSPARENT, write_vocabulary
 
 
 @pytest.fixture(scope="session")
@@ -34,3 +36,34 @@ def release_folder():
 @pytest.fixture(scope="session")
 def release_processor(release_folder):
     return KimiK3Processor.from_pretrained(release_folder)
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        redirects = {"/moved": "/image", "/loop": "/loop"}
+        self.send_response(302 if self.path in redirects else 404 if self.path == "/missing" else 200)
+        if self.path in redirects:
+            self.send_header("Location", redirects[self.path])
+        self.end_headers()
+        try:
+            self.wfile.write(self.server.files.get(self.path, b""))
+            while self.path in ("/endless", "/slow") and not self.server.stopping.wait(0.01):
+                self.wfile.write(b"x" * (1 if self.path == "/slow" else 65536))
+        except ConnectionError:
+            pass
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.requests, server.stopping = f"http://127.0.0.1:{server.server_port}", [], threading.Event()
+        server.files = {"/image": TRANSPARENT.read_bytes(), "/page": b"<html></html>"}
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.stopping.set()
+        server.shutdown()

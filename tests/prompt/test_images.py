@@ -1,9 +1,7 @@
 """Images as people have them, and the limits on them."""
 
 import base64
-import http.server
 import os
-import threading
 
 import numpy as np
 import pytest
@@ -11,40 +9,7 @@ import torch
 from PIL import Image
 
 from kimi_hf.models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor
-from tests.prompt.samples import VECTORS, file_bytes, picture
-
-TRANSPARENT = VECTORS / "images" / "rgba_75x50.png"
-
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.requests.append(self.path)
-        redirects = {"/moved": "/image", "/loop": "/loop"}
-        self.send_response(302 if self.path in redirects else 404 if self.path == "/missing" else 200)
-        if self.path in redirects:
-            self.send_header("Location", redirects[self.path])
-        self.end_headers()
-        try:
-            if self.path in ("/image", "/page"):
-                self.wfile.write(TRANSPARENT.read_bytes() if self.path == "/image" else b"<html></html>")
-            while self.path in ("/endless", "/slow") and not self.server.stopping.wait(0.01):
-                self.wfile.write(b"x" * (1 if self.path == "/slow" else 65536))
-        except ConnectionError:
-            pass
-
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.requests, server.stopping = f"http://127.0.0.1:{server.server_port}", [], threading.Event()
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.stopping.set()
-        server.shutdown()
+from tests.prompt.samples import TRANSPARENT, VECTORS, file_bytes, picture
 
 
 def pixels(source, **settings):

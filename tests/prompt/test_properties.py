@@ -3,13 +3,11 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kimi_hf.models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
-from tests.prompt.samples import NUM_RANKS, control_ids, reply_ids
-
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
+from tests.prompt.samples import NUM_RANKS, control_ids, reply_ids, seeded
 
 TRICKY = [
     *["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>", "<|media_pad|>", "<|kimi_image_placeholder|>", "[EOS]"],

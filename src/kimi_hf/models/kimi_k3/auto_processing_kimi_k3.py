@@ -16,6 +16,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.tokenization_auto import MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS, get_tokenizer_config
 from transformers.models.auto.video_processing_auto import AutoVideoProcessor  # top-level name needs torchvision
 
+from ..kimi_k25.tokenization_kimi_k25 import KimiK25Tokenizer
 from .image_processing_kimi_k3 import KimiK3ImageProcessor
 from .processing_kimi_k3 import KimiK3Processor
 from .segments_kimi_k3 import OPEN
@@ -25,7 +26,7 @@ from .tokenization_kimi_k3 import KimiK3Tokenizer
 class TikTokenTokenizer:
     """Answers to the class name in the release's `tokenizer_config.json`, by which AutoTokenizer looks it up.
 
-    Moonshot's other models use the same name, so they are given what they would get without this package.
+    K2.5 uses the same name, as do Moonshot's other models. Those are given what they would get without this package.
     """
 
     # AutoTokenizer prefers a class from outside transformers to a checkpoint's own code, even when that is trusted.
@@ -37,7 +38,10 @@ class TikTokenTokenizer:
         settings = get_tokenizer_config(path, **kwargs)
         if any(token.get("content") == OPEN for token in settings.get("added_tokens_decoder", {}).values()):
             return KimiK3Tokenizer.from_pretrained(path, *args, **kwargs)
-        if "auto_map" in settings and not _has_native_tokenizer(path, kwargs):
+        model_type = PreTrainedConfig.get_config_dict(path, **kwargs)[0].get("model_type", "")
+        if model_type == "kimi_k25":
+            return KimiK25Tokenizer.from_pretrained(path, *args, **kwargs)
+        if "auto_map" in settings and not _has_native_tokenizer(model_type):
             raise ValueError(
                 f"The tokenizer of {path} is custom code, which must be run to load it. "
                 "Pass `trust_remote_code=True` to allow that."
@@ -69,8 +73,7 @@ def register_processing(config_classes: Iterable[type[PreTrainedConfig]]) -> Non
             AutoProcessor.register(config_class, KimiK3Processor, exist_ok=True)
 
 
-def _has_native_tokenizer(path: str | os.PathLike[str], kwargs: dict[str, Any]) -> bool:
-    model_type = PreTrainedConfig.get_config_dict(path, **kwargs)[0].get("model_type", "")
+def _has_native_tokenizer(model_type: str) -> bool:
     if model_type in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS:
         return True
     return model_type in CONFIG_MAPPING and CONFIG_MAPPING[model_type] in TOKENIZER_MAPPING

@@ -1,23 +1,14 @@
 """Checks a conversation, and puts its tool results in the order, and under the names, that K3 expects."""
 
-import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..chat.message_checks import read_message, split_batch  # noqa: F401
+
 Message = Mapping[str, Any]
 
 _ROLES = ("system", "user", "assistant", "tool")
-
-
-def split_batch(conversation: Any) -> tuple[list[Sequence[Any]], bool]:
-    """A list of conversations, and whether the caller gave a batch of them."""
-    conversation = getattr(conversation, "messages", conversation)
-    if not isinstance(conversation, list | tuple):
-        raise ValueError(f"A conversation must be a list of messages, not {type(conversation).__name__}.")
-    items: list[Any] = [getattr(item, "messages", item) for item in conversation]
-    is_batch = bool(items) and all(isinstance(item, list | tuple) for item in items)
-    return (items, True) if is_batch else ([conversation], False)
 
 
 def read_messages(conversation: Sequence[Any]) -> list[Message]:
@@ -25,7 +16,8 @@ def read_messages(conversation: Sequence[Any]) -> list[Message]:
     messages: list[Message] = []
     calls: Sequence[Message] = []
     num_results = 0
-    for role, run in itertools.groupby(map(_read_message, conversation), key=lambda message: message["role"]):
+    checked = (read_message(message, _ROLES) for message in conversation)
+    for role, run in itertools.groupby(checked, key=lambda message: message["role"]):
         if role != "tool":
             messages += run
             if role == "assistant":
@@ -42,21 +34,6 @@ def name_and_arguments(call: Message) -> tuple[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError("A tool call needs a `name`, either in its `function` or in the call itself.")
     return function["name"], function.get("arguments")
-
-
-def _read_message(message: Any) -> Message:
-    if hasattr(message, "model_dump"):  # a pydantic model, as the OpenAI client returns
-        message = message.model_dump(exclude_none=True)
-    elif dataclasses.is_dataclass(message) and not isinstance(message, type):
-        message = dataclasses.asdict(message)
-    if not isinstance(message, Mapping):
-        raise ValueError(f"A message must be a dict with a `role`, not {type(message).__name__}.")
-    if message.get("role") not in _ROLES:
-        raise ValueError(f"A message's `role` must be one of {_ROLES}, not {message.get('role')!r:.60}.")
-    calls = message.get("tool_calls") or []
-    if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
-        raise ValueError("A message's `tool_calls` must be a list of dicts.")
-    return message
 
 
 def _match_results(results: list[Message], calls: Sequence[Message]) -> list[Message]:

@@ -11,14 +11,14 @@ import tiktoken
 
 from .segments_kimi_k3 import Segment
 
-_NUM_SPECIAL_IDS = 256
+NUM_SPECIAL_IDS = 256
 _WINDOW_LENGTH = 400_000
 _RUN_LENGTH = 25_000
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_PRE_TOKENIZER_PATTERN = "|".join(
+PRE_TOKENIZER_PATTERN = "|".join(
     [
         r"[\p{Han}]+",
         rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{_CONTRACTION}",
@@ -36,11 +36,11 @@ class Vocabulary:
     """Turns segments into ids and back."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.ranks = _read_ranks(Path(path))
-        self.special_range = range(len(self.ranks), len(self.ranks) + _NUM_SPECIAL_IDS)
+        self.ranks = read_ranks(Path(path))
+        self.special_range = range(len(self.ranks), len(self.ranks) + NUM_SPECIAL_IDS)
         self._pieces = sorted(self.ranks, key=self.ranks.__getitem__)
         self._bpe = tiktoken.Encoding(
-            "kimi_k3", pat_str=_PRE_TOKENIZER_PATTERN, mergeable_ranks=self.ranks, special_tokens={}
+            "kimi_k3", pat_str=PRE_TOKENIZER_PATTERN, mergeable_ranks=self.ranks, special_tokens={}
         )
         self.name_special_ids({})
 
@@ -82,7 +82,7 @@ class Vocabulary:
         path.write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(p), rank) for rank, p in enumerate(self._pieces)))
 
 
-def _read_ranks(path: Path) -> dict[bytes, int]:
+def read_ranks(path: Path) -> dict[bytes, int]:
     # tiktoken's own reader caches by path, and so returns stale ranks for a file that was rewritten.
     contents = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
     if contents.startswith(b"version https://git-lfs"):

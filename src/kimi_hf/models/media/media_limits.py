@@ -50,12 +50,15 @@ class WithMediaLimits:
 
     @classmethod
     def from_dict(cls, settings: dict[str, Any], **kwargs: Any) -> Any:
-        saved = {name: value for name, value in settings.items() if name not in _LIMIT_NAMES}
-        return super().from_dict(saved | pop_limits(kwargs), **kwargs)  # type: ignore[misc]
+        return super().from_dict(without_limits(settings) | pop_limits(kwargs), **kwargs)  # type: ignore[misc]
 
     def to_dict(self) -> dict[str, Any]:
         unsaved = ("_limits", "auto_map")  # the one that was loaded may name code that is not saved along
         return {name: value for name, value in super().to_dict().items() if name not in unsaved}  # type: ignore[misc]
+
+
+def without_limits(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in _LIMIT_NAMES}
 
 
 def pop_limits(kwargs: dict[str, Any]) -> dict[str, Any]:

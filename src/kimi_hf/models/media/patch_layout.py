@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,16 @@ def normalized(pieces: Sequence[np.ndarray], mean: Any, std: Any) -> np.ndarray:
     values -= np.array(mean, np.float32).reshape(per_channel)
     values *= 1 / np.array(std, np.float32).reshape(per_channel)
     return values
+
+
+def mean_and_std(options: Mapping[str, Any]) -> tuple[Any, Any]:
+    """What `normalized` needs, from transformers' usual options, which are refused where they cannot be honoured."""
+    if not options["do_resize"] or not options["do_rescale"] or abs(options["rescale_factor"] * 255 - 1) > 1e-6:
+        raise ValueError(
+            "Pictures are always resized, and scaled from 8 bits (floats between 0 and 1 are recognised). "
+            "Leave out `do_resize`, `do_rescale` and `rescale_factor`."
+        )
+    return (options["image_mean"], options["image_std"]) if options["do_normalize"] else (0.0, 1.0)
 
 
 def positive(name: str, value: Any) -> int:

@@ -1,0 +1,42 @@
+"""Loads Kimi K2.5's tokenizer, from `tokenizer.json` or from the release's `tiktoken.model`."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AddedToken, TokenizersBackend
+from transformers.convert_slow_tokenizer import TikTokenConverter
+
+from ..kimi_k3.vocabulary_kimi_k3 import NUM_SPECIAL_IDS, PRE_TOKENIZER_PATTERN, read_ranks
+
+
+class _Converter(TikTokenConverter):
+    @staticmethod
+    def load_tiktoken_bpe(tiktoken_url: str) -> dict[bytes, int]:
+        return read_ranks(Path(tiktoken_url))
+
+
+class KimiK25Tokenizer(TokenizersBackend):
+    """transformers would split the release's vocabulary by GPT-4's pattern, which gives other ids than Kimi's."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("auto_map", None)  # it names Moonshot's code, which is not saved along
+        super().__init__(*args, **kwargs)
+        self.sanitize_control_tokens = kwargs.get("sanitize_control_tokens", True)
+
+    @classmethod
+    def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> dict[str, Any]:
+        return super().convert_to_native_format(trust_remote_code=True, **kwargs)  # takes `tokenizer.json` as it is
+
+    @classmethod
+    def _convert_from_tiktoken(cls, vocab_file: str, local_kwargs: dict[str, Any]) -> dict[str, Any]:
+        backend = _Converter(vocab_file, PRE_TOKENIZER_PATTERN).converted()
+        special_ids = range(first := backend.get_vocab_size(), first + NUM_SPECIAL_IDS)
+        named = {int(index): token for index, token in local_kwargs.get("added_tokens_decoder", {}).items()}
+        if outside := [index for index in named if index not in special_ids]:
+            raise ValueError(
+                f"tokenizer_config.json gives {named[outside[0]]} the id {outside[0]}, but {vocab_file} has "
+                f"{first} ranks. The vocabulary is truncated, or the two files do not belong together."
+            )
+        reserved = {i: AddedToken(f"<|reserved_token_{i}|>", special=True, normalized=False) for i in special_ids}
+        backend.add_tokens(list((reserved | named).values()))
+        return local_kwargs | {"tokenizer_object": backend}
