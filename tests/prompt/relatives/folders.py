@@ -52,7 +52,7 @@ _TEMPLATE = """
   {%- endfor -%}
   END
 {%- endfor -%}
-{%- if add_generation_prompt %}{{ opening('assistant') }}<think>{% if thinking is false %}</think>{% endif %}{% endif -%}
+{%- if add_generation_prompt %}{{ opening('assistant') }}<think>{% endif -%}
 """
 
 
@@ -167,8 +167,6 @@ def part(kind, source):
 def recorded_cases(family, clip):
     """name -> (conversation, options). The native processors are given the clip decoded, and ours as a file."""
     names = ["rgb_101x67.png", "rgb_56x28.png", "rgb_3x600.png", "rgba_75x50.png", "l_77x41.png", "cmyk_66x48.jpg"]
-    if family == "dots":  # it would be enlarged, and Pillow does the two axes of so thin an image in the other order
-        names[2] = "rgb_29x85.jpg"
     images = [part("image", Image.open(K3_VECTORS / "images" / name)) for name in names]
     video = part("video", clip)
     cases = {

@@ -38,7 +38,7 @@ def test_each_kind_of_media_reaches_the_model(pipe, processor):
 
 
 def test_a_batch_gives_what_each_chat_gives(pipe):
-    chats = [user(part("video", str(CLIP)), "And this?"), user(part("video", [picture()] * 2))]
+    chats = [user(part("image", str(TRANSPARENT)), "And this?"), user(part("image", picture()))]
     options = {"generate_kwargs": {"max_new_tokens": 3, "do_sample": False}}
     singles = [pipe(chat, **options)[0]["generated_text"][-1] for chat in chats]
     assert [message["role"] for message in singles] == ["assistant"] * 2

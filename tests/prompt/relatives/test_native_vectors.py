@@ -42,7 +42,7 @@ def test_same_grids_prompts_and_pixels(family, loaded, processor):
             assert (actual.shape, actual.dtype) == (value.shape, value.dtype)
             if key.startswith("pixel_values"):  # Pillow and torch round the same bicubic filter differently
                 level = CLIP_LEVEL if (family, key) == ("dots", "pixel_values") else LEVEL
-                assert np.abs(actual - value).max() <= 2.01 * level, (name, key)
+                assert np.abs(actual - value).max() <= 1.01 * level, (name, key)
                 assert np.abs(actual - value).mean() <= 0.05 * level, (name, key)
             else:
                 np.testing.assert_allclose(actual, value, rtol=0, atol=1e-4, err_msg=f"{name}/{key}")

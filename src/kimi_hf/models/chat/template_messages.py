@@ -71,9 +71,8 @@ def _part(part: Any, kinds: Collection[str]) -> dict[str, Any]:
         return {"type": kind, kind: Media(kind, source_in(part, kind))}
     if kind is None and isinstance(part.get("text"), str):
         return {"type": "text", "text": part["text"]}
-    raise ValueError(
-        f"A content part of type {part.get('type')!r:.60} cannot be used. This model takes `text` and {', '.join(kinds)}."
-    )
+    taken = f"This model takes `text` and {', '.join(kinds)}."
+    raise ValueError(f"A content part of type {part.get('type')!r:.60} cannot be used. {taken}")
 
 
 def _add_soundtracks(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:

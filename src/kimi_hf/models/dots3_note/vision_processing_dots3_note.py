@@ -5,17 +5,27 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
+from transformers.image_processing_backends import PilBackend
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor, smart_resize
 from transformers.video_utils import VideoMetadata
 
 from ..media.frame_processing import FrameProcessor
-from ..media.image_loading import flatten_images, load_rgb
+from ..media.image_loading import flatten_images, load_rgb, resized_pixels
 from ..media.media_limits import WithMediaLimits
 from ..media.patch_layout import mean_and_std, normalized
 
 
-class Dots3NoteImageProcessor(WithMediaLimits, Qwen2VLImageProcessorPil):
+class _Resizing(PilBackend):
+    """Comes after Qwen's class, which works out the size."""
+
+    def resize(self, image: np.ndarray, size: Any, resample: int, **kwargs: Any) -> np.ndarray:
+        picture = Image.fromarray(image.transpose(1, 2, 0))
+        return resized_pixels(picture, (size.width, size.height), resample).transpose(2, 0, 1)
+
+
+class Dots3NoteImageProcessor(WithMediaLimits, Qwen2VLImageProcessorPil, _Resizing):
     def _prepare_image_like_inputs(self, images: Any, **kwargs: Any) -> Iterator[np.ndarray]:
         """[3, height, width] arrays, one at a time, so that only the shrunk images add up."""
         mean_and_std(kwargs)

@@ -10,7 +10,7 @@ from transformers import BatchFeature
 from transformers.image_processing_backends import PilBackend
 from transformers.processing_utils import ImagesKwargs
 
-from ..media.image_loading import flatten_images, load_rgb
+from ..media.image_loading import flatten_images, load_rgb, resized_pixels
 from ..media.media_limits import WithMediaLimits
 from ..media.patch_layout import PatchLayout, mean_and_std, normalized, positive
 
@@ -53,7 +53,7 @@ class Kimi_K25ImageProcessor(K25Defaults, WithMediaLimits, PilBackend):
         for source in flatten_images(images):
             image = load_rgb(source, self._limits)
             size = layout.shrink(image.size)
-            patches.append(layout.cut(np.asarray(image.resize(size, options["resample"]))))
+            patches.append(layout.cut(resized_pixels(image, size, options["resample"])))
             grids.append([1, *layout.grid(size)])
         if not patches:
             raise ValueError("No images were given.")

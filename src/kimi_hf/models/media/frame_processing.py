@@ -8,6 +8,7 @@ from transformers import BatchFeature
 from transformers.video_processing_utils import VideoProcessorMixin
 from transformers.video_utils import VideoMetadata
 
+from .image_loading import resized_pixels
 from .media_limits import WithMediaLimits
 from .patch_layout import mean_and_std
 from .video_loading import Video, flatten_videos, open_video
@@ -57,7 +58,7 @@ class FrameProcessor(WithMediaLimits, VideoProcessorMixin):
                 f"{video.name} would give {num_patches:,} patches, more than {self.max_video_patches:,} "
                 "(`max_video_patches`). Take fewer frames, with `fps` or `num_frames`."
             )
-        return [np.asarray(frame.resize(size, options["resample"])) for frame in video.frames(indices)]
+        return [resized_pixels(frame, size, options["resample"]) for frame in video.frames(indices)]
 
     def _frame_size(
         self, metadata: VideoMetadata, num_frames: int, options: dict[str, Any]

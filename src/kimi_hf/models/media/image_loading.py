@@ -50,6 +50,11 @@ def load_rgb(source: Any, limits: MediaLimits) -> Image.Image:
     return Image.fromarray(convert_to_rgb(image, return_numpy=True))
 
 
+def resized_pixels(image: Image.Image, size: tuple[int, int], resample: int) -> np.ndarray:
+    """[height, width, 3]. Widths first, as torchvision does: Pillow picks an order, and rounds in between."""
+    return np.asarray(image.resize((size[0], image.height), resample).resize(size, resample))
+
+
 def to_8_bits(image: Image.Image) -> Image.Image:
     """Scale 16-bit grey, which Pillow's conversions would clip to nearly all white, and floats between 0 and 1."""
     if image.mode == "F" and (values := np.asarray(image)).max() <= 1:
