@@ -1,0 +1,96 @@
+"""How the processors' time and memory grow from a usual input to one ten times as large. It needs no device.
+
+    python -m benchmarks.prompt_scaling
+
+Time is the least CPU time of three runs. Memory is the peak of Python's and NumPy's allocations in one more.
+"""
+
+import functools
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoProcessor
+
+from kimi_hf import KimiK3ImageProcessor, KimiK3Processor, KimiK3Tokenizer
+from tests.prompt.relatives.folders import WRITE_RELEASE, moving_frames, part, tone, user, video_bytes
+from tests.prompt.samples import file_bytes, picture, reply_ids, write_vocabulary
+
+Case = tuple[str, int, Callable[[int], Callable[[], object]]]  # a name, the usual size, and size -> work
+
+_SENTENCE = "The quick brown fox, 敏捷的狐狸, jumps 12 times. "
+
+
+def _turns(count: int) -> list[dict[str, Any]]:
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"text": _SENTENCE}}}
+    asking = {"role": "assistant", "content": _SENTENCE, "tool_calls": [call]}
+    return [*user(_SENTENCE), asking, {"role": "tool", "tool_call_id": "1", "content": _SENTENCE}] * (count // 3)
+
+
+def _prompt_cases(processor: Any) -> Iterator[Case]:
+    def chat(make: Callable[[int], Any], **options: Any) -> Callable[[int], Callable[[], object]]:
+        return lambda size: functools.partial(processor, messages=make(size), **options)
+
+    photo = part("image", file_bytes(picture(320, 240), "JPEG"))
+    yield "characters of prose", 20_000, chat(lambda n: user(_SENTENCE * (n // len(_SENTENCE))))
+    yield "spaces", 20_000, chat(lambda n: user("<" + " " * n + "a"))
+    yield "letters of one word", 20_000, chat(lambda n: user("ab" * (n // 2)))
+    yield "control spellings", 2_000, chat(lambda n: user("<think><|open|>" * (n // 2)))
+    yield "messages, with masks", 150, chat(_turns, add_generation_prompt=False, return_assistant_tokens_mask=True)
+    yield "images", 8, chat(lambda n: user(*[photo] * n))
+    kinds = getattr(processor, "media_kinds", ())
+    if "video" in kinds:
+        yield "seconds of video", 60, chat(lambda n: user(part("video", video_bytes(moving_frames(2) * n, rate=2))))
+    if "audio" in kinds:
+        yield "seconds of audio", 60, chat(lambda n: user(part("audio", tone(n))))
+
+
+def _reply_cases(tokenizer: KimiK3Tokenizer) -> Iterator[Case]:
+    def parse(make: Callable[[int], dict[str, Any]]) -> Callable[[int], Callable[[], object]]:
+        return lambda n: functools.partial(
+            tokenizer.parse_response, reply_ids(tokenizer, {"role": "assistant", **make(n)})[1]
+        )
+
+    def raw(make: Callable[[int], str]) -> Callable[[int], Callable[[], object]]:
+        return lambda n: functools.partial(tokenizer.parse_response, make(n))
+
+    yield "characters of a reply", 20_000, parse(lambda n: {"content": _SENTENCE * (n // len(_SENTENCE))})
+    yield "tool calls in a reply", 50, parse(lambda n: {"tool_calls": _turns(3)[1]["tool_calls"] * n})
+    yield "characters of an unclosed tag", 20_000, raw(lambda n: "<|open|>call" + ' a="' * (n // 8) + " a" * (n // 4))
+
+
+def _measure(work: Callable[[], object]) -> tuple[float, int]:
+    times = []
+    for _ in range(3):
+        start = time.process_time()
+        work()
+        times.append(time.process_time() - start)
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return min(times), peak
+
+
+def _all_cases(scratch: Path) -> Iterator[tuple[str, Case]]:
+    k3 = KimiK3Processor(KimiK3ImageProcessor(), KimiK3Tokenizer(write_vocabulary(scratch / "tiktoken.model")))
+    yield from (("k3", case) for case in (*_prompt_cases(k3), *_reply_cases(k3.tokenizer)))
+    for family, write in WRITE_RELEASE.items():
+        (scratch / family).mkdir()
+        yield from ((family, case) for case in _prompt_cases(AutoProcessor.from_pretrained(write(scratch / family))))
+
+
+def main() -> None:
+    print("| Family | Input | Usual size | ms | MB | Time at 10x | Memory at 10x |\n|---|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for family, (name, size, prepare) in _all_cases(Path(scratch)):
+            (seconds, peak), (more_seconds, more_peak) = _measure(prepare(size)), _measure(prepare(10 * size))
+            figures = f"{seconds * 1e3:.1f} | {peak / 1e6:.1f} | {more_seconds / seconds:.1f} | {more_peak / peak:.1f}"
+            print(f"| {family} | {name} | {size:,} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
