@@ -1,4 +1,4 @@
-"""Work out, from a checkpoint's config alone, where its weights go on a host's devices."""
+"""Work out, without reading them, where a checkpoint's weights go on a host's devices."""
 
 import argparse
 import bisect
@@ -6,10 +6,14 @@ import json
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from ..models.kimi_k3.checkpoint_kimi_k3 import model_class_of
+from ..models.kimi_k3.configuration_kimi_k3 import KimiK3TextConfig
+from ..models.loading.model_classes import model_class_of, outline
 from ..placement.byte_sizes import format_size, parse_size
 from ..placement.device_planning import Block, Device, Layout, blocks_of, cache_bytes_of, host_or_disk, lay_out
 from ..placement.memory_needs import PROMPT_PIECE, Workload
@@ -19,7 +23,7 @@ _LORA_RANK, _MOST_DEVICES = 8, 1024
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder or a Hub name; only config.json is read")
+    add("model", metavar="MODEL", help="a folder or a Hub name; config.json is enough")
     add("--devices", type=int, required=True, metavar="N")
     add("--memory", required=True, metavar="SIZE", help="of each device, such as 64GiB")
     add("--host-memory", metavar="SIZE", help="for experts; the rest stay on disk. Default: as much as they need")
@@ -67,11 +71,20 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ValueError("--lora-rank and --lora-experts need --train")
 
 
-def _workload(arguments: argparse.Namespace) -> Workload:
-    model_class = model_class_of(arguments.model)
-    config = model_class.config_class.from_pretrained(arguments.model)
+def _on_meta_device(name: str) -> Any:
+    model_class = model_class_of(name)
+    config = model_class.config_class.from_pretrained(name)
+    if not isinstance(config.get_text_config(), KimiK3TextConfig):
+        raise ValueError(f'Plans are worked out for Kimi K3 only. Load {name} with device_map="auto"')
+    if Path(name).is_dir():
+        with suppress(FileNotFoundError):  # ModelSlim's formats show in the weights' headers, and not in the config
+            return outline(name)[0]
     with torch.device("meta"):
-        model = model_class._from_config(config, dtype=config.dtype or torch.bfloat16)
+        return model_class._from_config(config, dtype=config.dtype or torch.bfloat16)
+
+
+def _workload(arguments: argparse.Namespace) -> Workload:
+    model = _on_meta_device(arguments.model)
     sparse = {index for index, layer in enumerate(model.get_decoder().layers) if layer.sparse}
     rank = (arguments.lora_rank or _LORA_RANK) if arguments.train else None
     return Workload(model, arguments.context, arguments.batch, rank, _layers(arguments.lora_experts, sparse))

@@ -11,10 +11,12 @@ from transformers import BatchFeature, ProcessorMixin
 from transformers.utils import to_py_obj
 
 from ...remote_code import write_remote_code
+from ..chat.message_checks import split_batch
+from ..media.image_loading import flatten_images
+from ..media.media_sources import source_in
 from .batching_kimi_k3 import BatchOptions, encode_prompts, warn_about_ignored
 from .chat_kimi_k3 import CHAT_TEMPLATE, ChatOptions, check_chat_template, render_chat
-from .image_processing_kimi_k3 import KimiK3ImageProcessor, flatten_images
-from .messages_kimi_k3 import split_batch
+from .image_processing_kimi_k3 import KimiK3ImageProcessor
 from .rendered_prompts_kimi_k3 import guard_rendered
 from .saving_kimi_k3 import SavedWithCode, write_json
 from .segments_kimi_k3 import (
@@ -37,7 +39,6 @@ _IMAGE_MARK = re.compile(
     f"{re.escape(IMAGE_PLACEHOLDER)}|{re.escape(MEDIA_BEGIN)}image \\d+x\\d+{re.escape(MEDIA_CONTENT)}"
     f"(?:{re.escape(MEDIA_PAD)})+{re.escape(MEDIA_END)}"
 )
-_SOURCE_KEYS = ("image", "image_url", "url", "path", "base64", "bytes")
 _OPTION_GROUPS = ("processor_kwargs", "text_kwargs", "images_kwargs", "common_kwargs", "tokenizer_kwargs")
 
 
@@ -61,6 +62,7 @@ class KimiK3Processor(SavedWithCode, ProcessorMixin):
         images: Any = None,
         text: str | Sequence[str] | None = None,
         videos: Any = None,
+        audio: Any = None,
         *,
         messages: Sequence[Any] | None = None,
         **kwargs: Any,
@@ -71,6 +73,8 @@ class KimiK3Processor(SavedWithCode, ProcessorMixin):
         """
         if videos is not None:
             raise ValueError("Kimi K3 takes text and images, not video. Pass some of the frames as images instead.")
+        if audio is not None:
+            raise ValueError("Kimi K3 takes text and images, not audio.")
         if messages is not None:
             if text is not None:
                 raise ValueError("Pass either `messages` or `text`, not both.")
@@ -83,6 +87,8 @@ class KimiK3Processor(SavedWithCode, ProcessorMixin):
         texts = [text] if isinstance(text, str) else text
         if not isinstance(texts, list | tuple) or not texts or not all(isinstance(item, str) for item in texts):
             raise ValueError("`text` must be a string or a list of strings. Pass a conversation as `messages`.")
+        if not all(texts):
+            raise ValueError("The prompt is empty.")
         return self._encode([_mark_images(item) for item in texts], images, _ungroup(kwargs))
 
     def apply_chat_template(  # type: ignore[override]
@@ -207,7 +213,7 @@ def _mark_images(text: str) -> list[Segment]:
 
 def _image_sources(prompts: list[list[Segment]], images: Any) -> list[Any]:
     """What to open for each image of each prompt, in order."""
-    held = [[_source(s.image_part) for s in prompt if s.image_part is not None] for prompt in prompts]
+    held = [[source_in(s.image_part, "image") for s in prompt if s.image_part is not None] for prompt in prompts]
     if images is None and all(source is not None for sources in held for source in sources):
         return [source for sources in held for source in sources]
     if any(source is not None for sources in held for source in sources):
@@ -227,10 +233,3 @@ def _image_sources(prompts: list[list[Segment]], images: Any) -> list[Any]:
                 "image part in a message."
             )
     return flatten_images(images)
-
-
-def _source(part: Mapping[str, Any]) -> Any:
-    source = next((part[key] for key in _SOURCE_KEYS if part.get(key) is not None), None)
-    if isinstance(source, Mapping):  # OpenAI's {"url": ...}, or an undecoded image of the datasets library
-        return next((source[key] for key in ("url", "bytes", "path") if source.get(key) is not None), None)
-    return source

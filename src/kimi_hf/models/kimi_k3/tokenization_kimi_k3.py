@@ -10,9 +10,9 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils import to_py_obj
 
 from ...remote_code import unlink_links, write_remote_code
+from ..chat.message_checks import split_batch
 from .batching_kimi_k3 import BatchOptions, encode_prompts, warn_about_ignored
 from .chat_kimi_k3 import CHAT_TEMPLATE, ChatOptions, check_chat_template, render_chat
-from .messages_kimi_k3 import split_batch
 from .reply_kimi_k3 import RESPONSE_TEMPLATE, ReplyParser, ReplyStreamer
 from .saving_kimi_k3 import SavedWithCode, write_json
 from .segments_kimi_k3 import (
