@@ -42,6 +42,8 @@ def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False):
     # transformers hands integers to histc on any accelerator; the CPU's kernel takes floats only.
     _registrations.append(aten := torch.library.Library("aten", "IMPL"))
     aten.impl("histc", lambda x, *rest: torch.histc(x.cpu().float(), *rest).to(x.device, x.dtype), "PrivateUse1")
+    # `torch.save` copies a storage to the host through this.
+    aten.impl("set_.source_Storage", lambda x, s: x.set_(s, 0, [s.nbytes() // x.element_size()]), "PrivateUse1")
 
     version = torch.__version__.partition("+")[0]
     for module in (

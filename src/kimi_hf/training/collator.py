@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..layers.next_token_loss import IGNORED
-from .conversation_records import Message, image_parts_of, messages_of, options_of
+from .conversation_records import Message, is_image, media_parts_of, messages_of, options_of
 
 _AS_TENSORS = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "return_assistant_tokens_mask": True}
 
@@ -51,7 +51,7 @@ class ConversationCollator:
         samples = [self._sample(record) for record in records]
         batch: dict[str, Any] = self._joined(samples) if self.padding_free else self._padded(samples)
         for name in dict.fromkeys(name for sample in samples for name in sample.media):
-            batch[name] = torch.cat([sample.media[name] for sample in samples if name in sample.media])
+            batch[name] = _join_media([sample.media[name] for sample in samples if name in sample.media])
         return batch | {"skip_logits": True} if self.skip_logits else batch
 
     def _joined(self, samples: list[Sample]) -> dict[str, Tensor]:
@@ -89,13 +89,16 @@ class ConversationCollator:
                 "Raise that, or lower `in_patch_limit` so that images take fewer tokens."
             )
         end = int(trained[trained < self.max_length][-1]) + 1  # not inside an image, which has no labels
-        inside = ids[end - 1 :] == (getattr(self.processor, "image_token_id", None) or -1)
+        slots = [getattr(self.processor, f"{kind}_token_id", None) or -1 for kind in ("image", "video", "audio")]
+        inside = torch.isin(ids[end - 1 :], torch.tensor(slots))
         if not (lost := int((inside[1:] & ~inside[:-1]).sum())):
             return Sample({name: row[:end] for name, row in sample.tokens.items()}, sample.media, truncated=True)
-        return self._fit(_before_last_images(messages, lost), options)._replace(truncated=True)
+        if not all(is_image(part) for message in messages for part in media_parts_of(message)):
+            lost = 1  # a video has several runs of tokens
+        return self._fit(_before_last_media(messages, lost), options)._replace(truncated=True)
 
     def _encode(self, messages: list[Message], options: dict[str, Any]) -> Sample:
-        if not hasattr(self.processor, "tokenizer") and any(map(image_parts_of, messages)):
+        if not hasattr(self.processor, "tokenizer") and any(map(media_parts_of, messages)):
             raise ValueError("The conversation has images, so the collator needs the processor, not the tokenizer.")
         encoded = dict(
             self.processor.apply_chat_template(messages, add_generation_prompt=False, **_AS_TENSORS, **options)
@@ -108,11 +111,17 @@ class ConversationCollator:
         return Sample(tokens, {name: x for name, x in encoded.items() if name not in tokens})
 
 
-def _before_last_images(messages: list[Message], images: int) -> list[Message]:
-    """The conversation up to the last assistant message before its last `images` images."""
+def _join_media(tensors: list[Tensor]) -> Tensor:
+    """Sounds differ in length, which is their last axis."""
+    longest = max(x.shape[-1] for x in tensors)
+    return torch.cat([F.pad(x, (0, longest - x.shape[-1])) if x.dim() > 1 else x for x in tensors])
+
+
+def _before_last_media(messages: list[Message], parts: int) -> list[Message]:
+    """The conversation up to the last assistant message before its last `parts` images, videos or sounds."""
     kept = list(messages)
-    while kept and (images > 0 or kept[-1].get("role") != "assistant"):
-        images -= len(image_parts_of(kept.pop()))
+    while kept and (parts > 0 or kept[-1].get("role") != "assistant"):
+        parts -= len(media_parts_of(kept.pop()))
     if not kept:
         raise ValueError("`max_length` would cut an image in the first assistant message.")
     return kept

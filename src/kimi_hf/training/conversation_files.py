@@ -1,6 +1,7 @@
 """Reads a file of conversations, and finds what is wrong with it before a model is loaded."""
 
 import os
+import re
 import urllib.request
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,7 +15,7 @@ from .conversation_records import Record, messages_of, parts_of
 from .json_records import numbered_values
 
 _MOST_PROBLEMS = 20
-_SOURCE_KEYS = ("image", "image_url", "video", "video_url", "audio", "audio_url", "url", "path", "bytes")
+_SOURCE_KEY = re.compile(r"(input_)?(image|video|audio)(_url)?|url|path|bytes")
 
 
 def read_conversations(
@@ -63,13 +64,20 @@ def _with_full_paths(value: Any, locate: Callable[[str], str]) -> dict[str, Any]
 def _located(fields: Mapping[str, Any], locate: Callable[[str], str]) -> dict[str, Any]:
     located = dict(fields)
     for key, source in fields.items():
-        if key == "base64" and isinstance(source, str) and not source.startswith("data:"):
-            located[key] = f"data:;base64,{source}"  # or it would first be tried as a path
-        elif key in _SOURCE_KEYS and isinstance(source, str | Mapping):
-            located[key] = locate(source) if isinstance(source, str) else _located(source, locate)
-        elif key in _SOURCE_KEYS and source is not None:
-            raise ValueError(f"`{key}` must be a path, a URL or a data URL, not {type(source).__name__}.")
+        if key in ("base64", "data") and source is not None:
+            # Without the prefix it would first be tried as a path.
+            located[key] = source if str(source).startswith("data:") else f"data:;base64,{source}"
+        elif _SOURCE_KEY.fullmatch(key) and source is not None:
+            located[key] = _located_source(source, locate)
     return located
+
+
+def _located_source(source: Any, locate: Callable[[str], str]) -> Any:
+    if isinstance(source, list):  # a video's frames
+        return [_located_source(frame, locate) for frame in source]
+    if not isinstance(source, str | Mapping):
+        raise ValueError(f"An image, video or sound must be a path, a URL or a data URL, not {type(source).__name__}.")
+    return locate(source) if isinstance(source, str) else _located(source, locate)
 
 
 def _locate(source: str, folder: Path, root: Path) -> str:

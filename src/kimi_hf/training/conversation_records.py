@@ -7,8 +7,6 @@ from typing import Any
 
 Message = dict[str, Any]
 
-_IMAGE_TYPES = ("image", "image_url")
-
 
 class Record(UserDict[str, Any]):
     """A record that knows its file and line. It is no dict, so Trainer does not remove its keys as unused columns."""
@@ -51,8 +49,12 @@ def parts_of(message: Message) -> list[dict[str, Any]]:
     return [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
 
 
-def image_parts_of(message: Message) -> list[dict[str, Any]]:
-    return [part for part in parts_of(message) if part.get("type") in _IMAGE_TYPES]
+def media_parts_of(message: Message) -> list[dict[str, Any]]:
+    return [part for part in parts_of(message) if not isinstance(part.get("text"), str) or is_image(part)]
+
+
+def is_image(part: dict[str, Any]) -> bool:
+    return part.get("type") in ("image", "image_url")
 
 
 def _copy(message: Any) -> Message:
@@ -71,7 +73,7 @@ def _without_gaps(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _place_images(messages: list[Message], images: list[Any]) -> None:
-    parts = [part for message in messages for part in image_parts_of(message)]
+    parts = [part for message in messages for part in parts_of(message) if is_image(part)]
     first = next((message for message in messages if message.get("role") == "user"), {})
     if images and not parts and isinstance(text := first.get("content"), str):  # as TRL does
         parts = [{"type": "image"} for _ in images]

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from accelerate.utils import send_to_device
+
 from .expert_load import ExpertLoad
 from .rank_checkpoints import load_rank_optimizer, load_rank_weights, save_rank_state
 
@@ -21,6 +23,7 @@ class TrainerMixin(_Trainer):
     - `resume_from_checkpoint=True` passes over a checkpoint whose writing was cut short.
     - Adapters resume through host memory. Trainer would put them all on the first device.
     - A model loaded with `distributed_config` can resume, which Trainer refuses.
+    - TRL's trainers run under a device map whose head is not on the first device.
     """
 
     def __init__(self, model: Any = None, *others: Any, **kwargs: Any) -> None:
@@ -37,6 +40,9 @@ class TrainerMixin(_Trainer):
             super().__init__(model, *others, **kwargs)
         finally:
             args.save_only_model = wanted
+        if self.is_model_parallel:  # TRL replaces `forward`, and with it the hook by which accelerate does this
+            device = args.device
+            self.model.register_forward_hook(lambda _, __, output: send_to_device(output, device))
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True and not (resume_from_checkpoint := self.last_checkpoint()):

@@ -1,0 +1,51 @@
+"""python examples/finetune_trl.py --model MODEL --train_file train.jsonl --output_dir tuned --packing"""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from datasets import Dataset
+from finetuning_setup import Setup, run
+from transformers import AutoProcessor
+from trl import SFTConfig, SFTTrainer
+
+import kimi_hf
+
+
+class Tuner(kimi_hf.TrainerMixin, SFTTrainer):
+    pass
+
+
+def make_trainer(setup: Setup, arguments: SFTConfig) -> Tuner:
+    """Fine-tunes with TRL's SFTTrainer, by LoRA or in full. The same command resumes a run that was cut short."""
+    processor = AutoProcessor.from_pretrained(setup.model)
+    collator = kimi_hf.ConversationCollator(
+        processor, max_length=arguments.max_length, skip_logits=False, **setup.chat_options
+    )
+    data = setup.read_data(collator)  # before the model, which is slow to load
+    arguments.assistant_only_loss = False  # the collator's labels see to that
+    if arguments.packing or arguments.padding_free:
+        tables, collate = {key: Dataset.from_list(list(_tokenized(data[key], collator))) for key in data}, None
+    else:
+        # TRL's collator for images would drop the tools. As JSON text, records keep their keys in a table.
+        tables = {key: Dataset.from_dict({"json": [json.dumps(dict(item)) for item in data[key]]}) for key in data}
+        collate = partial(_collate_json, collator)
+        arguments.dataset_kwargs, arguments.remove_unused_columns = {"skip_prepare_dataset": True}, False
+    model = setup.load_model(arguments.seed)
+    return Tuner(model, arguments, data_collator=collate, processing_class=processor, **tables)
+
+
+def _tokenized(records: list[Any], collator: kimi_hf.ConversationCollator) -> Iterator[dict[str, Any]]:
+    for record in records:
+        if "pixel_values" in (batch := collator([record])):
+            raise ValueError(f"{record.source}: TRL packs no images. Use finetune.py with --padding_free.")
+        yield {name: batch[name][0].numpy() for name in ("input_ids", "labels")}
+
+
+def _collate_json(collator: kimi_hf.ConversationCollator, rows: list[dict[str, str]]) -> dict[str, Any]:
+    return collator([json.loads(row["json"]) for row in rows])
+
+
+if __name__ == "__main__":
+    run(make_trainer, SFTConfig)

@@ -1,0 +1,138 @@
+"""What finetune.py and finetune_trl.py share: their options, and how they load, adapt, train and save the model."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, DistributedConfig, HfArgumentParser, set_seed
+
+import kimi_hf
+
+
+def option(default: Any, text: str, **metadata: Any) -> Any:
+    return field(default=default, metadata={"help": text, **metadata})
+
+
+@dataclass
+class Setup:
+    model: str = field(metadata={"help": "a folder or a Hub name"})
+    train_file: str = field(metadata={"help": "JSONL, a conversation to a line"})
+    eval_file: str | None = option(None, "evaluated after each epoch, unless --eval_strategy says otherwise")
+    image_root: str | None = option(None, "the folder that images must lie in. Default: that of the JSONL file")
+    in_patch_limit: int | None = option(None, "scale larger images down to this many patches, 4 to a token")
+    thinking: bool = option(True, "False for data without reasoning")
+
+    full: bool = option(False, "train the weights themselves, apart from packed or offloaded experts")
+    expand_experts: bool = option(False, "with --full: unpack the routed experts, and train them too")
+    lora_rank: int = option(8, "of the adapters on every linear module of the decoder")
+    lora_alpha: int | None = option(None, "default: twice the rank")
+    lora_dropout: float = option(0.0, "does not apply to routed experts")
+    lora_vision: bool = option(False, "adapt the vision tower and the projector too")
+    lora_experts: str | None = option(None, 'adapt the routed experts of these layers too: "all", or "5,80-92"')
+
+    dtype: str = option("auto", "of the weights", choices=["auto", "bfloat16", "float32"])
+    device_map: str | None = option(None, 'a file from `kimi-hf plan --train --json`, or such as "auto"')
+    expert_offload: str | None = option(None, "where routed experts stay", choices=["cpu", "disk"])
+    expert_cache: str | None = option(None, "for offloaded experts on each device, such as 8GiB")
+    tp_size: int = option(1, "under torchrun: ranks that split each layer. The groups share the weights by FSDP2")
+    ep_size: int = option(1, "under torchrun: ranks that share out the routed experts")
+
+    def __post_init__(self) -> None:
+        if self.full and (self.lora_vision or self.lora_experts):
+            raise ValueError("--full takes no --lora_vision or --lora_experts")
+        if self.expand_experts and not self.full:
+            raise ValueError("--expand_experts needs --full")
+        if self.lora_experts and not re.fullmatch(r"all|\d+(-\d+)?(,\d+(-\d+)?)*", self.lora_experts):
+            raise ValueError('--lora_experts must be "all", or layers such as "5,80-92"')
+
+    @property
+    def chat_options(self) -> dict[str, Any]:
+        return {"thinking": self.thinking} | ({"in_patch_limit": self.in_patch_limit} if self.in_patch_limit else {})
+
+    def read_data(self, collator: kimi_hf.ConversationCollator) -> dict[str, list[Any]]:
+        files = {"train_dataset": self.train_file, "eval_dataset": self.eval_file}
+        root = self.image_root
+        return {key: kimi_hf.read_conversations(path, collator, image_root=root) for key, path in files.items() if path}
+
+    def load_model(self, seed: int) -> Any:
+        model = AutoModelForCausalLM.from_pretrained(self.model, dtype=self.dtype, **self._placement())
+        if self.expand_experts:
+            kimi_hf.expand_experts(model)
+        if self.full:
+            return model
+        set_seed(seed)  # adapters start from random values
+        config = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=self.lora_rank,
+            lora_alpha=self.lora_alpha or 2 * self.lora_rank,
+            lora_dropout=self.lora_dropout,
+            target_modules="all-linear",
+            exclude_modules=self._left_alone(model),
+        )
+        return get_peft_model(model, kimi_hf.prepare_lora(model, config, routed_experts=bool(self.lora_experts)))
+
+    def _placement(self) -> dict[str, Any]:
+        placement: dict[str, Any] = {"expert_offload": self.expert_offload, "expert_cache": self.expert_cache}
+        if self.device_map is not None:
+            is_plan = self.device_map.endswith(".json")
+            placement["device_map"] = json.loads(Path(self.device_map).read_bytes()) if is_plan else self.device_map
+        if (ranks := int(os.environ.get("WORLD_SIZE", 1))) * self.tp_size * self.ep_size > 1:
+            if min(self.tp_size, self.ep_size) < 1 or ranks % self.tp_size or ranks % self.ep_size:
+                raise ValueError(f"--tp_size and --ep_size must divide the {ranks} process(es) that torchrun started")
+            sizes = {"fsdp_size": ranks // self.tp_size, "tp_size": self.tp_size, "ep_size": self.ep_size}
+            placement["distributed_config"] = DistributedConfig(**sizes)
+        return placement
+
+    def _left_alone(self, model: Any) -> str | None:
+        """A pattern for the modules that get no adapter."""
+        decoder = re.escape(next(name for name, module in model.named_modules() if module is model.get_decoder()))
+        patterns = [] if self.lora_vision else [rf"(?!{decoder}\.).*"]
+        if self.lora_experts not in (None, "all"):
+            runs = [[int(end) for end in run.split("-")] for run in str(self.lora_experts).split(",")]
+            if any(not run[0] <= run[-1] < len(model.get_decoder().layers) for run in runs):
+                raise ValueError(f"--lora_experts is {self.lora_experts}, but the model has no such layers")
+            layers = "|".join(str(layer) for run in runs for layer in range(run[0], run[-1] + 1))
+            patterns.append(rf"{decoder}\.layers\.(?!(?:{layers})\.).*\.experts\..*")
+        return "|".join(patterns) or None
+
+
+def run(make_trainer: Callable[[Setup, Any], Any], arguments_class: type, argv: list[str] | None = None) -> Any:
+    """Trains, from the last checkpoint in --output_dir if there is one, and saves the result there."""
+    parser = HfArgumentParser((Setup, arguments_class), description=make_trainer.__doc__)
+    parser.set_defaults(
+        activation_checkpointing=True,
+        per_device_train_batch_size=1,
+        per_device_eval_batch_size=1,
+        logging_steps=10,
+        save_steps=100,
+        save_total_limit=2,
+        max_length=8192,  # as `kimi-hf plan` assumes
+        use_cpu=not torch.accelerator.is_available(),
+        bf16=torch.accelerator.is_available(),
+    )
+    given = parser.parse_args(argv)
+    parser.set_defaults(learning_rate=1e-5 if given.full else 1e-4, eval_strategy="epoch" if given.eval_file else "no")
+    try:
+        setup, arguments = parser.parse_args_into_dataclasses(argv)
+        trainer = make_trainer(setup, arguments)
+    except (ValueError, OSError) as error:
+        sys.exit(str(error))
+
+    checkpoint = arguments.resume_from_checkpoint or trainer.last_checkpoint()
+    if trainer.is_world_process_zero():
+        trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
+        print(f"Training {trained:,} parameters, from {checkpoint or 'the start'}.", flush=True)
+    trainer.train(checkpoint)
+    trainer.save_model()
+    trainer.save_state()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return trainer
