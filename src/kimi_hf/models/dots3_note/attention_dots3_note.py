@@ -1,0 +1,196 @@
+"""Dots3-Note's latent attention, with a gate on each head: over a whole document, a window, or an indexer's choice."""
+
+from itertools import pairwise
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import Cache, PreTrainedConfig
+from transformers.models.dots3_note.modeling_dots3_note import Dots3NoteTextIndexer
+
+from ...layers.documents import Documents, Step, Tokens
+from ...layers.mla import LatentAttention, product_by_head
+from ...layers.norms import RMSNorm
+from ...layers.rotation import rotate
+from ...ops.window_attention import window_attention
+from ...quantization.packed_linear import PackedLinear
+
+# A prompt goes a block of queries at a time, which bounds its scratch memory.
+_QUERIES_AT_ONCE = 256
+_INDEX_SCORES_AT_ONCE = 2**26  # queries x keys
+
+
+class GatedLatentAttention(LatentAttention):
+    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
+        """`config` is this layer's own."""
+        super().__init__(config, layer_idx)
+        self.q_a_layernorm.eps = self.kv_a_layernorm.eps = config.rms_norm_eps
+        self.query_gain = (config.hidden_size / config.q_lora_rank) ** 0.5
+        self.latent_gain = (config.hidden_size / self.rank) ** 0.5
+        self.k_rope_only_layernorm = RMSNorm(self.shared_dim, config.rms_norm_eps)
+        self.g_proj = nn.Linear(config.hidden_size, config.num_attention_heads, bias=False)
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, layout: Documents | Step, cache: Cache | None, cos: Tensor, sin: Tensor
+    ) -> Tensor:
+        """[batch, length, hidden] to the same. `cos` and `sin` are [batch or 1, length, shared dim / 2]."""
+        _, q, latents, shared_keys = self._rotated(x, cos, sin)
+        return self._output(self._attend(q, latents, shared_keys, layout, cache), x)
+
+    def _rotated(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The queries' latents, the queries by head, the keys' latents and the shared keys."""
+        query_latents = self.q_a_layernorm(self.q_a_proj(x)) * self.query_gain
+        q = self.q_b_proj(query_latents).unflatten(-1, (-1, self.key_dim + self.shared_dim))
+        latents, shared_keys = self.kv_a_proj_with_mqa(x).split([self.rank, self.shared_dim], -1)
+        latents, shared_keys = self.kv_a_layernorm(latents) * self.latent_gain, self.k_rope_only_layernorm(shared_keys)
+        return query_latents, rotate(q, cos, sin, self.key_dim), latents, rotate(shared_keys, cos, sin)
+
+    def _output(self, out: Tensor, x: Tensor) -> Tensor:
+        return self.o_proj((out * self.g_proj(x).sigmoid().unsqueeze(-1)).flatten(2))
+
+    def _over_chosen(
+        self, q: Tensor, latents: Tensor, shared_keys: Tensor, chosen: Tensor, expansion: Tensor
+    ) -> Tensor:
+        """Absorbed attention of q [batch, queries, heads, dim] over the slots `chosen`, [batch, queries, count]."""
+        to_key, to_value = self._by_head(expansion)  # [rank, heads, dim]
+        q_latent = product_by_head(q[..., : self.key_dim], to_key.permute(1, 2, 0))
+        out = self.ops.sparse_mla(q_latent, q[..., self.key_dim :], latents, shared_keys, chosen, self.scale)
+        return product_by_head(out, to_value.transpose(0, 1))
+
+    def _step(self, q: Tensor, latents: Tensor, shared_keys: Tensor, chosen: Tensor) -> Tensor:
+        """`_over_chosen` for a token per row. Few rows go through a quantised `kv_b_proj` without expanding it."""
+        up, heads = self.kv_b_proj, q.shape[2]
+        if type(up) is not PackedLinear or next(up.parameters()).is_meta or 2 * len(q) * heads > self.rank:
+            return self._over_chosen(q, latents, shared_keys, chosen, self._expansion(latents))
+        # Each head is a row of both products, and uses only its own part of the matrix.
+        own = torch.eye(heads, dtype=q.dtype, device=q.device).unsqueeze(-1)
+        rows = (F.pad(q[..., : self.key_dim], (0, self.value_dim)).unsqueeze(-2) * own).view(-1, up.out_features)
+        (codes, scales), decoding = up.format.operands(up.tensors), (up.format.coding, up.format.block(self.rank))
+        q_latent = self.ops.packed_linear(rows, codes[None], scales[None], None, *decoding, True).view(*q.shape[:3], -1)
+        out = self.ops.sparse_mla(q_latent, q[..., self.key_dim :], latents, shared_keys, chosen, self.scale)
+        return self._by_head(up(out))[1].diagonal(dim1=2, dim2=3).mT
+
+
+def _longest(tokens: Tokens) -> int:
+    return max(end - start for start, end in pairwise(tokens.bounds))
+
+
+def window_span(layout: Documents | Step, past: int | Tensor, window: int, like: Tensor) -> Tensor:
+    """What all of a pass's `WindowAttention` layers need to know about its tokens. `like` is [batch or 1, length].
+
+    For a step, the slots of the window's cache that it sees, [batch or 1, 1, window], or -1 in their place.
+    Otherwise the number of each token's document, from the first window on, with 0 for padding: [batch, slots].
+    """
+    if isinstance(layout, Documents):
+        seen = layout.seen
+        numbers = torch.arange(1, len(seen.bounds), dtype=torch.int32).repeat_interleave(
+            torch.tensor(seen.bounds).diff()
+        )
+        return seen.scatter(numbers.to(like.device))[:, -(window - 1 + layout.new.length) :]
+    slots = torch.arange(window, device=like.device).unsqueeze(0)
+    first = (past + 1 - window).clamp_min(0) if isinstance(past, Tensor) else max(0, past + 1 - window)
+    sees = first + slots <= past
+    if layout.visible is not None:
+        places = (first + slots[0]).clamp_max(layout.visible.shape[1] - 1)
+        sees = sees & layout.visible.to(like.device).index_select(1, places)
+    return slots.masked_fill(~sees, -1).int().unsqueeze(1)
+
+
+class WindowAttention(GatedLatentAttention):
+    """A token sees the `window` slots that end with its own. Padding takes up slots, as it does in the cache."""
+
+    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
+        super().__init__(config, layer_idx)
+        self.window = config.sliding_window
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, layout: Documents | Step, cache: Cache | None, cos: Tensor, sin: Tensor, span: Tensor
+    ) -> Tensor:
+        _, q, latents, shared_keys = self._rotated(x, cos, sin)
+        latents, shared_keys, _ = self._remember(latents, shared_keys, cache)
+        if isinstance(layout, Step):
+            return self._output(self._step(q, latents, shared_keys, span.expand(len(x), -1, -1)), x)
+        slots = span.shape[1]  # a static cache that is not yet full has more
+        k, v = self._by_head(self.kv_b_proj(latents[:, :slots]))
+        return self._output(window_attention(q, k, shared_keys[:, :slots], v, span, self.window, self.scale), x)
+
+
+class Indexer(Dots3NoteTextIndexer):
+    """The native weights. It only projects: the scores are an operator's."""
+
+    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
+        super().__init__(config, layer_idx)
+        self.requires_grad_(False)
+
+    def train(self, mode: bool = True) -> Self:
+        """No gradient passes through a choice. Frozen, neither it nor its adapters leave data parallelism waiting."""
+        return super().train(mode).requires_grad_(False)
+
+    @torch.no_grad()
+    def forward(self, x: Tensor, query_latents: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries [batch, length, heads, dim], their heads' weights, and keys [batch, length, dim].
+
+        The native scores' positive factors change no choice, and are left out.
+        """
+        q = rotate(self.wq_b(query_latents).unflatten(-1, (-1, self.head_dim)), cos, sin)
+        return q, self.weights_proj(x).float(), rotate(self.k_norm(self.wk(x)), cos, sin)
+
+
+class SparseAttention(GatedLatentAttention):
+    """A token sees the `top_k` tokens that the indexer scores highest. Its keys are cached after the shared keys."""
+
+    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
+        super().__init__(config, layer_idx)
+        self.top_k = config.index_topk
+        self.indexer = Indexer(config, layer_idx)
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, layout: Documents | Step, cache: Cache | None, cos: Tensor, sin: Tensor
+    ) -> Tensor:
+        query_latents, q, latents, shared_keys = self._rotated(x, cos, sin)
+        index_q, index_weights, index_keys = self.indexer(x, query_latents, cos, sin)
+        latents, keys, used = self._remember(latents, torch.cat([shared_keys, index_keys.to(shared_keys)], -1), cache)
+        shared_keys, index_keys = keys[..., : self.shared_dim], keys[..., self.shared_dim :].detach()
+
+        if isinstance(layout, Step):
+            scores = self.ops.index_scores(index_q, index_weights, index_keys, used)
+            if layout.visible is not None:
+                scores = scores.masked_fill(~layout.visible[:, None, : keys.shape[1]].to(x.device), -torch.inf)
+            out = self._step(q, latents, shared_keys, self._best(scores))
+        elif _longest(layout.seen) <= self.top_k:  # every token would be chosen
+            out = self._expanded(q, latents, shared_keys, layout)
+        else:
+            queries = [layout.new.gather(part).unsqueeze(0) for part in (q, index_q, index_weights)]
+            cached = [layout.seen.gather(part).unsqueeze(0) for part in (latents, shared_keys, index_keys)]
+            out = layout.new.scatter(self._in_blocks(queries, cached, layout)[0])
+        return self._output(out, x)
+
+    def _best(self, scores: Tensor) -> Tensor:
+        best, slots = scores.topk(min(self.top_k, scores.shape[-1]), sorted=False)
+        return slots.int().masked_fill(best == -torch.inf, -1)
+
+    def _in_blocks(self, queries: list[Tensor], cached: list[Tensor], documents: Documents) -> Tensor:
+        """All tensors are [1, real tokens, ...]. A block of queries gets the keys of its document up to its last."""
+        sizes, key_ranges = [], []
+        for (first, last), (start, end) in zip(
+            pairwise(documents.new.bounds), pairwise(documents.seen.bounds), strict=True
+        ):
+            size = max(1, min(_QUERIES_AT_ONCE, _INDEX_SCORES_AT_ONCE // max(1, end - start)))
+            for at in range(end - (last - first), end, size):
+                sizes.append(min(size, end - at))
+                key_ranges.append(slice(start, at + sizes[-1]))
+        if not sizes:  # a chunk of nothing but padding
+            return queries[0].new_empty(*queries[0].shape[:3], self.value_dim)
+
+        expansion, outputs = self._expansion(cached[0]), []
+        for keys, q, index_q, index_weights in zip(key_ranges, *(x.split(sizes, 1) for x in queries), strict=True):
+            latents, shared_keys, index_keys = (x[:, keys] for x in cached)
+            chosen = self._best(self.ops.index_scores(index_q, index_weights, index_keys, None))
+            arguments = q, latents, shared_keys, chosen, expansion
+            if torch.is_grad_enabled():  # backward would otherwise keep each query's copy of its latents
+                outputs.append(checkpoint(self._over_chosen, *arguments, use_reentrant=False, preserve_rng_state=False))
+            else:
+                outputs.append(self._over_chosen(*arguments))
+        return torch.cat(outputs, 1)

@@ -1,0 +1,121 @@
+"""Kimi K2.5: transformers' model, with our decoder in the place of DeepSeek-V3's."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    DeepseekV3PreTrainedModel,
+    Kimi_K25ForConditionalGeneration,
+    Kimi_K25Model,
+    Kimi_K25PreTrainedModel,
+    Kimi_K25VisionModel,
+)
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3RotaryEmbedding
+from transformers.models.kimi_k25.modeling_kimi_k25 import Kimi_K25MultimodalProjection
+
+from ...layers.documents import Documents, Step
+from ...layers.rotary_mla import RotaryLatentAttention
+from ...layers.weights import KeepsFloat32
+from ..kimi_k3.generation_kimi_k3 import KimiK3GenerationMixin
+from ..relatives.decoder_relatives import (
+    Positions,
+    RelativeDecoder,
+    RelativeDecoderLayer,
+    half_rotation,
+    mixture_of_experts,
+)
+from ..relatives.pretrained_relatives import RelativeModel, with_skip_logits
+from .configuration_kimi_k25 import KimiK25Config, KimiK25TextConfig
+from .conversion_kimi_k25 import register_conversions
+from .vision_kimi_k25 import PositionEmbeddings
+
+register_conversions()
+
+
+class KimiK25RotaryEmbedding(KeepsFloat32, DeepseekV3RotaryEmbedding):
+    float32_tensors = ("inv_freq", "original_inv_freq")
+
+
+class KimiK25DecoderLayer(RelativeDecoderLayer):
+    def __init__(self, config: KimiK25TextConfig, index: int) -> None:
+        shared_width = config.moe_intermediate_size * config.n_shared_experts
+        experts = mixture_of_experts(config, shared_width) if index >= config.first_k_dense_replace else None
+        super().__init__(config, RotaryLatentAttention(config, index), experts)
+
+
+class KimiK25TextModel(RelativeDecoder, RelativeModel, DeepseekV3PreTrainedModel):
+    config_class = KimiK25TextConfig
+    _no_split_modules = ["KimiK25DecoderLayer"]
+    _keys_to_ignore_on_load_unexpected = None
+
+    def __init__(self, config: KimiK25TextConfig) -> None:
+        config.check()  # `from_pretrained` may have changed it since it was read
+        super().__init__(config)
+        layers = (KimiK25DecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        self._assemble(layers, KimiK25RotaryEmbedding(config))
+
+    def _positions(self, position_ids: Tensor, past: int | Tensor, layout: Documents | Step) -> list[Positions]:
+        return [half_rotation(*self.rotary_emb(position_ids.float(), position_ids))] * len(self.layers)
+
+
+class KimiK25Model(RelativeModel, Kimi_K25Model):
+    """The vision tower and the decoder, without a head."""
+
+    config_class = KimiK25Config
+    _auto_classes = ("AutoModel",)
+    _no_split_modules = ["Kimi_K25VisionEncoderLayer", "Kimi_K25VisionPatchEmbed"]
+    _keys_to_ignore_on_load_unexpected = [r"^(language_model\.)?lm_head\."]
+
+    def __init__(self, config: KimiK25Config) -> None:
+        Kimi_K25PreTrainedModel.__init__(self, config)  # the native constructor would build DeepSeek-V3's decoder
+        self.vision_tower = Kimi_K25VisionModel._from_config(config.vision_config)
+        self.vision_tower.patch_embed.pos_emb = PositionEmbeddings(config.vision_config)
+        self.vision_tower._init_weights(self.vision_tower.patch_embed.pos_emb)
+        self.mm_projector = Kimi_K25MultimodalProjection(config)
+        self.language_model = KimiK25TextModel._from_config(config.text_config)
+        self.post_init()
+
+    def get_image_features(self, pixel_values: Tensor, image_grid_thw: Tensor | None = None, **kwargs: Any) -> Any:
+        vision = self.config.vision_config
+        if image_grid_thw is None or image_grid_thw.dim() != 2 or image_grid_thw.shape[1] != 3:
+            raise ValueError("Pixels need their grids, [items, 3], as `image_grid_thw` or `video_grid_thw`")
+        grids, (high, wide) = image_grid_thw.tolist(), vision.merge_kernel_size
+        if any(not 0 < t <= vision.pos_emb_time or min(h, w) < 1 or h % high or w % wide for t, h, w in grids):
+            raise ValueError(f"Grids have 1 to {vision.pos_emb_time} frames of whole {high}x{wide} windows: {grids}")
+        if (patches := sum(t * h * w for t, h, w in grids)) != len(pixel_values):
+            raise ValueError(f"The grids call for {patches} patches, but there are {len(pixel_values)}")
+        return super().get_image_features(pixel_values.to(self.vision_tower.dtype), image_grid_thw, **kwargs)
+
+    def forward(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+        if input_ids is not None and len(args) < 4 and kwargs.get("inputs_embeds") is None:
+            # The video placeholder lies outside the vocabulary. Any other id that does is refused.
+            media = (input_ids == self.config.image_token_id) | (input_ids == self.config.video_token_id)
+            kwargs["inputs_embeds"] = self.language_model._embed(
+                input_ids.masked_fill(media, 0), input_ids.shape[-1] == 1
+            )
+        return super().forward(input_ids, *args, **kwargs)
+
+
+class KimiK25ForConditionalGeneration(RelativeModel, KimiK3GenerationMixin, Kimi_K25ForConditionalGeneration):
+    config_class = KimiK25Config
+    _auto_classes = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
+
+    def __init__(self, config: KimiK25Config) -> None:
+        Kimi_K25PreTrainedModel.__init__(self, config)
+        self.model = KimiK25Model(config)
+        self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
+        self.post_init()
+
+    forward = with_skip_logits(Kimi_K25ForConditionalGeneration.forward)
+
+
+def register_kimi_k25() -> None:
+    """Safe to repeat."""
+    AutoConfig.register(KimiK25Config.model_type, KimiK25Config, exist_ok=True)
+    AutoModel.register(KimiK25Config, KimiK25Model, exist_ok=True)
+    for auto_class in (AutoModelForCausalLM, AutoModelForImageTextToText):
+        auto_class.register(KimiK25Config, KimiK25ForConditionalGeneration, exist_ok=True)

@@ -1,0 +1,30 @@
+"""What the text configs of K3's relatives share. They use DeepSeek-V3's keys, and our layers read K3's."""
+
+from typing import Any
+
+from ...ops.activations import ACTIVATIONS
+from ..loading.checkpoint_config import CheckpointConfig
+
+
+def _alias(key: str) -> property:
+    return property(lambda config: getattr(config, key))
+
+
+class RelativeTextConfig(CheckpointConfig):
+    """Goes before the native class in the bases. Nothing here is saved."""
+
+    _implemented = {"hidden_act": tuple(ACTIVATIONS), "attention_bias": (False,), "attention_dropout": (0,)}
+
+    num_experts = _alias("n_routed_experts")
+    num_experts_per_token = _alias("num_experts_per_tok")
+    num_expert_group = _alias("n_group")
+    moe_renormalize = _alias("norm_topk_prob")
+    moe_router_activation_func = "sigmoid"
+    num_shared_experts = None  # the decoder layer adds them, since their width is a setting of its own in Dots3-Note
+    activation_situ_beta = activation_situ_linear_beta = routed_expert_hidden_size = None
+    latent_moe_use_norm = mla_use_output_gate = False
+
+    def check(self: Any) -> None:
+        super().check()
+        if self.num_experts_per_tok == 1 and self.norm_topk_prob:
+            raise ValueError("With `num_experts_per_tok` 1, `norm_topk_prob` would make each weight 1: set it to false")

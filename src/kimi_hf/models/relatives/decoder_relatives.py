@@ -1,0 +1,113 @@
+"""The decoder of K3's relatives: K3's layers under the native models' names, with a plain residual stream."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import MoeModelOutputWithPast
+from transformers.utils.output_capturing import OutputRecorder, capture_outputs
+
+from ...layers.decoder_inputs import DecoderInputs
+from ...layers.documents import Documents, Step
+from ...layers.moe import MLP, Experts, MixtureOfExperts, Router, activation_of, expert_shape
+from ...layers.norms import ResidualRMSNorm
+from ...quantization.packed_experts import PackedExperts
+
+Positions = tuple[Tensor, ...]  # what an attention module takes after the cache: `cos`, `sin` and any more
+
+
+def mixture_of_experts(config: PreTrainedConfig, shared_width: int) -> MixtureOfExperts:
+    form = config._expert_format
+    experts = PackedExperts(expert_shape(config), activation_of(config), form, form) if form else Experts(config)
+    mixture = MixtureOfExperts(config, experts)
+    mixture.shared_experts = MLP(config, shared_width) if shared_width else None
+    return mixture
+
+
+def half_rotation(cos: Tensor, sin: Tensor) -> Positions:
+    """The native rotary embeddings give each angle twice."""
+    return cos.chunk(2, -1)[0], sin.chunk(2, -1)[0]
+
+
+class RelativeDecoderLayer(GradientCheckpointingLayer):
+    opens_block = False  # there are no attention residuals
+
+    def __init__(self, config: PreTrainedConfig, attention: nn.Module, experts: MixtureOfExperts | None) -> None:
+        super().__init__()
+        self.input_layernorm = ResidualRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = attention
+        self.post_attention_layernorm = ResidualRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = experts or MLP(config, config.intermediate_size)
+
+    def forward(
+        self,
+        stream: Tensor,
+        update: Tensor | None,
+        *,
+        layout: Documents | Step,
+        cache: Cache | None,
+        positions: Positions,
+    ) -> tuple[Tensor, Tensor]:
+        """Takes and returns (stream, update), whose sum is the hidden state, as K3's layers do."""
+        stream, x = self.input_layernorm(stream, update, ())
+        stream, x = self.post_attention_layernorm(stream, self.self_attn(x, layout, cache, *positions), ())
+        return stream, self.mlp(x)
+
+
+class RelativeDecoder(DecoderInputs):
+    """Goes before the native `PreTrainedModel` in the bases of a text model."""
+
+    _can_record_outputs = {"router_logits": OutputRecorder(Router, index=0)}
+
+    def _assemble(self: Any, layers: Iterable[RelativeDecoderLayer], rotary_emb: nn.Module) -> None:
+        self.embed_tokens = nn.Embedding(self.config.vocab_size, self.config.hidden_size, self.config.pad_token_id)
+        self.rotary_emb = rotary_emb  # before the layers, so that a device map keeps it with the embeddings
+        self.layers = nn.ModuleList(layers)
+        self.norm = ResidualRMSNorm(self.config.hidden_size, self.config.rms_norm_eps)
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    def _positions(self, position_ids: Tensor, past: int | Tensor, layout: Documents | Step) -> list[Positions]:
+        """Each layer's. `position_ids` are on the device of the embeddings."""
+        raise NotImplementedError
+
+    @capture_outputs
+    def forward(
+        self: Any,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        past_key_values: Cache | None = None,
+        **kwargs: Any,
+    ) -> MoeModelOutputWithPast:
+        """A packed document starts wherever `position_ids` do not increase, or where `cu_seq_lens` say."""
+        if (input_ids is None) is (inputs_embeds is None):
+            raise ValueError("The decoder takes either `input_ids` or `inputs_embeds`")
+        if kwargs.get("output_attentions"):
+            raise ValueError("Fused attention forms no weights, so `output_attentions` is not available")
+        stream = inputs_embeds if input_ids is None else self._embed(input_ids, decoding=input_ids.shape[-1] == 1)
+        offsets = kwargs.get("cu_seq_lens", kwargs.get("cu_seq_lens_q"))
+        given = past_key_values if cache is None else cache
+        layout, cache = self._prepare(stream, attention_mask, position_ids, offsets, given, use_cache)
+
+        past = 0 if cache is None else cache.get_seq_length()
+        past = past.to(stream.device) if isinstance(past, Tensor) else past
+        if position_ids is None:
+            position_ids = torch.arange(stream.shape[1], device=stream.device).unsqueeze(0) + past
+        all_positions = self._positions(position_ids.to(stream.device), past, layout)
+
+        keeps_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        update, states = None, [stream]
+        for layer, positions in zip(self.layers, all_positions, strict=True):
+            if keeps_states and update is not None:
+                states.append(stream + update)
+            stream, update = layer(stream, update, layout=layout, cache=cache, positions=positions)
+        _, out = self.norm(stream, update, ())
+        return MoeModelOutputWithPast(out, cache=cache, hidden_states=(*states, out) if keeps_states else None)
