@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,6 +11,7 @@ from kimi_hf.ops.samples import Samples
 from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
 PLACEHOLDER = 277
+KINDS = ("raw", "materialized")
 
 
 def picture(rows, columns):
@@ -75,6 +78,48 @@ def test_hidden_states_and_router_logits():
     assert torch.equal(model.get_output_embeddings()(out.hidden_states[-1]), out.logits)
     assert [x.shape for x in out.router_logits] == [(10, 12)] * 3
     assert torch.equal(model(ids, return_dict=False)[0], out.logits)
+
+
+def test_raw_and_materialized_states_are_what_the_layers_add_up_and_read():
+    model, ids, added, read = tiny_model(), random_ids(2, 5), [], []
+    decoder = model.get_decoder()
+    for index, layer in enumerate(decoder.layers):
+        for part in (layer.self_attn, layer.block_sparse_moe if index else layer.mlp):
+            part.register_forward_hook(lambda _, x, out: added.append(out))
+    norms = [*(layer.input_layernorm for layer in decoder.layers), decoder.norm]
+    for norm in norms:
+        norm.register_forward_hook(lambda _, x, out: read.append(out[1]))
+    raw, mixed = (model(ids, output_hidden_states=True, hidden_states_kind=kind).hidden_states for kind in KINDS)
+
+    for index, first in ((1, 0), (2, 0), (3, 4), (4, 4)):  # the sum starts again in layers 0 and 2
+        assert error(raw[index], sum(added[first : 2 * index])) < 1e-6
+    for state, norm, expected in zip(mixed, norms, read, strict=False):
+        assert error(TORCH_ONLY.rms_norm(state, norm.weight, norm.eps), expected) < 1e-6
+    # Before the norm: it lies on the line between its two sources.
+    sources, offset = raw[1] - raw[0], mixed[1] - raw[0]
+    assert error(offset, sources * (offset * sources).sum(-1, True) / sources.square().sum(-1, True)) < 1e-5
+    assert error(mixed[1], raw[1]) > 0.1
+
+
+@pytest.mark.parametrize("kind", [None, *KINDS])
+@torch.no_grad()
+def test_only_the_chosen_hidden_states_are_kept(kind):
+    model, ids, streams, alive = tiny_model(), random_ids(1, 5), [], []
+    every = model(ids, output_hidden_states=True, hidden_states_kind=kind).hidden_states
+    decoder = model.get_decoder()
+    for layer in decoder.layers:
+        layer.register_forward_hook(lambda _, x, out: streams.append(weakref.ref(out[0])))
+    decoder.norm.register_forward_hook(lambda *_: alive.extend(stream() is not None for stream in streams))
+    chosen = model(ids, output_hidden_states=[3, -1], hidden_states_kind=kind).hidden_states
+    assert [state is not None for state in chosen] == [False, False, False, True, True]
+    assert all(torch.equal(chosen[index], every[index]) for index in (3, 4))
+    assert alive == [False, False, False, True]
+    options = {"output_hidden_states": [3], "hidden_states_kind": kind, "return_dict_in_generate": True}
+    assert torch.equal(model.generate(ids, **options, max_new_tokens=1).hidden_states[0][3], every[3])
+    with pytest.raises(ValueError, match="states 0 to 4"):
+        model(ids, output_hidden_states=[5])
+    with pytest.raises(ValueError, match="`hidden_states_kind` is 'mixed'"):
+        model(ids, output_hidden_states=True, hidden_states_kind="mixed")
 
 
 @pytest.mark.parametrize("heads", [1, 2])

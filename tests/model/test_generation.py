@@ -1,9 +1,11 @@
-import threading
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from transformers import CompileConfig, DynamicCache, StaticCache
 
+from kimi_hf.quantization.packed_experts import PackedExperts
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
 PLACEHOLDER = 277
@@ -160,16 +162,88 @@ def test_decoding_compiles_to_one_graph(model, padded):
     assert "kimi_hf.kda_step" in graphs[0].code
 
 
-def test_threads_get_the_answers_they_get_alone(model):
-    prompts, answers = [random_ids(1, 8 + seed, seed=seed) for seed in range(3)], {}
-    threads = [
-        threading.Thread(target=lambda i=i: answers.update({i: model.generate(prompts[i], **GREEDY)})) for i in range(3)
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert all(torch.equal(answers[i], model.generate(prompt, **GREEDY)) for i, prompt in enumerate(prompts))
+@pytest.mark.parametrize("compiled", [False, True])
+def test_threads_get_the_answers_they_get_alone(model, compiled):
+    running, overlaps = [], []
+
+    def backend(graph, inputs):  # like a captured graph, it must not be entered twice at once
+        def run(*arguments):
+            running.append(None)
+            outputs = graph(*arguments)
+            overlaps.append(len(running) > 1)
+            running.pop()
+            return outputs
+
+        return run
+
+    torch.compiler.reset()
+    static = {"cache_implementation": "static", "max_cache_len": 99}
+    if compiled:
+        static["compile_config"] = CompileConfig(fullgraph=True, backend=backend, mode=None)
+        static["compile_config"]._compile_all_devices = True
+    jobs = [{"input_ids": random_ids(1, 8 + seed, seed=seed)} | (static if seed else {}) for seed in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        answers = list(threads.map(lambda job: logits_of(model, **job), jobs))
+    for job, answer in zip(jobs, answers, strict=True):
+        assert error(answer, logits_of(model, input_ids=job["input_ids"])) < OUTPUT_TOLERANCE
+    assert overlaps == [False] * (15 if compiled else 0)
+
+
+@pytest.mark.parametrize("problem", [KeyboardInterrupt, torch.OutOfMemoryError])
+@pytest.mark.parametrize("setting", ["dynamic", "static", "offloaded experts"])
+def test_an_error_or_an_interrupt_leaves_the_model_usable(model, problem, setting, tmp_path, monkeypatch):
+    inputs, calls = batch_of([with_images(1, seed=1)]), itertools.count()
+    expected, cache = logits_of(model, **inputs), DynamicCache()
+    if setting == "offloaded experts":
+        model.save_pretrained(tmp_path)
+        model = type(model).from_pretrained(tmp_path, expert_offload="disk", expert_cache="10KB")
+    elif setting == "static":
+        inputs["cache_implementation"], cache = "static", StaticCache(model.config, 40)
+
+    def fail(experts, *arguments):  # in a decoding step, or between two waves of offloaded experts
+        if next(calls) == 4:
+            raise problem
+        return forward(experts, *arguments)
+
+    forward = PackedExperts.forward
+    with monkeypatch.context() as patch, pytest.raises(problem):  # noqa: PT012
+        patch.setattr(PackedExperts, "forward", fail)
+        logits_of(model, **inputs | {"cache_implementation": None}, cache=cache)
+    with ThreadPoolExecutor(1) as thread:  # which would wait for ever on a lock that was left held
+        assert error(thread.submit(logits_of, model, **inputs).result(60), expected) < OUTPUT_TOLERANCE
+
+
+def test_a_cache_that_cannot_be_continued_is_refused(model):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    cache = model(random_ids(1, 5)).cache
+    with pytest.raises(ValueError, match="already holds 5 tokens"):
+        model.generate(random_ids(1, 5), cache=cache, **GREEDY)
+    first_layer = model.get_decoder().layers[0].self_attn.o_proj
+    with first_layer.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model.generate(random_ids(1, 6), cache=cache, **GREEDY)
+    with pytest.raises(ValueError, match="layers hold from 5 to 6 tokens"):
+        model.generate(random_ids(1, 9), cache=cache, **GREEDY)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"prompt_lookup_num_tokens": 2}], ids=str)
+def test_a_bad_prompt_is_refused_before_any_layer_runs(model, options):
+    context, calls = model.config.text_config.max_position_embeddings, []
+    for inputs, message in [
+        ({"input_ids": random_ids(1, context + 1)}, f"has {context + 1} tokens, and the model's context is {context}"),
+        ({"input_ids": random_ids(1, 0)}, "no tokens"),
+        ({"input_ids": random_ids(0, 3)}, "no tokens"),
+        ({"inputs_embeds": torch.zeros(1, 0, 96)}, "no tokens"),
+        ({"input_ids": random_ids(3)}, r"must be integers \[batch, tokens\]"),
+        ({"input_ids": torch.tensor([[320]])}, "id 320, outside the vocabulary"),
+        ({"input_ids": torch.tensor([[5, -100]])}, "id -100, outside the vocabulary"),
+        ({"input_ids": random_ids(1, 3), "attention_mask": torch.zeros(1, 3)}, "Row 0 of the prompt is all padding"),
+        ({"input_ids": torch.tensor([[7, 7]]), "pad_token_id": 7}, "Row 0 of the prompt is all padding"),
+    ]:
+        with model.register_forward_pre_hook(lambda *_: calls.append(None)), pytest.raises(ValueError, match=message):
+            model.generate(**inputs, **options, **GREEDY)
+    assert not calls
 
 
 def test_bad_input_is_named(model):

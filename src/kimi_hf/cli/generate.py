@@ -6,10 +6,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..models.kimi_k3.checkpoint_kimi_k3 import model_class_of
+import torch
+
+from ..models.dspark.loading_dspark import load_draft, read_draft_config
 from ..models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from ..models.kimi_k3.segments_kimi_k3 import END_OF_MESSAGE
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
+from ..models.loading.model_classes import model_class_of, outline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", type=int, default=4096, metavar="N", help="default: %(default)s")
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     parser.add_argument("--thinking", choices=("off", "low", "high", "max"), default="max", help="default: %(default)s")
+    parser.add_argument("--draft", metavar="DRAFT", help="a DSpark draft, which gives the same reply sooner")
     parser.add_argument("--device-map", type=Path, metavar="FILE", help="from `kimi-hf plan --json`; default: auto")
     parser.add_argument(
         "--expert-offload",
@@ -54,13 +58,16 @@ def _read_device_map(file: Path) -> dict[str, int | str]:
     return device_map
 
 
+def _read_draft(path: str, target: str) -> Any:
+    read_draft_config(path)[1]._check_target(outline(target)[0].config)
+    return load_draft(path, device_map=torch.accelerator.current_accelerator(check_available=True) or "cpu")
+
+
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.prompt.strip() and not arguments.image:
         raise ValueError("The prompt is empty")
     if arguments.max_new_tokens < 1 or arguments.temperature < 0:
         raise ValueError("--max-new-tokens must be positive, and --temperature must not be negative")
-    if arguments.model.startswith((".", "/")) and not Path(arguments.model).is_dir():
-        raise FileNotFoundError(f"{arguments.model} is not a folder")
 
     # Everything that can be wrong with the request is found before the weights are read.
     model_class = model_class_of(arguments.model)
@@ -78,6 +85,8 @@ def run(arguments: argparse.Namespace) -> None:
         [{"role": "user", "content": content}], tokenize=True, return_dict=True, return_tensors="pt", **thinking
     )
 
+    # First, so that the devices' memory is shared out with the draft already in it.
+    draft = None if arguments.draft is None else _read_draft(arguments.draft, arguments.model)
     model = model_class.from_pretrained(
         arguments.model,
         config=config,
@@ -89,15 +98,19 @@ def run(arguments: argparse.Namespace) -> None:
         {"do_sample": True, "temperature": arguments.temperature} if arguments.temperature else {"do_sample": False}
     )
     stop, printer = tokenizer.convert_tokens_to_ids(END_OF_MESSAGE), _Printer()
-    tokens = model.generate(
+    out = model.generate(
         **inputs.to(model.device),
         **sampling,
         max_new_tokens=arguments.max_new_tokens,
         max_length=None,
         eos_token_id=stop,
         pad_token_id=tokenizer.pad_token_id,
+        assistant_model=draft,
+        return_dict_in_generate=True,
         streamer=tokenizer.reply_streamer(printer),
     )
     printer(None)
-    if tokens[0, -1] != stop:
+    if draft is not None:
+        print(f"kimi-hf: {out.mean_accepted_tokens:.2f} tokens a step with the draft", file=sys.stderr)
+    if out.sequences[0, -1] != stop:
         print(f"kimi-hf: the reply was cut at {arguments.max_new_tokens} tokens; see --max-new-tokens", file=sys.stderr)

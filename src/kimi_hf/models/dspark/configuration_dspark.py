@@ -77,15 +77,11 @@ class DraftSettings:
             raise ValueError(
                 f"The draft is for {expected} layers (`{self._target_depth_key}`), but the model has {depth}"
             )
-        if (rotated := is_rotated(target)) != self._setting("target_rotated", False):
+        if (rotated := text.quarot) != self._setting("target_rotated", False):
             raise ValueError(
                 f"The model is {'' if rotated else 'not '}rotated (QuaRot), and the draft is for one that is"
                 f"{' not' if rotated else ''}, so their hidden states differ. Train a draft for this model"
             )
-
-
-def is_rotated(target: PreTrainedConfig) -> bool:
-    return bool(getattr(target.get_text_config(), "quarot", False))
 
 
 class K3DSparkConfig(DraftSettings, PreTrainedConfig):

@@ -8,9 +8,10 @@ from transformers import Cache, PreTrainedModel
 from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
 from ...layers.norms import RMSNorm
+from ..loading.checkpoint_files import Checkpoint, Source
 from .attention_dspark import DraftGroupedAttention, DraftLatentAttention, Rope, Rotation
 from .configuration_dspark import DSparkDraftConfig, K3DSparkConfig
-from .proposer_dspark import DraftProposer
+from .proposer_dspark import DraftProposer, moved
 
 _Part = tuple[Tensor, Rotation]  # tokens [batch, tokens, hidden], and the rotation at their positions
 
@@ -58,6 +59,7 @@ class DraftModel(PreTrainedModel):
     _supports_sdpa = True
     _keys_to_ignore_on_load_unexpected = [r"^embed_tokens\.", r"^confidence_head\.", r"^t2d$"]
 
+    d2t: Tensor
     _attention: ClassVar[type[DraftLatentAttention | DraftGroupedAttention]]
     _names: ClassVar[tuple[str, str, str]]  # of the context's projection, its norm and the final norm
 
@@ -102,12 +104,24 @@ class DraftModel(PreTrainedModel):
             block = layer((context, rotation), block, cache, attention_mask)
         return None if block is None else final_norm(block[0])
 
+    @property
+    def _target_ids(self) -> Tensor:
+        return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
+
+    def _logits(self, hidden: Tensor, target_head: Any) -> Tensor:
+        """Before the Markov bias, over the draft's vocabulary."""
+        if self.lm_head is not None:
+            return self.lm_head(hidden).to(hidden.device)
+        logits = target_head(moved(hidden, target_head.weight.device).to(target_head.weight.dtype)).to(hidden.device)
+        return logits if self.d2t is None else logits[..., self._target_ids.to(hidden.device)]
+
     def _proposer(self, *arguments: Any) -> DraftProposer:
         return DraftProposer(self, *arguments)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Self:
         """Refuses a checkpoint with tensors too few or too many, which would only show as a slow model."""
+        Checkpoint.open(Source.of(pretrained_model_name_or_path, kwargs), kwargs.get("variant"))  # names a bad file
         options = kwargs | {"use_safetensors": True, "output_loading_info": True}
         model, report = super().from_pretrained(pretrained_model_name_or_path, *args, **options)
         for problem, key in (("lacks", "missing_keys"), ("has no use for", "unexpected_keys")):

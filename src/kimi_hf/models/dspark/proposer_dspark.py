@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, LogitsProcessorList
 from transformers.generation import logits_process
@@ -17,19 +18,21 @@ _STATELESS = (
 )
 
 
+def moved(x: Tensor, device: torch.device) -> Tensor:
+    """Offloaded weights are on `meta`, and accelerate moves their inputs itself."""
+    return x if device.type == "meta" else x.to(device)
+
+
 class DraftProposer:
     def __init__(
         self, draft: Any, target: Any, settings: Any, processors: LogitsProcessorList, model_kwargs: dict[str, Any]
     ) -> None:
         self.draft, self.samples = draft, settings.do_sample
-        self.home = target.device if draft.device.type == "meta" else draft.device  # offloaded weights are on `meta`
-        self.embed, self.head = target.get_input_embeddings(), draft.lm_head or target.get_output_embeddings()
+        self.embed, self.head = target.get_input_embeddings(), target.get_output_embeddings()
         self.processors = LogitsProcessorList(step for step in processors if type(step) in _STATELESS)
         self.block_size = draft.config._block_size
-        self.masks = torch.full((1, self.block_size - 1), draft.config._setting("mask_token_id"), device=target.device)
-        self.target_ids = (
-            None if draft.d2t is None else draft.d2t + torch.arange(len(draft.d2t), device=draft.d2t.device)
-        )
+        self.mask_id = draft.config._setting("mask_token_id")
+        self.target_ids = None if draft.d2t is None else draft._target_ids
 
         self.target_cache, self.mask = model_kwargs["cache"], model_kwargs.get("attention_mask")
         self.read = int(self.target_cache.get_seq_length())  # the target's tokens so far, with padding
@@ -61,10 +64,11 @@ class DraftProposer:
 
     def propose(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Guesses [1, block], and when sampling the scores that they were drawn from, [1, block, vocabulary]."""
-        block = self.embed(torch.cat([ids[:, -1:].to(self.masks.device), self.masks], 1))
+        block = F.pad(ids[:, -1:], (0, self.block_size - 1), value=self.mask_id)
+        block = self.embed(moved(block, self.embed.weight.device))
         hidden = self.draft(self.fresh, block.to(self.fresh), cache=self.cache)
         self.fresh, start, all_scores = None, ids.shape[1], []
-        for logits in self._logits(hidden).unbind(1):  # row 0 is for the token after the newest
+        for logits in self.draft._logits(hidden, self.head).unbind(1):  # row 0 is for the token after the newest
             scores = self._scores(logits, ids)
             guess = scores.softmax(-1).multinomial(1) if self.samples else scores.argmax(-1, keepdim=True)
             ids = torch.cat([ids, guess], 1)
@@ -74,14 +78,6 @@ class DraftProposer:
     def finish(self) -> None:
         self._flush()
         self.target_cache._draft_context = (id(self.draft), self.read), self.cache
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        weight = self.head.weight
-        logits = self.head(hidden.to(hidden.device if weight.is_meta else weight.device, weight.dtype)).to(
-            hidden.device
-        )
-        borrowed = self.draft.lm_head is None
-        return logits[..., self.target_ids] if borrowed and self.target_ids is not None else logits
 
     def _scores(self, logits: Tensor, ids: Tensor) -> Tensor:
         scores = logits.float()
@@ -100,4 +96,6 @@ class DraftProposer:
         self.fresh = None
 
     def _joined(self, hidden_states: tuple[Tensor | None, ...]) -> Tensor:
-        return torch.cat([x.to(self.home, self.draft.dtype) for x in hidden_states if x is not None], -1)
+        *earlier, last = (x for x in hidden_states if x is not None)
+        last = moved(last, self.draft.device).to(self.draft.dtype)
+        return torch.cat([*(x.to(last) for x in earlier), last], -1)

@@ -17,7 +17,6 @@ from ...layers.moe import MLP, Experts, MixtureOfExperts, Router, activation_of,
 from ...layers.norms import ResidualRMSNorm
 from ...layers.weights import Weight
 from ...ops.normalization import mix_residuals
-from ...quantization.mxfp4_format import Mxfp4
 from ...quantization.packed_experts import PackedExperts
 from .configuration_kimi_k3 import KimiK3TextConfig
 from .pretrained_kimi_k3 import KimiK3PreTrainedModel
@@ -36,8 +35,10 @@ class KimiK3DecoderLayer(GradientCheckpointingLayer):
         self.self_attn = attention(config, index)
         self.post_attention_layernorm = ResidualRMSNorm(hidden, config.rms_norm_eps)
         if self.sparse:
-            packed = expert_shape(config), activation_of(config), Mxfp4(), Mxfp4()
-            experts = PackedExperts(*packed) if config._expert_quantization else Experts(config)
+            form = config._expert_format
+            experts = (
+                PackedExperts(expert_shape(config), activation_of(config), form, form) if form else Experts(config)
+            )
             self.block_sparse_moe = MixtureOfExperts(config, experts)
         else:
             self.mlp = MLP(config, config.intermediate_size)

@@ -96,7 +96,8 @@ class KimiK3GenerationMixin(GenerationMixin):
                 raise ValueError(
                     f"`input_ids` must be integers [batch, tokens], not {prompt.dtype} {list(prompt.shape)}"
                 )
-            check_ids(prompt, config.vocab_size)
+            videos = prompt == getattr(self.config, "video_token_id", 0)  # K2.5's lies outside its vocabulary
+            check_ids(prompt.masked_fill(videos, 0), config.vocab_size)
         if (length := prompt.shape[1] if mask is None else mask.shape[-1]) > config.max_position_embeddings:
             raise ValueError(
                 f"The prompt has {length} tokens, and the model's context is {config.max_position_embeddings}"
@@ -116,16 +117,17 @@ class KimiK3GenerationMixin(GenerationMixin):
         mask, cache = model_kwargs.get("attention_mask"), model_kwargs.get("cache")
         if mask is not None and not mask.any(-1).all():
             raise ValueError(f"Row {int(mask.any(-1).int().argmin())} of the prompt is all padding")
-        images = (model_kwargs.get("mm_encoder_outputs") or {}).get("image")
-        placeholders = input_ids == getattr(self.config, "image_token_id", -1)
         past = 0 if cache is None else _cached_tokens(cache)
         total = getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
         if total == input_ids.shape[1] <= past:
             raise ValueError(f"The cache already holds {past} tokens, so the prompt must have more than its {total}")
-        if images is None and placeholders[:, past:].any() and kwargs.get("is_first_iteration", True):
-            raise ValueError("The prompt has image placeholders, but no images were passed")
-        if images is not None and past:
-            images.pooler_output = _uncached_features(images.pooler_output, placeholders, past)
+        for kind in ("image", "video"):
+            encoded = (model_kwargs.get("mm_encoder_outputs") or {}).get(kind)
+            placeholders = input_ids == getattr(self.config, f"{kind}_token_id", -1)
+            if encoded is None and placeholders[:, past:].any() and kwargs.get("is_first_iteration", True):
+                raise ValueError(f"The prompt has {kind} placeholders, but no {kind}s were passed")
+            if encoded is not None and past:
+                encoded.pooler_output = _uncached_features(encoded.pooler_output, placeholders, past)
         if generation_config.do_sample and self._mesh_manager is not None:
             share_seed(map(self._mesh_manager.get_mesh, ("tp", "pp")), self.device)
         # Only decoding is compiled: a chunk of the prompt has shapes that depend on its padding.
