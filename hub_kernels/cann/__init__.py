@@ -8,13 +8,39 @@ This file takes the place of the common one, so that `vendor` still loads where 
 
 from . import vendor as vendor
 
+__all__ = [
+    "gated_rms_norm",
+    "gated_rms_norm_backward",
+    "glu",
+    "glu_backward",
+    "grouped_linear",
+    "grouped_outer",
+    "index_scores",
+    "int4_experts",
+    "kda_prefill",
+    "kda_step",
+    "mla_decode",
+    "mxfp4_experts",
+    "packed_linear",
+    "residual_mix",
+    "residual_mix_backward",
+    "rms_norm",
+    "rms_norm_backward",
+    "route",
+    "short_conv",
+    "short_conv_backward",
+    "sparse_mla",
+]
+
 try:
-    from .activations import glu
-    from .convolution import short_conv
-    from .experts import mxfp4_experts
+    from .activations import glu, glu_backward
+    from .convolution import short_conv, short_conv_backward
+    from .experts import int4_experts, mxfp4_experts
+    from .grouped_products import grouped_linear, grouped_outer, packed_linear
     from .kda_prefill import kda_prefill
     from .kda_step import kda_step
     from .mla_decode import mla_decode
+    from .norm_gradients import gated_rms_norm_backward, residual_mix_backward, rms_norm_backward
     from .normalization import gated_rms_norm, rms_norm
     from .residual_mix import residual_mix
     from .routing import route
@@ -25,21 +51,4 @@ except Exception as error:  # a Triton that is present may still fail, in any wa
     def _unavailable(*arguments):
         raise ImportError(f"Triton does not load ({_failure}); install triton-ascend") from _failure
 
-    gated_rms_norm = glu = kda_prefill = kda_step = mla_decode = _unavailable
-    mxfp4_experts = residual_mix = rms_norm = route = short_conv = _unavailable
-    index_scores = sparse_mla = _unavailable
-
-__all__ = [
-    "gated_rms_norm",
-    "glu",
-    "index_scores",
-    "kda_prefill",
-    "kda_step",
-    "mla_decode",
-    "mxfp4_experts",
-    "residual_mix",
-    "rms_norm",
-    "route",
-    "short_conv",
-    "sparse_mla",
-]
+    globals().update(dict.fromkeys(__all__, _unavailable))

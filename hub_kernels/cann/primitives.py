@@ -65,3 +65,8 @@ def approximate_tanh(x):
 @triton.jit
 def mxfp4_planes_bf16(codes, scales):
     tl.static_assert(False, "needs PTX")
+
+
+@triton.jit
+def int4_planes_bf16(codes, scales, SCALE_TYPE: tl.constexpr):
+    tl.static_assert(False, "needs PTX")

@@ -34,6 +34,10 @@ def norm_tiles(block: int) -> Tiles:
     return {"BLOCK": block, "ROWS": max(1, 4096 // block)}
 
 
+def gradient_tiles(block: int) -> Tiles:
+    return {"BLOCK": min(block, 128), "ROWS": 16}
+
+
 def mix_tiles(block: int, rows: int) -> Tiles:
     return {"BLOCK": block, "STAGES": 1}
 
@@ -70,3 +74,11 @@ def expert_tiles(pairs_per_expert: float, ptx: bool) -> Tiles:
     if pairs_per_expert <= 16:
         return {"PAIRS": 16, "ROWS": 32, "DEPTH": 64, "STAGES": 1}
     return {"PAIRS": 64, "ROWS": 32, "DEPTH": 32, "STAGES": 1}
+
+
+def grouped_tiles(rows_per_group: float, dtype: torch.dtype) -> Tiles:
+    return {"PAIRS": 16 if rows_per_group <= 16 else 128, "RESULTS": 64, "DEPTH": 64, "STAGES": 1}
+
+
+def outer_tiles(dtype: torch.dtype) -> Tiles:
+    return {"SIDE": 128, "DEPTH": 64, "STAGES": 1}

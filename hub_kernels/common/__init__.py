@@ -3,12 +3,14 @@
 A kernel raises NotImplementedError, before it changes anything, for arguments that it does not cover.
 """
 
-from .activations import glu
-from .convolution import short_conv
-from .experts import mxfp4_experts
+from .activations import glu, glu_backward
+from .convolution import short_conv, short_conv_backward
+from .experts import int4_experts, mxfp4_experts
+from .grouped_products import grouped_linear, grouped_outer, packed_linear
 from .kda_prefill import kda_prefill
 from .kda_step import kda_step
 from .mla_decode import mla_decode
+from .norm_gradients import gated_rms_norm_backward, residual_mix_backward, rms_norm_backward
 from .normalization import gated_rms_norm, rms_norm
 from .residual_mix import residual_mix
 from .routing import route
@@ -16,15 +18,24 @@ from .sparse_attention import index_scores, sparse_mla
 
 __all__ = [
     "gated_rms_norm",
+    "gated_rms_norm_backward",
     "glu",
+    "glu_backward",
+    "grouped_linear",
+    "grouped_outer",
     "index_scores",
+    "int4_experts",
     "kda_prefill",
     "kda_step",
     "mla_decode",
     "mxfp4_experts",
+    "packed_linear",
     "residual_mix",
+    "residual_mix_backward",
     "rms_norm",
+    "rms_norm_backward",
     "route",
     "short_conv",
+    "short_conv_backward",
     "sparse_mla",
 ]

@@ -61,3 +61,47 @@ def glu(gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_be
     block = min(block_for(width), target.ELEMENTWISE_BLOCK)
     launch(_glu, rows * cdiv(width, block), gate, up, out, gate.stride(0), up.stride(0), width, block, **constants)
     return out
+
+
+@triton.jit
+def _capped(x, CAP: tl.constexpr):
+    """`x` under its soft cap, and the slope there."""
+    if CAP is None:
+        return x, 1.0
+    else:
+        share = _tanh(x * (1 / CAP), False)
+        return CAP * share, 1 - share * share
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def _glu_backward(
+    tasks, GRAD, GATE, UP, GATE_GRAD, UP_GRAD, gate_stride, up_stride,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
+):  # fmt: skip
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        row, column = tl.cast(task // blocks, tl.int64), task % blocks * BLOCK + tl.arange(0, BLOCK)
+        inside = column < WIDTH
+        gate = tl.load(GATE + row * gate_stride + column, inside, 0.0).to(tl.float32)
+        opening = sigmoid(gate)
+        grad = tl.load(GRAD + row * WIDTH + column, inside, 0.0).to(tl.float32) * opening
+        gate, gate_slope = _capped(gate, BETA)
+        up, up_slope = _capped(tl.load(UP + row * up_stride + column, inside, 0.0).to(tl.float32), LINEAR_BETA)
+        gate_grad = grad * up * (gate_slope + gate * (1 - opening))
+        tl.store(GATE_GRAD + row * WIDTH + column, gate_grad.to(GATE_GRAD.dtype.element_ty), inside)
+        tl.store(UP_GRAD + row * WIDTH + column, (grad * gate * up_slope).to(UP_GRAD.dtype.element_ty), inside)
+
+
+def glu_backward(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_beta: float | None
+) -> list[Tensor]:
+    require_float(gate)
+    constants = situ_constants(gate, activation, beta, linear_beta)
+    grads, gate, up = [empty_like(gate), empty_like(up)], as_rows(gate), as_rows(up)
+    rows, width = gate.shape
+    block = min(block_for(width), target.ELEMENTWISE_BLOCK)
+    launch(
+        _glu_backward, rows * cdiv(width, block), grad.contiguous(), gate, up, *grads, gate.stride(0), up.stride(0),
+        width, block, constants["BETA"], constants["LINEAR_BETA"],
+    )  # fmt: skip
+    return grads

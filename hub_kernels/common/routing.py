@@ -98,6 +98,15 @@ def _first_tile(expert, before, TILE: tl.constexpr):
     return tl.minimum(before, expert + before // TILE)
 
 
+@triton.jit
+def _list_tiles(TILES, expert, start, end, TILE: tl.constexpr):
+    base = _first_tile(expert, start, TILE)
+    for tile in range(base, _first_tile(expert + 1, end, TILE)):
+        pair, field = start + (tile - base) * TILE, tl.arange(0, 8).to(tl.float32)
+        count = tl.minimum(tl.maximum(end - pair, 0), TILE)
+        tl.store(TILES + tile * 8 + tl.arange(0, 8), tl.where(field == 0, expert, tl.where(field == 1, pair, count)))
+
+
 @triton.jit(do_not_specialize=["tasks", "tokens"])
 def _sort(
     tasks, EXPERTS, ORDER, TILES, tokens, TOP_K: tl.constexpr, SLOTS: tl.constexpr, TILE: tl.constexpr,
@@ -121,18 +130,36 @@ def _sort(
             pairs = tl.min(tl.where(choices == expert, at.to(tl.float32), BLOCK * SLOTS), 1)  # at most one a token
             end += store_kept(ORDER + end, first * TOP_K + pairs, tl.where(pairs < BLOCK * SLOTS, 1.0, 0.0))
 
-        base = _first_tile(expert, start, TILE)
-        for tile in range(base, _first_tile(expert + 1, end, TILE)):
-            pair, field = start + (tile - base) * TILE, tl.arange(0, 8).to(tl.float32)
-            count = tl.minimum(tl.maximum(end - pair, 0), TILE)
-            tl.store(
-                TILES + tile * 8 + tl.arange(0, 8), tl.where(field == 0, expert, tl.where(field == 1, pair, count))
-            )
+        _list_tiles(TILES, expert, start, end, TILE)
 
 
 @triton.jit
 def read_tile(TILES, tile):
     return tl.load(TILES + tile * 8), tl.load(TILES + tile * 8 + 1), tl.load(TILES + tile * 8 + 2)
+
+
+@triton.jit
+def group_bounds(ENDS, group):
+    start = tl.load(ENDS + tl.maximum(group - 1, 0)).to(tl.int32)
+    return tl.where(group > 0, start, 0), tl.load(ENDS + group).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def _cut(tasks, ENDS, TILES, TILE: tl.constexpr):
+    for group in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        start, end = group_bounds(ENDS, group)
+        _list_tiles(TILES, group, start, end, TILE)
+
+
+def _empty_tiles(like: Tensor, groups: int, rows: int, tile: int) -> Tensor:
+    return like.new_empty(min(rows, groups + rows // tile), 8, dtype=torch.int32)
+
+
+def cut_into_tiles(ends: Tensor, rows: int, tile: int) -> Tensor:
+    """The tiles that `sort_by_expert` gives, for rows that are already sorted."""
+    tiles = _empty_tiles(ends, len(ends), rows, tile)
+    launch(_cut, len(ends), ends.contiguous(), tiles, tile, **target.CHOOSE_TILES)
+    return tiles
 
 
 def sort_by_expert(experts: Tensor, count: int, tile: int) -> tuple[Tensor, Tensor]:
@@ -142,7 +169,7 @@ def sort_by_expert(experts: Tensor, count: int, tile: int) -> tuple[Tensor, Tens
     The number of tiles depends on the shapes alone, so some are empty. A token must not choose an expert twice.
     """
     (tokens, top_k), pairs = experts.shape, experts.numel()
-    order, tiles = experts.new_empty(pairs), experts.new_empty(min(pairs, count + pairs // tile), 8)
+    order, tiles = experts.new_empty(pairs), _empty_tiles(experts, count, pairs, tile)
     launch(
         _sort,
         count,

@@ -70,7 +70,7 @@ def approximate_tanh(x):
 
 # A multiplication copies a code to two places at once: its magnitude to the bottom of a bfloat16's exponent and the top
 # of its mantissa, and its sign to the sign. That number, subnormals included, is the weight times 2^-126.
-_UNPACK = tl.constexpr("""
+_UNPACK_MXFP4 = tl.constexpr("""
 {
 .reg .b32 high, a, b, c, d, zero;
 mov.b32 zero, 0x80008000;
@@ -104,10 +104,53 @@ def mxfp4_planes_bf16(codes, scales):
     scales = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24)) & 255
     twice = (tl.minimum(scales, 193) + 62) * 0x00800080  # the factor, in both halves of a register
     twice = tl.reshape(tl.broadcast_to(twice[:, :, :, :, None], (rows, scales.shape[1], 2, 2, 8)), codes.shape)
+    return _unpack(_UNPACK_MXFP4, codes, twice)
+
+
+# A nibble at the bottom of the mantissa of 128 makes 128 + nibble, exactly. 0xC308 is -136.
+_UNPACK_INT4 = tl.constexpr("""
+{
+.reg .b32 a, b, c, d, one, offset, zero;
+mov.b32 one, 0x3F803F80;
+mov.b32 offset, 0xC308C308;
+mov.b32 zero, 0x80008000;
+shr.u32 b, $4, 4;
+shr.u32 c, $4, 8;
+shr.u32 d, $4, 12;
+lop3.b32 a, $4, 0x000F000F, 0x43004300, 0xEA;
+lop3.b32 b, b, 0x000F000F, 0x43004300, 0xEA;
+lop3.b32 c, c, 0x000F000F, 0x43004300, 0xEA;
+lop3.b32 d, d, 0x000F000F, 0x43004300, 0xEA;
+fma.rn.bf16x2 a, a, one, offset;
+fma.rn.bf16x2 b, b, one, offset;
+fma.rn.bf16x2 c, c, one, offset;
+fma.rn.bf16x2 d, d, one, offset;
+fma.rn.bf16x2 $0, a, $5, zero;
+fma.rn.bf16x2 $1, b, $5, zero;
+fma.rn.bf16x2 $2, c, $5, zero;
+fma.rn.bf16x2 $3, d, $5, zero;
+}
+""")
+
+
+@triton.jit
+def int4_planes_bf16(codes, scales, SCALE_TYPE: tl.constexpr):
+    """`scales` holds two to an int32. A float16 scale is rounded to bfloat16, as its products are."""
+    bits = tl.join(scales, scales >> 16)
+    if SCALE_TYPE == "float16":
+        bits = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32).to(tl.bfloat16)
+        bits = bits.to(tl.int16, bitcast=True).to(tl.int32)
+    twice = (bits & 0xFFFF) | (bits << 16)
+    twice = tl.reshape(tl.broadcast_to(twice[:, :, :, None], (codes.shape[0], scales.shape[1], 2, 8)), codes.shape)
+    return _unpack(_UNPACK_INT4, codes, twice)
+
+
+@triton.jit
+def _unpack(ASM: tl.constexpr, codes, factors):
     return tl.inline_asm_elementwise(
-        _UNPACK,
+        ASM,
         "=r,=r,=r,=r,r,r,r",
-        [codes, twice],
+        [codes, factors],
         dtype=(tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
         is_pure=True,
         pack=2,

@@ -45,6 +45,10 @@ def norm_tiles(block: int) -> Tiles:
     return {"BLOCK": block, "ROWS": max(1, 2048 // block), "num_warps": 8 if block > 2048 else 4}
 
 
+def gradient_tiles(block: int) -> Tiles:
+    return {"BLOCK": min(block, 256), "ROWS": max(16, 4096 // block), "num_warps": 8}
+
+
 def mix_tiles(block: int, rows: int) -> Tiles:
     return {"BLOCK": block, "STAGES": 4, "num_warps": max(1, block // (1024 if rows < 132 else 2048))}
 
@@ -91,3 +95,18 @@ def expert_tiles(pairs_per_expert: float, ptx: bool) -> Tiles:
     if pairs_per_expert > 96 and _is_hopper():
         return {"PAIRS": 256, "ROWS": 64, "DEPTH": 32, "STAGES": 3, "SIZES": 3, "num_warps": 8}
     return {"PAIRS": 32 if pairs_per_expert <= 24 else 64, "ROWS": 64, "DEPTH": 32, "STAGES": 3, "num_warps": 4}
+
+
+def grouped_tiles(rows_per_group: float, dtype: torch.dtype) -> Tiles:
+    """PAIRS rows against RESULTS of a matrix's outputs, DEPTH inputs at a time. Chosen by reasoning, not by timing."""
+    if dtype == torch.float32:
+        return {"PAIRS": 32, "RESULTS": 64, "DEPTH": 32, "STAGES": 2, "num_warps": 4}
+    if rows_per_group <= 16:
+        return {"PAIRS": 16, "RESULTS": 64, "DEPTH": 128, "STAGES": 3, "num_warps": 4}
+    if rows_per_group > 128 and _is_hopper():
+        return {"PAIRS": 256, "RESULTS": 128, "DEPTH": 64, "STAGES": 3, "num_warps": 8}
+    return {"PAIRS": 64, "RESULTS": 128, "DEPTH": 64, "STAGES": 3, "num_warps": 4}
+
+
+def outer_tiles(dtype: torch.dtype) -> Tiles:
+    return {"SIDE": 64 if dtype == torch.float32 else 128, "DEPTH": 32, "STAGES": 3, "num_warps": 4}

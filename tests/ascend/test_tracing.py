@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kimi_hf.ops.backend_choice import kernels_for
-from kimi_hf.ops.check_cases import CheckSamples
 from kimi_hf.ops.kernel_loader import require_build
+from kimi_hf.ops.samples import Samples
 from tests.ascend.small_cases import SMALL_CASES
 from tests.ascend.stand_in import run_on_stand_ins
 from tests.ascend.wheel import supported_operators
@@ -54,7 +54,7 @@ def trace_everything(supported):
 
     for name, cases in SMALL_CASES.items():
         case = {"batch": 2, "used": 9, "padded": True, "heads": 3} if name == "mla_decode" else cases[-1]
-        arguments = getattr(CheckSamples("cpu", torch.float16), name)(**case)
+        arguments = getattr(Samples("cpu", torch.float16), name)(**case)
         arguments = tree_map_only(torch.Tensor, lambda x: x.to("npu:1"), arguments)
         for kernel in kernels_for(name, require_build()).values():
             with traces["kernels"]:

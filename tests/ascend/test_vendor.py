@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kimi_hf.ops.check_cases import CheckSamples
 from kimi_hf.ops.operators import TORCH_ONLY
+from kimi_hf.ops.samples import Samples
 from tests.ascend.documented import LIMITS, OPERATORS
 from tests.ascend.wheel import define_operators
 from tests.kernels.launches import import_build
@@ -57,7 +57,7 @@ K3 = [
 ]
 
 
-class Shapes(CheckSamples):
+class Shapes(Samples):
     """Arguments that take no memory."""
 
     def _normal(self, *shape, wide=False, **_):
@@ -83,7 +83,6 @@ def vendor():
 def as_documented(monkeypatch):
     for name, operator in OPERATORS.items():
         monkeypatch.setattr(torch.ops.npu, name, operator, raising=False)
-    monkeypatch.setattr("tests.kernels.test_kernels.Samples", CheckSamples)
 
 
 @pytest.mark.parametrize(("name", "sizes"), cases(VALUES))
@@ -92,7 +91,7 @@ def test_values(name, sizes, vendor, as_documented):
 
 
 def test_decoding_skips_hidden_slots_wherever_they_are(vendor, as_documented):
-    *tensors, _, _, scale = CheckSamples("cpu", torch.float16).mla_decode(batch=2, used=200, heads=3)
+    *tensors, _, _, scale = Samples("cpu", torch.float16).mla_decode(batch=2, used=200, heads=3)
     visible = torch.arange(200) % torch.tensor([[2], [7]]) == 1
     expected = TORCH_ONLY.mla_decode(*tensors, None, visible, scale)
     tensors[2][~visible] = torch.nan

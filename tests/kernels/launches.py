@@ -16,10 +16,13 @@ POINTERS = {
     torch.float32: "*fp32",
     torch.bool: "*i1",
     torch.uint8: "*u8",
+    torch.int8: "*i8",
     torch.int16: "*i16",
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
+BY_CHANNEL = {"block": (1, 0), "scales": torch.float32}
+FEW, MANY = [1] * 16 + [0] * 880, [146] * 896  # rows of each expert
 CALLS = [
     *[("rms_norm", {"tokens": 8192, "width": width}) for width in (512, 1536, 3584, 7168)],
     ("gated_rms_norm", {"tokens": 8192}),
@@ -27,6 +30,17 @@ CALLS = [
     ("glu", {"tokens": 8192}),
     ("route", {"tokens": 8192}),
     *[("mxfp4_experts", {"tokens": tokens}) for tokens in (1, 32, 8192)],
+    *[("int4_experts", {"tokens": tokens}) for tokens in (1, 8192)],
+    *[("packed_linear", {"lengths": MANY, "transposed": transposed}) for transposed in (False, True)],
+    ("packed_linear", {"lengths": MANY, "transposed": True, "coding": "int4", "scales": torch.float16}),
+    ("packed_linear", {"lengths": FEW, "coding": "int4_rows", **BY_CHANNEL}),
+    ("packed_linear", {"lengths": MANY, "transposed": True, "coding": "int4_rows", **BY_CHANNEL}),
+    ("packed_linear", {"lengths": 8192, "coding": "int8", **BY_CHANNEL}),
+    ("packed_linear", {"lengths": 1, "coding": "e4m3"}),
+    ("packed_linear", {"lengths": MANY, "coding": "e4m3", "block": (128, 128), "scales": torch.float32}),
+    *[(name, {"lengths": MANY, "outputs": 16}) for name in ("grouped_linear", "grouped_outer")],
+    *[(f"{name}_backward", {"tokens": 8192}) for name in ("rms_norm", "gated_rms_norm", "residual_mix", "glu")],
+    ("short_conv_backward", {"lengths": [8000, 192]}),
     *[("short_conv", {"lengths": [8000, 192], "resumed": resumed}) for resumed in (False, True)],
     *[("kda_prefill", {"lengths": [8000, 192], "resumed": resumed}) for resumed in (False, True)],
     ("kda_prefill", {"lengths": [8192], "lower_bound": None}),

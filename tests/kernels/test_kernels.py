@@ -4,11 +4,12 @@ import inspect
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from kimi_hf.ops.kernel_loader import own_kernel_repo, require_build
 from kimi_hf.ops.operators import TORCH_ONLY
 from kimi_hf.ops.samples import Samples
+from kimi_hf.ops.self_check import fenced, results, widened
 from tests.support import error
 
 FLOAT32_TOLERANCE = 2e-5
@@ -17,6 +18,16 @@ RAGGED = [1, 63, 0, 65, 2]
 SMALL_KDA = {"heads": 3, "dim": 32}
 SMALL_EXPERTS = {"experts": 6, "top_k": 3, "width": 96, "inner": 64}
 SMALL_MLA = {"heads": 3, "rank": 48, "dim": 16}
+CODINGS = [
+    {},
+    {"coding": "int4", "scales": torch.float16},
+    {"coding": "int4_rows", "block": (1, 0), "scales": torch.float32},
+    {"coding": "int4_rows", "block": (1, 16), "scales": torch.float32},
+    {"coding": "int8", "block": (1, 0), "scales": torch.float32},
+    {"coding": "e4m3"},
+    {"coding": "e4m3", "block": (64, 64), "scales": torch.float32},
+]
+SMALL_MATRIX = {"inputs": 160, "outputs": 72}
 
 SMALL = [
     *[("rms_norm", {"tokens": n, "width": 96}) for n in LENGTHS],
@@ -33,6 +44,15 @@ SMALL = [
     ("mxfp4_experts", {"tokens": 5, **SMALL_EXPERTS, "experts": 40, "activation": ("silu", None, None)}),
     ("mxfp4_experts", {"tokens": 150, **SMALL_EXPERTS, "top_k": 1, "among": 1}),
     ("mxfp4_experts", {"tokens": 2, "experts": 2, "top_k": 1, "width": 512, "inner": 256}),
+    *[("int4_experts", {"tokens": n, **SMALL_EXPERTS}) for n in (1, 65)],
+    *[
+        ("packed_linear", {"lengths": lengths, "transposed": transposed, **SMALL_MATRIX, **coding})
+        for coding in CODINGS
+        for lengths, transposed in (([1, 0, 65], False), ([0, 17], True), (3, False))
+    ],
+    *[("grouped_linear", {"lengths": n, "inputs": 40, "outputs": 4}) for n in (RAGGED, [0, 300, 0], [0] * 9 + [1])],
+    ("grouped_linear", {"lengths": RAGGED, "inputs": 4, "outputs": 72}),
+    *[("grouped_outer", {"lengths": RAGGED, "inputs": i, "outputs": o}) for i, o in ((4, 136), (136, 24))],
     *[("short_conv", {"lengths": [n], "width": 96, "resumed": n > 63}) for n in LENGTHS],
     *[("short_conv", {"lengths": [*RAGGED, 130], "width": 40, "resumed": resumed}) for resumed in (False, True)],
     *[("kda_prefill", {"lengths": [n], **SMALL_KDA, "resumed": n > 63}) for n in LENGTHS],
@@ -50,8 +70,29 @@ SMALL = [
     ("index_scores", {"batch": 2, "queries": 1, "used": 530, "slots": 700, "heads": 35, "dim": 16}),
     ("sparse_mla", {"batch": 2, "queries": 2, "slots": 90, "count": 65, **SMALL_MLA, "heads": 35}),
     ("sparse_mla", {"batch": 1, "queries": 1, "slots": 9, "count": 5, **SMALL_MLA, "rank": 136}),
+    *[("rms_norm_backward", {"tokens": n, "width": 300}) for n in (1, 65)],
+    *[("gated_rms_norm_backward", {"tokens": n, "heads": 3, "dim": 24}) for n in (1, 65)],
+    *[("residual_mix_backward", {"tokens": 17, "banked": n, "update": n % 2 == 0, "width": 300}) for n in (0, 1, 8)],
+    *[
+        ("glu_backward", {"tokens": 2, "width": 2100, "activation": a})
+        for a in (("situ", 4.0, 25.0), ("silu", None, None))
+    ],
+    *[("short_conv_backward", {"lengths": n, "width": 40}) for n in ([*RAGGED, 130], [1], [64])],
 ]
 K3 = [
+    *[
+        ("int4_experts", {"tokens": n, "experts": 32, "scales": s})
+        for n in (1, 65, 700)
+        for s in (torch.float16, torch.bfloat16)
+    ],
+    *[
+        ("packed_linear", {"lengths": lengths, "transposed": transposed, **coding})
+        for coding in CODINGS
+        for lengths, transposed in (([1, 0, 3], False), ([700, 0, 65], False), ([700, 0, 65], True), (65, False))
+    ],
+    *[(name, {"lengths": [700, 0, 65], "outputs": 16}) for name in ("grouped_linear", "grouped_outer")],
+    *[(f"{name}_backward", {"tokens": 65}) for name in ("rms_norm", "gated_rms_norm", "residual_mix", "glu")],
+    ("short_conv_backward", {"lengths": [*RAGGED, 700]}),
     *[("index_scores", {"batch": 2, "queries": n, "used": 9000, "slots": 9999}) for n in (1, 65)],
     *[("sparse_mla", {"batch": 2, "queries": n, "slots": 9000, "count": 2048}) for n in (1, 65)],
     ("sparse_mla", {"batch": 3, "queries": 1, "slots": 513, "count": 513, "heads": 64, "rank": 1024}),
@@ -78,34 +119,16 @@ def cases(table):
     ]
 
 
-def fenced(x):
-    """A copy in the middle of NaN, so that reading past either end shows."""
-    if not x.is_floating_point():
-        return x
-    memory = torch.full((x.numel() + 8192,), torch.nan, dtype=x.dtype, device=x.device)
-    return memory[4096:-4096].view(x.shape).copy_(x)
-
-
-def results(name, function, arguments):
-    """The outputs, and the arguments that are updated in place."""
-    arguments = tree_map_only(torch.Tensor, fenced, arguments)
-    if name == "route":  # the order of a token's choices means nothing
-        logits, experts, weights = function(*arguments)
-        assert experts.dtype == torch.int32
-        return [logits, torch.zeros_like(logits).scatter(1, experts.long(), weights)]
-    if name == "index_scores":  # where they are -inf, and their other values
-        scores = function(*arguments)
-        return [scores.isneginf().float(), scores.masked_fill(scores.isneginf(), 0)]
-    return [*tree_leaves(function(*arguments)), *(arguments[12:14] if name == "kda_step" else ())]
-
-
 def compare(name, sizes, build, device, dtype):
     torch.manual_seed(0)
     arguments = getattr(Samples(device, dtype), name)(**sizes)
-    widened = tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, arguments)
     reference = getattr(TORCH_ONLY, name)
-    outputs = (results(name, getattr(build, name), arguments), results(name, reference, arguments))
-    for actual, same_dtype, exact in zip(*outputs, results(name, reference, widened), strict=True):
+    runs = (getattr(build, name), torch.clone), (reference, torch.clone), (reference, widened)
+    outputs = [
+        results(name, function, tree_map_only(torch.Tensor, lambda x, copy=copy: fenced(copy(x), device), arguments))
+        for function, copy in runs
+    ]
+    for actual, same_dtype, exact in zip(*outputs, strict=True):
         assert actual.dtype == same_dtype.dtype
         if name == "kda_prefill" and actual.dtype != dtype:  # the state: as good as an output in the inputs' type
             assert error(actual, exact) <= 2 * error(exact.to(dtype), exact)

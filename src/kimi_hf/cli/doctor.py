@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..ops.ascend_host import installation_problems, package_version, software_versions
-from ..ops.backend_choice import kernels_for, ranking, verdicts_for
+from ..ops.backend_choice import kernels_for, needs_proof, ranking, verdicts_for
 from ..ops.check_cases import CASES
 from ..ops.kernel_loader import interpreting, require_build, switched_off
 from ..ops.operators import TORCH_ONLY
@@ -81,7 +81,7 @@ def _devices() -> dict[str, str]:
 
 def _check_operator(name: str, build: ModuleType | None, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     reference = inspect.unwrap(getattr(TORCH_ONLY, name))
-    if device.type == "npu":
+    if needs_proof(name, device):
         verdicts = verdicts_for(reference, build, device, dtype, afresh=True)
         in_use = ranking(name, verdicts)[0]
     else:  # here a kernel always runs, if there is one
@@ -103,7 +103,7 @@ def _print_setting(report: dict[str, Any]) -> None:
         print(f"{name:<16}{text}")
     for problem in report["problems"]:
         print(f"\nProblem: {problem}")
-    print(f"\n{'operator':<16}{'back end':<11}{'error':>8}{'time':>13}  status", flush=True)
+    print(f"\n{'operator':<25}{'back end':<11}{'error':>8}{'time':>13}  status", flush=True)
 
 
 def _print_operator(name: str, entry: dict[str, Any]) -> None:
@@ -112,4 +112,4 @@ def _print_operator(name: str, entry: dict[str, Any]) -> None:
         time = "-" if verdict["seconds"] is None else f"{verdict['seconds'] * 1e3:.3f} ms"
         status = verdict["status"] + (", in use" if verdict["backend"] == entry["in_use"] else "")
         reason = f": {verdict['reason']}" if verdict["reason"] else ""
-        print(f"{name:<16}{verdict['backend']:<11}{error:>8}{time:>13}  {status}{reason}", flush=True)
+        print(f"{name:<25}{verdict['backend']:<11}{error:>8}{time:>13}  {status}{reason}", flush=True)

@@ -11,7 +11,7 @@ import runpy
 import sys
 from pathlib import Path
 
-_PACKAGES = ("torch", "torch-npu", "triton", "triton-ascend")
+_PACKAGES = ("torch", "torch-npu", "triton", "triton-ascend", "fla-core")
 _DEVICE_FILE = Path("/dev/davinci_manager")
 _DRIVER_FILE = Path("/usr/local/Ascend/driver/version.info")
 

@@ -1,4 +1,4 @@
-"""Which back ends run an operator on an NPU: those that passed their self-check there, fastest first."""
+"""Which back ends run an operator on a device: those that passed their self-check there, fastest first."""
 
 import contextlib
 import functools
@@ -18,15 +18,24 @@ import torch
 
 from .ascend_host import software_versions
 from .check_cases import CASES
-from .self_check import REFERENCE, TOLERANCES, Kernel, Verdict, check, out_of_memory, summary
+from .fla_backend import fla_installed, kda_prefill_backward
+from .self_check import REFERENCE, TOLERANCES, Kernel, Verdict, check, out_of_memory, summary, tolerance
 
 _lock = threading.Lock()  # one check at a time, or each would spoil the other's timing
 
 
 def kernels_for(name: str, build: ModuleType | None) -> dict[str, Kernel]:
-    """The build's back ends for an operator, by name."""
+    """An operator's back ends, by name."""
     sources = {"triton": build, "torch_npu": getattr(build, "vendor", None)}
-    return {backend: getattr(at, name) for backend, at in sources.items() if name in getattr(at, "__all__", ())}
+    kernels = {backend: getattr(at, name) for backend, at in sources.items() if name in getattr(at, "__all__", ())}
+    if name == kda_prefill_backward.__name__ and build is not None and fla_installed():
+        kernels["fla"] = kda_prefill_backward
+    return kernels
+
+
+def needs_proof(name: str, device: torch.device) -> bool:
+    """Whether the operator's back ends are checked before use. On a GPU that is only fla, whose version may be any."""
+    return device.type == "npu" or (device.type == "cuda" and name == kda_prefill_backward.__name__)
 
 
 def ranking(name: str, verdicts: list[Verdict]) -> list[str]:
@@ -100,7 +109,7 @@ def _verdict_file(reference: Kernel, build: ModuleType | None, device: torch.dev
         torch.get_device_module(device).get_device_name(device),
         software_versions(),
         build and build.__name__,  # holds a digest of the kernels
-        (inspect.getsource(reference), CASES[name], TOLERANCES[dtype]),
+        (inspect.getsource(reference), CASES[name], tolerance(name, dtype)),
     )
     digest = hashlib.sha256(repr(setting).encode()).hexdigest()[:16]
     folder = Path(os.environ.get("KIMI_HF_CACHE") or Path(user_cache, "kimi-hf"), "verdicts")

@@ -4,20 +4,18 @@ Widths are K3's, because tile code is compiled for them. Tokens and experts are 
 the device. Lengths sit on either side of a tile's edge, where Ascend kernels have been wrong without any error.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
-
-from .samples import Arguments, Samples
 
 _LENGTHS = (1, 63, 65)
 _TOKENS = (65, 257, 63, 1)  # 257 is more tasks than programs, so that a program takes several
 _PACKED = [1, 63, 0, 65]
 _FEW_EXPERTS = {"experts": 4, "top_k": 2}
+_BY_CHANNEL = {"block": (1, 0), "scales": torch.float32}
+_NARROW = {"inputs": 384, "outputs": 320}
 
-# Keywords of the `CheckSamples` method of the operator's name. The first case is the one that is timed.
+# Keywords of the `Samples` method of the operator's name. The first case is the one that is timed.
 CASES: dict[str, list[dict[str, Any]]] = {
     "rms_norm": [
         *({"tokens": n} for n in _TOKENS),
@@ -35,10 +33,32 @@ CASES: dict[str, list[dict[str, Any]]] = {
         {"tokens": 3, "experts": 64, "choice": (4, 1, 1), "weighting": (True, False, 1.0)},
     ],
     "mxfp4_experts": [{"tokens": n, **_FEW_EXPERTS} for n in _LENGTHS],
+    "int4_experts": [{"tokens": n, **_FEW_EXPERTS} for n in _LENGTHS],
+    "packed_linear": [
+        {"lengths": [2] * 64, "coding": "int8", **_BY_CHANNEL, "inputs": 512, "outputs": 512},
+        *({"lengths": n, "coding": "int8", **_BY_CHANNEL} for n in _LENGTHS),
+        *(
+            {"lengths": lengths, "transposed": transposed, **kind}
+            for lengths, transposed in (([0, 1], False), (_PACKED, False), (_PACKED, True))
+            for kind in (
+                {},
+                {"coding": "int4_rows", **_BY_CHANNEL},
+                {"coding": "int4", "scales": torch.float16, **_NARROW},
+                {"coding": "e4m3", **_NARROW},
+                {"coding": "e4m3", "block": (128, 128), "scales": torch.float32, **_NARROW},
+            )
+        ),
+    ],
+    "grouped_outer": [
+        {"lengths": [2] * 64},
+        {"lengths": _PACKED},
+        {"lengths": [0, 257], "inputs": 16, "outputs": 3584},
+    ],
     "grouped_linear": [
         {"lengths": [2] * 64, "inputs": 512, "outputs": 512},  # many groups, on which a loop over them loses
         {"lengths": _PACKED},
         *({"lengths": [0, n]} for n in _LENGTHS),
+        *({"lengths": _PACKED, side: 16} for side in ("inputs", "outputs")),  # an adapter's
     ],
     "short_conv": [
         {"lengths": [*_PACKED, 130]},
@@ -77,24 +97,10 @@ CASES: dict[str, list[dict[str, Any]]] = {
         *({"batch": 2, "queries": 2, "slots": 100, "count": n} for n in _LENGTHS),
     ],
 }
-
-
-class CheckSamples(Samples):
-    def attention(
-        self,
-        lengths: Sequence[int],
-        cached: Sequence[int] | None = None,
-        heads: int = 96,
-        dim: int = 192,
-        value_dim: int = 128,
-        causal: bool = True,
-    ) -> Arguments:
-        """Each document has `lengths` queries, after `cached` earlier keys."""
-        keys = [new + old for new, old in zip(lengths, cached or [0] * len(lengths), strict=True)]
-        q, k = self._normal(sum(lengths), heads, dim), self._normal(sum(keys), heads, dim)
-        v = self._normal(sum(keys), heads, value_dim)
-        return q, k, v, [0, *accumulate(lengths)], [0, *accumulate(keys)], dim**-0.5, causal
-
-    def grouped_linear(self, lengths: Sequence[int], inputs: int = 3072, outputs: int = 3584) -> Arguments:
-        weight = self._normal(len(lengths), outputs, inputs, std=inputs**-0.5)
-        return self._normal(sum(lengths), inputs), weight, torch.tensor(lengths, device=self.device).cumsum(0)
+CASES |= {f"{name}_backward": CASES[name] for name in ("rms_norm", "gated_rms_norm", "residual_mix", "glu")}
+CASES["short_conv_backward"] = [{"lengths": n} for n in ([*_PACKED, 130], [2] * 20, *([n] for n in _LENGTHS))]
+CASES["kda_prefill_backward"] = [
+    {"lengths": [1, 63, 65], "resumed": False},
+    {"lengths": [63, 2], "saturated": True},
+    {"lengths": [17], "lower_bound": None},
+]

@@ -3,14 +3,15 @@
 import functools
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from .backend_choice import proven_kernel
+from .backend_choice import needs_proof, proven_kernel
+from .gradients import differentiate, is_float
 from .kernel_loader import interpreting, optional_build
 
 P = ParamSpec("P")
@@ -22,16 +23,18 @@ _NAMESPACE = "kimi_hf" if __package__ == "kimi_hf.ops" else f"kimi_hf_{zlib.crc3
 
 def operator(
     reference: Callable[P, R],
-    fake: Callable[..., R],
+    fake: Callable[..., R] | None = None,
     *,
     use_kernels: bool,
+    backward: Callable[..., Sequence[Tensor | None]] | None = None,
     mutates: tuple[str, ...] = (),
     repeatable: bool = True,
 ) -> Callable[P, R]:
     """The operator that `reference` defines. Its first argument decides the device; all are positional.
 
-    `fake` gives empty outputs, for `torch.compile`. Backward runs the reference again, so an operator that is not
-    `repeatable`, having side effects or making discrete choices, runs on the reference when it needs gradients.
+    `fake` gives empty outputs, for `torch.compile`; operators that serve only backward need none. `backward` is as
+    in `gradients.py`. Without it backward runs the reference again, so an operator that is not `repeatable`, having
+    side effects or making discrete choices, runs on the reference when it needs gradients.
     """
     name = reference.__name__
 
@@ -45,9 +48,9 @@ def operator(
     def find_kernel(x: Tensor) -> Callable[..., Any] | None:
         if not use_kernels or not x.numel():
             return None
-        if x.is_cuda or (x.is_cpu and interpreting()):
-            return getattr(optional_build(), name, None)
-        return proven_kernel(reference, optional_build(), x.device, x.dtype) if x.device.type == "npu" else None
+        if needs_proof(name, x.device):
+            return proven_kernel(reference, optional_build(), x.device, x.dtype)
+        return getattr(optional_build(), name, None) if x.is_cuda or (x.is_cpu and interpreting()) else None
 
     def run(*args: Any) -> Any:
         if kernel := find_kernel(args[0]):
@@ -60,6 +63,14 @@ def operator(
     def run_opaque(*args: Any) -> Any:
         # A custom op may not return its input, and the compiler relies on the layout that `fake` declared.
         return tree_map_only(Tensor, lambda out: out.clone() if out is args[0] else out.contiguous(), run(*args))
+
+    def reference_backward(*args: Any) -> list[Tensor | None]:
+        grads, args = args[: -reference.__code__.co_argcount], args[-reference.__code__.co_argcount :]
+        found = iter(differentiate(on_reference, grads, *args, wanted=lambda x: x.requires_grad))
+        return [next(found) if x.requires_grad else None for x in tree_leaves(args) if is_float(x)]
+
+    if fake is None:
+        return cast(Callable[P, R], functools.wraps(reference)(run))
 
     custom_op = torch.library.custom_op(
         f"{_NAMESPACE}::{name}{'' if use_kernels else '_reference'}",
@@ -75,7 +86,7 @@ def operator(
             if torch.compiler.is_compiling() or not repeatable or not find_kernel(args[0]):
                 return on_reference(*args)
             leaves, structure = tree_flatten(args)
-            return _ReferenceBackward.apply(run_opaque, on_reference, structure, *leaves)
+            return _OnKernel.apply(run_opaque, backward or reference_backward, structure, *leaves)
         # Going through the dispatcher costs more than a small kernel takes, so only compiled code does.
         return custom_op(*args) if torch.compiler.is_compiling() else run(*args)
 
@@ -87,14 +98,14 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-class _ReferenceBackward(torch.autograd.Function):
-    """A kernel's forward pass with the reference's gradients. Only the inputs are saved."""
+class _OnKernel(torch.autograd.Function):
+    """A kernel's forward pass. Only its inputs are saved."""
 
     @staticmethod
     def forward(
-        ctx: Any, kernel: Callable[..., Any], reference: Callable[..., Any], structure: Any, *leaves: Any
+        ctx: Any, kernel: Callable[..., Any], backward: Callable[..., Any], structure: Any, *leaves: Any
     ) -> Any:
-        ctx.reference, ctx.structure = reference, structure
+        ctx.gradients, ctx.structure = backward, structure
         ctx.constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in leaves))
         return kernel(*tree_unflatten(leaves, structure))
@@ -102,14 +113,9 @@ class _ReferenceBackward(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[3:]
         leaves = [
-            constant if tensor is None else tensor.detach().requires_grad_(need)
-            for constant, tensor, need in zip(ctx.constants, ctx.saved_tensors, needed, strict=True)
+            constant if tensor is None else tensor.detach().requires_grad_(needed)
+            for constant, tensor, needed in zip(ctx.constants, ctx.saved_tensors, ctx.needs_input_grad[3:], strict=True)
         ]
-        with torch.enable_grad():
-            outputs = tree_leaves(ctx.reference(*tree_unflatten(leaves, ctx.structure)))
-        live = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if output.requires_grad]
-        inputs = [leaf for leaf, need in zip(leaves, needed, strict=True) if need]
-        found = iter(torch.autograd.grad([o for o, _ in live], inputs, [g for _, g in live], allow_unused=True))
-        return None, None, None, *(next(found) if need else None for need in needed)
+        found = iter(ctx.gradients(*grads, *tree_unflatten(leaves, ctx.structure)))
+        return None, None, None, *(next(found, None) if is_float(leaf) else None for leaf in leaves)

@@ -26,3 +26,11 @@ def grouped_linear(
     matrices = weight.unbind()
     products = [rows @ matrices[group].T for group, rows in split_groups(x, ends)]
     return torch.cat(products) if products else x @ matrices[0].T
+
+
+def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """Each group's `left.T @ right`, [groups, left width, right width]: the gradient of `grouped_linear`'s weight."""
+    out = left.new_zeros(len(ends), left.shape[1], right.shape[1])
+    for (group, left_rows), (_, right_rows) in zip(split_groups(left, ends), split_groups(right, ends), strict=True):
+        out[group] = left_rows.T @ right_rows
+    return out

@@ -12,7 +12,15 @@ from .codings import matrix_shape
 from .convolution import short_conv
 from .delta_rule import kda_prefill, kda_step
 from .dispatch import operator
-from .grouped_linear import grouped_linear
+from .gradients import (
+    gated_rms_norm_backward,
+    glu_backward,
+    kda_prefill_backward,
+    residual_mix_backward,
+    rms_norm_backward,
+    short_conv_backward,
+)
+from .grouped_linear import grouped_linear, grouped_outer
 from .normalization import gated_rms_norm, residual_mix, rms_norm
 from .packed_products import int4_experts, mxfp4_experts, packed_linear
 from .routing import route
@@ -60,22 +68,40 @@ def _fake_index(q: Tensor, weights: Tensor, keys: Tensor, length: Tensor | None)
 class Operators:
     def __init__(self, use_kernels: bool) -> None:
         define = partial(operator, use_kernels=use_kernels)
-        self.rms_norm = define(rms_norm, _like_first)
-        self.gated_rms_norm = define(gated_rms_norm, _like_first)
-        self.residual_mix = define(residual_mix, _fake_mix)
-        self.glu = define(glu, _like_first)
+        self.rms_norm_backward = define(rms_norm_backward)
+        self.gated_rms_norm_backward = define(gated_rms_norm_backward)
+        self.residual_mix_backward = define(residual_mix_backward)
+        self.glu_backward = define(glu_backward)
+        self.short_conv_backward = define(short_conv_backward)
+        self.kda_prefill_backward = define(kda_prefill_backward)
+        self.grouped_outer = define(grouped_outer)
+
+        self.rms_norm = define(rms_norm, _like_first, backward=self.rms_norm_backward)
+        self.gated_rms_norm = define(gated_rms_norm, _like_first, backward=self.gated_rms_norm_backward)
+        self.residual_mix = define(residual_mix, _fake_mix, backward=self.residual_mix_backward)
+        self.glu = define(glu, _like_first, backward=self.glu_backward)
         self.route = define(route, _fake_route, repeatable=False)
         self.mxfp4_experts = define(mxfp4_experts, _like_first)
         self.int4_experts = define(int4_experts, _like_first)
-        self.packed_linear = define(packed_linear, _fake_packed)
-        self.grouped_linear = define(grouped_linear, _fake_grouped)
-        self.short_conv = define(short_conv, _like_first)
-        self.kda_prefill = define(kda_prefill, _fake_prefill)
+        self.packed_linear = define(packed_linear, _fake_packed, backward=self._packed_linear_backward)
+        self.grouped_linear = define(grouped_linear, _fake_grouped, backward=self._grouped_linear_backward)
+        self.short_conv = define(short_conv, _like_first, backward=self.short_conv_backward)
+        self.kda_prefill = define(kda_prefill, _fake_prefill, backward=self.kda_prefill_backward)
         self.kda_step = define(kda_step, _like_first, mutates=("window", "state"), repeatable=False)
         self.attention = define(attention, _fake_attention)
         self.mla_decode = define(mla_decode, _like_first)
         self.index_scores = define(index_scores, _fake_index)
         self.sparse_mla = define(sparse_mla, _like_first)
+
+    def _packed_linear_backward(self, grad: Tensor, x: Tensor, *args: Any) -> list[Tensor]:
+        codes, scales, ends, coding, block, transposed = args
+        return [self.packed_linear(grad, codes, scales, ends, coding, block, not transposed)]
+
+    def _grouped_linear_backward(self, grad: Tensor, x: Tensor, weight: Tensor, ends: Tensor) -> list[Tensor | None]:
+        return [
+            self.grouped_linear(grad, weight.mT, ends) if x.requires_grad else None,
+            self.grouped_outer(grad, x, ends) if weight.requires_grad else None,
+        ]
 
 
 WITH_KERNELS = Operators(use_kernels=True)

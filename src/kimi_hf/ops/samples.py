@@ -26,6 +26,32 @@ class Samples:
     def _bytes(self, *shape: int, low: int = 0, high: int = 256) -> Tensor:
         return torch.randint(low, high, shape, dtype=torch.uint8, device=self.device)
 
+    def _quantized(
+        self, count: int, outputs: int, inputs: int, coding: str, block: tuple[int, int], scales: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """Codes, and scales that keep the products near 1."""
+        rows, columns, dtype, bits = {
+            "e2m1": (outputs, inputs // 2, torch.uint8, 2),
+            "int4": (outputs, inputs // 2, torch.int32, 3),
+            "int4_rows": (outputs // 2, inputs, torch.int8, 3),
+            "int8": (outputs, inputs, torch.int8, 7),
+            "e4m3": (outputs, inputs, torch.uint8, 7),
+        }[coding]
+        codes = self._bytes(count, rows, columns)
+        if coding == "e4m3":
+            codes = codes.masked_fill(codes % 128 == 127, 0)  # NaN
+        blocks, exponent = (count, -(-outputs // block[0]), -(-inputs // block[1])), -bits - inputs.bit_length() // 2
+        if scales == torch.uint8:
+            return codes.view(dtype), self._bytes(*blocks, low=exponent + 126, high=exponent + 130)
+        return codes.view(dtype), (self._normal(*blocks, mean=2.0, std=0.5, wide=True) * 2.0**exponent).to(scales)
+
+    def _ends(self, lengths: Sequence[int]) -> Tensor:
+        return torch.tensor(list(accumulate(lengths)), device=self.device)
+
+    def _with_gradients(self, arguments: Arguments, outputs: int = 1) -> Arguments:
+        """For a backward operator whose outputs are shaped like its first argument."""
+        return *(self._normal(*arguments[0].shape) for _ in range(outputs)), *arguments
+
     def _decay(self, heads: int, dim: int, saturated: bool) -> tuple[Tensor, Tensor]:
         """`A_log` and `dt_bias`. Saturated gates sit at their lower bound."""
         bias = self._normal(heads * dim, mean=40.0 if saturated else -3.0, std=2.0, wide=True)
@@ -65,17 +91,44 @@ class Samples:
         inner: int = 3072,
         among: int | None = None,
         activation: Arguments = ("situ", 4.0, 25.0),
+        coding: str = "e2m1",
+        scales: torch.dtype = torch.uint8,
     ) -> Arguments:
         """Tokens choose among the last `among` experts."""
         among = among or experts
         chosen = torch.rand(tokens, among, device=self.device).topk(top_k).indices.int() + (experts - among)
-        tensors = []
-        for rows, inputs in ((2 * inner, width), (width, inner)):
-            scale = 125 - inputs.bit_length() // 2  # keeps the activations near 1
-            tensors += [self._bytes(experts, rows, inputs // 2)]
-            tensors += [self._bytes(experts, rows, inputs // 32, low=scale - 1, high=scale + 3)]
+        matrices = ((2 * inner, width), (width, inner))
+        tensors = [x for shape in matrices for x in self._quantized(experts, *shape, coding, (1, 32), scales)]
         weights = self._normal(tokens, top_k, wide=True).softmax(-1)
         return self._normal(tokens, width), chosen, weights, *tensors, *activation
+
+    def int4_experts(self, tokens: int, scales: torch.dtype = torch.float16, **sizes: Any) -> Arguments:
+        """At Kimi K2.5's sizes."""
+        k25 = {"experts": 384, "top_k": 8, "width": 7168, "inner": 2048, "activation": ("silu", None, None)}
+        return self.mxfp4_experts(tokens, **k25 | sizes, coding="int4", scales=scales)
+
+    def packed_linear(
+        self,
+        lengths: Sequence[int] | int,
+        coding: str = "e2m1",
+        block: tuple[int, int] = (1, 32),
+        scales: torch.dtype = torch.uint8,
+        transposed: bool = False,
+        inputs: int = 3072,
+        outputs: int = 3584,
+    ) -> Arguments:
+        """One length is a plain linear layer. A block of 0 inputs is a whole row."""
+        groups, block = [lengths] if isinstance(lengths, int) else lengths, (block[0], block[1] or inputs)
+        x, ends = self._normal(sum(groups), outputs if transposed else inputs), self._ends(groups)
+        tensors = self._quantized(len(groups), outputs, inputs, coding, block, scales)
+        return x, *tensors, None if isinstance(lengths, int) else ends, coding, list(block), transposed
+
+    def grouped_linear(self, lengths: Sequence[int], inputs: int = 3072, outputs: int = 3584) -> Arguments:
+        weight = self._normal(len(lengths), outputs, inputs, std=inputs**-0.5)
+        return self._normal(sum(lengths), inputs), weight, self._ends(lengths)
+
+    def grouped_outer(self, lengths: Sequence[int], inputs: int = 3072, outputs: int = 16) -> Arguments:
+        return self._normal(sum(lengths), outputs), self._normal(sum(lengths), inputs), self._ends(lengths)
 
     def short_conv(self, lengths: Sequence[int], width: int = 12288, resumed: bool = True) -> Arguments:
         window = self._normal(len(lengths), width, 4) if resumed else None
@@ -122,6 +175,21 @@ class Samples:
         real = torch.arange(batch, device=self.device) % 2 == 1 if padded else None
         return q, k, v, forget, self._normal(batch, heads), gate, *weights, *memory, real, lower_bound, 1e-5
 
+    def attention(
+        self,
+        lengths: Sequence[int],
+        cached: Sequence[int] | None = None,
+        heads: int = 96,
+        dim: int = 192,
+        value_dim: int = 128,
+        causal: bool = True,
+    ) -> Arguments:
+        """Each document has `lengths` queries, after `cached` earlier keys."""
+        keys = [new + old for new, old in zip(lengths, cached or [0] * len(lengths), strict=True)]
+        q, k = self._normal(sum(lengths), heads, dim), self._normal(sum(keys), heads, dim)
+        v = self._normal(sum(keys), heads, value_dim)
+        return q, k, v, [0, *accumulate(lengths)], [0, *accumulate(keys)], dim**-0.5, causal
+
     def mla_decode(
         self,
         batch: int,
@@ -160,3 +228,23 @@ class Samples:
         q = self._normal(batch, queries, heads, rank), self._normal(batch, queries, heads, dim)
         cache = self._normal(batch, slots, rank), self._normal(batch, slots, 3 * dim)[..., :dim]
         return *q, *cache, chosen, 2 * (rank + dim) ** -0.5
+
+    def rms_norm_backward(self, **sizes: Any) -> Arguments:
+        return self._with_gradients(self.rms_norm(**sizes))
+
+    def gated_rms_norm_backward(self, **sizes: Any) -> Arguments:
+        return self._with_gradients(self.gated_rms_norm(**sizes))
+
+    def residual_mix_backward(self, **sizes: Any) -> Arguments:
+        return self._with_gradients(self.residual_mix(**sizes), outputs=2)
+
+    def glu_backward(self, **sizes: Any) -> Arguments:
+        return self._with_gradients(self.glu(**sizes))
+
+    def short_conv_backward(self, **sizes: Any) -> Arguments:
+        return self._with_gradients(self.short_conv(**sizes, resumed=False))
+
+    def kda_prefill_backward(self, **sizes: Any) -> Arguments:
+        grad, *arguments = self._with_gradients(self.kda_prefill(**sizes))
+        _, heads, dim = grad.shape
+        return grad, self._normal(len(sizes["lengths"]), heads, dim, dim, std=0.1, wide=True), *arguments

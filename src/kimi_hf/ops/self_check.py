@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .check_cases import CASES, CheckSamples
-from .samples import Arguments
+from .check_cases import CASES
+from .samples import Arguments, Samples
 
 Kernel = Callable[..., Any]
 
@@ -35,6 +35,11 @@ class Verdict:
     reason: str | None = None
 
 
+def tolerance(name: str, dtype: torch.dtype) -> float:
+    """fla keeps the terms of KDA's gradients in the inputs' type, and their sums cancel."""
+    return TOLERANCES[dtype] * (4 if name == "kda_prefill_backward" else 1)
+
+
 def out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
@@ -47,20 +52,22 @@ def check(reference: Kernel, kernels: dict[str, Kernel], device: torch.device, d
 
 
 @torch.no_grad()
+@torch.autograd.set_multithreading_enabled(False)  # the caller may be the thread that runs this device's backward
 def _check(reference: Kernel, backends: dict[str, Kernel], device: torch.device, dtype: torch.dtype) -> list[Verdict]:
     if device.type != "cpu":
         torch.get_device_module(device).set_device(device)
     name, verdicts = reference.__name__, [Verdict(backend) for backend in backends]
     for index, case in enumerate(CASES[name]):
         torch.default_generator.manual_seed(index)
-        arguments = getattr(CheckSamples("cpu", dtype), name)(**case)
-        exact = _results(name, reference, tree_map_only(Tensor, _widened, arguments))
+        arguments = getattr(Samples("cpu", dtype), name)(**case)
+        exact = results(name, reference, tree_map_only(Tensor, widened, arguments))
         for verdict in (verdict for verdict in verdicts if verdict.status == "passed"):
-            kernel, placed = backends[verdict.backend], tree_map_only(Tensor, lambda x: _fenced(x, device), arguments)
+            kernel, placed = backends[verdict.backend], tree_map_only(Tensor, lambda x: fenced(x, device), arguments)
             try:
-                error = max(_worst_error(*pair) for pair in zip(_results(name, kernel, placed), exact, strict=True))
+                pairs = zip(results(name, kernel, placed), exact, strict=True)
+                error = max(_worst_error(*pair, name.endswith("_backward")) for pair in pairs)
                 verdict.error = max(verdict.error or 0.0, error) if math.isfinite(error) else None
-                if error > TOLERANCES[dtype]:
+                if error > tolerance(name, dtype):
                     verdict.status, verdict.reason = "failed", f"its relative error is {error:.2g} on {case}"
                 elif index == 0:
                     verdict.seconds = _best_time(kernel, placed, device)
@@ -80,11 +87,11 @@ def summary(problem: Exception) -> str:
     return f"{type(problem).__name__}: {text if len(text) <= 400 else f'{text[:150]} ... {text[-250:]}'}"
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return x.to(torch.float32, copy=True) if x.is_floating_point() else x
 
 
-def _fenced(x: Tensor, device: torch.device) -> Tensor:
+def fenced(x: Tensor, device: torch.device | str) -> Tensor:
     """A copy in the middle of NaN, so that reading past either end shows. 255 is NaN as an MXFP4 scale."""
     if not x.is_floating_point() and x.dtype != torch.uint8:
         return x.to(device)
@@ -93,7 +100,7 @@ def _fenced(x: Tensor, device: torch.device) -> Tensor:
     return memory.to(device)[_FENCE:-_FENCE].view(x.shape)
 
 
-def _results(name: str, kernel: Kernel, arguments: Arguments) -> list[Tensor]:
+def results(name: str, kernel: Kernel, arguments: Arguments) -> list[Tensor]:
     """The outputs and the arguments that are updated in place, on the CPU, each [tokens or documents, ...]."""
     outputs = [x.cpu() for x in tree_leaves(kernel(*arguments))]
     if name == "route":  # the order of a token's choices means nothing
@@ -101,16 +108,18 @@ def _results(name: str, kernel: Kernel, arguments: Arguments) -> list[Tensor]:
         return [logits, torch.zeros_like(logits).scatter(1, experts.long(), weights)]
     if name == "index_scores":  # where they are -inf, and their other values
         return [outputs[0].isneginf().float(), outputs[0].masked_fill(outputs[0].isneginf(), 0)]
-    if name == "residual_mix":
-        return [x.flatten(0, -2) for x in outputs]
+    if name.startswith("residual_mix"):
+        return [x.reshape(-1, x.shape[-1]) for x in outputs]
     return [*outputs, *(x.cpu() for x in arguments[12:14])] if name == "kda_step" else outputs
 
 
-def _worst_error(actual: Tensor, exact: Tensor) -> float:
+def _worst_error(actual: Tensor, exact: Tensor, gradient: bool) -> float:
     """The largest relative error of any token, so that a wrong one is not lost among the right ones."""
     if actual.shape != exact.shape:
         return math.inf
-    errors = (actual.float() - exact).flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1).clamp_min(1e-30)
+    differences, sizes = (torch.atleast_2d(x).flatten(1).norm(dim=1) for x in (actual.float() - exact, exact))
+    # Some tokens' gradients are zero, and all of a saturated gate's: those are measured against a typical one.
+    errors = differences / sizes.clamp_min(max(float(sizes.mean()), 1e-3) if gradient else 1e-30)
     return float(errors.max()) if errors.isfinite().all() else math.inf
 
 

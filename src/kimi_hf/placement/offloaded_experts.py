@@ -28,9 +28,10 @@ class _Wave(NamedTuple):
         return [] if self.members is None else [factor.index_select(0, self.members) for factor in factors]
 
 
-def routed_experts(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules that can be offloaded. Their parameters are stacks, and they take (x, experts, weights)."""
-    modules = model.named_modules()
+def routed_experts(model: Any) -> dict[str, nn.Module]:
+    """The decoder's, which can be offloaded. Their parameters are stacks, and they take (x, experts, weights)."""
+    inside = set(model.get_decoder().modules())
+    modules = ((name, module) for name, module in model.named_modules() if module in inside)
     return {name: module for name, module in modules if name.endswith(".experts") and stacks_of(module)}
 
 

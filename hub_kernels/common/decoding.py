@@ -1,0 +1,86 @@
+"""Decoding quantised weights inside a product. `kimi_hf.ops.codings` defines the codings.
+
+Weights that share a word are decoded plane by plane, plane `j` being the `j`-th of each word. That moves nothing
+between lanes, so the activations are put into plane order instead.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .primitives import int4_planes_bf16, mxfp4_planes_bf16
+
+
+def to_planes(x: Tensor, count: int) -> Tensor:
+    """[rows, width], contiguous and in plane order."""
+    return x.unflatten(1, (-1, count)).transpose(1, 2).flatten(1).contiguous()
+
+
+def from_planes(x: Tensor, count: int) -> Tensor:
+    return to_planes(x, x.shape[1] // count)
+
+
+@triton.jit
+def _small_float(code, EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr):
+    sign: tl.constexpr = 1 << EXPONENT_BITS + MANTISSA_BITS
+    bias: tl.constexpr = (1 << EXPONENT_BITS - 1) - 1
+    bits = ((code & sign - 1) + (127 - bias << MANTISSA_BITS)) << 23 - MANTISSA_BITS
+    magnitude = bits.to(tl.float32, bitcast=True)
+    # Read as normal numbers, the subnormal ones come out halfway between themselves and the smallest normal one.
+    magnitude = tl.minimum(magnitude, 2 * magnitude - 2.0 ** (1 - bias))
+    return magnitude * (1 - 2 / sign * (code & sign).to(tl.float32))
+
+
+@triton.jit
+def code_values(codes, CODING: tl.constexpr):
+    """The float32 value of the lowest code in each int32."""
+    if CODING == "e2m1":
+        return _small_float(codes, 2, 1)
+    elif CODING == "e4m3":
+        return _small_float(codes, 4, 3)
+    elif CODING == "int4":
+        return (codes & 15).to(tl.float32) - 8
+    elif CODING == "int4_rows":
+        return (codes & 7).to(tl.float32) - (codes & 8).to(tl.float32)
+    else:
+        return codes.to(tl.float32)
+
+
+@triton.jit
+def scale_values(scales):
+    """Bytes are exponents. `tl.exp2` may be inexact on Ascend."""
+    if scales.dtype == tl.uint8:
+        return tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    else:
+        return scales.to(tl.float32)
+
+
+@triton.jit
+def repeat_columns(x, TIMES: tl.constexpr):
+    spread = tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], TIMES))
+    return tl.reshape(spread, (x.shape[0], x.shape[1] * TIMES))
+
+
+@triton.jit
+def planes(codes, scales, DTYPE: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
+    """int16 words of four codes, [rows, n], to four [rows, n], whose products go through `rescale`.
+
+    The scales are [rows, n / 8]. With PTX, which names their type, they are the same bytes as int32.
+    """
+    if PTX == "uint8":
+        return mxfp4_planes_bf16(codes, scales)
+    elif PTX is not None:
+        return int4_planes_bf16(codes, scales, PTX)
+    else:
+        factors, wide = repeat_columns(scale_values(scales), 8), codes.to(tl.int32)
+        return (
+            (code_values(wide, CODING) * factors).to(DTYPE),
+            (code_values(wide >> 4, CODING) * factors).to(DTYPE),
+            (code_values(wide >> 8, CODING) * factors).to(DTYPE),
+            (code_values(wide >> 12, CODING) * factors).to(DTYPE),
+        )
+
+
+@triton.jit
+def rescale(total, PTX: tl.constexpr):
+    return total * 2.0**64 if PTX == "uint8" else total

@@ -1,0 +1,71 @@
+"""References for the backward operators: autograd through the forward references.
+
+Each takes the gradients of an operator's outputs and then its arguments. It returns the gradient of each
+floating-point tensor among those arguments, in their order.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from .activations import glu
+from .convolution import short_conv
+from .delta_rule import kda_prefill
+from .normalization import gated_rms_norm, residual_mix, rms_norm
+
+
+def is_float(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()
+
+
+def differentiate(
+    function: Callable[..., Any], grads: Sequence[Tensor], *arguments: Any, wanted: Callable[[Any], bool] = is_float
+) -> list[Tensor]:
+    """Runs `function` again, for the gradients of the `wanted` tensors."""
+    arguments = tree_map(lambda x: x.detach().requires_grad_(wanted(x)) if is_float(x) else x, arguments)
+    inputs = [x for x in tree_leaves(arguments) if is_float(x) and x.requires_grad]
+    with torch.enable_grad():
+        outputs = tree_leaves(function(*arguments))
+    live = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if output.requires_grad]
+    return list(torch.autograd.grad([o for o, _ in live], inputs, [g for _, g in live], materialize_grads=True))
+
+
+def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> list[Tensor]:
+    return differentiate(rms_norm, [grad], x, weight, eps)
+
+
+def gated_rms_norm_backward(grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> list[Tensor]:
+    return differentiate(gated_rms_norm, [grad], x, gate, weight, eps)
+
+
+def residual_mix_backward(
+    stream_grad: Tensor,
+    grad: Tensor,
+    stream: Tensor,
+    update: Tensor | None,
+    bank: list[Tensor],
+    score_norm: Tensor | None,
+    score_proj: Tensor | None,
+    weight: Tensor,
+    eps: float,
+) -> list[Tensor]:
+    return differentiate(residual_mix, [stream_grad, grad], stream, update, bank, score_norm, score_proj, weight, eps)
+
+
+def glu_backward(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_beta: float | None
+) -> list[Tensor]:
+    return differentiate(glu, [grad], gate, up, activation, beta, linear_beta)
+
+
+def short_conv_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, window: Tensor | None, bounds: list[int]
+) -> list[Tensor]:
+    return differentiate(short_conv, [grad], x, weight, window, bounds)
+
+
+def kda_prefill_backward(grad: Tensor, state_grad: Tensor, *arguments: Any) -> list[Tensor]:
+    return differentiate(kda_prefill, [grad, state_grad], *arguments)
