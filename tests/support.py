@@ -20,6 +20,24 @@ GOLDEN_NAMES = ["k3-mxfp4", "k3-options"]
 OUTPUT_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-3
 
+# The kernels of the build that K3 needs, with MXFP4 experts.
+INFERENCE_KERNELS = {
+    "gated_rms_norm",
+    "glu",
+    "kda_prefill",
+    "kda_step",
+    "mla_decode",
+    "mxfp4_experts",
+    "residual_mix",
+    "rms_norm",
+    "route",
+    "short_conv",
+}
+TRAINING_KERNELS = {
+    "packed_linear",
+    *(f"{name}_backward" for name in ("gated_rms_norm", "glu", "residual_mix", "rms_norm", "short_conv")),
+}
+
 
 def error(actual, expected):
     """‖actual - expected‖ / ‖expected‖. NaN stays NaN, and fails any comparison."""

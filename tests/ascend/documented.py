@@ -133,29 +133,35 @@ def npu_fusion_attention(
 def npu_fused_infer_attention_score_v2(
     query, key, value, *, query_rope=None, key_rope=None, actual_seq_kvlen=None, block_table=None,
     num_query_heads=1, num_key_value_heads=0, softmax_scale=1.0, input_layout="BSH", block_size=0,
+    atten_mask=None, sparse_mode=0,
 ):  # fmt: skip
-    """MLA with one query token, for which the cache must be paged and no mask is allowed."""
-    tensors, batch = (query, key, value, query_rope, key_rope), len(query)
+    """MLA, for which the cache must be paged. One query token allows no mask, and several need the causal one."""
+    tensors, batch, tokens = (query, key, value, query_rope, key_rope), len(query), query.shape[2]
+    assert 1 <= tokens <= 16
+    assert (sparse_mode, getattr(atten_mask, "shape", None)) == ((0, None) if tokens == 1 else (3, (2048, 2048)))
     assert input_layout == "BNSD"
     assert one_type(HALVES, *tensors)
     assert all(x.is_contiguous() for x in tensors)
     assert num_query_heads in (1, 2, 4, 8, 16, 32, 64, 128)
     assert num_key_value_heads == 1
     assert block_size in (16, 128)
-    assert (query.shape, query_rope.shape) == ((batch, num_query_heads, 1, 512), (batch, num_query_heads, 1, 64))
+    assert [query.shape, query_rope.shape] == [(batch, num_query_heads, tokens, dim) for dim in (512, 64)]
     assert key.shape == value.shape == (len(key), 1, block_size, 512)
     assert key_rope.shape == (len(key), 1, block_size, 64)
     assert key.numel() < 2**31
     assert block_table.dtype == torch.int32
     assert len(block_table) == len(actual_seq_kvlen) == batch <= 65536
-    assert all(1 <= length <= min(block_table.shape[1] * block_size, 262144) for length in actual_seq_kvlen)
+    assert all(tokens <= length <= min(block_table.shape[1] * block_size, 262144) for length in actual_seq_kvlen)
     assert 0 <= block_table.min() <= block_table.max() < len(key)
 
     def compute():
         outputs = []
         for q, q_rope, blocks, length in zip(query, query_rope, block_table, actual_seq_kvlen, strict=True):
             k, v, k_rope = (x[blocks].flatten(0, 2)[:length].float() for x in (key, value, key_rope))
-            outputs.append((softmax_scale * (q.float() @ k.T + q_rope.float() @ k_rope.T)).softmax(-1) @ v)
+            scores = softmax_scale * (q.float() @ k.T + q_rope.float() @ k_rope.T)
+            if sparse_mode == 3:
+                scores[..., -tokens:].masked_fill_(atten_mask[:tokens, :tokens], -torch.inf)
+            outputs.append(scores.softmax(-1) @ v)
         return torch.stack(outputs).to(query.dtype), torch.zeros(1)
 
     return compute

@@ -9,6 +9,9 @@ _NARROW = {
     "glu": {"width": 32},
     "route": {"width": 16, "experts": 8, "choice": (2, 1, 1)},
     "mxfp4_experts": {"width": 32, "inner": 32},
+    "int4_experts": {"width": 32, "inner": 32},
+    "packed_linear": {"inputs": 32, "outputs": 16},
+    "grouped_outer": {"inputs": 16, "outputs": 16},
     "grouped_linear": {"inputs": 16, "outputs": 16},
     "short_conv": {"width": 16},
     "kda_prefill": {"heads": 1, "dim": 16},
@@ -18,6 +21,8 @@ _NARROW = {
     "index_scores": {"heads": 3, "dim": 16},
     "sparse_mla": {"heads": 3, "rank": 32, "dim": 16},
 }
-SMALL_CASES = {name: [case | _NARROW[name] for case in cases] for name, cases in CASES.items()}
+SMALL_CASES = {
+    name: [case | _NARROW[name.removesuffix("_backward")] for case in cases] for name, cases in CASES.items()
+}
 SMALL_CASES["mla_decode"][0]["used"] = 40
 SMALL_CASES["index_scores"][0]["used"] = SMALL_CASES["sparse_mla"][0]["count"] = 40

@@ -28,6 +28,9 @@ LARGE = {
     "glu": {"tokens": 8193},
     "route": {"tokens": 257},
     "mxfp4_experts": {"tokens": 65, "experts": 256, "among": 20},
+    "int4_experts": {"tokens": 65, "among": 20},
+    "packed_linear": {"lengths": [0] * 892 + [300, 0, 1, 65]},
+    "grouped_outer": {"lengths": [0, 3] * 448 + [4097]},
     "grouped_linear": {"lengths": [0, 3] * 448, "inputs": 256, "outputs": 256},
     "short_conv": {"lengths": [4000, 1, 96]},
     "kda_prefill": {"lengths": [1000, 1, 65]},
@@ -64,7 +67,7 @@ def test_every_back_end_passes_its_self_check(name, dtype, last_npu):
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_back_end_is_right_on_a_large_call(name, last_npu, monkeypatch):
-    monkeypatch.setitem(CASES, name, [LARGE[name]])
+    monkeypatch.setitem(CASES, name, [LARGE[name.removesuffix("_backward")]])
     assert failures(name, last_npu, torch.bfloat16) == []
 
 

@@ -27,6 +27,7 @@ VALUES = [
     ("attention", {"lengths": [5, 5], "heads": 1, "dim": 16, "value_dim": 24}),
     ("attention", {"lengths": [3] + [2] * 2050, **SMALL_ATTENTION}),
     *[("mla_decode", {"batch": 2, "used": n}) for n in (1, 127, 128, 129)],
+    *[("mla_decode", {"batch": 2, "used": 131, "padded": True, "heads": 3, "tokens": n}) for n in (1, 8, 16)],
     *[("mla_decode", {"batch": 3, "used": 300, "padded": True, "heads": heads}) for heads in (1, 12, 128)],
 ]
 BEYOND_LIMITS = [
@@ -39,6 +40,7 @@ BEYOND_LIMITS = [
     ("attention", {"lengths": [2], "heads": 1, "dim": 776}),
     ("attention", {"lengths": [2], "cached": [2**20], "heads": 1, "dim": 1, "value_dim": 1}),
     ("mla_decode", {"batch": 1, "used": 5, "heads": 129}),
+    ("mla_decode", {"batch": 1, "used": 50, "tokens": 17}),
     ("mla_decode", {"batch": 1, "used": 5, "rank": 256}),
     ("mla_decode", {"batch": 1, "used": 5, "dim": 32}),
     ("mla_decode", {"batch": 1, "used": 5, "slots": 8}),

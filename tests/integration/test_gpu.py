@@ -8,9 +8,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, CompileConfig, pipeline
 
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
-from kimi_hf.ops.kernel_loader import require_build
 from kimi_hf.ops.operators import WITH_KERNELS
-from tests.support import GOLDEN, GOLDEN_NAMES, OUTPUT_TOLERANCE, error, random_ids, tiny_model
+from tests.support import GOLDEN, GOLDEN_NAMES, INFERENCE_KERNELS, OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*slower torch operator")]
 
@@ -22,7 +21,7 @@ def test_the_pipeline_answers_about_images_on_the_kernels(kernels_run):
         content = [{"type": "image", "image": picture.image}, {"type": "text", "text": "What is in the picture?"}]
         reply = pipe(text=[{"role": "user", "content": content}], max_new_tokens=40)[0]["generated_text"][-1]
         assert reply["content"] == f"A {picture.colour} {picture.shape}."
-    assert kernels_run == set(require_build().__all__)
+    assert kernels_run == INFERENCE_KERNELS
 
 
 @pytest.mark.parametrize("name", GOLDEN_NAMES)
@@ -39,7 +38,7 @@ def test_golden_outputs(name, kernels_run):
             expected["greedy.prompt"], max_new_tokens=24, eos_token_id=None, prefill_chunk_size=chunk
         )
         assert tokens.tolist() == expected["greedy.sequence"].tolist()
-    assert kernels_run >= set(require_build().__all__) - ({"mxfp4_experts"} if name == "k3-options" else set())
+    assert kernels_run >= INFERENCE_KERNELS - ({"mxfp4_experts"} if name == "k3-options" else set())
 
 
 def test_captured_decoding_of_a_padded_batch_equals_plain_decoding(kernels_run):

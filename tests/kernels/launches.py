@@ -45,6 +45,8 @@ CALLS = [
     *[("kda_prefill", {"lengths": [8000, 192], "resumed": resumed}) for resumed in (False, True)],
     ("kda_prefill", {"lengths": [8192], "lower_bound": None}),
     *[("kda_step", {"batch": 64, "padded": padded}) for padded in (False, True)],
+    *[("kda_step", {"batch": 1, "tokens": 8, "padded": padded}) for padded in (False, True)],
+    ("mla_decode", {"batch": 1, "used": 1024, "slots": 4096, "padded": True, "tokens": 8}),
     ("mla_decode", {"batch": 1, "used": 32768}),
     ("mla_decode", {"batch": 32, "used": 1024, "slots": 4096, "padded": True}),
     ("index_scores", {"batch": 1, "queries": 1, "used": 30000, "slots": 32768}),

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+from tests.kernels.launches import import_build
 from tests.support import ROOT
 
 HOPPER_SHARED_MEMORY = 227 * 1024
@@ -14,7 +15,7 @@ def compile_all():
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from tests.kernels.launches import import_build, record_launches
+    from tests.kernels.launches import record_launches
 
     build, small = import_build("cuda"), {"experts": 8, "top_k": 2, "width": 64, "inner": 32}
     portable = [("mxfp4_experts", {"tokens": tokens, **small}) for tokens in (1, 1000)]  # these take no PTX
@@ -35,4 +36,4 @@ def test_the_cuda_build_compiles():
     command = [sys.executable, "-c", "from tests.kernels.test_cuda_compilation import compile_all; compile_all()"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert len(set(run.stdout.split())) == 12
+    assert len(set(run.stdout.split())) == len(import_build("cuda").__all__)

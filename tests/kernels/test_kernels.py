@@ -62,6 +62,10 @@ SMALL = [
     ("kda_prefill", {"lengths": [35], "heads": 1, "dim": 32, "lower_bound": -9.0, "saturated": True}),
     ("kda_prefill", {"lengths": [40], "heads": 1}),
     ("kda_step", {"batch": 1, "heads": 2}),
+    ("kda_step", {"batch": 1, "heads": 1, "dim": 40, "tokens": 6}),
+    ("kda_step", {"batch": 2, "heads": 2, "dim": 16, "tokens": 3, "padded": True}),
+    ("mla_decode", {"batch": 1, "used": 35, "tokens": 8, **SMALL_MLA}),  # the block straddles two splits
+    ("mla_decode", {"batch": 2, "used": 5, "slots": 40, "padded": True, "tokens": 4, **SMALL_MLA}),
     ("kda_step", {"batch": 3, **SMALL_KDA, "padded": True, "saturated": True}),
     ("kda_step", {"batch": 2, "heads": 3, "dim": 40, "lower_bound": None}),
     *[("mla_decode", {"batch": 2, "used": n, **SMALL_MLA}) for n in LENGTHS],
@@ -108,6 +112,8 @@ K3 = [
     *[("kda_prefill", {"lengths": [*RAGGED, 64, 700], "saturated": saturated}) for saturated in (False, True)],
     ("kda_prefill", {"lengths": RAGGED, "lower_bound": None}),
     *[("kda_step", {"batch": n, "padded": n > 1}) for n in (1, 5)],
+    ("kda_step", {"batch": 1, "tokens": 8}),
+    ("mla_decode", {"batch": 1, "used": 1027, "slots": 4000, "tokens": 8}),
     ("mla_decode", {"batch": 1, "used": 9000}),
     ("mla_decode", {"batch": 5, "used": 1025, "slots": 4000, "padded": True}),
 ]

@@ -8,7 +8,15 @@ from torch.utils._pytree import tree_leaves
 from kimi_hf.layers.norms import RMSNorm
 from kimi_hf.ops.operators import TORCH_ONLY, WITH_KERNELS
 from kimi_hf.ops.samples import Samples
-from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, random_ids, tiny_model
+from tests.support import (
+    GRADIENT_TOLERANCE,
+    INFERENCE_KERNELS,
+    OUTPUT_TOLERANCE,
+    TRAINING_KERNELS,
+    error,
+    random_ids,
+    tiny_model,
+)
 
 PLACEHOLDER = 277
 KINDS = ("raw", "materialized")
@@ -174,7 +182,7 @@ def test_the_model_on_kernels_equals_the_model_on_torch(kernels_run, device):
         with torch.no_grad():
             step = model(inputs["input_ids"][:, :1], cache=out.cache).logits
         results.append((out.logits, step, torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])))
-    assert len(kernels_run) == 10
+    assert kernels_run == INFERENCE_KERNELS | TRAINING_KERNELS
     for on_kernels, on_torch, tolerance in zip(
         *results, (OUTPUT_TOLERANCE, OUTPUT_TOLERANCE, GRADIENT_TOLERANCE), strict=True
     ):

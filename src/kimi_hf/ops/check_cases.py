@@ -71,7 +71,13 @@ CASES: dict[str, list[dict[str, Any]]] = {
         {"lengths": [17], "lower_bound": None},
         *({"lengths": [n], "resumed": n == 1} for n in _LENGTHS),
     ],
-    "kda_step": [{"batch": 1}, {"batch": 3, "padded": True, "saturated": True}, {"batch": 2, "lower_bound": None}],
+    "kda_step": [
+        {"batch": 1},
+        {"batch": 1, "tokens": 8},
+        {"batch": 2, "tokens": 3, "padded": True},
+        {"batch": 3, "padded": True, "saturated": True},
+        {"batch": 2, "lower_bound": None},
+    ],
     "attention": [
         {"lengths": _PACKED},
         {"lengths": _PACKED, "cached": [65, 0, 2, 63]},
@@ -84,6 +90,8 @@ CASES: dict[str, list[dict[str, Any]]] = {
         *({"batch": 2, "used": n} for n in _LENGTHS),
         {"batch": 3, "used": 257, "padded": True},
         {"batch": 41, "used": 17},
+        {"batch": 1, "used": 131, "tokens": 8},
+        {"batch": 2, "used": 65, "slots": 333, "padded": True, "tokens": 3},
         {"batch": 3, "used": 65, "slots": 333, "padded": True},
     ],
     "index_scores": [

@@ -167,13 +167,16 @@ class Samples:
         lower_bound: float | None = -5.0,
         padded: bool = False,
         saturated: bool = False,
+        tokens: int | None = None,
     ) -> Arguments:
-        q, k, v, forget, gate = (self._normal(batch, heads * dim) for _ in range(5))
+        """With `tokens`, a block of them in each row."""
+        rows = (batch,) if tokens is None else (batch, tokens)
+        q, k, v, forget, gate = (self._normal(*rows, heads * dim) for _ in range(5))
         taps = (self._normal(heads * dim, 1, 4, std=0.5, wide=True) for _ in range(3))
         weights = *taps, *self._decay(heads, dim, saturated), self._gain(dim, wide=True)
         memory = self._normal(batch, 3 * heads * dim, 4), self._normal(batch, heads, dim, dim, std=0.3, wide=True)
-        real = torch.arange(batch, device=self.device) % 2 == 1 if padded else None
-        return q, k, v, forget, self._normal(batch, heads), gate, *weights, *memory, real, lower_bound, 1e-5
+        real = torch.arange(batch * (tokens or 1), device=self.device).view(rows) % 2 == 1 if padded else None
+        return q, k, v, forget, self._normal(*rows, heads), gate, *weights, *memory, real, lower_bound, 1e-5
 
     def attention(
         self,
@@ -199,14 +202,16 @@ class Samples:
         heads: int = 96,
         rank: int = 512,
         dim: int = 64,
+        tokens: int | None = None,
     ) -> Arguments:
-        """With `slots`, the cache is static. Padded rows start ever later."""
+        """With `slots`, the cache is static. Padded rows start ever later. The last `tokens` in use are a block."""
+        rows = (batch,) if tokens is None else (batch, tokens)
         length = None if slots is None else torch.tensor(used, device=self.device)
         slots, visible = slots or used, None
         if padded:
             visible = torch.arange(slots) >= torch.arange(batch).unsqueeze(1) * used // batch
             visible = visible.to(self.device)
-        queries = self._normal(batch, heads, rank), self._normal(batch, heads, dim)
+        queries = self._normal(*rows, heads, rank), self._normal(*rows, heads, dim)
         cache = self._normal(batch, slots, rank), self._normal(batch, slots, dim)
         return *queries, *cache, length, visible, 2 * (rank + dim) ** -0.5
 
