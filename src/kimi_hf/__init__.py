@@ -15,9 +15,10 @@ from .models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor
 from .models.kimi_k3.modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3TextModel
 from .models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from .models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
-from .training.adapters import load_adapter, prepare_lora
+from .training.adapters import export_adapter, load_adapter, prepare_lora
 from .training.collator import ConversationCollator
 from .training.conversation_files import read_conversations
+from .training.expansion import expand_experts
 from .training.expert_load import ExpertLoad
 from .training.trainer_mixin import TrainerMixin
 
@@ -34,6 +35,8 @@ __all__ = [
     "KimiK3Tokenizer",
     "KimiK3VisionConfig",
     "TrainerMixin",
+    "expand_experts",
+    "export_adapter",
     "load_adapter",
     "load_draft",
     "prepare_lora",

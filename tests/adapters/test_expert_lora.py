@@ -7,7 +7,9 @@ import re
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 import kimi_hf
 from kimi_hf.layers.sorted_experts import MATRICES
@@ -16,9 +18,12 @@ from kimi_hf.placement.offloaded_experts import routed_experts, stacks_of
 from kimi_hf.quantization.expert_matrices import read_matrix
 from kimi_hf.quantization.mxfp4_format import Mxfp4
 from kimi_hf.quantization.packed_linear import PackedLinear
+from kimi_hf.training.adapter_names import split_key
+from tests.relatives.tiny import WRITERS
 from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, random_ids, read_tensors, tiny_model
 
 IDS = random_ids(2, 19)
+LAYER = "language_model.model.layers.1.block_sparse_moe.experts"
 SETTINGS = {"r": 4, "lora_alpha": 2, "init_lora_weights": False}
 
 
@@ -51,11 +56,14 @@ def by_expert(model, part):
     return found
 
 
+def with_plain_experts(model):
+    for name, experts in routed_experts(model).items():
+        model.set_submodule(name, PlainExperts(experts))
+    return model
+
+
 def plain_twin(base, adapted, targets):
-    plain = copy.deepcopy(base)
-    for name, experts in routed_experts(plain).items():
-        plain.set_submodule(name, PlainExperts(experts))
-    plain = get_peft_model(plain, LoraConfig(target_modules=targets, **SETTINGS))
+    plain = get_peft_model(with_plain_experts(copy.deepcopy(base)), LoraConfig(target_modules=targets, **SETTINGS))
     assert not plain.load_state_dict(by_expert(adapted, torch.detach), strict=False).unexpected_keys
     return plain
 
@@ -136,9 +144,55 @@ def test_a_saved_adapter_loads_wherever_the_experts_are(folder, tmp_path):
         PeftModel.from_pretrained(load(folder), tmp_path)
 
 
-def test_a_pattern_of_targets_gains_the_experts(folder):
+@pytest.mark.parametrize("changes", [{}, {"rank_pattern": {"w2": 2}, "alpha_pattern": {"w1": 9}, "use_rslora": True}])
+def test_an_export_is_the_adapter_of_a_model_in_the_releases_layout(changes, folder, tmp_path):
+    model = adapt(load(folder), **changes, modules_to_save=["lm_head"])
+    model.get_output_embeddings().modules_to_save.default.weight.data *= 2
+    kimi_hf.export_adapter(model, tmp_path)
+    exported = load_file(tmp_path / "adapter_model.safetensors")
+    assert exported[f"base_model.model.{LAYER}.3.w1.lora_A.weight"].dtype == torch.float32
+
+    plain = PeftModel.from_pretrained(with_plain_experts(load(folder)), tmp_path, strict_adapter_check="error")
+    for loaded in (plain, kimi_hf.load_adapter(load(folder), tmp_path)):
+        assert error(logits(loaded), logits(model)) < OUTPUT_TOLERANCE
+
+    del exported[f"base_model.model.{LAYER}.3.w1.lora_A.weight"]
+    save_file(exported, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(ValueError, match="lacks expert 3"):
+        kimi_hf.load_adapter(load(folder), tmp_path)
+
+
+@pytest.mark.parametrize("family", WRITERS)
+def test_the_relatives_export_under_their_checkpoints_names(family, tmp_path):
+    WRITERS[family](tmp_path / "base")
+    model, fresh = (AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32) for _ in range(2))
+    model = adapt(model, ["o_proj", "gate_proj"])
+    kimi_hf.export_adapter(model, tmp_path / "adapter")
+    adapted = {split_key(key)[0] for key in load_file(tmp_path / "adapter" / "adapter_model.safetensors")}
+    assert {f"{module}.weight" for module in adapted} <= read_tensors(tmp_path / "base").keys()
+    assert any(module.endswith(".experts.1.up_proj") for module in adapted)
+    assert error(logits(kimi_hf.load_adapter(fresh, tmp_path / "adapter")), logits(model)) < OUTPUT_TOLERANCE
+
+
+def test_expanded_experts_give_the_same_logits_train_and_are_saved_as_floats(folder, tmp_path):
+    model = load(folder)
+    expected = logits(model)
+    kimi_hf.expand_experts(model)
+    model(IDS, labels=IDS).loss.backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+    assert model.get_submodule(LAYER).down_proj.grad.any()
+    model.save_pretrained(tmp_path)
+    assert f"{LAYER}.0.w1.weight" in read_tensors(tmp_path)
+    assert error(logits(load(tmp_path)), expected) < OUTPUT_TOLERANCE
+    with pytest.raises(ValueError, match="kimi-hf convert"):
+        kimi_hf.expand_experts(load(folder, **OFFLOADED))
+
+
+def test_a_pattern_of_targets_gains_the_experts_and_outlives_an_export(folder, tmp_path):
     model = adapt(load(folder), r".*\.0\.self_attn\.q_proj")
     assert {name.rpartition(".")[2] for name in model.targeted_module_names} == {"q_proj", *MATRICES}
+    kimi_hf.export_adapter(model, tmp_path)
+    assert kimi_hf.load_adapter(load(folder), tmp_path).targeted_module_names == model.targeted_module_names
 
 
 def test_merging_into_float_experts_is_exact():
@@ -158,13 +212,13 @@ def test_merging_requantises_and_reports_the_error(options, folder, tmp_path, ca
     merged.save_pretrained(tmp_path)
     assert error(logits(merged), logits(load(tmp_path))) < OUTPUT_TOLERANCE
 
-    saved, layer = read_tensors(tmp_path), "language_model.model.layers.1.block_sparse_moe.experts"
-    wanted = torch.stack([expert["w3"].weight for expert in plain.get_submodule(layer)])
+    saved = read_tensors(tmp_path)
+    wanted = torch.stack([expert["w3"].weight for expert in plain.get_submodule(LAYER)])
     stored = []
     for index, weight in enumerate(wanted):
-        tensors = {part: saved[f"{layer}.{index}.w3.{part}"] for part in ("weight_packed", "weight_scale")}
+        tensors = {part: saved[f"{LAYER}.{index}.w3.{part}"] for part in ("weight_packed", "weight_scale")}
         stored.append(Mxfp4().expand(tensors, weight.shape[1], torch.float32))
-    reported = float(re.search(rf"{layer}.w3 adds an error of ([\d.]+)%", caplog.text)[1]) / 100
+    reported = float(re.search(rf"{LAYER}.w3 adds an error of ([\d.]+)%", caplog.text)[1]) / 100
     assert reported == pytest.approx(error(torch.stack(stored), wanted), abs=1e-4)
     assert 0 < reported < 0.15
     assert all(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .packed_experts import PackedExperts, stack_name
 
@@ -17,6 +17,12 @@ def matrix_features(experts: Any, matrix: str) -> tuple[int, int]:
     return (experts.width, experts.inner) if matrix == "w2" else (experts.inner, experts.width)
 
 
+def entries_of(experts: nn.Module) -> list[dict[str, Tensor]]:
+    """For each resident expert, views of its entry in each stack."""
+    names, stacks = zip(*experts.named_parameters(recurse=False), strict=True)
+    return [dict(zip(names, entry, strict=True)) for entry in zip(*(stack.detach() for stack in stacks), strict=True)]
+
+
 def read_matrix(experts: Any, entries: Mapping[str, Tensor], matrix: str, dtype: torch.dtype) -> Tensor:
     """`entries` has one expert's entry of each of the stacks of `experts`."""
     tensors = _tensors(experts, entries, matrix)
@@ -27,9 +33,11 @@ def read_matrix(experts: Any, entries: Mapping[str, Tensor], matrix: str, dtype:
 
 @torch.no_grad()
 def write_matrix(experts: Any, entries: Mapping[str, Tensor], matrix: str, weight: Tensor) -> None:
-    packed = isinstance(experts, PackedExperts)
-    written = experts.formats[_PLACES[matrix][0]].quantize(weight) if packed else {"proj": weight}
-    for name, tensor in _tensors(experts, entries, matrix).items():
+    tensors, written = _tensors(experts, entries, matrix), {"proj": weight}
+    if isinstance(experts, PackedExperts):
+        beside = {name: tensor.to(weight.device) for name, tensor in tensors.items()}
+        written = experts.formats[_PLACES[matrix][0]].requantize(weight, beside)
+    for name, tensor in tensors.items():
         tensor.copy_(written[name])
 
 

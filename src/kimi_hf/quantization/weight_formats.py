@@ -35,5 +35,9 @@ class WeightFormat(ABC):
     def quantize(self, weight: Tensor) -> dict[str, Tensor]:
         """The tensors that come closest to `weight`, [outputs, inputs]."""
 
+    def requantize(self, weight: Tensor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """As `quantize`, for a weight that takes the place of the one in `tensors`."""
+        return self.quantize(weight)
+
     def expand(self, tensors: Mapping[str, Tensor], inputs: int, dtype: torch.dtype) -> Tensor:
         return decode(*self.operands(tensors), self.coding, self.block(inputs), dtype)

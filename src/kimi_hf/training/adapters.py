@@ -2,17 +2,26 @@
 
 import copy
 import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from accelerate.utils import has_offloaded_params
-from torch import nn
+from safetensors.torch import save_file
+from torch import Tensor, nn
 
 from ..layers.sorted_experts import MATRICES, ExpertMatrix
 from ..quantization.packed_linear import PackedLinear
+from ..staged_folder import staged_folder
+from .adapter_names import from_release_names, split_key, to_release_names
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
+
+_WEIGHTS = "adapter_model.safetensors"
 
 
 def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = True) -> "LoraConfig":
@@ -39,11 +48,56 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
 
 
 def load_adapter(model: nn.Module, path: str | os.PathLike[str], **kwargs: Any) -> "PeftModel":
-    """`PeftModel.from_pretrained`, for adapters that needed `prepare_lora` and for any other LoRA."""
-    from peft import LoraConfig, PeftModel
+    """`PeftModel.from_pretrained` for any LoRA: one that needed `prepare_lora`, or has the release's names too."""
+    from peft import LoraConfig, PeftModel, load_peft_weights
 
-    config = prepare_lora(model, LoraConfig.from_pretrained(str(path)), routed_experts=False)
-    return PeftModel.from_pretrained(model, str(path), config=config, **{"strict_adapter_check": "error"} | kwargs)
+    hub = {key: kwargs[key] for key in ("subfolder", "revision", "cache_dir", "token") if key in kwargs}
+    config = prepare_lora(model, LoraConfig.from_pretrained(str(path), **hub), routed_experts=False)
+    options = {"config": config, "strict_adapter_check": "error"} | kwargs
+    tensors, modules = load_peft_weights(str(path), "cpu", **hub), dict(model.named_modules())
+    own_names = bool(config.target_parameters) or all(split_key(key)[0] in modules for key in tensors)
+    if not own_names:
+        tensors = from_release_names(model, tensors)
+    if not config.target_parameters:  # an export's config names kinds of layer, and not each layer
+        config.target_modules = {split_key(key)[0] for key in tensors if ".lora_" in key}
+    if own_names:
+        return PeftModel.from_pretrained(model, str(path), **options)
+    with tempfile.TemporaryDirectory() as folder:  # PEFT reads only files
+        save_file(tensors, Path(folder, _WEIGHTS))
+        return PeftModel.from_pretrained(model, folder, **{key: options[key] for key in options.keys() - hub.keys()})
+
+
+def export_adapter(model: "PeftModel", folder: str | os.PathLike[str], adapter_name: str = "default") -> None:
+    """Write an adapter for serving engines: under the release's module names, with one rank and one alpha."""
+    from peft import get_peft_model_state_dict
+
+    base, config = model.get_base_model(), model.peft_config[adapter_name]
+    if base._mesh_manager is not None:
+        raise ValueError("Export from one process: save the adapter, and load it there with `kimi_hf.load_adapter`")
+    tensors = get_peft_model_state_dict(model, adapter_name=adapter_name)
+    if config.rank_pattern or config.alpha_pattern:
+        config = _make_uniform(base, config, tensors, adapter_name)
+    tensors = to_release_names(base, {key: tensor.cpu() for key, tensor in tensors.items()})
+    adapted = {split_key(key)[0].rpartition(".")[2] for key in tensors if ".lora_" in key}
+    # Plain PEFT would skip the experts' tensors with a warning. Where `w1` is a target, it refuses.
+    adapted |= {name.rpartition(".")[2] for name in model.targeted_module_names} & set(MATRICES)
+    layers = dict.fromkeys(("layers_to_transform", "layers_pattern", "exclude_modules"))
+    with staged_folder(Path(folder)) as stage:
+        save_file({key: tensor.clone() for key, tensor in tensors.items()}, stage / _WEIGHTS, {"format": "pt"})
+        replace(config, target_modules=adapted, inference_mode=True, **layers).save_pretrained(str(stage))
+
+
+def _make_uniform(model: nn.Module, config: "LoraConfig", tensors: dict[str, Tensor], name: str) -> "LoraConfig":
+    """Pads `tensors` to the largest rank with zeros, and moves each layer's scale into them."""
+    layers: dict[str, Any] = {key: model.get_submodule(split_key(key)[0]) for key in tensors if ".lora_" in key}
+    rank = max(layer.r[name] for layer in layers.values())
+    for key, layer in layers.items():
+        if ".lora_A" in key or ".lora_embedding_A" in key:
+            tensors[key] = F.pad(tensors[key], (0, 0, 0, rank - layer.r[name]))
+        elif ".lora_B" in key or ".lora_embedding_B" in key:
+            padding = 0 if key.endswith(".bias") else rank - layer.r[name]
+            tensors[key] = F.pad(tensors[key] * layer.scaling[name], (0, padding))
+    return replace(config, r=rank, lora_alpha=rank, use_rslora=False, rank_pattern={}, alpha_pattern={})
 
 
 def _linear_layers(model: Any) -> set[str]:

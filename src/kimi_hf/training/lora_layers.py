@@ -13,8 +13,8 @@ from transformers.utils import logging
 
 from ..layers.sorted_experts import Adapter
 from ..layers.weights import Weight
-from ..placement.offloaded_experts import OffloadedExperts, stacks_of
-from ..quantization.expert_matrices import matrix_features, read_matrix, write_matrix
+from ..placement.offloaded_experts import OffloadedExperts
+from ..quantization.expert_matrices import entries_of, matrix_features, read_matrix, write_matrix
 from ..quantization.packed_experts import PackedExperts
 
 logger = logging.get_logger("transformers.kimi_hf")
@@ -82,7 +82,7 @@ class PackedLinearLora(_Requantizing):
     def _merge(self, names: list[str]) -> None:
         layer, update = self.get_base_layer(), self._update(names)
         wanted = layer.expanded(torch.float32) + update
-        for name, tensor in layer.format.quantize(wanted).items():
+        for name, tensor in layer.format.requantize(wanted, layer.tensors).items():
             layer.tensors[name].copy_(tensor)
         self._report([_norms(layer.expanded(torch.float32), wanted, update)])
 
@@ -146,7 +146,7 @@ class ExpertLora(_Requantizing):
     def _merge(self, names: list[str]) -> None:
         experts, norms = self._experts, []
         offloaded = isinstance(experts, OffloadedExperts)
-        for index, entries in enumerate(experts.writable_entries() if offloaded else _entries(experts)):
+        for index, entries in enumerate(experts.writable_entries() if offloaded else entries_of(experts)):
             update = self._update(names, index)
             wanted = read_matrix(self._arithmetic, entries, self.matrix, torch.float32).to(update.device) + update
             write_matrix(self._arithmetic, entries, self.matrix, wanted)
@@ -154,8 +154,3 @@ class ExpertLora(_Requantizing):
             norms.append(_norms(stored, wanted, update))
         if isinstance(self._arithmetic, PackedExperts):
             self._report(norms)
-
-
-def _entries(experts: nn.Module) -> list[dict[str, Tensor]]:
-    stacks = stacks_of(experts)
-    return [dict(zip(stacks, entry, strict=True)) for entry in zip(*stacks.values(), strict=True)]

@@ -1,0 +1,47 @@
+"""Turns quantised weights into floating-point ones, which full fine-tuning can update."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..layers.moe import Experts
+from ..layers.sorted_experts import MATRICES
+from ..placement.offloaded_experts import OffloadedExperts
+from ..quantization.expert_matrices import entries_of, read_matrix, write_matrix
+from ..quantization.packed_experts import PackedExperts
+from ..quantization.packed_linear import PackedLinear, PackedModule
+
+
+@torch.no_grad()
+def expand_experts(model: Any) -> None:
+    """Replace quantised experts, and any quantised linear layers, by trainable ones in the model's type."""
+    if hasattr(model, "peft_config"):
+        raise ValueError("Expand the experts before adding adapters, or after merging them")
+    offloaded = any(isinstance(module, OffloadedExperts) for module in model.modules())
+    if offloaded or model._mesh_manager is not None or any(weight.is_meta for weight in model.parameters()):
+        raise ValueError(
+            "Experts that are offloaded or shared between processes cannot be expanded in memory. "
+            "Run `kimi-hf convert --to bf16`, and load its output"
+        )
+    # By name, so that each packed module is freed as soon as it has been replaced.
+    for path in [path for path, module in model.named_modules() if isinstance(module, PackedModule)]:
+        packed = model.get_submodule(path)
+        expanded = _float_experts(packed, model) if isinstance(packed, PackedExperts) else _float_linear(packed, model)
+        model.set_submodule(path, expanded.train(packed.training))
+
+
+def _float_experts(packed: PackedExperts, model: Any) -> nn.Module:
+    with torch.device("meta"):
+        experts = Experts(model.config.get_text_config()).to(model.dtype)
+    experts.to_empty(device=next(packed.parameters()).device).kernels_enabled = packed.kernels_enabled
+    for source, target in zip(entries_of(packed), entries_of(experts), strict=True):
+        for matrix in MATRICES:
+            write_matrix(experts, target, matrix, read_matrix(packed, source, matrix, model.dtype))
+    return experts
+
+
+def _float_linear(packed: PackedLinear, model: Any) -> nn.Module:
+    linear = nn.Linear(packed.in_features, packed.out_features, bias=False, device="meta")
+    linear.weight, linear.bias = nn.Parameter(packed.expanded(model.dtype)), packed.bias  # type: ignore[assignment]
+    return linear
