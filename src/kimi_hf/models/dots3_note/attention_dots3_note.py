@@ -95,6 +95,8 @@ def window_span(layout: Documents | Step, past: int | Tensor, window: int, like:
     if layout.visible is not None:
         places = (first + slots[0]).clamp_max(layout.visible.shape[1] - 1)
         sees = sees & layout.visible.to(like.device).index_select(1, places)
+    if isinstance(past, Tensor):  # only static caches count on the device, and theirs is a ring
+        slots = (first + slots) % window
     return slots.masked_fill(~sees, -1).int().unsqueeze(1)
 
 
@@ -109,12 +111,13 @@ class WindowAttention(GatedLatentAttention):
         self, x: Tensor, layout: Documents | Step, cache: Cache | None, cos: Tensor, sin: Tensor, span: Tensor
     ) -> Tensor:
         _, q, latents, shared_keys = self._rotated(x, cos, sin)
+        if cache is not None and not cache.layers[self.layer_idx].is_sliding:
+            raise ValueError("This layer needs a sliding cache: make it with `DynamicCache(config=model.config)`")
         latents, shared_keys, _ = self._remember(latents, shared_keys, cache)
         if isinstance(layout, Step):
             return self._output(self._step(q, latents, shared_keys, span.expand(len(x), -1, -1)), x)
-        slots = span.shape[1]  # a static cache that is not yet full has more
-        k, v = self._by_head(self.kv_b_proj(latents[:, :slots]))
-        return self._output(window_attention(q, k, shared_keys[:, :slots], v, span, self.window, self.scale), x)
+        k, v = self._by_head(self.kv_b_proj(latents))
+        return self._output(window_attention(q, k, shared_keys, v, span, self.window, self.scale), x)
 
 
 class Indexer(Dots3NoteTextIndexer):

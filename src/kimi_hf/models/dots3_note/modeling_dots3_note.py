@@ -13,12 +13,14 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForMultimodalLM,
+    Cache,
 )
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 
 from ...layers.documents import Documents, Step
 from ...layers.moe import Experts
 from ...layers.weights import KeepsFloat32
+from ...layers.window_cache import adopt_windows
 from ...remote_code import write_remote_code
 from ..kimi_k3.generation_kimi_k3 import KimiK3GenerationMixin
 from ..relatives.decoder_relatives import (
@@ -65,6 +67,12 @@ class Dots3NoteTextModel(RelativeDecoder, RelativeModel, native.Dots3NotePreTrai
         super().__init__(config)
         layers = (Dots3NoteTextDecoderLayer(config, index) for index in range(config.num_hidden_layers))
         self._assemble(layers, Dots3NoteTextRotaryEmbedding(config))
+
+    def _prepare(self, *args: Any) -> tuple[Documents | Step, Cache | None]:  # type: ignore[override]
+        layout, cache = super()._prepare(*args)
+        if cache is not None:
+            adopt_windows(cache)
+        return layout, cache
 
     def _positions(self, position_ids: Tensor, past: int | Tensor, layout: Documents | Step) -> list[Positions]:
         kinds = self.config.layer_types
