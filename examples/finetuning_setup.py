@@ -50,6 +50,8 @@ class Setup:
             raise ValueError("--full takes no --lora_vision or --lora_experts")
         if self.expand_experts and not self.full:
             raise ValueError("--expand_experts needs --full")
+        if self.expand_experts and (self.expert_offload or int(os.environ.get("WORLD_SIZE", 1)) > 1):
+            raise ValueError("--expand_experts needs one process, and no offload. Convert the checkpoint instead")
         if self.lora_experts and not re.fullmatch(r"all|\d+(-\d+)?(,\d+(-\d+)?)*", self.lora_experts):
             raise ValueError('--lora_experts must be "all", or layers such as "5,80-92"')
 

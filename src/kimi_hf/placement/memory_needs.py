@@ -1,4 +1,4 @@
-"""What a workload needs beside the weights, worked out from shapes. docs/placement.md explains each term."""
+"""What a workload needs beside the weights, worked out from shapes. The docs explain each term."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace

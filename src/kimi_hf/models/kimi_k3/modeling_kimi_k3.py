@@ -59,14 +59,13 @@ class KimiK3ForCausalLM(LoadsSavedTensors, KimiK3PreTrainedModel, KimiK3Generati
             **kwargs,
         )
         hidden, scale = slice_logits_to_keep(decoded.last_hidden_state, logits_to_keep), self.config.logit_scale
+        loss = logits = None
         if skip_logits and labels is not None:
-            logits, loss = (
-                None,
-                loss_in_pieces(hidden, self.lm_head, self.loss_function, labels, logit_scale=scale, **kwargs),
-            )
+            loss = loss_in_pieces(hidden, self.lm_head, self.loss_function, labels, logit_scale=scale, **kwargs)
         else:
             logits = self.lm_head(hidden) if scale is None else self.lm_head(hidden) * scale
-            loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs)
+            if labels is not None:
+                loss = self.loss_function(logits, labels, logits.shape[-1], **kwargs)
         return MoeCausalLMOutputWithPast(
             loss=loss,
             logits=logits,
