@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import gc
 import importlib.metadata
 import json
 import sys
@@ -12,8 +11,8 @@ import torch
 
 from kimi_hf.ops.kernel_loader import require_build
 
-from . import offload, operators, whole_slice
-from .measuring import Ceilings, Row, backend
+from . import offload, operators, speculative, training, whole_slice
+from .measuring import Ceilings, Row, backend, release_memory
 
 SECTIONS = {
     "operators": operators.measure,
@@ -21,6 +20,8 @@ SECTIONS = {
     "captured": whole_slice.measure_captured,
     "loading": whole_slice.measure_loading,
     "offload": offload.measure,
+    "training": training.measure,
+    "speculative": speculative.measure,
 }
 _COLUMNS = "{:<42}{:>12}{:>9}{:>9}{:>9}{:>11}  {:<22}{}"
 
@@ -63,9 +64,7 @@ def main() -> None:
             rows.append(row)
             results = [dataclasses.asdict(row) | {"verdict": row.verdict} for row in rows]
             arguments.json.write_text(json.dumps(report | {"rows": results}, indent=1) + "\n")
-        torch.compiler.reset()
-        gc.collect()
-        backend().empty_cache()
+        release_memory()
     if not all(row.correct for row in rows):
         sys.exit("Some results are wrong.")
 

@@ -1,5 +1,6 @@
 """Timing, floors and errors, on whichever accelerator torch has."""
 
+import gc
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -41,6 +42,20 @@ def milliseconds(calls: Sequence[Callable[[], object]], rounds: int = 15) -> flo
             call()
         marks.append(mark())
     return median_gap(marks[2:]) / len(calls)
+
+
+def peak_gigabytes(call: Callable[[], object]) -> float:
+    """The most device memory that `call` holds, beyond what was held before it."""
+    backend().reset_peak_memory_stats()
+    before = backend().memory_allocated()
+    call()
+    return (backend().max_memory_allocated() - before) / 1e9
+
+
+def release_memory() -> None:
+    torch.compiler.reset()
+    gc.collect()
+    backend().empty_cache()
 
 
 def error(actual: Tensor, exact: Tensor) -> float:

@@ -7,12 +7,14 @@ import torch
 from accelerate import dispatch_model
 from torch import Tensor
 
+from kimi_hf.layers.moe import expert_shape
 from kimi_hf.ops.packed_products import mxfp4_experts
 from kimi_hf.placement.device_planning import cache_bytes_of
 from kimi_hf.placement.expert_cache import ExpertCache
 from kimi_hf.placement.expert_store import copy_to_host, expert_bytes
 from kimi_hf.placement.expert_transfers import has_streams
 from kimi_hf.placement.offloaded_experts import OffloadedExperts, routed_experts, stacks_of
+from kimi_hf.quantization.packed_experts import PackedExperts
 
 from .measuring import Ceilings, Row, device, error, mark, median_error, median_gap, milliseconds
 from .slice_model import build_slice
@@ -27,7 +29,7 @@ def _link_bandwidth() -> float:
     return 1e3 * source.nbytes / milliseconds([lambda: target.copy_(source, non_blocking=True)], 9)
 
 
-def _offload(model) -> dict[str, OffloadedExperts]:
+def offloaded_copies(model) -> dict[str, OffloadedExperts]:
     """What `expert_offload="cpu", expert_cache=0` builds, without the trip through a checkpoint."""
     config, modules = model.config, routed_experts(model)
     cache = ExpertCache(cache_bytes_of(model, 0), keeps=False)
@@ -41,7 +43,7 @@ def _offload(model) -> dict[str, OffloadedExperts]:
             pin=has_streams(device()),
         )
         with torch.device("meta"):
-            empty = type(module)(config)
+            empty = PackedExperts(expert_shape(config), module.activation, *module.formats.values())
         offloaded[name] = OffloadedExperts(empty, store, cache)
     return offloaded
 
@@ -85,7 +87,7 @@ def measure(ceilings: Ceilings) -> Iterator[Row]:
     caches = [model(prompt[:, :-1], logits_to_keep=1).cache for _ in range(3)]  # one for each run
     _, expected = _decode(model, prompt, caches.pop(), _NEW_TOKENS)
 
-    modules = _offload(model)
+    modules = offloaded_copies(model)
     with _using(model, modules):
         marks, logits = _decode(model, prompt, caches.pop(), _NEW_TOKENS)
     name, layer = next(iter(modules.items()))

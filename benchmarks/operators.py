@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kimi_hf.ops.kernel_loader import require_build
 from kimi_hf.ops.operators import TORCH_ONLY
 from kimi_hf.ops.samples import Samples
+from kimi_hf.ops.self_check import results, widened
 
 from . import peers
 from .measuring import Ceilings, Row, device, error, median_error, milliseconds
@@ -39,6 +40,15 @@ def _cases() -> Iterator[Case]:
     for name, tokens, ratio in (("1 token", 1, 3), ("32 tokens", 32, 2.5), ("8,192 tokens", 8192, 0.85)):
         yield Case(f"Experts, {name}", "mxfp4_experts", {"tokens": tokens, "experts": 128}, peers.GroupedMM(), ratio)
     yield Case("Experts, 8,192 tokens, 896 experts", "mxfp4_experts", {"tokens": 8192})
+    for name, tokens in (("1 token", 1), ("32 tokens", 32), ("8,192 tokens", 8192)):
+        sizes = {"tokens": tokens, "experts": 64}
+        yield Case(f"K2.5's INT4 experts, {name}", "int4_experts", sizes, peers.SameInMxfp4(), 1 / 1.15)
+    w4a8 = {"coding": "int4_rows", "block": (1, 0), "scales": torch.float32}
+    for name, sizes in (("MXFP4", {}), ("MXFP4, backward", {"transposed": True}), ("W4A8", w4a8)):
+        yield Case(f"Down product, 8,192 tokens, {name}", "packed_linear", {"lengths": [1024] * 128, **sizes})
+    for name in ("residual_mix", "gated_rms_norm", "glu"):
+        yield Case(f"{name} backward, 8,192 tokens", f"{name}_backward", {"tokens": 8192})
+    yield Case("short_conv backward, 8,192 tokens", "short_conv_backward", {"lengths": [8192]})
     yield Case("Convolution, 8,192 tokens", "short_conv", {"lengths": [8192]})
     yield Case("Gated norm, 8,192 tokens", "gated_rms_norm", {"tokens": 8192})
     yield Case("SiTU, 8,192 tokens", "glu", {"tokens": 8192})
@@ -50,15 +60,17 @@ def _cases() -> Iterator[Case]:
 def _work(operator: str, arguments: tuple, outputs: object) -> tuple[float, float]:
     """The fewest bytes moved, and the operations of the large products."""
     moved = sum(x.nbytes for x in tree_leaves((arguments, outputs)) if isinstance(x, Tensor))
-    if operator == "mxfp4_experts":
+    if operator.endswith("_experts"):
         _, chosen, _, *packed = arguments[:7]
         unused = 1 - len(chosen.unique()) / len(packed[0])
-        weights = 2 * (packed[0][0].numel() + packed[2][0].numel())
+        weights = 2 * (packed[0][0].nbytes + packed[2][0].nbytes)
         return moved - unused * sum(x.nbytes for x in packed), 2 * chosen.numel() * weights
     if operator == "kda_step":  # the windows and the state are written too
         return moved + arguments[12].nbytes + arguments[13].nbytes, 0
     if operator == "residual_mix" and arguments[1] is None:  # the stream is returned, not written
         return moved - arguments[0].nbytes, 0
+    if operator == "packed_linear":
+        return moved, 2 * arguments[0].numel() * outputs.shape[1]
     if operator == "route":
         return moved, 2 * len(arguments[0]) * arguments[1].numel()
     if operator == "mla_decode":
@@ -66,14 +78,10 @@ def _work(operator: str, arguments: tuple, outputs: object) -> tuple[float, floa
     return moved, 0
 
 
-def _result(operator: str, function: Callable, arguments: tuple, dtype: torch.dtype) -> Tensor:
-    def fresh(x: Tensor) -> Tensor:
-        return x.to(torch.promote_types(x.dtype, dtype), copy=True) if x.is_floating_point() else x
-
-    outputs = tree_leaves(function(*tree_map_only(Tensor, fresh, arguments)))
-    if operator == "route":
-        return torch.zeros_like(outputs[0]).scatter(1, outputs[1].long(), outputs[2])
-    return outputs[1 if operator == "residual_mix" else 0]
+def _result(operator: str, function: Callable, arguments: tuple, copy: Callable = torch.clone) -> Tensor:
+    """The main output, from copies of the arguments that an operator may change."""
+    copies = tree_map_only(Tensor, lambda x: copy(x) if x.is_floating_point() else x, arguments)
+    return results(operator, function, copies)[1 if operator in ("route", "residual_mix") else 0]
 
 
 def _run(case: Case, ceilings: Ceilings) -> Row:
@@ -82,17 +90,15 @@ def _run(case: Case, ceilings: Ceilings) -> Row:
     arguments = sample()
     moved, operations = _work(case.operator, arguments, kernel(*arguments))
     inputs = [arguments, *(sample() for _ in range(int(_WORKING_SET // moved)))]
-    if case.operator == "mxfp4_experts" and moved < _WORKING_SET:  # other choices among the same experts
+    if case.operator.endswith("_experts") and moved < _WORKING_SET:  # other choices among the same experts
         inputs = [sample()[:3] + arguments[3:] for _ in range(8)]
     row = Row(
         case.name, milliseconds([partial(kernel, *each) for each in inputs]), floor=ceilings.floor(moved, operations)
     )
 
-    exact = _result(case.operator, reference, arguments, torch.float32)
+    exact = _result(case.operator, reference, arguments, widened)
     compare = median_error if case.operator == "route" else error
-    row.error, row.torch_error = (
-        compare(_result(case.operator, f, arguments, torch.bfloat16), exact) for f in (kernel, reference)
-    )
+    row.error, row.torch_error = (compare(_result(case.operator, f, arguments), exact) for f in (kernel, reference))
 
     if case.peer:
         row.peer = case.peer.__name__
@@ -103,7 +109,10 @@ def _run(case: Case, ceilings: Ceilings) -> Row:
     if case.times_floor:
         row.target, row.limit = f"{case.times_floor} x floor", case.times_floor * row.floor
     elif case.times_peer:
-        row.target, row.limit = f"{case.times_peer} x peer's speed", row.peer_value and row.peer_value / case.times_peer
+        row.target, row.limit = (
+            f"{case.times_peer:.3g} x peer's speed",
+            row.peer_value and row.peer_value / case.times_peer,
+        )
     return row
 
 

@@ -1,10 +1,12 @@
 """Other implementations of the operators. Each takes our operator's arguments, and returns the call to time."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from kimi_hf.ops.codings import decode
+from kimi_hf.ops.kernel_loader import require_build
 
 Call = Callable[[], object]
 _FUSED = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
@@ -54,3 +56,17 @@ class GroupedMM:
         rows = x[experts.flatten().argsort() // experts.shape[1]]
         hidden = torch.randn(len(rows), second.shape[1], device=x.device, dtype=x.dtype)
         return lambda: (torch._grouped_mm(rows, first, ends), torch._grouped_mm(hidden, second, ends))
+
+
+class SameInMxfp4:
+    """Our MXFP4 kernel, on the bytes of the INT4 codes."""
+
+    __name__ = "mxfp4_experts"
+
+    def __init__(self) -> None:
+        self.scales = []
+
+    def __call__(self, x, experts, weights, gate_up, gate_up_scales, down, down_scales, *activation) -> Call:
+        self.scales = self.scales or [torch.full_like(s, 119, dtype=torch.uint8) for s in (gate_up_scales, down_scales)]
+        matrices = gate_up.view(torch.uint8), self.scales[0], down.view(torch.uint8), self.scales[1]
+        return partial(require_build().mxfp4_experts, x, experts, weights, *matrices, *activation)

@@ -9,7 +9,7 @@ from kimi_hf.layers.rollback import start_recording
 
 from .measuring import Ceilings, Row, device, milliseconds
 from .slice_model import build_slice, decode_bytes
-from .whole_slice import _check, _kernel_times
+from .whole_slice import _check, kernel_times
 
 TOKENS, ACCEPTED, ROUNDS = 8, 4, 30
 _WARM_UP = 4  # steps, for compilation and capture
@@ -46,7 +46,7 @@ def check_blocks(model, ceilings: Ceilings, context: int, captured: bool, rounds
     )
     if captured:
         row.limit, row.target = 2.2 * floor, "2.2 x floor"
-    row.details = {"experts used": experts_used, "kernels": _kernel_times(lambda: step(model))}
+    row.details = {"experts used": experts_used, "kernels": kernel_times(lambda: step(model))}
     return _check(row, model, tokens[0, :past], torch.cat(logits))
 
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, CompileConfig, LogitsProcessor
 
 from kimi_hf.layers.documents import describe_documents
 
-from .measuring import Ceilings, Row, backend, device, mark, median_error, median_gap, milliseconds
+from .measuring import Ceilings, Row, backend, device, mark, median_error, median_gap, milliseconds, peak_gigabytes
 from .slice_model import VOCABULARY, build_slice, decode_bytes, prefill_operations
 
 _NEW_TOKENS, _WARM_UP = 72, 8
@@ -33,7 +33,7 @@ def _prompt(batch: int, tokens: int) -> Tensor:
 
 
 @contextmanager
-def _torch_path(model, dtype: torch.dtype) -> Iterator[None]:
+def torch_path(model, dtype: torch.dtype) -> Iterator[None]:
     model.use_kernels = False
     narrow = [parameter for parameter in model.parameters() if parameter.dtype == torch.bfloat16]
     for parameter in narrow:
@@ -48,14 +48,14 @@ def _check(row: Row, model, tokens: Tensor, logits: Tensor) -> Row:
     """`logits` are those of the last of `tokens`."""
     references = []
     for dtype in (torch.float32, torch.bfloat16):
-        with _torch_path(model, dtype):
+        with torch_path(model, dtype):
             references.append(model(tokens[None], use_cache=False, logits_to_keep=len(logits)).logits[0])
     exact, narrow = references
     row.error, row.torch_error = median_error(logits, exact), median_error(narrow, exact)
     return row
 
 
-def _kernel_times(call) -> dict[str, tuple[int, float]]:
+def kernel_times(call) -> dict[str, tuple[int, float]]:
     """The launches and milliseconds of each device kernel, slowest first."""
     with profile(activities=supported_activities()) as profiler:
         call()
@@ -81,7 +81,7 @@ def _decode(model, ceilings: Ceilings, name: str, batch: int, context: int, rati
     experts_used = sum(len(logits.topk(16).indices.unique()) for logits in routers) / len(routers)
     floor = ceilings.floor(decode_bytes(model, batch, context, experts_used))
     row = Row(name, time, floor=floor, limit=ratio * floor, target=f"{ratio} x floor")
-    row.details = {"experts used": experts_used, "kernels": _kernel_times(lambda: model(tokens[:, -1:], cache=cache))}
+    row.details = {"experts used": experts_used, "kernels": kernel_times(lambda: model(tokens[:, -1:], cache=cache))}
     return _check(row, model, tokens[0, :-1], torch.stack(stopwatch.logits)[:, 0])
 
 
@@ -89,13 +89,10 @@ def _prefill(model, ceilings: Ceilings) -> Iterator[Row]:
     prompt, floor = _prompt(1, 8192), ceilings.floor(operations=prefill_operations(model, 8192))
     time = milliseconds([lambda: model(prompt, logits_to_keep=1)], 7)
     row = Row("Prefill, 8,192 tokens", time, floor=floor, limit=1.6 * floor, target="1.6 x floor")
-    row.details = {"kernels": _kernel_times(lambda: model(prompt, logits_to_keep=1))}
+    row.details = {"kernels": kernel_times(lambda: model(prompt, logits_to_keep=1))}
     yield _check(row, model, prompt[0], model(prompt, logits_to_keep=256).logits[0])
 
-    backend().reset_peak_memory_stats()
-    before = backend().memory_allocated()
-    model(prompt, logits_to_keep=1)
-    peak = (backend().max_memory_allocated() - before) / 1e9
+    peak = peak_gigabytes(lambda: model(prompt, logits_to_keep=1))
     yield Row("Prefill's peak memory beyond the weights", peak, "GB", limit=4, target="4 GB")
 
 

@@ -1,6 +1,8 @@
 import os
 import runpy
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,3 +58,15 @@ def kernels_run(device, monkeypatch):
     for name in build.__all__:
         monkeypatch.setattr(build, name, watched(name, getattr(build, name)))
     return ran
+
+
+@pytest.fixture
+def benchmarks_on_cpu(monkeypatch):
+    """The benchmarks that have been imported run on the CPU, with a clock on which everything takes a millisecond."""
+    event = SimpleNamespace(record=lambda: None, elapsed_time=lambda _: 1.0)
+    counters = ("synchronize", "empty_cache", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated")
+    backend = SimpleNamespace(Event=lambda **_: event, **dict.fromkeys(counters, lambda: 0))
+    for name, module in list(sys.modules.items()):
+        if name.startswith("benchmarks."):
+            monkeypatch.setattr(module, "device", lambda: torch.device("cpu"), raising=False)
+            monkeypatch.setattr(module, "backend", lambda: backend, raising=False)

@@ -1,0 +1,57 @@
+"""The benchmarks at toy size, so that they still run when an accelerator is at hand."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from benchmarks import measuring, offload, operators, training
+from tests.support import tiny_model
+
+pytestmark = pytest.mark.usefixtures("benchmarks_on_cpu")
+
+CEILINGS = measuring.Ceilings(1e9, 1e12)
+
+
+def toy_slice():
+    model = tiny_model(vision=False, num_hidden_layers=2, kda={"kda_layers": [1], "full_attn_layers": [2]})
+    return model.language_model.bfloat16()
+
+
+def test_training(monkeypatch):
+    for name, value in {"build_slice": toy_slice, "TOKENS": 8, "VOCABULARY": 256, "RANK": 2}.items():
+        monkeypatch.setattr(training, name, value)
+    with torch.no_grad():
+        step, _, _, offloaded, *_ = rows = list(training.measure(CEILINGS))
+    assert len(rows) == 6
+    assert step.limit == 4 * step.details["prefill"]
+    assert 0 < step.error == step.torch_error < 0.5  # without kernels, the two paths are one
+    assert 0 < offloaded.error < 0.5
+
+
+def test_offload(monkeypatch):
+    sizes = {"_CONTEXT": 8, "_NEW_TOKENS": 6, "_PROMPT_TOKENS": 8}
+    for name, value in {"build_slice": toy_slice, "_link_bandwidth": lambda: 1e9, **sizes}.items():
+        monkeypatch.setattr(offload, name, value)
+    with torch.no_grad():
+        _, decoding, _, layer = offload.measure(CEILINGS)
+    assert (decoding.error, decoding.details["hits"]) == (0, 0)
+    assert layer.correct
+
+
+@pytest.mark.parametrize("operator", ["int4_experts", "packed_linear", "residual_mix_backward"])
+def test_operators(operator, device, monkeypatch):
+    toys = {
+        "int4_experts": {"tokens": 1, "experts": 1, "top_k": 1, "width": 32, "inner": 32},
+        "packed_linear": {"lengths": [2], "inputs": 32, "outputs": 32},
+        "residual_mix_backward": {"tokens": 1, "banked": 1, "width": 32},
+    }
+    samples = operators.Samples
+    monkeypatch.setattr(operators, "Samples", lambda *_: samples(device, torch.float16))  # bfloat16 is not interpreted
+    monkeypatch.setattr(operators, "milliseconds", lambda calls: len([call() for call in calls]))
+    monkeypatch.setattr(operators, "_WORKING_SET", 0)
+    case = next(case for case in operators._cases() if case.operator == operator)
+    row = operators._run(dataclasses.replace(case, sizes=toys[operator]), CEILINGS)
+    assert row.error > 0
+    assert row.correct
+    assert (row.peer_value is not None) == (operator == "int4_experts")
