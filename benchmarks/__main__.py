@@ -11,7 +11,7 @@ import torch
 
 from kimi_hf.ops.kernel_loader import require_build
 
-from . import offload, operators, speculative, training, whole_slice
+from . import k25_slice, offload, operators, speculative, training, whole_slice
 from .measuring import Ceilings, Row, backend, release_memory
 
 SECTIONS = {
@@ -22,6 +22,7 @@ SECTIONS = {
     "offload": offload.measure,
     "training": training.measure,
     "speculative": speculative.measure,
+    "k25": k25_slice.measure,
 }
 _COLUMNS = "{:<42}{:>12}{:>9}{:>9}{:>9}{:>11}  {:<22}{}"
 
