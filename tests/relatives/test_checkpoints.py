@@ -53,6 +53,13 @@ def test_a_model_from_a_config_is_initialised(folders, family):
     assert not [name for name, x in matrices.items() if not 0.005 < x.std() < 1.5]
 
 
+def test_a_script_that_asks_for_flash_attention_and_bfloat16_runs_on_the_processors_floats(folders, family):
+    options = {"attn_implementation": "flash_attention_2", "dtype": torch.bfloat16}
+    logits = AutoModelForImageTextToText.from_pretrained(folders[family], **options)(**media_inputs(family)).logits
+    assert logits.dtype == torch.bfloat16
+    assert logits.isfinite().all()
+
+
 def test_the_releases_vision_keys_are_read():
     vision = {"vt_hidden_size": 48, "vt_num_hidden_layers": 3, "init_pos_emb_time": 2, "mm_hidden_size": 48}
     config = KimiK25Config(vision_config=vision, media_placeholder_token_id=7)

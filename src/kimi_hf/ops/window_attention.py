@@ -25,7 +25,8 @@ def window_attention(
         mask = (ages >= 0) & (ages < window) & (documents[:, start:end, None] == documents[:, None, seen])
         keys = torch.cat([k[:, seen], shared_keys[:, seen, None].expand(-1, -1, k.shape[2], -1)], -1)
         # Fused attention wants one head size, and a multiple of 8.
-        heads = (F.pad(x.to(q.dtype), (0, dim - x.shape[-1])).transpose(1, 2) for x in (block, keys, v[:, seen]))
-        out = F.scaled_dot_product_attention(*heads, mask.unsqueeze(1), scale=scale)
+        parts = block, keys, v[:, seen]
+        block, keys, values = (F.pad(x.to(q.dtype), (0, dim - x.shape[-1])).transpose(1, 2) for x in parts)
+        out = F.scaled_dot_product_attention(block, keys, values, mask.unsqueeze(1), scale=scale)
         outputs.append(out.transpose(1, 2)[..., : v.shape[-1]])
     return torch.cat(outputs, 1)

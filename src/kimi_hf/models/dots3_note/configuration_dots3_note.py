@@ -25,8 +25,8 @@ class Dots3NoteConfig(CheckpointConfig, NativeConfig):
         "audio_config": Dots3NoteAudioConfig,
     }
 
-    def __post_init__(self, **kwargs: Any) -> None:
-        if self.text_config is None:  # type: ignore[has-type]
+    def __post_init__(self: Any, **kwargs: Any) -> None:
+        if self.text_config is None:
             # The release has the text keys at the top.
             kwargs.pop("model_type", None)
             self.text_config = kwargs | {"tie_word_embeddings": self.tie_word_embeddings}

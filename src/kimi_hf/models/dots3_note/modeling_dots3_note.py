@@ -30,7 +30,7 @@ from ..relatives.decoder_relatives import (
     half_rotation,
     mixture_of_experts,
 )
-from ..relatives.pretrained_relatives import RelativeModel, with_skip_logits
+from ..relatives.pretrained_relatives import RelativeModel, tower_config, with_skip_logits
 from .attention_dots3_note import GatedLatentAttention, SparseAttention, WindowAttention, window_span
 from .configuration_dots3_note import Dots3NoteConfig, Dots3NoteTextConfig
 
@@ -133,14 +133,19 @@ class Dots3NoteModel(_WithTowers, native.Dots3NoteModel):
 
     def __init__(self, config: Dots3NoteConfig) -> None:
         native.Dots3NotePreTrainedModel.__init__(self, config)
-        self.vision_tower = native.Dots3NoteVisionModel(config.vision_config)
+        self.vision_tower = native.Dots3NoteVisionModel(tower_config(config.vision_config))
         for block, settings in zip(self.vision_tower.blocks, config.vision_config.per_layer_config, strict=True):
             if isinstance(block.mlp, native.Dots3NoteVisionMoE):  # the native experts need an operator that NPUs lack
                 block.mlp.experts = Experts(_in_k3s_terms(settings, config.vision_config._experts_implementation))
                 self._init_weights(block.mlp.experts)
-        self.audio_tower = native.Dots3NoteAudioModel(config.audio_config)
+        self.audio_tower = native.Dots3NoteAudioModel(tower_config(config.audio_config))
         self.language_model = Dots3NoteTextModel(config.text_config)
         self.post_init()
+
+    def get_audio_features(self, input_features: Tensor, chunk_sample_lengths: Tensor, **kwargs: Any) -> Any:
+        if chunk_sample_lengths is None:
+            raise ValueError("`input_features` need `chunk_sample_lengths`")
+        return super().get_audio_features(input_features.to(self.audio_tower.dtype), chunk_sample_lengths, **kwargs)
 
 
 class Dots3NoteForConditionalGeneration(_WithTowers, KimiK3GenerationMixin, native.Dots3NoteForConditionalGeneration):

@@ -36,10 +36,10 @@ class KimiK25TextConfig(RelativeTextConfig, DeepseekV3Config):
 class KimiK25Config(CheckpointConfig, Kimi_K25Config):
     sub_configs_defaults = {"text_config": KimiK25TextConfig, "vision_config": Kimi_K25VisionConfig}
 
-    def __post_init__(self, **kwargs: Any) -> None:
-        if type(self.text_config) is DeepseekV3Config:  # type: ignore[has-type]
-            self.text_config = self.text_config.to_dict()  # type: ignore[has-type]
-        if isinstance(vision := self.vision_config, dict):  # type: ignore[has-type]
+    def __post_init__(self: Any, **kwargs: Any) -> None:
+        if type(self.text_config) is DeepseekV3Config:
+            self.text_config = self.text_config.to_dict()
+        if isinstance(vision := self.vision_config, dict):
             self.vision_config = {key: vision[old] for key, old in _VISION_KEYS.items() if old in vision} | vision
             self.projection_hidden_size = vision.get("mm_hidden_size", self.projection_hidden_size)
             self.projection_layer_norm_eps = vision.get("projector_ln_eps", self.projection_layer_norm_eps)

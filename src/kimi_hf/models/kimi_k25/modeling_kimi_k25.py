@@ -28,7 +28,7 @@ from ..relatives.decoder_relatives import (
     half_rotation,
     mixture_of_experts,
 )
-from ..relatives.pretrained_relatives import RelativeModel, with_skip_logits
+from ..relatives.pretrained_relatives import RelativeModel, tower_config, with_skip_logits
 from .configuration_kimi_k25 import KimiK25Config, KimiK25TextConfig
 from .conversion_kimi_k25 import register_conversions
 from .vision_kimi_k25 import PositionEmbeddings
@@ -72,7 +72,7 @@ class KimiK25Model(RelativeModel, Kimi_K25Model):
 
     def __init__(self, config: KimiK25Config) -> None:
         Kimi_K25PreTrainedModel.__init__(self, config)  # the native constructor would build DeepSeek-V3's decoder
-        self.vision_tower = Kimi_K25VisionModel._from_config(config.vision_config)
+        self.vision_tower = Kimi_K25VisionModel._from_config(tower_config(config.vision_config))
         self.vision_tower.patch_embed.pos_emb = PositionEmbeddings(config.vision_config)
         self.vision_tower._init_weights(self.vision_tower.patch_embed.pos_emb)
         self.mm_projector = Kimi_K25MultimodalProjection(config)
@@ -117,5 +117,6 @@ def register_kimi_k25() -> None:
     """Safe to repeat."""
     AutoConfig.register(KimiK25Config.model_type, KimiK25Config, exist_ok=True)
     AutoModel.register(KimiK25Config, KimiK25Model, exist_ok=True)
+    AutoModel.register(KimiK25TextConfig, KimiK25TextModel, exist_ok=True)
     for auto_class in (AutoModelForCausalLM, AutoModelForImageTextToText):
         auto_class.register(KimiK25Config, KimiK25ForConditionalGeneration, exist_ok=True)

@@ -92,7 +92,7 @@ class RelativeDecoder(DecoderInputs):
             raise ValueError("The decoder takes either `input_ids` or `inputs_embeds`")
         if kwargs.get("output_attentions"):
             raise ValueError("Fused attention forms no weights, so `output_attentions` is not available")
-        stream = inputs_embeds if input_ids is None else self._embed(input_ids, decoding=input_ids.shape[-1] == 1)
+        stream: Any = inputs_embeds if input_ids is None else self._embed(input_ids, decoding=input_ids.shape[-1] == 1)
         offsets = kwargs.get("cu_seq_lens", kwargs.get("cu_seq_lens_q"))
         given = past_key_values if cache is None else cache
         layout, cache = self._prepare(stream, attention_mask, position_ids, offsets, given, use_cache)

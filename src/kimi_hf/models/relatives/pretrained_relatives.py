@@ -43,6 +43,13 @@ class RelativeModel(LoadsSavedTensors, CheckpointModel):
         return super().load_state_dict(given, strict, assign)
 
 
+def tower_config(config: Any) -> Any:
+    """Scripts written for the makers' code ask for flash-attention, which the native towers would then require."""
+    if (config._attn_implementation or "").startswith("flash_attention"):
+        config._attn_implementation = "sdpa"
+    return config
+
+
 def with_skip_logits(native: Callable[..., Any]) -> Callable[..., Any]:
     """The native `forward` of a model with a head. Given `labels` and `skip_logits`, it finds the loss in pieces."""
     signature = inspect.signature(native)
