@@ -13,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import vendor_products
 from .launch import block_for, cdiv, require
 
-__all__ = ["attention", "grouped_linear", "mla_decode", "rms_norm", "route"]
+__all__ = ["attention", "grouped_linear", "mla_decode", "packed_linear", "rms_norm", "route"]
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (*_HALVES, torch.float32)
@@ -91,6 +92,9 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         group_type=0,  # groups of rows
         group_list_type=0,  # given by their ends
     )[0]
+
+
+packed_linear = _on_its_device(vendor_products.packed_linear)
 
 
 @_on_its_device

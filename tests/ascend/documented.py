@@ -75,24 +75,82 @@ def npu_moe_gating_top_k(
     return compute
 
 
-@documented
-def npu_grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0):
-    (x,), (weight,) = x, weight  # one tensor each, and one output
-    assert split_item in (2, 3)
-    assert group_type == 0
-    assert one_type(FLOATS, x, weight)
-    assert (x.dim(), weight.dim(), x.shape[1]) == (2, 3, weight.shape[1])
-    assert x.is_contiguous()
+def logical_shape(weight):
+    """[..., K, N]. An int32 holds eight 4-bit codes, along the axis that is last in memory."""
     assert weight.is_contiguous() or weight.mT.is_contiguous()
-    assert max(x.shape[1], weight.shape[2 if weight.is_contiguous() else 1]) < 65536
-    assert group_list.dtype == torch.int64
-    assert len(group_list) == len(weight) <= 1024
-    bounds = [0, *{0: group_list, 1: group_list.cumsum(0)}[group_list_type].tolist()]
-    assert bounds == sorted(bounds)
-    assert bounds[-1] == len(x)
+    *groups, k, n = weight.shape
+    if weight.dtype != torch.int32:
+        return *groups, k, n
+    assert weight.is_contiguous() != weight.mT.is_contiguous()  # or the axis would be in doubt
+    return (*groups, k, 8 * n) if weight.is_contiguous() else (*groups, 8 * k, n)
+
+
+def codes_of(weight):
+    """The range, [-8, 7], is documented. The order in a word is not: this takes the lowest bits for the first."""
+    if weight.dtype != torch.int32:
+        return weight
+    if not weight.is_contiguous():
+        return codes_of(weight.mT).mT
+    return (weight.unsqueeze(-1) << torch.arange(28, -1, -4, dtype=torch.int32) >> 28).flatten(-2)
+
+
+@documented
+def npu_weight_quant_batchmatmul(x, weight, antiquant_scale, *, antiquant_group_size=0):
+    k, n = logical_shape(weight)
+    assert one_type(HALVES, x, antiquant_scale)
+    assert weight.dtype in (torch.int8, torch.int32)
+    assert (x.dim(), x.shape[1]) == (2, k)
+    assert x.is_contiguous()
+    assert 1 <= len(x) < 2**31
+    assert 1 <= min(k, n) <= max(k, n) <= 65535
+    if antiquant_group_size:
+        assert antiquant_group_size in range(32, k, 32)
+        assert antiquant_scale.shape == (-(-k // antiquant_group_size), n)
+        assert antiquant_scale.is_contiguous() or antiquant_scale.T.is_contiguous()
+    else:
+        assert antiquant_scale.shape in ((n,), (1, n))
+        assert antiquant_scale.is_contiguous()
 
     def compute():
-        products = [x[start:end].float() @ weight[i].float() for i, (start, end) in enumerate(pairwise(bounds))]
+        scales = antiquant_scale.reshape(-1, n).repeat_interleave(antiquant_group_size or 1, 0)[:k]
+        return (x.float() @ (codes_of(weight).to(x.dtype) * scales).float()).to(x.dtype)
+
+    return compute
+
+
+@documented
+def npu_grouped_matmul(
+    x, weight, *, antiquant_scale=None, antiquant_offset=None,
+    group_list=None, split_item=0, group_type=None, group_list_type=0,
+):  # fmt: skip
+    """Floats, or integer weights with a scale for each channel."""
+    (x,), (weight,) = x, weight  # one tensor each, and one output
+    groups, k, n = logical_shape(weight)
+    assert split_item in (2, 3)
+    assert group_type == 0
+    if antiquant_scale is None:
+        assert one_type(FLOATS, x, weight)
+    else:
+        (scale,), (offset,) = antiquant_scale, antiquant_offset
+        assert one_type(HALVES, x, scale, offset)
+        assert weight.dtype in (torch.int8, torch.int32)
+        assert scale.shape == offset.shape == (groups, n)
+        assert scale.is_contiguous()
+    assert (x.dim(), x.shape[1]) == (2, k)
+    assert x.is_contiguous()
+    assert max(k, n if weight.is_contiguous() else k) < 65536
+    assert group_list.dtype == torch.int64
+    assert len(group_list) == groups <= 1024
+    if not group_list.is_meta:
+        bounds = [0, *{0: group_list, 1: group_list.cumsum(0)}[group_list_type].tolist()]
+        assert bounds == sorted(bounds)
+        assert bounds[-1] == len(x)
+
+    def compute():
+        floats = (
+            weight if antiquant_scale is None else (codes_of(weight).to(x.dtype) + offset[:, None]) * scale[:, None]
+        )
+        products = [x[start:end].float() @ floats[i].float() for i, (start, end) in enumerate(pairwise(bounds))]
         return [torch.cat(products).to(x.dtype)]
 
     return compute
