@@ -13,7 +13,10 @@ from .fully_sharded import shard_fully
 from .local_tensors import wrap_forward
 from .pipeline_stages import keep_stage
 from .sequence_parallel import TokenShares, share_images, share_tokens
+from .shared_adapters import share_adapters
 from .tensor_parallel import check_tensor_parallel, split_modules, split_tensors
+
+_TOWERS = ("vision_tower", "mm_projector", "audio_tower")
 
 
 def check_settings(model: Any, settings: Any) -> None:
@@ -21,10 +24,10 @@ def check_settings(model: Any, settings: Any) -> None:
     config = model.config.get_text_config()
     for option in ("tp_plan", "ep_plan", "fsdp_plan"):
         if getattr(settings, option) not in (None, "auto", {}):
-            raise ValueError(f"Kimi K3's modules are split as wholes, so `{option}` cannot be changed")
+            raise ValueError(f"kimi-hf splits modules as wholes, so `{option}` cannot be changed")
     for option in ("fsdp_cpu_offload", "fsdp_mixed_precision"):
         if getattr(settings, option):
-            raise ValueError(f"`{option}` is not implemented for Kimi K3")
+            raise ValueError(f"`{option}` is not implemented in kimi-hf")
     if settings.dp_size > 1 and model.all_tied_weights_keys:
         raise ValueError("FSDP is not implemented for a model with `tie_word_embeddings`")
     if settings.pp_size > (layers := config.num_hidden_layers):
@@ -58,11 +61,13 @@ def distribute(model: Any, decoder: Any, offload: Callable[[range | None], objec
         split_experts(model, meshes, served, settings.ep_implementation, shares)
     if settings.enable_sequence_parallel:
         share_tokens(decoder, shares, [*split_modules(model), *expert_modules(model).values()])
-        if (tower := getattr(model, "vision_tower", None)) is not None:
+        if hasattr(tower := getattr(model, "vision_tower", None), "window"):  # K3's
             share_images(tower, shares.mesh)
+    towers = [module for name, module in model.named_modules() if name.rpartition(".")[2] in _TOWERS]
+    share_adapters(model, [*towers, decoder], decoder.norm)
     if settings.dp_size > 1:
-        shard_fully(model, decoder, meshes, settings)
-    _guard(model, decoder, settings)
+        shard_fully(model, decoder, towers, meshes, settings)
+    _guard(decoder, settings)
 
 
 def gather_tensors(model: Any, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -89,7 +94,7 @@ def _splits_tensors(settings: Any) -> bool:
     return settings.tp_size > 1 and settings.tp_plan != {}
 
 
-def _guard(model: Any, decoder: Any, settings: Any) -> None:
+def _guard(decoder: Any, settings: Any) -> None:
     """Refuses the calls whose results would be one rank's part, passed off as the whole."""
 
     def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -97,8 +102,6 @@ def _guard(model: Any, decoder: Any, settings: Any) -> None:
             for option in ("output_hidden_states", "output_router_logits"):
                 if getattr(decoder.config, option, False) if kwargs.get(option) is None else kwargs[option]:
                     raise ValueError(f"`{option}` is not available with pipeline stages or sequence parallelism")
-        if getattr(model, "peft_config", None) and settings.tp_size * settings.dp_size > 1:
-            raise NotImplementedError("Adapters are not split or kept in step under `tp_size` or `fsdp_size`")
         return forward(*args, **kwargs)
 
     wrap_forward(decoder, run)

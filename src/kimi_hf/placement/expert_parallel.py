@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 from transformers.distributed.expert_parallel import AllToAllEP, apply_expert_parallelism
 
 from ..layers.moe import MixtureOfExperts
@@ -26,13 +27,27 @@ def own_experts(experts: int, mesh: DeviceMesh) -> range:
     return range(mesh.get_local_rank() * each, (mesh.get_local_rank() + 1) * each)
 
 
+def count_experts(module: Any) -> int:
+    """Those of all ranks."""
+    own = len(module.store.experts) if isinstance(module, OffloadedExperts) else module.num_experts
+    return own * module._expert_mesh.size() if hasattr(module, "_expert_mesh") else own
+
+
+def keep_own_entries(module: Any, stack: nn.Parameter) -> nn.Parameter:
+    """Splits a new parameter, with an entry for each expert of all ranks, as the module's experts are split."""
+    if (mesh := getattr(module, "_expert_mesh", None)) is None:
+        return stack
+    own = stack.detach().chunk(mesh.size())[mesh.get_local_rank()].clone()
+    return nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)]), stack.requires_grad)
+
+
 def split_experts(model: nn.Module, meshes: Any, served: range, implementation: str, shares: TokenShares) -> None:
     mesh, same_batch = meshes.get_mesh("ep"), meshes.get_mesh("tp")
     alone = min(map(meshes.get_mesh, ("pp", "dp_replicate")), key=DeviceMesh.size)  # the two never combine
     for name, module in expert_modules(model).items():
         stacks = {f"{name}.{stack}": "grouped_gemm" for stack in stacks_of(module)}
         apply_expert_parallelism(model, mesh, same_batch, stacks)
-        module.num_experts = len(served)
+        module.num_experts, module._expert_mesh = len(served), mesh
         wrap_forward(module, partial(_serve, len(served), served.start if isinstance(module, OffloadedExperts) else 0))
         exchange = AllToAllEP(module, mesh, alone)  # for tokens that no other rank holds
         apply_expert_parallelism(model, mesh, same_batch, {name: "ep_dispatch_experts"}, implementation)

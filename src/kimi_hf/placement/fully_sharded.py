@@ -11,20 +11,24 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 
 from ..layers.kda import DeltaAttention
+from ..quantization.packed_linear import PackedLinear, PackedModule
 from .expert_parallel import expert_modules
-from .local_tensors import wrap_forward
+from .local_tensors import local, wrap_forward
+from .shared_adapters import is_adapter
 
 
-def shard_fully(model: Any, decoder: Any, meshes: Any, settings: Any) -> None:
+def shard_fully(model: Any, decoder: Any, towers: list[nn.Module], meshes: Any, settings: Any) -> None:
     replicas = ("dp_replicate",) if settings.dp_replicate_size > 1 else ()
     shard = partial(fully_shard, mesh=meshes.get_mesh((*replicas, "fsdp")), reshard_after_forward=True)
-    left_alone: set[nn.Parameter] = set()
+    packed = [tensor for layer in model.modules() if isinstance(layer, PackedLinear) for tensor in layer.parameters()]
+    # Such as a matrix's one input scale.
+    left_alone = {tensor for tensor in packed if not tensor.requires_grad and len(local(tensor)) % settings.fsdp_size}
     for experts in expert_modules(decoder).values():
         if not (stacks := set(experts.parameters())):  # offloaded
             continue
         if settings.ep_size == 1:
             shard(experts)
-        elif settings.efsdp_size == 1 and not any(stack.is_floating_point() for stack in stacks):
+        elif settings.efsdp_size == 1 and isinstance(experts, PackedModule):
             left_alone |= stacks  # nothing to gather, and no gradient
         else:
             shard(experts, mesh=meshes.get_mesh((*replicas, "efsdp")))
@@ -41,25 +45,33 @@ def shard_fully(model: Any, decoder: Any, meshes: Any, settings: Any) -> None:
             shard(kda, ignored_params=set(kda.parameters()) - float32)
         else:
             shard(layer, ignored_params=left_alone)
-    for module in (decoder.embed_tokens, model.get_output_embeddings()):
-        if module is not None:
-            shard(module)
+    shard(decoder.embed_tokens)
+    # The head is in the root unit: the loss calls it once for each piece, and TRL reads its weight without a call.
     shard(model, ignored_params=left_alone)
     model._is_fsdp_managed_module = True  # `generate` then runs until every rank has finished
-    if vision := [child for name, child in model.named_children() if name in ("vision_tower", "mm_projector")]:
-        _keep_vision_in_step(model, decoder, vision)
+    if towers:
+        _keep_towers_in_step(model, decoder, towers)
 
 
-def _keep_vision_in_step(model: Any, decoder: Any, vision: list[nn.Module]) -> None:
-    """Some ranks' batches may have no image. So the vision side is in the root unit, which all gather and reduce."""
+def _keep_towers_in_step(model: Any, decoder: Any, towers: list[nn.Module]) -> None:
+    """Some ranks' batches may have no image. So the towers are in the root unit, which all gather and reduce."""
 
-    def touch_vision(forward: Any, *args: Any) -> tuple[Tensor, Tensor]:
+    def trained() -> dict[str, Tensor]:
+        weights = (item for index, tower in enumerate(towers) for item in tower.named_parameters(str(index)))
+        return {name: weight for name, weight in weights if weight.requires_grad} if torch.is_grad_enabled() else {}
+
+    def reach_every_layer(_: nn.Module, __: Any, embeddings: Tensor) -> Tensor:
+        """Backward then goes as far on this rank as on one with images."""
+        wanted = not embeddings.requires_grad and trained()
+        return embeddings + embeddings.new_zeros((), requires_grad=True) if wanted else embeddings
+
+    def touch_towers(forward: Any, *args: Any) -> tuple[Tensor, Tensor]:
         stream, out = forward(*args)
-        trained = [weight for module in vision for weight in module.parameters() if weight.requires_grad]
-        if trained and torch.is_grad_enabled():
-            out = out + sum(weight.flatten()[:0].sum() for weight in trained)  # zero, with gradients of zero
+        if weights := [weight for name, weight in trained().items() if not is_adapter(name)]:
+            out = out + sum(weight.flatten()[:0].sum() for weight in weights)  # zero, with gradients of zero
         return stream, out
 
-    wrap_forward(decoder.norm, touch_vision)
-    # `generate` encodes images before it calls the model.
-    vision[0].register_forward_pre_hook(lambda *_: model.unshard())
+    decoder.embed_tokens.register_forward_hook(reach_every_layer)
+    wrap_forward(decoder.norm, touch_towers)
+    for tower in towers:  # `generate` encodes images before it calls the model
+        tower.register_forward_pre_hook(lambda *_: model.unshard())

@@ -16,6 +16,10 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     module.forward = partial(wrapper, module.forward)
 
 
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def redistribute(
     x: Tensor, mesh: DeviceMesh, source: Placement, target: Placement, gradient: Placement | None = None
 ) -> Tensor:
@@ -52,10 +56,26 @@ def compute_locally(module: nn.Module, mesh: DeviceMesh, divided: Callable[[], b
                 if isinstance(parameter, DTensor):
                     vars(owner)[name] = parameter.to_local()
                 elif parameter is not None and divided():
-                    vars(owner)[name] = sum_gradient(parameter, mesh)
+                    whole, dim = sum_gradient(parameter, mesh), vars(owner).get("_sliced_dim")
+                    vars(owner)[name] = whole if dim is None else whole.chunk(mesh.size(), dim)[mesh.get_local_rank()]
             return forward(*args, **kwargs)
         finally:
             for owner, name, _ in held:
                 vars(owner).pop(name, None)
 
     wrap_forward(module, run)
+    vars(module)["_divided_work"] = mesh, divided
+
+
+def mark_split(linear: nn.Module, dim: int) -> None:
+    """Says that a rank computes only a slice of this layer's outputs, for `dim` 0, or from a slice of its inputs."""
+    # Under this plan PEFT makes a whole adapter, and leaves it alone.
+    vars(linear).update(_split_dim=dim, _hf_tp_plan="colwise_gather_output")
+
+
+def follow_base_layer(factor: nn.Module, base: nn.Module, dim: int) -> None:
+    """Makes a LoRA factor work on the same part as the layer that it adapts. The two share the weight's axis `dim`."""
+    if vars(base).get("_split_dim") == dim:
+        vars(factor)["_sliced_dim"] = dim
+    if "_divided_work" in vars(base) and "_divided_work" not in vars(factor):
+        compute_locally(factor, *vars(base)["_divided_work"])

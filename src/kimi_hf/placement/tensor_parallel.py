@@ -5,18 +5,24 @@ linear by linear, and cannot follow a fused operator or MLA's absorbed decoding.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from transformers.distributed.tensor_parallel import apply_tensor_parallelism
+from transformers.utils import logging
 
 from ..layers.kda import DeltaAttention
 from ..layers.mla import LatentAttention
 from ..layers.moe import MLP
-from .local_tensors import compute_locally, wrap_forward
+from ..quantization.packed_linear import PackedLinear
+from .local_tensors import compute_locally, mark_split, wrap_forward
+from .packed_shards import packed_axes, use_part
 from .sequence_parallel import TokenShares
+
+logger = logging.get_logger("transformers.kimi_hf")
 
 # The dimension along which each weight is split. Those not listed are whole on every rank.
 _PLANS: dict[type[nn.Module], dict[str, int]] = {
@@ -30,8 +36,8 @@ _PLANS: dict[type[nn.Module], dict[str, int]] = {
 }
 
 
-def split_modules(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if type(module) in _PLANS]
+def split_modules(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, tuple(_PLANS))]
 
 
 def check_tensor_parallel(model: nn.Module, size: int) -> None:
@@ -41,27 +47,74 @@ def check_tensor_parallel(model: nn.Module, size: int) -> None:
         elif isinstance(module, LatentAttention):
             count, what = module.o_proj.in_features // module.value_dim, "heads of MLA"
         else:
-            count, what = module.get_parameter("up_proj.weight").shape[0], "channels of an MLP"
+            count, what = module.up_proj.out_features, "channels of an MLP"
         if count % size:
             raise ValueError(f"`tp_size` ({size}) must divide the {count} {what}")
+    for name, layer in model.named_modules():
+        # Decoding reads this matrix head by head, so it cannot stay whole.
+        if name.endswith(".kv_b_proj") and isinstance(layer, PackedLinear) and packed_axes(layer, 0, size) is None:
+            raise ValueError(f"`tp_size` ({size}) would cut through the blocks of {name}, which is {layer.format}")
 
 
 def split_tensors(model: Any, mesh: DeviceMesh, shares: TokenShares) -> None:
-    def run(forward: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
-        return shares.leave(forward(shares.enter(x), *args))
-
+    paths, whole = {module: path for path, module in model.named_modules()}, []
     for module in split_modules(model):
-        for name, parameter in list(module.named_parameters()):
-            if (dim := _PLANS[type(module)].get(name.removesuffix(".weight"))) is not None:
-                owner, _, leaf = name.rpartition(".")
-                shard = distribute_tensor(parameter, mesh, [Shard(dim)], src_data_rank=None)
-                module.get_submodule(owner).register_parameter(leaf, nn.Parameter(shard, parameter.requires_grad))
+        shrunk = []
+        for name, dim in next(plan for kind, plan in _PLANS.items() if isinstance(module, kind)).items():
+            part = getattr(module, name, None)
+            if isinstance(part, PackedLinear):
+                if (axes := packed_axes(part, dim, mesh.size())) is None:
+                    use_part(part, dim, mesh)
+                    whole.append(paths[part])
+                else:
+                    _shard(part, axes, mesh)
+                    shrunk.append((part, "in_features" if dim else "out_features"))
+            elif isinstance(part, nn.Module):
+                _shard(part, {"weight": dim}, mesh)
+            elif part is not None:
+                _shard(module, {name: dim}, mesh)
+            if isinstance(part, nn.Linear | PackedLinear):
+                mark_split(part, dim)
         if isinstance(module, DeltaAttention):
             module.heads //= mesh.size()
         compute_locally(module, mesh)
-        wrap_forward(module, run)
-
+        wrap_forward(module, partial(_run, shares, shrunk))
+    if whole:
+        logger.warning(
+            f"`tp_size` ({mesh.size()}) would cut through the blocks of {len(whole)} quantised layers, "
+            f"such as {whole[0]}. They stay whole on every rank."
+        )
     if not model.all_tied_weights_keys:
-        styles = {"embed_tokens": "embedding_colwise", "lm_head": "colwise_gather_output"}
-        plan = {name: styles[leaf] for name, _ in model.named_modules() if (leaf := name.split(".")[-1]) in styles}
-        apply_tensor_parallelism(model, mesh, {f"{name}.weight": style for name, style in plan.items()} | plan)
+        _split_embeddings(model, mesh)
+
+
+def _shard(module: nn.Module, axes: dict[str, int], mesh: DeviceMesh) -> None:
+    for name, axis in axes.items():
+        parameter = module.get_parameter(name)
+        shard = distribute_tensor(parameter, mesh, [Shard(axis)], src_data_rank=None)
+        module.register_parameter(name, nn.Parameter(shard, parameter.requires_grad))
+
+
+def _run(
+    shares: TokenShares, shrunk: list[tuple[nn.Module, str]], forward: Callable[..., Tensor], x: Tensor, *args: Any
+) -> Tensor:
+    """While it runs, a quantised layer has its slice's size. Saving and PEFT read the whole one's."""
+    sizes = [(vars(layer), key, getattr(layer, key)) for layer, key in shrunk]
+    try:
+        for attributes, key, size in sizes:
+            attributes[key] = size // shares.mesh.size()
+        return shares.leave(forward(shares.enter(x), *args))
+    finally:
+        for attributes, key, size in sizes:
+            attributes[key] = size
+
+
+def _split_embeddings(model: Any, mesh: DeviceMesh) -> None:
+    """A quantised head stays whole."""
+    plan = {}
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2] == "embed_tokens":
+            plan[name] = "embedding_colwise"
+        elif name.rpartition(".")[2] == "lm_head" and isinstance(module, nn.Linear):
+            plan[name] = vars(module)["_hf_tp_plan"] = "colwise_gather_output"  # PEFT reads it there
+    apply_tensor_parallelism(model, mesh, {f"{name}.weight": style for name, style in plan.items()} | plan)
