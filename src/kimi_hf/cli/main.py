@@ -3,14 +3,20 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from . import demo, doctor, generate, overlay, plan, publish_kernels, verify
 
 _COMMANDS = (demo, doctor, generate, overlay, plan, publish_kernels, verify)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`\n")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="kimi-hf", description="Kimi K3 in transformers.")
+    parser = _Parser(prog="kimi-hf", description="Kimi K3 in transformers.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMANDS:
         command = commands.add_parser(
@@ -23,6 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return arguments.run(arguments) or 0
     except KeyboardInterrupt:
         return 130
-    except (OSError, ValueError, RuntimeError) as error:
-        print(f"kimi-hf: {' '.join(str(error).split())}", file=sys.stderr)
+    except Exception as error:
+        if sys.flags.dev_mode:  # PYTHONDEVMODE=1 shows the traceback
+            raise
+        foreseen = isinstance(error, OSError | ValueError | RuntimeError)
+        message = str(error) if foreseen else f"{type(error).__name__}: {error}"
+        print(f"kimi-hf: {' '.join(message.split())}", file=sys.stderr)
         return 1

@@ -10,6 +10,7 @@ from torch import Tensor
 from .weight_formats import WeightFormat
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+SHAPE_SUFFIX = ".weight_shape"  # the one constant that a format has
 
 
 class Header(Protocol):
@@ -31,10 +32,6 @@ class DiskFormat(WeightFormat):
     def constants(self, outputs: int, inputs: int) -> dict[str, Tensor]:
         """Tensors on disk that follow from the shape. They are not kept in memory, so nothing can shard them."""
         return {}
-
-    def requantize(self, weight: Tensor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """As `quantize`, for a weight that takes the place of the one in `tensors`."""
-        return self.quantize(weight)
 
     def to_disk(self, tensors: Mapping[str, Tensor], outputs: int, inputs: int) -> dict[str, Tensor]:
         """All that a file holds of one matrix."""

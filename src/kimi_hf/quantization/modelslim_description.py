@@ -34,7 +34,7 @@ _RUN_TIME_STEP = re.compile(r"(^|\.)(heads_rotation|kronecker_rotation_\w*|div\.
 
 @dataclass(frozen=True)
 class Description:
-    tags: Mapping[str, str]  # by `_bare` name
+    tags: Mapping[str, str]  # by `bare_name` name
     settings: Mapping[str, Any]
 
     @classmethod
@@ -48,8 +48,8 @@ class Description:
                 raise ValueError(f"{name} has the tag {tag!r}; kimi-hf implements {', '.join(TAGS)}")
             if _RUN_TIME_STEP.search(name):
                 raise ValueError(f"{name} calls for a step at run time that kimi-hf does not implement")
-            if tags.setdefault(_bare(name), tag) != tag:
-                raise ValueError(f"{name} has the tag {tag}, but also {tags[_bare(name)]} under another prefix")
+            if tags.setdefault(bare_name(name), tag) != tag:
+                raise ValueError(f"{name} has the tag {tag}, but also {tags[bare_name(name)]} under another prefix")
         settings = {key: value for key, value in entries.items() if "." not in key and key not in _CACHE_SETTINGS}
         if not isinstance(settings.get("version"), str | None):
             raise ValueError(f"`version` is {settings['version']!r}; it must be a string")
@@ -67,7 +67,7 @@ class Description:
         return self._optional("quarot", "rotation_map", ROTATION)
 
     def tag_of(self, key: str) -> str | None:
-        return self.tags.get(_bare(key))
+        return self.tags.get(bare_name(key))
 
     def is_for_cache(self, key: str) -> bool:
         return self.tag_of(key) == _CACHE_TAG
@@ -111,18 +111,23 @@ def describe(formats: Mapping[str, ModelSlimFormat | None], rotation_saved: bool
     groups = [form.block(0)[1] for form in four_bit or used]
     return {name: FLOAT if form is None else form.tag for name, form in formats.items()} | {
         **({} if packings == {"int8"} else {"version": _PACKED_VERSION}),
-        "model_quant_type": min((form.tag for form in used), default=FLOAT),
+        "model_quant_type": min((form.tag for form in used), key=_eight_bits_first, default=FLOAT),
         "metadata": {},
         "group_size": max(groups, default=0),
         "optional": {"quarot": {"rotation_map": {ROTATION: ROTATION_FILE}}} if rotation_saved else {},
     }
 
 
-def _bare(name: str) -> str:
+def bare_name(name: str) -> str:
     """Tools disagree on the prefix of the language model, even between the description and the tensors."""
     while name.startswith(("language_model.", "model.")):
         name = name.partition(".")[2]
     return name
+
+
+def _eight_bits_first(tag: str) -> tuple[bool, str]:
+    """ModelSlim names a mixture after its W8 layers."""
+    return not tag.startswith("W8"), tag
 
 
 def _columns(header: Header | None) -> int:

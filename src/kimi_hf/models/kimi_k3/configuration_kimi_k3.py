@@ -43,7 +43,6 @@ class KimiK3TextConfig(_ReleaseConfig):
         "moe_router_activation_func": ("sigmoid", "softmax"),
         "mla_use_nope": (True,),
         "attention_bias": (False,),
-        "dsa_config": (None,),
     }
 
     vocab_size: int = 163840
@@ -145,10 +144,6 @@ class KimiK3TextConfig(_ReleaseConfig):
         widths = (self.moe_intermediate_size, self.routed_expert_hidden_size or self.hidden_size)
         if self._quantization and any(width % GROUP_SIZE for width in widths):
             raise ValueError(f"Packed experts need widths that are multiples of {GROUP_SIZE}, not {widths}")
-
-    @property
-    def _expert_quantization(self) -> Any:
-        return self._expert_format
 
     def _as_section(self) -> dict[str, Any]:
         return super()._as_section() | {"model_type": "kimi_linear"}

@@ -10,7 +10,6 @@ from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
 from ...layers.next_token_loss import loss_in_pieces
-from ..saved_state_dicts import LoadsSavedTensors
 from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
 from .decoder_kimi_k3 import KimiK3TextModel
 from .generation_kimi_k3 import KimiK3GenerationMixin
@@ -20,7 +19,7 @@ from .vision_kimi_k3 import Projector, VisionTower
 __all__ = ["KimiK3ForCausalLM", "KimiK3ForConditionalGeneration", "KimiK3TextModel"]
 
 
-class KimiK3ForCausalLM(LoadsSavedTensors, KimiK3PreTrainedModel, KimiK3GenerationMixin):
+class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiK3GenerationMixin):
     """The language model alone. It also reads a whole checkpoint, leaving the vision side on disk."""
 
     config_class = KimiK3TextConfig
@@ -75,7 +74,7 @@ class KimiK3ForCausalLM(LoadsSavedTensors, KimiK3PreTrainedModel, KimiK3Generati
         )
 
 
-class KimiK3ForConditionalGeneration(LoadsSavedTensors, KimiK3PreTrainedModel, KimiK3GenerationMixin):
+class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixin):
     """The whole model. Image features take the places of the placeholder tokens, one for one."""
 
     config_class = KimiK3Config

@@ -12,6 +12,8 @@ from ...remote_code import unlink_links, write_remote_code
 
 # Each can name a kernel on the Hub, which transformers would download and run. It ignores their private twins.
 _CODE_CHOICES = ("attn_implementation", "experts_implementation", "fusion_config", "kernel_config")
+# Sparse attention added to a dense model. It leaves short prompts as they were, so no quick trial would show the fault.
+_NOWHERE: dict[str, tuple[Any, ...]] = {"dsa_config": (None,)}
 
 
 class CheckpointConfig:
@@ -42,7 +44,7 @@ class CheckpointConfig:
 
     def check(self) -> None:
         """Raise ValueError, naming the key, for a config that would not run as its authors meant."""
-        for key, values in self._implemented.items():
+        for key, values in (_NOWHERE | self._implemented).items():
             if (value := getattr(self, key, values[0])) not in values:
                 raise ValueError(f"`{key}` is {value!r}; kimi-hf implements {' or '.join(map(repr, values))}")
 

@@ -2,13 +2,13 @@
 
 import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -26,6 +26,7 @@ from .checkpoint_files import Checkpoint, Source
 from .checkpoint_reading import read_checkpoint
 from .checkpoint_saving import CheckpointSaving
 from .distributed_loading import DistributedLoading
+from .saved_state_dicts import as_held
 from .tensor_naming import ByModule
 from .verification import match_checkpoint
 
@@ -76,11 +77,17 @@ class CheckpointModel(CheckpointSaving, DistributedLoading):
         return read_checkpoint(model, checkpoint, load_config)
 
     def adjust_generation_fn(self: Any, given: Any, auto: Any, pipeline: Any, name: Any, **options: Any) -> None:
-        super().adjust_generation_fn(given, auto, pipeline, name, **options)  # type: ignore[misc]
-        # transformers takes a file with a byte-order mark for none, and the model would stop at the wrong token.
+        """transformers takes a file with a byte-order mark for none, and the model would stop at the wrong token."""
+        with suppress(OSError):  # config.json has one too, and the model already has that file's settings
+            super().adjust_generation_fn(given, auto, pipeline, name, **options)  # type: ignore[misc]
         if given is None and (settings := _opened.get().generation) is not None:
             overrides = {key: value for key, value in options.items() if hasattr(self.generation_config, key)}
             self.generation_config = GenerationConfig.from_dict(dict(settings), **overrides)
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
+        """Also takes the tensors that `save_pretrained` wrote."""
+        given = state_dict if assign else as_held(self, state_dict)
+        return super().load_state_dict(given, strict, assign)  # type: ignore[misc]
 
     @classmethod
     def _outline(cls: Any, config: Any, checkpoint: Checkpoint) -> Any:

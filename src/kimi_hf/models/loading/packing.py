@@ -40,7 +40,7 @@ def _rotate(projector: Any, inputs: Any, features: Tensor) -> Tensor:
 
 def pack_modules(model: Any, checkpoint: Checkpoint, found: ByModule) -> None:
     """Swaps in a packed module wherever the files hold quantised tensors."""
-    if (format_of := _format_finder(model, checkpoint)) is None:
+    if (format_of := format_finder(model, checkpoint)) is None:
         return
     with torch.device("meta"):
         for path, linear in list(model.named_modules()):
@@ -65,7 +65,7 @@ def pack_modules(model: Any, checkpoint: Checkpoint, found: ByModule) -> None:
                 model.set_submodule(path, Experts(model.config.get_text_config()).to(model.dtype))
 
 
-def _format_finder(model: Any, checkpoint: Checkpoint) -> _FormatOf | None:
+def format_finder(model: Any, checkpoint: Checkpoint) -> _FormatOf | None:
     config = model.config.get_text_config()
     if (description := checkpoint.description) is not None:
         config._quantization = None  # it would be the source's, left behind

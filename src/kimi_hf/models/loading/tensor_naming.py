@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
-import torch
+from torch import Tensor
 from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
@@ -58,11 +58,10 @@ def sort_by_module(model: Any, tensors: Iterable[StoredTensor], mapping: list[An
     return dict(found)
 
 
-def converted(model: Any, tensors: Iterable[StoredTensor], mapping: list[Any]) -> dict[str, list[Any]]:
-    """What the mapping's converters would make of those tensors that they take, found on the meta device.
-
-    Each of the model's names gets the result's header, and then the tensors that go into it.
-    """
+def converted(
+    model: Any, tensors: Iterable[StoredTensor], mapping: list[Any], read: Callable[[StoredTensor], Tensor]
+) -> dict[str, tuple[Tensor, list[StoredTensor]]]:
+    """What the mapping's converters make of the tensors that they take. Each result comes with its sources."""
     mapping, own = copy.deepcopy(mapping), model.state_dict()
     renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
@@ -72,7 +71,7 @@ def converted(model: Any, tensors: Iterable[StoredTensor], mapping: list[Any]) -
         if pattern is not None and target in own:
             converter = next(entry for entry in converters if pattern in entry.source_patterns)
             job, sources = jobs.setdefault(target, (copy.deepcopy(converter), []))
-            job.add_tensor(target, stored.key, pattern, torch.empty(stored.shape, dtype=stored.dtype, device="meta"))
+            job.add_tensor(target, stored.key, pattern, read(stored))
             sources.append(stored)
 
     results = {}
@@ -82,8 +81,7 @@ def converted(model: Any, tensors: Iterable[StoredTensor], mapping: list[Any]) -
         except (RuntimeError, ValueError, KeyError) as error:
             raise ValueError(f"{sources[0].key} is {list(sources[0].shape)}, which contradicts the config") from error
         for name, tensor in made.items():
-            tensor = tensor[0] if isinstance(tensor, list) else tensor
-            results[name] = [StoredTensor(sources[0].key, tuple(tensor.shape), tensor.dtype, None), *sources]
+            results[name] = tensor[0] if isinstance(tensor, list) else tensor, sources
     return results
 
 

@@ -3,7 +3,7 @@
 Left to itself, transformers fills a missing tensor with random values and carries on.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...placement.stored_tensors import Stored, StoredStack, StoredTensor
-from ...quantization.disk_formats import FLOAT_TYPES, DiskFormat
+from ...quantization.disk_formats import FLOAT_TYPES, SHAPE_SUFFIX, DiskFormat
 from ...quantization.packed_linear import PackedLinear
 from .checkpoint_files import Checkpoint
 from .expert_layout import StackedMatrix, stacked_experts
@@ -45,7 +45,8 @@ def match_checkpoint(model: Any, checkpoint: Checkpoint, mapping: list[Any], che
             stacks = {tensor: own.pop(f"{path}.{stack}") for tensor, stack in matrix.stacks.items()}
             pairing.pair_experts(path, matrix, stacks)
 
-    made = converted(model, [stored for stored in pairing.left() if ".experts." not in stored.key], mapping)
+    dense = [stored for stored in pairing.left() if ".experts." not in stored.key]
+    made = converted(model, dense, mapping, lambda stored: torch.empty(stored.shape, dtype=stored.dtype, device="meta"))
     for name, tensor in own.items():
         path, _, leaf = name.rpartition(".")
         if name in made:
@@ -57,7 +58,8 @@ def match_checkpoint(model: Any, checkpoint: Checkpoint, mapping: list[Any], che
 
     skipped, description = skipped_keys(model, checkpoint.tensors), checkpoint.description
     for stored in pairing.left():
-        if not skipped(stored.key) and not (description and description.is_for_cache(stored.key)):
+        needless = stored.key.endswith(SHAPE_SUFFIX) or (description and description.is_for_cache(stored.key))
+        if not needless and not skipped(stored.key):
             pairing.problems.append(f"{stored.key} has no place in the model")
     raise_problems("The checkpoint does not match its config", pairing.problems)
     return pairing.match
@@ -88,11 +90,10 @@ class _Pairing:
             name = f"{path}.{leaf}".lstrip(".")
             self.match.stored[name], self.match.sources[name] = stored, {stored.key: stored}
             self._check_symmetry(stored)
-        if form is not None and name_in_format is None:
-            self._drop_constants(path, form)
 
-    def pair_converted(self, name: str, tensor: Tensor, result: StoredTensor, *sources: StoredTensor) -> None:
-        self._compare(result, tuple(tensor.shape), _disk_type(None, "", tensor))
+    def pair_converted(self, name: str, tensor: Tensor, result: Tensor, sources: list[StoredTensor]) -> None:
+        header = replace(sources[0], key=f"{sources[0].key}, as {name},", shape=tuple(result.shape))
+        self._compare(header, tuple(tensor.shape), _disk_type(None, "", tensor))
         self.used.update(stored.key for stored in sources)
         self.match.sources[name] = {stored.key: stored for stored in sources}
 
@@ -117,8 +118,6 @@ class _Pairing:
                 self.match.sources[f"{path}.{name}"] = {f"{on_disk}.{name}": whole}
                 for stored in experts[0]:  # one rule of a recipe covers all of a layer's experts
                     self._check_symmetry(stored)
-        if matrix.format is not None:
-            self._drop_constants(path, matrix.format, *(f".{part}" for part in parts))
 
     def _take(
         self, path: str, leaf: str, on_disk: str, shape: tuple[int, ...], dtype: torch.dtype | None
@@ -145,11 +144,6 @@ class _Pairing:
         """Only its offsets, a few kilobytes, show that ModelSlim quantised a matrix asymmetrically."""
         if stored.key.endswith(".weight_offset") and stored.read().any():
             self.problems.append(f"{stored.key} is not zero; kimi-hf implements symmetric quantisation")
-
-    def _drop_constants(self, path: str, form: DiskFormat, *within: str) -> None:
-        for leaf in form.constants(0, 0):
-            held = (self.found.get(path + part, {}).get(leaf) for part in within or [""])
-            self.used.update(stored.key for stored in held if stored is not None)
 
 
 def _disk_type(form: DiskFormat | None, leaf: str, tensor: Tensor) -> torch.dtype | None:

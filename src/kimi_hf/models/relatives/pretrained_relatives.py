@@ -1,46 +1,22 @@
 """What every model class of K3's relatives adds to its native base."""
 
-import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 
 from ...layers.next_token_loss import loss_in_pieces
 from ..loading.checkpoint_model import CheckpointModel
-from ..saved_state_dicts import LoadsSavedTensors
 
 
-class RelativeModel(LoadsSavedTensors, CheckpointModel):
+class RelativeModel(CheckpointModel):
     """Goes before the native class in the bases."""
 
     accepts_loss_kwargs = True
     _skip_keys_device_placement = ["cache", "past_key_values"]
-
-    def load_state_dict(self: Any, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
-        """Also takes the names that `save_pretrained` wrote, which is how Trainer resumes."""
-        own, given = self.state_dict(), {}
-        rules = get_model_conversion_mapping(self)
-        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        for key, tensor in state_dict.items():
-            if key in own or ".experts." in key:  # the base class gathers experts
-                given[key] = tensor
-                continue
-            name, pattern = rename_source_key(key, renamings, converters, self.base_model_prefix, own)
-            if pattern is None:
-                given[name] = tensor
-            else:
-                job = copy.deepcopy(next(rule for rule in converters if pattern in rule.source_patterns))
-                job.add_tensor(name, key, pattern, tensor)
-                given |= job.convert(name, model=self, config=self.config)
-        return super().load_state_dict(given, strict, assign)
 
 
 def tower_config(config: Any) -> Any:
