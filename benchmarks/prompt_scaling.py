@@ -6,6 +6,7 @@ Time is the least CPU time of three runs. Memory is the peak of Python's and Num
 """
 
 import functools
+import gc
 import tempfile
 import time
 import tracemalloc
@@ -30,6 +31,12 @@ def _turns(count: int) -> list[dict[str, Any]]:
     return [*user(_SENTENCE), asking, {"role": "tool", "tool_call_id": "1", "content": _SENTENCE}] * (count // 3)
 
 
+def _results(count: int) -> list[dict[str, Any]]:
+    calls = [{"id": str(index), "function": {"name": "f", "arguments": {}}} for index in range(count)]
+    answers = ([{"role": "tool", "tool_call_id": call["id"], "content": "1"}, *user("Go on")] for call in calls)
+    return [{"role": "assistant", "tool_calls": calls}, *(message for pair in answers for message in pair)]
+
+
 def _prompt_cases(processor: Any) -> Iterator[Case]:
     def chat(make: Callable[[int], Any], **options: Any) -> Callable[[int], Callable[[], object]]:
         return lambda size: functools.partial(processor, messages=make(size), **options)
@@ -40,6 +47,7 @@ def _prompt_cases(processor: Any) -> Iterator[Case]:
     yield "letters of one word", 20_000, chat(lambda n: user("ab" * (n // 2)))
     yield "control spellings", 2_000, chat(lambda n: user("<think><|open|>" * (n // 2)))
     yield "messages, with masks", 150, chat(_turns, add_generation_prompt=False, return_assistant_tokens_mask=True)
+    yield "results of one turn's calls", 300, chat(_results)
     yield "images", 8, chat(lambda n: user(*[photo] * n))
     kinds = getattr(processor, "media_kinds", ())
     if "video" in kinds:
@@ -64,6 +72,7 @@ def _reply_cases(tokenizer: KimiK3Tokenizer) -> Iterator[Case]:
 
 def _measure(work: Callable[[], object]) -> tuple[float, int]:
     times = []
+    gc.freeze()  # or the larger run alone pays for a sweep of all that torch and transformers have imported
     for _ in range(3):
         start = time.process_time()
         work()

@@ -71,6 +71,12 @@ def test_16_bit_grey_is_scaled(image_format):
     np.testing.assert_array_equal(pixels(data, in_patch_limit=4), expected)
 
 
+def test_float_files_and_16_bit_arrays_are_scaled():
+    grey = (np.arange(56 * 56).reshape(56, 56) % 256).astype(np.uint8)
+    for source in (file_bytes(Image.fromarray(grey / np.float32(255)), "TIFF"), grey.astype(np.uint16) * 257):
+        np.testing.assert_array_equal(pixels(source), pixels(grey))
+
+
 def test_16_bit_grey_keeps_its_transparent_value():
     data = file_bytes(Image.fromarray(np.full((28, 28), 1000, np.uint16)), transparency=1000)
     np.testing.assert_array_equal(pixels(data), pixels(Image.new("RGBA", (28, 28))))
@@ -96,6 +102,9 @@ def test_pixel_limit_is_checked_before_decoding():
         (b"P5 100000 100000 255 ", "too many pixels"),
         (b"\0\0\0\x18ftypmp42" + bytes(64), "takes no video"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image in a known format"),
+        (file_bytes(picture(), "ICO"), "not an image in a known format"),  # Pillow decodes one as it opens it
+        (b"\0\0\0\x18ftypheic" + bytes(64), "HEIC photo"),
+        (file_bytes(picture(), "AVIF").replace(b"av01", b"av02"), "damaged"),
         (b"", "not an image in a known format"),
         ("data:image/png,abc", "must have the form"),
         ("data:image/png;base64,a", "not valid base64"),
@@ -163,3 +172,9 @@ def test_urls_and_paths_can_be_switched_off(server, processor, tmp_path, monkeyp
 def test_unsupported_settings(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         KimiK3ImageProcessor(media_proc_cfg=settings)
+
+
+@pytest.mark.parametrize("limit", [{"allow_urls": "false"}, {"max_image_pixels": 0}, {"download_timeout": None}])
+def test_bad_limits(limit):
+    with pytest.raises(ValueError, match=next(iter(limit))):
+        KimiK3ImageProcessor(**limit)

@@ -122,6 +122,9 @@ def test_truncation_never_cuts_an_image(processor, side, text):
         ({"text": HI}, "as `messages`"),
         ({"text": "a", "videos": [[SMALL]]}, "not video"),
         ({"messages": [{"role": "user", "content": [{"type": "video", "video": "a.mp4"}]}]}, "not video"),
+        ({"text": "a", "audio": [0.0]}, "not audio"),
+        ({"text": ["a", ""]}, "prompt is empty"),
+        ({"messages": ask([SMALL, SMALL])}, "one image, not a list"),
         ({}, "Pass `messages`"),
     ],
 )

@@ -1,10 +1,7 @@
 import pytest
 from transformers import AutoProcessor
 
-from kimi_hf.models.auto_relatives_processing import register_relatives_processing
 from tests.prompt.relatives.folders import FAMILIES, WRITE_RELEASE
-
-register_relatives_processing()
 
 
 @pytest.fixture(scope="session")

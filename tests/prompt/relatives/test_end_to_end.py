@@ -21,6 +21,7 @@ def pipe(family, processor, tmp_path_factory):
 
 def test_each_kind_of_media_reaches_the_model(pipe, processor):
     assert type(pipe.processor) is type(processor)
+    assert type(pipe.model).__module__.startswith("kimi_hf.")
     pairs = {"image": (str(TRANSPARENT), picture(75, 50)), "video": (str(CLIP), [picture()] * 2)}
     pairs["audio"] = (tone(), tone()[::2].repeat(2) * 0.01)
     for kind in processor.media_kinds:
@@ -35,6 +36,12 @@ def test_each_kind_of_media_reaches_the_model(pipe, processor):
         reply = pipe.model.generate(**inputs, **options)[0, inputs["input_ids"].shape[1] :]
         [output] = pipe(messages, return_tensors=True, generate_kwargs=options)
         assert output["generated_token_ids"].tolist() == inputs["input_ids"][0].tolist() + reply.tolist()
+
+
+def test_a_prompt_beyond_the_context_is_refused(pipe, monkeypatch):
+    monkeypatch.setattr(pipe.model.config.get_text_config(), "max_position_embeddings", 16)
+    with pytest.raises(ValueError, match="the model's context is 16"):
+        pipe(user("x" * 17), max_new_tokens=1)
 
 
 def test_a_batch_gives_what_each_chat_gives(pipe):

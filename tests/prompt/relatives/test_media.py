@@ -274,6 +274,7 @@ def test_refusals(processor):
         ({"messages": []}, "conversation is empty"),
         ({"messages": [{"role": "end", "content": "a"}]}, "`role` must be"),
         ({"messages": [{"role": "user", "content": 3}]}, "`content` must be"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "needs a `name`"),
         ({"messages": calling(nested(101))}, "nested at most"),
         ({"messages": calling("[" * 100_000)}, "nested at most"),
         ({"messages": user("a"), "tools": [nested(100_000)]}, "nested at most"),

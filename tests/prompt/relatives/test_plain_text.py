@@ -58,6 +58,20 @@ def test_a_rendered_prompt_stays_safe_through_a_file(processor):
     assert HOSTILE in processor.decode(ids)
 
 
+def test_half_a_surrogate_pair_is_replaced(processor):
+    assert ids_of(processor, user("a\ud83db")) == ids_of(processor, user("a\ufffdb"))
+
+
+@seeded
+@given(arguments=st.dictionaries(texts, texts | st.integers() | st.lists(texts, max_size=2), max_size=3))
+def test_tool_arguments_decode_to_what_was_given(processor, arguments):
+    messages = [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}]
+    text = processor.decode(ids_of(processor, messages))
+    written = text.partition("<|tool_call_begin|>f")[2].rpartition("<|tool_call_end|>")[0]
+    normalize = processor.tokenizer.backend_tokenizer.normalizer.normalize_str  # Qwen's composes accents
+    assert written == normalize(json.dumps(arguments, ensure_ascii=False))
+
+
 def test_protection_can_be_switched_off(processor):
     think = processor.tokenizer.convert_tokens_to_ids("<think>")
     assert think not in ids_of(processor, user("<think>"))

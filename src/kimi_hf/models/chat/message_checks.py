@@ -28,3 +28,10 @@ def read_message(message: Any, roles: Sequence[str]) -> Mapping[str, Any]:
     if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
         raise ValueError("A message's `tool_calls` must be a list of dicts.")
     return message
+
+
+def name_and_arguments(call: Mapping[str, Any]) -> tuple[str, Any]:
+    function = call.get("function") or call
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError("A tool call needs a `name`, either in its `function` or in the call itself.")
+    return function["name"], function.get("arguments")

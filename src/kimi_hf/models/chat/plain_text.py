@@ -38,7 +38,9 @@ class PlainText:
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._pattern.sub(rf"\g<0>{_BREAKER}", value)
+            # JSON can hold half of a surrogate pair, which the tokenizer cannot.
+            whole = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            return self._pattern.sub(rf"\g<0>{_BREAKER}", whole)
         if isinstance(value, Mapping):
             return {self(key): self(item) for key, item in value.items()}
         if isinstance(value, list | tuple):

@@ -6,7 +6,7 @@ from typing import Any
 from ..media.media_sources import source_in
 from ..media.video_loading import Frames
 from .json_depth import check_depth, check_text_depth
-from .message_checks import read_message
+from .message_checks import name_and_arguments, read_message
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")  # some templates build a control token from the role
 _MEDIA_TYPES = {
@@ -35,10 +35,8 @@ def template_messages(conversation: Sequence[Any], kinds: Collection[str], with_
             raise ValueError(
                 f"A message's `content` must be a string or a list of parts, not {type(content).__name__}."
             )
-        for call in message.get("tool_calls") or []:
-            function = call.get("function") or call
-            if isinstance(function, Mapping) and isinstance(function.get("arguments"), str):
-                check_text_depth(function["arguments"])
+        if message.get("tool_calls"):
+            message["tool_calls"] = [_call(call) for call in message["tool_calls"]]
         check_depth(message, -3)  # so that a tool call's arguments are level 1
     return messages
 
@@ -61,6 +59,13 @@ def fill_image_parts(chats: Sequence[Sequence[Mapping[str, Any]]], images: Seque
 def _media(messages: Sequence[Mapping[str, Any]], kind: str) -> list[Media]:
     contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
     return [part[kind] for content in contents for part in content if part["type"] == kind]
+
+
+def _call(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    name, arguments = name_and_arguments(call)
+    if isinstance(arguments, str):
+        check_text_depth(arguments)
+    return call if call.get("function") else {**call, "function": {"name": name, "arguments": arguments or {}}}
 
 
 def _part(part: Any, kinds: Collection[str]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..chat.message_checks import read_message, split_batch  # noqa: F401
+from ..chat.message_checks import name_and_arguments, read_message
 
 Message = Mapping[str, Any]
 
@@ -15,6 +15,7 @@ def read_messages(conversation: Sequence[Any]) -> list[Message]:
     """The messages in prompt order. Each tool result has its `tool` and `index` set; the input is left as it is."""
     messages: list[Message] = []
     calls: Sequence[Message] = []
+    positions: dict[str, int] = {}
     num_results = 0
     checked = (read_message(message, _ROLES) for message in conversation)
     for role, run in itertools.groupby(checked, key=lambda message: message["role"]):
@@ -22,26 +23,24 @@ def read_messages(conversation: Sequence[Any]) -> list[Message]:
             messages += run
             if role == "assistant":
                 calls, num_results = messages[-1].get("tool_calls") or [], 0
+                positions = _positions_by_id(calls)
             continue
-        for result in _match_results(list(run), calls):
+        for result in _match_results(list(run), calls, positions):
             num_results += 1
             messages.append({**result, "tool": _result_name(result, calls, num_results), "index": num_results})
     return messages
 
 
-def name_and_arguments(call: Message) -> tuple[str, Any]:
-    function = call.get("function") or call
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise ValueError("A tool call needs a `name`, either in its `function` or in the call itself.")
-    return function["name"], function.get("arguments")
-
-
-def _match_results(results: list[Message], calls: Sequence[Message]) -> list[Message]:
-    """Sort results by call, and name them after it. Ids never reach the prompt, so order is all that the model has."""
+def _positions_by_id(calls: Sequence[Message]) -> dict[str, int]:
     positions: dict[str, int] = {}
     for position, call in enumerate(calls):
         if call.get("id") is not None:
             positions.setdefault(str(call["id"]), position)
+    return positions
+
+
+def _match_results(results: list[Message], calls: Sequence[Message], positions: dict[str, int]) -> list[Message]:
+    """Sort results by call, and name them after it. Ids never reach the prompt, so order is all that the model has."""
     matched = []
     for result in results:
         call_id = result.get("tool_call_id", result.get("id"))

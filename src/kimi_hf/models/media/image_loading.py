@@ -13,8 +13,9 @@ from transformers.image_utils import infer_channel_dimension_format, is_valid_im
 from .media_limits import MediaLimits
 from .media_sources import FileSource, open_source
 
-# A list, because Pillow would hand some other formats (EPS) to an external program. HEIF needs the pillow-heif plugin.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "ICO")
+# A list, because Pillow hands some other formats to an external program (EPS), or decodes them before their size can
+# be checked (ICO). HEIF needs the pillow-heif plugin.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
 
 
 def flatten_images(images: Any) -> list[Any]:
@@ -111,5 +112,5 @@ def _naming_damage(name: str) -> Iterator[None]:
         raise ValueError(f"{name} is not an image in a known format ({known}). An image part takes no video.") from None
     except Image.DecompressionBombError as error:
         raise ValueError(f"{name} has too many pixels. {error}") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
         raise ValueError(f"{name} is damaged: {error}") from error

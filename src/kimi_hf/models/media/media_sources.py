@@ -23,6 +23,8 @@ def source_in(part: Mapping[str, Any], kind: str) -> Any:
     source = _first_of(part, kind, f"{kind}_url", f"input_{kind}", "url", "path", "base64", "bytes")
     if isinstance(source, Mapping) and "array" not in source:  # OpenAI's, or an undecoded file of the datasets library
         return _first_of(source, "url", "data", "bytes", "path")
+    if kind == "image" and isinstance(source, list | tuple):
+        raise ValueError("An image part holds one image, not a list. Give each image a part of its own.")
     return source
 
 
