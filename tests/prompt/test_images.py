@@ -164,6 +164,8 @@ def test_urls_and_paths_can_be_switched_off(server, processor, tmp_path, monkeyp
     "settings",
     [
         {"in_patch_limit": 0},
+        {"image_mean": [0.5, None, 0.5]},
+        {"image_std": [0.5, float("nan"), 0.5]},
         {"fixed_output_tokens": 64},
         {"transparent_bg_fill_stage": "before_resize"},
         {"transparent_bg_config": {"pattern": "white"}},

@@ -281,6 +281,7 @@ def test_refusals(processor):
         ({"messages": user("a"), "text": "a"}, "not both"),
         ({"text": user("a")}, "as `messages`"),
         ({"images": picture(), "do_rescale": False}, "do_rescale"),
+        ({"images": picture(), "image_mean": [0.5, float("nan"), 0.5]}, "`image_mean` must be"),
         ({"images": b"P5 100000 100000 255 "}, "too many pixels"),
         ({"videos": CLIP, "fps": 0}, "must be positive"),
         ({}, "Pass `messages`"),

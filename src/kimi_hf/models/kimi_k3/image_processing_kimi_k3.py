@@ -14,7 +14,7 @@ from transformers.image_processing_backends import PilBackend
 from ...remote_code import write_remote_code
 from ..media.image_loading import flatten_images, load_image, to_8_bits
 from ..media.media_limits import WithMediaLimits, pop_limits
-from ..media.patch_layout import PatchLayout, normalized, positive
+from ..media.patch_layout import PatchLayout, check_mean_and_std, normalized, positive
 from .saving_kimi_k3 import SavedWithCode, write_json
 
 _RELEASE_SETTINGS: dict[str, Any] = {
@@ -144,6 +144,7 @@ class KimiK3ImageProcessor(SavedWithCode, WithMediaLimits, PilBackend):
 def _check_settings(settings: dict[str, Any]) -> None:
     for name in _SIZE_SETTINGS:
         positive(name, settings[name])
+    check_mean_and_std(settings["image_mean"], settings["image_std"])
     for name in ("fixed_output_tokens", "transparent_bg_fill_stage"):
         if settings[name] != _RELEASE_SETTINGS[name]:
             raise ValueError(f"Only `{name}={_RELEASE_SETTINGS[name]!r}` is implemented, not {settings[name]!r}.")

@@ -57,7 +57,16 @@ def mean_and_std(options: Mapping[str, Any]) -> tuple[Any, Any]:
             "Pictures are always resized, and scaled from 8 bits (floats between 0 and 1 are recognised). "
             "Leave out `do_resize`, `do_rescale` and `rescale_factor`."
         )
-    return (options["image_mean"], options["image_std"]) if options["do_normalize"] else (0.0, 1.0)
+    mean, std = (options["image_mean"], options["image_std"]) if options["do_normalize"] else (0.0, 1.0)
+    check_mean_and_std(mean, std)
+    return mean, std
+
+
+def check_mean_and_std(mean: Any, std: Any) -> None:
+    for name, given, least in (("image_mean", mean, -math.inf), ("image_std", std, 0)):
+        values = np.ravel(given)
+        if values.dtype.kind not in "if" or len(values) not in (1, 3) or not all(least < v < math.inf for v in values):
+            raise ValueError(f"`{name}` must be three finite numbers, and a deviation positive, not {given!r}.")
 
 
 def positive(name: str, value: Any) -> int:
