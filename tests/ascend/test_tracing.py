@@ -56,9 +56,10 @@ def trace_everything(supported):
         case = {"batch": 2, "used": 9, "padded": True, "heads": 3} if name == "mla_decode" else cases[-1]
         arguments = getattr(Samples("cpu", torch.float16), name)(**case)
         arguments = tree_map_only(torch.Tensor, lambda x: x.to("npu:1"), arguments)
-        for kernel in kernels_for(name, require_build()).values():
-            with traces["kernels"]:
-                kernel(*arguments)
+        for backend, kernel in kernels_for(name, require_build()).items():
+            if backend != "fla":  # on a real NPU it chooses other kernels than it would here
+                with traces["kernels"]:
+                    kernel(*arguments)
 
     with traces["unsupported"]:
         torch.special.bessel_j0(torch.ones(4, device="npu").double())
