@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..layers.sorted_experts import MATRICES, ExpertMatrix
+from ..placement.shared_adapters import check_adapter
 from ..quantization.packed_linear import PackedLinear
 from ..staged_folder import staged_folder
 from .adapter_names import from_release_names, split_key, to_release_names
@@ -35,6 +36,8 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
 
     if not isinstance(config, LoraConfig):
         raise TypeError(f"`config` must be a peft.LoraConfig, not {type(config).__name__}")
+    if getattr(model, "_mesh_manager", None) is not None:
+        check_adapter(config)
     config = copy.deepcopy(config)
     config._register_custom_module({ExpertMatrix: ExpertLora, PackedLinear: PackedLinearLora})
     if config.target_modules == "all-linear":

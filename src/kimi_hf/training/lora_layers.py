@@ -9,10 +9,12 @@ from peft import LoraConfig
 from peft.tuners import lora
 from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers.utils import logging
 
 from ..layers.sorted_experts import Adapter
 from ..layers.weights import Weight
+from ..placement.expert_parallel import count_experts, keep_own_entries
 from ..placement.offloaded_experts import OffloadedExperts
 from ..quantization.expert_matrices import entries_of, matrix_features, read_matrix, write_matrix
 from ..quantization.packed_experts import PackedExperts
@@ -40,6 +42,9 @@ class _Requantizing(lora.Linear):
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         names = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
+        holder = getattr(self.get_base_layer(), "experts", self)
+        if names and any(isinstance(weight, DTensor) for weight in holder.parameters()):
+            raise ValueError(f"{self.path} is shared between processes. Save the adapter, and merge it in one process")
         for name in names:
             if not all(factor[name].weight.isfinite().all() for factor in (self.lora_A, self.lora_B)):
                 raise ValueError(f"The adapter {name!r} of {self.path} has values that are not finite")
@@ -120,8 +125,7 @@ class ExpertLora(_Requantizing):
     @torch.no_grad()
     def _stack_factors(self, name: str, initialization: bool | str) -> None:
         """Replaces PEFT's two matrices by stacks, each entry initialised as PEFT would."""
-        experts = self._experts
-        count = len(experts.store.experts) if isinstance(experts, OffloadedExperts) else experts.num_experts
+        count = count_experts(self._experts)
         for factors in (self.lora_A, self.lora_B):
             single = factors[name].weight
             with torch.device(single.device):
@@ -133,6 +137,7 @@ class ExpertLora(_Requantizing):
                 factors[name].weight.normal_(std=1 / self.r[name])
             else:
                 factors[name].weight.uniform_(-bound, bound)
+            factors[name].weight = keep_own_entries(self._experts, factors[name].weight)
 
     def adapters(self) -> list[Adapter]:
         if self._forward_pre_hooks:  # through which PEFT hands over `adapter_names`
