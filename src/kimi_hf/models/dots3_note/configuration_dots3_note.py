@@ -25,6 +25,8 @@ class Dots3NoteConfig(CheckpointConfig, NativeConfig):
         "audio_config": Dots3NoteAudioConfig,
     }
 
+    text_config: Any = None  # a Dots3NoteTextConfig, or its dict
+
     def __post_init__(self: Any, **kwargs: Any) -> None:
         if self.text_config is None:
             # The release has the text keys at the top.
