@@ -99,7 +99,7 @@ def draft_loss(target: nn.Module, draft: DraftModel, batch: dict[str, Tensor], b
     mask = block_mask(starts, ids.shape[1], size, config._setting("causal", False))
     with torch.autocast(device.type, torch.bfloat16, enabled=device.type != "cpu"):
         hidden = draft(states, embeds, position_ids=places, attention_mask=mask)
-    logits = draft._logits(hidden, target.get_output_embeddings()).float()
+    logits = draft._logits(hidden, target).float()
     if draft.markov_head is not None:
         logits = logits + draft.markov_head(previous)
     if draft.d2t is not None:

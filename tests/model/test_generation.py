@@ -41,6 +41,20 @@ def batch_of(samples):
     return left_padded(rows) | (images if len(images["grid_thws"]) else {})
 
 
+def compiling(backend=None):
+    """A config that compiles on the CPU, and the graphs that it will have made."""
+    graphs = []
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return (backend or torch._dynamo.lookup_backend("aot_eager"))(graph, inputs)
+
+    torch.compiler.reset()
+    config = CompileConfig(fullgraph=True, backend=record, mode=None)
+    config._compile_all_devices = True
+    return config, graphs
+
+
 def logits_of(model, **inputs):
     return torch.stack(model.generate(**inputs, **GREEDY, output_logits=True, return_dict_in_generate=True).logits, 1)
 
@@ -146,15 +160,7 @@ def test_only_the_last_positions_logits_are_computed(model):
 
 @pytest.mark.parametrize("padded", [False, True])
 def test_decoding_compiles_to_one_graph(model, padded):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    torch.compiler.reset()
-    config = CompileConfig(fullgraph=True, backend=backend, mode=None)
-    config._compile_all_devices = True
+    config, graphs = compiling()
     inputs = left_padded([random_ids(9), random_ids(5 if padded else 9, seed=1)])
     compiled = logits_of(model, **inputs, cache_implementation="static", compile_config=config, prefill_chunk_size=4)
     assert error(compiled, logits_of(model, **inputs)) < OUTPUT_TOLERANCE
@@ -176,11 +182,9 @@ def test_threads_get_the_answers_they_get_alone(model, compiled):
 
         return run
 
-    torch.compiler.reset()
     static = {"cache_implementation": "static", "max_cache_len": 99}
     if compiled:
-        static["compile_config"] = CompileConfig(fullgraph=True, backend=backend, mode=None)
-        static["compile_config"]._compile_all_devices = True
+        static["compile_config"] = compiling(backend)[0]
     jobs = [{"input_ids": random_ids(1, 8 + seed, seed=seed)} | (static if seed else {}) for seed in range(4)]
     with ThreadPoolExecutor(4) as threads:
         answers = list(threads.map(lambda job: logits_of(model, **job), jobs))

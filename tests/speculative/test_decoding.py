@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, CompileConfig, DynamicCache, Qwen3Config, StaticCache
+from transformers import AutoModelForCausalLM, DynamicCache, Qwen3Config, StaticCache
 
 from kimi_hf import KimiK3ForCausalLM, KimiK3TextConfig, load_draft
 from kimi_hf.models.dspark.configuration_dspark import K3DSparkConfig
 from kimi_hf.models.dspark.modeling_dspark import K3DSparkModel
 from kimi_hf.models.dspark.proposer_dspark import DraftProposer
 from kimi_hf.models.kimi_k3.speculation_kimi_k3 import _keep_or_replace
-from tests.model.test_generation import batch_of, with_images
+from tests.model.test_generation import batch_of, compiling, with_images
 from tests.speculative.plain_draft import PlainDraft
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, randomize
 
@@ -182,15 +182,7 @@ def test_sampling_keeps_the_targets_distribution():
 
 
 def test_blocks_compile_to_one_graph(target, drafts, plain, steer):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    torch.compiler.reset()
-    config = CompileConfig(fullgraph=True, backend=backend, mode=None)
-    config._compile_all_devices = True
+    config, graphs = compiling()
     steer(plain.sequences, [2, 7, 0, 4, 7])
     options = {"cache": StaticCache(target.config, 40), "compile_config": config, "max_new_tokens": 22}
     out = target.generate(PROMPT, assistant_model=drafts["gqa"], **options, **DETAILS)

@@ -41,9 +41,11 @@ class ReplayingLayer(LinearAttentionLayer):
     """Takes over from a layer of transformers' own, which would keep a state for each token."""
 
     is_compileable = True  # the window and the state keep their shapes and addresses
+    recorded: tuple[KdaInputs, ...]
+    ahead: tuple[Tensor, Tensor] | None  # the window and the state after all that is recorded
 
     def __init__(self, layer: LinearAttentionLayer) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self._forget()
 
     def try_out(self, inputs: KdaInputs) -> Tensor:
@@ -81,8 +83,7 @@ class ReplayingLayer(LinearAttentionLayer):
         super().reorder_cache(beam_idx)
 
     def _forget(self) -> None:
-        self.recorded: tuple[KdaInputs, ...] = ()
-        self.ahead: tuple[Tensor, Tensor] | None = None  # the window and the state after all that is recorded
+        self.recorded, self.ahead = (), None
 
 
 def start_recording(cache: Cache, tokens: int) -> None:

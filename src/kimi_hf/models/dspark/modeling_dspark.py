@@ -108,11 +108,12 @@ class DraftModel(PreTrainedModel):
     def _target_ids(self) -> Tensor:
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
-    def _logits(self, hidden: Tensor, target_head: Any) -> Tensor:
+    def _logits(self, hidden: Tensor, target: Any) -> Tensor:
         """Before the Markov bias, over the draft's vocabulary."""
         if self.lm_head is not None:
             return self.lm_head(hidden).to(hidden.device)
-        logits = target_head(moved(hidden, target_head.weight.device).to(target_head.weight.dtype)).to(hidden.device)
+        head = target.get_output_embeddings()  # which may be quantised
+        logits = head(moved(hidden, next(head.parameters()).device).to(target.dtype)).to(hidden.device)
         return logits if self.d2t is None else logits[..., self._target_ids.to(hidden.device)]
 
     def _proposer(self, *arguments: Any) -> DraftProposer:

@@ -24,11 +24,13 @@ def moved(x: Tensor, device: torch.device) -> Tensor:
 
 
 class DraftProposer:
+    """A `Proposer` for the target's speculative loop."""
+
     def __init__(
         self, draft: Any, target: Any, settings: Any, processors: LogitsProcessorList, model_kwargs: dict[str, Any]
     ) -> None:
         self.draft, self.samples = draft, settings.do_sample
-        self.embed, self.head = target.get_input_embeddings(), target.get_output_embeddings()
+        self.target, self.embed = target, target.get_input_embeddings()
         self.processors = LogitsProcessorList(step for step in processors if type(step) in _STATELESS)
         self.block_size = draft.config._block_size
         self.mask_id = draft.config._setting("mask_token_id")
@@ -63,12 +65,11 @@ class DraftProposer:
         self.read += accepted
 
     def propose(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Guesses [1, block], and when sampling the scores that they were drawn from, [1, block, vocabulary]."""
         block = F.pad(ids[:, -1:], (0, self.block_size - 1), value=self.mask_id)
         block = self.embed(moved(block, self.embed.weight.device))
         hidden = self.draft(self.fresh, block.to(self.fresh), cache=self.cache)
         self.fresh, start, all_scores = None, ids.shape[1], []
-        for logits in self.draft._logits(hidden, self.head).unbind(1):  # row 0 is for the token after the newest
+        for logits in self.draft._logits(hidden, self.target).unbind(1):  # row 0 is for the token after the newest
             scores = self._scores(logits, ids)
             guess = scores.softmax(-1).multinomial(1) if self.samples else scores.argmax(-1, keepdim=True)
             ids = torch.cat([ids, guess], 1)

@@ -62,7 +62,8 @@ class KimiK3GenerationMixin(GenerationMixin):
             return speculate(self, proposer, reply, model_kwargs)
 
     def _validate_generation_mode(self: Any, mode: GenerationMode, settings: Any, arguments: dict[str, Any]) -> None:
-        if _is_draft(draft := arguments.get("assistant_model")):
+        draft: Any = arguments.get("assistant_model")
+        if _is_draft(draft):
             draft.config._check_target(self.config)
             if settings.num_beams > 1 or settings.prompt_lookup_num_tokens or settings.output_hidden_states:
                 raise ValueError(

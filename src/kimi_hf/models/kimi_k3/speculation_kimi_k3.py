@@ -5,7 +5,7 @@ This one chooses, streams and stops token by token as plain decoding does. Only 
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -72,6 +72,28 @@ def _keep_or_replace(guess: Tensor, guessed: Tensor, wanted: Tensor) -> Tensor:
     return torch.where(stays, guess, torch.where(excess.any(), excess, wanted).multinomial(1))
 
 
+class Proposer(Protocol):
+    @property
+    def block_size(self) -> int:
+        """The most guesses that it makes as a rule."""
+
+    @property
+    def forward_arguments(self) -> dict[str, Any]:
+        """What the model must be asked for when it checks a block."""
+
+    @property
+    def prefill_arguments(self) -> dict[str, Any]:
+        """The same for the prompt."""
+
+    def propose(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Guesses [1, tokens], and the scores [1, tokens, vocabulary] that they were drawn from, if they were."""
+
+    def observe(self, ids: Tensor, outputs: Any, accepted: int) -> None:
+        """The first `accepted` tokens of the block behind `outputs` stay."""
+
+    def finish(self) -> None: ...
+
+
 class StockProposer:
     """Prompt lookup, or an ordinary assistant model, through transformers' candidate generators."""
 
@@ -103,7 +125,7 @@ class StockProposer:
         pass
 
 
-def speculate(model: Any, proposer: Any, reply: Reply, model_kwargs: dict[str, Any]) -> Tensor | SpeculativeOutput:
+def speculate(model: Any, proposer: Proposer, reply: Reply, model_kwargs: dict[str, Any]) -> Tensor | SpeculativeOutput:
     settings, cache = reply.settings, model_kwargs["cache"]
     compiles = model._valid_auto_compile_criteria(model_kwargs, settings)
     compiled = model.get_compiled_call(settings.compile_config) if compiles else model
@@ -148,8 +170,9 @@ def speculate(model: Any, proposer: Any, reply: Reply, model_kwargs: dict[str, A
         reply.streamer.end()
     if not settings.return_dict_in_generate:
         return reply.ids
-    counts = {"accepted_tokens": tuple(steps), "mean_accepted_tokens": sum(steps) / len(steps) if steps else 1.0}
-    return SpeculativeOutput(sequences=reply.ids, cache=cache, **reply.kept, **counts)  # type: ignore[call-arg]
+    usual_fields: dict[str, Any] = {"sequences": reply.ids, "cache": cache, **reply.kept}
+    mean = sum(steps) / len(steps) if steps else 1.0
+    return SpeculativeOutput(**usual_fields, accepted_tokens=tuple(steps), mean_accepted_tokens=mean)
 
 
 def _row(states: Tensor | None, row: int) -> Tensor | None:
