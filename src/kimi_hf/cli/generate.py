@@ -72,6 +72,8 @@ def run(arguments: argparse.Namespace) -> None:
     # Everything that can be wrong with the request is found before the weights are read.
     model_class = model_class_of(arguments.model)
     config = model_class.config_class.from_pretrained(arguments.model)
+    if config.get_text_config().model_type != "kimi_k3_text":  # it would be prompted in K3's chat format
+        raise ValueError(f"This command speaks K3's chat format. Use a transformers pipeline for {config.model_type}")
     if arguments.image and getattr(config, "vision_config", None) is None:
         raise ValueError(f"{arguments.model} has no vision tower, and cannot take images")
     encoder: Any = (KimiK3Processor if arguments.image else KimiK3Tokenizer).from_pretrained(arguments.model)

@@ -1,0 +1,34 @@
+"""A model and a draft spread over the stand-in NPUs, which refuse tensors from another device."""
+
+import torch
+
+from kimi_hf import KimiK3ForCausalLM, load_draft
+from tests.ascend.stand_in import run_on_stand_ins
+from tests.speculative.plain_draft import PlainDraft
+from tests.support import random_ids
+
+OPTIONS = {"max_new_tokens": 4, "attention_mask": torch.tensor([[0, 1, 1, 1, 1]])}
+
+
+def scenario(folder):
+    places = {f"model.layers.{index}": index % 3 for index in range(4)} | {"model.embed_tokens": 0, "lm_head": 2}
+    places |= dict.fromkeys(("model.output_attn_res_norm", "model.output_attn_res_proj", "model.norm"), 1)
+    model = KimiK3ForCausalLM.from_pretrained(folder / "model", device_map=places, use_kernels=False)
+    halves = {"fc": 3, "hidden_norm": 3, "layers.0": 3, "layers.1": 1, "norm": 1, "markov_head": 2, "d2t": 3}
+    found = []
+    for kind, device_map, prompt_on in (("mla", "npu:3", "npu:0"), ("gqa", halves, "cpu")):
+        draft = load_draft(folder / kind, device_map=device_map)
+        for module in draft.modules():
+            module.kernels_enabled = False
+        inputs = OPTIONS | {"attention_mask": OPTIONS["attention_mask"].to(prompt_on), "assistant_model": draft}
+        found.append(model.generate(random_ids(1, 5).to(prompt_on), **inputs).cpu())
+        found.append(model.generate(random_ids(1, 5).to(prompt_on), **inputs, do_sample=True, top_k=1).cpu())
+    return found
+
+
+def test_a_draft_follows_the_model_across_devices(target, tmp_path):
+    target.save_pretrained(tmp_path / "model")
+    PlainDraft("mla").save(tmp_path / "mla")
+    PlainDraft("gqa", outputs=99).save(tmp_path / "gqa")
+    expected = target.generate(random_ids(1, 5), **OPTIONS).tolist()
+    assert [ids.tolist() for ids in run_on_stand_ins(scenario, tmp_path)] == [expected] * 4
