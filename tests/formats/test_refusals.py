@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from peft import LoraConfig
 from transformers import AutoConfig
 
 from kimi_hf import KimiK3ForConditionalGeneration
@@ -208,6 +209,15 @@ def test_the_package_runs_no_code_or_kernel_of_a_checkpoint(copy_of, checkpoint,
     with torch.no_grad():
         norm(torch.ones(2, 96, device=device))
     assert kernels_run
+
+
+def test_a_pickled_adapter_beside_the_weights_is_refused(copy_of, monkeypatch):
+    folder = copy_of(K25)
+    LoraConfig(target_modules=["o_proj"]).save_pretrained(folder)
+    torch.save({}, folder / "adapter_model.bin")
+    monkeypatch.setattr("torch.load", None)
+    with pytest.raises(FileNotFoundError, match="does not unpickle"):
+        load(folder)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -178,6 +179,24 @@ def test_load_state_dict_takes_the_shards_one_by_one_as_trainer_resumes(checkpoi
     for file in folder.glob("*.safetensors"):
         assert not model.load_state_dict(load_file(file), strict=False).unexpected_keys
     assert_logits(model, twin, family)
+
+
+def test_an_injected_adapter_is_saved_alone_and_its_folder_loads_the_modelslim_base(checkpoint, tmp_path):
+    model = load(checkpoint("k3", "w4a8")[0])
+    plain = text_logits(model)
+    model.add_adapter(LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path)
+    assert [path.name for path in tmp_path.glob("*.safetensors")] == ["adapter_model.safetensors"]
+    assert error(text_logits(model), plain) > 0.01
+    for model_class in (AutoModelForCausalLM, type(model)):
+        assert error(text_logits(load(tmp_path, model_class)), text_logits(model)) < OUTPUT_TOLERANCE
+
+
+def test_tensors_in_memory_load_as_their_files_do(checkpoint):
+    folder, twin = checkpoint("k25", "int4")
+    model = load(folder)
+    given = load(None, type(model), config=model.config, state_dict=read_weights(folder))
+    assert_logits(given, twin, "k25")
 
 
 def test_gradients_pass_through_packed_layers(checkpoint):

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoProcessor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from kimi_hf.cli.main import main
 from kimi_hf.staged_folder import STAGE, staged_folder
 from tests.formats.builders import DESCRIPTION
 from tests.formats.running import expected_logits, load, text_logits
+from tests.prompt.relatives.folders import write_dots_release, write_k25_release
 from tests.support import OUTPUT_TOLERANCE, error
 
 
@@ -43,6 +44,20 @@ def test_an_overlay_runs_on_its_own_code_and_saving_into_it_spares_the_source(ch
     assert not any(path.is_symlink() for path in folder.rglob("*"))
     assert contents(source) == before
     assert error(text_logits(load(folder)), text_logits(model)) < OUTPUT_TOLERANCE
+
+
+@pytest.mark.parametrize(("family", "add_processor"), [("k25", write_k25_release), ("dots", write_dots_release)])
+def test_an_overlay_of_a_relative_has_its_processor(checkpoint, tmp_path, family, add_processor):
+    source = add_processor(shutil.copytree(checkpoint(family)[0], tmp_path / "source"))
+    assert overlay(source, tmp_path / "overlay") == 0
+    messages = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    prompts = [
+        AutoProcessor.from_pretrained(x).apply_chat_template(messages, tokenize=True)
+        for x in (source, tmp_path / "overlay")
+    ]
+    assert prompts[0] == prompts[1]
+    assert list((tmp_path / "overlay").glob("processing_*.py"))
+    assert json.loads((tmp_path / "overlay" / "config.json").read_text())["dtype"] == "float32"
 
 
 def test_overlay_overwrites_only_when_told_and_never_its_source(checkpoint, tmp_path, capsys):

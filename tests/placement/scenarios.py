@@ -7,7 +7,7 @@ from kimi_hf import KimiK3ForConditionalGeneration
 from kimi_hf.placement.offloaded_experts import OffloadedExperts
 from tests.support import GOLDEN, GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, random_ids
 
-EXPERT_BYTES = {"packed": 3264, "float": 24576}
+EXPERT_BYTES = {"packed": 3264, "float": 24576, "modelslim": 8448}
 
 
 def load(folder, **options):

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from tests.ascend.stand_in import run_on_stand_ins
+from tests.formats.builders import read_weights
 from tests.placement.scenarios import EXPERT_BYTES, assert_same, behaviour, load, offloaded
-from tests.support import read_tensors, tiny_model
+from tests.support import tiny_model
 
 TEXT = "language_model.model"
 EXPERTS = [f"{TEXT}.layers.{layer}.block_sparse_moe.experts" for layer in (1, 2, 3)]
@@ -48,8 +49,12 @@ CASES = {
     ),
     "whole layers": ("packed", {"device_map": WHOLE_LAYERS}, []),
     "too small": ("packed", {"device_map": "auto", "max_memory": {1: "1.3MB", "cpu": "400KB"}}, ["cpu", "cpu", "disk"]),
+    "modelslim auto": ("modelslim", {"device_map": "auto"}, []),
+    "modelslim plan": ("modelslim", {"device_map": SAVED_PLAN}, ["cpu", "disk"]),
+    "modelslim layers": ("modelslim", {"device_map": WHOLE_LAYERS}, []),
 }
-ON_ACCELERATES_HOOKS = ("whole layers", "too small")  # which have no backward pass
+ON_ACCELERATES_HOOKS = ("whole layers", "too small", "modelslim layers")  # which have no backward pass
+SAVED = ("saved plan", "too small", "modelslim plan", "modelslim layers")
 
 
 def run_cases(checkpoints, scratch):
@@ -71,7 +76,7 @@ def run_cases(checkpoints, scratch):
             results[name, "beams"] = behaviour(model, device, False, num_beams=2)
             model.activation_checkpointing_enable()
             results[name, "checkpointed"] = behaviour(model.train(), device)
-        if name in ("saved plan", "too small"):
+        if name in SAVED:
             model.save_pretrained(Path(scratch, "saved", name))
     return results
 
@@ -120,7 +125,7 @@ def test_strategies_keep_to_their_memory(results):
     assert "meta" in results["too small"]["layers"]
 
 
-@pytest.mark.parametrize("case", ["saved plan", "too small"])
+@pytest.mark.parametrize("case", SAVED)
 def test_a_placed_model_saves_what_it_loaded(results, folders, case):
-    saved = read_tensors(folders["scratch"] / "saved" / case)
-    torch.testing.assert_close(saved, read_tensors(folders["packed"]), rtol=0, atol=0)
+    saved = read_weights(folders["scratch"] / "saved" / case)
+    torch.testing.assert_close(saved, read_weights(folders[CASES[case][0]]), rtol=0, atol=0)

@@ -34,7 +34,15 @@ def resident(folder):
 
 @pytest.mark.parametrize(
     ("kind", "place", "slots"),
-    [("packed", "cpu", 0), ("packed", "disk", 3), ("packed", "disk", 36), ("float", "cpu", 5), ("float", "disk", 12)],
+    [
+        ("packed", "cpu", 0),
+        ("packed", "disk", 3),
+        ("packed", "disk", 36),
+        ("float", "cpu", 5),
+        ("float", "disk", 12),
+        ("modelslim", "cpu", 3),
+        ("modelslim", "disk", 0),
+    ],
 )
 def test_logits_tokens_and_gradients_are_those_of_resident_experts(checkpoints, kind, place, slots):
     model, report = load(
@@ -116,7 +124,7 @@ def test_the_pipeline_passes_the_options_on():
     assert reply["content"] == f"A {picture.colour} {picture.shape}."
 
 
-@pytest.mark.parametrize("kind", ["packed", "float"])
+@pytest.mark.parametrize("kind", ["packed", "float", "modelslim"])
 @torch.no_grad()
 def test_a_cast_keeps_the_logits(checkpoints, kind):
     plain, model = load(checkpoints[kind]), load(checkpoints[kind], expert_offload="disk", expert_cache="1MB")
@@ -147,9 +155,10 @@ def test_saving_over_the_files_that_the_experts_are_mapped_from(checkpoints, tmp
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mappings")
-def test_disk_experts_are_the_checkpoints_own_pages(checkpoints):
-    model = load(checkpoints["packed"], expert_offload="disk")
-    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(checkpoints["packed"]) in line]
+@pytest.mark.parametrize("kind", ["packed", "modelslim"])
+def test_disk_experts_are_the_checkpoints_own_pages(checkpoints, kind):
+    model = load(checkpoints[kind], expert_offload="disk")
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(checkpoints[kind]) in line]
     mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
     for name, tensor, _ in as_stored(model, {}):
         assert any(tensor.data_ptr() in span for span in mapped), name

@@ -91,8 +91,8 @@ class Checkpoint:
         for shard, file in shards.items():
             headers = read_headers(file, mapped).items()
             tensors |= {key: stored for key, stored in headers if places is None or places.get(key) == shard}
-        for key in (places or {}).keys() - tensors.keys():
-            raise ValueError(f"{path} puts {key} in {(places or {})[key]}, which does not have it")
+        if places is not None and (key := min(places.keys() - tensors.keys(), default=None)) is not None:
+            raise ValueError(f"{path} puts {key} in {places[key]}, which does not have it")
 
         rotation = None
         if description is not None and (within := description.rotation_file) is not None:

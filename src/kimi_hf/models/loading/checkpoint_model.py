@@ -14,6 +14,7 @@ from transformers import initialization as init
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations.peft import maybe_load_adapters
 from transformers.modeling_utils import _is_on_hf_mount
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from ...layers.moe import Experts, Router
 from ...ops.kernel_loader import require_build
@@ -21,6 +22,7 @@ from ...ops.operators import OperatorModule
 from ...placement.offloaded_experts import OffloadedExperts
 from ...placement.placed_loading import placement_from
 from ...placement.stored_tensors import StoredTensor
+from ...quantization.disk_formats import FLOAT_TYPES
 from ...saved_kernels import adopt_saved_kernels
 from .checkpoint_files import Checkpoint, Source
 from .checkpoint_reading import read_checkpoint
@@ -92,8 +94,10 @@ class CheckpointModel(CheckpointSaving, DistributedLoading):
     @classmethod
     def _outline(cls: Any, config: Any, checkpoint: Checkpoint) -> Any:
         """The model on the meta device as `from_pretrained` would load it, and with the same refusals."""
+        embeddings = (stored.dtype for key, stored in checkpoint.tensors.items() if key.endswith("embed_tokens.weight"))
+        dtype = config.dtype or next((kind for kind in embeddings if kind in FLOAT_TYPES), torch.bfloat16)
         with torch.device("meta"):
-            model = cls._from_config(copy.deepcopy(config), dtype=config.dtype or torch.bfloat16)
+            model = cls._from_config(copy.deepcopy(config), dtype=dtype)
         match_checkpoint(model, checkpoint, get_model_conversion_mapping(model))
         return model
 
@@ -146,7 +150,10 @@ def _open(name: str | os.PathLike[str] | None, options: dict[str, Any]) -> Check
     if name is None:
         return Checkpoint({key: StoredTensor.held(key, x) for key, x in (options.get("state_dict") or {}).items()})
     source = Source.of(name, options)
-    if (base := maybe_load_adapters(name, source.options, **(options.get("adapter_kwargs") or {}))[1]) != name:
+    adapter, base, adapter_options = maybe_load_adapters(name, source.options, **(options.get("adapter_kwargs") or {}))
+    if adapter and Source.of(adapter, {**options, **adapter_options}).find(ADAPTER_SAFE_WEIGHTS_NAME) is None:
+        raise FileNotFoundError(f"{adapter} lacks {ADAPTER_SAFE_WEIGHTS_NAME}, and kimi-hf does not unpickle weights")
+    if base != name:
         source = Source.of(base, options)
     unmapped = options.get("disable_mmap") or _is_on_hf_mount(source.name)
     checkpoint = Checkpoint.open(source, options.get("variant"), mapped=not unmapped)

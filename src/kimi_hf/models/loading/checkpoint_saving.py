@@ -50,6 +50,8 @@ class CheckpointSaving:
         if folder.is_file():
             raise FileExistsError(f"{folder} is a file, and not a folder")
         adapter = getattr(self, "_hf_peft_config_loaded", False)
+        if not adapter and getattr(self, "hf_quantizer", None) is not None:
+            raise ValueError("A model loaded with `quantization_config=` cannot be saved: use `kimi-hf convert`")
         if not adapter:
             state_dict = self._whole_state(dict(self.state_dict() if state_dict is None else state_dict))
 
