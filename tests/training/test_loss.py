@@ -113,7 +113,8 @@ def test_router_logits_have_gradients_and_the_bias_has_none(checkpointing):
 
 @pytest.mark.parametrize("packed", [True, False])
 @pytest.mark.parametrize("sharded", [True, False])
-def test_saved_tensors_load_as_trainer_loads_them(packed, sharded, tmp_path):
+def test_saved_tensors_load_as_trainer_loads_them(packed, sharded, tmp_path, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # after each shard, it would take most of the test's time
     saved, model = tiny_model(packed=packed), tiny_model(seed=1, packed=packed)
     saved.save_pretrained(tmp_path, max_shard_size="100KB" if sharded else "1GB")
     if sharded:
