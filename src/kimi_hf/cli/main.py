@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import demo, doctor, generate, overlay, plan, publish_kernels, verify
+from . import convert, demo, doctor, generate, overlay, plan, publish_kernels, verify
 
-_COMMANDS = (demo, doctor, generate, overlay, plan, publish_kernels, verify)
+_COMMANDS = (convert, demo, doctor, generate, overlay, plan, publish_kernels, verify)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,0 +1,161 @@
+"""Plans a conversion from the headers, and then writes it a shard at a time."""
+
+import hashlib
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from torch import Tensor
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
+
+from ..models.loading.checkpoint_files import weights_stem
+from ..models.loading.checkpoint_saving import is_replaced
+from ..models.loading.model_classes import outline
+from ..models.loading.shard_writing import write_description, write_index, write_shard
+from ..quantization.modelslim_description import DESCRIPTION_NAME, WEIGHTS_STEM
+from ..quantization.mxfp4_format import mxfp4_settings
+from ..staged_folder import check_destination, staged_folder
+from .carried_files import copy_companions, write_config
+from .error_report import Tally
+from .journal import JOURNAL, Journal, fingerprint, replacing
+from .recipes import float_type, target_format
+from .rewriting import Rewrite
+from .saved_adapter import SavedAdapter
+from .source_weights import list_weights
+
+_LOCK = ".kimi-hf-conversion.lock"
+
+
+class Conversion:
+    """Everything that the headers can show to be wrong is refused here, before anything is written."""
+
+    def __init__(
+        self, source: Path, destination: Path, target: str, shard_bytes: int, adapter: Path | None, overwrite: bool
+    ) -> None:
+        check_destination(source, destination, overwrite)
+        if (destination / ADAPTER_CONFIG_NAME).exists():
+            raise FileExistsError(f"{destination} holds an adapter, which loading would apply. Choose another folder")
+        self.source, self.destination, self.target = source, destination, target
+        saved = None if adapter is None else SavedAdapter(adapter)
+        model, self._checkpoint = outline(source.resolve())
+        self._text_config = model.config.get_text_config()
+
+        weights = list_weights(model, self._checkpoint)
+        tied = [name for pair in model.all_tied_weights_keys.items() for name in pair]
+        changes = saved.match(weights, tied) if saved else {}
+        self.rewrites = [
+            Rewrite(x, target_format(target, model, x) or float_type(model, x), changes.get(x.name, ()))
+            for x in weights
+        ]
+        if target == "mxfp4" and not any(rewrite.format for rewrite in self.rewrites):
+            raise ValueError(f"{source} has no routed experts, which are all that MXFP4 applies to")
+        self._stem = WEIGHTS_STEM if target == "w4a8" else weights_stem(None)
+        shards = _in_shards(self.rewrites, shard_bytes)
+        self.shards = {f"{self._stem}-{n:05}-of-{len(shards):05}.safetensors": x for n, x in enumerate(shards, 1)}
+        self.size = sum(rewrite.size for rewrite in self.rewrites)
+
+        listings = [source / name for name in (CONFIG_NAME, DESCRIPTION_NAME, self._checkpoint.index) if name]
+        layout = repr([(name, x[0].weight.name, sum(y.size for y in x)) for name, x in self.shards.items()])
+        self._job = {
+            "--to": target,
+            "source": fingerprint([*filter(Path.exists, listings), *self._checkpoint.shards.values()]),
+            "--adapter": fingerprint(saved.files) if saved else None,
+            "--max-shard-size": str(shard_bytes),
+            "layout of shards": hashlib.sha256(layout.encode()).hexdigest(),
+        }
+
+    @property
+    def rotated(self) -> bool:
+        return bool(self._text_config.quarot)
+
+    def run(self, progress: Any) -> dict[str, Tally]:
+        """Tells `progress` of `resumed(shards, bytes)`, `advanced(bytes)` and `wrote(shard)`. Tallies are by kind."""
+        with staged_folder(self.destination, is_replaced, resumable=True) as stage, _locked(stage):
+            journal = Journal(stage, self._job)
+            done = {name: found for name in self.shards if (found := journal.tallies_of(stage / name)) is not None}
+            _clear(stage, {JOURNAL, _LOCK, *done})
+            progress.resumed(len(done), sum(rewrite.size for name in done for rewrite in self.shards[name]))
+            copy_companions(self.source, stage)
+            for name, rewrites in self.shards.items():
+                if name not in done:
+                    done[name] = _write_shard(stage / name, rewrites, progress.advanced)
+                    journal.add(stage / name, done[name])
+                    progress.wrote(name)
+            self._write_listings(stage)
+        # Removed only now, so that a kill while the files are flushed loses nothing.
+        for name in (JOURNAL, _LOCK):
+            (self.destination / name).unlink(missing_ok=True)
+
+        tallies: dict[str, Tally] = defaultdict(Tally)
+        for name in self.shards:
+            for kind, tally in done[name].items():
+                tallies[kind] += tally
+        return tallies
+
+    def _write_listings(self, stage: Path) -> None:
+        places = {key: name for name, rewrites in self.shards.items() for x in rewrites for key in x.layout}
+        write_index(stage, self._stem, places, self.size)
+        rotation = self._checkpoint.rotation if self.target == "w4a8" else None
+        if self.target == "w4a8":
+            forms: Any = {key: rewrite.format for rewrite in self.rewrites for key in rewrite.layout}
+            write_description(stage, forms, rotation.read() if rotation else None)
+        write_config(self.source, stage, self._quantization(), self.rotated and rotation is None)
+
+    def _quantization(self) -> dict[str, Any] | None:
+        if self.target != "mxfp4":
+            return None
+        if all(rewrite.weight.format == rewrite.format for rewrite in self.rewrites):
+            return self._text_config._quantization
+        settings = mxfp4_settings()
+        return settings | {"ignore": [*settings["ignore"], "re:.*vis(ion|ual).*"]}  # Dots3-Note's tower has experts too
+
+
+def _in_shards(rewrites: list[Rewrite], limit: int) -> list[list[Rewrite]]:
+    """A matrix stays with its scales. One that exceeds the limit has a shard to itself."""
+    shards: list[list[Rewrite]] = []
+    room = 0
+    for rewrite in rewrites:
+        if (size := rewrite.size) > room or not shards:
+            shards.append([])
+            room = limit
+        shards[-1].append(rewrite)
+        room -= size
+    return shards
+
+
+def _write_shard(path: Path, rewrites: list[Rewrite], advanced: Callable[[int], None]) -> dict[str, Tally]:
+    tensors: dict[str, Tensor] = {}
+    tallies: dict[str, Tally] = defaultdict(Tally)
+    for rewrite in rewrites:
+        written, tally = rewrite.run()
+        tensors |= written
+        tallies[f"{rewrite.source} to {rewrite.target}".replace("torch.", "")] += tally
+        advanced(rewrite.size)
+    with replacing(path) as partial:
+        write_shard(partial, tensors)
+    return tallies
+
+
+@contextmanager
+def _locked(stage: Path) -> Iterator[None]:
+    """A conversion that is taken for dead may still be running."""
+    try:
+        with FileLock(stage / _LOCK, timeout=0):
+            yield
+    except Timeout as error:
+        raise OSError(f"Another conversion is writing to {stage.parent}") from error
+
+
+def _clear(stage: Path, kept: set[str]) -> None:
+    """Half-written files go, and so does what another command left: an overlay's links lead into its source."""
+    for path in stage.iterdir():
+        if path.name in kept:
+            continue
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -1,0 +1,60 @@
+"""Which weights each target quantises, and how. The rest are bfloat16."""
+
+import re
+from typing import Any
+
+import torch
+
+from ..ops.codings import GROUP_SIZE
+from ..quantization.disk_formats import DiskFormat
+from ..quantization.modelslim_formats import W4A8Dynamic, W8A8Dynamic, W8A8Static
+from ..quantization.mxfp4_format import Mxfp4
+from .source_weights import SourceWeight
+
+TARGETS = ("bf16", "mxfp4", "w4a8")
+
+
+def _in_decoder(*modules: str) -> re.Pattern[str]:
+    return re.compile(rf"(?:language_model\.)?(?:model\.)?layers\.\d+\.(?:{'|'.join(modules)})\.weight")
+
+
+_ROUTED = _in_decoder(r"\w+\.experts\.\d+\.\w+")
+# ModelSlim's published recipes: what has 4 bits beside the routed experts, and what has 8. Dots3-Note takes K2.5's.
+_PROJECTIONS, _MLA = r"(?:gate|up|down)_proj", r"self_attn\.(?:q_proj|q_a_proj|q_b_proj|kv_a_proj_with_mqa)"
+_K3_FOUR_BIT = _in_decoder(rf"block_sparse_moe\.shared_experts\.{_PROJECTIONS}")
+_K3_EIGHT_BIT = _in_decoder(
+    _MLA, r"self_attn\.[kv]_proj", rf"mlp\.{_PROJECTIONS}", r"block_sparse_moe\.routed_expert_(?:down|up)_proj"
+)
+_K25_EIGHT_BIT = _in_decoder(_MLA, r"self_attn\.o_proj", rf"mlp\.(?:shared_experts\.)?{_PROJECTIONS}")
+_INPUT_RUNS = 16  # engines split a down projection along its inputs, so its `scale_bias` has a column for each run
+
+
+def target_format(target: str, model: Any, weight: SourceWeight) -> DiskFormat | None:
+    if target == "bf16":
+        return None
+    routed = _ROUTED.fullmatch(weight.name)
+    if target == "mxfp4":
+        return _fitting(Mxfp4(), weight, 1, GROUP_SIZE) if routed else None
+
+    k3 = model.config.model_type.startswith("kimi_k3")
+    if routed or (k3 and _K3_FOUR_BIT.fullmatch(weight.name)):
+        runs = _INPUT_RUNS if weight.name.endswith((".w2.weight", ".down_proj.weight")) else 1
+        return _fitting(W4A8Dynamic(bias_columns=runs), weight, 2, runs)
+    if not (_K3_EIGHT_BIT if k3 else _K25_EIGHT_BIT).fullmatch(weight.name):
+        return None
+    # K2.5's recipe calibrates its attention. That is kept where the source has it, in a bfloat16 model's form.
+    calibrated = isinstance(weight.format, W8A8Static) and weight.tensors["deq_scale"].dtype == torch.float32
+    return weight.format if calibrated else W8A8Dynamic()
+
+
+def float_type(model: Any, weight: SourceWeight) -> torch.dtype:
+    """Of a weight that is not to be quantised. What a bfloat16 model holds in float32 stays as it is stored."""
+    stored = weight.tensors["weight"].dtype if weight.format is None else torch.bfloat16
+    exact = any(pattern in weight.own_name for pattern in model._get_dtype_plan(torch.bfloat16))
+    return stored if exact or not stored.is_floating_point else torch.bfloat16
+
+
+def _fitting(form: DiskFormat, weight: SourceWeight, outputs: int, inputs: int) -> DiskFormat:
+    if weight.shape[0] % outputs or weight.shape[1] % inputs:
+        raise ValueError(f"{weight.name} is {list(weight.shape)}, but {form} needs multiples of {[outputs, inputs]}")
+    return form
