@@ -19,7 +19,7 @@ import torch
 from .ascend_host import software_versions
 from .check_cases import CASES
 from .fla_backend import fla_installed, kda_prefill_backward
-from .self_check import REFERENCE, TOLERANCES, Kernel, Verdict, check, out_of_memory, summary, tolerance
+from .self_check import REFERENCE, TOLERANCES, Kernel, Verdict, check, out_of_memory, summary
 
 _lock = threading.Lock()  # one check at a time, or each would spoil the other's timing
 
@@ -109,7 +109,7 @@ def _verdict_file(reference: Kernel, build: ModuleType | None, device: torch.dev
         torch.get_device_module(device).get_device_name(device),
         software_versions(),
         build and build.__name__,  # holds a digest of the kernels
-        (inspect.getsource(reference), CASES[name], tolerance(name, dtype)),
+        (inspect.getsource(reference), CASES[name], TOLERANCES[dtype]),
     )
     digest = hashlib.sha256(repr(setting).encode()).hexdigest()[:16]
     folder = Path(os.environ.get("KIMI_HF_CACHE") or Path(user_cache, "kimi-hf"), "verdicts")

@@ -35,11 +35,6 @@ class Verdict:
     reason: str | None = None
 
 
-def tolerance(name: str, dtype: torch.dtype) -> float:
-    """fla keeps the terms of KDA's gradients in the inputs' type, and their sums cancel."""
-    return TOLERANCES[dtype] * (4 if name == "kda_prefill_backward" else 1)
-
-
 def out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
@@ -67,7 +62,7 @@ def _check(reference: Kernel, backends: dict[str, Kernel], device: torch.device,
                 pairs = zip(results(name, kernel, placed), exact, strict=True)
                 error = max(_worst_error(*pair, name.endswith("_backward")) for pair in pairs)
                 verdict.error = max(verdict.error or 0.0, error) if math.isfinite(error) else None
-                if error > tolerance(name, dtype):
+                if error > TOLERANCES[dtype]:
                     verdict.status, verdict.reason = "failed", f"its relative error is {error:.2g} on {case}"
                 elif index == 0:
                     verdict.seconds = _best_time(kernel, placed, device)

@@ -1,0 +1,69 @@
+"""KDA's backward pass on fla's own kernels."""
+
+import inspect
+import sys
+
+import pytest
+import torch
+
+from kimi_hf.ops import fla_backend
+from kimi_hf.ops.backend_choice import kernels_for, needs_proof, proven_kernel
+from kimi_hf.ops.check_cases import CASES
+from kimi_hf.ops.kernel_loader import require_build
+from kimi_hf.ops.operators import TORCH_ONLY
+from kimi_hf.ops.self_check import check
+
+pytestmark = pytest.mark.skipif(not fla_backend.fla_installed(), reason="needs fla-core")
+
+NAME = "kda_prefill_backward"
+REFERENCE = inspect.unwrap(getattr(TORCH_ONLY, NAME))
+
+
+class LoopIndex(int):
+    """Compiled, a loop's index is a tensor, which fla casts."""
+
+    def to(self, dtype):
+        return self
+
+
+@pytest.fixture
+def interpreted_fla(device, monkeypatch):
+    if device == "cuda":
+        pytest.skip("a GPU compiles fla")
+    monkeypatch.setenv("FLA_CACHE_RESULTS", "0")
+    monkeypatch.setattr("triton.runtime.autotuner.Autotuner._bench", lambda *args, **kwargs: [0, 0, 0])
+    pytest.importorskip("fla.ops.kda")
+    for name, module in list(sys.modules.items()):
+        if name.startswith("fla.ops."):
+            monkeypatch.setattr(module, "range", lambda *bounds: map(LoopIndex, range(*bounds)), raising=False)
+    monkeypatch.setattr("kimi_hf.ops.self_check._best_time", lambda *_: 1.0)
+
+
+def verdict(dtype):
+    return check(REFERENCE, kernels_for(NAME, require_build()), torch.device("cpu"), dtype)[0]
+
+
+@pytest.mark.filterwarnings("ignore:Triton is not supported")
+def test_it_passes_the_self_check_in_the_interpreter(interpreted_fla, monkeypatch):
+    cases = [{"lengths": [2, 17]}, {"lengths": [5], "lower_bound": None, "resumed": False}]
+    monkeypatch.setitem(CASES, NAME, [case | {"heads": 3, "dim": 16} for case in cases])
+    found = verdict(torch.float16)
+    assert (found.backend, found.status) == ("fla", "passed")
+    assert found.error > 0
+
+
+def test_float32_and_empty_documents_are_left_to_torch(device, monkeypatch):
+    for dtype, lengths in ((torch.float32, [2]), (torch.float16, [2, 0])):
+        monkeypatch.setitem(CASES, NAME, [{"lengths": lengths, "heads": 1, "dim": 16}])
+        assert verdict(dtype).status == "declined"
+
+
+def test_it_is_checked_on_a_gpu_too():
+    assert [needs_proof(name, torch.device("cuda")) for name in (NAME, "kda_prefill")] == [True, False]
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:.*switched off")
+def test_it_is_chosen_on_a_gpu(monkeypatch, tmp_path):
+    monkeypatch.setenv("KIMI_HF_CACHE", str(tmp_path))
+    assert proven_kernel.__wrapped__(REFERENCE, require_build(), torch.device("cuda", 0), torch.bfloat16) is not None
