@@ -16,9 +16,10 @@ from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.layers.next_token_loss import loss_in_pieces
-from kimi_hf.placement.byte_sizes import parse_size
+from kimi_hf.placement.byte_sizes import format_size, parse_size
 from kimi_hf.placement.device_planning import Block, blocks_of, lay_out
 from kimi_hf.placement.memory_needs import Workload
+from tests.formats.builders import quantize_checkpoint
 from tests.placement.scenarios import load, offloaded
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, release_folder, tiny_model
 
@@ -132,6 +133,15 @@ def test_a_plan_needs_the_config_alone_and_loads(checkpoints, tmp_path, capsys):
     model = load(checkpoints["float"], device_map={name: x or "cpu" for name, x in device_map.items()})
     assert [module.store.place for module in offloaded(model)] == ["cpu", "disk", "disk"]
     assert error(model(ids := random_ids(1, 5)).logits, load(checkpoints["float"])(ids).logits) < OUTPUT_TOLERANCE
+
+
+def test_a_modelslim_folder_is_planned_as_it_is_stored(checkpoints, tmp_path, capsys):
+    quantize_checkpoint(checkpoints["float"], folder := tmp_path / "w4a8", "w4a8")
+    options = "--devices 1 --memory 1GiB --train"
+    floats, packed = (plan(capsys, path, options)[1].splitlines() for path in (checkpoints["float"], folder))
+    experts = sum(x.nbytes for name, x in load(folder, dtype="auto").named_parameters() if ".experts." in name)
+    assert f"Experts on the devices: 3 layers, {format_size(experts)}." in set(packed) - set(floats)
+    assert packed[-1] == floats[-1]  # the adapters, which quantised linear layers have too
 
 
 def test_what_is_lacking_is_exactly_enough(checkpoints, capsys):

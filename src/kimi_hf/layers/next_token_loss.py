@@ -54,6 +54,6 @@ def _count_pieces(tokens: int, head: nn.Module, device: torch.device) -> int:
     pieces = max(1, -(-tokens // LOSS_PIECE))
     if not any(hasattr(module, "unshard") for module in head.modules()):
         return pieces
-    # Under FSDP each call gathers the weights from all ranks, whose batches differ.
+    # accelerate's FSDP makes the head a unit. Its calls are then collective, and the ranks' batches differ.
     dist.all_reduce(most := torch.tensor(pieces, dtype=torch.int32, device=device), dist.ReduceOp.MAX)
     return int(most)
