@@ -88,7 +88,7 @@ class Experts(_StockExperts):
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         adapters = adapters_of(self)
         if adapters or (lacks_grouped_mm(x) and self.config._experts_implementation in ("auto", "grouped_mm")):
-            return self.forward_sorted(x, experts, weights, adapters)
+            return self.forward_sorted(x, experts, weights, adapters=adapters)
         return super().forward(x, experts, weights)
 
 

@@ -54,11 +54,11 @@ class SortedExperts(OperatorModule):
         """Sorted rows through "gate_up" or "down". `ends` says where each expert's rows end."""
         raise NotImplementedError
 
-    def forward_sorted(self, x: Tensor, experts: Tensor, weights: Tensor, adapters: Sequence[Adapter]) -> Tensor:
+    def forward_sorted(self, x: Tensor, experts: Tensor, weights: Tensor, *, adapters: Sequence[Adapter]) -> Tensor:
         """The weighted sum of each token's experts, [tokens, width]. Nothing is read back to the host."""
         if len(x) > _TOKENS_AT_ONCE:
             pieces = zip(*(tensor.split(_TOKENS_AT_ONCE) for tensor in (x, experts, weights)), strict=True)
-            return torch.cat([self.forward_sorted(*piece, adapters) for piece in pieces])
+            return torch.cat([self.forward_sorted(*piece, adapters=adapters) for piece in pieces])
 
         # Expert parallelism marks another rank's expert with `num_experts`. Every row needs a group here.
         weights = weights.masked_fill(experts >= self.num_experts, 0)

@@ -104,8 +104,8 @@ class Samples:
 
     def int4_experts(self, tokens: int, scales: torch.dtype = torch.float16, **sizes: Any) -> Arguments:
         """At Kimi K2.5's sizes."""
-        k25 = {"experts": 384, "top_k": 8, "width": 7168, "inner": 2048, "activation": ("silu", None, None)}
-        return self.mxfp4_experts(tokens, **k25 | sizes, coding="int4", scales=scales)
+        sizes = {"experts": 384, "top_k": 8, "width": 7168, "inner": 2048, "activation": ("silu", None, None)} | sizes
+        return self.mxfp4_experts(tokens, **sizes, coding="int4", scales=scales)
 
     def packed_linear(
         self,

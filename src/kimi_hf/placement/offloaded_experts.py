@@ -103,7 +103,8 @@ class OffloadedExperts(nn.Module):
         if not adapters:
             return type(module).forward(module, x, indices, weights)
         selected = zip(adapters, factors[::2], factors[1::2], strict=True)
-        return module.forward_sorted(x, indices, weights, [adapter._replace(a=a, b=b) for adapter, a, b in selected])
+        adapters = [adapter._replace(a=a, b=b) for adapter, a, b in selected]
+        return module.forward_sorted(x, indices, weights, adapters=adapters)
 
     def writable_entries(self) -> list[Stacks]:
         """Each expert's tensors, after a move to host memory of their own: files and shared stores stay as they are."""

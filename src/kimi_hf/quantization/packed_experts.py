@@ -58,7 +58,7 @@ class PackedExperts(PackedModule, SortedExperts):
             raise ValueError("PEFT's `target_parameters` cannot adapt packed experts: use `kimi_hf.prepare_lora`")
         x, adapters = in_autocast_type(x), adapters_of(self)
         if adapters or self._fused is None or (torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)):
-            return self.forward_sorted(x, experts, weights, adapters)
+            return self.forward_sorted(x, experts, weights, adapters=adapters)
         operands = [tensor for matrix, form in self.formats.items() for tensor in form.operands(self.tensors(matrix))]
         return getattr(self.ops, self._fused)(x, experts, weights, *operands, *self.activation)
 

@@ -42,7 +42,7 @@ class _Requantizing(lora.Linear):
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         names = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
-        holder = getattr(self.get_base_layer(), "experts", self)
+        holder: Any = getattr(self.get_base_layer(), "experts", self)
         if names and any(isinstance(weight, DTensor) for weight in holder.parameters()):
             raise ValueError(f"{self.path} is shared between processes. Save the adapter, and merge it in one process")
         for name in names:
