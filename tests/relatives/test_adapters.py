@@ -42,8 +42,10 @@ def test_every_adapter_that_trains_gets_a_gradient(folders):
     assert all(gradient is not None and gradient.isfinite().all() and gradient.any() for gradient in found.values())
 
 
-@pytest.mark.parametrize("offload", [None, "disk"])
-@pytest.mark.parametrize("name", ["k25 int4", "dots fp8"])
+@pytest.mark.parametrize(
+    ("name", "offload"),
+    [("k25 int4", None), ("k25 int4", "disk"), ("k25 w4a8_static", None), ("dots fp8", None), ("dots fp8", "cpu")],
+)
 def test_lora_on_quantised_weights_equals_lora_on_expanded_ones(folders, name, offload, tmp_path):
     packed, expanded = load(folders[name], expert_offload=offload), load(folders[f"{name} expanded"])
     packed, expanded = (get_peft_model(x, kimi_hf.prepare_lora(x, lora(TARGETS))) for x in (packed, expanded))

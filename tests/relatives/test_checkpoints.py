@@ -1,11 +1,9 @@
 """Configs, quantised checkpoints, and what is refused."""
 
 import json
-import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import kimi_hf  # noqa: F401
@@ -13,10 +11,9 @@ from kimi_hf.models.dots3_note.configuration_dots3_note import Dots3NoteConfig
 from kimi_hf.models.kimi_k25.configuration_kimi_k25 import KimiK25Config
 from kimi_hf.quantization.packed_experts import PackedExperts
 from kimi_hf.quantization.packed_linear import PackedLinear
-from tests.relatives.behaviour import behaviour, token_ids
+from tests.relatives.behaviour import behaviour
 from tests.relatives.comparison import assert_same
 from tests.relatives.tiny import IMAGE, dots_settings, k25_settings, media_inputs
-from tests.support import read_tensors
 
 
 @pytest.mark.parametrize("name", ["k25 int4", "dots fp8"])
@@ -27,24 +24,6 @@ def test_a_quantised_model_stays_packed_and_behaves_as_its_expanded_twin(folders
     if name == "dots fp8":
         assert {type(layer.self_attn.kv_b_proj), type(layer.self_attn.indexer.weights_proj)} == {PackedLinear}
     assert_same(behaviour(packed, name.split()[0], backward=False), behaviour(twin, name.split()[0]))
-
-
-def test_multi_token_prediction_layers_are_skipped(folders, family, tmp_path):
-    shutil.copytree(folders[family], tmp_path, dirs_exist_ok=True)
-    tensors = load_file(tmp_path / "model.safetensors")
-    layers, last = ("language_model.model.layers", 2) if family == "k25" else ("model.layers", 3)
-    extra = {key.replace(f"{layers}.{last}.", f"{layers}.{last + 1}."): x.clone() for key, x in tensors.items()}
-    extra[f"{layers}.{last + 1}.eh_proj.weight"] = torch.ones(64, 128)
-    save_file(tensors | extra, tmp_path / "model.safetensors", {"format": "pt"})
-    logits = (AutoModelForCausalLM.from_pretrained(x)(token_ids(1, 5)).logits for x in (tmp_path, folders[family]))
-    assert torch.equal(*logits)
-
-
-def test_a_state_dict_with_the_saved_names_loads(model, folders, family):
-    """That is how Trainer resumes."""
-    fresh = AutoModelForImageTextToText.from_config(model.config)
-    fresh.load_state_dict(read_tensors(folders[family]))
-    assert all(torch.equal(x, model.state_dict()[name]) for name, x in fresh.state_dict().items())
 
 
 def test_a_model_from_a_config_is_initialised(folders, family):

@@ -16,7 +16,7 @@ from tests.relatives.behaviour import GREEDY, behaviour, on, padded_prompts
 from tests.relatives.comparison import assert_same
 
 SPREAD = ["k25 int4", "dots"]
-OFFLOADED = [("k25", "cpu"), ("k25 int4", "disk"), ("dots", "disk"), ("dots fp8", "cpu")]
+OFFLOADED = [("k25", "cpu"), ("k25 int4", "disk"), ("k25 w4a8_static", "cpu"), ("dots", "disk"), ("dots fp8", "cpu")]
 
 
 def load(folder, **options):
