@@ -80,6 +80,7 @@ REFUSED = [
     *[(K3, written(name, LFS), f"{name} is a Git LFS pointer") for name in (SHARD, INDEX, DESCRIPTION)],
     *[(K3, written(name, b'{"a": '), f"{name} is not valid JSON") for name in (INDEX, "generation_config.json")],
     (K3, written(DESCRIPTION, b"[" * 100_000), f"{DESCRIPTION} is not valid JSON"),
+    (K3, written("generation_config.json", b'{"max_new_tokens": -1}'), "generation_config.json: `max_new_tokens`"),
     (K3, written(INDEX, b"{}"), f"{INDEX} is not a weight index"),
     (K3, lambda folder: (folder / DESCRIPTION).unlink(), f"lacks {DESCRIPTION}"),
     *[(K3, indexed(file), f"names {file}, which is not") for file in ("../x.safetensors", "/x.safetensors", "x.bin")],

@@ -1,7 +1,10 @@
 """Kimi K3's configuration. It reads the release's keys, and writes them back so that serving engines still read it."""
 
 import copy
-from typing import Any, ClassVar
+import inspect
+from collections.abc import Mapping
+from types import NoneType, UnionType
+from typing import Any, ClassVar, get_args, get_origin
 
 from transformers import PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
@@ -14,10 +17,29 @@ _ARGUMENTS = (
     *("name_or_path", "attn_implementation", "experts_implementation", "torch_dtype", "num_labels"),
     *("quantization_config", "transformers_weights"),
 )
+_KDA_KEYS = {
+    **dict.fromkeys(("kda_layers", "full_attn_layers"), list | tuple | None),
+    **dict.fromkeys(("num_heads", "head_dim", "short_conv_kernel_size"), int | None),
+    "gate_lower_bound": float | None,
+    "use_full_rank_gate": bool | None,
+}
+
+
+def _check_types(settings: Mapping[str, Any], annotations: Mapping[str, Any]) -> None:
+    """A quoted "false" would count as true, and a quoted size would fail far from its key."""
+    for key, annotation in annotations.items():
+        options = get_args(annotation) if isinstance(annotation, UnionType) else [annotation]
+        kinds = tuple(get_origin(option) or option for option in options)
+        if key not in settings or Any in kinds or ClassVar in kinds:
+            continue
+        also = (int,) if float in kinds else (NoneType,) if bool in kinds else ()  # a null switch is off
+        if not isinstance(settings[key], kinds + also):
+            raise ValueError(f"`{key}` is {settings[key]!r}; it must be of type {kinds[0].__name__}")
 
 
 class _ReleaseConfig(CheckpointConfig, PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
+        _check_types(vars(self), inspect.get_annotations(type(self)))
         super().__post_init__(**kwargs)
         # transformers discards keys that it no longer uses, such as generation defaults. Other readers may want them.
         self._discarded = {key: kwargs[key] for key in sorted(kwargs.keys() - self.to_dict().keys())}
@@ -120,6 +142,7 @@ class KimiK3TextConfig(_ReleaseConfig):
             self._check_experts(self.num_experts)
 
     def _check_kda(self, kda: dict[str, Any]) -> None:
+        _check_types(kda, _KDA_KEYS)
         for key in ("kda_layers", "full_attn_layers", "num_heads", "head_dim", "short_conv_kernel_size"):
             if kda.get(key) is None:
                 raise ValueError(f"`linear_attn_config` lacks `{key}`")

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
+from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 from transformers.utils.hub import cached_file, cached_files, resolve_revision
 
@@ -76,7 +77,7 @@ class Checkpoint:
     index: str | None = None
     description: Description | None = None  # of a ModelSlim folder
     rotation: StoredTensor | None = None  # QuaRot's. Only other engines' drafts use it.
-    generation: Mapping[str, Any] | None = None
+    generation: GenerationConfig | None = None
 
     @classmethod
     def open(cls, source: Source, variant: str | None = None, mapped: bool = True) -> Self:
@@ -99,8 +100,7 @@ class Checkpoint:
             _check_inside(within, DESCRIPTION_NAME)
             if (found := source.find(within)) is not None:
                 rotation = read_headers(found, mapped).get(ROTATION)
-        generation = None if (found := source.find(GENERATION_CONFIG_NAME)) is None else read_json_object(found)
-        return cls(tensors, shards, None if places is None else name, description, rotation, generation)
+        return cls(tensors, shards, None if places is None else name, description, rotation, _read_generation(source))
 
 
 def read_headers(file: Path, mapped: bool = True) -> dict[str, StoredTensor]:
@@ -143,6 +143,17 @@ def _read_description(source: Source) -> Description | None:
     try:
         return Description.parse(entries)
     except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def _read_generation(source: Source) -> GenerationConfig | None:
+    """transformers would come to it only after the weights."""
+    if (path := source.find(GENERATION_CONFIG_NAME)) is None:
+        return None
+    settings = read_json_object(path)
+    try:
+        return GenerationConfig.from_dict(settings)
+    except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from error
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations.peft import maybe_load_adapters
@@ -82,9 +82,9 @@ class CheckpointModel(CheckpointSaving, DistributedLoading):
         """transformers takes a file with a byte-order mark for none, and the model would stop at the wrong token."""
         with suppress(OSError):  # config.json has one too, and the model already has that file's settings
             super().adjust_generation_fn(given, auto, pipeline, name, **options)  # type: ignore[misc]
-        if given is None and (settings := _opened.get().generation) is not None:
-            overrides = {key: value for key, value in options.items() if hasattr(self.generation_config, key)}
-            self.generation_config = GenerationConfig.from_dict(dict(settings), **overrides)
+        if given is None and (saved := _opened.get().generation) is not None:
+            saved.update(**options)
+            self.generation_config = saved
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
         """Also takes the tensors that `save_pretrained` wrote."""

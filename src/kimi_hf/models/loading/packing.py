@@ -27,10 +27,10 @@ def add_rotation(model: Any, checkpoint: Checkpoint) -> None:
     described = checkpoint.description is not None and checkpoint.description.rotated
     if not (described or config.quarot or any(key.endswith(".rot_proj.weight") for key in checkpoint.tensors)):
         return
-    config.quarot = True
+    config.quarot, width = True, config.hidden_size
     for path, module in list(model.named_modules()):
         if path.rpartition(".")[2] == "mm_projector":
-            module.rot_proj = nn.Linear(*[config.hidden_size] * 2, bias=False, device="meta", dtype=model.dtype)
+            module.rot_proj = nn.Linear(width, width, bias=False, device="meta", dtype=model.dtype)
             module.register_forward_hook(_rotate)
 
 
