@@ -75,7 +75,7 @@ class PlainDraft:
             self.tensors[f"{name}.weight"] = torch.empty(shape).normal_(mean, std, generator=generator)
         self.target_ids = torch.randperm(VOCABULARY, generator=generator)[:outputs].sort().values
         if outputs < VOCABULARY:
-            self.settings["draft_vocab_size"], self.tensors["d2t"] = outputs, self.target_ids - torch.arange(outputs)
+            self.tensors["d2t"] = self.target_ids - torch.arange(outputs)
 
     def save(self, folder):
         folder.mkdir(exist_ok=True)

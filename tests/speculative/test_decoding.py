@@ -71,7 +71,7 @@ def test_a_rejection_at_every_position(kind, cache, target, drafts, plain, steer
     options = {"cache_implementation": cache, "streamer": (streamer := Streamer()), "max_new_tokens": 38}
     out = target.generate(PROMPT, assistant_model=drafts[kind], **options, **DETAILS)
     assert_same(out, plain)
-    assert out.accepted_tokens == (1, 2, 3, 4, 5, 6, 7, 8, 1)
+    assert out.accepted_tokens == [1, 2, 3, 4, 5, 6, 7, 8, 1]
     assert out.mean_accepted_tokens == 37 / 9
     assert torch.cat([piece.flatten() for piece in streamer]).tolist() == out.sequences[0].tolist()
     assert streamer.ended
@@ -90,7 +90,7 @@ def test_stopping_inside_a_block_leaves_a_cache_to_go_on_from(kind, reason, targ
     }
     out = target.generate(PROMPT, assistant_model=drafts[kind], **{"max_new_tokens": 20} | stop[reason], **DETAILS)
     assert_same(out, plain)
-    assert out.accepted_tokens == (count - 1,)
+    assert out.accepted_tokens == [count - 1]
     onward = target.generate(out.sequences, cache=out.cache, max_new_tokens=2, **DETAILS)
     assert error(torch.cat(onward.logits), torch.cat(plain.logits[count : count + 2])) < OUTPUT_TOLERANCE
 
@@ -110,7 +110,7 @@ def test_images_and_padding(options, target, drafts, steer):
     steer((plain := target.generate(**inputs)).sequences, [2, 7])
     out = target.generate(**inputs, **options, assistant_model=drafts["gqa"])
     assert_same(out, plain)
-    assert out.accepted_tokens == (3, 5)
+    assert out.accepted_tokens == [3, 5]
 
 
 def test_a_prompt_of_embeddings(target, drafts, plain):
@@ -134,14 +134,14 @@ def test_prompt_lookup(cache, target):
 def test_assistant_models(target, plain):
     twin = copy.deepcopy(target)
     twin.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0.0)
-    assert target.generate(PROMPT, assistant_model=twin, max_new_tokens=9, **DETAILS).accepted_tokens == (4, 4)
+    assert target.generate(PROMPT, assistant_model=twin, max_new_tokens=9, **DETAILS).accepted_tokens == [4, 4]
 
     # The twin's own state is rolled back too: were it not, it would go on guessing wrong after its first mistake.
     never = int(plain.sequences[0, 11])
     twin.get_output_embeddings().weight[never] = 0
     out = target.generate(PROMPT, assistant_model=twin, max_new_tokens=11, **DETAILS)
     assert_same(out, plain)
-    assert out.accepted_tokens == (2, 4, 4)
+    assert out.accepted_tokens == [2, 4, 4]
 
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
     stranger = AutoModelForCausalLM.from_config(Qwen3Config(vocab_size=320, num_hidden_layers=1, **sizes))
@@ -187,7 +187,7 @@ def test_blocks_compile_to_one_graph(target, drafts, plain, steer):
     options = {"cache": StaticCache(target.config, 40), "compile_config": config, "max_new_tokens": 22}
     out = target.generate(PROMPT, assistant_model=drafts["gqa"], **options, **DETAILS)
     assert_same(out, plain)
-    assert out.accepted_tokens == (3, 8, 1, 5, 4)
+    assert out.accepted_tokens == [3, 8, 1, 5, 4]
     assert len(graphs) == 1
     assert (
         graphs[0].code.count("torch.ops.kimi_hf.kda_step") == graphs[0].code.count("torch.ops.kimi_hf.mla_decode") == 2

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoProcessor
+from transformers import AutoModelForCausalLM, AutoProcessor, pipeline
 
 from kimi_hf import load_draft
 from kimi_hf.cli.main import main
@@ -115,6 +115,16 @@ def test_the_generate_command_does_not_prompt_a_relative_as_k3(tmp_path, capsys)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "kimi_k25"}))
     assert main(["generate", str(tmp_path), "Hello"]) == 1
     assert "K3's chat format" in capsys.readouterr().err
+
+
+def test_a_pipeline_takes_a_draft(toy):
+    tokenizer = AutoProcessor.from_pretrained(MODEL_FOLDER).tokenizer
+    options = {"max_new_tokens": 4, "do_sample": False, "return_dict_in_generate": True}
+    plain, assisted = (
+        pipeline("text-generation", toy, tokenizer=tokenizer, device="cpu")("I see a", **options, **draft)[0]
+        for draft in ({}, {"assistant_model": load_draft(TRAINED / "mla")})
+    )
+    assert assisted["generated_text"] == plain["generated_text"]
 
 
 def test_the_manuals_examples_run(toy, prompts, capsys):

@@ -107,6 +107,9 @@ class K3DSparkConfig(DraftSettings, PreTrainedConfig):
     max_position_embeddings: int = 1048576
     rope_parameters: dict[str, Any] | None = None
     initializer_range: float = 0.02
+    pad_token_id: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
 
     @property
     def head_dim(self) -> int:

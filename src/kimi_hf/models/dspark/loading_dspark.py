@@ -21,10 +21,11 @@ def load_draft(path: str | os.PathLike[str], *, hidden_states_kind: str | None =
     if hidden_states_kind is not None:
         config.hidden_states_kind = hidden_states_kind
     # The config does not say whether a draft has a head of its own.
-    names = Checkpoint.open(Source.of(path, kwargs), kwargs.get("variant")).tensors
+    tensors = Checkpoint.open(Source.of(path, kwargs), kwargs.get("variant")).tensors
     for key, name in (("has_lm_head", "lm_head.weight"), ("has_d2t", "d2t")):
-        if name in names:
+        if name in tensors:
             setattr(config, key, True)
+            config.draft_vocab_size = tensors[name].shape[0]
     return model_class.from_pretrained(path, config=config, **kwargs)
 
 

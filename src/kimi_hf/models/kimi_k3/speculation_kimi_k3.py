@@ -18,7 +18,8 @@ from ...layers.rollback import abandon_step, start_recording, stop_recording
 
 @dataclass
 class SpeculativeOutput(GenerateDecoderOnlyOutput):
-    accepted_tokens: tuple[int, ...] | None = None  # for each pass after the prompt's, with the model's own token
+    # For each pass after the prompt's, with the model's own token. Pipelines would take a tuple to hold tensors.
+    accepted_tokens: list[int] | None = None
     mean_accepted_tokens: float | None = None
 
 
@@ -172,7 +173,7 @@ def speculate(model: Any, proposer: Proposer, reply: Reply, model_kwargs: dict[s
         return reply.ids
     usual_fields: dict[str, Any] = {"sequences": reply.ids, "cache": cache, **reply.kept}
     mean = sum(steps) / len(steps) if steps else 1.0
-    return SpeculativeOutput(**usual_fields, accepted_tokens=tuple(steps), mean_accepted_tokens=mean)
+    return SpeculativeOutput(**usual_fields, accepted_tokens=steps, mean_accepted_tokens=mean)
 
 
 def _row(states: Tensor | None, row: int) -> Tensor | None:
