@@ -63,3 +63,15 @@ def reply_ids(tokenizer, message, **options):
 
 def control_ids(ids):
     return [index for index in ids if index >= NUM_RANKS]
+
+
+def check_that_saving_replaces_links(processor, tmp_path):
+    source, overlay = tmp_path / "source", tmp_path / "overlay"
+    processor.save_pretrained(source)
+    overlay.mkdir()
+    for path in source.iterdir():
+        path.write_text("original")
+        (overlay / path.name).symlink_to(path)
+    processor.save_pretrained(overlay)
+    assert {path.read_text() for path in source.iterdir()} == {"original"}
+    assert not any(path.is_symlink() or path.is_dir() for path in overlay.iterdir())

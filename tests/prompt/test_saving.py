@@ -14,7 +14,7 @@ from kimi_hf.models.kimi_k3.configuration_kimi_k3 import KimiK3Config, KimiK3Tex
 from kimi_hf.models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor
 from kimi_hf.models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from kimi_hf.models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
-from tests.prompt.samples import HOSTILE, ask, picture
+from tests.prompt.samples import HOSTILE, ask, check_that_saving_replaces_links, picture
 
 WITHOUT_THE_PACKAGE = """
 import json, sys
@@ -75,15 +75,7 @@ def test_saving_keeps_the_releases_form(release_folder, release_processor, tmp_p
 
 
 def test_saving_replaces_links(processor, tmp_path):
-    source, overlay = tmp_path / "source", tmp_path / "overlay"
-    processor.save_pretrained(source)
-    overlay.mkdir()
-    for path in source.iterdir():
-        path.write_text("original")
-        (overlay / path.name).symlink_to(path)
-    processor.save_pretrained(overlay)
-    assert set(contents(source).values()) == {b"original"}
-    assert not any(path.is_symlink() for path in overlay.iterdir())
+    check_that_saving_replaces_links(processor, tmp_path)
 
 
 def test_saved_folder_loads_and_saves_without_the_package(processor, tmp_path):

@@ -12,7 +12,7 @@ from transformers import AutoImageProcessor, AutoProcessor, AutoTokenizer, Qwen2
 from kimi_hf.models.auto_relatives_processing import register_relatives_processing
 from kimi_hf.models.kimi_k25.image_processing_kimi_k25 import Kimi_K25ImageProcessor
 from tests.prompt.relatives.folders import CLIP, K25_TOKENS, part, user, write_k25_release
-from tests.prompt.samples import NUM_RANKS, TEXT_VECTORS, TRANSPARENT
+from tests.prompt.samples import NUM_RANKS, TEXT_VECTORS, TRANSPARENT, check_that_saving_replaces_links
 
 WITHOUT_THE_PACKAGE = """
 import json, sys
@@ -60,15 +60,7 @@ def test_saved_folders_load_and_save_without_the_package(processors, release_fol
 
 
 def test_saving_replaces_links(processor, tmp_path):
-    source, overlay = tmp_path / "source", tmp_path / "overlay"
-    processor.save_pretrained(source)
-    overlay.mkdir()
-    for path in source.iterdir():
-        path.write_text("original")
-        (overlay / path.name).symlink_to(path)
-    processor.save_pretrained(overlay)
-    assert {path.read_text() for path in source.iterdir()} == {"original"}
-    assert not any(path.is_symlink() or path.is_dir() for path in overlay.iterdir())
+    check_that_saving_replaces_links(processor, tmp_path)
 
 
 def test_limits_are_neither_saved_nor_read_from_a_checkpoint(load, tmp_path):

@@ -102,7 +102,8 @@ def test_frames_obey_the_switches(load):
         send(load(allow_paths=False), "video", [picture(), str(TRANSPARENT)])
 
 
-def test_a_playlist_opens_nothing(processor, server, tmp_path):
+def test_a_playlist_opens_nothing(processor, server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     server.files["/clip.ts"] = video_bytes(moving_frames(4), container="mpegts")
     (tmp_path / "clip.mp4").write_bytes(CLIP.read_bytes())
     (tmp_path / "a.m3u8").write_text(

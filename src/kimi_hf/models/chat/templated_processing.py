@@ -54,8 +54,8 @@ class TemplatedProcessor(ProcessorMixin):
         if "messages" in kwargs:
             if text is not None or videos is not None or audio is not None:
                 raise ValueError("Pass either `messages` or `text`, not both.")
-            options = {"add_generation_prompt": not kwargs.get("continue_final_message"), "return_tensors": "pt"}
-            options |= kwargs | {"tokenize": True, "return_dict": True, "images": images}
+            defaults = {"add_generation_prompt": not kwargs.get("continue_final_message"), "return_tensors": "pt"}
+            options: dict[str, Any] = defaults | kwargs | {"tokenize": True, "return_dict": True, "images": images}
             return self.apply_chat_template(options.pop("messages"), **options)
         if kwargs.get("return_tensors") and "padding" not in kwargs.get("text_kwargs", {}):
             kwargs.setdefault("padding", True)
@@ -99,8 +99,9 @@ class TemplatedProcessor(ProcessorMixin):
 
     def _assistant_masks(self, input_ids: Any, template: str, options: dict[str, Any]) -> Any:
         def render(messages: list[Any], add_generation_prompt: bool) -> str:
-            fixed = {"add_generation_prompt": add_generation_prompt, "continue_final_message": False, "tokenize": False}
-            return self.apply_chat_template(messages, template, **(options | fixed))
+            as_text: dict[str, Any] = options | {"continue_final_message": False, "tokenize": False}
+            as_text["add_generation_prompt"] = add_generation_prompt
+            return self.apply_chat_template(messages, template, **as_text)
 
         turns = AssistantTurns.learn(render, self.tokenizer)
         not_written = {self.tokenizer.pad_token_id, *(getattr(self, f"{k}_token_id") for k in self.media_kinds)}

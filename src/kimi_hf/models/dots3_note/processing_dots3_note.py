@@ -2,12 +2,20 @@
 
 from typing import Any
 
+import numpy as np
 from transformers import AutoTokenizer
-from transformers.models.dots3_note.feature_extraction_dots3_note import Dots3NoteFeatureExtractor
+from transformers.models.dots3_note.feature_extraction_dots3_note import Dots3NoteFeatureExtractor as NativeExtractor
 from transformers.models.dots3_note.processing_dots3_note import Dots3NoteProcessor as NativeProcessor
 
 from ..chat.templated_processing import TemplatedProcessor
 from .vision_processing_dots3_note import Dots3NoteImageProcessor, Dots3NoteVideoProcessor
+
+
+class Dots3NoteFeatureExtractor(NativeExtractor):
+    def _torch_extract_fbank_features(self, waveform: np.ndarray, device: str = "cpu") -> np.ndarray:
+        """[chunks, samples], a chunk at a time: the spectra of a long sound, all at once, take gigabytes."""
+        extract = super()._torch_extract_fbank_features
+        return np.concatenate([extract(chunk[None], device) for chunk in waveform])
 
 
 class Dots3NoteProcessor(TemplatedProcessor, NativeProcessor):

@@ -69,8 +69,8 @@ def layout_of(options: Mapping[str, Any]) -> PatchLayout:
     size = options["size"]
     if size.max_height != size.max_width:
         raise ValueError(f"`size` must have the same `max_height` and `max_width`, not {dict(size)}.")
-    sizes = [positive(name, options[name]) for name in ("patch_size", "merge_size", "max_patches")]
-    return PatchLayout(*sizes, max_patches_on_a_side=positive("size['max_height']", size.max_height))
+    patch, merge, max_patches = (positive(n, options[n]) for n in ("patch_size", "merge_size", "max_patches"))
+    return PatchLayout(patch, merge, max_patches, positive("size['max_height']", size.max_height))
 
 
 def from_release(media_proc_cfg: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
