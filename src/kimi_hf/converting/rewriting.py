@@ -16,7 +16,7 @@ from .error_report import Tally
 from .saved_adapter import Change
 from .source_weights import SourceWeight
 
-_VALUES_AT_ONCE = 1 << 21  # K3's head would take 4.7 GB in float32, and rounding needs several copies
+_VALUES_AT_ONCE = 1 << 19  # rounding makes several copies in float32, which should stay in the cache
 
 
 @dataclass(frozen=True, slots=True)
