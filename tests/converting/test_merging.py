@@ -103,6 +103,11 @@ def test_a_matrix_is_rounded_once_and_the_report_says_what_is_left_of_the_update
     assert f"{kept:.0%} of the adapter's update is kept; the error is {noise:.0%} of the update's size" in report
 
 
+def test_a_small_update_does_not_coarsen_mxfp4():
+    weight = torch.tensor([0.0, 0.5, -1.0, 1.5, 2.0, -3.0, 4.0, 6.0]).repeat(2, 4) * torch.tensor([[1.0], [2.0**-9]])
+    assert torch.equal(Mxfp4().expand(Mxfp4().quantize(weight * 1.01), 32, torch.float32), weight)
+
+
 def test_calibrated_layers_stay_calibrated(checkpoint, tmp_path):
     source, twin = checkpoint("k25", "w4a8_static")
     model = adapt(load(twin), tmp_path / "adapter", routed_experts=False, target_modules=["q_b_proj"])

@@ -82,13 +82,13 @@ def test_a_quantised_target_loads_and_its_error_is_reported(checkpoint, tmp_path
     if max(errors.values()) > 0.01:  # MXFP4 holds K3's W4A8_MXFP exactly
         worst = max(errors, key=errors.get)
         count, overall = re.search(
-            rf": (\d+) weights, error (.*)%, at most {errors[worst]:.3%} in {worst}", report
+            rf": (\d+) tensor\(s\), error (.*)%, at most {errors[worst]:.3%} in {worst}", report
         ).groups()
         names = [name for name in wanted if re.search(four_bit, name)]
         pair = (torch.cat([each[name].flatten() for name in names]) for each in (actual, wanted))
         assert (int(count), float(overall)) == (len(names), pytest.approx(100 * error(*pair), abs=1e-3))
     else:
-        assert re.search(r"W4A8_MXFP to MXFP4: \d+ weights, no error", report)
+        assert re.search(r"W4A8_MXFP to MXFP4: \d+ tensor\(s\), no error", report)
 
     floats = shutil.copytree(twin, tmp_path / "floats")
     write_weights(floats, actual)

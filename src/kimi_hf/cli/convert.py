@@ -38,7 +38,8 @@ class _Progress(tqdm):
     """A bar on a terminal, and a line for each shard, which is what a log wants."""
 
     def __init__(self, conversion: Conversion) -> None:
-        super().__init__(total=conversion.size, desc="Converting", unit="B", unit_scale=True, leave=False, disable=None)
+        units = {"unit": "iB", "unit_scale": True, "unit_divisor": 1024}
+        super().__init__(total=conversion.size, desc="Converting", leave=False, disable=None, **units)
         self._conversion = conversion
 
     def resumed(self, shards: int, size: int) -> None:

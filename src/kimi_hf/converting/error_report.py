@@ -46,7 +46,7 @@ def report(tallies: Mapping[str, Tally]) -> list[str]:
     lines = []
     for kind, tally in sorted(tallies.items()):
         worst = f"error {tally.relative_error:.3%}, at most {tally.worst:.3%} in {tally.worst_name}"
-        lines.append(f"{kind}: {tally.tensors:,} weights, {worst if tally.error else 'no error'}")
+        lines.append(f"{kind}: {tally.tensors:,} tensor(s), {worst if tally.error else 'no error'}")
         if tally.update:
             kept, noise = tally.kept / tally.update, (tally.adapted_error / tally.update) ** 0.5
             lines.append(f"  {kept:.0%} of the adapter's update is kept; the error is {noise:.0%} of the update's size")

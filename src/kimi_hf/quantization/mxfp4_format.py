@@ -50,10 +50,21 @@ def mxfp4_settings() -> dict[str, Any]:
 def pack_mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Round [..., inputs] to MXFP4: uint8 codes [..., inputs / 2] and uint8 scales [..., inputs / 32]."""
     groups = weight.float().unflatten(-1, (-1, GROUP_SIZE))
-    magnitudes = groups.new_tensor(E2M1_MAGNITUDES)
-    # The smallest scale that clips nothing. It leaves values that already are MXFP4 unchanged.
-    exponents = (groups.abs().amax(-1, keepdim=True) / magnitudes[-1]).log2().ceil().clamp(-126, 127)
-    midpoints = (magnitudes[1:] + magnitudes[:-1]) / 2
-    codes = torch.bucketize(groups.abs() / exponents.exp2(), midpoints) + 8 * (groups < 0)
+    sizes = groups.abs()
+
+    def rounded(exponents: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes of the magnitudes, and each group's squared error in units of its scale."""
+        scaled = sizes / exponents.exp2()
+        # E2M1 steps by 1/2 up to 2, by 1 up to 4, and then by 2.
+        codes = torch.minimum(2 * scaled, torch.minimum(scaled + 2, scaled / 2 + 4)).round_().clamp_max_(7)
+        values = torch.maximum(codes / 2, torch.maximum(codes - 2, 2 * codes - 8))
+        return codes, values.sub_(scaled).square_().sum(-1, keepdim=True)
+
+    # The smallest scale that clips nothing, or half of it where that comes closer: a value just over 6 would otherwise
+    # coarsen its whole group. Values that already are MXFP4 stay unchanged.
+    widest = (sizes.amax(-1, keepdim=True) / E2M1_MAGNITUDES[-1]).log2().ceil().clamp(-126, 127)
+    (codes, error), (finer, finer_error) = rounded(widest), rounded(widest - 1)
+    clipped = (finer_error < 4 * error) & (widest > -126)
+    codes = torch.where(clipped, finer, codes).to(torch.uint8) + 8 * (groups < 0).to(torch.uint8)
     low, high = codes.flatten(-2).unflatten(-1, (-1, 2)).unbind(-1)
-    return (low + 16 * high).to(torch.uint8), (exponents.squeeze(-1) + 127).to(torch.uint8)
+    return low + 16 * high, (widest + 127 - clipped.float()).squeeze(-1).to(torch.uint8)
