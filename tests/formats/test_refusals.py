@@ -87,6 +87,7 @@ REFUSED = [
     (K3, indexed(r"..\x.safetensors"), "inside the checkpoint"),
     (K3, entries(INDEX, lambda index: index["weight_map"].update(x=SHARD)), f"puts x in {SHARD}"),
     (K3, entries(INDEX, lambda index: index["weight_map"].pop(f"{W1}.weight_scale")), f"{W1}.weight_scale is missing"),
+    (K3, replaced("lm_head.weight", lambda _: torch.ones(320, 96)), "which are one tensor"),
     (K3, without(f"{W1}."), f"{W1}.weight is missing"),
     (K3, replaced(f"{W1}.weight", lambda x: x.repeat(2, 1)), f"{W1}.weight is [32, 64] in quant_model_weights-0"),
     (K3, replaced(f"{W1}.weight_offset", lambda x: x + 1), f"{W1}.weight_offset is not zero"),

@@ -5,11 +5,12 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from kimi_hf import KimiK3ForCausalLM
+from kimi_hf import KimiK3ForCausalLM, prepare_lora
+from kimi_hf.cli.main import main
 from kimi_hf.quantization.packed_linear import PackedLinear, PackedModule
 from tests.formats.builders import DESCRIPTION, edit_json, read_weights, write_weights
 from tests.formats.running import IDS, expected_logits, image_logits, load, text_logits
@@ -65,7 +66,7 @@ def test_it_stays_quantised_gives_the_expanded_logits_and_saves_the_same_bytes(c
 
 
 @pytest.mark.parametrize(("family", "recipe"), [("k3", "mixed"), ("k25", "int4_fp16"), ("dots", "fp8")])
-def test_no_dtype_changes_a_code_or_a_scale(checkpoint, family, recipe):
+def test_neither_dtype_nor_initialisation_changes_a_code_or_a_scale(checkpoint, family, recipe):
     folder, _ = checkpoint(family, recipe)
     model, expected = load(folder, dtype=torch.bfloat16), packed_tensors(load(folder))
     assert {x.dtype for x in expected.values()} & {torch.float32, torch.float16}
@@ -73,6 +74,8 @@ def test_no_dtype_changes_a_code_or_a_scale(checkpoint, family, recipe):
         torch.testing.assert_close(packed_tensors(model.to(dtype)), expected, rtol=0, atol=0)
         assert model.dtype == dtype
     assert text_logits(model).isfinite().all()
+    model.apply(model._init_weights)
+    torch.testing.assert_close(packed_tensors(model), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("family", "recipe"), [("k3", "mixed"), ("k25", "int4_fp16"), ("dots", "fp8")])
@@ -190,6 +193,31 @@ def test_an_injected_adapter_is_saved_alone_and_its_folder_loads_the_modelslim_b
     assert error(text_logits(model), plain) > 0.01
     for model_class in (AutoModelForCausalLM, type(model)):
         assert error(text_logits(load(tmp_path, model_class)), text_logits(model)) < OUTPUT_TOLERANCE
+
+
+def test_a_text_only_modelslim_folder_loads_and_can_be_overlaid(checkpoint, tmp_path):
+    (folder, twin), flat = checkpoint("k3", "w4a8"), tmp_path / "flat"
+    shutil.copytree(folder, flat)
+    text = {key.removeprefix("language_model."): x for key, x in read_weights(folder).items() if key.startswith("lang")}
+    write_weights(flat, text, "quant_model_weights")
+    (flat / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text())["text_config"]))
+    assert main(["overlay", str(flat), str(tmp_path / "overlay")]) == 0
+    for model in (load(flat, KimiK3ForCausalLM), load(tmp_path / "overlay", AutoModelForCausalLM)):
+        assert error(text_logits(model), expected_logits(twin, "k3")[0]) < OUTPUT_TOLERANCE
+
+
+def test_an_adapter_merges_into_8_bit_layers_of_each_kind_and_is_saved_with_them(checkpoint, tmp_path):
+    model = load(checkpoint("k25", "mixed")[0])
+    plain, targets = text_logits(model), r".*(layers\.1\.mlp\.experts\.w\d|shared_experts\.\w+|kv_b_proj)"
+    torch.manual_seed(0)
+    config = LoraConfig(target_modules=targets, init_lora_weights=False)
+    adapted = get_peft_model(model, prepare_lora(model, config, routed_experts=False))
+    wanted = text_logits(adapted)
+    adapted.merge_and_unload().save_pretrained(tmp_path)
+    merged = text_logits(load(tmp_path))
+    # By the median token, since rounding flips a near tie in routing.
+    left, update = ((logits - wanted).norm(dim=-1).median() for logits in (merged, plain))
+    assert left < 0.1 * update
 
 
 def test_tensors_in_memory_load_as_their_files_do(checkpoint):

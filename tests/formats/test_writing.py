@@ -91,6 +91,7 @@ def test_saving_replaces_hard_links_and_linked_folders(checkpoint, tmp_path):
     load(folder, dtype=torch.bfloat16).save_pretrained(folder)
     assert contents(source) == before
     assert not (folder / "optional").is_symlink()
+    assert {path.stat().st_mode for path in folder.rglob("*.safetensors")} == {(folder / "config.json").stat().st_mode}
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGXFSZ"), reason="needs POSIX's limit on the size of files")

@@ -1,6 +1,7 @@
 """Writes tensors, as they come, into a checkpoint's shards, and then the files that list them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -50,10 +51,14 @@ class ShardWriter:
 
 
 def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would hide the file from an engine that runs as another user
     try:
         save_file(tensors, path, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(f"{path} could not be written: {error}") from error
+    with suppress(OSError):  # some mounted file systems have no modes
+        path.chmod(mode)
 
 
 def write_index(folder: Path, stem: str, places: Mapping[str, str], total_bytes: int) -> None:
