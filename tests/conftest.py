@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.interpreter import set_up_once_a_launch
+
 # Triton decides at import whether it interprets. Without a GPU it is imported so, and models still use the references
 # unless a test asks for the `kernels_run` fixture.
 if not torch.cuda.is_available() and not hasattr(torch, "npu"):
     os.environ["TRITON_INTERPRET"] = "1"
-    import triton  # noqa: F401
-
+    set_up_once_a_launch()
     del os.environ["TRITON_INTERPRET"]
 
 

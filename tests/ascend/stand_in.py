@@ -22,6 +22,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.ascend.documented import OPERATORS
+from tests.interpreter import set_up_once_a_launch
 
 DEVICES = 4
 ROOT = Path(__file__).parents[2]
@@ -158,6 +159,7 @@ def _interpret_triton():
     # The variable would also make kimi_hf choose the CUDA build, and run it on CPU tensors.
     triton.knobs.runtime.interpret = True
     del os.environ["TRITON_INTERPRET"]
+    set_up_once_a_launch()
     interpret = GridExecutor.__call__
 
     def launch(executor, *arguments, **constants):
