@@ -1,7 +1,7 @@
 """Trains a DSpark draft for a K3 model, which stays frozen.
 
     python examples/train_draft.py MODEL OUT --data chats.jsonl
-    python examples/train_draft.py demo OUT --layers 1 --learning-rate 5e-3
+    python examples/train_draft.py demo OUT --layers 1 --learning-rate 3e-3
 
 The draft learns the model's own next-token distributions along the assistant's messages. It does best on messages that
 the model itself wrote. `demo` stands for the toy model, with conversations about freshly drawn pictures.

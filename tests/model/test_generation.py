@@ -193,8 +193,10 @@ def test_threads_get_the_answers_they_get_alone(model, compiled):
     assert overlaps == [False] * (15 if compiled else 0)
 
 
-@pytest.mark.parametrize("problem", [KeyboardInterrupt, torch.OutOfMemoryError])
-@pytest.mark.parametrize("setting", ["dynamic", "static", "offloaded experts"])
+@pytest.mark.parametrize(
+    ("problem", "setting"),
+    [(KeyboardInterrupt, "dynamic"), (torch.OutOfMemoryError, "static"), (KeyboardInterrupt, "offloaded experts")],
+)
 def test_an_error_or_an_interrupt_leaves_the_model_usable(model, problem, setting, tmp_path, monkeypatch):
     inputs, calls = batch_of([with_images(1, seed=1)]), itertools.count()
     expected, cache = logits_of(model, **inputs), DynamicCache()

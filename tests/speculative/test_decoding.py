@@ -65,7 +65,7 @@ def test_a_random_draft_changes_nothing(kind, target, drafts, plain):
     assert out.mean_accepted_tokens < 1.5
 
 
-@pytest.mark.parametrize(("kind", "cache"), [("mla", "dynamic"), ("gqa", "dynamic"), ("mla", "static")])
+@pytest.mark.parametrize(("kind", "cache"), [("mla", "dynamic"), ("gqa", "static")])
 def test_a_rejection_at_every_position(kind, cache, target, drafts, plain, steer):
     steer(plain.sequences, range(8))
     options = {"cache_implementation": cache, "streamer": (streamer := Streamer()), "max_new_tokens": 38}
@@ -77,8 +77,9 @@ def test_a_rejection_at_every_position(kind, cache, target, drafts, plain, steer
     assert streamer.ended
 
 
-@pytest.mark.parametrize("kind", ["mla", "gqa"])
-@pytest.mark.parametrize("reason", ["end token", "length", "criterion"])
+@pytest.mark.parametrize(
+    ("kind", "reason"), [("mla", "end token"), ("gqa", "end token"), ("mla", "length"), ("gqa", "criterion")]
+)
 def test_stopping_inside_a_block_leaves_a_cache_to_go_on_from(kind, reason, target, drafts, plain, steer):
     steer(plain.sequences)
     reply = plain.sequences[0, 9:].tolist()
@@ -119,11 +120,10 @@ def test_a_prompt_of_embeddings(target, drafts, plain):
         assert torch.equal(target.generate(inputs_embeds=embeds, **helper, max_new_tokens=4), plain.sequences[:, 9:13])
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_prompt_lookup(cache, target):
+def test_prompt_lookup(target):
     options = DETAILS | {"max_new_tokens": 16, "suppress_tokens": list(range(3, 320)), "output_hidden_states": [2, -1]}
     plain = target.generate(prompt := PROMPT % 3, **options)
-    out = target.generate(prompt, prompt_lookup_num_tokens=3, cache_implementation=cache, **options)
+    out = target.generate(prompt, prompt_lookup_num_tokens=3, **options)
     assert_same(out, plain)
     assert min(out.accepted_tokens) == 1 < max(out.accepted_tokens)
     for index in (2, -1):

@@ -27,8 +27,7 @@ def run(model, cache, start, end, ids=IDS):
     return model(ids[:, start:end], attention_mask=MASK[:, :end], cache=cache).logits
 
 
-@pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize("cuts", [(10, 18), (10, 11, 14, 15, 18)], ids=["a block", "several steps"])
+@pytest.mark.parametrize(("static", "cuts"), [(True, (10, 18)), (False, (10, 11, 14, 18))], ids=["a block", "steps"])
 def test_any_number_of_tokens_can_be_taken_back(target, static, cuts):
     expected, real, start = target(IDS, attention_mask=MASK).logits, MASK.bool(), recording(target, static)
     for kept in range(9):

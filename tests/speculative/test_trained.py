@@ -62,7 +62,7 @@ def test_a_trained_draft_gains_three_tokens_a_step_and_fewer_on_the_wrong_states
             steps += out.accepted_tokens
         means.append(sum(steps) / len(steps))
     assert means[0] >= 3
-    assert means[1] < 0.8 * means[0]
+    assert means[1] < 0.75 * means[0]
 
 
 def test_training_shows_a_block_what_decoding_shows_it(script, drafts):
