@@ -88,7 +88,7 @@ class Checkpoint:
         names = [name] if places is None else sorted(set(places.values()))
         shards = dict(zip(names, source.fetch(names), strict=True))
 
-        tensors = {}
+        tensors: dict[str, StoredTensor] = {}
         for shard, file in shards.items():
             headers = read_headers(file, mapped).items()
             tensors |= {key: stored for key, stored in headers if places is None or places.get(key) == shard}

@@ -31,7 +31,8 @@ class ShardWriter:
 
     def close(self) -> None:
         self._flush()
-        count, places = len(self._written), {}
+        count = len(self._written)
+        places: dict[str, str] = {}
         for number, names in enumerate(self._written):
             file = f"{self._stem}{f'-{number + 1:05}-of-{count:05}' if count > 1 else ''}.safetensors"
             self._unnumbered(number).rename(self._folder / file)
