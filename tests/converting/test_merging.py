@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import kimi_hf
 from kimi_hf.converting import conversion, rewriting
 from kimi_hf.quantization.mxfp4_format import Mxfp4
-from tests.converting.commands import convert, expanded, files_in, read_json, refusal
+from tests.converting.commands import convert, expanded, files_in, read_json, refusal, run
 from tests.formats.builders import DESCRIPTION, edit_json, read_weights
 from tests.formats.running import image_logits, load, text_logits
 from tests.support import OUTPUT_TOLERANCE, error
@@ -101,6 +101,15 @@ def test_a_matrix_is_rounded_once_and_the_report_says_what_is_left_of_the_update
     update, change = torch.cat(updates), torch.cat(changes)
     kept, noise = change @ update / update.square().sum(), error(change, update)
     assert f"{kept:.0%} of the adapter's update is kept; the error is {noise:.0%} of the update's size" in report
+
+
+def test_an_update_that_is_rounded_away_is_warned_of_once(tuned, tmp_path):
+    adapter = shutil.copytree(tuned[2], tmp_path / "adapter")
+    edit_json(adapter / CONFIG, lambda config: config.update(lora_alpha=0.01))
+    options = "--to", "mxfp4", "--adapter", adapter, "--max-shard-size", "100KB"
+    status, report, warnings = run(tuned[0], tmp_path / "out", *options)
+    assert (status, warnings.count("MXFP4 to MXFP4 rounds most of the adapter's update away")) == (0, 1)
+    assert re.search(r"MXFP4 to MXFP4.*\n  \d% of the adapter's update is kept", report)
 
 
 def test_a_small_update_does_not_coarsen_mxfp4():

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from filelock import FileLock, Timeout
 from torch import Tensor
@@ -28,6 +28,14 @@ from .saved_adapter import SavedAdapter
 from .source_weights import list_weights
 
 _LOCK = ".kimi-hf-conversion.lock"
+
+
+class Progress(Protocol):
+    def resumed(self, shards: int, size: int) -> None: ...
+
+    def advanced(self, size: int) -> None: ...
+
+    def wrote(self, shard: str, tallies: dict[str, Tally]) -> None: ...
 
 
 class Conversion:
@@ -72,8 +80,8 @@ class Conversion:
     def rotated(self) -> bool:
         return bool(self._text_config.quarot)
 
-    def run(self, progress: Any) -> dict[str, Tally]:
-        """Tells `progress` of `resumed(shards, bytes)`, `advanced(bytes)` and `wrote(shard)`. Tallies are by kind."""
+    def run(self, progress: Progress) -> dict[str, Tally]:
+        """The tallies, by change of format."""
         with staged_folder(self.destination, is_replaced, resumable=True) as stage, _locked(stage):
             journal = Journal(stage, self._job)
             done = {name: found for name in self.shards if (found := journal.tallies_of(stage / name)) is not None}
@@ -84,7 +92,7 @@ class Conversion:
                 if name not in done:
                     done[name] = _write_shard(stage / name, rewrites, progress.advanced)
                     journal.add(stage / name, done[name])
-                    progress.wrote(name)
+                    progress.wrote(name, done[name])
             self._write_listings(stage)
         # Removed only now, so that a kill while the files are flushed loses nothing.
         for name in (JOURNAL, _LOCK):
