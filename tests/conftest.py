@@ -18,6 +18,8 @@ if not torch.cuda.is_available() and not hasattr(torch, "npu"):
 
 
 def pytest_configure(config):
+    if config.getoption("dist", None) == "load":  # a file's costly fixtures should not be made by every worker
+        config.option.dist, config.option.loadscopereorder = "loadfile", False
     if hasattr(config, "workerinput"):  # the workers, and the processes that they start, share the cores
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)

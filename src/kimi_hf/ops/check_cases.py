@@ -39,9 +39,11 @@ CASES: dict[str, list[dict[str, Any]]] = {
         *({"lengths": n, "coding": "int8", **_BY_CHANNEL} for n in _LENGTHS),
         *(
             {"lengths": lengths, "transposed": transposed, **kind}
-            for lengths, transposed in (([0, 1], False), (_PACKED, False), (_PACKED, True))
+            for lengths, transposed in (([0, 1], False), (65, False), (65, True), (_PACKED, False), (_PACKED, True))
             for kind in (
                 {},
+                {"coding": "int8", **_BY_CHANNEL, **_NARROW},
+                {"coding": "int8", "scales": torch.float32, **_NARROW},
                 {"coding": "int4_rows", **_BY_CHANNEL},
                 {"coding": "int4", "scales": torch.float16, **_NARROW},
                 {"coding": "e4m3", **_NARROW},
