@@ -27,6 +27,13 @@ def pytest_configure(config):
         runpy.run_path(str(Path(__file__).parents[1] / "hub_kernels" / "build.py"))["build"]()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:  # so that `-m gpu` also selects what would otherwise be interpreted
+        if torch.cuda.is_available() and "device" in getattr(item, "fixturenames", ()):
+            item.add_marker("gpu")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -20,7 +20,15 @@ from kimi_hf.quantization.mxfp4_format import Mxfp4
 from kimi_hf.quantization.packed_linear import PackedLinear
 from kimi_hf.training.adapter_names import split_key
 from tests.relatives.tiny import WRITERS
-from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, random_ids, read_tensors, tiny_model
+from tests.support import (
+    GRADIENT_TOLERANCE,
+    OUTPUT_TOLERANCE,
+    TRAINING_KERNELS,
+    error,
+    random_ids,
+    read_tensors,
+    tiny_model,
+)
 
 IDS = random_ids(2, 19)
 LAYER = "language_model.model.layers.1.block_sparse_moe.experts"
@@ -112,6 +120,27 @@ def test_the_losses_and_gradients_are_those_of_expanded_experts(kind, folder):
     assert sum(bool(grad.any()) for grad in expected.values()) > len(expected) / 2
     for name in expected:
         assert error(actual[name], expected[name]) < GRADIENT_TOLERANCE, name
+
+
+@pytest.mark.filterwarnings("error:.*slower torch operator")
+def test_a_step_on_the_kernels_has_the_torch_paths_gradients_and_saves_no_expanded_weight(kernels_run, device):
+    base = tiny_model(vision=False, num_hidden_layers=2, kda={"kda_layers": [1], "full_attn_layers": [2]}).to(device)
+    experts, ids, gradients = base.get_submodule(LAYER), IDS[:1, :3].to(device), []
+    model, own = adapt(base).train(), {weight.untyped_storage().data_ptr() for weight in base.parameters()}
+
+    def save(x):
+        activation = x.untyped_storage().data_ptr() not in own and not x.requires_grad and x.dim() > 1
+        assert not activation or {*x.shape[-2:]} not in ({experts.width, n * experts.inner} for n in (1, 2))
+        return x
+
+    for base.use_kernels in (False, True):
+        model.zero_grad()
+        with torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
+            loss = model(ids, labels=ids).loss
+        loss.backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad]))
+    assert kernels_run >= TRAINING_KERNELS | {"grouped_linear", "grouped_outer"}
+    assert error(*gradients) < GRADIENT_TOLERANCE
 
 
 @pytest.mark.parametrize("options", [{}, OFFLOADED])
