@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate import dispatch_model
 
 from kimi_hf.cli.main import main
 from kimi_hf.ops import self_check
@@ -21,6 +22,10 @@ from tests.kernels.launches import import_build
 from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
 TWO_LAYERS = {"num_hidden_layers": 2, "kda": {"kda_layers": [1], "full_attn_layers": [2]}}
+DECODER = ("embed_tokens", "layers.0", "layers.1", "output_attn_res_norm", "output_attn_res_proj", "norm")
+DEVICE_MAP = {"vision_tower": "npu:1", "mm_projector": "npu:1", "language_model.lm_head": "npu:0"} | {
+    f"language_model.model.{name}": f"npu:{device}" for name, device in zip(DECODER, (1, 2, 3, 0, 0, 0), strict=True)
+}
 
 
 def watch(module, backend, ran, seconds):
@@ -52,8 +57,8 @@ def scenario():
 
     # The first model meets the checks in the middle of its forward pass. The current device is another.
     models = {"packed": tiny_model(**TWO_LAYERS), "float": tiny_model(**TWO_LAYERS, packed=False)}
-    for model in models.values():
-        model.to("npu:2")
+    dispatch_model(models["packed"], DEVICE_MAP, skip_keys=models["packed"]._skip_keys_device_placement)
+    models["float"].to("npu:2")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with torch.inference_mode():
@@ -62,7 +67,7 @@ def scenario():
             found[name] = run_workload(model)
         ran.clear()  # the checks are over, so only the models' calls are left
         for model in models.values():
-            model.generate(random_ids(1, 2).to("npu:2"), max_new_tokens=2)
+            model.generate(random_ids(1, 2).to(model.device), max_new_tokens=2)
     found["ran"] = set(ran)
     found["warnings"] = [text for w in caught if "doctor" in (text := str(w.message)) or "slower torch" in text]
 

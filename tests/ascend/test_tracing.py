@@ -52,14 +52,20 @@ def trace_everything(supported):
         with traces[name]:
             run_workload(model, extras=True)
 
+    def trace_kernel(name, kernel, case, dtype=torch.float16):
+        arguments = getattr(Samples("cpu", dtype), name)(**case)
+        arguments = tree_map_only(torch.Tensor, lambda x: x.to("npu:1"), arguments)
+        with traces["kernels"]:
+            kernel(*arguments)
+
     for name, cases in SMALL_CASES.items():
         case = {"batch": 2, "used": 9, "padded": True, "heads": 3} if name == "mla_decode" else cases[-1]
-        arguments = getattr(Samples("cpu", torch.float16), name)(**case)
-        arguments = tree_map_only(torch.Tensor, lambda x: x.to("npu:1"), arguments)
         for backend, kernel in kernels_for(name, require_build()).items():
-            if backend != "fla":  # on a real NPU it chooses other kernels than it would here
-                with traces["kernels"]:
-                    kernel(*arguments)
+            if (name, backend) == ("packed_linear", "torch_npu"):  # each of its forms takes other steps
+                for form in (form for form in cases if form.get("block") == (1, 0)):
+                    trace_kernel(name, kernel, form, torch.bfloat16)
+            elif backend != "fla":  # on a real NPU it chooses other kernels than it would here
+                trace_kernel(name, kernel, case)
 
     with traces["unsupported"]:
         torch.special.bessel_j0(torch.ones(4, device="npu").double())
