@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.device_mesh
 
 from tests.support import ROOT
 
@@ -23,6 +24,7 @@ def run_on_ranks(scenarios, sizes, folder):
     """
     arguments = scenarios.__code__.co_filename, scenarios.__name__, tuple(sizes), str(folder)
     environment = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}  # TRL reports each trainer to the Hub
     command = [sys.executable, "-c", f"from tests.distributed.ranks import _serve; _serve(*{arguments!r})"]
     process = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
@@ -42,17 +44,31 @@ def _serve(file, name, sizes, folder):
     sys.exit(any(process.exitcode for process in processes))
 
 
+def _reuse_groups():
+    """Each load would start several more groups, and each group has threads that never end."""
+    groups = {}
+
+    def new_group(ranks, **options):
+        if (key := tuple(ranks)) not in groups:
+            groups[key] = dist.new_group(ranks, **options)
+        return groups[key]
+
+    dist.device_mesh.new_group = new_group
+
+
 def _rank(scenarios, rank, size, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(LOCAL_WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1")  # as under torchrun; accelerate asks
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     store = dist.FileStore(str(folder / f"store-{size}"), size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(minutes=5))
+    _reuse_groups()
     results = {}
     for name, call in scenarios(size, folder):
         signal.alarm(120)  # ends a rank whose peers will never answer
         try:
             results[name] = call()
-        except Exception:
+        except (Exception, SystemExit):
             results[name] = traceback.format_exc()
             print(f"{name}, rank {rank} of {size}: {results[name]}", flush=True)
     torch.save(results, folder / f"{size}-{rank}.pt")

@@ -106,11 +106,11 @@ def behaviour(model, index, backward=True):
         "logits": output.logits.detach(),
         "tokens": generated.sequences,
         "decoded": torch.stack(generated.logits),
-        "gradients": {name: _whole(x.grad) for name, x in model.named_parameters() if x.grad is not None},
+        "gradients": {name: whole(x.grad) for name, x in model.named_parameters() if x.grad is not None},
     }
 
 
-def _whole(x):
+def whole(x):
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
@@ -160,7 +160,7 @@ def _sampled(folder, settings):
     return model.generate(**batch(1), max_new_tokens=3, do_sample=True, top_k=0).tolist()
 
 
-def _message(call, *args, **kwargs):
+def message(call, *args, **kwargs):
     try:
         call(*args, **kwargs)
     except (ValueError, NotImplementedError) as refusal:
@@ -171,13 +171,11 @@ def _message(call, *args, **kwargs):
 def _refused_calls(folder):
     model, ids = load(folder / "packed", {"pp_size": 2}), random_ids(1, 4)
     split = load(folder / "packed", {"tp_size": 2})
-    split.peft_config = {"default": object()}  # as PEFT marks a model
     return {
-        "Adapters": _message(split, ids),
-        "distributed_checkpoint": _message(split.save_pretrained, folder / "never", distributed_checkpoint=True),
-        "labels": _message(model, ids, labels=ids),
-        "output_hidden_states": _message(model, ids, output_hidden_states=True),
-        "cannot be saved": _message(model.save_pretrained, folder / "never"),
+        "distributed_checkpoint": message(split.save_pretrained, folder / "never", distributed_checkpoint=True),
+        "labels": message(model, ids, labels=ids),
+        "output_hidden_states": message(model, ids, output_hidden_states=True),
+        "cannot be saved": message(model.save_pretrained, folder / "never"),
     }
 
 
@@ -197,4 +195,4 @@ def scenarios(size, folder):
     yield "decodings sequence", partial(other_decodings, folder, sequence)
     yield "refused calls", partial(_refused_calls, folder)
     for name, (checkpoint, settings, options, _) in REFUSALS.items():
-        yield name, partial(_message, load, folder / checkpoint, settings, **options)
+        yield name, partial(message, load, folder / checkpoint, settings, **options)

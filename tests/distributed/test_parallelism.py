@@ -8,29 +8,10 @@ import torch
 from transformers import DistributedConfig
 
 from tests.distributed import scenarios
-from tests.distributed.ranks import run_on_ranks
 from tests.distributed.scenarios import CASES, REFUSALS, SAVED
 from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, read_tensors
 
 ALL = [(size, name) for size in CASES for name in CASES[size]]
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    scenarios.write_checkpoints(folder := tmp_path_factory.mktemp("ranks"))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def ranks(folder):
-    results = run_on_ranks(scenarios.scenarios, CASES, folder)
-
-    def results_of(size, name):
-        for result in results[size][name]:
-            assert not isinstance(result, str), result
-        return results[size][name]
-
-    return results_of
 
 
 @cache

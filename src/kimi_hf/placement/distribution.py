@@ -56,7 +56,7 @@ def distribute(model: Any, decoder: Any, offload: Callable[[range | None], objec
     if expert_modules(model) or settings.pp_size == 1:  # a stage may have dense layers only
         offload(served)
     if _splits_tensors(settings):
-        split_tensors(model, shares.mesh, shares)
+        split_tensors(model, shares.mesh, shares, settings.fsdp_size)
     if served is not None:
         split_experts(model, meshes, served, settings.ep_implementation, shares)
     if settings.enable_sequence_parallel:
@@ -64,9 +64,9 @@ def distribute(model: Any, decoder: Any, offload: Callable[[range | None], objec
         if hasattr(tower := getattr(model, "vision_tower", None), "window"):  # K3's
             share_images(tower, shares.mesh)
     towers = [module for name, module in model.named_modules() if name.rpartition(".")[2] in _TOWERS]
-    share_adapters(model, [*towers, decoder], decoder.norm)
     if settings.dp_size > 1:
         shard_fully(model, decoder, towers, meshes, settings)
+    share_adapters(model, decoder, towers)
     _guard(decoder, settings)
 
 

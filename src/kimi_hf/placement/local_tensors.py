@@ -56,7 +56,7 @@ def compute_locally(module: nn.Module, mesh: DeviceMesh, divided: Callable[[], b
                 if isinstance(parameter, DTensor):
                     vars(owner)[name] = parameter.to_local()
                 elif parameter is not None and divided():
-                    whole, dim = sum_gradient(parameter, mesh), vars(owner).get("_sliced_dim")
+                    whole, dim = sum_gradient(parameter, mesh), vars(owner).get("_sliced", {}).get(name)
                     vars(owner)[name] = whole if dim is None else whole.chunk(mesh.size(), dim)[mesh.get_local_rank()]
             return forward(*args, **kwargs)
         finally:
@@ -65,6 +65,11 @@ def compute_locally(module: nn.Module, mesh: DeviceMesh, divided: Callable[[], b
 
     wrap_forward(module, run)
     vars(module)["_divided_work"] = mesh, divided
+
+
+def slice_when_run(owner: nn.Module, name: str, dim: int) -> None:
+    """The parameter stays whole, and `compute_locally` gives each rank its slice."""
+    vars(owner).setdefault("_sliced", {})[name] = dim
 
 
 def mark_split(linear: nn.Module, dim: int) -> None:
@@ -76,6 +81,6 @@ def mark_split(linear: nn.Module, dim: int) -> None:
 def follow_base_layer(factor: nn.Module, base: nn.Module, dim: int) -> None:
     """Makes a LoRA factor work on the same part as the layer that it adapts. The two share the weight's axis `dim`."""
     if vars(base).get("_split_dim") == dim:
-        vars(factor)["_sliced_dim"] = dim
+        slice_when_run(factor, "weight", dim)
     if "_divided_work" in vars(base) and "_divided_work" not in vars(factor):
         compute_locally(factor, *vars(base)["_divided_work"])

@@ -1,6 +1,5 @@
 """Tensor parallelism for a quantised linear layer: which of its tensors a rank has a slice of."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -9,7 +8,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..ops.codings import matrix_shape
 from ..quantization.packed_linear import PackedLinear
-from .local_tensors import wrap_forward
 
 
 def packed_axes(layer: PackedLinear, dim: int, ranks: int) -> dict[str, int] | None:
@@ -33,13 +31,18 @@ def packed_axes(layer: PackedLinear, dim: int, ranks: int) -> dict[str, int] | N
     return axes if matrix_shape(form.operands(tensors)[0], form.coding) == own else None
 
 
-def use_part(layer: PackedLinear, dim: int, mesh: DeviceMesh) -> None:
-    """For a layer that stays whole: it gives only this rank's outputs, or takes only this rank's inputs."""
-    ranks, rank = mesh.size(), mesh.get_local_rank()
+class PartlyUsedLinear(PackedLinear):
+    """Stays whole, but gives only this rank's outputs, or takes only this rank's inputs."""
 
-    def run(forward: Callable[..., Any], x: Tensor) -> Tensor:
+    part: tuple[int, int, int]  # the weight's axis, the rank, and the number of ranks
+
+    def forward(self, x: Tensor) -> Tensor:
+        dim, rank, ranks = self.part
         if dim == 0:
-            return forward(x).chunk(ranks, -1)[rank].contiguous()
-        return forward(F.pad(x, (rank * x.shape[-1], (ranks - 1 - rank) * x.shape[-1])))
+            return super().forward(x).chunk(ranks, -1)[rank].contiguous()
+        return super().forward(F.pad(x, (rank * x.shape[-1], (ranks - 1 - rank) * x.shape[-1])))
 
-    wrap_forward(layer, run)
+
+def use_part(layer: Any, dim: int, mesh: DeviceMesh) -> None:
+    """A change of class, so that decoding does not take its tensors for a rank's own."""
+    layer.__class__, layer.part = PartlyUsedLinear, (dim, mesh.get_local_rank(), mesh.size())

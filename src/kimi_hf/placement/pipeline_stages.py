@@ -26,7 +26,7 @@ class LayerElsewhere(nn.Module):
         self.index, self.recurrent = index, recurrent
 
     def forward(
-        self, stream: Tensor, *_: Tensor | None, layout: Documents | Step, cache: Cache | None
+        self, stream: Tensor, *_: Tensor | None, layout: Documents | Step, cache: Cache | None, **__: Any
     ) -> tuple[Tensor, Tensor]:
         if cache is not None:
             batch, length = (layout.new.batch, layout.new.length) if isinstance(layout, Documents) else (len(stream), 1)

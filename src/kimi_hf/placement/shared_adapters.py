@@ -1,7 +1,7 @@
 """LoRA on a model that several processes hold.
 
-PEFT adds adapters after the model has been split, and tells it nothing. So each pass first looks for new ones. An adapter
-is whole on every rank, except that expert parallelism leaves a rank those of its own experts.
+PEFT adds adapters after the model has been split, and tells it nothing. So each pass first looks for new ones.
+An adapter is whole on every rank, except that expert parallelism leaves a rank those of its own experts.
 """
 
 from collections import defaultdict
@@ -19,6 +19,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .local_tensors import follow_base_layer, local, wrap_forward
 from .process_group import share_seed
 
+CANNOT_SAVE_INJECTED = (
+    "Under `distributed_config`, an adapter that transformers has loaded or added cannot be trained or saved. "
+    "Use `peft.get_peft_model` or `kimi_hf.load_adapter`"
+)
 _BUCKET = 1 << 24  # elements to a message
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian")
 # These read or copy the base weights, of which a rank has a slice, or would be added once by each rank.
@@ -43,14 +47,14 @@ def is_adapter(name: str) -> bool:
     return "lora_" in name
 
 
-def share_adapters(model: Any, first: Iterable[nn.Module], last_norm: nn.Module) -> None:
-    """A pass meets one of `first` before any adapter."""
+def share_adapters(model: Any, decoder: Any, towers: Iterable[nn.Module]) -> None:
     adapters = _Adapters(model)
     for holder in adapters.holders:
         holder._tp_plan = {}  # or PEFT would split adapters by the native model's plan
-    for module in first:
-        wrap_forward(module, adapters.before)
-    wrap_forward(last_norm, adapters.after)
+    # Wherever a pass may start, and ahead of FSDP: ranks with and without images must exchange things in one order.
+    for module in dict.fromkeys((model, decoder, *towers)):
+        module.register_forward_pre_hook(adapters.before, prepend=True)
+    wrap_forward(decoder.norm, adapters.after)
 
 
 class _Adapters:
@@ -66,7 +70,7 @@ class _Adapters:
         self.trained: list[Tensor] = []
         self.last_backward = -1
 
-    def before(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def before(self, *_: Any) -> None:
         configs = [config for holder in self.holders for config in vars(holder).get("peft_config", {}).values()]
         changed = list(map(id, configs)) != list(map(id, self.configs))
         if changed or (configs and torch.is_grad_enabled()):  # a decoding step has no time to look
@@ -74,9 +78,10 @@ class _Adapters:
                 check_adapter(config)
             self._adopt()
             self.configs = configs
+        if self.model.training and self.model._hf_peft_config_loaded:
+            raise ValueError(CANNOT_SAVE_INJECTED)  # now, and not once it has been trained
         if self.model.training and self.same_batch.size() > 1 and any(config.lora_dropout for config in configs):
             share_seed([self.same_batch], self.model.device)  # or what the ranks all compute would come out different
-        return forward(*args, **kwargs)
 
     def after(self, forward: Callable[..., Any], *args: Any) -> tuple[Tensor, Tensor]:
         stream, out = forward(*args)

@@ -18,7 +18,7 @@ from ..layers.kda import DeltaAttention
 from ..layers.mla import LatentAttention
 from ..layers.moe import MLP
 from ..quantization.packed_linear import PackedLinear
-from .local_tensors import compute_locally, mark_split, wrap_forward
+from .local_tensors import compute_locally, mark_split, slice_when_run, wrap_forward
 from .packed_shards import packed_axes, use_part
 from .sequence_parallel import TokenShares
 
@@ -50,13 +50,9 @@ def check_tensor_parallel(model: nn.Module, size: int) -> None:
             count, what = module.up_proj.out_features, "channels of an MLP"
         if count % size:
             raise ValueError(f"`tp_size` ({size}) must divide the {count} {what}")
-    for name, layer in model.named_modules():
-        # Decoding reads this matrix head by head, so it cannot stay whole.
-        if name.endswith(".kv_b_proj") and isinstance(layer, PackedLinear) and packed_axes(layer, 0, size) is None:
-            raise ValueError(f"`tp_size` ({size}) would cut through the blocks of {name}, which is {layer.format}")
 
 
-def split_tensors(model: Any, mesh: DeviceMesh, shares: TokenShares) -> None:
+def split_tensors(model: Any, mesh: DeviceMesh, shares: TokenShares, fsdp_size: int) -> None:
     paths, whole = {module: path for path, module in model.named_modules()}, []
     for module in split_modules(model):
         shrunk = []
@@ -69,10 +65,13 @@ def split_tensors(model: Any, mesh: DeviceMesh, shares: TokenShares) -> None:
                 else:
                     _shard(part, axes, mesh)
                     shrunk.append((part, "in_features" if dim else "out_features"))
-            elif isinstance(part, nn.Module):
-                _shard(part, {"weight": dim}, mesh)
             elif part is not None:
-                _shard(module, {name: dim}, mesh)
+                owner, leaf = (part, "weight") if isinstance(part, nn.Module) else (module, name)
+                # Such as a row for each head. transformers cannot load a slice that FSDP then cuts unevenly.
+                if dim == 0 and len(owner.get_parameter(leaf)) % (mesh.size() * fsdp_size):
+                    slice_when_run(owner, leaf, dim)
+                else:
+                    _shard(owner, {leaf: dim}, mesh)
             if isinstance(part, nn.Linear | PackedLinear):
                 mark_split(part, dim)
         if isinstance(module, DeltaAttention):
@@ -85,7 +84,7 @@ def split_tensors(model: Any, mesh: DeviceMesh, shares: TokenShares) -> None:
             f"such as {whole[0]}. They stay whole on every rank."
         )
     if not model.all_tied_weights_keys:
-        _split_embeddings(model, mesh)
+        _split_embeddings(model, mesh, fsdp_size)
 
 
 def _shard(module: nn.Module, axes: dict[str, int], mesh: DeviceMesh) -> None:
@@ -109,12 +108,12 @@ def _run(
             attributes[key] = size
 
 
-def _split_embeddings(model: Any, mesh: DeviceMesh) -> None:
-    """A quantised head stays whole."""
-    plan = {}
+def _split_embeddings(model: Any, mesh: DeviceMesh, fsdp_size: int) -> None:
+    """A head stays whole if it is quantised, or if FSDP would cut its slices unevenly."""
+    plan, pieces = {}, mesh.size() * fsdp_size if fsdp_size > 1 else 1
     for name, module in model.named_modules():
-        if name.rpartition(".")[2] == "embed_tokens":
+        if (leaf := name.rpartition(".")[2]) == "embed_tokens":
             plan[name] = "embedding_colwise"
-        elif name.rpartition(".")[2] == "lm_head" and isinstance(module, nn.Linear):
+        elif leaf == "lm_head" and isinstance(module, nn.Linear) and module.out_features % pieces == 0:
             plan[name] = vars(module)["_hf_tp_plan"] = "colwise_gather_output"  # PEFT reads it there
     apply_tensor_parallelism(model, mesh, {f"{name}.weight": style for name, style in plan.items()} | plan)

@@ -11,7 +11,7 @@ from ...placement.placed_loading import current_placement
 from ...placement.stored_tensors import StoredTensor
 from ...quantization.packed_linear import PackedModule
 from .checkpoint_files import Checkpoint
-from .distributed_loading import split_model
+from .distributed_loading import convert_whole, split_model
 from .verification import match_checkpoint
 
 
@@ -21,6 +21,7 @@ def read_checkpoint(model: Any, checkpoint: Checkpoint, load_config: Any) -> Any
     if model._mesh_manager is None:
         current_placement().apply(model, load_config, files)
     else:
+        convert_whole(model, match, load_config.weight_mapping)
         split_model(model, load_config, files)
 
     # Offloaded experts and other stages' layers have left the model.

@@ -5,12 +5,17 @@ from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.distributed import DistributedConfig
 
 from ...placement.distribution import check_settings, distribute, gather_tensors
 from ...placement.expert_files import ExpertFiles
 from ...placement.placed_loading import current_placement
 from ...placement.process_group import start_process_group
+from ...placement.shared_adapters import CANNOT_SAVE_INJECTED
+from ...placement.stored_tensors import StoredTensor
+from .tensor_naming import converted
+from .verification import Match
 
 
 class DistributedLoading:
@@ -43,6 +48,8 @@ class DistributedLoading:
     def _check_saving(self: Any, options: dict[str, Any]) -> None:
         if self._mesh_manager is not None and self.config.distributed_config.pp_size > 1:
             raise ValueError("Pipeline stages are for inference, and cannot be saved. Load the model another way")
+        if self._mesh_manager is not None and self._hf_peft_config_loaded:
+            raise ValueError(CANNOT_SAVE_INJECTED)
         if options.pop("distributed_checkpoint", False):
             raise ValueError("kimi-hf does not implement `distributed_checkpoint`: leave it out to gather the model")
 
@@ -64,3 +71,17 @@ def split_model(model: Any, load_config: Any, files: ExpertFiles | None) -> None
         raise ValueError("Under `distributed_config` each rank reads its part of the files, and not of `state_dict`")
     decoder = next(module for module in model.modules() if hasattr(module, "embed_tokens"))
     distribute(model, decoder, partial(current_placement().apply, model, load_config, files))
+
+
+def convert_whole(model: Any, match: Match, mapping: list[Any]) -> None:
+    """transformers would cut out a rank's rows first, and convert them as if they were all: K2.5's fused `wqkv`."""
+    sources: dict[str, Any] = {}
+    for name in match.sources.keys() - match.stored.keys():
+        sources |= match.sources[name]
+    for name, (tensor, _) in converted(model, sources.values(), mapping, StoredTensor.read).items():
+        match.sources[name] = {name: StoredTensor.held(name, tensor)}
+    # Saving undoes only the rules that have matched a name, and the loader will not see these.
+    renamings = [rule for rule in mapping if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in mapping if isinstance(rule, WeightConverter)]
+    for key in sources:
+        rename_source_key(key, renamings, converters)

@@ -1,0 +1,42 @@
+"""The example scripts on two gloo processes, against one."""
+
+import pytest
+import torch
+
+from tests.distributed.tuning import RESUMED, RUNS, tune
+from tests.formats.builders import read_weights
+from tests.support import GRADIENT_TOLERANCE, error
+from tests.training.conftest import offline  # noqa: F401 - a fixture
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_script_logs_and_saves_what_it_does_in_one_process(ranks, folder, tmp_path, name):
+    expected = tune(folder, name, tmp_path, per_device_train_batch_size=2, per_device_eval_batch_size=2)
+    assert expected[0]["grad_norm"] > 0.5  # so it was clipped
+    for logs in ranks(2, f"tuned {name}"):
+        for figure in ("loss", "grad_norm", "eval_loss", "expert_load_max"):
+            wanted = [log[figure] for log in expected if figure in log]
+            assert wanted
+            assert [log[figure] for log in logs if figure in log] == pytest.approx(wanted, GRADIENT_TOLERANCE), figure
+
+    actual, wanted = read_weights(folder / f"tuned {name}"), read_weights(tmp_path)
+    assert actual.keys() == wanted.keys()
+    start = read_weights(folder / "to tune")
+    for key, tensor in wanted.items():
+        assert error(actual[key], tensor) < GRADIENT_TOLERANCE, key
+    # What training changed, which is small beside the weights. A LoRA's second factor starts at zero.
+    changed = [key for key in wanted if ".lora_A." not in key]
+    updates = [
+        torch.cat([(tensors[key].double() - start.get(key, 0)).flatten() for key in changed])
+        for tensors in (actual, wanted)
+    ]
+    assert updates[1].any()
+    assert error(*updates) < GRADIENT_TOLERANCE
+
+
+def test_a_resumed_run_ends_with_the_same_bytes(ranks, folder):
+    assert [result["steps"] for result in ranks(2, "resumed")] == [1, 1]
+    actual, expected = read_weights(folder / "resumed"), read_weights(folder / f"tuned {RESUMED}")
+    assert actual.keys() == expected.keys()
+    for key, tensor in expected.items():
+        assert torch.equal(actual[key], tensor), key

@@ -1,0 +1,80 @@
+"""The example scripts on the ranks. One process, with twice the batch, gives the answers."""
+
+import json
+import os
+import shutil
+from functools import partial
+from unittest.mock import patch
+
+import torch.distributed as dist
+import trl.trainer.sft_trainer  # noqa: F401 - once, for all the forks
+from accelerate import Accelerator
+
+from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration, KimiK3Processor
+from kimi_hf.demo.pictures import MODEL_FOLDER
+from tests.support import randomize
+from tests.training.samples import GradientLog, pictures, record, write_lines
+from tests.training.scripts import run_script
+
+_LORA = {"lora_experts": "all", "lora_vision": True, "lora_rank": 2, "learning_rate": 0.5}
+# The script, its options, and those that only the ranks have.
+RUNS = {
+    "lora": ("finetune", _LORA | {"gradient_accumulation_steps": 2}, {"ep_size": 2, "expert_offload": "disk"}),
+    "lora tp": ("finetune", _LORA, {"tp_size": 2, "ep_size": 2, "per_device_train_batch_size": 2}),
+    "full trl": ("finetune_trl", {"full": True, "learning_rate": 0.1}, {"ep_size": 2}),
+}
+RESUMED = "lora"
+
+
+def write_model(folder):
+    """The demo's vocabulary and processor, with heads that two ranks can share."""
+    settings = json.loads((MODEL_FOLDER / "config.json").read_text())
+    text = settings["text_config"]
+    text |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    text["linear_attn_config"] |= {"num_heads": 2, "kda_layers": [1], "full_attn_layers": [2]}
+    randomize(KimiK3ForConditionalGeneration(KimiK3Config(**settings))).save_pretrained(folder / "to tune")
+    KimiK3Processor.from_pretrained(MODEL_FOLDER).save_pretrained(folder / "to tune")
+
+
+def write_records(folder):
+    """In each pair, only one has an image."""
+    records = []
+    for index, picture in enumerate(pictures(2)):
+        picture.save(folder / f"{index}.png")
+        records += [record([f"{index}.png"], answer="A circle." * (index + 1)), record(answer=f"No {index}")]
+    write_lines(folder / "train.jsonl", records)
+    write_lines(folder / "eval.jsonl", records[:2])
+
+
+def tune(folder, name, output, callback=None, **options):
+    script, own, _ = RUNS[name]
+    files = {"train_file": folder / "train.jsonl", "eval_file": folder / "eval.jsonl", "output_dir": output}
+    files["model"] = folder / "to tune"
+    # Adam would hide a gradient of the wrong size, but for an epsilon that is larger than the gradients.
+    steps = {"max_steps": 2, "save_steps": 1, "logging_steps": 1, "max_grad_norm": 0.5, "adam_epsilon": 1.0}
+    others = {"eval_strategy": "steps", "eval_steps": 2, "train_sampling_strategy": "sequential", "disable_tqdm": True}
+    with patch.dict(os.environ), patch.object(dist, "destroy_process_group"):
+        return run_script(script, files | steps | others | own | options, callback).state.log_history
+
+
+def _on_ranks(folder, name):
+    options = RUNS[name][2]
+    # accelerate takes `tp_size` only on accelerators, which the CPUs stand in for.
+    with patch.object(Accelerator, "multi_device", "tp_size" in options):
+        return tune(folder, name, folder / f"tuned {name}", **options)
+
+
+def _resumed(folder):
+    output = folder / "resumed"
+    if dist.get_rank() == 0:
+        shutil.copytree(folder / f"tuned {RESUMED}" / "checkpoint-1", output / "checkpoint-1")
+    dist.barrier()
+    tune(folder, RESUMED, output, log := GradientLog(), **RUNS[RESUMED][2])
+    return {"steps": len(log.steps)}
+
+
+def scenarios(size, folder):
+    if size == 2:
+        for name in RUNS:
+            yield f"tuned {name}", partial(_on_ranks, folder, name)
+        yield "resumed", partial(_resumed, folder)
