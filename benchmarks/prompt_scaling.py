@@ -1,10 +1,12 @@
-"""How the processors' time and memory grow from a usual input to one ten times as large. It needs no device.
+"""How time and memory grow from a usual input to one ten times as large. It needs no device.
 
-    python -m benchmarks.prompt_scaling
+    python -m benchmarks.prompt_scaling [--only processors|models|data]
 
-Time is the least CPU time of three runs. Memory is the peak of Python's and NumPy's allocations in one more.
+Time is the least CPU time of three runs. Memory is the peak of Python's and NumPy's allocations in one more, plus the
+peak of torch's tensors in another.
 """
 
+import argparse
 import functools
 import gc
 import tempfile
@@ -14,11 +16,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, logging
 
-from kimi_hf import KimiK3ImageProcessor, KimiK3Processor, KimiK3Tokenizer
-from tests.prompt.relatives.folders import WRITE_RELEASE, moving_frames, part, tone, user, video_bytes
+from kimi_hf import ConversationCollator, KimiK3ImageProcessor, KimiK3Processor, KimiK3Tokenizer, read_conversations
+from kimi_hf.demo.pictures import MODEL_FOLDER
+from tests.prompt.relatives.folders import WRITE_RELEASE, moving_frames, part, tone, user, video_bytes, write_whole
 from tests.prompt.samples import file_bytes, picture, reply_ids, write_vocabulary
+from tests.tensor_memory import NewTensors
+from tests.training.samples import WITH_TOOLS, record, write_lines
 
 Case = tuple[str, int, Callable[[int], Callable[[], object]]]  # a name, the usual size, and size -> work
 
@@ -70,6 +75,44 @@ def _reply_cases(tokenizer: KimiK3Tokenizer) -> Iterator[Case]:
     yield "characters of an unclosed tag", 20_000, raw(lambda n: "<|open|>call" + ' a="' * (n // 8) + " a" * (n // 4))
 
 
+def _model_cases(folder: Path) -> Iterator[Case]:
+    """From messages to tokens, or to gradients."""
+    processor = AutoProcessor.from_pretrained(folder)
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
+    model.config.get_text_config().max_position_embeddings = 2**20
+    model.generation_config.update(eos_token_id=None, do_sample=False)
+    collator = ConversationCollator(processor)
+
+    def answer(messages: Any, tokens: int = 1) -> Callable[[], object]:
+        return lambda: model.generate(**processor(messages=messages), max_new_tokens=tokens)
+
+    def learn(records: Any) -> Callable[[], object]:
+        return lambda: (model(**collator(records)).loss.backward(), model.zero_grad())
+
+    photo = file_bytes(picture(112, 112), "JPEG")
+    yield "tokens of a prompt", 500, lambda n: answer(user("#" * n))
+    yield "images of a prompt", 8, lambda n: answer(user(*[part("image", photo)] * n))
+    yield "tokens of a reply", 10, lambda n: answer(user("#"), n)
+    yield "records of a training step", 2, lambda n: learn([record([photo])] * n)
+
+
+def _data_cases(processor: Any, folder: Path) -> Iterator[Case]:
+    collator = ConversationCollator(processor)
+    picture(112, 112).save(folder / "photo.jpg")
+
+    def read(count: int) -> Callable[[], Any]:
+        records = [record(["photo.jpg"], answer=_SENTENCE * 10), WITH_TOOLS] * (count // 2)
+        return functools.partial(read_conversations, write_lines(folder / f"{count}.jsonl", records), collator)
+
+    def epoch(count: int) -> Callable[[], object]:
+        data = read(count)()
+        return lambda: sum(collator(data[start : start + 8])["input_ids"].numel() for start in range(0, count, 8))
+
+    yield "records read and checked", 48, read
+    yield "records of an epoch, in batches of 8", 48, epoch
+    yield "records of one batch", 8, lambda n: functools.partial(collator, read(n)())
+
+
 def _measure(work: Callable[[], object]) -> tuple[float, int]:
     times = []
     gc.freeze()  # or the larger run alone pays for a sweep of all that torch and transformers have imported
@@ -81,10 +124,12 @@ def _measure(work: Callable[[], object]) -> tuple[float, int]:
     work()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return min(times), peak
+    with NewTensors() as tensors:
+        work()
+    return min(times), peak + tensors.peak
 
 
-def _all_cases(scratch: Path) -> Iterator[tuple[str, Case]]:
+def _processors(scratch: Path) -> Iterator[tuple[str, Case]]:
     k3 = KimiK3Processor(KimiK3ImageProcessor(), KimiK3Tokenizer(write_vocabulary(scratch / "tiktoken.model")))
     yield from (("k3", case) for case in (*_prompt_cases(k3), *_reply_cases(k3.tokenizer)))
     for family, write in WRITE_RELEASE.items():
@@ -92,10 +137,29 @@ def _all_cases(scratch: Path) -> Iterator[tuple[str, Case]]:
         yield from ((family, case) for case in _prompt_cases(AutoProcessor.from_pretrained(write(scratch / family))))
 
 
+def _whole_folders(scratch: Path) -> dict[str, Path]:
+    return {"k3": MODEL_FOLDER} | {family: write_whole(family, scratch / f"whole {family}") for family in WRITE_RELEASE}
+
+
+def _models(scratch: Path) -> Iterator[tuple[str, Case]]:
+    for family, folder in _whole_folders(scratch).items():
+        yield from ((family, case) for case in _model_cases(folder))
+
+
+def _data(scratch: Path) -> Iterator[tuple[str, Case]]:
+    for family, folder in _whole_folders(scratch).items():
+        yield from ((family, case) for case in _data_cases(AutoProcessor.from_pretrained(folder), scratch))
+
+
 def main() -> None:
+    sections = {"processors": _processors, "models": _models, "data": _data}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=sections, default=sections)
+    chosen = parser.parse_args().only
+    logging.disable_progress_bar()
     print("| Family | Input | Usual size | ms | MB | Time at 10x | Memory at 10x |\n|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        for family, (name, size, prepare) in _all_cases(Path(scratch)):
+        for family, (name, size, prepare) in (case for key in chosen for case in sections[key](Path(scratch))):
             (seconds, peak), (more_seconds, more_peak) = _measure(prepare(size)), _measure(prepare(10 * size))
             figures = f"{seconds * 1e3:.1f} | {peak / 1e6:.1f} | {more_seconds / seconds:.1f} | {more_peak / peak:.1f}"
             print(f"| {family} | {name} | {size:,} | {figures} |", flush=True)

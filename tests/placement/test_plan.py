@@ -3,14 +3,11 @@
 import json
 import re
 import shutil
-import weakref
 from collections import Counter
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration
 from kimi_hf.cli.main import main
@@ -22,6 +19,7 @@ from kimi_hf.placement.memory_needs import Workload
 from tests.formats.builders import quantize_checkpoint
 from tests.placement.scenarios import load, offloaded
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, release_folder, tiny_model
+from tests.tensor_memory import NewTensors
 
 GIB, K3_EXPERTS = 1 << 30, 896 * 17_547_264
 BLOCKS = [Block(str(index), 10, 100, f"{index}.experts") for index in range(8)]
@@ -78,24 +76,6 @@ def test_the_room_for_attention_is_what_the_cache_takes(checkpoints):
         block.reserved for block in Workload(model, 20, 3).reserve(blocks_of(model)) if ".layers." in block.name
     ]
     assert reserved == [first.nbytes + second.nbytes for first, second in tensors]
-
-
-class NewTensors(TorchDispatchMode):
-    """The bytes of the tensors that were made under it and are still alive, and the most that they came to."""
-
-    def __init__(self):
-        super().__init__()
-        self.alive, self.peak = {}, 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        known = {x.untyped_storage()._cdata for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
-        result = function(*args, **(kwargs or {}))
-        for storage in (x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x)):
-            if storage._cdata not in known | self.alive.keys():
-                self.alive[storage._cdata] = storage.nbytes()
-                weakref.finalize(storage, self.alive.pop, storage._cdata)
-        self.peak = max(self.peak, sum(self.alive.values()))
-        return result
 
 
 def test_the_room_for_the_loss_is_what_it_takes(monkeypatch):

@@ -10,11 +10,12 @@ from pathlib import Path
 import av
 import numpy as np
 from PIL import Image
-from transformers import AddedToken, Qwen2Tokenizer
+from transformers import AddedToken, AutoProcessor, Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests.prompt.samples import NUM_RANKS, write_vocabulary
 from tests.prompt.samples import VECTORS as K3_VECTORS
+from tests.relatives.tiny import WRITERS
 
 VECTORS = Path(__file__).parent / "vectors"
 CLIP = VECTORS / "clip.mp4"  # 90x50, 58 frames at 12.5 a second
@@ -133,6 +134,15 @@ def write_dots_release(folder):
 
 
 WRITE_RELEASE = {"k25": write_k25_release, "dots": write_dots_release}
+
+
+def write_whole(family, folder, **text_changes):
+    """The processor's files, and a tiny model that knows its ids."""
+    WRITE_RELEASE[family](WRITERS[family](folder, vocab_size=527, **text_changes))
+    processor = AutoProcessor.from_pretrained(folder)
+    ids = {f"{kind}_token_id": getattr(processor, f"{kind}_token_id") for kind in processor.media_kinds}
+    _write_json(folder / "config.json", json.loads((folder / "config.json").read_text()) | ids)
+    return folder
 
 
 def moving_frames(count, width=90, height=50):

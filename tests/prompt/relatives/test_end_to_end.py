@@ -1,22 +1,16 @@
 """The image-text-to-text pipeline, from a folder with a tiny model in it."""
 
-import json
-
 import pytest
 import torch
 from transformers import pipeline
 
-from tests.prompt.relatives.folders import CLIP, WRITE_RELEASE, part, tone, user
+from tests.prompt.relatives.folders import CLIP, part, tone, user, write_whole
 from tests.prompt.samples import TRANSPARENT, picture
-from tests.relatives.tiny import WRITERS
 
 
 @pytest.fixture(scope="module")
-def pipe(family, processor, tmp_path_factory):
-    folder = WRITERS[family](tmp_path_factory.mktemp(family), vocab_size=527)
-    ids = {f"{kind}_token_id": getattr(processor, f"{kind}_token_id") for kind in processor.media_kinds}
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | ids))
-    return pipeline("image-text-to-text", WRITE_RELEASE[family](folder), device="cpu")
+def pipe(family, tmp_path_factory):
+    return pipeline("image-text-to-text", write_whole(family, tmp_path_factory.mktemp(family)), device="cpu")
 
 
 def test_each_kind_of_media_reaches_the_model(pipe, processor):
