@@ -20,6 +20,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, logging
 
 from kimi_hf import ConversationCollator, KimiK3ImageProcessor, KimiK3Processor, KimiK3Tokenizer, read_conversations
 from kimi_hf.demo.pictures import MODEL_FOLDER
+from kimi_hf.layers.mla import LatentAttention
 from tests.prompt.relatives.folders import WRITE_RELEASE, moving_frames, part, tone, user, video_bytes, write_whole
 from tests.prompt.samples import file_bytes, picture, reply_ids, write_vocabulary
 from tests.tensor_memory import NewTensors
@@ -28,6 +29,24 @@ from tests.training.samples import WITH_TOOLS, record, write_lines
 Case = tuple[str, int, Callable[[int], Callable[[], object]]]  # a name, the usual size, and size -> work
 
 _SENTENCE = "The quick brown fox, 敏捷的狐狸, jumps 12 times. "
+
+
+class _AttentionClock:
+    """The CPU time of the forward passes of the decoders' attention over earlier tokens. KDA is not counted."""
+
+    seconds = 0.0
+
+    def watch(self, model: Any) -> None:
+        for layer in model.get_decoder().layers:
+            if isinstance(layer.self_attn, LatentAttention):
+                layer.self_attn.register_forward_pre_hook(lambda *_: self._add(-time.process_time()))
+                layer.self_attn.register_forward_hook(lambda *_: self._add(time.process_time()))
+
+    def _add(self, seconds: float) -> None:
+        self.seconds += seconds
+
+
+_ATTENTION = _AttentionClock()
 
 
 def _turns(count: int) -> list[dict[str, Any]]:
@@ -81,6 +100,7 @@ def _model_cases(folder: Path) -> Iterator[Case]:
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
     model.config.get_text_config().max_position_embeddings = 2**20
     model.generation_config.update(eos_token_id=None, do_sample=False)
+    _ATTENTION.watch(model)
     collator = ConversationCollator(processor)
 
     def answer(messages: Any, tokens: int = 1) -> Callable[[], object]:
@@ -90,7 +110,7 @@ def _model_cases(folder: Path) -> Iterator[Case]:
         return lambda: (model(**collator(records)).loss.backward(), model.zero_grad())
 
     photo = file_bytes(picture(112, 112), "JPEG")
-    yield "tokens of a prompt", 500, lambda n: answer(user("#" * n))
+    yield "tokens of a prompt", 300, lambda n: answer(user("#" * n))
     yield "images of a prompt", 8, lambda n: answer(user(*[part("image", photo)] * n))
     yield "tokens of a reply", 10, lambda n: answer(user("#"), n)
     yield "records of a training step", 2, lambda n: learn([record([photo])] * n)
@@ -108,25 +128,26 @@ def _data_cases(processor: Any, folder: Path) -> Iterator[Case]:
         data = read(count)()
         return lambda: sum(collator(data[start : start + 8])["input_ids"].numel() for start in range(0, count, 8))
 
-    yield "records read and checked", 48, read
-    yield "records of an epoch, in batches of 8", 48, epoch
+    yield "records read and checked", 16, read
+    yield "records of an epoch, in batches of 8", 16, epoch
     yield "records of one batch", 8, lambda n: functools.partial(collator, read(n)())
 
 
-def _measure(work: Callable[[], object]) -> tuple[float, int]:
+def _measure(work: Callable[[], object]) -> tuple[float, float, int]:
+    """Seconds, seconds without attention, and bytes."""
     times = []
     gc.freeze()  # or the larger run alone pays for a sweep of all that torch and transformers have imported
     for _ in range(3):
-        start = time.process_time()
+        start, _ATTENTION.seconds = time.process_time(), 0.0
         work()
-        times.append(time.process_time() - start)
+        times.append((seconds := time.process_time() - start, seconds - _ATTENTION.seconds))
     tracemalloc.start()
     work()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     with NewTensors() as tensors:
         work()
-    return min(times), peak + tensors.peak
+    return *min(times), peak + tensors.peak
 
 
 def _processors(scratch: Path) -> Iterator[tuple[str, Case]]:
@@ -157,11 +178,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
     chosen = parser.parse_args().only
     logging.disable_progress_bar()
-    print("| Family | Input | Usual size | ms | MB | Time at 10x | Memory at 10x |\n|---|---|---|---|---|---|---|")
+    print("| Family | Input | Usual size | ms | MB | Time at 10x | Without attention | Memory at 10x |")
+    print("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         for family, (name, size, prepare) in (case for key in chosen for case in sections[key](Path(scratch))):
-            (seconds, peak), (more_seconds, more_peak) = _measure(prepare(size)), _measure(prepare(10 * size))
-            figures = f"{seconds * 1e3:.1f} | {peak / 1e6:.1f} | {more_seconds / seconds:.1f} | {more_peak / peak:.1f}"
+            usual, large = _measure(prepare(size)), _measure(prepare(10 * size))
+            ratios = (more / less for less, more in zip(usual, large, strict=True))
+            figures = " | ".join(f"{figure:.1f}" for figure in (usual[0] * 1e3, usual[2] / 1e6, *ratios))
             print(f"| {family} | {name} | {size:,} | {figures} |", flush=True)
 
 

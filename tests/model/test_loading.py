@@ -137,6 +137,8 @@ def test_a_damaged_shard_is_named(contents, message, tmp_path):
         ({"kda": {"kda_layers": [1, 2, 3]}}, "layer 2 2 time"),
         ({"kda": {"kda_layers": [1]}}, "layer 3 0 time"),
         ({"dsa_config": {"index_topk": 2048}}, "`dsa_config`"),
+        ({"sliding_window": 4096}, "`sliding_window`"),
+        ({"kda": {"allow_neg_eigval": True}}, "`allow_neg_eigval`"),
         ({"moe_renormalize": "false"}, "`moe_renormalize` is 'false'; it must be of type bool"),
         ({"num_hidden_layers": 4.0}, "`num_hidden_layers` is 4.0"),
         ({"kda": {"gate_lower_bound": "-5"}}, "`gate_lower_bound` is '-5'"),

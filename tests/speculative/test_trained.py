@@ -111,12 +111,6 @@ def test_the_generate_command_takes_a_draft(tmp_path, capsys, monkeypatch):
     assert "a width of 96, but the model has 128" in line
 
 
-def test_the_generate_command_does_not_prompt_a_relative_as_k3(tmp_path, capsys):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "kimi_k25"}))
-    assert main(["generate", str(tmp_path), "Hello"]) == 1
-    assert "K3's chat format" in capsys.readouterr().err
-
-
 def test_a_pipeline_takes_a_draft(toy):
     tokenizer = AutoProcessor.from_pretrained(MODEL_FOLDER).tokenizer
     options = {"max_new_tokens": 4, "do_sample": False, "return_dict_in_generate": True}

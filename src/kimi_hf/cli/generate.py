@@ -2,17 +2,22 @@
 
 import argparse
 import json
+import math
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PROCESSOR_MAPPING, AutoTokenizer
 
+from ..layers.decoder_inputs import check_length
 from ..models.dspark.loading_dspark import load_draft, read_draft_config
 from ..models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from ..models.kimi_k3.segments_kimi_k3 import END_OF_MESSAGE
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
 from ..models.loading.model_classes import model_class_of, outline
+from .reply_printing import Printer, ThinkStreamer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,20 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-class _Printer:
-    def __init__(self) -> None:
-        self.channel: str | None = None
-
-    def __call__(self, channel: str | None, text: str = "") -> None:
-        if self.channel not in (None, channel):
-            self._write("\n")
-        self.channel = channel
-        self._write(text)
-
-    def _write(self, text: str) -> None:
-        print(text, end="", flush=True, file=sys.stderr if self.channel == "reasoning" else sys.stdout)
-
-
 def _read_device_map(file: Path) -> dict[str, int | str]:
     try:
         device_map = json.loads(file.read_bytes())
@@ -63,29 +54,49 @@ def _read_draft(path: str, target: str) -> Any:
     return load_draft(path, device_map=torch.accelerator.current_accelerator(check_available=True) or "cpu")
 
 
-def run(arguments: argparse.Namespace) -> None:
-    if not arguments.prompt.strip() and not arguments.image:
-        raise ValueError("The prompt is empty")
-    if arguments.max_new_tokens < 1 or arguments.temperature < 0:
-        raise ValueError("--max-new-tokens must be positive, and --temperature must not be negative")
-
-    # Everything that can be wrong with the request is found before the weights are read.
-    model_class = model_class_of(arguments.model)
-    config = model_class.config_class.from_pretrained(arguments.model)
-    if config.get_text_config().model_type != "kimi_k3_text":  # it would be prompted in K3's chat format
-        raise ValueError(f"This command speaks K3's chat format. Use a transformers pipeline for {config.model_type}")
+def _encoder(arguments: argparse.Namespace, config: Any) -> Any:
     if arguments.image and getattr(config, "vision_config", None) is None:
         raise ValueError(f"{arguments.model} has no vision tower, and cannot take images")
-    encoder: Any = (KimiK3Processor if arguments.image else KimiK3Tokenizer).from_pretrained(arguments.model)
-    tokenizer = encoder.tokenizer if arguments.image else encoder
+    if config.get_text_config().model_type == "kimi_k3_text":
+        return (KimiK3Processor if arguments.image else KimiK3Tokenizer).from_pretrained(arguments.model)
+    if arguments.thinking in ("low", "high"):
+        raise ValueError(f"--thinking {arguments.thinking} is for Kimi K3. This model takes off or max")
+    return (PROCESSOR_MAPPING.get(type(config), None) or AutoTokenizer).from_pretrained(arguments.model)
+
+
+def _encode(arguments: argparse.Namespace, encoder: Any, is_k3: bool) -> Any:
     content = [
         *({"type": "image", "image": image} for image in arguments.image),
         {"type": "text", "text": arguments.prompt},
     ]
-    thinking = {"thinking": False} if arguments.thinking == "off" else {"thinking_effort": arguments.thinking}
-    inputs = encoder.apply_chat_template(
-        [{"role": "user", "content": content}], tokenize=True, return_dict=True, return_tensors="pt", **thinking
+    thinks = arguments.thinking != "off"
+    if is_k3:
+        options = {"thinking_effort": arguments.thinking} if thinks else {"thinking": False}
+    else:
+        switches = set(re.findall(r"\b(?:enable_)?thinking\b", str(encoder.chat_template)))
+        if not thinks and not switches:
+            raise ValueError(f"The chat template of {arguments.model} has no switch for --thinking off")
+        options = dict.fromkeys(switches, thinks) | {"sanitize_control_tokens": True}
+    messages = [{"role": "user", "content": content}]
+    return encoder.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **options
     )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not arguments.prompt.strip() and not arguments.image:
+        raise ValueError("The prompt is empty")
+    if arguments.max_new_tokens < 1 or not 0 <= arguments.temperature < math.inf:
+        raise ValueError("--max-new-tokens must be positive, and --temperature must be 0 or more")
+
+    # Everything that can be wrong with the request is found before the weights are read.
+    model_class = model_class_of(arguments.model)
+    config = model_class.config_class.from_pretrained(arguments.model)
+    encoder = _encoder(arguments, config)
+    tokenizer = getattr(encoder, "tokenizer", encoder)
+    is_k3 = isinstance(tokenizer, KimiK3Tokenizer)
+    inputs = _encode(arguments, encoder, is_k3)
+    check_length(inputs["input_ids"].shape[1], config.get_text_config())
 
     # First, so that the devices' memory is shared out with the draft already in it.
     draft = None if arguments.draft is None else _read_draft(arguments.draft, arguments.model)
@@ -99,7 +110,8 @@ def run(arguments: argparse.Namespace) -> None:
     sampling = (
         {"do_sample": True, "temperature": arguments.temperature} if arguments.temperature else {"do_sample": False}
     )
-    stop, printer = tokenizer.convert_tokens_to_ids(END_OF_MESSAGE), _Printer()
+    stop = tokenizer.convert_tokens_to_ids(END_OF_MESSAGE) if is_k3 else model.generation_config.eos_token_id
+    printer = Printer()
     out = model.generate(
         **inputs.to(model.device),
         **sampling,
@@ -109,10 +121,10 @@ def run(arguments: argparse.Namespace) -> None:
         pad_token_id=tokenizer.pad_token_id,
         assistant_model=draft,
         return_dict_in_generate=True,
-        streamer=tokenizer.reply_streamer(printer),
+        streamer=tokenizer.reply_streamer(printer) if is_k3 else ThinkStreamer(tokenizer, printer),
     )
     printer(None)
     if draft is not None:
         print(f"kimi-hf: {out.mean_accepted_tokens:.2f} tokens a step with the draft", file=sys.stderr)
-    if out.sequences[0, -1] != stop:
+    if int(out.sequences[0, -1]) not in (stop if isinstance(stop, list) else [stop]):
         print(f"kimi-hf: the reply was cut at {arguments.max_new_tokens} tokens; see --max-new-tokens", file=sys.stderr)

@@ -16,6 +16,21 @@ def check_ids(input_ids: Tensor, vocab_size: int) -> None:
         raise ValueError(f"`input_ids` has the id {int(input_ids[outside][0])}, outside the vocabulary of {vocab_size}")
 
 
+def check_length(tokens: int, config: Any) -> None:
+    if tokens > config.max_position_embeddings:
+        raise ValueError(f"The prompt has {tokens} tokens, and the model's context is {config.max_position_embeddings}")
+
+
+def check_media_given(input_ids: Tensor | None, config: Any, **given: Any) -> None:
+    """`given` has each kind's tensors, or None. Without them the model would read the placeholders as text."""
+    if input_ids is None or input_ids.is_meta or torch.compiler.is_compiling():
+        return
+    for kind, media in given.items():
+        if media is None and (input_ids == getattr(config, f"{kind}_token_id", -1)).any():
+            what = "sound" if kind == "audio" else kind
+            raise ValueError(f"The prompt has {kind} placeholders, but no {what}s were passed")
+
+
 def room_after(cache: Cache, tokens: int) -> int:
     """How many more fit a cache that holds `tokens`. Raises if those do not."""
     sizes = (layer.get_max_length() for layer in cache.layers if not getattr(layer, "is_sliding", False))
@@ -32,10 +47,13 @@ class DecoderInputs:
     gradient_checkpointing: bool
     training: bool
 
-    def _embed(self, input_ids: Any, decoding: bool = False) -> Tensor:
+    def _check_ids(self, input_ids: Tensor, decoding: bool) -> None:
         # On an accelerator a bad id would end the process. Decoding steps go unchecked there, so that they never wait.
         if (input_ids.is_cpu or not decoding) and not torch.compiler.is_compiling() and not input_ids.is_meta:
             check_ids(input_ids, self.config.vocab_size)
+
+    def _embed(self, input_ids: Any, decoding: bool = False) -> Tensor:
+        self._check_ids(input_ids, decoding)
         return self.embed_tokens(input_ids)
 
     def _prepare(

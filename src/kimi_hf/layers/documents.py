@@ -49,7 +49,7 @@ class Documents:
         return len(self.new.bounds) - 1 > self.new.batch
 
 
-def _check_mask(attention_mask: Tensor, batch: int, tokens: int) -> None:
+def check_mask(attention_mask: Tensor, batch: int, tokens: int) -> None:
     if attention_mask.dim() != 2 or len(attention_mask) != batch or attention_mask.shape[1] < tokens:
         raise ValueError(
             f"`attention_mask` must be [batch, cached + new tokens], here [{batch}, {tokens}], "
@@ -62,7 +62,7 @@ def describe_step(attention_mask: Tensor | None, batch: int, cache: Cache, lengt
         return Step(None, None)
     # A dynamic attention layer knows its length on the host. Other layers count on the device.
     known = [layer.get_seq_length() for layer in cache.layers if isinstance(layer, DynamicLayer)]
-    _check_mask(attention_mask, batch, known[0] + length if known else length)
+    check_mask(attention_mask, batch, known[0] + length if known else length)
     visible = attention_mask.bool()
     if known:
         return Step(visible, visible[:, known[0] : known[0] + length].squeeze(1))
@@ -87,7 +87,7 @@ def describe_documents(
 
     real, device = torch.ones(batch, past + length, dtype=torch.bool), None
     if attention_mask is not None:
-        _check_mask(attention_mask, batch, past + length)
+        check_mask(attention_mask, batch, past + length)
         real, device = attention_mask[:, : past + length].cpu().bool(), attention_mask.device
 
     new = _tokens(real[:, past:], device, _document_starts(real[:, past:], position_ids, cu_seq_lens))

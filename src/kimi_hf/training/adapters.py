@@ -1,6 +1,7 @@
 """LoRA on routed experts and on quantised layers. PEFT is imported on first use, since it is optional and slow."""
 
 import copy
+import importlib.util
 import os
 import tempfile
 from dataclasses import replace
@@ -14,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..layers.sorted_experts import MATRICES, ExpertMatrix
+from ..models.loading.checkpoint_files import Source
 from ..placement.shared_adapters import check_adapter
 from ..quantization.packed_linear import PackedLinear
 from ..staged_folder import staged_folder
@@ -25,11 +27,17 @@ if TYPE_CHECKING:
 _WEIGHTS = "adapter_model.safetensors"
 
 
+def _require_peft() -> None:
+    if importlib.util.find_spec("peft") is None:
+        raise ImportError("Adapters need PEFT: pip install 'kimi-hf[train]'")
+
+
 def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = True) -> "LoraConfig":
     """A copy of `config` with which PEFT can adapt this model's routed experts and quantised linear layers.
 
     With `routed_experts`, their matrices `w1`, `w2` and `w3` join the targets. "all-linear" includes quantised layers.
     """
+    _require_peft()
     from peft import LoraConfig
 
     from .lora_layers import ExpertLora, PackedLinearLora
@@ -52,9 +60,12 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
 
 def load_adapter(model: nn.Module, path: str | os.PathLike[str], **kwargs: Any) -> "PeftModel":
     """`PeftModel.from_pretrained` for any LoRA: one that needed `prepare_lora`, or has the release's names too."""
+    _require_peft()
     from peft import LoraConfig, PeftModel, load_peft_weights
 
     hub = {key: kwargs[key] for key in ("subfolder", "revision", "cache_dir", "token") if key in kwargs}
+    if Source.of(path, hub).find(_WEIGHTS) is None:  # PEFT would go on to adapter_model.bin
+        raise FileNotFoundError(f"{path} has no {_WEIGHTS}, and kimi-hf does not unpickle weights")
     config = prepare_lora(model, LoraConfig.from_pretrained(str(path), **hub), routed_experts=False)
     options = {"config": config, "strict_adapter_check": "error"} | kwargs
     tensors, modules = load_peft_weights(str(path), "cpu", **hub), dict(model.named_modules())
@@ -72,6 +83,7 @@ def load_adapter(model: nn.Module, path: str | os.PathLike[str], **kwargs: Any) 
 
 def export_adapter(model: "PeftModel", folder: str | os.PathLike[str], adapter_name: str = "default") -> None:
     """Write an adapter for serving engines: under the release's module names, with one rank and one alpha."""
+    _require_peft()
     from peft import get_peft_model_state_dict
 
     base, config = model.get_base_model(), model.peft_config[adapter_name]

@@ -24,6 +24,8 @@ def read_message(message: Any, roles: Sequence[str]) -> Mapping[str, Any]:
         raise ValueError(f"A message must be a dict with a `role`, not {type(message).__name__}.")
     if message.get("role") not in roles:
         raise ValueError(f"A message's `role` must be one of {roles}, not {message.get('role')!r:.60}.")
+    if message["role"] == "user" and "content" not in message and message.keys() - {"role", "name"}:  # a misspelling
+        raise ValueError(f"A user's message needs `content`. This one has the keys {list(message)!r:.200}.")
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
         raise ValueError("A message's `tool_calls` must be a list of dicts.")

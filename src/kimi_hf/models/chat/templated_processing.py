@@ -15,6 +15,7 @@ from transformers.utils import PROCESSOR_NAME, get_json_schema, to_py_obj
 from transformers.video_processing_utils import VideoProcessorMixin
 
 from ...remote_code import write_remote_code
+from ..loading.processor_files import VOCABULARIES, check_processor_files
 from ..media.audio_loading import flatten_audio, load_audio
 from ..media.image_loading import flatten_images
 from ..media.media_limits import without_limits
@@ -181,6 +182,14 @@ class TemplatedProcessor(ProcessorMixin):
         if push_to_hub:
             self.push_to_hub(kwargs.pop("repo_id", folder.name), **kwargs)
         return [str(folder / file) for file in files]
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+        check_processor_files(folder := Path(pretrained_model_name_or_path, kwargs.get("subfolder") or ""))
+        # Without one, transformers would make a tokenizer that knows only its special tokens.
+        if folder.is_dir() and "tokenizer" not in kwargs and not any((folder / x).is_file() for x in VOCABULARIES):
+            raise FileNotFoundError(f"{folder} has no vocabulary: none of {', '.join(VOCABULARIES)}")
+        return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:

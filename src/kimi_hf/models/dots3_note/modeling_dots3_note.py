@@ -1,5 +1,6 @@
 """Dots3-Note: transformers' model with our decoder. The classes keep the native names, which serving engines read."""
 
+import functools
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
@@ -30,7 +31,7 @@ from ..relatives.decoder_relatives import (
     half_rotation,
     mixture_of_experts,
 )
-from ..relatives.pretrained_relatives import RelativeModel, tower_config, with_skip_logits
+from ..relatives.pretrained_relatives import RelativeModel, checked_grids, tower_config, with_skip_logits
 from .attention_dots3_note import GatedLatentAttention, SparseAttention, WindowAttention, window_span
 from .configuration_dots3_note import Dots3NoteConfig, Dots3NoteTextConfig
 
@@ -141,6 +142,16 @@ class Dots3NoteModel(_WithTowers, native.Dots3NoteModel):
         self.audio_tower = native.Dots3NoteAudioModel(tower_config(config.audio_config))
         self.language_model = Dots3NoteTextModel(config.text_config)
         self.post_init()
+
+    @functools.wraps(native.Dots3NoteModel.forward)
+    def forward(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+        if input_ids is not None:
+            self.language_model._check_ids(input_ids, decoding=input_ids.shape[-1] == 1)
+        return super().forward(input_ids, *args, **kwargs)
+
+    def get_image_features(self, pixel_values: Tensor, image_grid_thw: Tensor | None = None, **kwargs: Any) -> Any:
+        checked_grids(pixel_values, image_grid_thw, [self.vision_tower.spatial_merge_size] * 2)
+        return super().get_image_features(pixel_values, image_grid_thw, **kwargs)
 
     def get_audio_features(self, input_features: Tensor, chunk_sample_lengths: Tensor, **kwargs: Any) -> Any:
         if chunk_sample_lengths is None:

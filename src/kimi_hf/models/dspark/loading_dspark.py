@@ -1,13 +1,9 @@
 """Reads a draft of either kind as it was published."""
 
 import os
-from pathlib import Path
 from typing import Any
 
-from transformers.utils import CONFIG_NAME
-
-from ...json_files import read_json_object
-from ..loading.checkpoint_files import Checkpoint, Source
+from ..loading.checkpoint_files import Checkpoint, Source, read_settings
 from .modeling_dspark import DraftModel, DSparkDraftModel, K3DSparkModel
 
 
@@ -30,11 +26,7 @@ def load_draft(path: str | os.PathLike[str], *, hidden_states_kind: str | None =
 
 
 def read_draft_config(path: str | os.PathLike[str], /, **options: Any) -> tuple[type[DraftModel], Any]:
-    if os.fspath(path).startswith((".", "/")) and not Path(path).is_dir():
-        raise FileNotFoundError(f"{path} is not a folder")
-    if (file := Source.of(path, options).find(CONFIG_NAME)) is None:
-        raise ValueError(f"{path} is not a DSpark draft: it has no {CONFIG_NAME}")
-    settings = read_json_object(file)
+    settings = read_settings(path, "a DSpark draft", **options)
     model_type = settings.get("model_type")
     if model_type == "k3_dspark":
         return K3DSparkModel, K3DSparkModel.config_class.from_dict(settings)

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import DeepseekV3Config, Kimi_K25Config, Kimi_K25VisionConfig
 
-from ..loading.checkpoint_config import CheckpointConfig
+from ..loading.checkpoint_config import DENSE_ATTENTION, CheckpointConfig
 from ..relatives.configuration_relatives import RelativeTextConfig
 
 # The release's keys by the native ones. transformers ignores them, which is right only at the release's sizes.
@@ -22,11 +22,7 @@ _VISION_KEYS = {
 class KimiK25TextConfig(RelativeTextConfig, DeepseekV3Config):
     model_type = "kimi_k2"  # as in the release. It is not registered, so K2 and DeepSeek-V3 stay transformers' own.
     base_config_key = "text_config"
-    _implemented = RelativeTextConfig._implemented | {
-        "scoring_func": ("sigmoid",),
-        "topk_method": ("noaux_tc",),
-        "moe_layer_freq": (1,),
-    }
+    _implemented = RelativeTextConfig._implemented | DENSE_ATTENTION | {"moe_layer_freq": (1,)}
 
     def __post_init__(self, **kwargs: Any) -> None:
         kwargs.pop("model_type", None)

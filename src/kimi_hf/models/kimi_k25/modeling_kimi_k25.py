@@ -28,7 +28,7 @@ from ..relatives.decoder_relatives import (
     half_rotation,
     mixture_of_experts,
 )
-from ..relatives.pretrained_relatives import RelativeModel, tower_config, with_skip_logits
+from ..relatives.pretrained_relatives import RelativeModel, checked_grids, tower_config, with_skip_logits
 from .configuration_kimi_k25 import KimiK25Config, KimiK25TextConfig
 from .conversion_kimi_k25 import register_conversions
 from .vision_kimi_k25 import PositionEmbeddings
@@ -81,13 +81,9 @@ class KimiK25Model(RelativeModel, Kimi_K25Model):
 
     def get_image_features(self, pixel_values: Tensor, image_grid_thw: Tensor | None = None, **kwargs: Any) -> Any:
         vision = self.config.vision_config
-        if image_grid_thw is None or image_grid_thw.dim() != 2 or image_grid_thw.shape[1] != 3:
-            raise ValueError("Pixels need their grids, [items, 3], as `image_grid_thw` or `video_grid_thw`")
-        grids, (high, wide) = image_grid_thw.tolist(), vision.merge_kernel_size
-        if any(not 0 < t <= vision.pos_emb_time or min(h, w) < 1 or h % high or w % wide for t, h, w in grids):
-            raise ValueError(f"Grids have 1 to {vision.pos_emb_time} frames of whole {high}x{wide} windows: {grids}")
-        if (patches := sum(t * h * w for t, h, w in grids)) != len(pixel_values):
-            raise ValueError(f"The grids call for {patches} patches, but there are {len(pixel_values)}")
+        grids = checked_grids(pixel_values, image_grid_thw, vision.merge_kernel_size)
+        if any(frames > vision.pos_emb_time for frames, _, _ in grids):
+            raise ValueError(f"Grids have 1 to {vision.pos_emb_time} frames: {grids}")
         return super().get_image_features(pixel_values.to(self.vision_tower.dtype), image_grid_thw, **kwargs)
 
     def forward(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from transformers.configuration_utils import SubConfigSpec
 
 from ...ops.activations import ACTIVATIONS
 from ...ops.codings import GROUP_SIZE
-from ..loading.checkpoint_config import CheckpointConfig
+from ..loading.checkpoint_config import DENSE_ATTENTION, CheckpointConfig
 
 _ARGUMENTS = (
     *("name_or_path", "attn_implementation", "experts_implementation", "torch_dtype", "num_labels"),
@@ -65,6 +65,7 @@ class KimiK3TextConfig(_ReleaseConfig):
         "moe_router_activation_func": ("sigmoid", "softmax"),
         "mla_use_nope": (True,),
         "attention_bias": (False,),
+        **DENSE_ATTENTION,
     }
 
     vocab_size: int = 163840
@@ -139,10 +140,12 @@ class KimiK3TextConfig(_ReleaseConfig):
         if self.linear_attn_config:
             self._check_kda(self.linear_attn_config)
         if self.num_experts:
-            self._check_experts(self.num_experts)
+            self._check_experts()
 
     def _check_kda(self, kda: dict[str, Any]) -> None:
         _check_types(kda, _KDA_KEYS)
+        if unknown := [key for key, value in kda.items() if value and key not in _KDA_KEYS]:
+            raise ValueError(f"`linear_attn_config` sets `{unknown[0]}`, which kimi-hf does not implement")
         for key in ("kda_layers", "full_attn_layers", "num_heads", "head_dim", "short_conv_kernel_size"):
             if kda.get(key) is None:
                 raise ValueError(f"`linear_attn_config` lacks `{key}`")
@@ -156,14 +159,10 @@ class KimiK3TextConfig(_ReleaseConfig):
         if (kda.get("gate_lower_bound") or 0) > 0:
             raise ValueError("`gate_lower_bound` bounds a log decay, and cannot be positive")
 
-    def _check_experts(self, experts: int) -> None:
+    def _check_experts(self) -> None:
         if not self.num_experts_per_token or not self.moe_intermediate_size:
             raise ValueError("`num_experts` needs `num_experts_per_token` and `moe_intermediate_size`")
-        groups = self.num_expert_group or 1
-        if experts % groups:
-            raise ValueError(f"`num_expert_group` ({groups}) must divide `num_experts` ({experts})")
-        if self.num_experts_per_token > (eligible := experts // groups * min(groups, self.topk_group or groups)):
-            raise ValueError(f"`num_experts_per_token` exceeds the {eligible} experts that a token can choose from")
+        self._check_routing("num_experts", "num_experts_per_token", "num_expert_group")
         widths = (self.moe_intermediate_size, self.routed_expert_hidden_size or self.hidden_size)
         if self._quantization and any(width % GROUP_SIZE for width in widths):
             raise ValueError(f"Packed experts need widths that are multiples of {GROUP_SIZE}, not {widths}")

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationMixin
 from transformers.generation.configuration_utils import GenerationMode
 
-from ...layers.decoder_inputs import check_ids
+from ...layers.decoder_inputs import check_ids, check_length, check_media_given
+from ...layers.documents import check_mask
 from ...layers.rollback import settle
 from ...placement.process_group import share_seed
 from .speculation_kimi_k3 import Reply, StockProposer, speculate
@@ -99,10 +100,9 @@ class KimiK3GenerationMixin(GenerationMixin):
                 )
             videos = prompt == getattr(self.config, "video_token_id", 0)  # K2.5's lies outside its vocabulary
             check_ids(prompt.masked_fill(videos, 0), config.vocab_size)
-        if (length := prompt.shape[1] if mask is None else mask.shape[-1]) > config.max_position_embeddings:
-            raise ValueError(
-                f"The prompt has {length} tokens, and the model's context is {config.max_position_embeddings}"
-            )
+        if mask is not None:
+            check_mask(mask, *prompt.shape[:2])
+        check_length(prompt.shape[1] if mask is None else mask.shape[-1], config)
         return prompt, name, model_kwargs
 
     @staticmethod
@@ -122,12 +122,12 @@ class KimiK3GenerationMixin(GenerationMixin):
         total = getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
         if total == input_ids.shape[1] <= past:
             raise ValueError(f"The cache already holds {past} tokens, so the prompt must have more than its {total}")
-        for kind in ("image", "video"):
-            encoded = (model_kwargs.get("mm_encoder_outputs") or {}).get(kind)
-            placeholders = input_ids == getattr(self.config, f"{kind}_token_id", -1)
-            if encoded is None and placeholders[:, past:].any() and kwargs.get("is_first_iteration", True):
-                raise ValueError(f"The prompt has {kind} placeholders, but no {kind}s were passed")
+        visual = {kind: (model_kwargs.get("mm_encoder_outputs") or {}).get(kind) for kind in ("image", "video")}
+        if kwargs.get("is_first_iteration", True):
+            check_media_given(input_ids[:, past:], self.config, **visual, audio=model_kwargs.get("input_features"))
+        for kind, encoded in visual.items():
             if encoded is not None and past:
+                placeholders = input_ids == getattr(self.config, f"{kind}_token_id", -1)
                 encoded.pooler_output = _uncached_features(encoded.pooler_output, placeholders, past)
         if generation_config.do_sample and self._mesh_manager is not None:
             share_seed(map(self._mesh_manager.get_mesh, ("tp", "pp")), self.device)

@@ -9,6 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling, MoeCausalL
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
+from ...layers.decoder_inputs import check_media_given
 from ...layers.next_token_loss import loss_in_pieces
 from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
 from .decoder_kimi_k3 import KimiK3TextModel
@@ -140,6 +141,8 @@ class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixi
         **kwargs: Any,
     ) -> MoeCausalLMOutputWithPast:
         """`generate` runs the vision side once, and passes its result as `mm_encoder_outputs`."""
+        if labels is not None and self.config.vision_config is not None and not mm_encoder_outputs:
+            check_media_given(input_ids, self.config, image=pixel_values)
         return self.language_model(
             **self._decoder_inputs(input_ids, inputs_embeds, pixel_values, grid_thws, mm_encoder_outputs),
             attention_mask=attention_mask,

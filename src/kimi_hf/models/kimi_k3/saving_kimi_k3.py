@@ -1,4 +1,4 @@
-"""What the tokenizer, the image processor and the processor have in common when they are saved."""
+"""What the tokenizer, the image processor and the processor have in common when they are loaded and saved."""
 
 import json
 import os
@@ -8,10 +8,16 @@ from typing import Any
 from transformers.utils import PushToHubMixin
 
 from ...remote_code import unlink_links
+from ..loading.processor_files import check_processor_files
 
 
 class SavedWithCode(PushToHubMixin):
     """Saves a folder that loads, with `trust_remote_code=True`, where this package is not installed."""
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+        check_processor_files(pretrained_model_name_or_path, kwargs.get("subfolder"))
+        return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)  # type: ignore[misc]
 
     def save_pretrained(
         self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any

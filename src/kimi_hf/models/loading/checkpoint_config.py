@@ -14,6 +14,8 @@ from ...remote_code import unlink_links, write_remote_code
 _CODE_CHOICES = ("attn_implementation", "experts_implementation", "fusion_config", "kernel_config")
 # Sparse attention added to a dense model. It leaves short prompts as they were, so no quick trial would show the fault.
 _NOWHERE: dict[str, tuple[Any, ...]] = {"dsa_config": (None,)}
+# The same goes for these, in the families whose attention sees every token.
+DENSE_ATTENTION: dict[str, tuple[Any, ...]] = dict.fromkeys(("sliding_window", "index_topk"), (None,))
 
 
 class CheckpointConfig:
@@ -47,6 +49,17 @@ class CheckpointConfig:
         for key, values in (_NOWHERE | self._implemented).items():
             if (value := getattr(self, key, values[0])) not in values:
                 raise ValueError(f"`{key}` is {value!r}; kimi-hf implements {' or '.join(map(repr, values))}")
+        pad, vocab_size = getattr(self, "pad_token_id", None), getattr(self, "vocab_size", None)
+        if pad is not None and vocab_size is not None and not -vocab_size <= pad < vocab_size:
+            raise ValueError(f"`pad_token_id` is {pad}, outside the `vocab_size` of {vocab_size}")
+
+    def _check_routing(self: Any, experts_key: str, chosen_key: str, groups_key: str) -> None:
+        """The families differ in what they call these settings."""
+        experts, groups = getattr(self, experts_key), getattr(self, groups_key) or 1
+        if experts % groups:
+            raise ValueError(f"`{groups_key}` ({groups}) must divide `{experts_key}` ({experts})")
+        if getattr(self, chosen_key) > (eligible := experts // groups * min(groups, self.topk_group or groups)):
+            raise ValueError(f"`{chosen_key}` exceeds the {eligible} experts that a token can choose from")
 
     def to_dict(self) -> dict[str, Any]:
         settings = super().to_dict()  # type: ignore[misc]

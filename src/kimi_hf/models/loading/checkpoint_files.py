@@ -9,14 +9,16 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, Self
 
 import torch
+from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError, safe_open
 from transformers import GenerationConfig
-from transformers.utils import GENERATION_CONFIG_NAME
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from transformers.utils.hub import cached_file, cached_files, resolve_revision
 
 from ...json_files import read_json_object, refuse_lfs_pointer
 from ...placement.stored_tensors import StoredTensor
 from ...quantization.modelslim_description import DESCRIPTION_NAME, ROTATION, WEIGHTS_STEM, Description
+from .processor_files import check_processor_files
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _TYPES = {
@@ -82,6 +84,8 @@ class Checkpoint:
     @classmethod
     def open(cls, source: Source, variant: str | None = None, mapped: bool = True) -> Self:
         """Raises, naming the file, for any that is missing, damaged or out of place. No weight is read."""
+        if source.folder is not None:
+            check_processor_files(source.folder)
         description = _read_description(source)
         name, path = _find_weights(source, description, variant)
         places = _read_index(path) if name.endswith(".json") else None
@@ -101,6 +105,20 @@ class Checkpoint:
             if (found := source.find(within)) is not None:
                 rotation = read_headers(found, mapped).get(ROTATION)
         return cls(tensors, shards, None if places is None else name, description, rotation, _read_generation(source))
+
+
+def read_settings(name: str | os.PathLike[str], what: str, /, **options: Any) -> dict[str, Any]:
+    """The config.json of a folder or a Hub repository, which should be `what`."""
+    if not (is_folder := Path(name).is_dir()):
+        try:
+            validate_repo_id(os.fspath(name))
+        except ValueError:
+            raise FileNotFoundError(f"{name} is not a folder") from None
+    if (path := Source.of(name, options).find(CONFIG_NAME)) is not None:
+        return read_json_object(path)
+    if is_folder:
+        raise ValueError(f"{name} is not {what}: it has no {CONFIG_NAME}")
+    raise FileNotFoundError(f"{name} is not a folder, and no {CONFIG_NAME} was found for it on the Hub")
 
 
 def read_headers(file: Path, mapped: bool = True) -> dict[str, StoredTensor]:

@@ -1,14 +1,11 @@
 """Which of kimi-hf's classes reads a checkpoint."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-from transformers.utils import CONFIG_NAME
 
-from ...json_files import read_json_object
-from .checkpoint_files import Checkpoint, Source
+from .checkpoint_files import Checkpoint, Source, read_settings
 from .checkpoint_model import CheckpointModel
 
 # Moonshot's text-only K3 goes by a name that means another model to the Auto classes.
@@ -17,11 +14,7 @@ _ALIASES = {"kimi_linear": "kimi_k3_text"}
 
 def model_class_of(checkpoint: str | os.PathLike[str]) -> Any:
     """The class that takes all of it, towers included. None of the checkpoint's code runs."""
-    if not Path(checkpoint).is_dir() and (Path(checkpoint).is_absolute() or str(checkpoint).startswith(".")):
-        raise FileNotFoundError(f"{checkpoint} is not a folder")
-    if (path := Source.of(checkpoint, {}).find(CONFIG_NAME)) is None:
-        raise ValueError(f"{checkpoint} is not a checkpoint: it has no {CONFIG_NAME}")
-    model_type = str(read_json_object(path).get("model_type"))
+    model_type = str(read_settings(checkpoint, "a checkpoint").get("model_type"))
     if (name := _ALIASES.get(model_type, model_type)) in CONFIG_MAPPING:
         for classes in (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING):
             if (found := classes.get(CONFIG_MAPPING[name], None)) is not None and issubclass(found, CheckpointModel):

@@ -13,7 +13,13 @@ def _alias(key: str) -> property:
 class RelativeTextConfig(CheckpointConfig):
     """Goes before the native class in the bases. Nothing here is saved."""
 
-    _implemented = {"hidden_act": tuple(ACTIVATIONS), "attention_bias": (False,), "attention_dropout": (0,)}
+    _implemented = {
+        "hidden_act": tuple(ACTIVATIONS),
+        "attention_bias": (False,),
+        "attention_dropout": (0,),
+        "scoring_func": ("sigmoid", "noaux_tc"),  # the second is a name for sigmoid scores with a correction bias
+        "topk_method": ("noaux_tc",),
+    }
 
     num_experts = _alias("n_routed_experts")
     num_experts_per_token = _alias("num_experts_per_tok")
@@ -26,5 +32,9 @@ class RelativeTextConfig(CheckpointConfig):
 
     def check(self: Any) -> None:
         super().check()
+        self._check_routing("n_routed_experts", "num_experts_per_tok", "n_group")
+        for key in ("layer_types", "mlp_layer_types"):
+            if (kinds := getattr(self, key, None)) is not None and len(kinds) < self.num_hidden_layers:
+                raise ValueError(f"`{key}` names {len(kinds)} of the {self.num_hidden_layers} layers")
         if self.num_experts_per_tok == 1 and self.norm_topk_prob:
             raise ValueError("With `num_experts_per_tok` 1, `norm_topk_prob` would make each weight 1: set it to false")

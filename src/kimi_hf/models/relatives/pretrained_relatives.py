@@ -2,14 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 
+from ...layers.decoder_inputs import check_media_given
 from ...layers.next_token_loss import loss_in_pieces
 from ..loading.checkpoint_model import CheckpointModel
+
+_MEDIA = (("image", "pixel_values"), ("video", "pixel_values_videos"), ("audio", "input_features"))
 
 
 class RelativeModel(CheckpointModel):
@@ -26,6 +30,18 @@ def tower_config(config: Any) -> Any:
     return config
 
 
+def checked_grids(pixel_values: Tensor, grid_thw: Tensor | None, window: Sequence[int]) -> list[list[int]]:
+    """Frames, rows and columns for each item. `window` is the rows and columns of patches that make one token."""
+    if grid_thw is None or grid_thw.dim() != 2 or grid_thw.shape[1] != 3:
+        raise ValueError("Pixels need their grids, [items, 3], as `image_grid_thw` or `video_grid_thw`")
+    grids, (high, wide) = grid_thw.tolist(), window
+    if any(min(t, h, w) < 1 or h % high or w % wide for t, h, w in grids):
+        raise ValueError(f"Grids have one or more frames of whole {high}x{wide} windows: {grids}")
+    if (patches := sum(t * h * w for t, h, w in grids)) != len(pixel_values):
+        raise ValueError(f"The grids call for {patches} patches, but there are {len(pixel_values)}")
+    return grids
+
+
 def with_skip_logits(native: Callable[..., Any]) -> Callable[..., Any]:
     """The native `forward` of a model with a head. Given `labels` and `skip_logits`, it finds the loss in pieces."""
     signature = inspect.signature(native)
@@ -33,9 +49,13 @@ def with_skip_logits(native: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(native)
     def forward(self: Any, *args: Any, skip_logits: bool = False, **kwargs: Any) -> Any:
-        if not skip_logits or kwargs.get("labels") is None:
+        if kwargs.get("labels") is None:
             return native(self, *args, **kwargs)
         kwargs |= zip((parameter.name for parameter in named[1:]), args, strict=False)
+        if not kwargs.get("mm_encoder_outputs"):
+            check_media_given(kwargs.get("input_ids"), self.config, **{kind: kwargs.get(key) for kind, key in _MEDIA})
+        if not skip_logits:
+            return native(self, **kwargs)
         labels, kept, as_dict = kwargs.pop("labels"), kwargs.pop("logits_to_keep", 0), kwargs.pop("return_dict", None)
         decoded = self.model(**kwargs, return_dict=True)
         hidden = slice_logits_to_keep(decoded.last_hidden_state, kept)

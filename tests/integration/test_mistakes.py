@@ -1,0 +1,139 @@
+"""A newcomer's mistakes, made with every family. Each is named, and none gives an answer."""
+
+import importlib.util
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+import kimi_hf
+from kimi_hf.cli.main import main
+from kimi_hf.cli.reply_printing import Printer, ThinkStreamer
+from kimi_hf.demo.pictures import MODEL_FOLDER
+from tests.prompt.relatives.folders import part, tone, user, write_whole
+from tests.prompt.samples import TRANSPARENT, picture
+
+
+@pytest.fixture(scope="module", params=["k3", "k25", "dots"])
+def folder(request, tmp_path_factory):
+    return MODEL_FOLDER if request.param == "k3" else write_whole(request.param, tmp_path_factory.mktemp("模 型"))
+
+
+@pytest.fixture(scope="module")
+def processor(folder):
+    return AutoProcessor.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return AutoModelForImageTextToText.from_pretrained(folder)
+
+
+def test_placeholders_without_their_media_are_neither_answered_nor_trained_on(model, processor):
+    media = {"image": picture(), "video": [picture()] * 2, "audio": tone()}
+    for kind in getattr(processor, "media_kinds", ["image"]):
+        ids = processor(messages=user(part(kind, media[kind])))["input_ids"]
+        with pytest.raises(ValueError, match=f"has {kind} placeholders, but no"):
+            model.generate(ids, max_new_tokens=1)
+        for skip_logits in (False, True):
+            with pytest.raises(ValueError, match=f"has {kind} placeholders, but no"):
+                model(ids, labels=torch.zeros_like(ids), skip_logits=skip_logits)
+
+
+def test_tensors_that_do_not_fit_each_other(model, processor):
+    inputs = dict(processor(messages=user(part("image", picture()))))
+    (grid,) = (key for key in inputs if "grid" in key)
+    for change, message in [
+        ({grid: None}, "grid"),
+        ({"pixel_values": inputs["pixel_values"][1:]}, "call"),
+        ({"attention_mask": inputs["attention_mask"][:, 1:]}, "`attention_mask` must be"),
+        ({"input_ids": inputs["input_ids"].index_fill(1, torch.tensor([0]), 9999)}, "outside the vocabulary"),
+    ]:
+        given = {key: value for key, value in (inputs | change).items() if value is not None}
+        with pytest.raises(ValueError, match=message):
+            model(**given)
+        with pytest.raises(ValueError, match=message):
+            model.generate(**given, max_new_tokens=1)
+
+
+def test_a_misspelt_content_is_no_empty_question(processor):
+    with pytest.raises(ValueError, match=r"needs `content`.*'text'"):
+        processor(messages=[{"role": "user", "text": "Hello"}])
+
+
+def test_a_damaged_file_of_the_processor_is_named_before_the_weights_are_read(folder, processor, tmp_path, capsys):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    for path in [*copy.glob("tokenizer*.json"), *copy.glob("*processor_config.json")]:
+        whole = path.read_bytes()
+        for damaged, cause in [
+            (b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+            (whole[:-5], "is not valid JSON"),
+            (b"\xef\xbb\xbf" + whole, "has a byte-order mark"),
+        ]:
+            path.write_bytes(damaged)
+            for reader in (AutoModelForImageTextToText, type(processor)):
+                with pytest.raises(ValueError, match=re.escape(f"{path} {cause}")):
+                    reader.from_pretrained(copy)
+        assert main(["verify", str(copy)]) == 1
+        assert path.name in capsys.readouterr().err
+        path.write_bytes(whole)
+    for path in [*copy.glob("tokenizer.json"), *copy.glob("tiktoken.model")]:
+        path.unlink()
+    with pytest.raises((ValueError, OSError), match=r"tiktoken\.model"):
+        AutoProcessor.from_pretrained(copy)
+
+
+def test_the_generate_command_gives_the_models_reply(folder, model, processor, capsys):
+    inputs = processor(messages=user(part("image", str(TRANSPARENT)), "What?"))
+    reply = model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, -4:]
+    capsys.readouterr()
+    assert main(["generate", str(folder), "What?", "--image", str(TRANSPARENT), "--max-new-tokens", "4"]) == 0
+    reasoning, _, answer = processor.decode(reply, skip_special_tokens=True).partition("</think>")
+    printed = capsys.readouterr()
+    assert printed.out.removesuffix("\n") == answer
+    assert f"{reasoning}\nkimi-hf: the reply was cut" in printed.err
+
+
+def test_the_generate_command_refuses_a_long_prompt_before_loading(folder, model, tmp_path, monkeypatch, capsys):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    config = json.loads((copy / "config.json").read_text())
+    config.get("text_config", config)["max_position_embeddings"] = 32
+    (copy / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(type(model), "from_pretrained", None)
+    assert main(["generate", str(copy), "#" * 33]) == 1
+    assert "the model's context is 32" in capsys.readouterr().err
+
+
+def test_a_relatives_reasoning_and_answer_are_printed_apart(tmp_path, capsys):
+    tokenizer = AutoProcessor.from_pretrained(write_whole("k25", tmp_path)).tokenizer
+    streamer = ThinkStreamer(tokenizer, printer := Printer())
+    capsys.readouterr()
+    for text in ("<think>Old.</think>Asked<think>", "Let me ", "see</think>It is 天", "空.<|im_end|>"):
+        streamer.put(torch.tensor([tokenizer.encode(text)]))
+    streamer.end()
+    printer(None)
+    assert capsys.readouterr() == ("It is 天空.\n", "Let me see\n")
+
+
+def test_a_pickled_adapter_is_not_loaded(tmp_path):
+    LoraConfig(target_modules=["o_proj"]).save_pretrained(tmp_path)
+    torch.save({}, tmp_path / "adapter_model.bin")
+    with pytest.raises(FileNotFoundError, match="does not unpickle"):
+        kimi_hf.load_adapter(torch.nn.Identity(), tmp_path)
+
+
+@pytest.mark.parametrize("function", [kimi_hf.prepare_lora, kimi_hf.load_adapter, kimi_hf.export_adapter])
+def test_without_peft_the_extra_is_named(function, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ImportError, match=re.escape("kimi-hf[train]")):
+        function(None, None)
+
+
+@pytest.mark.parametrize("name", ["models/no/such", "./nowhere", "my model"])
+def test_a_missing_folder_is_not_taken_for_a_hub_name(name, capsys):
+    assert main(["verify", name]) == 1
+    assert capsys.readouterr().err == f"kimi-hf: {name} is not a folder\n"
