@@ -95,7 +95,7 @@ def _shard(module: nn.Module, axes: dict[str, int], mesh: DeviceMesh) -> None:
 
 
 def _run(
-    shares: TokenShares, shrunk: list[tuple[nn.Module, str]], forward: Callable[..., Tensor], x: Tensor, *args: Any
+    shares: TokenShares, shrunk: list[tuple[PackedLinear, str]], forward: Callable[..., Tensor], x: Tensor, *args: Any
 ) -> Tensor:
     """While it runs, a quantised layer has its slice's size. Saving and PEFT read the whole one's."""
     sizes = [(vars(layer), key, getattr(layer, key)) for layer, key in shrunk]
