@@ -104,8 +104,8 @@ class Samples:
 
     def int4_experts(self, tokens: int, scales: torch.dtype = torch.float16, **sizes: Any) -> Arguments:
         """At Kimi K2.5's sizes."""
-        sizes = {"experts": 384, "top_k": 8, "width": 7168, "inner": 2048, "activation": ("silu", None, None)} | sizes
-        return self.mxfp4_experts(tokens, **sizes, coding="int4", scales=scales)
+        k25: dict[str, Any] = {"experts": 384, "top_k": 8, "width": 7168, "inner": 2048, "coding": "int4"}
+        return self.mxfp4_experts(tokens, **k25 | sizes, activation=("silu", None, None), scales=scales)
 
     def packed_linear(
         self,

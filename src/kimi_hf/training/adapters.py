@@ -63,7 +63,7 @@ def load_adapter(model: nn.Module, path: str | os.PathLike[str], **kwargs: Any) 
     _require_peft()
     from peft import LoraConfig, PeftModel, load_peft_weights
 
-    hub = {key: kwargs[key] for key in ("subfolder", "revision", "cache_dir", "token") if key in kwargs}
+    hub: dict[str, Any] = {key: kwargs[key] for key in ("subfolder", "revision", "cache_dir", "token") if key in kwargs}
     if Source.of(path, hub).find(_WEIGHTS) is None:  # PEFT would go on to adapter_model.bin
         raise FileNotFoundError(f"{path} has no {_WEIGHTS}, and kimi-hf does not unpickle weights")
     config = prepare_lora(model, LoraConfig.from_pretrained(str(path), **hub), routed_experts=False)
