@@ -8,7 +8,7 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 import kimi_hf
 from kimi_hf.cli.main import main
@@ -42,6 +42,17 @@ def test_placeholders_without_their_media_are_neither_answered_nor_trained_on(mo
         for skip_logits in (False, True):
             with pytest.raises(ValueError, match=f"has {kind} placeholders, but no"):
                 model(ids, labels=torch.zeros_like(ids), skip_logits=skip_logits)
+
+
+def test_media_that_a_class_has_no_tower_for_are_not_dropped(folder, model, processor):
+    inputs = processor(messages=user(part("image", picture())))
+    text_only = {"kimi_k3": kimi_hf.KimiK3ForCausalLM, "dots3_note": AutoModelForCausalLM}.get(model.config.model_type)
+    if text_only is not None:
+        with pytest.raises(ValueError, match="takes no image"):
+            text_only.from_pretrained(folder)(**inputs)
+    for kind in {"video", "audio"} - set(getattr(processor, "media_kinds", ())):
+        with pytest.raises(ValueError, match=f"takes no {kind}"):
+            model(**inputs, **{"pixel_values_videos" if kind == "video" else "input_features": torch.ones(1)})
 
 
 def test_tensors_that_do_not_fit_each_other(model, processor):

@@ -1,6 +1,7 @@
 """What a decoder does before its first layer: it checks its input, describes the tokens and sees to the cache."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from transformers import Cache, DynamicCache
 
 from .documents import Documents, Step, describe_documents, describe_step
 from .rollback import adopt_layers, settle
+
+MEDIA_ARGUMENTS = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
 
 
 def check_ids(input_ids: Tensor, vocab_size: int) -> None:
@@ -29,6 +32,16 @@ def check_media_given(input_ids: Tensor | None, config: Any, **given: Any) -> No
         if media is None and (input_ids == getattr(config, f"{kind}_token_id", -1)).any():
             what = "sound" if kind == "audio" else kind
             raise ValueError(f"The prompt has {kind} placeholders, but no {what}s were passed")
+
+
+def refuse_media(leftover: Mapping[str, Any]) -> None:
+    """`leftover` has the arguments that a model does not name, among which media would be dropped in silence."""
+    for kind, key in MEDIA_ARGUMENTS.items():
+        if leftover.get(key) is not None:
+            raise ValueError(
+                f"This model takes no {kind} (`{key}`). "
+                "If its checkpoint has a tower for that, load it with `AutoModelForImageTextToText`"
+            )
 
 
 def room_after(cache: Cache, tokens: int) -> int:

@@ -9,7 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling, MoeCausalL
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
-from ...layers.decoder_inputs import check_media_given
+from ...layers.decoder_inputs import check_media_given, refuse_media
 from ...layers.next_token_loss import loss_in_pieces
 from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
 from .decoder_kimi_k3 import KimiK3TextModel
@@ -49,6 +49,7 @@ class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiK3GenerationMixin):
         **kwargs: Any,
     ) -> MoeCausalLMOutputWithPast:
         """With `labels` and `skip_logits`, the loss is worked out in pieces, and `logits` is None."""
+        refuse_media(kwargs)
         decoded = self.model(
             input_ids,
             attention_mask=attention_mask,

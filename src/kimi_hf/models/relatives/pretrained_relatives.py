@@ -9,11 +9,9 @@ from torch import Tensor
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 
-from ...layers.decoder_inputs import check_media_given
+from ...layers.decoder_inputs import MEDIA_ARGUMENTS, check_media_given, refuse_media
 from ...layers.next_token_loss import loss_in_pieces
 from ..loading.checkpoint_model import CheckpointModel
-
-_MEDIA = (("image", "pixel_values"), ("video", "pixel_values_videos"), ("audio", "input_features"))
 
 
 class RelativeModel(CheckpointModel):
@@ -49,11 +47,13 @@ def with_skip_logits(native: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(native)
     def forward(self: Any, *args: Any, skip_logits: bool = False, **kwargs: Any) -> Any:
+        refuse_media({key: value for key, value in kwargs.items() if key not in signature.parameters})
         if kwargs.get("labels") is None:
             return native(self, *args, **kwargs)
         kwargs |= zip((parameter.name for parameter in named[1:]), args, strict=False)
         if not kwargs.get("mm_encoder_outputs"):
-            check_media_given(kwargs.get("input_ids"), self.config, **{kind: kwargs.get(key) for kind, key in _MEDIA})
+            media = {kind: kwargs.get(key) for kind, key in MEDIA_ARGUMENTS.items()}
+            check_media_given(kwargs.get("input_ids"), self.config, **media)
         if not skip_logits:
             return native(self, **kwargs)
         labels, kept, as_dict = kwargs.pop("labels"), kwargs.pop("logits_to_keep", 0), kwargs.pop("return_dict", None)
