@@ -1,16 +1,21 @@
 """python examples/finetune_trl.py --model MODEL --train_file train.jsonl --output_dir tuned --packing"""
 
 import json
+import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from datasets import Dataset
 from finetuning_setup import Setup, run
 from transformers import AutoProcessor
-from trl import SFTConfig, SFTTrainer
 
 import kimi_hf
+
+try:
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+except ModuleNotFoundError as error:
+    sys.exit(f"Fine-tuning with TRL needs {error.name}: pip install 'kimi-hf[train]'")
 
 
 class Tuner(kimi_hf.TrainerMixin, SFTTrainer):

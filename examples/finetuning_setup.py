@@ -11,10 +11,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, DistributedConfig, HfArgumentParser, set_seed
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    DistributedConfig,
+    HfArgumentParser,
+    set_seed,
+)
 
 import kimi_hf
+
+try:
+    from peft import LoraConfig, get_peft_model
+except ModuleNotFoundError as error:
+    sys.exit(f"Fine-tuning needs {error.name}: pip install 'kimi-hf[train]'")
 
 
 def option(default: Any, text: str, **metadata: Any) -> Any:
@@ -65,7 +77,10 @@ class Setup:
         return {key: kimi_hf.read_conversations(path, collator, image_root=root) for key, path in files.items() if path}
 
     def load_model(self, seed: int) -> Any:
-        model = AutoModelForCausalLM.from_pretrained(self.model, dtype=self.dtype, **self._placement())
+        # Dots3-Note's causal language model has no towers.
+        sees = type(AutoConfig.from_pretrained(self.model)) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        auto_class = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        model = auto_class.from_pretrained(self.model, dtype=self.dtype, **self._placement())
         if self.expand_experts:
             kimi_hf.expand_experts(model)
         if self.full:

@@ -1,16 +1,14 @@
 """The collator on K2.5 and Dots3-Note, which also take video and sound."""
 
-import json
-
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from kimi_hf import ConversationCollator
-from tests.prompt.relatives.folders import FAMILIES, WRITE_RELEASE, part, tone, user
-from tests.relatives.tiny import WRITERS
+from tests.prompt.relatives.folders import FAMILIES, part, tone, user, write_whole
 from tests.support import OUTPUT_TOLERANCE, error
-from tests.training.samples import pictures
+from tests.training.samples import pictures, record, write_lines
+from tests.training.scripts import run_script
 
 SOURCES = {"image": [pictures(1)[0]], "video": [pictures(2)], "audio": [tone(0.3), tone(0.5)]}
 ANSWER = [{"role": "assistant", "content": "Yes."}]
@@ -18,11 +16,9 @@ ANSWER = [{"role": "assistant", "content": "Yes."}]
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def loaded(request, tmp_path_factory):
-    folder = WRITE_RELEASE[request.param](WRITERS[request.param](tmp_path_factory.mktemp("model"), vocab_size=527))
-    processor, config = AutoProcessor.from_pretrained(folder), folder / "config.json"
-    ids = {f"{kind}_token_id": getattr(processor, f"{kind}_token_id") for kind in processor.media_kinds}
-    config.write_text(json.dumps(json.loads(config.read_text()) | ids))
-    return AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32), processor
+    folder = write_whole(request.param, tmp_path_factory.mktemp("model"))
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    return model, AutoProcessor.from_pretrained(folder)
 
 
 @pytest.mark.parametrize("padding_free", [False, True])
@@ -43,3 +39,13 @@ def test_a_video_beyond_the_length_is_dropped_whole(loaded):
     batch = collate([{"messages": first + user(part("video", SOURCES["video"][0])) + ANSWER}])
     assert batch.keys() == expected.keys()
     assert torch.equal(batch["labels"], expected["labels"])
+
+
+def test_the_script_trains_on_the_images(loaded, tmp_path):
+    model, processor = loaded
+    pictures(1)[0].save(tmp_path / "1.png")
+    data = write_lines(tmp_path / "train.jsonl", [record([str(tmp_path / "1.png")])])
+    options = {"model": model.name_or_path, "train_file": data, "output_dir": tmp_path / "tuned", "max_steps": 1}
+    trainer = run_script("finetune", options)
+    wanted = model(**ConversationCollator(processor)(trainer.train_dataset)).loss.item()
+    assert trainer.state.log_history[-1]["train_loss"] == pytest.approx(wanted, rel=OUTPUT_TOLERANCE)
