@@ -57,7 +57,8 @@ def test_the_samples_run(page, stand_ins, workplace, monkeypatch):
         names["path"] = str(stand_ins["moonshotai/Kimi-K2.5"] if "clip.mp4" in sample else MODEL_FOLDER)
         for name, folder in stand_ins.items():
             sample = sample.replace(f'"{name}"', repr(str(folder)))
-        exec(re.sub(r"max_new_tokens=\d+", "max_new_tokens=4", sample), names)
+        sample = sample.replace('TrainingArguments("tuned"', 'TrainingArguments("tuned", max_steps=1')
+        exec(re.sub(r"max_new_tokens=\d+", "max_new_tokens=2", sample), names)
 
 
 def anchors(page):

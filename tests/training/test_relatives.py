@@ -41,6 +41,7 @@ def test_a_video_beyond_the_length_is_dropped_whole(loaded):
     assert torch.equal(batch["labels"], expected["labels"])
 
 
+@pytest.mark.parametrize("loaded", ["dots"], indirect=True)  # whose causal language model has no towers
 def test_the_script_trains_on_the_images(loaded, tmp_path):
     model, processor = loaded
     pictures(1)[0].save(tmp_path / "1.png")
