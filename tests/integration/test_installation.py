@@ -7,6 +7,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import pytest
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
@@ -22,9 +23,34 @@ import kimi_hf
 
 site = Path(sys.argv[1])
 assert Path(kimi_hf.__file__).is_relative_to(site)
+assert not {"transformers.trainer", "transformers.pipelines"} & set(sys.modules)  # each would slow the import
 (command,) = Distribution.at(next(site.glob("*.dist-info"))).entry_points
 sys.exit(command.load()(["demo", "--seed", "7"]))
 """
+
+
+def assert_has_the_kernels(site, source):
+    for target in ("cuda", "cann"):
+        sources = [path.name for part in ("common", target) for path in Path(source, "hub_kernels", part).glob("*.py")]
+        built = {path.name for path in (site / "kimi_hf/ops/kernel_repo/build" / f"torch-{target}").iterdir()}
+        assert built >= {"metadata.json", "target.py", *sources}
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_installing_from_a_git_url_builds_the_kernels(tmp_path):
+    subprocess.run(["git", "clone", "--quiet", ROOT, source := tmp_path / "source"], check=True)
+    options = [
+        "--quiet",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+        "--no-compile",
+        "--target",
+        tmp_path / "site",
+    ]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, f"git+{source.as_uri()}"], check=True)
+    assert_has_the_kernels(tmp_path / "site", source)
+    assert (tmp_path / "site/kimi_hf/demo/model/model.safetensors").is_file()
 
 
 def test_the_demo_runs_from_the_wheel_and_the_kernels_are_in_it(tmp_path):
@@ -35,10 +61,7 @@ def test_the_demo_runs_from_the_wheel_and_the_kernels_are_in_it(tmp_path):
     (wheel,) = WheelBuilder(str(source)).build(directory=str(tmp_path), versions=["standard"])
     shutil.unpack_archive(wheel, site := tmp_path / "site", "zip")
 
-    for target in ("cuda", "cann"):
-        sources = [*Path(ROOT, "hub_kernels", "common").glob("*.py"), *Path(ROOT, "hub_kernels", target).glob("*.py")]
-        built = {path.name for path in (site / "kimi_hf/ops/kernel_repo/build" / f"torch-{target}").iterdir()}
-        assert built >= {"metadata.json", *(path.name for path in sources)}
+    assert_has_the_kernels(site, source)
 
     environment = os.environ | {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}
     run = subprocess.run(

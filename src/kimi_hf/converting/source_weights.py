@@ -17,7 +17,7 @@ from ..layers.sorted_experts import MATRICES
 from ..models.loading.checkpoint_files import Checkpoint, read_headers
 from ..models.loading.expert_layout import stacked_experts
 from ..models.loading.packing import format_finder
-from ..models.loading.tensor_naming import ByModule, sort_by_module
+from ..models.loading.tensor_naming import ByModule, experts_on_disk, names_on_disk, sort_by_module
 from ..models.loading.verification import where
 from ..ops.codings import matrix_shape
 from ..placement.stored_tensors import StoredTensor
@@ -44,7 +44,7 @@ def list_weights(model: Any, checkpoint: Checkpoint) -> list[SourceWeight]:
     names, fused = _release_names(model)
     group = partial(_grouped, format_finder(model, checkpoint))
 
-    weights = list(_expert_weights(model, found, names, group))
+    weights = list(_expert_weights(model, found, group))
     weights += _fused_weights(model, found, fused)
     for path, tensors in found.items():
         for leaf, weight in group(tensors):
@@ -75,18 +75,15 @@ def _release_names(model: Any) -> tuple[dict[str, str], dict[str, tuple[int, ...
     for path, module in model.named_modules():
         if isinstance(module, PackedLinear):
             shapes[f"{path}.weight"] = module.out_features, module.in_features
-    shapes |= {f"{path}.0": (0,) for path, _, _ in stacked_experts(model)}  # made up, to reveal the module's name
-    tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-    renamed = {id(tensor): name for name, tensor in revert_weight_conversion(model, tensors).items()}
-    names = {name: renamed[id(tensor)] for name, tensor in tensors.items() if id(tensor) in renamed}
+    names = names_on_disk(model, shapes)
     return names, {name: shape for name, shape in shapes.items() if name not in names}
 
 
-def _expert_weights(model: Any, found: ByModule, names: Mapping[str, str], group: Any) -> Iterator[SourceWeight]:
+def _expert_weights(model: Any, found: ByModule, group: Any) -> Iterator[SourceWeight]:
     """Takes them out of `found`."""
     for path, module, matrices in stacked_experts(model):
         count, stacks = module.num_experts, found.pop(path, None)
-        on_disk, roles = names[f"{path}.0"].removesuffix(".0"), iter(MATRICES)
+        on_disk, roles = experts_on_disk(model, path), iter(MATRICES)
         if stacks:  # saved with `save_original_format=False`. Only a mapped file gives part of a tensor cheaply.
             stacks = {name: read_headers(Path(str(x.file)))[x.key] for name, x in stacks.items()}
         for matrix in matrices:

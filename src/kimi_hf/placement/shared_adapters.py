@@ -24,7 +24,7 @@ CANNOT_SAVE_INJECTED = (
     "Use `peft.get_peft_model` or `kimi_hf.load_adapter`"
 )
 _BUCKET = 1 << 24  # elements to a message
-_PLAIN_INITIALIZATIONS = (True, False, "gaussian")
+PLAIN_INITIALIZATIONS = (True, False, "gaussian")  # those that do not read the base weights
 # These read or copy the base weights, of which a rank has a slice, or would be added once by each rank.
 _UNAVAILABLE = (
     *("use_dora", "use_bdlora", "alora_invocation_tokens", "lora_bias", "layer_replication"),
@@ -39,8 +39,8 @@ def check_adapter(config: Any) -> None:
     for option in _UNAVAILABLE:
         if getattr(config, option, None):
             raise ValueError(f"LoRA's `{option}` is not available under `distributed_config`")
-    if config.init_lora_weights not in _PLAIN_INITIALIZATIONS:
-        raise ValueError(f"Under `distributed_config`, `init_lora_weights` must be one of {_PLAIN_INITIALIZATIONS}")
+    if config.init_lora_weights not in PLAIN_INITIALIZATIONS:
+        raise ValueError(f"Under `distributed_config`, `init_lora_weights` must be one of {PLAIN_INITIALIZATIONS}")
 
 
 def is_adapter(name: str) -> bool:

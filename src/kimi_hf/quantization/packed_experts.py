@@ -2,7 +2,9 @@
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
+from ..layers.moe import Experts, activation_of, expert_shape
 from ..layers.sorted_experts import SortedExperts, adapters_of
 from ..ops.codings import GROUP_SIZE
 from .packed_linear import PackedModule, in_autocast_type
@@ -64,3 +66,9 @@ class PackedExperts(PackedModule, SortedExperts):
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} experts, {', '.join(dict.fromkeys(map(str, self.formats.values())))}"
+
+
+def experts_for(config: PreTrainedConfig) -> SortedExperts:
+    """In the config's format. Loading then fits each layer to its files."""
+    form = config._expert_format
+    return PackedExperts(expert_shape(config), activation_of(config), form, form) if form else Experts(config)

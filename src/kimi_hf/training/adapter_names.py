@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from ..layers.sorted_experts import MATRICES, ExpertMatrix
+from ..models.loading.tensor_naming import experts_on_disk, names_on_disk
 
 _KEY = re.compile(r"base_model\.model\.(?P<module>.+?)\.(?P<tensor>lora_\w+(?:\.weight|\.bias)?|(?:base_layer\.)?\w+)")
 _OF_ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<matrix>\w+)")
@@ -58,20 +58,16 @@ def from_release_names(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, T
 
 def _release_modules(model: Any) -> dict[str, str]:
     """Each module's name on disk, with `*` for an expert's number. Modules that are converted on saving have none."""
-    probes, matrices = {}, {}
+    shapes, matrices = {}, {}
     for path, module in model.named_modules():
         path = path.removesuffix(".base_layer").removesuffix(".original_module")
         if isinstance(module, ExpertMatrix):
             experts, _, matrix = path.rpartition(".")
-            matrices[path] = experts, model._expert_names(experts)[MATRICES.index(matrix)]
-            probes[f"{experts}.0"] = torch.empty(0, device="meta")
+            matrices[path] = (
+                f"{experts_on_disk(model, experts)}.*.{model._expert_names(experts)[MATRICES.index(matrix)]}"
+            )
         elif next(module.parameters(recurse=False), None) is not None and ".lora_" not in path:
-            probes[f"{path}.weight"] = torch.empty(_weight_shape(module), device="meta")
-    paths = {id(probe): name.rpartition(".")[0] for name, probe in probes.items()}  # renaming keeps their identity
-    reverted = revert_weight_conversion(model, dict(probes))
-    names = {paths[id(probe)]: name.rpartition(".")[0] for name, probe in reverted.items() if id(probe) in paths}
-    return names | {path: f"{names[experts]}.*.{matrix}" for path, (experts, matrix) in matrices.items()}
-
-
-def _weight_shape(module: Any) -> tuple[int, ...]:
-    return (module.out_features, module.in_features) if hasattr(module, "in_features") else (0,)
+            linear = hasattr(module, "in_features")  # only these are fused, which goes by their shapes
+            shapes[f"{path}.weight"] = (module.out_features, module.in_features) if linear else (0,)
+    names = names_on_disk(model, shapes).items()
+    return {own.rpartition(".")[0]: saved.rpartition(".")[0] for own, saved in names} | matrices

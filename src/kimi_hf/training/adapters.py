@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from accelerate.utils import has_offloaded_params
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME as _WEIGHTS
 
 from ..layers.sorted_experts import MATRICES, ExpertMatrix
 from ..models.loading.checkpoint_files import Source
@@ -23,8 +24,6 @@ from .adapter_names import from_release_names, split_key, to_release_names
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
-
-_WEIGHTS = "adapter_model.safetensors"
 
 
 def _require_peft() -> None:

@@ -16,12 +16,11 @@ from ..layers.sorted_experts import Adapter
 from ..layers.weights import Weight
 from ..placement.expert_parallel import count_experts, keep_own_entries
 from ..placement.offloaded_experts import OffloadedExperts
+from ..placement.shared_adapters import PLAIN_INITIALIZATIONS
 from ..quantization.expert_matrices import entries_of, matrix_features, read_matrix, write_matrix
 from ..quantization.packed_experts import PackedExperts
 
 logger = logging.get_logger("transformers.kimi_hf")
-
-_PLAIN_INITIALIZATIONS = (True, False, "gaussian")
 
 
 class _Requantizing(lora.Linear):
@@ -36,8 +35,8 @@ class _Requantizing(lora.Linear):
         return {(): None}  # DoRA and the others read the weight, so PEFT refuses them
 
     def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: LoraConfig, **kwargs: Any) -> None:
-        if config.init_lora_weights not in _PLAIN_INITIALIZATIONS or config.lora_bias:
-            raise ValueError(f"{self.path} takes no `lora_bias`, and `init_lora_weights` of {_PLAIN_INITIALIZATIONS}")
+        if config.init_lora_weights not in PLAIN_INITIALIZATIONS or config.lora_bias:
+            raise ValueError(f"{self.path} takes no `lora_bias`, and `init_lora_weights` of {PLAIN_INITIALIZATIONS}")
         super().update_layer(adapter_name, r, lora_alpha, config, **kwargs)
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:

@@ -13,11 +13,11 @@ from ...layers.decoder_inputs import DecoderInputs
 from ...layers.documents import Documents, Step
 from ...layers.kda import DeltaAttention
 from ...layers.mla import LatentAttention
-from ...layers.moe import MLP, Experts, MixtureOfExperts, Router, activation_of, expert_shape
+from ...layers.moe import MLP, MixtureOfExperts, Router
 from ...layers.norms import ResidualRMSNorm
 from ...layers.weights import Weight
 from ...ops.normalization import mix_residuals
-from ...quantization.packed_experts import PackedExperts
+from ...quantization.packed_experts import experts_for
 from .configuration_kimi_k3 import KimiK3TextConfig
 from .pretrained_kimi_k3 import KimiK3PreTrainedModel
 
@@ -35,11 +35,7 @@ class KimiK3DecoderLayer(GradientCheckpointingLayer):
         self.self_attn = attention(config, index)
         self.post_attention_layernorm = ResidualRMSNorm(hidden, config.rms_norm_eps)
         if self.sparse:
-            form = config._expert_format
-            experts = (
-                PackedExperts(expert_shape(config), activation_of(config), form, form) if form else Experts(config)
-            )
-            self.block_sparse_moe = MixtureOfExperts(config, experts)
+            self.block_sparse_moe = MixtureOfExperts(config, experts_for(config))
         else:
             self.mlp = MLP(config, config.intermediate_size)
         if self.mixes:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.accelerate import load_offloaded_parameter
@@ -21,6 +20,7 @@ from ...quantization.packed_linear import PackedLinear
 from .checkpoint_files import weights_stem
 from .expert_layout import StackedMatrix, stacked_experts
 from .shard_writing import ShardWriter, write_description
+from .tensor_naming import experts_on_disk
 
 # A tensor's name on disk, its value there, and the format of the matrix that it is part of.
 Entry = tuple[str, Tensor, DiskFormat | None]
@@ -64,11 +64,10 @@ def as_stored(model: Any, state: Mapping[str, Tensor]) -> Iterator[Entry]:
     for block in logging.tqdm(list(blocks | experts), desc="Writing weights"):
         tensors = {name: _present(model, name, tensor) for name, tensor in blocks[block].items()}
         for path, module, matrices in experts[block]:
-            # The mapping renames tensors, so a made-up one reveals the module's name on disk.
-            (key,) = revert_weight_conversion(model, {f"{path}.0": torch.empty(0)})
+            on_disk = experts_on_disk(model, path)
             for matrix in matrices:
                 stacks = {leaf: tensors.pop(f"{path}.{stack}", None) for leaf, stack in matrix.stacks.items()}
-                yield from _experts_as_stored(key.removesuffix(".0"), module, matrix, stacks)
+                yield from _experts_as_stored(on_disk, module, matrix, stacks)
         yield from _dense_as_stored(model, model._restore_stored(tensors))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.core_model_loading import (
     WeightConverter,
@@ -14,6 +15,7 @@ from transformers.core_model_loading import (
     apply_renamings,
     dot_natural_key,
     rename_source_key,
+    revert_weight_conversion,
 )
 
 from ...placement.stored_tensors import StoredTensor
@@ -83,6 +85,18 @@ def converted(
         for name, tensor in made.items():
             results[name] = tensor[0] if isinstance(tensor, list) else tensor, sources
     return results
+
+
+def names_on_disk(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
+    """The name under which each of these tensors is saved. One that is saved fused with others has none."""
+    probes = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    saved = {id(probe): name for name, probe in revert_weight_conversion(model, dict(probes)).items()}
+    return {name: saved[id(probe)] for name, probe in probes.items() if id(probe) in saved}  # renaming keeps identity
+
+
+def experts_on_disk(model: Any, path: str) -> str:
+    """The saved name of a module of experts. The mapping renames tensors, so a made-up one reveals it."""
+    return names_on_disk(model, {f"{path}.0": (0,)})[f"{path}.0"].removesuffix(".0")
 
 
 def skipped_keys(model: Any, tensors: Mapping[str, StoredTensor]) -> Callable[[str], bool]:

@@ -12,17 +12,15 @@ from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
 from ...layers.decoder_inputs import DecoderInputs
 from ...layers.documents import Documents, Step
-from ...layers.moe import MLP, Experts, MixtureOfExperts, Router, activation_of, expert_shape
+from ...layers.moe import MLP, MixtureOfExperts, Router
 from ...layers.norms import ResidualRMSNorm
-from ...quantization.packed_experts import PackedExperts
+from ...quantization.packed_experts import experts_for
 
 Positions = tuple[Tensor, ...]  # what an attention module takes after the cache: `cos`, `sin` and any more
 
 
 def mixture_of_experts(config: PreTrainedConfig, shared_width: int) -> MixtureOfExperts:
-    form = config._expert_format
-    experts = PackedExperts(expert_shape(config), activation_of(config), form, form) if form else Experts(config)
-    mixture = MixtureOfExperts(config, experts)
+    mixture = MixtureOfExperts(config, experts_for(config))
     mixture.shared_experts = MLP(config, shared_width) if shared_width else None
     return mixture
 
