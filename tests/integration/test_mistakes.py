@@ -106,7 +106,9 @@ def test_the_generate_command_gives_the_models_reply(folder, model, processor, c
     reasoning, _, answer = processor.decode(reply, skip_special_tokens=True).partition("</think>")
     printed = capsys.readouterr()
     assert printed.out.removesuffix("\n") == answer
-    assert f"{reasoning}\nkimi-hf: the reply was cut" in printed.err
+    before, cut, _ = printed.err.partition("kimi-hf: the reply was cut")
+    assert cut
+    assert before.removesuffix("\n").endswith(reasoning)  # after any progress bar
 
 
 def test_the_generate_command_refuses_a_long_prompt_before_loading(folder, model, tmp_path, monkeypatch, capsys):

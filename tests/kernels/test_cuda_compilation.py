@@ -9,7 +9,7 @@ from tests.support import ROOT
 HOPPER_SHARED_MEMORY = 227 * 1024
 
 
-def compile_all():
+def compile_all(part=0, parts=1):
     import torch
     import triton
     from triton.backends.compiler import GPUTarget
@@ -22,7 +22,7 @@ def compile_all():
     launches = (
         record_launches(build) + record_launches(build, portable) + record_launches(build, portable, torch.float32)
     )
-    for launch in launches:
+    for launch in launches[part::parts]:
         signature = {name: launch.signature.get(name, "constexpr") for name in launch.kernel.arg_names}
         aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
         source = ASTSource(launch.kernel, signature, launch.constants, aligned)

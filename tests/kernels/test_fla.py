@@ -32,6 +32,14 @@ def interpreted_fla(device, monkeypatch):
         pytest.skip("a GPU compiles fla")
     monkeypatch.setenv("FLA_CACHE_RESULTS", "0")
     monkeypatch.setattr("triton.runtime.autotuner.Autotuner._bench", lambda *args, **kwargs: [0, 0, 0])
+    builder = pytest.importorskip("triton.runtime.interpreter").InterpreterBuilder
+    load = builder.create_masked_load
+
+    def load_with_any_mask(self, pointers, mask, *rest):  # interpreted, `mask & True` is an integer
+        mask.data = mask.data.astype(bool)
+        return load(self, pointers, mask, *rest)
+
+    monkeypatch.setattr(builder, "create_masked_load", load_with_any_mask)
     pytest.importorskip("fla.ops.kda")
     for name, module in list(sys.modules.items()):
         if name.startswith("fla.ops."):
@@ -48,7 +56,7 @@ def test_it_passes_the_self_check_in_the_interpreter(interpreted_fla, monkeypatc
     cases = [{"lengths": [2, 17]}, {"lengths": [5], "lower_bound": None, "resumed": False}]
     monkeypatch.setitem(CASES, NAME, [case | {"heads": 3, "dim": 16} for case in cases])
     found = verdict(torch.float16)
-    assert (found.backend, found.status) == ("fla", "passed")
+    assert (found.backend, found.status, found.reason) == ("fla", "passed", None)
     assert found.error > 0
 
 
