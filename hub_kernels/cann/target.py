@@ -8,6 +8,7 @@ from torch import Tensor
 Tiles = dict[str, int]
 
 HAS_PTX = False
+TOO_LARGE = ()  # here an overflow fails compilation, and the self-check switches the kernel off
 MAX_PROGRAMS = 240  # a multiple of the cube and vector core counts: 20, 24, 40 and 48
 WIDEST_ROW = 8192
 ELEMENTWISE_BLOCK = 2048

@@ -17,11 +17,15 @@ from . import target
 
 def launch(kernel: Any, tasks: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
     grid, device = (min(tasks, target.MAX_PROGRAMS),), first.get_device()  # -1 in the interpreter
-    if device < 0 or device == target.current_device():
-        kernel[grid](tasks, first, *arguments, **constants)
-    else:  # Triton launches on the current device, wherever the tensors are
-        with torch.accelerator.device_index(device):
+    try:
+        if device < 0 or device == target.current_device():
             kernel[grid](tasks, first, *arguments, **constants)
+        else:  # Triton launches on the current device, wherever the tensors are
+            with torch.accelerator.device_index(device):
+                kernel[grid](tasks, first, *arguments, **constants)
+    except target.TOO_LARGE:  # what a tile needs depends on Triton's version, and what it may have on the device
+        require(constants.get("STAGES", 1) > 1, "more on-chip memory than this device has")
+        launch(kernel, tasks, first, *arguments, **{**constants, "STAGES": constants["STAGES"] - 1})
 
 
 def empty_like(x: Tensor) -> Tensor:

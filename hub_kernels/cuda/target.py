@@ -6,10 +6,12 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
 Tiles = dict[str, int]
 
 HAS_PTX = True
+TOO_LARGE = (OutOfResources,)  # raised before anything runs
 MAX_PROGRAMS = 2**31 - 1
 WIDEST_ROW = 16384
 ELEMENTWISE_BLOCK = 1024

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -44,7 +45,7 @@ def test_the_references_pass_in_bfloat16_at_k3s_widths(capsys, monkeypatch):
     monkeypatch.setattr("kimi_hf.ops.self_check._TIMED_RUNS", 1)
     assert main(["doctor", "--json", "--device", "cpu"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["ok"], report["build"], report["versions"]["torch"]) == (True, None, torch.__version__)
+    assert (report["ok"], report["build"], report["versions"]["torch"]) == (True, None, version("torch"))
     assert list(report["operators"]) == list(CASES)
     (verdict,) = report["operators"]["glu"]["backends"]
     assert (verdict["backend"], verdict["status"]) == ("torch", "passed")
