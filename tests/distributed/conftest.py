@@ -1,11 +1,11 @@
 import pytest
 
-from tests.distributed import families, scenarios, tuning
+from tests.distributed import families, manual, scenarios, tuning
 from tests.distributed.ranks import run_on_ranks
 
 
 def all_scenarios(size, folder):
-    for module in (scenarios, families, tuning):
+    for module in (scenarios, families, tuning, manual):
         yield from module.scenarios(size, folder)
 
 

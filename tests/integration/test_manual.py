@@ -16,7 +16,7 @@ from tests.training.samples import record, write_lines
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PICTURE = draw_picture(random.Random("the manual"))
-# test_demo.py and speculative/test_trained.py run the first two. The last needs torchrun and 16 devices.
+# By test_demo.py, speculative/test_trained.py and distributed/manual.py.
 RUN_ELSEWHERE = {"README.md", "speculative.md", "parallelism.md"}
 
 
