@@ -39,6 +39,7 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
     _require_peft()
     from peft import LoraConfig
 
+    from .dense_lora import dense_lora
     from .lora_layers import ExpertLora, PackedLinearLora
 
     if not isinstance(config, LoraConfig):
@@ -46,7 +47,8 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
     if getattr(model, "_mesh_manager", None) is not None:
         check_adapter(config)
     config = copy.deepcopy(config)
-    config._register_custom_module({ExpertMatrix: ExpertLora, PackedLinear: PackedLinearLora})
+    layers: dict[Any, Any] = {ExpertMatrix: ExpertLora, PackedLinear: PackedLinearLora, nn.Linear: dense_lora}
+    config._register_custom_module(layers)
     if config.target_modules == "all-linear":
         config.target_modules = _linear_layers(model)
     if _bind_expert_matrices(model) and routed_experts:
