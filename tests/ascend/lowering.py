@@ -25,6 +25,8 @@ from tests.kernels.launches import CALLS, import_build, record_launches
 
 BISHENGIR = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"
 SWITCHES = ("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile")
+# Tuning mode makes one attempt. Otherwise the missing `hivmc` counts as a failure, and the whole is compiled again.
+ONE_ATTEMPT = "--enable-tuning-mode=true"
 
 
 class LoweringError(Exception):
@@ -53,7 +55,7 @@ def to_hivm(linalg, target):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.mlir").write_text(linalg)
         command = [BISHENGIR, "kernel.mlir", f"--target={target}", f"--save-temps={folder}", "-o", "kernel"]
-        command += [f"--enable-{switch}=true" for switch in SWITCHES]
+        command += [ONE_ATTEMPT, *(f"--enable-{switch}=true" for switch in SWITCHES)]
         path = f"{BISHENGIR.parent}{os.pathsep}{os.environ['PATH']}"
         run = subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True)
         errors = [line.split("error: ", 1)[1] for line in run.stderr.splitlines() if "error: " in line]
