@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME as _WEIGHTS
 
 from ..layers.sorted_experts import MATRICES, ExpertMatrix
-from ..models.loading.checkpoint_files import Source
+from ..models.loading.checkpoint_files import Source, read_headers
 from ..placement.shared_adapters import check_adapter
 from ..quantization.packed_linear import PackedLinear
 from ..staged_folder import staged_folder
@@ -39,7 +39,7 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
     _require_peft()
     from peft import LoraConfig
 
-    from .dense_lora import dense_lora
+    from .linear_lora import dense_lora
     from .lora_layers import ExpertLora, PackedLinearLora
 
     if not isinstance(config, LoraConfig):
@@ -62,23 +62,22 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
 def load_adapter(model: nn.Module, path: str | os.PathLike[str], **kwargs: Any) -> "PeftModel":
     """`PeftModel.from_pretrained` for any LoRA: one that needed `prepare_lora`, or has the release's names too."""
     _require_peft()
-    from peft import LoraConfig, PeftModel, load_peft_weights
+    from peft import LoraConfig, PeftModel
 
     hub: dict[str, Any] = {key: kwargs[key] for key in ("subfolder", "revision", "cache_dir", "token") if key in kwargs}
-    if Source.of(path, hub).find(_WEIGHTS) is None:  # PEFT would go on to adapter_model.bin
+    if (file := Source.of(path, hub).find(_WEIGHTS)) is None:  # PEFT would go on to adapter_model.bin
         raise FileNotFoundError(f"{path} has no {_WEIGHTS}, and kimi-hf does not unpickle weights")
     config = prepare_lora(model, LoraConfig.from_pretrained(str(path), **hub), routed_experts=False)
     options = {"config": config, "strict_adapter_check": "error"} | kwargs
-    tensors, modules = load_peft_weights(str(path), "cpu", **hub), dict(model.named_modules())
-    own_names = bool(config.target_parameters) or all(split_key(key)[0] in modules for key in tensors)
-    if not own_names:
-        tensors = from_release_names(model, tensors)
+    stored, modules = read_headers(file), dict(model.named_modules())
+    own_names = bool(config.target_parameters) or all(split_key(key)[0] in modules for key in stored)
+    renamed = {} if own_names else from_release_names(model, {key: tensor.read() for key, tensor in stored.items()})
     if not config.target_parameters:  # an export's config names kinds of layer, and not each layer
-        config.target_modules = {split_key(key)[0] for key in tensors if ".lora_" in key}
+        config.target_modules = {split_key(key)[0] for key in renamed or stored if ".lora_" in key}
     if own_names:
         return PeftModel.from_pretrained(model, str(path), **options)
     with tempfile.TemporaryDirectory() as folder:  # PEFT reads only files
-        save_file(tensors, Path(folder, _WEIGHTS))
+        save_file(renamed, Path(folder, _WEIGHTS))
         return PeftModel.from_pretrained(model, folder, **{key: options[key] for key in options.keys() - hub.keys()})
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from peft import LoraConfig
-from peft.tuners import lora
 from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -19,11 +18,12 @@ from ..placement.offloaded_experts import OffloadedExperts
 from ..placement.shared_adapters import PLAIN_INITIALIZATIONS
 from ..quantization.expert_matrices import entries_of, matrix_features, read_matrix, write_matrix
 from ..quantization.packed_experts import PackedExperts
+from .linear_lora import LinearLora
 
 logger = logging.get_logger("transformers.kimi_hf")
 
 
-class _Requantizing(lora.Linear):
+class _Requantizing(LinearLora):
     """Merges by expanding a matrix, adding to it, and rounding it to its format again."""
 
     def __init__(self, base_layer: nn.Module, adapter_name: str, **kwargs: Any) -> None:

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import kimi_hf
-from kimi_hf.training.dense_lora import DenseLora
+from kimi_hf.training.linear_lora import LinearLora
 from tests.support import OUTPUT_TOLERANCE, error
 from tests.tensor_memory import NewTensors
 
@@ -37,7 +37,7 @@ def output_and_gradients(model, x, autocast=False):
 )
 def test_outputs_and_gradients_are_pefts(options):
     ours, pefts = ours_and_pefts(**options)
-    assert isinstance(ours.base_model.model[0], DenseLora)
+    assert isinstance(ours.base_model.model[0], LinearLora)
     for found, expected in zip(output_and_gradients(ours, X), output_and_gradients(pefts, X), strict=True):
         assert error(found, expected) < OUTPUT_TOLERANCE
 

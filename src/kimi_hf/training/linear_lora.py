@@ -1,4 +1,4 @@
-"""LoRA on an ordinary linear layer, with fewer passes over the activations than PEFT's."""
+"""LoRA on a linear layer, with fewer passes over the activations than PEFT's."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 
-class DenseLora(lora.Linear):
+class LinearLora(lora.Linear):
     """PEFT widens each input to its float32 adapter, for autocast to narrow again, and scales at the output's width."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -26,9 +26,9 @@ class DenseLora(lora.Linear):
         return total.to(plain.dtype)
 
 
-def dense_lora(layer: Any, adapter_name: str, config: LoraConfig, **kwargs: Any) -> DenseLora | None:
+def dense_lora(layer: Any, adapter_name: str, config: LoraConfig, **kwargs: Any) -> LinearLora | None:
     """None leaves the layer to PEFT, which knows other libraries' linear layers and weights."""
     plain = type(layer) is nn.Linear and type(layer.weight) in (nn.Parameter, DTensor)
     if not plain or config.fan_in_fan_out or kwargs.get("parameter_name"):
         return None
-    return DenseLora(layer, adapter_name, config=config, **kwargs)
+    return LinearLora(layer, adapter_name, config=config, **kwargs)
