@@ -37,12 +37,12 @@ def staged_folder(
     """
     stage, existed = destination / STAGE, destination.exists()
     if not resumable or stage.is_symlink():
-        _remove(stage)
+        remove(stage)
     stage.mkdir(parents=True, exist_ok=True)
     try:
         yield stage
         for path in stage.rglob("*"):
-            _flush(path)
+            flush(path)
     except BaseException:
         if not resumable:
             shutil.rmtree(stage, ignore_errors=True)
@@ -61,7 +61,7 @@ def _publish(stage: Path, destination: Path, stale: Callable[[str], bool]) -> No
 
     for path in sorted(destination.iterdir(), key=order, reverse=True):
         if stale(path.name) or (path.name == CONFIG_NAME and (stage / CONFIG_NAME).exists()):
-            _remove(path)
+            remove(path)
     for path in sorted(stage.iterdir(), key=order):
         _move(path, destination / path.name)
     stage.rmdir()
@@ -79,14 +79,14 @@ def _move(path: Path, target: Path) -> None:
     path.replace(target)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     """Network file systems report a full disk only now, and after a power cut a rename can outlive the data."""
     if path.is_file() and not path.is_symlink():
         with open(path, "rb+") as file:
             os.fsync(file.fileno())
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if _is_folder(path):
         shutil.rmtree(path)
     else:

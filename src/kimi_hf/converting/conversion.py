@@ -1,7 +1,6 @@
 """Plans a conversion from the headers, and then writes it a shard at a time."""
 
 import hashlib
-import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from ..models.loading.model_classes import outline
 from ..models.loading.shard_writing import write_description, write_index, write_shard
 from ..quantization.modelslim_description import DESCRIPTION_NAME, WEIGHTS_STEM
 from ..quantization.mxfp4_format import mxfp4_settings
-from ..staged_folder import check_destination, staged_folder
+from ..staged_folder import check_destination, remove, staged_folder
 from .carried_files import copy_companions, write_config
 from .error_report import Tally
 from .journal import JOURNAL, Journal, fingerprint, replacing
@@ -161,9 +160,5 @@ def _locked(stage: Path) -> Iterator[None]:
 def _clear(stage: Path, kept: set[str]) -> None:
     """Half-written files go, and so does what another command left: an overlay's links lead into its source."""
     for path in stage.iterdir():
-        if path.name in kept:
-            continue
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
+        if path.name not in kept:
+            remove(path)

@@ -1,7 +1,6 @@
 """What an unfinished conversion leaves beside its shards, so that the same command carries on and no other does."""
 
 import hashlib
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..json_files import read_json_object, write_json_object
+from ..staged_folder import flush
 from .error_report import Tally
 
 JOURNAL = ".kimi-hf-conversion.json"
@@ -51,8 +51,7 @@ def replacing(path: Path) -> Iterator[Path]:
     partial.unlink(missing_ok=True)
     try:
         yield partial
-        with open(partial, "rb+") as file:
-            os.fsync(file.fileno())
+        flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -34,7 +34,7 @@ _RUN_TIME_STEP = re.compile(r"(^|\.)(heads_rotation|kronecker_rotation_\w*|div\.
 
 @dataclass(frozen=True)
 class Description:
-    tags: Mapping[str, str]  # by `bare_name` name
+    tags: Mapping[str, str]  # by `bare_name`
     settings: Mapping[str, Any]
 
     @classmethod

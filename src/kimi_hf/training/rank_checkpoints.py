@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
+from ..placement.local_tensors import local
+
 _VERSION = 1
 
 
@@ -65,8 +67,7 @@ def _trained(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _local(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return local(tensor.detach())
 
 
 def _sharded_like(weight: Tensor, moment: Any) -> Any:

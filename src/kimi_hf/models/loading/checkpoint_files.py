@@ -3,10 +3,10 @@
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from huggingface_hub.utils import validate_repo_id
@@ -19,6 +19,8 @@ from ...json_files import read_json_object, refuse_lfs_pointer
 from ...placement.stored_tensors import StoredTensor
 from ...quantization.modelslim_description import DESCRIPTION_NAME, ROTATION, WEIGHTS_STEM, Description
 from .processor_files import check_processor_files
+
+T = TypeVar("T")
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _TYPES = {
@@ -86,7 +88,7 @@ class Checkpoint:
         """Raises, naming the file, for any that is missing, damaged or out of place. No weight is read."""
         if source.folder is not None:
             check_processor_files(source.folder)
-        description = _read_description(source)
+        description = _parse_optional(source, DESCRIPTION_NAME, Description.parse)
         name, path = _find_weights(source, description, variant)
         places = _read_index(path) if name.endswith(".json") else None
         names = [name] if places is None else sorted(set(places.values()))
@@ -104,7 +106,9 @@ class Checkpoint:
             _check_inside(within, DESCRIPTION_NAME)
             if (found := source.find(within)) is not None:
                 rotation = read_headers(found, mapped).get(ROTATION)
-        return cls(tensors, shards, None if places is None else name, description, rotation, _read_generation(source))
+        # transformers would come to this file only after the weights.
+        generation = _parse_optional(source, GENERATION_CONFIG_NAME, GenerationConfig.from_dict)
+        return cls(tensors, shards, None if places is None else name, description, rotation, generation)
 
 
 def read_settings(name: str | os.PathLike[str], what: str, /, **options: Any) -> dict[str, Any]:
@@ -154,23 +158,12 @@ def holds_weights(name: str, variant: str | None = None) -> bool:
     return name == index_name(stem) or bool(re.fullmatch(rf"{re.escape(stem)}(-\d+-of-\d+)?\.safetensors", name))
 
 
-def _read_description(source: Source) -> Description | None:
-    if (path := source.find(DESCRIPTION_NAME)) is None:
+def _parse_optional(source: Source, name: str, parse: Callable[[dict[str, Any]], T]) -> T | None:
+    if (path := source.find(name)) is None:
         return None
-    entries = read_json_object(path)
+    contents = read_json_object(path)
     try:
-        return Description.parse(entries)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-
-
-def _read_generation(source: Source) -> GenerationConfig | None:
-    """transformers would come to it only after the weights."""
-    if (path := source.find(GENERATION_CONFIG_NAME)) is None:
-        return None
-    settings = read_json_object(path)
-    try:
-        return GenerationConfig.from_dict(settings)
+        return parse(contents)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from error
 
