@@ -51,6 +51,7 @@ def test_installing_from_a_git_url_builds_the_kernels(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "install", *options, f"git+{source.as_uri()}"], check=True)
     assert_has_the_kernels(tmp_path / "site", source)
     assert (tmp_path / "site/kimi_hf/demo/model/model.safetensors").is_file()
+    assert_the_demo_runs(tmp_path / "site")
 
 
 def test_the_demo_runs_from_the_wheel_and_the_kernels_are_in_it(tmp_path):
@@ -62,7 +63,10 @@ def test_the_demo_runs_from_the_wheel_and_the_kernels_are_in_it(tmp_path):
     shutil.unpack_archive(wheel, site := tmp_path / "site", "zip")
 
     assert_has_the_kernels(site, source)
+    assert_the_demo_runs(site)
 
+
+def assert_the_demo_runs(site):
     environment = os.environ | {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}
     run = subprocess.run(
         [sys.executable, "-c", SCRIPT, site], cwd=site, env=environment, capture_output=True, text=True
