@@ -178,6 +178,7 @@ def test_an_export_is_the_adapter_of_a_model_in_the_releases_layout(changes, fol
     model = adapt(load(folder), **changes, modules_to_save=["lm_head"])
     model.get_output_embeddings().modules_to_save.default.weight.data *= 2
     kimi_hf.export_adapter(model, tmp_path)
+    assert (tmp_path / "adapter_model.safetensors").stat().st_mode == (tmp_path / "adapter_config.json").stat().st_mode
     exported = load_file(tmp_path / "adapter_model.safetensors")
     assert exported[f"base_model.model.{LAYER}.3.w1.lora_A.weight"].dtype == torch.float32
 

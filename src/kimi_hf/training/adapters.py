@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from accelerate.utils import has_offloaded_params
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME as _WEIGHTS
 
 from ..layers.sorted_experts import MATRICES, ExpertMatrix
 from ..models.loading.checkpoint_files import Source, read_headers
+from ..models.loading.shard_writing import write_shard
 from ..placement.shared_adapters import check_adapter
 from ..quantization.packed_linear import PackedLinear
 from ..staged_folder import staged_folder
@@ -77,7 +77,7 @@ def load_adapter(model: nn.Module, path: str | os.PathLike[str], **kwargs: Any) 
     if own_names:
         return PeftModel.from_pretrained(model, str(path), **options)
     with tempfile.TemporaryDirectory() as folder:  # PEFT reads only files
-        save_file(renamed, Path(folder, _WEIGHTS))
+        write_shard(Path(folder, _WEIGHTS), renamed)
         return PeftModel.from_pretrained(model, folder, **{key: options[key] for key in options.keys() - hub.keys()})
 
 
@@ -98,7 +98,7 @@ def export_adapter(model: "PeftModel", folder: str | os.PathLike[str], adapter_n
     adapted |= {name.rpartition(".")[2] for name in model.targeted_module_names} & set(MATRICES)
     layers = dict.fromkeys(("layers_to_transform", "layers_pattern", "exclude_modules"))
     with staged_folder(Path(folder)) as stage:
-        save_file({key: tensor.clone() for key, tensor in tensors.items()}, stage / _WEIGHTS, {"format": "pt"})
+        write_shard(stage / _WEIGHTS, {key: tensor.clone() for key, tensor in tensors.items()})
         replace(config, target_modules=adapted, inference_mode=True, **layers).save_pretrained(str(stage))
 
 
