@@ -3,7 +3,7 @@
 The Triton kernels are at the top level, and those built on torch_npu's operators are in `vendor`. A kernel raises
 NotImplementedError, before it changes anything, for arguments that it does not cover.
 
-This file takes the place of the common one, so that `vendor` still loads where Triton does not.
+`vendor` still loads where Triton does not.
 """
 
 from . import vendor as vendor
@@ -39,8 +39,9 @@ try:
     from .grouped_products import grouped_linear, grouped_outer, packed_linear
     from .kda_prefill import kda_prefill
     from .kda_step import kda_step
+    from .mix_gradients import residual_mix_backward
     from .mla_decode import mla_decode
-    from .norm_gradients import gated_rms_norm_backward, residual_mix_backward, rms_norm_backward
+    from .norm_gradients import gated_rms_norm_backward, rms_norm_backward
     from .normalization import gated_rms_norm, rms_norm
     from .residual_mix import residual_mix
     from .routing import route

@@ -11,6 +11,11 @@ def disposable(x):
 
 
 @triton.jit
+def finished(total):
+    return total
+
+
+@triton.jit
 def exp(x):
     return tl.exp(x)
 
@@ -63,10 +68,15 @@ def approximate_tanh(x):
 
 
 @triton.jit
-def mxfp4_planes_bf16(codes, scales):
+def mxfp4_factors(scales):
     tl.static_assert(False, "needs PTX")
 
 
 @triton.jit
-def int4_planes_bf16(codes, scales, SCALE_TYPE: tl.constexpr):
+def int4_factors(scales, SCALE_TYPE: tl.constexpr):
+    tl.static_assert(False, "needs PTX")
+
+
+@triton.jit
+def unpack_planes(codes, factors, CODING: tl.constexpr):
     tl.static_assert(False, "needs PTX")

@@ -73,6 +73,15 @@ def _capped(x, CAP: tl.constexpr):
         return CAP * share, 1 - share * share
 
 
+@triton.jit
+def situ_slopes(gate, up, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr):
+    """The activation, and its slopes by the gate and by up."""
+    opening = sigmoid(gate)
+    gate, gate_slope = _capped(gate, BETA)
+    up, up_slope = _capped(up, LINEAR_BETA)
+    return gate * opening * up, opening * up * (gate_slope + gate * (1 - opening)), gate * opening * up_slope
+
+
 @triton.jit(do_not_specialize=["tasks"])
 def _glu_backward(
     tasks, GRAD, GATE, UP, GATE_GRAD, UP_GRAD, gate_stride, up_stride,
@@ -83,13 +92,11 @@ def _glu_backward(
         row, column = tl.cast(task // blocks, tl.int64), task % blocks * BLOCK + tl.arange(0, BLOCK)
         inside = column < WIDTH
         gate = tl.load(GATE + row * gate_stride + column, inside, 0.0).to(tl.float32)
-        opening = sigmoid(gate)
-        grad = tl.load(GRAD + row * WIDTH + column, inside, 0.0).to(tl.float32) * opening
-        gate, gate_slope = _capped(gate, BETA)
-        up, up_slope = _capped(tl.load(UP + row * up_stride + column, inside, 0.0).to(tl.float32), LINEAR_BETA)
-        gate_grad = grad * up * (gate_slope + gate * (1 - opening))
-        tl.store(GATE_GRAD + row * WIDTH + column, gate_grad.to(GATE_GRAD.dtype.element_ty), inside)
-        tl.store(UP_GRAD + row * WIDTH + column, (grad * gate * up_slope).to(UP_GRAD.dtype.element_ty), inside)
+        up = tl.load(UP + row * up_stride + column, inside, 0.0).to(tl.float32)
+        grad = tl.load(GRAD + row * WIDTH + column, inside, 0.0).to(tl.float32)
+        _, by_gate, by_up = situ_slopes(gate, up, BETA, LINEAR_BETA)
+        tl.store(GATE_GRAD + row * WIDTH + column, (grad * by_gate).to(GATE_GRAD.dtype.element_ty), inside)
+        tl.store(UP_GRAD + row * WIDTH + column, (grad * by_up).to(UP_GRAD.dtype.element_ty), inside)
 
 
 def glu_backward(

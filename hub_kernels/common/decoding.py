@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .primitives import int4_planes_bf16, mxfp4_planes_bf16
+from .primitives import int4_factors, mxfp4_factors, unpack_planes
 
 
 def to_planes(x: Tensor, count: int) -> Tensor:
@@ -62,17 +62,24 @@ def repeat_columns(x, TIMES: tl.constexpr):
 
 
 @triton.jit
-def planes(codes, scales, DTYPE: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
-    """int16 words of four codes, [rows, n], to four [rows, n], whose products go through `rescale`.
-
-    The scales are [rows, n / 8]. With PTX, which names their type, they are the same bytes as int32.
-    """
+def group_factors(scales, PTX: tl.constexpr):
+    """What `planes` takes, [rows, groups]. With PTX, which names the scales' type, they are loaded as int32."""
     if PTX == "uint8":
-        return mxfp4_planes_bf16(codes, scales)
+        return mxfp4_factors(scales)
     elif PTX is not None:
-        return int4_planes_bf16(codes, scales, PTX)
+        return int4_factors(scales, PTX)
     else:
-        factors, wide = repeat_columns(scale_values(scales), 8), codes.to(tl.int32)
+        return scale_values(scales)
+
+
+@triton.jit
+def planes(codes, factors, DTYPE: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
+    """int16 words of four codes, [rows, 8 * groups], to four of that shape, whose products go through `rescale`."""
+    factors = repeat_columns(factors, 8)
+    if PTX is not None:
+        return unpack_planes(codes, factors, CODING)
+    else:
+        wide = codes.to(tl.int32)
         return (
             (code_values(wide, CODING) * factors).to(DTYPE),
             (code_values(wide >> 4, CODING) * factors).to(DTYPE),

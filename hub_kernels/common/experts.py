@@ -5,6 +5,7 @@ The weights are each product's left operand, which the matrix units take straigh
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -14,9 +15,9 @@ from torch import Tensor
 
 from . import target
 from .activations import situ, situ_constants
-from .decoding import planes, rescale, to_planes
-from .launch import block_for, cdiv, empty_like, launch, require_float
-from .primitives import halves, in_both_halves
+from .decoding import group_factors, planes, rescale, to_planes
+from .launch import block_for, cdiv, launch, require_float
+from .primitives import finished, halves, in_both_halves
 from .routing import cut_into_tiles, read_tile, sort_by_expert
 
 _TOKENS_AT_ONCE = 16384  # bounds the scratch memory, which is 213 KB a token for K3
@@ -27,14 +28,12 @@ _PTX_SCALES = {"e2m1": {torch.uint8: "uint8"}, "int4": {torch.float16: "float16"
 def _tile(
     X, CODES, SCALES, ORDER, OUT, expert, start, count, block,
     FIRST: tl.constexpr, TOP_K: tl.constexpr, HALF: tl.constexpr, INPUTS: tl.constexpr,
-    CODING: tl.constexpr, PTX: tl.constexpr, PRECISION: tl.constexpr,
+    CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr,
     BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
     PAIRS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     plane: tl.constexpr = INPUTS // 4
-    per_scale: tl.constexpr = (
-        8 if PTX is None else 32 if PTX == "uint8" else 16
-    )  # words to a scale, or an int32 of them
+    per_scale: tl.constexpr = 8 * PACK  # words to an element of SCALES
     run: tl.constexpr = HALF // 4 if FIRST else HALF  # outputs whose weight rows are evenly spaced
     run_blocks: tl.constexpr = (run + ROWS - 1) // ROWS
     member, word, group = tl.arange(0, PAIRS), tl.arange(0, DEPTH), tl.arange(0, DEPTH // per_scale)
@@ -65,11 +64,11 @@ def _tile(
         powers = tl.reshape(tl.load(scales + g, scaled, 0), (2 * ROWS, DEPTH // per_scale))
         x0, x1 = tl.load(x + k, wanted, 0.0), tl.load(x + k + plane, wanted, 0.0)
         x2, x3 = tl.load(x + k + 2 * plane, wanted, 0.0), tl.load(x + k + 3 * plane, wanted, 0.0)
-        w0, w1, w2, w3 = planes(packed, powers, x0.dtype, CODING, PTX)
+        w0, w1, w2, w3 = planes(packed, group_factors(powers, PTX), x0.dtype, CODING, PTX)
         total = tl.dot(w0, tl.trans(x0), total, input_precision=PRECISION)
         total = tl.dot(w1, tl.trans(x1), total, input_precision=PRECISION)
         total = tl.dot(w2, tl.trans(x2), total, input_precision=PRECISION)
-        total = tl.dot(w3, tl.trans(x3), total, input_precision=PRECISION)
+        total = finished(tl.dot(w3, tl.trans(x3), total, input_precision=PRECISION))
 
     upper, lower = halves(rescale(total, PTX))
     written = present[:, None] & (output[None, :] < run)
@@ -87,9 +86,9 @@ def _tile(
 def _product(
     tasks, X, CODES, SCALES, EXPERTS, ORDER, TILES, OUT,
     FIRST: tl.constexpr, TOP_K: tl.constexpr, HALF: tl.constexpr, INPUTS: tl.constexpr,
-    CODING: tl.constexpr, PTX: tl.constexpr, PRECISION: tl.constexpr,
+    CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr,
     BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
-    PAIRS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, SIZES: tl.constexpr,
+    PAIRS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """A task is one tile of an expert's (token, slot) pairs, against the same ROWS rows of both halves of its weight.
 
@@ -103,12 +102,11 @@ def _product(
             expert, start, count = tl.load(EXPERTS + tile), tile, 1
         else:
             expert, start, count = read_tile(TILES, tile)
-        for size in tl.static_range(SIZES):  # an expert's last tile takes the smallest size that holds it
-            if (count <= PAIRS >> size) & (count > (PAIRS >> size + 1 if size + 1 < SIZES else 0)):
-                _tile(
-                    X, CODES, SCALES, ORDER, OUT, expert, start, count, block, FIRST, TOP_K, HALF, INPUTS,
-                    CODING, PTX, PRECISION, BETA, LINEAR_BETA, APPROXIMATE, PAIRS >> size, ROWS, DEPTH, STAGES,
-                )  # fmt: skip
+        if count > 0:
+            _tile(
+                X, CODES, SCALES, ORDER, OUT, expert, start, count, block, FIRST, TOP_K, HALF, INPUTS,
+                CODING, PTX, PACK, PRECISION, BETA, LINEAR_BETA, APPROXIMATE, PAIRS, ROWS, DEPTH, STAGES,
+            )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["tasks"])
@@ -128,7 +126,17 @@ def _weighted_sum(
         )
 
 
-def _operands(x: Tensor, matrices: list[Tensor], coding: str) -> tuple[list[Tensor], dict[str, object]]:
+def weighted_sum(pairs: Tensor, weights: Tensor) -> Tensor:
+    (tokens, top_k), width = weights.shape, pairs.shape[1]
+    out, block = pairs.new_empty(tokens, width), min(block_for(width), 512)
+    launch(
+        _weighted_sum, tokens * cdiv(width, block), pairs, weights.contiguous(), out,
+        top_k, block_for(top_k, 1), width, block, **target.SUM_TILES,
+    )  # fmt: skip
+    return out
+
+
+def operands(x: Tensor, matrices: list[Tensor], coding: str) -> tuple[list[Tensor], dict[str, object]]:
     """Codes and scales in turn as the kernel reads them, and its constants. PTX needs whole int32s of scales."""
     scale_type = _PTX_SCALES[coding].get(matrices[1].dtype)
     alike = all(scales.dtype == matrices[1].dtype and scales.shape[2] % 4 == 0 for scales in matrices[1::2])
@@ -137,29 +145,30 @@ def _operands(x: Tensor, matrices: list[Tensor], coding: str) -> tuple[list[Tens
         matrix.view(torch.int16) if index % 2 == 0 else matrix.view(torch.int32) if ptx else matrix
         for index, matrix in enumerate(matrices)
     ]
-    return views, {"CODING": coding, "PTX": ptx, "PRECISION": target.precision(x.dtype)}
+    pack = matrices[1].shape[2] // views[1].shape[2]  # an int32 is wide enough to be fetched ahead like the codes
+    return views, {"CODING": coding, "PTX": ptx, "PACK": pack, "PRECISION": target.precision(x.dtype)}
 
 
 def four_bit_product(x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, coding: str) -> Tensor:
     """Sorted rows through one matrix of each expert, as the second product takes them."""
     require_float(x)
     (rows, inputs), (count, outputs, _) = x.shape, codes.shape
-    operands, constants = _operands(x, [codes, scales], coding)
-    sizes = {"SIZES": 1, **target.expert_tiles(rows / count, bool(constants["PTX"]))}
+    tensors, constants = operands(x, [codes, scales], coding)
+    sizes = target.expert_tiles(rows / count, bool(constants["PTX"]))
     tiles, out = cut_into_tiles(ends, rows, sizes["PAIRS"]), x.new_empty(rows, outputs)
     launch(
-        _product, len(tiles) * cdiv(outputs // 2, sizes["ROWS"]), to_planes(x, 4), *operands, None, None, tiles, out,
+        _product, len(tiles) * cdiv(outputs // 2, sizes["ROWS"]), to_planes(x, 4), *tensors, None, None, tiles, out,
         False, 1, outputs // 2, inputs, BETA=None, LINEAR_BETA=None, APPROXIMATE=False, **constants, **sizes,
     )  # fmt: skip
     return out
 
 
-def _products(x: Tensor, experts: Tensor, matrices: list[Tensor], coding: str, activation: dict[str, object]) -> Tensor:
+def products(x: Tensor, experts: Tensor, matrices: list[Tensor], coding: str, activation: dict[str, object]) -> Tensor:
     """Each pair's output, [tokens * top_k, width]."""
     (tokens, width), top_k = x.shape, experts.shape[1]
     count, inner = len(matrices[0]), matrices[0].shape[1] // 2
-    (gate_up, gate_up_scales, down, down_scales), constants = _operands(x, matrices, coding)
-    sizes = {"SIZES": 1, **target.expert_tiles(tokens * top_k / count, bool(constants["PTX"]))}
+    (gate_up, gate_up_scales, down, down_scales), constants = operands(x, matrices, coding)
+    sizes = target.expert_tiles(tokens * top_k / count, bool(constants["PTX"]))
     order, tiles = sort_by_expert(experts, count, sizes["PAIRS"]) if tokens > 1 else (None, None)
     tile_count = top_k if tiles is None else len(tiles)
     constants.update(activation, **sizes)
@@ -175,7 +184,8 @@ def _products(x: Tensor, experts: Tensor, matrices: list[Tensor], coding: str, a
     return pairs
 
 
-def _experts(
+def routed_experts(
+    products: Callable[..., Tensor],
     coding: str,
     x: Tensor,
     experts: Tensor,
@@ -194,17 +204,11 @@ def _experts(
     if tokens > at_once:
         rest = gate_up, gate_up_scales, down, down_scales, activation, beta, linear_beta
         pieces = zip(x.split(at_once), experts.split(at_once), weights.split(at_once))
-        return torch.cat([_experts(coding, *piece, *rest) for piece in pieces])
+        return torch.cat([routed_experts(products, coding, *piece, *rest) for piece in pieces])
 
     matrices = [matrix.contiguous() for matrix in (gate_up, gate_up_scales, down, down_scales)]
     constants = situ_constants(x, activation, beta, linear_beta)
-    pairs = _products(x, experts.int().contiguous(), matrices, coding, constants)
-    out, block = empty_like(x), min(block_for(width), 512)
-    launch(
-        _weighted_sum, tokens * cdiv(width, block), pairs, weights.contiguous(), out,
-        top_k, block_for(top_k, 1), width, block, **target.SUM_TILES,
-    )  # fmt: skip
-    return out
+    return weighted_sum(products(x, experts.int().contiguous(), matrices, coding, constants), weights)
 
 
-mxfp4_experts, int4_experts = partial(_experts, "e2m1"), partial(_experts, "int4")
+mxfp4_experts, int4_experts = partial(routed_experts, products, "e2m1"), partial(routed_experts, products, "int4")

@@ -11,6 +11,7 @@ from . import target
 from .decoding import code_values, from_planes, repeat_columns, scale_values, to_planes
 from .experts import four_bit_product
 from .launch import block_for, cdiv, launch, require, require_float
+from .primitives import finished
 from .routing import cut_into_tiles, group_bounds, read_tile
 
 
@@ -80,6 +81,8 @@ def _grouped(
                     w = _weights(codes, scales, plane, first, k, RESULTS, DEPTH, CODING, HEIGHT, WIDTH, SPAN, GROUP)
                     w = w.to(inputs.dtype)
                 total = tl.dot(w, tl.trans(inputs), total, input_precision=PRECISION)
+                if SCALES is not None:
+                    total = finished(total)
 
             out = OUT + tl.cast(start, tl.int64) * (written * WRITTEN_PLANES) + written_plane * written + first
             stored = (member < count) & (result < written - first)

@@ -1,7 +1,7 @@
 """How every kernel is launched.
 
 Work is cut into tasks. A kernel takes their number as its first argument, and each program loops over its share,
-because Ascend limits the size of a grid.
+because Ascend limits the size of a grid. On a GPU, each task has a program.
 """
 
 from __future__ import annotations

@@ -22,7 +22,7 @@ def _one_of_four(index, A, B, C, D):
 
 
 @triton.jit
-def _slot(index, B0, B1, B2, B3, B4, B5, B6, B7):
+def slot(index, B0, B1, B2, B3, B4, B5, B6, B7):
     """A chosen pointer, unlike a choice among loads, needs one buffer and can be fetched ahead."""
     return tl.where(index < 4, _one_of_four(index, B0, B1, B2, B3), _one_of_four(index - 4, B4, B5, B6, B7)).to(
         B0.dtype
@@ -36,7 +36,7 @@ def _score(source, query, eps, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _mix(
+def mix(
     mixture, B0, B1, B2, B3, B4, B5, B6, B7, SCORE_NORM, SCORE_PROJ, start, column, eps,
     BANKED: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -46,7 +46,7 @@ def _mix(
     query *= tl.load(SCORE_PROJ + column, inside, 0.0).to(tl.float32)
     best, total = _score(mixture, query, eps, WIDTH), 1.0
     for index in tl.range(0, BANKED, num_stages=STAGES):  # a running softmax
-        source = tl.load(_slot(index, B0, B1, B2, B3, B4, B5, B6, B7) + start + column, inside, 0.0)
+        source = tl.load(slot(index, B0, B1, B2, B3, B4, B5, B6, B7) + start + column, inside, 0.0)
         source = source.to(tl.float32)
         score = _score(source, query, eps, WIDTH)
         peak = tl.maximum(best, score)
@@ -73,7 +73,7 @@ def _residual_mix(
             mixture = summed.to(tl.float32)
 
         if BANKED > 0:
-            mixture, _ = _mix(
+            mixture, _ = mix(
                 mixture, B0, B1, B2, B3, B4, B5, B6, B7, SCORE_NORM, SCORE_PROJ, start, column, eps,
                 BANKED, WIDTH, STAGES,
             )  # fmt: skip
@@ -83,42 +83,12 @@ def _residual_mix(
         tl.store(OUT + start + column, mixture.to(OUT.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=["tasks"])
-def _mixture(
-    tasks, STREAM, B0, B1, B2, B3, B4, B5, B6, B7, SCORE_NORM, SCORE_PROJ, OUT, LOG_TOTAL, eps,
-    BANKED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
-    column = tl.arange(0, BLOCK)
-    for row in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        start = tl.cast(row, tl.int64) * WIDTH
-        stream = tl.load(STREAM + start + column, column < WIDTH, 0.0).to(tl.float32)
-        mixture, log_total = _mix(
-            stream, B0, B1, B2, B3, B4, B5, B6, B7, SCORE_NORM, SCORE_PROJ, start, column, eps, BANKED, WIDTH, STAGES
-        )  # fmt: skip
-        tl.store(OUT + start + column, mixture, column < WIDTH)
-        tl.store(LOG_TOTAL + row, log_total)
-
-
-def _slots(bank: list[Tensor], width: int) -> list[Tensor | None]:
+def bank_slots(bank: list[Tensor], width: int) -> list[Tensor | None]:
     require(len(bank) <= _BANK_SLOTS, f"at most {_BANK_SLOTS} banked states")
     require(all(state.dtype == bank[0].dtype for state in bank), "banked states of one type")
     require(width <= target.WIDEST_ROW, f"rows of at most {target.WIDEST_ROW}")
     slots = [state.contiguous() for state in bank]
     return slots + [slots[0] if slots else None] * (_BANK_SLOTS - len(bank))
-
-
-def unnormalized_mixture(
-    stream: Tensor, bank: list[Tensor], score_norm: Tensor, score_proj: Tensor, eps: float
-) -> tuple[Tensor, Tensor]:
-    """For backward, in float32: the mixture before its norm, and the logarithm of each row's softmax denominator."""
-    require_float(stream)
-    width, mixture = stream.shape[-1], stream.new_empty(stream.shape, dtype=torch.float32)
-    log_total = mixture.new_empty(stream.numel() // width)
-    launch(
-        _mixture, len(log_total), stream.contiguous(), *_slots(bank, width), score_norm, score_proj, mixture, log_total,
-        eps, len(bank), width, **target.mix_tiles(block_for(width), len(log_total)),
-    )  # fmt: skip
-    return mixture, log_total
 
 
 def residual_mix(
@@ -133,7 +103,7 @@ def residual_mix(
     require_float(stream)
     width, summed = stream.shape[-1], stream
     banked = 0 if score_norm is None else len(bank)
-    slots = _slots(bank[:banked], width)
+    slots = bank_slots(bank[:banked], width)
     if update is not None:
         update = update.contiguous()
         summed = stream.new_empty(stream.shape, dtype=torch.promote_types(stream.dtype, update.dtype))

@@ -3,11 +3,24 @@
 import triton
 import triton.language as tl
 
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def disposable(x):
     """A left operand of `tl.dot` that is needed again afterwards. A GPU leaves it alone."""
     return x
+
+
+@triton.jit
+def finished(total):
+    """Waits for the last product of a loop's step, whose left operand was computed in registers.
+
+    Triton lets it run on, and the next step overwrites that operand while it is being read. Any use makes it wait.
+    """
+    if _COMPILED:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, is_pure=True, pack=1)
+    return total
 
 
 @triton.jit
@@ -93,18 +106,25 @@ fma.rn.bf16x2 $2, c, $5, zero;
 fma.rn.bf16x2 $3, d, $5, zero;
 }
 """)
+_UNPACK_MXFP4_PLANE = tl.constexpr("""
+{
+.reg .b32 a, zero;
+mov.b32 zero, 0x80008000;
+shr.u32 a, $1, $3;
+and.b32 a, a, 0x000F000F;
+mul.lo.u32 a, a, 0x1040;
+and.b32 a, a, 0x81C081C0;
+fma.rn.bf16x2 $0, a, $2, zero;
+}
+""")
 
 
 @triton.jit
-def mxfp4_planes_bf16(codes, scales):
-    """The planes times 2^-64. The scale times 2^126 would not fit a bfloat16; times 2^62, any up to 2^65 does."""
-    # `scales` holds four to an int32, which is wide enough to be fetched ahead like the codes.
-    rows: tl.constexpr = codes.shape[0]
+def mxfp4_factors(scales):
+    """They leave the weights times 2^-64. A scale times 2^126 would not fit a bfloat16; times 2^62, up to 2^65 do."""
     # Shifting by a `tl.arange` instead of joining would send the unpacked weights through shared memory.
-    scales = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24)) & 255
-    twice = (tl.minimum(scales, 193) + 62) * 0x00800080  # the factor, in both halves of a register
-    twice = tl.reshape(tl.broadcast_to(twice[:, :, :, :, None], (rows, scales.shape[1], 2, 2, 8)), codes.shape)
-    return _unpack(_UNPACK_MXFP4, codes, twice)
+    exponents = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24)) & 255
+    return tl.reshape((tl.minimum(exponents, 193) + 62) * 0x00800080, (scales.shape[0], 4 * scales.shape[1]))
 
 
 # A nibble at the bottom of the mantissa of 128 makes 128 + nibble, exactly. 0xC308 is -136.
@@ -131,27 +151,51 @@ fma.rn.bf16x2 $2, c, $5, zero;
 fma.rn.bf16x2 $3, d, $5, zero;
 }
 """)
+_UNPACK_INT4_PLANE = tl.constexpr("""
+{
+.reg .b32 a, one, offset, zero;
+mov.b32 one, 0x3F803F80;
+mov.b32 offset, 0xC308C308;
+mov.b32 zero, 0x80008000;
+shr.u32 a, $1, $3;
+lop3.b32 a, a, 0x000F000F, 0x43004300, 0xEA;
+fma.rn.bf16x2 a, a, one, offset;
+fma.rn.bf16x2 $0, a, $2, zero;
+}
+""")
 
 
 @triton.jit
-def int4_planes_bf16(codes, scales, SCALE_TYPE: tl.constexpr):
-    """`scales` holds two to an int32. A float16 scale is rounded to bfloat16, as its products are."""
+def int4_factors(scales, SCALE_TYPE: tl.constexpr):
+    """A float16 scale is rounded to bfloat16, as its products are."""
     bits = tl.join(scales, scales >> 16)
     if SCALE_TYPE == "float16":
         bits = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32).to(tl.bfloat16)
         bits = bits.to(tl.int16, bitcast=True).to(tl.int32)
-    twice = (bits & 0xFFFF) | (bits << 16)
-    twice = tl.reshape(tl.broadcast_to(twice[:, :, :, None], (codes.shape[0], scales.shape[1], 2, 8)), codes.shape)
-    return _unpack(_UNPACK_INT4, codes, twice)
+    return tl.reshape((bits & 0xFFFF) | (bits << 16), (scales.shape[0], 2 * scales.shape[1]))
 
 
 @triton.jit
-def _unpack(ASM: tl.constexpr, codes, factors):
+def unpack_planes(codes, factors, CODING: tl.constexpr):
+    """All four. A factor is an int32 with the same bfloat16 in both halves."""
     return tl.inline_asm_elementwise(
-        ASM,
+        _UNPACK_MXFP4 if CODING == "e2m1" else _UNPACK_INT4,
         "=r,=r,=r,=r,r,r,r",
         [codes, factors],
         dtype=(tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
+        is_pure=True,
+        pack=2,
+    )
+
+
+@triton.jit
+def unpack_plane(codes, factors, shifts, CODING: tl.constexpr):
+    """The one that starts at bit `shifts`, which is the same along a row. A factor is the bits of a bfloat16."""
+    return tl.inline_asm_elementwise(
+        _UNPACK_MXFP4_PLANE if CODING == "e2m1" else _UNPACK_INT4_PLANE,
+        "=r,r,r,r,r",
+        [codes, factors, shifts],
+        dtype=tl.bfloat16,
         is_pure=True,
         pack=2,
     )

@@ -94,9 +94,17 @@ def expert_tiles(pairs_per_expert: float, ptx: bool) -> Tiles:
         return {"PAIRS": 16 if pairs_per_expert <= 16 else 64, "ROWS": 32, "DEPTH": 16, "STAGES": 2, "num_warps": 4}
     if pairs_per_expert <= 12:
         return {"PAIRS": 8 if pairs_per_expert <= 4 else 16, "ROWS": 32, "DEPTH": 64, "STAGES": 3, "num_warps": 4}
-    if pairs_per_expert > 96 and _is_hopper():
-        return {"PAIRS": 256, "ROWS": 64, "DEPTH": 32, "STAGES": 3, "SIZES": 3, "num_warps": 8}
     return {"PAIRS": 32 if pairs_per_expert <= 24 else 64, "ROWS": 64, "DEPTH": 32, "STAGES": 3, "num_warps": 4}
+
+
+def goes_wide(pairs_per_expert: float) -> bool:
+    return pairs_per_expert > 96 and _is_hopper()
+
+
+def wide_tiles(dtype: torch.dtype) -> Tiles:
+    if dtype == torch.bfloat16:
+        return {"PAIRS": 256, "STAGES": 3, "num_warps": 8}
+    return {"PAIRS": 128, "STAGES": 1 if dtype == torch.float32 else 2, "num_warps": 8}
 
 
 def grouped_tiles(rows_per_group: float, dtype: torch.dtype) -> Tiles:

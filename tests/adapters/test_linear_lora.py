@@ -13,10 +13,10 @@ from tests.tensor_memory import NewTensors
 X = torch.randn(512, 256, generator=torch.Generator().manual_seed(0))
 
 
-def ours_and_pefts(dtype=torch.float32, **options):
+def ours_and_pefts(dtype=torch.float32, bias=True, **options):
     def adapted(prepare):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(256, 64, dtype=dtype))
+        model = nn.Sequential(nn.Linear(256, 64, bias, dtype=dtype))
         config = LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": ["0"], "init_lora_weights": False} | options)
         return get_peft_model(model, kimi_hf.prepare_lora(model, config) if prepare else config)
 
@@ -35,8 +35,10 @@ def output_and_gradients(model, x, autocast=False):
     [{}, {"lora_alpha": 3}, {"lora_dropout": 0.5}, {"lora_bias": True}, {"use_dora": True}, {"use_rslora": True}],
     ids=str,
 )
-def test_outputs_and_gradients_are_pefts(options):
-    ours, pefts = ours_and_pefts(**options)
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.filterwarnings("ignore:`lora_bias=True`")
+def test_outputs_and_gradients_are_pefts(options, bias):
+    ours, pefts = ours_and_pefts(bias=bias, **options)
     assert isinstance(ours.base_model.model[0], LinearLora)
     for found, expected in zip(output_and_gradients(ours, X), output_and_gradients(pefts, X), strict=True):
         assert error(found, expected) < OUTPUT_TOLERANCE
@@ -46,6 +48,26 @@ def test_outputs_and_gradients_are_pefts(options):
 def test_bfloat16_rounds_as_it_does_in_peft(autocast):
     results = [output_and_gradients(model, X.bfloat16(), autocast) for model in ours_and_pefts(torch.bfloat16)]
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_without_a_bias_the_sum_takes_no_pass_and_no_rounding_of_its_own():
+    x, errors, peaks = X.bfloat16().view(2, 256, 256), [], []
+    for model in ours_and_pefts(torch.bfloat16, bias=False):
+        with torch.autocast("cpu", torch.bfloat16), NewTensors() as made:
+            out = model(x)
+        errors.append(error(out, model.float()(x.float())))
+        peaks.append(made.peak / out.nbytes)
+    assert errors[0] < errors[1] < 2**-7
+    assert peaks[0] < 2 < peaks[1]
+
+
+@pytest.mark.parametrize("part", ["base_layer", "lora_B.default"])
+def test_hooks_see_what_they_see_in_peft(part):
+    seen = []
+    for model in ours_and_pefts(bias=False, lora_alpha=4):
+        model.base_model.model[0].get_submodule(part).register_forward_hook(lambda *call: seen.append(call[-1]))
+        model(X)
+    assert torch.equal(*seen)
 
 
 def test_autocast_copies_no_input():

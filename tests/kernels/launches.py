@@ -78,6 +78,8 @@ def import_build(backend):
 
 
 def _type_of(value):
+    if hasattr(value, "block_shape"):
+        return f"tensordesc<{POINTERS[value.base.dtype][1:]}{value.block_shape}>"
     return POINTERS[value.dtype] if torch.is_tensor(value) else "fp32" if isinstance(value, float) else "i32"
 
 
@@ -98,6 +100,6 @@ def record_launches(build, calls=CALLS, dtype=torch.bfloat16):
             module.launch = record
     samples = runpy.run_path(str(OPS / "samples.py"))["Samples"]("cpu", dtype)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        for operator, sizes in calls:
-            getattr(build, operator)(*getattr(samples, operator)(**sizes))
+        for operator, sizes, *instead in calls:  # a call may name another function for the operator's arguments
+            (instead[0] if instead else getattr(build, operator))(*getattr(samples, operator)(**sizes))
     return list(launches.values())

@@ -162,14 +162,6 @@ def test_bfloat16_error_is_at_most_twice_the_torch_paths(name, sizes):
     compare(name, sizes, require_build(), "cuda", torch.bfloat16)
 
 
-@pytest.mark.parametrize("tokens", [5, 30, 40, 65, 90])
-def test_a_last_tile_of_each_size(tokens, device, monkeypatch):
-    build = require_build()
-    tiles = {"PAIRS": 64, "ROWS": 32, "DEPTH": 16, "STAGES": 2, "SIZES": 3}
-    monkeypatch.setattr(build.target, "expert_tiles", lambda *_: tiles)
-    compare("mxfp4_experts", {"tokens": tokens, **SMALL_EXPERTS, "among": 3}, build, device, torch.float32)
-
-
 def test_signatures_are_the_references(build):
     for name in build.__all__:
         kernel, reference = (list(inspect.signature(getattr(ops, name)).parameters) for ops in (build, TORCH_ONLY))

@@ -59,7 +59,9 @@ class SortedExperts(OperatorModule):
         if len(x) > _TOKENS_AT_ONCE:
             pieces = zip(*(tensor.split(_TOKENS_AT_ONCE) for tensor in (x, experts, weights)), strict=True)
             return torch.cat([self.forward_sorted(*piece, adapters=adapters) for piece in pieces])
+        return self._forward_piece(x, experts, weights, adapters)
 
+    def _forward_piece(self, x: Tensor, experts: Tensor, weights: Tensor, adapters: Sequence[Adapter]) -> Tensor:
         # Expert parallelism marks another rank's expert with `num_experts`. Every row needs a group here.
         weights = weights.masked_fill(experts >= self.num_experts, 0)
         chosen, order = experts.flatten().clamp_max(self.num_experts - 1).float().sort(stable=True)  # NPUs sort floats

@@ -1,5 +1,6 @@
 """KDA's backward pass on flash-linear-attention, which has CUDA and Ascend kernels. It runs after a self-check."""
 
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -22,6 +23,13 @@ def kda_prefill_backward(grad: Tensor, state_grad: Tensor, *arguments: Any) -> l
     return differentiate(_chunk_kda, [grad, state_grad], *arguments)
 
 
+@lru_cache(maxsize=8)
+def _offsets(bounds: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Shared by all layers: each copy to the device, ours or of the tables that fla caches, would wait for it."""
+    on_host = torch.tensor(bounds, device="cpu")
+    return on_host, on_host.to(device)
+
+
 def _chunk_kda(
     q: Tensor,
     k: Tensor,
@@ -39,7 +47,7 @@ def _chunk_kda(
     except ImportError as error:
         raise ImportError(f"fla-core is installed, but does not load ({error})") from error
 
-    offsets = torch.tensor(bounds, device="cpu")
+    on_host, on_device = _offsets(tuple(bounds), q.device)
     out, state = chunk_kda(
         *(x.unsqueeze(0) for x in (q, k, v, forget, beta)),
         A_log=a_log,
@@ -49,8 +57,8 @@ def _chunk_kda(
         initial_state=state,
         output_final_state=True,
         state_v_first=True,
-        cu_seqlens=offsets.to(q.device),
-        cu_seqlens_cpu=offsets,
+        cu_seqlens=on_device,
+        cu_seqlens_cpu=on_host,
         use_qk_l2norm_in_kernel=True,
         use_gate_in_kernel=True,
         use_beta_sigmoid_in_kernel=True,

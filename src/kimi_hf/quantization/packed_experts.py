@@ -1,12 +1,16 @@
 """Routed experts that stay quantised."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from ..layers.moe import Experts, activation_of, expert_shape
-from ..layers.sorted_experts import SortedExperts, adapters_of
+from ..layers.sorted_experts import Adapter, SortedExperts, adapters_of
 from ..ops.codings import GROUP_SIZE
+from ..ops.kernel_loader import interpreting, optional_build
 from .packed_linear import PackedModule, in_autocast_type
 from .weight_formats import WeightFormat
 
@@ -61,8 +65,19 @@ class PackedExperts(PackedModule, SortedExperts):
         x, adapters = in_autocast_type(x), adapters_of(self)
         if adapters or self._fused is None or (torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)):
             return self.forward_sorted(x, experts, weights, adapters=adapters)
-        operands = [tensor for matrix, form in self.formats.items() for tensor in form.operands(self.tensors(matrix))]
-        return getattr(self.ops, self._fused)(x, experts, weights, *operands, *self.activation)
+        return getattr(self.ops, self._fused)(x, experts, weights, *self._operands(), *self.activation)
+
+    def _forward_piece(self, x: Tensor, experts: Tensor, weights: Tensor, adapters: Sequence[Adapter]) -> Tensor:
+        on_kernels = self.kernels_enabled and (x.is_cuda or (x.is_cpu and interpreting()))
+        build = optional_build() if self._fused and on_kernels and not torch.compiler.is_compiling() else None
+        if kernel := getattr(build, "trainable_experts", None):
+            operands, coding = [tensor.detach() for tensor in self._operands()], self.formats["down"].coding
+            with suppress(NotImplementedError):  # the general path runs on kernels too
+                return kernel(x, experts, weights, operands, coding, self.activation, adapters)
+        return super()._forward_piece(x, experts, weights, adapters)
+
+    def _operands(self) -> list[Tensor]:
+        return [tensor for matrix, form in self.formats.items() for tensor in form.operands(self.tensors(matrix))]
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} experts, {', '.join(dict.fromkeys(map(str, self.formats.values())))}"

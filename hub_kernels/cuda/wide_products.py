@@ -1,0 +1,264 @@
+"""Products with 4-bit experts that each have many rows, in either direction, on Hopper.
+
+The rows are sorted by expert, so the copy engine (TMA) fetches them. Weights are decoded plane by plane within each
+group of 32, so an axis that meets their inputs is in *group order*: its first plane, then its second, and so on.
+The first matrix writes that order for the second.
+
+Each step has two products. The first is waited for, and the second runs on into the next step. Its weights must be
+decoded after the first in the source, or they would overwrite registers that it is still reading: see `finished`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from . import target
+from .activations import situ
+from .decoding import code_values, group_factors, planes, rescale, scale_values
+from .experts import operands
+from .launch import block_for, cdiv, launch
+from .primitives import unpack_plane
+from .routing import read_tile
+
+SIDE = 128  # of a task's results and of a step's inputs. Both axes of a matrix are multiples of it.
+_SIDE, _HALF = tl.constexpr(SIDE), tl.constexpr(SIDE // 2)
+_TILE_SIZES = 4
+
+
+@triton.jit
+def natural_place(index):
+    """Of the element at `index` in group order."""
+    return index // 32 * 32 + index % 8 * 4 + index // 8 % 4
+
+
+@triton.jit
+def _weights(codes, factors, DTYPE: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
+    """Two groups of each row, [SIDE, 64], in group order."""
+    w0, w1, w2, w3 = planes(codes, factors, DTYPE, CODING, PTX)
+    joined = tl.reshape(tl.join(tl.join(w0, w1), tl.join(w2, w3)), (_SIDE, 2, 8, 2, 2))
+    return tl.reshape(tl.permute(joined, (0, 1, 4, 3, 2)), (_SIDE, _HALF))
+
+
+@triton.jit
+def _left_and_right(x):
+    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def _forward_sum(
+    X, CODES, SCALES, start, row, INPUTS: tl.constexpr,
+    CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    per_load: tl.constexpr = 32 * PACK  # inputs
+    codes = CODES + row[:, None] * (INPUTS // 4) + tl.arange(0, _SIDE // 4)[None, :]
+    scales = SCALES + row[:, None] * (INPUTS // per_load) + tl.arange(0, _SIDE // per_load)[None, :]
+    total = tl.zeros((_SIDE, tl.constexpr(X.block_shape[0])), tl.float32)
+    for step in tl.range(0, INPUTS // _SIDE, num_stages=STAGES):
+        codes0, codes1 = _left_and_right(tl.load(codes + step * (_SIDE // 4)))
+        factors0, factors1 = _left_and_right(group_factors(tl.load(scales + step * (_SIDE // per_load)), PTX))
+        x0, x1 = X.load([start, step * _SIDE]), X.load([start, step * _SIDE + _HALF])
+        total = tl.dot(_weights(codes0, factors0, x0.dtype, CODING, PTX), tl.trans(x0), total, PRECISION)
+        total = tl.dot(_weights(codes1, factors1, x0.dtype, CODING, PTX), tl.trans(x1), total, PRECISION)
+    return total
+
+
+@triton.jit
+def _transposed_weights(codes, factors, shifts, DTYPE: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
+    """Words [4 groups, 64 outputs, 1, 8] to [SIDE inputs in group order, 64 outputs]."""
+    codes = tl.reshape(tl.permute(tl.broadcast_to(codes, (4, _HALF, 4, 8)), (0, 2, 3, 1)), (_SIDE, _HALF))
+    if PTX is not None:  # two to an int32, which is wide enough to be fetched ahead
+        factors = tl.join(factors.to(tl.int16), (factors >> 16).to(tl.int16))
+    factors = tl.reshape(tl.broadcast_to(tl.reshape(factors, (4, 1, _HALF)), (4, 32, _HALF)), (_SIDE, _HALF))
+    if PTX is None:
+        return (code_values(codes.to(tl.int32) >> shifts, CODING) * factors).to(DTYPE)
+    else:
+        return unpack_plane(codes, factors, shifts, CODING)
+
+
+@triton.jit
+def _transposed_sum(
+    X, CODES, FACTORS, SHIFTS, start, block, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FIRST: tl.constexpr,
+    CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    group, output = block * 4 + tl.arange(0, 4), tl.arange(0, _HALF)
+    row = natural_place(output) if FIRST else output
+    # Four axes, or Triton would not fetch the words ahead.
+    codes = CODES + tl.arange(0, 8)[None, None, None, :] + row[None, :, None, None] * (INPUTS // 4)
+    codes += group[:, None, None, None] * 8
+    factors = FACTORS + group[:, None] * (OUTPUTS // PACK) + tl.arange(0, _HALF // PACK)[None, :]
+    # Loaded, because computing them would send the decoded weights through shared memory.
+    shifts = tl.load(SHIFTS + tl.arange(0, _SIDE)[:, None] // 8 % 4)
+    total = tl.zeros((_SIDE, tl.constexpr(X.block_shape[0])), tl.float32)
+    for step in tl.range(0, OUTPUTS // _SIDE, num_stages=STAGES):
+        k0, k1 = step * _SIDE, step * _SIDE + _HALF
+        codes0, codes1 = tl.load(codes + k0 * (INPUTS // 4)), tl.load(codes + k1 * (INPUTS // 4))
+        factors0, factors1 = tl.load(factors + k0 // PACK), tl.load(factors + k1 // PACK)
+        x0, x1 = X.load([start, k0]), X.load([start, k1])
+        w0 = _transposed_weights(codes0, factors0, shifts, x0.dtype, CODING, PTX)
+        total = tl.dot(w0, tl.trans(x0), total, PRECISION)
+        w1 = _transposed_weights(codes1, factors1, shifts, x0.dtype, CODING, PTX)
+        total = tl.dot(w1, tl.trans(x1), total, PRECISION)
+    return total
+
+
+@triton.jit
+def _add_low_rank(total, factor, reduced, present, RANK: tl.constexpr, STRIDE: tl.constexpr, PRECISION: tl.constexpr):
+    """`factor` points to a column for `total`'s rows, and `reduced` to one for its columns."""
+    step: tl.constexpr = 16 if RANK % 32 else 32
+    for first in range(0, RANK, step):
+        rank = first + tl.arange(0, step)[None, :]
+        left, right = tl.load(factor + rank * STRIDE), tl.load(reduced + rank, present, 0.0)
+        total = tl.dot(left, tl.trans(right), total, PRECISION)
+    return total
+
+
+@triton.jit
+def _tile(
+    X, CODES, SCALES, SHIFTS, ORDER, REDUCED, FACTOR, OUT, GATE_UP, expert, start, count, block,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FIRST: tl.constexpr, RANK: tl.constexpr,
+    CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr,
+    BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    pairs: tl.constexpr = X.block_shape[0]
+    transposed: tl.constexpr = SHIFTS is not None
+    gated: tl.constexpr = FIRST and not transposed
+    written: tl.constexpr = INPUTS if transposed else OUTPUTS
+    lane, member = tl.arange(0, _SIDE), tl.arange(0, pairs)[:, None]
+    # Gate and up take turns by eight rows, so that one thread holds both.
+    result = (
+        lane // 8 % 2 * (OUTPUTS // 2) + block * _HALF + lane // 16 * 8 + lane % 8 if gated else block * _SIDE + lane
+    )
+    groups = tl.cast(expert, tl.int64) * (OUTPUTS * INPUTS // 32)
+    codes, scales = CODES + groups * 8, SCALES + groups // PACK
+    if transposed:
+        total = _transposed_sum(
+            X, codes, scales, SHIFTS, start, block, OUTPUTS, INPUTS, FIRST, CODING, PTX, PACK, PRECISION, STAGES
+        )
+    else:
+        row = natural_place(result) if FIRST else result
+        total = _forward_sum(X, codes, scales, start, row, INPUTS, CODING, PTX, PACK, PRECISION, STAGES)
+    total, place, present = rescale(total, PTX), tl.cast(start, tl.int64) + member, member < count
+    if RANK:
+        factor = FACTOR + tl.cast(expert, tl.int64) * (written * RANK) + result[:, None] * (1 if transposed else RANK)
+        total = _add_low_rank(
+            total, factor, REDUCED + place * RANK, present, RANK, written if transposed else 1, PRECISION
+        )
+
+    if gated:
+        gate, up = tl.split(
+            tl.reshape(tl.permute(tl.reshape(total, (8, 2, 8, pairs)), (3, 0, 2, 1)), (pairs, _HALF, 2))
+        )
+        column = block * _HALF + tl.arange(0, _HALF)[None, :]
+        if GATE_UP is not None:
+            tl.store(GATE_UP + place * OUTPUTS + column, gate.to(X.dtype), present)
+            tl.store(GATE_UP + place * OUTPUTS + OUTPUTS // 2 + column, up.to(X.dtype), present)
+        hidden = situ(gate, up, BETA, LINEAR_BETA, APPROXIMATE)
+        tl.store(OUT + place * (OUTPUTS // 2) + column, hidden.to(X.dtype), present)
+    else:
+        out = tl.trans(total.to(X.dtype))
+        if FIRST:  # back to the tokens' own order of columns
+            out = tl.reshape(tl.permute(tl.reshape(out, (pairs, 4, 4, 8)), (0, 1, 3, 2)), (pairs, _SIDE))
+        if ORDER is not None:
+            place = tl.load(ORDER + place, present, 0).to(tl.int64)
+        tl.store(OUT + place * written + result[None, :], out, present)
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def _wide_product(
+    tasks, CODES, SCALES, SHIFTS, X0, X1, X2, X3, TILES, ORDER, REDUCED, FACTOR, OUT, GATE_UP,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FIRST: tl.constexpr, RANK: tl.constexpr,
+    CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr,
+    BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """A task is a tile of an expert's rows against SIDE results. X0 to X3 read ever smaller tiles of the same rows."""
+    blocks: tl.constexpr = (OUTPUTS if SHIFTS is None else INPUTS) // _SIDE.value
+    task = tl.program_id(0)
+    expert, start, count = read_tile(TILES, task // blocks)
+    for size in tl.static_range(4):  # an expert's last tile takes the smallest size that holds it
+        if (count <= X0.block_shape[0] >> size) & (count > (X0.block_shape[0] >> size + 1 if size < 3 else 0)):
+            _tile(
+                (X0, X1, X2, X3)[size], CODES, SCALES, SHIFTS, ORDER, REDUCED, FACTOR, OUT, GATE_UP,
+                expert, start, count, task % blocks,
+                OUTPUTS, INPUTS, FIRST, RANK, CODING, PTX, PACK, PRECISION, BETA, LINEAR_BETA, APPROXIMATE, STAGES,
+            )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def _transpose_scales(
+    tasks, SCALES, OUT, OUTPUTS: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr, FIRST: tl.constexpr,
+    PTX: tl.constexpr,
+):  # fmt: skip
+    """Into the factors that `_transposed_sum` reads, [experts, groups, outputs]."""
+    blocks: tl.constexpr = OUTPUTS // _HALF.value
+    group = tl.arange(0, BLOCK)[:, None]
+    task = tl.program_id(0)
+    start = tl.cast(task // blocks, tl.int64) * (OUTPUTS * GROUPS)
+    output = task % blocks * _HALF + tl.arange(0, _HALF)[None, :]
+    row = natural_place(output) if FIRST else output
+    factors = scale_values(tl.load(SCALES + start + row * GROUPS + group, group < GROUPS, 0))
+    if PTX == "uint8":
+        factors *= 2.0**62  # as in `mxfp4_factors`
+    tl.store(OUT + start + group * OUTPUTS + output, factors.to(OUT.dtype.element_ty), group < GROUPS)
+
+
+class Sorted(NamedTuple):
+    """As `sort_by_expert` gives them."""
+
+    order: Tensor
+    tiles: Tensor
+
+
+class Matrix(NamedTuple):
+    """One matrix of every expert."""
+
+    codes: Tensor
+    scales: Tensor
+    coding: str
+    first: bool  # gate and up, as opposed to down
+
+
+_NO_ACTIVATION = {"BETA": None, "LINEAR_BETA": None, "APPROXIMATE": False}
+
+
+def wide_product(
+    x: Tensor,
+    matrix: Matrix,
+    pairs: Sorted,
+    out: Tensor,
+    *,
+    transposed: bool = False,
+    low_rank: tuple[Tensor, Tensor] | None = None,
+    activation: dict[str, object] = _NO_ACTIVATION,
+    gate_up: Tensor | None = None,
+) -> Tensor:
+    """Fills `out` from sorted rows. Results as wide as the tokens go back to the order of the pairs and their columns.
+
+    The first matrix applies `activation`, and keeps what went into it in `gate_up`. `low_rank` is the rows through one
+    factor of an adapter, and the other factor: [experts, outputs, rank], or transposed, [experts, rank, inputs].
+    """
+    count, outputs, groups = matrix.scales.shape
+    (codes, scales), constants = operands(x, [matrix.codes, matrix.scales], matrix.coding)
+    ptx, shifts, sizes = constants["PTX"], None, target.wide_tiles(x.dtype)
+    if transposed:
+        factors = x.new_empty(count, groups, outputs, dtype=x.dtype if ptx else torch.float32)
+        launch(
+            _transpose_scales, count * cdiv(2 * outputs, SIDE), matrix.scales, factors,
+            outputs, groups, block_for(groups), matrix.first, ptx,
+        )  # fmt: skip
+        scales, constants["PACK"] = (factors.view(torch.int32), 2) if ptx else (factors, 1)
+        shifts = torch.arange(0, 16, 4, dtype=torch.int32, device=x.device)
+    largest, (reduced, factor) = sizes.pop("PAIRS"), low_rank or (None, None)
+    readers = [TensorDescriptor.from_tensor(x, [largest >> size, SIDE // 2]) for size in range(_TILE_SIZES)]
+    launch(
+        _wide_product, len(pairs.tiles) * (groups * 32 if transposed else outputs) // SIDE, codes, scales, shifts,
+        *readers, pairs.tiles, pairs.order if matrix.first == transposed else None, reduced, factor, out, gate_up,
+        outputs, groups * 32, matrix.first, reduced.shape[1] if low_rank else 0,
+        **constants, **activation, **sizes,
+    )  # fmt: skip
+    return out

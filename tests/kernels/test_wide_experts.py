@@ -1,0 +1,98 @@
+"""The CUDA build's kernels for experts with many rows, through the module that calls them."""
+
+import sys
+
+import pytest
+import torch
+
+from kimi_hf.layers.sorted_experts import Adapter
+from kimi_hf.ops.kernel_loader import require_build
+from kimi_hf.ops.samples import Samples
+from kimi_hf.quantization.int4_format import Int4
+from kimi_hf.quantization.mxfp4_format import Mxfp4
+from kimi_hf.quantization.packed_experts import PackedExperts
+from tests.kernels.test_kernels import FLOAT32_TOLERANCE, compare
+from tests.support import error
+
+SMALL = {"experts": 3, "top_k": 2, "width": 256, "inner": 128}
+EVERY_MATRIX = [("w1", 16), ("w3", 16), ("w2", 16)]
+UNEVEN = [("w3", 4), ("w2", 40), ("w3", 20)]  # two adapters on one matrix, and none on another
+
+
+@pytest.fixture
+def products_run(device, monkeypatch):
+    """For each wide product, whether it was transposed."""
+    module, ran = sys.modules[f"{require_build().__name__}.wide_experts"], []
+    product = module.wide_product
+
+    def watched(*arguments, **options):
+        ran.append(options.get("transposed", False))
+        return product(*arguments, **options)
+
+    monkeypatch.setattr(module, "wide_product", watched)
+    return ran
+
+
+def compare_training(operator, sizes, ranks, device, dtype):
+    torch.manual_seed(0)
+    x, experts, weights, *arguments = getattr(Samples(device, dtype), operator)(**sizes)
+    form, (count, outputs, _), width = (
+        Mxfp4() if operator == "mxfp4_experts" else Int4(),
+        arguments[0].shape,
+        x.shape[1],
+    )
+    with torch.device("meta"):
+        module = PackedExperts((count, width, outputs // 2), tuple(arguments[4:]), form, form)
+    module.load_state_dict(dict(zip(module.packed_names, arguments[:4], strict=True)), assign=True)
+    factors, grad = [], torch.randn_like(x)
+    for matrix, rank in ranks:
+        inputs, results = (outputs // 2, width) if matrix == "w2" else (width, outputs // 2)
+        factors += [torch.randn(count, rank, inputs) * inputs**-0.5, torch.randn(count, results, rank) * rank**-0.5]
+
+    def results(on_kernels, dtype):
+        module.kernels_enabled = on_kernels
+        leaves = [tensor.detach().to(device).requires_grad_() for tensor in (x.to(dtype), weights, *factors)]
+        adapters = [Adapter(m, a, b, 0.5) for (m, _), a, b in zip(ranks, leaves[2::2], leaves[3::2], strict=True)]
+        out = module.forward_sorted(leaves[0], experts, leaves[1], adapters=adapters)
+        return out, *torch.autograd.grad(out, leaves, grad.to(dtype))
+
+    runs = results(True, dtype), results(False, dtype), results(False, torch.float32)
+    for actual, same_dtype, exact in zip(*runs, strict=True):
+        assert actual.dtype == same_dtype.dtype
+        assert error(actual, exact) <= max(FLOAT32_TOLERANCE, 2 * error(same_dtype, exact))
+
+
+@pytest.mark.parametrize("tokens", [150, 161, 200, 257])
+def test_a_last_tile_of_each_size(tokens, device, products_run):
+    compare("mxfp4_experts", {"tokens": tokens, **SMALL, "among": 2}, require_build(), device, torch.float32)
+    assert products_run == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("operator", "ranks"), [("mxfp4_experts", EVERY_MATRIX), ("mxfp4_experts", []), ("int4_experts", UNEVEN)]
+)
+def test_gradients_in_float32(operator, ranks, device, products_run):
+    compare_training(operator, {"tokens": 150, **SMALL}, ranks, device, torch.float32)
+    assert products_run == [False, False, True, True]
+
+
+@pytest.mark.parametrize("sizes", [{"tokens": 100}, {"tokens": 150, "inner": 96}])
+def test_few_rows_and_other_widths_take_the_general_kernels(sizes, device, products_run, kernels_run):
+    compare_training("mxfp4_experts", SMALL | sizes, [("w2", 4)], device, torch.float32)
+    assert not products_run
+    assert {"packed_linear", "grouped_linear", "grouped_outer"} <= kernels_run
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("operator", "sizes", "ranks", "dtype"),
+    [
+        ("mxfp4_experts", {"tokens": 700, "experts": 32}, EVERY_MATRIX, torch.bfloat16),
+        ("mxfp4_experts", {"tokens": 5500, "among": 20}, [], torch.bfloat16),  # offsets beyond 2^32
+        ("int4_experts", {"tokens": 600, "experts": 16}, UNEVEN, torch.bfloat16),
+        ("mxfp4_experts", {"tokens": 150, **SMALL}, EVERY_MATRIX, torch.float16),
+    ],
+)
+def test_16_bit_error_is_at_most_twice_the_torch_paths(operator, sizes, ranks, dtype, products_run):
+    compare_training(operator, sizes, ranks, "cuda", dtype)
+    assert products_run == [False, False, True, True]
