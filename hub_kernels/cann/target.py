@@ -39,6 +39,9 @@ def gradient_tiles(block: int) -> Tiles:
     return {"BLOCK": min(block, 128), "ROWS": 16}
 
 
+mix_gradient_tiles = gradient_tiles
+
+
 def mix_tiles(block: int, rows: int) -> Tiles:
     return {"BLOCK": block, "STAGES": 1}
 
@@ -77,7 +80,7 @@ def expert_tiles(pairs_per_expert: float, ptx: bool) -> Tiles:
     return {"PAIRS": 64, "ROWS": 32, "DEPTH": 32, "STAGES": 1}
 
 
-def grouped_tiles(rows_per_group: float, dtype: torch.dtype) -> Tiles:
+def grouped_tiles(rows_per_group: float, results: int, dtype: torch.dtype) -> Tiles:
     return {"PAIRS": 16 if rows_per_group <= 16 else 128, "RESULTS": 64, "DEPTH": 64, "STAGES": 1}
 
 

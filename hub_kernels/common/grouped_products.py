@@ -110,7 +110,7 @@ def _multiply(
 
     by_input, by_output = (width, input_planes), (height, output_planes)
     (read, read_planes), (written, written_planes) = (by_output, by_input) if transposed else (by_input, by_output)
-    sizes = target.grouped_tiles(rows / groups, x.dtype)
+    sizes = target.grouped_tiles(rows / groups, written, x.dtype)
     for name, extent in (("DEPTH", read), ("RESULTS", written)):
         sizes[name] = min(sizes[name], block_for(extent), span if span > 1 else sizes[name])
     tiles = None if ends is None else cut_into_tiles(ends, rows, sizes["PAIRS"])

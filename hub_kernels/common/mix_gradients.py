@@ -84,7 +84,7 @@ def _mix_backward(
 
         stream = read(STREAM + start, at, inside)
         mixture = stream * read(TERMS, row, present)
-        for index in range(BANKED):
+        for index in tl.static_range(BANKED):
             x = read(slot(index, B0, B1, B2, B3, B4, B5, B6, B7) + start, at, inside)
             mixture += x * read(TERMS + (index + 1) * 3 * rows, row, present)
         grad = read(GRAD + start, at, inside) * read(NORM, row, present)
@@ -96,7 +96,7 @@ def _mix_backward(
         own, query_grad = _source_gradient(stream, grad, query, TERMS, row, present, rows)
         own += read(CARRIED + start, at, inside)
         tl.store(STREAM_GRAD + start + at, own.to(STREAM_GRAD.dtype.element_ty), inside)
-        for index in range(BANKED):
+        for index in tl.static_range(BANKED):
             x = read(slot(index, B0, B1, B2, B3, B4, B5, B6, B7) + start, at, inside)
             own, part = _source_gradient(x, grad, query, TERMS + (index + 1) * 3 * rows, row, present, rows)
             out = BANK_GRAD + tl.cast(index, tl.int64) * rows * WIDTH + start
@@ -118,7 +118,7 @@ def _mixture_backward(
         **target.mix_tiles(block_for(width), rows),
     )  # fmt: skip
 
-    sizes = target.gradient_tiles(block_for(width))
+    sizes = target.mix_gradient_tiles(block_for(width))
     stream_grad, bank_grad = empty_like(stream), bank[0].new_empty(len(bank), *stream.shape)
     shares = norm.new_empty(2, cdiv(rows, sizes["ROWS"]), width)
     launch(

@@ -51,6 +51,10 @@ def gradient_tiles(block: int) -> Tiles:
     return {"BLOCK": min(block, 256), "ROWS": max(16, 4096 // block), "num_warps": 8}
 
 
+def mix_gradient_tiles(block: int) -> Tiles:
+    return {"BLOCK": min(block, 128), "ROWS": 16, "num_warps": 8}
+
+
 def mix_tiles(block: int, rows: int) -> Tiles:
     return {"BLOCK": block, "STAGES": 4, "num_warps": max(1, block // (1024 if rows < 132 else 2048))}
 
@@ -107,12 +111,14 @@ def wide_tiles(dtype: torch.dtype) -> Tiles:
     return {"PAIRS": 128, "STAGES": 1 if dtype == torch.float32 else 2, "num_warps": 8}
 
 
-def grouped_tiles(rows_per_group: float, dtype: torch.dtype) -> Tiles:
-    """PAIRS rows against RESULTS of a matrix's outputs, DEPTH inputs at a time. Chosen by reasoning, not by timing."""
+def grouped_tiles(rows_per_group: float, results: int, dtype: torch.dtype) -> Tiles:
+    """PAIRS rows against RESULTS of a matrix's outputs, DEPTH inputs at a time."""
     if dtype == torch.float32:
         return {"PAIRS": 32, "RESULTS": 64, "DEPTH": 32, "STAGES": 2, "num_warps": 4}
     if rows_per_group <= 16:
         return {"PAIRS": 16, "RESULTS": 64, "DEPTH": 128, "STAGES": 3, "num_warps": 4}
+    if results <= 64:  # an adapter's first factor, where the time goes into reading the rows
+        return {"PAIRS": 64, "RESULTS": 64, "DEPTH": 128, "STAGES": 3, "num_warps": 4}
     if rows_per_group > 128 and _is_hopper():
         return {"PAIRS": 256, "RESULTS": 128, "DEPTH": 64, "STAGES": 3, "num_warps": 8}
     return {"PAIRS": 64, "RESULTS": 128, "DEPTH": 64, "STAGES": 3, "num_warps": 4}

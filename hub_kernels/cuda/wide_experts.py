@@ -68,8 +68,8 @@ def _weighted_glu_backward(
 
 
 def _suits(x: Tensor, experts: Tensor, matrices: Sequence[Tensor]) -> bool:
-    count, width, inner = len(matrices[0]), x.shape[1], matrices[0].shape[1] // 2
-    return width % SIDE == inner % SIDE == 0 and target.goes_wide(experts.numel() / count)
+    count, outputs, _ = matrices[0].shape
+    return target.goes_wide(experts.numel() / count) and x.shape[1] % SIDE == outputs // 2 % SIDE == 0
 
 
 def _prepare(x: Tensor, experts: Tensor, matrices: Sequence[Tensor], coding: str) -> tuple[Matrix, Matrix, Sorted]:

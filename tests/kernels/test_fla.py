@@ -11,7 +11,9 @@ from kimi_hf.ops.backend_choice import kernels_for, needs_proof, proven_kernel
 from kimi_hf.ops.check_cases import CASES
 from kimi_hf.ops.kernel_loader import require_build
 from kimi_hf.ops.operators import TORCH_ONLY
-from kimi_hf.ops.self_check import check
+from kimi_hf.ops.samples import Samples
+from kimi_hf.ops.self_check import TOLERANCES, check, widened
+from tests.support import error
 
 pytestmark = pytest.mark.skipif(not fla_backend.fla_installed(), reason="needs fla-core")
 
@@ -75,3 +77,12 @@ def test_it_is_checked_on_a_gpu_too():
 def test_it_is_chosen_on_a_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("KIMI_HF_CACHE", str(tmp_path))
     assert proven_kernel.__wrapped__(REFERENCE, require_build(), torch.device("cuda", 0), torch.bfloat16) is not None
+
+
+@pytest.mark.gpu
+def test_the_kernels_that_it_takes_for_long_inputs():
+    torch.manual_seed(0)
+    arguments = Samples("cuda", torch.bfloat16).kda_prefill_backward(lengths=[1400, 700], resumed=False)
+    exact = REFERENCE(*(widened(x) if torch.is_tensor(x) else x for x in arguments))
+    for found, expected in zip(fla_backend.kda_prefill_backward(*arguments), exact, strict=True):
+        assert error(found, expected) < TOLERANCES[torch.bfloat16]

@@ -21,7 +21,8 @@ def attention(
     value_dim = v.shape[-1]
     # Fused attention wants one head size, and a multiple of 8. Otherwise torch forms the whole score matrix.
     dim = -(-max(q.shape[-1], value_dim) // 8) * 8
-    q, k, v = (x if x.shape[-1] == dim else F.pad(x, (0, dim - x.shape[-1])) for x in (q, k, v))
+    if not (query_bounds == key_bounds and _takes_narrow_values(q, v)):
+        q, k, v = (x if x.shape[-1] == dim else F.pad(x, (0, dim - x.shape[-1])) for x in (q, k, v))
 
     # Neighbouring documents of one size go as a batch.
     sizes = [(b - a, d - c) for (a, b), (c, d) in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True)]
@@ -36,6 +37,13 @@ def attention(
             out = _fused(q, k, v, scale, causal).transpose(1, 2).flatten(0, 1)
         outputs.append(out[..., :value_dim])
     return torch.cat(outputs)
+
+
+def _takes_narrow_values(q: Tensor, v: Tensor) -> bool:
+    """On Hopper torch prefers cuDNN, which covers MLA's head sizes as they are."""
+    if not q.is_cuda or q.dtype == torch.float32 or (q.shape[-1], v.shape[-1]) != (192, 128):
+        return False
+    return torch.cuda.get_device_capability(q.device)[0] == 9
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:

@@ -28,13 +28,12 @@ def operator(
     use_kernels: bool,
     backward: Callable[..., Sequence[Tensor | None]] | None = None,
     mutates: tuple[str, ...] = (),
-    repeatable: bool = True,
 ) -> Callable[P, R]:
     """The operator that `reference` defines. Its first argument decides the device; all are positional.
 
     `fake` gives empty outputs, for `torch.compile`; operators that serve only backward need none. `backward` is as
-    in `gradients.py`. Without it backward runs the reference again, so an operator that is not `repeatable`, having
-    side effects or making discrete choices, runs on the reference when it needs gradients.
+    in `gradients.py`. Without it backward runs the reference again, so an operator that `mutates` its arguments
+    runs on the reference when it needs gradients.
     """
     name = reference.__name__
 
@@ -83,7 +82,7 @@ def operator(
     @functools.wraps(reference)
     def call(*args: Any) -> Any:
         if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(args)):
-            if torch.compiler.is_compiling() or not repeatable or not find_kernel(args[0]):
+            if torch.compiler.is_compiling() or mutates or not find_kernel(args[0]):
                 return on_reference(*args)
             leaves, structure = tree_flatten(args)
             return _OnKernel.apply(run_opaque, backward or reference_backward, structure, *leaves)

@@ -57,6 +57,7 @@ def _chunk_kda(
         initial_state=state,
         output_final_state=True,
         state_v_first=True,
+        disable_recompute=True,  # backward follows at once
         cu_seqlens=on_device,
         cu_seqlens_cpu=on_host,
         use_qk_l2norm_in_kernel=True,

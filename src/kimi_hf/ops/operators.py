@@ -13,6 +13,7 @@ from .convolution import short_conv
 from .delta_rule import kda_prefill, kda_step
 from .dispatch import operator
 from .gradients import (
+    differentiate,
     gated_rms_norm_backward,
     glu_backward,
     kda_prefill_backward,
@@ -23,7 +24,7 @@ from .gradients import (
 from .grouped_linear import grouped_linear, grouped_outer
 from .normalization import gated_rms_norm, residual_mix, rms_norm
 from .packed_products import int4_experts, mxfp4_experts, packed_linear
-from .routing import route
+from .routing import choice_weights, route
 from .sparse_attention import index_scores, sparse_mla
 
 
@@ -80,18 +81,29 @@ class Operators:
         self.gated_rms_norm = define(gated_rms_norm, _like_first, backward=self.gated_rms_norm_backward)
         self.residual_mix = define(residual_mix, _fake_mix, backward=self.residual_mix_backward)
         self.glu = define(glu, _like_first, backward=self.glu_backward)
-        self.route = define(route, _fake_route, repeatable=False)
+        self.route = define(route, _fake_route, backward=self._route_backward)
         self.mxfp4_experts = define(mxfp4_experts, _like_first)
         self.int4_experts = define(int4_experts, _like_first)
         self.packed_linear = define(packed_linear, _fake_packed, backward=self._packed_linear_backward)
         self.grouped_linear = define(grouped_linear, _fake_grouped, backward=self._grouped_linear_backward)
         self.short_conv = define(short_conv, _like_first, backward=self.short_conv_backward)
         self.kda_prefill = define(kda_prefill, _fake_prefill, backward=self.kda_prefill_backward)
-        self.kda_step = define(kda_step, _like_first, mutates=("window", "state"), repeatable=False)
+        self.kda_step = define(kda_step, _like_first, mutates=("window", "state"))
         self.attention = define(attention, _fake_attention)
         self.mla_decode = define(mla_decode, _like_first)
         self.index_scores = define(index_scores, _fake_index)
         self.sparse_mla = define(sparse_mla, _like_first)
+
+    def _route_backward(
+        self, logits_grad: Tensor, _: Tensor, weights_grad: Tensor, x: Tensor, weight: Tensor, *args: Any
+    ) -> list[Tensor | None]:
+        logits, experts, _ = self.route(x, weight, *args)  # on the same back end, so near ties fall as they did
+        (grad,) = differentiate(choice_weights, [weights_grad], logits, experts, *args[-3:])
+        grad = grad + logits_grad
+        return [
+            (grad.to(weight.dtype) @ weight).to(x.dtype) if x.requires_grad else None,
+            (grad.T.to(x.dtype) @ x).to(weight.dtype) if weight.requires_grad else None,
+        ]
 
     def _packed_linear_backward(self, grad: Tensor, x: Tensor, *args: Any) -> list[Tensor]:
         codes, scales, ends, coding, block, transposed = args

@@ -17,15 +17,22 @@ def route(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """float32 logits [tokens, experts], the int32 experts chosen [tokens, top_k] and their float32 weights."""
     logits = x.float() @ weight.float().T
-    scores = logits.softmax(-1) if softmax else logits.sigmoid()
-    biased = scores.detach() + bias
+    biased = _scores(logits.detach(), softmax) + bias
     if groups > top_groups:
         grouped = biased.unflatten(-1, (groups, -1))
         group_scores = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
         kept = torch.zeros_like(group_scores).scatter(-1, group_scores.topk(top_groups).indices, 1.0)
         biased = grouped.masked_fill(kept.unsqueeze(-1) == 0, -torch.inf).flatten(-2)
     experts = biased.topk(top_k).indices
-    weights = scores.gather(-1, experts)
-    if renormalize and top_k > 1:
+    return logits, experts.int(), choice_weights(logits, experts, softmax, renormalize, scale)
+
+
+def _scores(logits: Tensor, softmax: bool) -> Tensor:
+    return logits.softmax(-1) if softmax else logits.sigmoid()
+
+
+def choice_weights(logits: Tensor, experts: Tensor, softmax: bool, renormalize: bool, scale: float) -> Tensor:
+    weights = _scores(logits, softmax).gather(-1, experts.long())
+    if renormalize and experts.shape[1] > 1:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return logits, experts.int(), weights * scale
+    return weights * scale

@@ -19,25 +19,47 @@ class LinearLora(lora.Linear):
             return super().forward(x, *args, **kwargs)
 
         if len(names) == 1 and self._can_accumulate(x, names[0]):
-            rows = x.reshape(-1, x.shape[-1])
-            return self._update_of(rows, names[0]).addmm_(rows, self.base_layer.weight.T).unflatten(0, x.shape[:-1])
+            rows, weight = x.reshape(-1, x.shape[-1]), self.base_layer.weight
+            a, b = (factors[names[0]].weight.to(x.dtype) for factors in (self.lora_A, self.lora_B))
+            update = _Update.apply(rows, weight, a, b, self.scaling[names[0]])
+            return update.addmm_(rows.detach(), weight.T).unflatten(0, x.shape[:-1])
+
         total = plain = self.base_layer(x)
         for name in names:
-            total = total + self._update_of(x, name)
+            reduce, expand = self.lora_A[name], self.lora_B[name]
+            inputs = x if torch.is_autocast_enabled(x.device.type) else self._cast_input_dtype(x, reduce.weight.dtype)
+            total = total + expand(reduce(self.lora_dropout[name](inputs)) * self.scaling[name])
         return total.to(plain.dtype)
 
-    def _update_of(self, x: Tensor, name: str) -> Tensor:
-        reduce, expand = self.lora_A[name], self.lora_B[name]
-        inputs = x if torch.is_autocast_enabled(x.device.type) else self._cast_input_dtype(x, reduce.weight.dtype)
-        return expand(reduce(self.lora_dropout[name](inputs)) * self.scaling[name])
-
     def _can_accumulate(self, x: Tensor, name: str) -> bool:
-        """Whether the layer's product may be added onto the adapter's as it is computed, which saves the sum's pass."""
-        layer, expand, kind = self.base_layer, self.lora_B[name], x.device.type
-        if x.dim() < 2 or not (_is_bare(layer) and _is_bare(expand)):
+        layer, factors, kind = self.base_layer, (self.lora_A[name], self.lora_B[name]), x.device.type
+        drops = self.training and not isinstance(self.lora_dropout[name], nn.Identity)
+        if x.dim() < 2 or drops or not all(map(_is_bare, (layer, *factors))) or layer.weight.requires_grad:
             return False
-        computed = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else expand.weight.dtype
+        computed = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else factors[0].weight.dtype
         return bool(computed == x.dtype == layer.weight.dtype)
+
+
+class _Update(torch.autograd.Function):
+    """The adapter's term, onto which the caller adds the frozen layer's product. Backward is that of their sum.
+
+    In both directions the large product adds as it writes, so no sum takes a pass of its own. Being left to the
+    caller, it is skipped when checkpointing has already recomputed all that it needs.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+        reduced, ctx.scale = x @ a.T * scale, scale
+        ctx.save_for_backward(x, weight, a, b, reduced)
+        return reduced @ b.T
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, a, b, reduced = ctx.saved_tensors
+        reduced_grad = grad @ b * ctx.scale
+        x_grad = (reduced_grad @ a).addmm_(grad, weight) if ctx.needs_input_grad[0] else None
+        return x_grad, None, reduced_grad.T @ x, grad.T @ reduced, None
 
 
 def _is_bare(layer: nn.Module) -> bool:
