@@ -52,7 +52,7 @@ def gradient_tiles(block: int) -> Tiles:
 
 
 def mix_gradient_tiles(block: int) -> Tiles:
-    return {"BLOCK": min(block, 128), "ROWS": 16, "num_warps": 8}
+    return {"BLOCK": min(block, 512), "ROWS": 4, "num_warps": 2}
 
 
 def mix_tiles(block: int, rows: int) -> Tiles:

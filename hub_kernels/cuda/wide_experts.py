@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -93,10 +93,8 @@ class _Trainable(torch.autograd.Function):
     """`a1` and `b1` adapt the first matrix, and `a2` and `b2` the second. A pair may be None."""
 
     @staticmethod
-    def forward(
-        ctx: Any, coding: str, activation: dict[str, Any], x: Tensor, experts: Tensor, weights: Tensor, *tensors: Any
-    ) -> Tensor:
-        *matrices, a1, b1, a2, b2 = tensors
+    def forward(ctx: Any, settings: Any, x: Tensor, experts: Tensor, weights: Tensor, *tensors: Any) -> Tensor:
+        (coding, activation, once), (*matrices, a1, b1, a2, b2) = settings, tensors
         first, second, pairs = _prepare(x, experts, matrices, coding)
         numbers = torch.arange(len(first.codes), dtype=experts.dtype, device=x.device)
         ends = torch.searchsorted(experts.flatten()[pairs.order], numbers, right=True)
@@ -107,16 +105,14 @@ class _Trainable(torch.autograd.Function):
         low_rank = None if a1 is None else (reduced1, b1)
         wide_product(rows, first, pairs, hidden, low_rank=low_rank, activation=activation, gate_up=gate_up)
         reduced2 = None if a2 is None else grouped_linear(hidden, a2, ends)
-        outputs = wide_product(
-            hidden, second, pairs, torch.empty_like(rows), low_rank=None if a2 is None else (reduced2, b2)
-        )
 
         ctx.coding, ctx.caps = coding, (activation["BETA"], activation["LINEAR_BETA"])
         ctx.save_for_backward(
             *matrices, *pairs, ends, weights, gate_up,
             None if a1 is None else rows, reduced1, a1, b1, None if a2 is None else hidden, reduced2, a2, b2,
         )  # fmt: skip
-        return weighted_sum(outputs, weights)
+        down = partial(wide_product, hidden, second, pairs, low_rank=None if a2 is None else (reduced2, b2))
+        return once(lambda: weighted_sum(down(torch.empty_like(rows)), weights))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -146,10 +142,10 @@ class _Trainable(torch.autograd.Function):
         low_rank = None if a1 is None else (grouped_linear(gate_up_grad, b1.mT, ends), a1)
         if a1 is not None:
             factor_grads[:2] = grouped_outer(low_rank[0], rows, ends), grouped_outer(gate_up_grad, reduced1, ends)
-        if ctx.needs_input_grad[2]:
+        if ctx.needs_input_grad[1]:
             by_pair = back(gate_up_grad, first, out=grad.new_empty(len(order), grad.shape[1]), low_rank=low_rank)
             x_grad = weighted_sum(by_pair, torch.ones_like(weights))
-        return None, None, x_grad, None, weights_grad, *[None] * len(matrices), *factor_grads
+        return None, x_grad, None, weights_grad, *[None] * len(matrices), *factor_grads
 
 
 def _in_group_order(factor: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
@@ -180,9 +176,13 @@ def trainable_experts(
     coding: str,
     activation: tuple[str, float | None, float | None],
     adapters: Sequence[Adapter],
+    once: Callable[[Callable[[], Tensor]], Tensor],
 ) -> Tensor:
-    """`SortedExperts.forward_sorted` for the 4-bit `matrices` of `mxfp4_experts` or `int4_experts`. Differentiable."""
+    """`SortedExperts.forward_sorted` for the 4-bit `matrices` of `mxfp4_experts` or `int4_experts`. Differentiable.
+
+    Backward does not need the second product, so that is run through `once`, which may know its result.
+    """
     require(_suits(x, experts, matrices) and x.dtype != torch.float64, f"many rows, and widths in whole {SIDE}s")
     factors = *_joined(adapters, ("w1", "w3"), x.dtype), *_joined(adapters, ("w2",), x.dtype)
     tensors = x, experts.int().contiguous(), weights.contiguous(), *(matrix.contiguous() for matrix in matrices)
-    return _Trainable.apply(coding, situ_constants(x, *activation), *tensors, *factors)
+    return _Trainable.apply((coding, situ_constants(x, *activation), once), *tensors, *factors)

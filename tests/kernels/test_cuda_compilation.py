@@ -42,7 +42,14 @@ def trainable_calls(build):
         adapters = [(m, torch.empty(count, 16, i), torch.empty(count, o, 16), 2.0) for m, (i, o) in shapes.items()]
         coding = "e2m1" if arguments[1].dtype == torch.uint8 else "int4"
         out = build.trainable_experts(
-            x.requires_grad_(), experts, weights, arguments[:4], coding, arguments[4:], adapters
+            x.requires_grad_(),
+            experts,
+            weights,
+            arguments[:4],
+            coding,
+            arguments[4:],
+            adapters,
+            lambda compute: compute(),
         )
         out.backward(out)
 

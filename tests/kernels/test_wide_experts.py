@@ -1,10 +1,13 @@
 """The CUDA build's kernels for experts with many rows, through the module that calls them."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
+from kimi_hf.layers.kept_results import checkpoint_keeping
 from kimi_hf.layers.sorted_experts import Adapter
 from kimi_hf.ops.kernel_loader import require_build
 from kimi_hf.ops.samples import Samples
@@ -33,7 +36,7 @@ def products_run(device, monkeypatch):
     return ran
 
 
-def compare_training(operator, sizes, ranks, device, dtype):
+def compare_training(operator, sizes, ranks, device, dtype, call=lambda function: function()):
     torch.manual_seed(0)
     x, experts, weights, *arguments = getattr(Samples(device, dtype), operator)(**sizes)
     form, (count, outputs, _), width = (
@@ -53,7 +56,7 @@ def compare_training(operator, sizes, ranks, device, dtype):
         module.kernels_enabled = on_kernels
         leaves = [tensor.detach().to(device).requires_grad_() for tensor in (x.to(dtype), weights, *factors)]
         adapters = [Adapter(m, a, b, 0.5) for (m, _), a, b in zip(ranks, leaves[2::2], leaves[3::2], strict=True)]
-        out = module.forward_sorted(leaves[0], experts, leaves[1], adapters=adapters)
+        out = call(lambda: module.forward_sorted(leaves[0], experts, leaves[1], adapters=adapters))
         return out, *torch.autograd.grad(out, leaves, grad.to(dtype))
 
     runs = results(True, dtype), results(False, dtype), results(False, torch.float32)
@@ -74,6 +77,14 @@ def test_a_last_tile_of_each_size(tokens, device, products_run):
 def test_gradients_in_float32(operator, ranks, device, products_run):
     compare_training(operator, {"tokens": 150, **SMALL}, ranks, device, torch.float32)
     assert products_run == [False, False, True, True]
+
+
+def test_checkpointing_repeats_the_first_product_only(device, products_run):
+    def squared(function):  # whose backward needs the result
+        return checkpoint_keeping(partial(checkpoint, use_reentrant=False), lambda: function().square())
+
+    compare_training("mxfp4_experts", {"tokens": 150, **SMALL}, EVERY_MATRIX, device, torch.float32, squared)
+    assert products_run == [False, False, False, True, True]
 
 
 @pytest.mark.parametrize("sizes", [{"tokens": 100}, {"tokens": 150, "inner": 96}])

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.autograd.graph import save_on_cpu
 from transformers import AutoModel, AutoModelForCausalLM, CompileConfig, pipeline
 
 from kimi_hf import KimiK3ForCausalLM
@@ -61,6 +62,20 @@ def test_checkpointed_training_through_a_cache_smaller_than_a_layer(checkpoints,
     tokens = behaviour(model, backward=False)["tokens"]
     trained = behaviour(model.train(), use_cache=True) | {"tokens": tokens}
     assert_same(trained, resident(checkpoints["packed"]))
+
+
+@pytest.mark.parametrize(
+    ("options", "passes"),
+    [({}, 2), ({"activation_checkpointing_kwargs": {"use_reentrant": True}}, 2), ({"offload": True}, 3)],
+    ids=str,
+)
+def test_checkpointing_does_not_fetch_the_experts_again(checkpoints, monkeypatch, options, passes):
+    model, fetches, waves = load(checkpoints["packed"], expert_offload="cpu").train(), [], OffloadedExperts.waves
+    monkeypatch.setattr(OffloadedExperts, "waves", lambda *call: fetches.append(call[0]) or waves(*call))
+    monkeypatch.setattr("transformers.modeling_utils.save_on_cpu", lambda **_: save_on_cpu())  # nothing pins here
+    model.activation_checkpointing_enable(**options)
+    model(IDS, labels=IDS).loss.backward()
+    assert [fetches.count(module) for module in offloaded(model)] == [passes] * 3
 
 
 def test_backward_under_autocast_recomputes_as_forward_computed(checkpoints):

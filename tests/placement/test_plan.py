@@ -90,8 +90,10 @@ def test_the_room_for_the_loss_is_what_it_takes(monkeypatch):
     assert 0.9 * head.reserved < made.peak <= head.reserved
 
 
-def test_the_room_for_a_layer_in_training_is_its_adapters_and_what_checkpointing_keeps():
-    model, ids, kept = tiny_model(attn_res_block_size=None).train(), random_ids(1, 32), []
+def test_the_room_for_a_layer_in_training_is_its_adapters_and_what_checkpointing_keeps(tmp_path):
+    tiny_model(attn_res_block_size=None).save_pretrained(tmp_path)
+    model, ids, kept = load(tmp_path, expert_offload="cpu").train(), random_ids(1, 32), []
+    model(ids)  # makes the expert cache
     reserved = [x.reserved for x in Workload(model, 32, 1, 4).reserve(blocks_of(model)) if ".layers." in x.name]
     get_peft_model(model, LoraConfig(r=4, target_modules="all-linear")).activation_checkpointing_enable()
     for layer in (layers := model.get_decoder().layers):

@@ -65,10 +65,11 @@ class Workload:
         return min(self._tokens, LOSS_PIECE) * self._config.vocab_size * _LOGIT_BYTES + 3 * hidden
 
     def _kept(self, index: int) -> int:
-        """A layer's part of the cache, or in training its adapters and the two inputs that checkpointing keeps."""
+        """A layer's part of the cache, or in training its adapters and what checkpointing keeps."""
         config, size = self._config, self.model.dtype.itemsize
         if self.lora_rank:
-            return self.adapter_parameters(index) * _TRAINED_BYTES + self._tokens * 2 * config.hidden_size * size
+            kept = 2 * config.hidden_size + (expert_shape(config)[1] if config.num_experts else 0)  # inputs and experts
+            return self.adapter_parameters(index) * _TRAINED_BYTES + self._tokens * kept * size
         if config.layer_types[index] == "full_attention":
             return self._tokens * (config.kv_lora_rank + config.qk_rope_head_dim) * size
         kda = config.linear_attn_config

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from ..layers.kept_results import once
 from ..layers.sorted_experts import MATRICES, Adapter, adapters_of
 from ..quantization.packed_linear import PackedModule, moved_only
 from .expert_cache import ExpertCache, Slots
@@ -140,6 +141,17 @@ class _InWaves(torch.autograd.Function):
         ctx.module, ctx.adapters = module, adapters
         ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         ctx.save_for_backward(x, experts, weights, *factors)
+        return once(partial(_InWaves._compute, module, adapters, x, experts, weights, factors))
+
+    @staticmethod
+    def _compute(
+        module: OffloadedExperts,
+        adapters: list[Adapter],
+        x: Tensor,
+        experts: Tensor,
+        weights: Tensor,
+        factors: Sequence[Tensor],
+    ) -> Tensor:
         outputs = None
         with module.waves(experts, adapters) as waves:
             for wave in waves:

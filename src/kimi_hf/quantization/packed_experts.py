@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from ..layers.kept_results import once
 from ..layers.moe import Experts, activation_of, expert_shape
 from ..layers.sorted_experts import Adapter, SortedExperts, adapters_of
 from ..ops.codings import GROUP_SIZE
@@ -73,7 +74,7 @@ class PackedExperts(PackedModule, SortedExperts):
         if kernel := getattr(build, "trainable_experts", None):
             operands, coding = [tensor.detach() for tensor in self._operands()], self.formats["down"].coding
             with suppress(NotImplementedError):  # the general path runs on kernels too
-                return kernel(x, experts, weights, operands, coding, self.activation, adapters)
+                return kernel(x, experts, weights, operands, coding, self.activation, adapters, once)
         return super()._forward_piece(x, experts, weights, adapters)
 
     def _operands(self) -> list[Tensor]:

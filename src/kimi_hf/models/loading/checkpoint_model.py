@@ -2,13 +2,15 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint as recompute
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -16,6 +18,7 @@ from transformers.integrations.peft import maybe_load_adapters
 from transformers.modeling_utils import _is_on_hf_mount
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
+from ...layers.kept_results import checkpoint_keeping
 from ...layers.moe import Experts, Router
 from ...ops.kernel_loader import require_build
 from ...ops.operators import OperatorModule
@@ -90,6 +93,14 @@ class CheckpointModel(CheckpointSaving, DistributedLoading):
         """Also takes the tensors that `save_pretrained` wrote."""
         given = state_dict if assign else as_held(self, state_dict)
         return super().load_state_dict(given, strict, assign)  # type: ignore[misc]
+
+    def _set_gradient_checkpointing(
+        self, enable: bool = True, gradient_checkpointing_func: Callable[..., Any] = recompute, **options: Any
+    ) -> None:
+        function = gradient_checkpointing_func
+        if getattr(function, "func", function) is recompute:  # with `offload=True`, nothing may stay on the device
+            function = partial(checkpoint_keeping, function)
+        super()._set_gradient_checkpointing(enable, function, **options)  # type: ignore[misc]
 
     @classmethod
     def _outline(cls: Any, config: Any, checkpoint: Checkpoint) -> Any:
