@@ -71,7 +71,8 @@ def fresh_process(folder):
         "asked": (str(folder / "out"), QUESTION, images),
     }
     command = [sys.executable, "-m", "tests.training.scripts", json.dumps(job)]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}  # CUDA does not survive a fork
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     wanted = [item["messages"][1]["content"] for item in unseen]
     return {"wanted": wanted, "images": images, "answers": json.loads(done.stdout.splitlines()[-1])}
