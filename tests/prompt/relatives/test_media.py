@@ -125,6 +125,13 @@ def test_containers(processor, container, codec):
     assert (inputs["pixel_values_videos"] - expected["pixel_values_videos"]).abs().mean() < 0.1
 
 
+def test_tags_that_are_not_utf8(processor):
+    clean = video_bytes(moving_frames(4))
+    tagged = clean.replace(b"Lavf", "你好".encode("gbk"))
+    assert tagged != clean
+    assert_same(send(processor, "video", tagged), send(processor, "video", clean))
+
+
 def test_a_phones_video_is_turned_upright(processor):
     frames = moving_frames(8, 56, 28)
     sideways = video_bytes([np.rot90(frame).copy() for frame in frames], 2, rotation=-90)

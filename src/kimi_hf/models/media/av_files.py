@@ -29,9 +29,11 @@ def first_stream(file: IO[bytes], name: str, kind: str, max_pixels: int) -> Iter
     """The file's first "video" or "audio" stream, from its start. FFmpeg's errors become ones that name the file."""
     av = import_av()
     pixel_limit = {"max_pixels": str(min(int(max_pixels), 2**31 - 1))}  # opening may decode a frame
+    # Tags need not be UTF-8. PyAV 19 allows for that unasked, and no longer takes the option.
+    tags = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     file.seek(0)
     try:
-        container = av.open(_Unnamed(file), "r", options=_OPTIONS | pixel_limit, metadata_errors="ignore")
+        container = av.open(_Unnamed(file), "r", options=_OPTIONS | pixel_limit, **tags)
     except (av.FFmpegError, OSError):
         raise ValueError(f"{name} is damaged, or is not {kind} in a known format ({_FORMATS}).") from None
     with container:

@@ -83,8 +83,8 @@ def _read_metadata(file: IO[bytes], name: str, limits: MediaLimits) -> VideoMeta
                 raise too_long
         if not shown or ("mp4" in stream.container.format.name and stream.frames > stored + fps):
             raise ValueError(f"{name} is cut short: it holds {stored} of {stream.frames} frames.")
-        if stream.width:
-            check_pixels((stream.width, stream.height), name, limits)
+        if stream.codec_context.width:
+            check_pixels((stream.codec_context.width, stream.codec_context.height), name, limits)
     [first] = _decode(file, name, limits, [0])  # its size tells whether the video is turned
     return _Metadata(shown, fps, *first.size, duration=shown / fps, video_backend="pyav")
 
