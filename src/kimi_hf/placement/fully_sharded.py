@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
+from torch.overrides import TorchFunctionMode
 
 from ..layers.kda import DeltaAttention
 from ..quantization.packed_linear import PackedLinear, PackedModule
@@ -17,9 +18,23 @@ from .local_tensors import local, wrap_forward
 from .shared_adapters import is_adapter
 
 
+class _IntegersStayFrozen(TorchFunctionMode):
+    """torch 2.11 makes each shard a trainable parameter before it freezes it again, which fails for packed codes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.requires_grad_ and not args[0].is_floating_point():
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def _fully_shard(module: nn.Module, **options: Any) -> None:
+    with _IntegersStayFrozen():
+        fully_shard(module, **options)
+
+
 def shard_fully(model: Any, decoder: Any, towers: list[nn.Module], meshes: Any, settings: Any) -> None:
     replicas = ("dp_replicate",) if settings.dp_replicate_size > 1 else ()
-    shard = partial(fully_shard, mesh=meshes.get_mesh((*replicas, "fsdp")), reshard_after_forward=True)
+    shard = partial(_fully_shard, mesh=meshes.get_mesh((*replicas, "fsdp")), reshard_after_forward=True)
     packed = [tensor for layer in model.modules() if isinstance(layer, PackedLinear) for tensor in layer.parameters()]
     # Such as a matrix's one input scale.
     left_alone = {tensor for tensor in packed if not tensor.requires_grad and len(local(tensor)) % settings.fsdp_size}
