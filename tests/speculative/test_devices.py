@@ -17,9 +17,7 @@ def scenario(folder):
     halves = {"fc": 3, "hidden_norm": 3, "layers.0": 3, "layers.1": 1, "norm": 1, "markov_head": 2, "d2t": 3}
     found = []
     for kind, device_map, prompt_on in (("mla", "npu:3", "npu:0"), ("gqa", halves, "cpu")):
-        draft = load_draft(folder / kind, device_map=device_map)
-        for module in draft.modules():
-            module.kernels_enabled = False
+        draft = load_draft(folder / kind, device_map=device_map, use_kernels=False)
         inputs = OPTIONS | {"attention_mask": OPTIONS["attention_mask"].to(prompt_on), "assistant_model": draft}
         found.append(model.generate(random_ids(1, 5).to(prompt_on), **inputs).cpu())
         found.append(model.generate(random_ids(1, 5).to(prompt_on), **inputs, do_sample=True, top_k=1).cpu())
@@ -32,3 +30,11 @@ def test_a_draft_follows_the_model_across_devices(target, tmp_path):
     PlainDraft("gqa", outputs=99).save(tmp_path / "gqa")
     expected = target.generate(random_ids(1, 5), **OPTIONS).tolist()
     assert [ids.tolist() for ids in run_on_stand_ins(scenario, tmp_path)] == [expected] * 4
+
+
+def test_a_draft_looks_for_no_kernels_on_the_hub(tmp_path, monkeypatch):
+    searches = []
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda model, **_: searches.append(model))
+    PlainDraft("gqa").save(tmp_path)
+    assert load_draft(tmp_path).train().eval().use_kernels
+    assert not searches

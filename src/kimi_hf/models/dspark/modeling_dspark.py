@@ -9,6 +9,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
 from ...layers.norms import RMSNorm
 from ..loading.checkpoint_files import Checkpoint, Source
+from ..loading.kernel_switch import KernelSwitch
 from .attention_dspark import DraftGroupedAttention, DraftLatentAttention, Rope, Rotation
 from .configuration_dspark import DSparkDraftConfig, K3DSparkConfig
 from .proposer_dspark import DraftProposer, moved
@@ -50,7 +51,7 @@ class MarkovHead(nn.Module):
         return self.markov_w2(self.markov_w1(previous))
 
 
-class DraftModel(PreTrainedModel):
+class DraftModel(KernelSwitch, PreTrainedModel):
     """It has neither embeddings nor, as a rule, a head: it borrows the target's."""
 
     main_input_name = "target_states"

@@ -21,7 +21,6 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 from ...layers.kept_results import checkpoint_keeping
 from ...layers.moe import Experts, Router
 from ...ops.kernel_loader import require_build
-from ...ops.operators import OperatorModule
 from ...placement.offloaded_experts import OffloadedExperts
 from ...placement.placed_loading import placement_from
 from ...placement.stored_tensors import StoredTensor
@@ -31,6 +30,7 @@ from .checkpoint_files import Checkpoint, Source
 from .checkpoint_reading import read_checkpoint
 from .checkpoint_saving import CheckpointSaving
 from .distributed_loading import DistributedLoading
+from .kernel_switch import KernelSwitch
 from .saved_state_dicts import as_held
 from .tensor_naming import ByModule
 from .verification import match_checkpoint
@@ -47,7 +47,7 @@ def _reading(checkpoint: Checkpoint) -> Iterator[None]:
         _opened.reset(token)
 
 
-class CheckpointModel(CheckpointSaving, DistributedLoading):
+class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
     """Goes before a `PreTrainedModel` among the bases."""
 
     def _expert_names(self, path: str) -> tuple[str, str, str]:
@@ -135,25 +135,6 @@ class CheckpointModel(CheckpointSaving, DistributedLoading):
         if self._mesh_manager is not None or any(isinstance(module, OffloadedExperts) for module in self.modules()):
             return False
         return super()._valid_auto_compile_criteria(*args, **kwargs)  # type: ignore[misc]
-
-    def set_use_kernels(self: Any, use_kernels: bool, kernel_config: Any = None, *args: Any, **kwargs: Any) -> None:
-        """Switch this model between the kernels and the torch operators."""
-        for module in self.modules():
-            if isinstance(module, OperatorModule):
-                module.kernels_enabled = bool(use_kernels)
-        if kernel_config is not None:
-            super().set_use_kernels(use_kernels, kernel_config, *args, **kwargs)  # type: ignore[misc]
-
-    @property
-    def use_kernels(self: Any) -> bool:
-        return any(module.kernels_enabled for module in self.modules() if isinstance(module, OperatorModule))
-
-    @use_kernels.setter
-    def use_kernels(self, value: bool) -> None:
-        self.set_use_kernels(value)
-
-    def train(self: Any, mode: bool = True) -> Any:
-        return nn.Module.train(self, mode)  # transformers would look for other kernels on the Hub
 
 
 def _open(name: str | os.PathLike[str] | None, options: dict[str, Any]) -> Checkpoint:
