@@ -71,6 +71,16 @@ def kernels_run(device, monkeypatch):
 
 
 @pytest.fixture
+def own_module_cache(tmp_path, monkeypatch):
+    """For remote code that is imported in this process. Its package would otherwise keep the first test's folder."""
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    sys.modules.pop("transformers_modules", None)
+    yield
+    sys.modules.pop("transformers_modules", None)
+
+
+@pytest.fixture
 def benchmarks_on_cpu(monkeypatch):
     """The benchmarks that have been imported run on the CPU, with a clock on which everything takes a millisecond."""
     event = SimpleNamespace(record=lambda: None, elapsed_time=lambda _: 1.0)

@@ -89,7 +89,7 @@ def test_overlay_refuses_to_overwrite_and_leaves_nothing_after_a_failure(release
     assert {path.name for path in tmp_path.iterdir()} == {"release", "sharded", "whole"}
 
 
-def test_a_flat_copy_shares_a_process_with_the_package(tmp_path):
+def test_a_flat_copy_shares_a_process_with_the_package(tmp_path, own_module_cache):
     model, ids = AutoModelForCausalLM.from_pretrained(GOLDEN / "k3-mxfp4"), random_ids(1, 5)
     model.save_pretrained(tmp_path)
     flat = get_class_from_dynamic_module("modeling_kimi_k3.KimiK3ForConditionalGeneration", tmp_path)

@@ -244,7 +244,8 @@ def test_the_text_classes_offload_too(tmp_path, auto_class):
     for options, layers in (({"device_map": "auto"}, 0), ({"expert_offload": "cpu"}, 3)):
         model = auto_class.from_pretrained(tmp_path, **options)
         assert len(offloaded(model)) == layers
-        assert error(model(IDS, output_hidden_states=True).hidden_states[-1], expected) < OUTPUT_TOLERANCE
+        states = model(IDS.to(model.device), output_hidden_states=True).hidden_states
+        assert error(states[-1], expected) < OUTPUT_TOLERANCE
 
 
 def test_the_language_model_of_a_whole_checkpoint_is_saved_under_its_names(checkpoints, tmp_path):

@@ -124,8 +124,7 @@ def test_moonshots_folder_loads_without_its_code(moonshot_folder, trust):
         AutoVideoProcessor.from_pretrained(moonshot_folder, trust_remote_code=trust)
 
 
-def test_other_moonshot_models_keep_their_tokenizer(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+def test_other_moonshot_models_keep_their_tokenizer(tmp_path, own_module_cache, monkeypatch):
     (folder := tmp_path / "other").mkdir()
     write_tokenizer_config(folder, {"300": {"content": "<|im_end|>", "special": True}})
     (folder / "config.json").write_text(json.dumps({"model_type": "another_model"}))

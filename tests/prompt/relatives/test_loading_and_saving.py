@@ -38,7 +38,7 @@ def test_k25s_release_loads_without_its_code(release_folders, trust):
 
 
 def test_qwens_models_keep_their_image_processor(release_folders):
-    assert type(AutoImageProcessor.from_pretrained(release_folders["dots"])) is Qwen2VLImageProcessorPil
+    assert type(AutoImageProcessor.from_pretrained(release_folders["dots"], backend="pil")) is Qwen2VLImageProcessorPil
 
 
 def test_saved_folders_load_and_save_without_the_package(processors, release_folders, tmp_path):
