@@ -6,6 +6,7 @@ The first matrix writes that order for the second.
 
 Each step has two products. The first is waited for, and the second runs on into the next step. Its weights must be
 decoded after the first in the source, or they would overwrite registers that it is still reading: see `finished`.
+The compiler keeps that order for the PTX only.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from .activations import situ
 from .decoding import code_values, group_factors, planes, rescale, scale_values
 from .experts import operands
 from .launch import block_for, cdiv, launch
-from .primitives import unpack_plane
+from .primitives import finished, unpack_plane
 from .routing import read_tile
 
 SIDE = 128  # of a task's results and of a step's inputs. Both axes of a matrix are multiples of it.
@@ -65,6 +66,8 @@ def _forward_sum(
         x0, x1 = X.load([start, step * _SIDE]), X.load([start, step * _SIDE + _HALF])
         total = tl.dot(_weights(codes0, factors0, x0.dtype, CODING, PTX), tl.trans(x0), total, PRECISION)
         total = tl.dot(_weights(codes1, factors1, x0.dtype, CODING, PTX), tl.trans(x1), total, PRECISION)
+        if PTX is None:
+            total = finished(total)
     return total
 
 
@@ -104,6 +107,8 @@ def _transposed_sum(
         total = tl.dot(w0, tl.trans(x0), total, PRECISION)
         w1 = _transposed_weights(codes1, factors1, shifts, x0.dtype, CODING, PTX)
         total = tl.dot(w1, tl.trans(x1), total, PRECISION)
+        if PTX is None:
+            total = finished(total)
     return total
 
 

@@ -61,7 +61,9 @@ def compile_all(part=0, parts=1):
     portable = [("mxfp4_experts", {"tokens": tokens, **small}) for tokens in (1, 1000)]  # these take no PTX
     narrow = [("mxfp4_experts", {"tokens": tokens}) for tokens in (512, 1024, 4096)]
     launches = record_launches(build) + record_launches(build, portable + narrow + trainable_calls(build))
-    for launch in (launches + record_launches(build, portable, torch.float32))[part::parts]:
+    launches += record_launches(build, portable, torch.float32)
+    launches += [x for x in record_launches(build, trainable_calls(build)[:1], torch.float16) if "_wide" in x.name]
+    for launch in launches[part::parts]:
         assert not races(compile_for_hopper(launch)), launch.name
         print(launch.operator)
 
