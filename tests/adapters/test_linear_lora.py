@@ -70,6 +70,16 @@ def test_hooks_see_what_they_see_in_peft(part):
     assert torch.equal(*seen)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("shape", [(2, 3, 256), (2, 0, 256), (256,)], ids=str)
+def test_the_inputs_gradient_has_both_terms(shape, compiled):
+    x, found = torch.randn(shape, requires_grad=True), []
+    ours, pefts = ours_and_pefts(bias=False)
+    for model in (torch.compile(ours, backend="aot_eager", fullgraph=True) if compiled else ours, pefts):
+        found += torch.autograd.grad(model(x).mul_(2).square().sum(), x)
+    torch.testing.assert_close(*found)
+
+
 def test_autocast_copies_no_input():
     x, peaks = X.bfloat16(), []
     for model in ours_and_pefts(torch.bfloat16):

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kimi_hf.ops.kernel_loader import own_kernel_repo, require_build
-from kimi_hf.ops.operators import TORCH_ONLY
+from kimi_hf.ops.operators import TORCH_ONLY, WITH_KERNELS
 from kimi_hf.ops.samples import Samples
 from kimi_hf.ops.self_check import fenced, results, widened
 from tests.support import error
@@ -160,6 +160,21 @@ def test_float32(name, sizes, build, device):
 @pytest.mark.parametrize(("name", "sizes"), cases(SMALL + K3))
 def test_bfloat16_error_is_at_most_twice_the_torch_paths(name, sizes):
     compare(name, sizes, require_build(), "cuda", torch.bfloat16)
+
+
+@pytest.mark.parametrize("weighting", [(False, True, 2.5), (True, False, 1.0)])
+def test_gradients_pass_through_the_routing_kernel(weighting, device, kernels_run):
+    x, weight, *rest = Samples(device, torch.float32).route(9, 12, 32, (3, 4, 2), weighting)
+    leaves, shares = (x.requires_grad_(), weight.requires_grad_()), torch.randn(2, 9, 12, device=device)
+
+    def gradients(operators):
+        logits, experts, weights = operators.route(x, weight, *rest)
+        loss = (logits * shares[0]).mean() + (weights * shares[1].gather(1, experts.long())).sum()
+        return torch.autograd.grad(loss, leaves)
+
+    for actual, exact in zip(gradients(WITH_KERNELS), gradients(TORCH_ONLY), strict=True):
+        assert error(actual, exact) < FLOAT32_TOLERANCE
+    assert kernels_run == {"route"}
 
 
 def test_signatures_are_the_references(build):
