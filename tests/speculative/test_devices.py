@@ -1,11 +1,16 @@
 """A model and a draft spread over the stand-in NPUs, which refuse tensors from another device."""
 
+import runpy
+import sys
+
 import torch
 
 from kimi_hf import KimiK3ForCausalLM, load_draft
+from kimi_hf.cli.main import main
+from kimi_hf.demo.pictures import MODEL_FOLDER
 from tests.ascend.stand_in import run_on_stand_ins
 from tests.speculative.plain_draft import PlainDraft
-from tests.support import random_ids
+from tests.support import ROOT, random_ids
 
 OPTIONS = {"max_new_tokens": 4, "attention_mask": torch.tensor([[0, 1, 1, 1, 1]])}
 
@@ -30,6 +35,20 @@ def test_a_draft_follows_the_model_across_devices(target, tmp_path):
     PlainDraft("gqa", outputs=99).save(tmp_path / "gqa")
     expected = target.generate(random_ids(1, 5), **OPTIONS).tolist()
     assert [ids.tolist() for ids in run_on_stand_ins(scenario, tmp_path)] == [expected] * 4
+
+
+def train_and_generate(folder):
+    """Both spread the model over all four devices."""
+    without_casts = torch.library.Library("_", "IMPL")  # the stand-ins have no autocast
+    without_casts.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    sys.path.append(str(ROOT / "examples"))
+    train = runpy.run_path(str(ROOT / "examples" / "train_draft.py"))["main"]
+    train(["demo", str(folder), "--layers", "1", "--steps", "2", "--batch-size", "1"])
+    return main(["generate", str(MODEL_FOLDER), "Hello", "--max-new-tokens", "4", "--draft", str(folder)])
+
+
+def test_the_script_and_the_command_run_under_a_device_map(tmp_path):
+    assert run_on_stand_ins(train_and_generate, tmp_path) == 0
 
 
 def test_a_draft_looks_for_no_kernels_on_the_hub(tmp_path, monkeypatch):

@@ -59,6 +59,8 @@ class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiK3GenerationMixin):
             use_cache=use_cache,
             **kwargs,
         )
+        if isinstance(logits_to_keep, Tensor):  # a device map ends on another device than the inputs'
+            logits_to_keep = logits_to_keep.to(decoded.last_hidden_state.device)
         hidden, scale = slice_logits_to_keep(decoded.last_hidden_state, logits_to_keep), self.config.logit_scale
         loss = logits = None
         if skip_logits and labels is not None:
