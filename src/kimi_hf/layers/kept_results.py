@@ -1,24 +1,16 @@
 """Lets a checkpointed layer keep a small, costly result, where checkpointing would compute it again."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..context_values import holding
+
 _Pass = tuple[list[Tensor], Iterator[Tensor]]  # what has been kept, and what this pass has yet to take of it
 _current: ContextVar[_Pass | None] = ContextVar("kept_results", default=None)
-
-
-@contextmanager
-def _during(current: _Pass | None) -> Iterator[None]:
-    token = _current.set(current)
-    try:
-        yield
-    finally:
-        _current.reset(token)
 
 
 def checkpoint_keeping(checkpoint: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -28,7 +20,7 @@ def checkpoint_keeping(checkpoint: Callable[..., Any], function: Callable[..., A
     kept: list[Tensor] = []
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with _during((kept, iter(kept.copy()))):
+        with holding(_current, (kept, iter(kept.copy()))):
             return function(*args, **kwargs)
 
     return checkpoint(run, *args, **kwargs)
@@ -40,7 +32,7 @@ def once(compute: Callable[[], Tensor]) -> Tensor:
         return compute()
     kept, earlier = current
     if (result := next(earlier, None)) is None:
-        with _during(None):  # a second pass does not get here, so it would miss what was kept within
+        with holding(_current, None):  # a second pass does not get here, so it would miss what was kept within
             result = compute()
         kept.append(result)
     return result.clone()  # the caller may change it

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from .backend_choice import needs_proof, proven_kernel
 from .gradients import differentiate, is_float
-from .kernel_loader import interpreting, optional_build
+from .kernel_loader import optional_build, trusted_build
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -49,7 +49,7 @@ def operator(
             return None
         if needs_proof(name, x.device):
             return proven_kernel(reference, optional_build(), x.device, x.dtype)
-        return getattr(optional_build(), name, None) if x.is_cuda or (x.is_cpu and interpreting()) else None
+        return getattr(trusted_build(x), name, None)
 
     def run(*args: Any) -> Any:
         if kernel := find_kernel(args[0]):

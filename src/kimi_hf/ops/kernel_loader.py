@@ -7,6 +7,8 @@ import warnings
 from pathlib import Path
 from types import ModuleType
 
+from torch import Tensor
+
 KERNEL_FOLDER = "kernel_repo"  # beside this file in the wheel, and in a saved checkpoint
 _SETTING = "KIMI_HF_KERNELS"
 _HUB_NAME = re.compile(r"(?P<repo>[\w.-]+/[\w.-]+)@(?:v(?P<version>\d+)|(?P<revision>.+))")
@@ -61,6 +63,11 @@ def optional_build() -> ModuleType | None:
                 _builds[setting] = None
                 warnings.warn(f"{error}\nThe slower torch operators run instead.", RuntimeWarning, stacklevel=2)
     return _builds.get(setting)
+
+
+def trusted_build(x: Tensor) -> ModuleType | None:
+    """The build, where its kernels run on `x` without a self-check: on a GPU, or in the interpreter."""
+    return optional_build() if x.is_cuda or (x.is_cpu and interpreting()) else None
 
 
 def _load(setting: str) -> ModuleType:

@@ -4,8 +4,7 @@ transformers settles the device map before a model class sees the model. So it i
 `Placement.apply` completes just before the weights are read.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from transformers.integrations.accelerate import get_max_memory
 from transformers.utils import logging
 
+from ..context_values import holding
 from .byte_sizes import format_size, parse_size
 from .device_planning import STRATEGIES, Device, blocks_of, cache_bytes_of, host_or_disk, lay_out
 from .expert_cache import ExpertCache
@@ -28,8 +28,7 @@ _USABLE = 0.9  # of free memory, where `max_memory` does not say; the rest is fo
 _current: ContextVar["Placement | None"] = ContextVar("placement", default=None)
 
 
-@contextmanager
-def placement_from(kwargs: dict[str, Any]) -> Iterator[None]:
+def placement_from(kwargs: dict[str, Any]) -> AbstractContextManager[None]:
     """Takes our arguments out of `from_pretrained`'s, and keeps them for `current_placement`."""
     offload, cache = kwargs.pop("expert_offload", None), kwargs.pop("expert_cache", None)
     if offload not in (None, *PLACES):
@@ -39,20 +38,10 @@ def placement_from(kwargs: dict[str, Any]) -> Iterator[None]:
     elif isinstance(device_map, dict):
         kwargs["device_map"] = dict(device_map)
     limits = kwargs.get("max_memory")
-    token = _current.set(
-        Placement(
-            device_map if device_map in STRATEGIES else None,
-            None
-            if limits is None
-            else {key: parse_size(size, f"`max_memory[{key!r}]`") for key, size in limits.items()},
-            offload,
-            None if cache is None else parse_size(cache, "`expert_cache`"),
-        )
-    )
-    try:
-        yield
-    finally:
-        _current.reset(token)
+    if limits is not None:
+        limits = {key: parse_size(size, f"`max_memory[{key!r}]`") for key, size in limits.items()}
+    cache = None if cache is None else parse_size(cache, "`expert_cache`")
+    return holding(_current, Placement(device_map if device_map in STRATEGIES else None, limits, offload, cache))
 
 
 def current_placement() -> "Placement":

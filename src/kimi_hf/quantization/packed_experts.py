@@ -11,7 +11,7 @@ from ..layers.kept_results import once
 from ..layers.moe import Experts, activation_of, expert_shape
 from ..layers.sorted_experts import Adapter, SortedExperts, adapters_of
 from ..ops.codings import GROUP_SIZE
-from ..ops.kernel_loader import interpreting, optional_build
+from ..ops.kernel_loader import trusted_build
 from .packed_linear import PackedModule, in_autocast_type
 from .weight_formats import WeightFormat
 
@@ -69,9 +69,8 @@ class PackedExperts(PackedModule, SortedExperts):
         return getattr(self.ops, self._fused)(x, experts, weights, *self._operands(), *self.activation)
 
     def _forward_piece(self, x: Tensor, experts: Tensor, weights: Tensor, adapters: Sequence[Adapter]) -> Tensor:
-        on_kernels = self.kernels_enabled and (x.is_cuda or (x.is_cpu and interpreting()))
-        build = optional_build() if self._fused and on_kernels and not torch.compiler.is_compiling() else None
-        if kernel := getattr(build, "trainable_experts", None):
+        fusable = self._fused and self.kernels_enabled and not torch.compiler.is_compiling()
+        if fusable and (kernel := getattr(trusted_build(x), "trainable_experts", None)):
             operands, coding = [tensor.detach() for tensor in self._operands()], self.formats["down"].coding
             with suppress(NotImplementedError):  # the general path runs on kernels too
                 return kernel(x, experts, weights, operands, coding, self.activation, adapters, once)

@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
@@ -18,6 +18,7 @@ from transformers.integrations.peft import maybe_load_adapters
 from transformers.modeling_utils import _is_on_hf_mount
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
+from ...context_values import holding
 from ...layers.kept_results import checkpoint_keeping
 from ...layers.moe import Experts, Router
 from ...ops.kernel_loader import require_build
@@ -36,15 +37,6 @@ from .tensor_naming import ByModule
 from .verification import match_checkpoint
 
 _opened: ContextVar[Checkpoint] = ContextVar("checkpoint")
-
-
-@contextmanager
-def _reading(checkpoint: Checkpoint) -> Iterator[None]:
-    token = _opened.set(checkpoint)
-    try:
-        yield
-    finally:
-        _opened.reset(token)
 
 
 class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
@@ -66,7 +58,7 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
             adopt_saved_kernels(pretrained_model_name_or_path, kwargs)
         if kwargs.get("use_kernels"):
             require_build()  # now, and not after an hour of loading
-        with placement_from(kwargs), _reading(_open(pretrained_model_name_or_path, kwargs)):
+        with placement_from(kwargs), holding(_opened, _open(pretrained_model_name_or_path, kwargs)):
             return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)  # type: ignore[misc]
 
     @staticmethod
