@@ -1,6 +1,9 @@
-"""The whole model on a GPU. Each test fails if a kernel falls back to its reference."""
+"""The whole model on a GPU. A test fails if a kernel in this process falls back to its reference."""
 
+import os
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -22,6 +25,15 @@ def test_the_pipeline_answers_about_images_on_the_kernels(kernels_run):
         reply = pipe(text=[{"role": "user", "content": content}], max_new_tokens=40)[0]["generated_text"][-1]
         assert reply["content"] == f"A {picture.colour} {picture.shape}."
     assert kernels_run == INFERENCE_KERNELS
+
+
+def test_the_demo_answers_on_a_host_with_no_c_compiler(tmp_path):
+    environment = os.environ | {"CC": str(tmp_path / "missing"), "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "kimi_hf", "demo", "--seed", "100"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    picture = draw_picture(random.Random(100))
+    assert done.stdout.endswith(f"A {picture.colour} {picture.shape}.\n"), done.stderr
+    assert done.stderr.count("a C compiler") == 1
 
 
 @pytest.mark.parametrize("name", GOLDEN_NAMES)

@@ -56,6 +56,17 @@ def test_a_missing_build_is_one_warning_or_an_error(setting, reason, device, mon
         load(use_kernels=True)
 
 
+def test_a_gpu_before_ampere_is_one_warning_or_an_error(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", [(8, 0), (7, 5)].__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_device_name", ["A100", "T4"].__getitem__)
+    with pytest.warns(RuntimeWarning, match="GPU 1 is a T4"):
+        assert kernel_loader.optional_build() is None
+    with pytest.raises(RuntimeError, match="Ampere"):
+        kernel_loader.require_build()
+
+
 def test_a_changed_file_fails_the_digest(device, monkeypatch, tmp_path):
     shutil.copytree(kernel_loader.own_kernel_repo(), tmp_path, dirs_exist_ok=True)
     monkeypatch.setenv("KIMI_HF_KERNELS", str(tmp_path))

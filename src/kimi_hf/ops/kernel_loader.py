@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 KERNEL_FOLDER = "kernel_repo"  # beside this file in the wheel, and in a saved checkpoint
@@ -77,6 +78,8 @@ def _load(setting: str) -> ModuleType:
         import kernels
     except ImportError as error:
         raise ImportError("the `kernels` package is missing; run `pip install kernels`") from error
+    if torch.cuda.is_available() and not interpreting():
+        _check_cuda_host()
 
     folder = Path(setting).expanduser() if setting else _own_repo
     if folder.is_dir():
@@ -91,3 +94,16 @@ def _load(setting: str) -> ModuleType:
     return kernels.get_kernel(
         name["repo"], version=version, revision=name["revision"], trust_remote_code=[name["repo"]]
     )
+
+
+def _check_cuda_host() -> None:
+    """Finds what would otherwise stop the first forward pass with a compiler's error."""
+    for index in range(torch.cuda.device_count()):
+        if torch.cuda.get_device_capability(index) < (8, 0):
+            raise RuntimeError(f"they need Ampere or later, and GPU {index} is a {torch.cuda.get_device_name(index)}")
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()  # compiles Triton's own link to CUDA
+    except Exception as error:
+        raise RuntimeError(f"they need Triton, a C compiler and Python's headers ({error})") from error
