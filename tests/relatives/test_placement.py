@@ -12,8 +12,9 @@ from kimi_hf.placement.offloaded_experts import OffloadedExperts
 from tests.ascend.stand_in import run_on_stand_ins
 from tests.ascend.test_tracing import Trace
 from tests.ascend.wheel import supported_operators
-from tests.relatives.behaviour import GREEDY, behaviour, on, padded_prompts
+from tests.relatives.behaviour import GREEDY, behaviour, on, padded_prompts, token_ids
 from tests.relatives.comparison import assert_same
+from tests.support import OUTPUT_TOLERANCE, error
 
 SPREAD = ["k25 int4", "dots"]
 OFFLOADED = [("k25", "cpu"), ("k25 int4", "disk"), ("k25 w4a8_static", "cpu"), ("dots", "disk"), ("dots fp8", "cpu")]
@@ -21,6 +22,13 @@ OFFLOADED = [("k25", "cpu"), ("k25 int4", "disk"), ("k25 w4a8_static", "cpu"), (
 
 def load(folder, **options):
     return AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, **options)
+
+
+@torch.no_grad()
+def kept_logits(model, device="cpu"):
+    """At positions that are given in each of the three ways."""
+    ids, ways = token_ids(2, 3).to(device), ([0, 2], [[1], [2]], [[True, False, True], [False, True, False]])
+    return torch.cat([model(ids, logits_to_keep=torch.tensor(x).to(device)).logits.cpu().flatten() for x in ways])
 
 
 def scenario(folders, supported, scratch):
@@ -35,6 +43,7 @@ def scenario(folders, supported, scratch):
         found[name, "devices"] = {x.device.index for x in model.get_decoder().layers.parameters()}
 
         layers = {f"model.language_model.layers.{n}": place for n, place in ((1, "cpu"), (2, "disk"))}
+        found[name, "kept"] = kept_logits(model, device)
         model = load(folders[name], device_map=model.hf_device_map | layers, offload_folder=scratch / name)
         found[name, "whole layers"] = behaviour(model, backward=False, device=device)
 
@@ -63,6 +72,7 @@ def test_over_several_devices(found, folders, name):
     assert len(found[name, "devices"]) > 1
     assert_same(found[name], expected)
     assert torch.equal(found[name, "static"], expected["tokens"])
+    assert error(found[name, "kept"], kept_logits(load(folders[name]))) < OUTPUT_TOLERANCE
     assert_same(found[name, "whole layers"], on_cpu(folders[name]))
 
 

@@ -2,10 +2,16 @@
 
 from collections.abc import Callable
 from itertools import chain
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+
+
+def running_device(module: Any) -> torch.device:
+    """Where a module with a `weight` computes. One that accelerate has offloaded keeps that on the meta device."""
+    hook: Any = getattr(module, "_hf_hook", None)
+    return hook.execution_device if getattr(hook, "offload", False) else module.weight.device
 
 
 class Weight(nn.Module):

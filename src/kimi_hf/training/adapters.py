@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
-from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME as _WEIGHTS
 
 from ..layers.sorted_experts import MATRICES, ExpertMatrix
+from ..layers.weights import running_device
 from ..models.loading.checkpoint_files import Source, read_headers
 from ..models.loading.shard_writing import write_shard
 from ..placement.shared_adapters import check_adapter
@@ -132,8 +132,7 @@ def _bind_expert_matrices(model: nn.Module) -> bool:
             experts = name.removesuffix(".base_layer").rpartition(".")[0]
             # PEFT puts adapters where `weight` is. Offloaded experts have no device of their own, but their router has.
             router: Any = model.get_submodule(experts.rpartition(".")[0]).gate
-            device = router._hf_hook.execution_device if has_offloaded_params(router) else router.weight.device
-            anchor = torch.empty(0, dtype=router.weight.dtype, device=device)
+            anchor = torch.empty(0, dtype=router.weight.dtype, device=running_device(router))
             vars(matrix).update(experts=model.get_submodule(experts), weight=anchor)  # not as a child, nor a buffer
             bound = True
     return bound

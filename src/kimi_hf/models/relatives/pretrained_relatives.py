@@ -11,6 +11,7 @@ from transformers.modeling_utils import slice_logits_to_keep
 
 from ...layers.decoder_inputs import MEDIA_ARGUMENTS, check_media_given, refuse_media
 from ...layers.next_token_loss import loss_in_pieces
+from ...layers.weights import running_device
 from ..loading.checkpoint_model import CheckpointModel
 
 
@@ -48,6 +49,8 @@ def with_skip_logits(native: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(native)
     def forward(self: Any, *args: Any, skip_logits: bool = False, **kwargs: Any) -> Any:
         refuse_media({key: value for key, value in kwargs.items() if key not in signature.parameters})
+        if isinstance(kept := kwargs.get("logits_to_keep"), Tensor):  # a device map ends elsewhere than it starts
+            kwargs["logits_to_keep"] = kept.to(running_device(self.get_decoder().norm))
         if kwargs.get("labels") is None:
             return native(self, *args, **kwargs)
         kwargs |= zip((parameter.name for parameter in named[1:]), args, strict=False)
