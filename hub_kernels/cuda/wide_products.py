@@ -29,7 +29,7 @@ from .routing import read_tile
 
 SIDE = 128  # of a task's results and of a step's inputs. Both axes of a matrix are multiples of it.
 _SIDE, _HALF = tl.constexpr(SIDE), tl.constexpr(SIDE // 2)
-_TILE_SIZES = 4
+_SMALLEST = tl.constexpr(3)  # how often a tile's rows can be halved
 
 
 @triton.jit
@@ -185,8 +185,8 @@ def _wide_product(
     blocks: tl.constexpr = (OUTPUTS if SHIFTS is None else INPUTS) // _SIDE.value
     task = tl.program_id(0)
     expert, start, count = read_tile(TILES, task // blocks)
-    for size in tl.static_range(4):  # an expert's last tile takes the smallest size that holds it
-        if (count <= X0.block_shape[0] >> size) & (count > (X0.block_shape[0] >> size + 1 if size < 3 else 0)):
+    for size in tl.static_range(_SMALLEST + 1):  # an expert's last tile takes the smallest size that holds it
+        if (count <= X0.block_shape[0] >> size) & (count > (X0.block_shape[0] >> size + 1 if size < _SMALLEST else 0)):
             _tile(
                 (X0, X1, X2, X3)[size], CODES, SCALES, SHIFTS, ORDER, REDUCED, FACTOR, OUT, GATE_UP,
                 expert, start, count, task % blocks,
@@ -259,7 +259,7 @@ def wide_product(
         scales, constants["PACK"] = (factors.view(torch.int32), 2) if ptx else (factors, 1)
         shifts = torch.arange(0, 16, 4, dtype=torch.int32, device=x.device)
     largest, (reduced, factor) = sizes.pop("PAIRS"), low_rank or (None, None)
-    readers = [TensorDescriptor.from_tensor(x, [largest >> size, SIDE // 2]) for size in range(_TILE_SIZES)]
+    readers = [TensorDescriptor.from_tensor(x, [largest >> size, SIDE // 2]) for size in range(_SMALLEST.value + 1)]
     launch(
         _wide_product, len(pairs.tiles) * (groups * 32 if transposed else outputs) // SIDE, codes, scales, shifts,
         *readers, pairs.tiles, pairs.order if matrix.first == transposed else None, reduced, factor, out, gate_up,
