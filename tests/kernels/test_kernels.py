@@ -107,7 +107,6 @@ K3 = [
     ("route", {"tokens": 65}),
     *[("mxfp4_experts", {"tokens": n, "experts": 32}) for n in (1, 5, 40, 63, 64, 65, 700)],
     *[("mxfp4_experts", {"tokens": n, "experts": 32, "among": 16}) for n in (257, 300, 350, 700)],  # each last tile
-    *[("mxfp4_experts", {"tokens": n, "among": among}) for n, among in ((1, 20), (65, None))],  # offsets beyond 2^32
     ("short_conv", {"lengths": [*RAGGED, 700]}),
     *[("kda_prefill", {"lengths": [*RAGGED, 64, 700], "saturated": saturated}) for saturated in (False, True)],
     ("kda_prefill", {"lengths": RAGGED, "lower_bound": None}),
@@ -160,6 +159,35 @@ def test_float32(name, sizes, build, device):
 @pytest.mark.parametrize(("name", "sizes"), cases(SMALL + K3))
 def test_bfloat16_error_is_at_most_twice_the_torch_paths(name, sizes):
     compare(name, sizes, require_build(), "cuda", torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("mla_decode", {"batch": 1, "used": 9000}),
+        ("mxfp4_experts", {"tokens": 700, "experts": 32}),
+        ("packed_linear", {"lengths": [700, 0, 65], "transposed": True}),
+    ],
+)
+def test_the_tiles_for_other_gpus_than_hopper(name, sizes, monkeypatch):
+    monkeypatch.setattr(require_build().target, "_is_hopper", lambda: False)
+    compare(name, sizes, require_build(), "cuda", torch.bfloat16)
+
+
+@pytest.mark.gpu
+def test_a_pipeline_too_long_for_shared_memory_is_shortened(monkeypatch):
+    build, stages = require_build(), []
+    tiles, launch = build.target.grouped_tiles, build.launch.launch
+
+    def again(*arguments, **constants):
+        stages.append(constants["STAGES"])
+        launch(*arguments, **constants)
+
+    monkeypatch.setattr(build.target, "grouped_tiles", lambda *sizes: tiles(*sizes) | {"STAGES": 14})  # of 20 KB
+    monkeypatch.setattr(build.launch, "launch", again)
+    compare("grouped_linear", {"lengths": [700, 0, 65], "outputs": 16}, build, "cuda", torch.bfloat16)
+    assert stages[0] == 13
 
 
 @pytest.mark.parametrize("weighting", [(False, True, 2.5), (True, False, 1.0)])

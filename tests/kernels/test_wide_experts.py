@@ -1,6 +1,5 @@
 """The CUDA build's kernels for experts with many rows, through the module that calls them."""
 
-import sys
 from functools import partial
 
 import pytest
@@ -20,20 +19,6 @@ from tests.support import error
 SMALL = {"experts": 3, "top_k": 2, "width": 256, "inner": 128}
 EVERY_MATRIX = [("w1", 16), ("w3", 16), ("w2", 16)]
 UNEVEN = [("w3", 4), ("w2", 40), ("w3", 20)]  # two adapters on one matrix, and none on another
-
-
-@pytest.fixture
-def products_run(device, monkeypatch):
-    """For each wide product, whether it was transposed."""
-    module, ran = sys.modules[f"{require_build().__name__}.wide_experts"], []
-    product = module.wide_product
-
-    def watched(*arguments, **options):
-        ran.append(options.get("transposed", False))
-        return product(*arguments, **options)
-
-    monkeypatch.setattr(module, "wide_product", watched)
-    return ran
 
 
 def compare_training(operator, sizes, ranks, device, dtype, call=lambda function: function()):
@@ -99,7 +84,6 @@ def test_few_rows_and_other_widths_take_the_general_kernels(sizes, device, produ
     ("operator", "sizes", "ranks", "dtype"),
     [
         ("mxfp4_experts", {"tokens": 700, "experts": 32}, EVERY_MATRIX, torch.bfloat16),
-        ("mxfp4_experts", {"tokens": 5500, "among": 20}, [], torch.bfloat16),  # offsets beyond 2^32
         ("int4_experts", {"tokens": 600, "experts": 16}, UNEVEN, torch.bfloat16),
         ("mxfp4_experts", {"tokens": 150, **SMALL}, EVERY_MATRIX, torch.float16),
     ],

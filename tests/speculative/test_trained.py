@@ -65,6 +65,20 @@ def test_a_trained_draft_gains_three_tokens_a_step_and_fewer_on_the_wrong_states
     assert means[1] < 0.75 * means[0]
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:.*slower torch operator")
+@pytest.mark.parametrize("kind", ["mla", "gqa"])
+def test_on_a_gpus_kernels_a_draft_leaves_the_reply_as_it_is(kind, prompts, replies, kernels_run):
+    model = AutoModelForCausalLM.from_pretrained(MODEL_FOLDER, dtype="float32", device_map="cuda")
+    draft, steps = load_draft(TRAINED / kind, device_map="cuda"), []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        out = model.generate(**{name: x.cuda() for name, x in prompt.items()}, assistant_model=draft, **OPTIONS)
+        assert torch.equal(out.sequences.cpu(), reply)
+        steps += out.accepted_tokens
+    assert sum(steps) / len(steps) >= 3
+    assert {"kda_step", "mla_decode"} <= kernels_run
+
+
 def test_training_shows_a_block_what_decoding_shows_it(script, drafts):
     draft, starts = drafts["gqa"], torch.tensor([[9, 3]])
     states, embeds = torch.randn(1, 12, 288), torch.randn(1, 14, 96)

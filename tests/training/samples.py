@@ -7,8 +7,10 @@ import torch
 from transformers import TrainerCallback
 
 from kimi_hf import KimiK3ForConditionalGeneration
-from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
+from kimi_hf.demo.pictures import COLOURS, MODEL_FOLDER, draw_picture
 
+QUESTION = "What colour comes next?"
+NEXT = dict(zip(COLOURS, [*list(COLOURS)[1:], "red"], strict=True))
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}]
 CALL = {"type": "function", "function": {"name": "look", "arguments": {"at": "天空"}}}
 WITH_TOOLS = {
@@ -39,6 +41,15 @@ def turn(images=(), question="What is this?", answer="A shape."):
 
 def record(*arguments, **texts):
     return {"messages": turn(*arguments, **texts)}
+
+
+def lessons(folder, count, seed):
+    rng, records = random.Random(seed), []
+    for index in range(count):
+        picture = draw_picture(rng)
+        picture.image.save(folder / (name := f"{seed} {index}.png"))
+        records.append(record([name], QUESTION, f"It is {NEXT[picture.colour]}."))
+    return records
 
 
 def write_lines(path, records):

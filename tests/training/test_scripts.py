@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import shutil
 import subprocess
 import sys
@@ -11,13 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kimi_hf.demo.pictures import COLOURS, MODEL_FOLDER, draw_picture
+from kimi_hf.demo.pictures import MODEL_FOLDER
 from tests.support import OUTPUT_TOLERANCE, ROOT, error, read_tensors
-from tests.training.samples import WITH_TOOLS, record, write_lines
+from tests.training.samples import QUESTION, WITH_TOOLS, lessons, record, write_lines
 from tests.training.scripts import answers, run_script
-
-QUESTION = "What colour comes next?"
-NEXT = dict(zip(COLOURS, [*list(COLOURS)[1:], "red"], strict=True))
 
 # Two steps an epoch. The runs are killed in step 4, and go on from step 3, inside the second epoch.
 SHORT = {"max_steps": 5, "save_steps": 3, "learning_rate": 1e-3}
@@ -34,15 +30,6 @@ def folder(tmp_path_factory):
     torch.set_num_threads(1)  # as in the other process, so that sums are taken in the same order
     yield tmp_path_factory.mktemp("微调 runs")
     torch.set_num_threads(threads)
-
-
-def lessons(folder, count, seed):
-    rng, records = random.Random(seed), []
-    for index in range(count):
-        picture = draw_picture(rng)
-        picture.image.save(folder / (name := f"{seed} {index}.png"))
-        records.append(record([name], QUESTION, f"It is {NEXT[picture.colour]}."))
-    return records
 
 
 def short_run(folder, name, output):
