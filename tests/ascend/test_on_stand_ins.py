@@ -134,8 +134,6 @@ def test_doctor_reports_the_wrong_kernel(found):
 
 
 def test_without_triton_the_build_loads_and_says_what_to_install(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("build_cann")]:
-        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
     build = import_build("cann")
     assert "attention" in build.vendor.__all__

@@ -70,6 +70,8 @@ class Launch(NamedTuple):
 
 
 def import_build(backend):
+    for name in [name for name in sys.modules if name.startswith(f"build_{backend}.")]:
+        del sys.modules[name]  # a module that is already loaded would not become the new package's attribute
     folder = OPS / "kernel_repo" / "build" / f"torch-{backend}"
     spec = importlib.util.spec_from_file_location(f"build_{backend}", folder / "__init__.py")
     sys.modules[spec.name] = build = importlib.util.module_from_spec(spec)
