@@ -5,13 +5,13 @@ from itertools import chain
 from typing import Any, Self
 
 import torch
+from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
 
 def running_device(module: Any) -> torch.device:
     """Where a module with a `weight` computes. One that accelerate has offloaded keeps that on the meta device."""
-    hook: Any = getattr(module, "_hf_hook", None)
-    return hook.execution_device if getattr(hook, "offload", False) else module.weight.device
+    return module._hf_hook.execution_device if has_offloaded_params(module) else module.weight.device
 
 
 class Weight(nn.Module):
