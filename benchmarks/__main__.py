@@ -1,4 +1,4 @@
-"""Checks and times the kernels and the slice on a GPU or an NPU: python -m benchmarks"""
+"""Checks and times the deep model, the kernels and the slice on a GPU or an NPU: python -m benchmarks"""
 
 import argparse
 import dataclasses
@@ -11,20 +11,23 @@ import torch
 
 from kimi_hf.ops.kernel_loader import require_build
 
-from . import k25_slice, offload, operators, speculative, training, whole_slice
+from . import deep, k25_slice, offload, operators, speculative, training, whole_slice
 from .measuring import Ceilings, Row, backend, release_memory
 
 SECTIONS = {
+    "deep": deep.measure,
+    "deep-training": deep.measure_training,
+    "experts": operators.measure_experts,
     "operators": operators.measure,
-    "uncaptured": whole_slice.measure_uncaptured,
-    "captured": whole_slice.measure_captured,
+    "slice": whole_slice.measure_default,
+    "compiled": whole_slice.measure_compiled,
     "loading": whole_slice.measure_loading,
     "offload": offload.measure,
     "training": training.measure,
     "speculative": speculative.measure,
     "k25": k25_slice.measure,
 }
-_COLUMNS = "{:<42}{:>12}{:>9}{:>9}{:>9}{:>11}  {:<22}{}"
+_COLUMNS = "{:<56}{:>12}{:>9}{:>9}{:>9}{:>11}  {:<22}{}"
 
 
 def _line(row: Row) -> str:
@@ -42,15 +45,32 @@ def _versions() -> dict[str, str]:
     }
 
 
+def _skip_autotuning() -> None:
+    """Each autotuned kernel takes the configuration that is nearest to four warps and two stages. Ours have none."""
+    from triton.runtime.autotuner import Autotuner
+
+    candidates = Autotuner.prune_configs
+
+    def nearest(tuner, arguments):
+        return [min(candidates(tuner, arguments), key=lambda x: (abs(x.num_warps - 4), abs(x.num_stages - 2)))]
+
+    Autotuner.prune_configs = nearest
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="where to write the results")
+    parser.add_argument(
+        "--untuned-fla", action="store_true", help="spare fla's minutes of tuning, at some cost in speed"
+    )
     arguments = parser.parse_args()
+    if arguments.untuned_fla:
+        _skip_autotuning()
 
     torch.manual_seed(0)
-    ceilings, rows = Ceilings.measure(), []
+    ceilings, rows = Ceilings().measured(), []
     require_build()
     report = {"device": backend().get_device_name(), **_versions(), **dataclasses.asdict(ceilings)}
     print(

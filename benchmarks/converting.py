@@ -17,8 +17,8 @@ from safetensors.torch import save_file
 
 from kimi_hf import KimiK3ForCausalLM, KimiK3TextConfig
 from kimi_hf.cli.main import main as kimi_hf
+from kimi_hf.experts.expert_matrices import matrix_features, write_matrix
 from kimi_hf.json_files import write_json_object
-from kimi_hf.quantization.expert_matrices import entries_of, matrix_features, write_matrix
 from kimi_hf.quantization.mxfp4_format import mxfp4_settings
 
 _EXPERTS, _WIDTH, _INNER, _RANK, _STD, _UPDATE = 16, 3584, 3072, 16, 0.02, 0.02
@@ -32,10 +32,10 @@ def _save_inputs(root: Path) -> None:
     model = KimiK3ForCausalLM(KimiK3TextConfig(**sizes, **experts, quantization_config=mxfp4_settings())).bfloat16()
     path, factors = "model.layers.0.block_sparse_moe.experts", {}
     module = model.get_submodule(path)
-    first, *others = entries_of(module)
+    first, *others = module.writable_entries()
     for matrix in ("w1", "w2", "w3"):
-        outputs, inputs = matrix_features(module, matrix)
-        write_matrix(module, first, matrix, _STD * torch.randn(outputs, inputs))
+        outputs, inputs = matrix_features(module.spec, matrix)
+        write_matrix(module.spec, first, matrix, _STD * torch.randn(outputs, inputs))
         factors[f"{path}.{matrix}.lora_A.weight"] = torch.randn(_EXPERTS, _RANK, inputs) / _RANK**0.5
         factors[f"{path}.{matrix}.lora_B.weight"] = torch.randn(_EXPERTS, outputs, _RANK) * _STD * _UPDATE
     for entries in others:

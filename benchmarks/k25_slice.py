@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from transformers import CompileConfig, DeepseekV3Config, DeepseekV3ForCausalLM
 
+from kimi_hf.experts.routed_experts import Experts
 from kimi_hf.models.kimi_k25.configuration_kimi_k25 import KimiK25Config
 from kimi_hf.models.kimi_k25.modeling_kimi_k25 import KimiK25ForConditionalGeneration
 from kimi_hf.quantization.int4_format import Int4
-from kimi_hf.quantization.packed_experts import PackedExperts
 
 from .measuring import Ceilings, Row, backend, device, median_error, median_gap
 from .whole_slice import _NEW_TOKENS, _WARM_UP, _check, _Stopwatch
@@ -65,11 +65,11 @@ def _stock_twin(model: KimiK25ForConditionalGeneration, sizes: dict[str, Any]) -
     ours = decoder.state_dict()
     for name, tensor in twin.model.state_dict().items():
         path, _, leaf = name.rpartition(".")
-        if isinstance(experts := decoder.get_submodule(path), PackedExperts):
-            stacks = experts.tensors(matrix := leaf.removesuffix("_proj"))
-            for index, weight in enumerate(tensor):
-                one = {key: stack[index] for key, stack in stacks.items()}
-                weight.copy_(experts.formats[matrix].expand(one, weight.shape[1], weight.dtype))
+        if isinstance(experts := decoder.get_submodule(path), Experts):
+            matrix = leaf.removesuffix("_proj")
+            for weight, entry in zip(tensor, experts.writable_entries(), strict=True):
+                held = experts.spec.tensors(matrix, entry)
+                weight.copy_(experts.spec.format_of(matrix).expand(held, weight.shape[1], weight.dtype))
         else:
             tensor.copy_(ours[name])
     return twin

@@ -9,6 +9,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from kimi_hf.placement.host_hardware import Hardware
+
 FLOAT32_TOLERANCE = 2e-5
 
 
@@ -68,23 +70,15 @@ def median_error(actual: Tensor, exact: Tensor) -> float:
 
 
 @dataclass(frozen=True)
-class Ceilings:
-    bytes_per_second: float
-    operations_per_second: float
-
-    @classmethod
-    def measure(cls) -> "Ceilings":
-        source = torch.randn(2**30, device=device(), dtype=torch.bfloat16)
-        copy = torch.empty_like(source)
-        a, b = source[: 2 * 8192**2].view(2, 8192, 8192)
-        # The products run for long enough to meet the power limit, as a prefill does.
-        return cls(
-            2e3 * source.nbytes / milliseconds([lambda: copy.copy_(source)]),
-            2e3 * 8192**3 / milliseconds([lambda: a @ b.T], 150),
-        )
-
+class Ceilings(Hardware):
     def floor(self, moved: float = 0, operations: float = 0) -> float:
-        return 1e3 * max(moved / self.bytes_per_second, operations / self.operations_per_second)
+        return 1e3 * max(moved / self.device_bandwidth, operations / self.device_flops)
+
+    def memory_floor(self, on_device: float, on_host: float) -> float:
+        return self.floor(on_device) + 1e3 * on_host / self.host_bandwidth
+
+    def link_floor(self, moved: float) -> float:
+        return 1e3 * moved / self.link_bandwidth
 
 
 @dataclass

@@ -1,125 +1,73 @@
-"""The slice with its experts in host memory, against the link to the host and against accelerate's offload."""
+"""The slice from a checkpoint on disk, with room for half of its experts, through `from_pretrained` and `generate`."""
 
+import statistics
+import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 import torch
-from accelerate import dispatch_model
 from torch import Tensor
+from transformers import AutoModelForCausalLM
 
-from kimi_hf.layers.moe import expert_shape
-from kimi_hf.ops.packed_products import mxfp4_experts
-from kimi_hf.placement.device_planning import cache_bytes_of
-from kimi_hf.placement.expert_cache import ExpertCache
-from kimi_hf.placement.expert_store import copy_to_host, expert_bytes
-from kimi_hf.placement.expert_transfers import has_streams
-from kimi_hf.placement.offloaded_experts import OffloadedExperts, routed_experts, stacks_of
-from kimi_hf.quantization.packed_experts import PackedExperts
+from kimi_hf.experts.expert_spec import expert_bytes
+from kimi_hf.experts.routed_experts import routed_experts
 
-from .measuring import Ceilings, Row, device, error, mark, median_error, median_gap, milliseconds
-from .slice_model import build_slice
+from .measuring import Ceilings, Row, device, median_error, release_memory
+from .slice_model import build_slice, decode_bytes
+from .whole_slice import torch_path
 
-_CONTEXT, _NEW_TOKENS, _WARM_UP, _PEER_TOKENS, _PROMPT_TOKENS = 1024, 40, 4, 3, 512
-
-
-def _link_bandwidth() -> float:
-    """Bytes per second from pinned memory, in one large copy."""
-    source = torch.zeros(2**29, dtype=torch.uint8, pin_memory=has_streams(device()))
-    target = torch.empty_like(source, device=device())
-    return 1e3 * source.nbytes / milliseconds([lambda: target.copy_(source, non_blocking=True)], 9)
-
-
-def offloaded_copies(model) -> dict[str, OffloadedExperts]:
-    """What `expert_offload="cpu", expert_cache=0` builds, without the trip through a checkpoint."""
-    config, modules = model.config, routed_experts(model)
-    cache = ExpertCache(cache_bytes_of(model, 0), keeps=False)
-    offloaded = {}
-    for name, module in modules.items():
-        stacks = stacks_of(module)
-        store = copy_to_host(
-            lambda expert, stacks=stacks: {key: [stack[expert]] for key, stack in stacks.items()},
-            range(config.num_experts),
-            stacks,
-            pin=has_streams(device()),
-        )
-        with torch.device("meta"):
-            empty = PackedExperts(expert_shape(config), module.activation, *module.formats.values())
-        offloaded[name] = OffloadedExperts(empty, store, cache)
-    return offloaded
+_NEW_TOKENS, _WARM_UP = 72, 8
 
 
 @contextmanager
-def _using(model, modules: dict[str, OffloadedExperts]) -> Iterator[None]:
-    resident = routed_experts(model)
-    for name, module in modules.items():
-        model.set_submodule(name, module)
-    yield
-    for name, module in resident.items():
-        model.set_submodule(name, module)
+def saved_slice(build) -> Iterator[tuple[object, str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        (model := build()).save_pretrained(folder)
+        yield model, folder
 
 
-def _offload_whole_layers(model) -> None:
-    decoder = model.model
-    decoder.layers.to("cpu")
-    places = {f"model.{name}": device() for name, _ in decoder.named_children()} | {"lm_head": device()}
-    dispatch_model(model, places | {"model.layers": "cpu"}, skip_keys=model._skip_keys_device_placement)
-
-
-def _decode(model, prompt: Tensor, cache, tokens: int) -> tuple[list, Tensor]:
-    """A mark in time after each step, and the steps' logits."""
-    marks, logits = [], []
+def _decode(model, ids: Tensor, context: int) -> tuple[float, float, Tensor]:
+    """Milliseconds a token, the share of choices that were cold, and the logits. The tokens are those of `ids`."""
+    layers, marks, logits = [module.hot for module in routed_experts(model).values() if module.hot], [], []
 
     def stopwatch(input_ids: Tensor, scores: Tensor) -> Tensor:
-        marks.append(mark())
-        logits.append(scores[0])
-        return scores
+        logits.append(scores[0].cpu())
+        marks.append((time.perf_counter(), sum(x.misses for x in layers), sum(x.hits + x.misses for x in layers)))
+        return torch.full_like(scores, -torch.inf).scatter_(1, ids[:, input_ids.shape[1], None], 0)
 
-    model.generate(prompt, cache=cache, max_new_tokens=tokens, logits_processor=[stopwatch])
-    return marks, torch.stack(logits)
+    model.generate(ids[:, :context], max_new_tokens=ids.shape[1] - context, logits_processor=[stopwatch])
+    step = statistics.mean(after[0] - before[0] for before, after in pairwise(marks[_WARM_UP:]))
+    _, missed, chosen = (last - first for first, last in zip(marks[_WARM_UP], marks[-1], strict=True))
+    return 1e3 * step, missed / chosen, torch.stack(logits)
 
 
-def measure(ceilings: Ceilings) -> Iterator[Row]:
-    bandwidth = _link_bandwidth()
-    yield Row("Copies from pinned host memory", bandwidth / 1e9, "GB/s")
+def measure(ceilings: Ceilings, build=build_slice, context: int = 1024) -> Iterator[Row]:
+    with saved_slice(build) as (resident, folder):
+        config, modules = resident.config, routed_experts(resident).values()
+        experts = sum(expert_bytes(module.stacks) * module.num_experts for module in modules)
+        room = sum(x.nbytes for x in resident.state_dict().values()) - experts // 2
+        max_memory = {"cpu": room} if device().type == "cpu" else {device().index: room, "cpu": "32GiB"}
+        model = AutoModelForCausalLM.from_pretrained(folder, device_map="auto", max_memory=max_memory)
+        chosen = experts * config.num_experts_per_token / config.num_experts
 
-    model = build_slice()
-    prompt = torch.randint(model.config.vocab_size, (1, _CONTEXT), device=device())
-    caches = [model(prompt[:, :-1], logits_to_keep=1).cache for _ in range(3)]  # one for each run
-    _, expected = _decode(model, prompt, caches.pop(), _NEW_TOKENS)
-
-    modules = offloaded_copies(model)
-    with _using(model, modules):
-        marks, logits = _decode(model, prompt, caches.pop(), _NEW_TOKENS)
-    name, layer = next(iter(modules.items()))
-    (slots,), each = layer.cache.slots.values(), expert_bytes(layer.like)
-    time = median_gap(marks[_WARM_UP:])
-    floor = 1e3 * len(modules) * model.config.num_experts_per_token * each / bandwidth
-    row = Row(
-        "Decode, experts on the host, no hot cache", time, floor=floor, limit=floor / 0.7, target="70% of the link"
-    )
-    # The same kernels read the same bytes, so every step must give the resident model's logits.
-    row.error, row.torch_error = error(logits, expected), 0.0
-    row.details = {"share of the link": floor / time, "experts moved per token": slots.misses / _NEW_TOKENS}
-    row.details |= {"hits": slots.hits, "pinned": all(module.store.pinned for module in modules.values())}
-    yield row
-
-    # More tokens than the slots can serve at once. Their references need the resident experts, so they come first.
-    resident, moe = model.get_submodule(name), model.get_submodule(name.removesuffix(".experts"))
-    x = torch.randn(_PROMPT_TOKENS, model.config.hidden_size, device=device(), dtype=model.dtype)
-    x, (_, experts, weights) = moe.routed_expert_down_proj(x), moe.gate(x)
-    rest = experts, weights, *stacks_of(resident).values(), *resident.activation
-    exact, narrow = mxfp4_experts(x.float(), *rest), mxfp4_experts(x, *rest)
-
-    _offload_whole_layers(model)
-    marks, peer_logits = _decode(model, prompt, caches.pop(), _PEER_TOKENS)
-    peer = median_gap(marks)
-    row = Row("The same against whole-layer offload", time, limit=peer / 5, target="5 x accelerate")
-    row.peer, row.peer_value = "accelerate", peer
-    row.details = {"accelerate's error in the first step": median_error(peer_logits[:1], expected[:1])}
-    yield row
-
-    time = milliseconds([lambda: layer(x, experts, weights)], 5)
-    row = Row(f"A layer's experts on the host, {_PROMPT_TOKENS} tokens", time)
-    row.floor = 1e3 * len(experts.unique()) * each / bandwidth
-    row.error, row.torch_error = error(layer(x, experts, weights), exact), error(narrow, exact)
-    yield row
+        # The second follows a long prompt, which on a GPU pins the host's experts.
+        for name, length in (("a short prompt", 8), (f"a prompt of {context:,} tokens", context)):
+            ids = torch.randint(config.vocab_size, (1, length + _NEW_TOKENS), device=device())
+            _decode(model, ids[:, : length + _WARM_UP + 2].flip(1), length)  # for Triton's compilation
+            step, missed, logits = _decode(model, ids, length)
+            cold = chosen * min(missed, 0.5)
+            floor = ceilings.memory_floor(decode_bytes(resident, 1, length, config.num_experts_per_token) - cold, cold)
+            row = Row(f"Room for half of the experts, after {name}", step, floor=floor, limit=1.5 * floor)
+            row.target, row.details = "1.5 x floor", {"share of cold choices": missed}
+            references = []
+            for dtype in (torch.float32, torch.bfloat16):
+                with torch_path(resident, dtype):
+                    references.append(
+                        resident(ids[:, :-1], use_cache=False, logits_to_keep=len(logits)).logits[0].cpu()
+                    )
+            row.error, row.torch_error = (median_error(x, references[0]) for x in (logits, references[1]))
+            yield row
+        del model
+        release_memory()

@@ -39,7 +39,6 @@ def _cases() -> Iterator[Case]:
     yield Case("Residual mix with the add", "residual_mix", {"tokens": 8192})
     for name, tokens, ratio in (("1 token", 1, 3), ("32 tokens", 32, 2.5), ("8,192 tokens", 8192, 0.85)):
         yield Case(f"Experts, {name}", "mxfp4_experts", {"tokens": tokens, "experts": 128}, peers.GroupedMM(), ratio)
-    yield Case("Experts, 8,192 tokens, 896 experts", "mxfp4_experts", {"tokens": 8192})
     for name, tokens in (("1 token", 1), ("32 tokens", 32), ("8,192 tokens", 8192)):
         sizes = {"tokens": tokens, "experts": 64}
         yield Case(f"K2.5's INT4 experts, {name}", "int4_experts", sizes, peers.SameInMxfp4(), 1 / 1.15)
@@ -84,8 +83,8 @@ def _result(operator: str, function: Callable, arguments: tuple, copy: Callable 
     return results(operator, function, copies)[1 if operator in ("route", "residual_mix") else 0]
 
 
-def _run(case: Case, ceilings: Ceilings) -> Row:
-    sample = partial(getattr(Samples(device(), torch.bfloat16), case.operator), **case.sizes)
+def _run(case: Case, ceilings: Ceilings, sample: Callable[[], tuple] | None = None) -> Row:
+    sample = sample or partial(getattr(Samples(device(), torch.bfloat16), case.operator), **case.sizes)
     kernel, reference = getattr(require_build(), case.operator), getattr(TORCH_ONLY, case.operator)
     arguments = sample()
     moved, operations = _work(case.operator, arguments, kernel(*arguments))
@@ -118,3 +117,12 @@ def _run(case: Case, ceilings: Ceilings) -> Row:
 
 def measure(ceilings: Ceilings) -> Iterator[Row]:
     return (_run(case, ceilings) for case in _cases())
+
+
+def measure_experts(ceilings: Ceilings) -> Iterator[Row]:
+    """At K3's real number, against vLLM's kernel. All sizes share one set of weights."""
+    torch.manual_seed(0)
+    whole, peer = Samples(device(), torch.bfloat16).mxfp4_experts(8192), peers.Humming()
+    for tokens in (8192, 2048, 512, 64, 8):
+        case = Case(f"896 experts, {tokens:,} tokens", "mxfp4_experts", {}, peer, 1)
+        yield _run(case, ceilings, lambda tokens=tokens: (*(x[:tokens] for x in whole[:3]), *whole[3:]))

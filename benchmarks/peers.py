@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 from kimi_hf.ops.codings import decode
 from kimi_hf.ops.kernel_loader import require_build
@@ -56,6 +57,33 @@ class GroupedMM:
         rows = x[experts.flatten().argsort() // experts.shape[1]]
         hidden = torch.randn(len(rows), second.shape[1], device=x.device, dtype=x.dtype)
         return lambda: (torch._grouped_mm(rows, first, ends), torch._grouped_mm(hidden, second, ends))
+
+
+class Humming:
+    """vLLM's MXFP4 product, from `humming-kernels`: the two products alone, on tokens that are already sorted."""
+
+    __name__ = "Humming"
+
+    def __init__(self) -> None:
+        self.layers = []
+
+    def __call__(self, x, experts, weights, gate_up, gate_up_scales, down, down_scales, *activation) -> Call:
+        from humming.layer import HummingLayer
+
+        form = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
+        for codes, scales in ((gate_up, gate_up_scales), (down, down_scales))[len(self.layers) :]:
+            count, outputs, groups = scales.shape
+            with x.device:
+                layer = HummingLayer(outputs, 32 * groups, dict(form), num_experts=count, torch_dtype=x.dtype)
+            for held, given in ((layer.weight, codes), (layer.weight_scale, scales)):
+                held.data.view(torch.uint8).copy_(given)
+            layer.transform()
+            self.layers.append(layer)
+        starts = F.pad(torch.bincount(experts.flatten(), minlength=len(down)).cumsum(0), (1, 0))
+        rows = x[experts.flatten().argsort() // experts.shape[1]]
+        hidden = torch.randn(len(rows), 2 * down.shape[2], device=x.device, dtype=x.dtype)
+        options = {"expert_layout": starts, "compute_config": {"gemm_type": "grouped_contiguous"}}
+        return lambda: [layer(inputs, **options) for layer, inputs in zip(self.layers, (rows, hidden), strict=True)]
 
 
 class SameInMxfp4:

@@ -11,19 +11,22 @@ from .measuring import device
 EXPERTS, TOP_K, VOCABULARY = 128, 16, 8192
 
 
-def build_slice() -> KimiK3ForCausalLM:
-    kda = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 96, "head_dim": 128}
-    config = KimiK3TextConfig(
-        num_hidden_layers=4,
-        vocab_size=VOCABULARY,
-        attn_res_block_size=1,
-        linear_attn_config=kda | {"short_conv_kernel_size": 4, "gate_lower_bound": -5.0, "use_full_rank_gate": True},
+def k3_config(layers: int, experts: int, vocabulary: int, block: int) -> KimiK3TextConfig:
+    """At the release's widths. Every fourth layer has MLA, and so has the last."""
+    latent = sorted({*range(4, layers, 4), layers})
+    kda = {"kda_layers": [n for n in range(1, layers) if n not in latent], "full_attn_layers": latent}
+    kda |= {"num_heads": 96, "head_dim": 128, "short_conv_kernel_size": 4}
+    return KimiK3TextConfig(
+        num_hidden_layers=layers,
+        vocab_size=vocabulary,
+        attn_res_block_size=block,
+        linear_attn_config=kda | {"gate_lower_bound": -5.0, "use_full_rank_gate": True},
         q_lora_rank=1536,
         mla_use_output_gate=True,
         hidden_act="situ",
         activation_situ_beta=4.0,
         activation_situ_linear_beta=25.0,
-        num_experts=EXPERTS,
+        num_experts=experts,
         num_experts_per_token=TOP_K,
         num_shared_experts=2,
         moe_intermediate_size=3072,
@@ -32,9 +35,11 @@ def build_slice() -> KimiK3ForCausalLM:
         quantization_config=mxfp4_settings(),
         initializer_range=0.01,
     )
-    with device():
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    for name, tensor in model.state_dict().items():
+
+
+@torch.no_grad()
+def randomize(model: KimiK3ForCausalLM) -> None:
+    for name, tensor in model.named_parameters():
         if name.endswith("_packed"):
             tensor.random_(0, 256)
         elif name.endswith("_scale"):
@@ -43,6 +48,12 @@ def build_slice() -> KimiK3ForCausalLM:
             tensor.normal_()
         elif "routed_expert_up_proj" in name:
             tensor.mul_(0.25)  # otherwise one flipped choice upsets all later routing, and no check can be tight
+
+
+def build_slice() -> KimiK3ForCausalLM:
+    with device():
+        model = AutoModelForCausalLM.from_config(k3_config(4, EXPERTS, VOCABULARY, 1), dtype=torch.bfloat16).eval()
+    randomize(model)
     return model
 
 
@@ -57,7 +68,7 @@ def _weights(model: KimiK3ForCausalLM) -> tuple[list[torch.Tensor], list[torch.T
 def decode_bytes(model: KimiK3ForCausalLM, batch: int, context: int, experts_used: float) -> float:
     dense, routed = _weights(model)
     kda_state, mla_cache = 3 * 96 * 128 * 128 * 4, context * 576 * 2
-    weights = sum(x.nbytes for x in dense) + sum(x.nbytes for x in routed) * experts_used / EXPERTS
+    weights = sum(x.nbytes for x in dense) + sum(x.nbytes for x in routed) * experts_used / model.config.num_experts
     return weights + batch * (2 * kda_state + mla_cache)
 
 

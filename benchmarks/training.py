@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
+from transformers import AutoModelForCausalLM
 
 import kimi_hf
 
 from .measuring import Ceilings, Row, device, error, milliseconds, peak_gigabytes, release_memory
-from .offload import offloaded_copies
+from .offload import saved_slice
 from .slice_model import VOCABULARY, build_slice
 from .whole_slice import kernel_times, torch_path
 
@@ -75,9 +76,10 @@ def _on_kernels(tokens: Tensor) -> Iterator[Row]:
 
 
 def _offloaded(tokens: Tensor) -> Iterator[Row]:
-    model = build_slice()
-    for name, module in offloaded_copies(model).items():
-        model.set_submodule(name, module)
+    with saved_slice(build_slice) as saved:
+        options = {"device_map": device(), "expert_offload": "cpu", "expert_cache": 0}
+        model = AutoModelForCausalLM.from_pretrained(saved[1], **options)
+    del saved
     yield Row("Prefill, experts on the host", _prefill(model, tokens))
     trainer = _Trainer(model)
     yield trainer.check(Row("LoRA step, experts on the host", milliseconds([lambda: trainer.step(tokens)], 1)), tokens)

@@ -130,7 +130,7 @@ def measure_loading(ceilings: Ceilings) -> Iterator[Row]:
     yield Row("Weights in memory", held, "GB", floor=files, limit=1.02 * files, target="1.02 x the files")
 
 
-def measure_captured(ceilings: Ceilings) -> Iterator[Row]:
+def measure_compiled(ceilings: Ceilings) -> Iterator[Row]:
     model, static = build_slice(), {"cache_implementation": "static"}
     yield _decode(model, ceilings, "Decode, batch 1, 1K context", 1, 1024, 2.0, **static)
     yield _decode(model, ceilings, "The same in a cache of 128K slots", 1, 1024, 2.0, max_cache_len=131072, **static)
@@ -138,9 +138,10 @@ def measure_captured(ceilings: Ceilings) -> Iterator[Row]:
     yield _decode(model, ceilings, "Decode, batch 1, 32K context", 1, 32768, 2.2, **static)
 
 
-def measure_uncaptured(ceilings: Ceilings) -> Iterator[Row]:
+def measure_default(ceilings: Ceilings) -> Iterator[Row]:
     model = build_slice()
-    yield (row := _decode(model, ceilings, "Decode, batch 1, 1K context, no capture", 1, 1024, 6))
+    yield _decode(model, ceilings, "Decode, batch 1, 1K context, default settings", 1, 1024, 6)
+    yield (row := _decode(model, ceilings, "The same with no capture", 1, 1024, 6, disable_compile=True))
     if launches := sum(count for count, _ in row.details["kernels"].values()):
         yield Row("Launches in that step's forward pass", launches, "")
     yield from _prefill(model, ceilings)

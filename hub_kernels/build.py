@@ -2,7 +2,8 @@
 
     python hub_kernels/build.py [OUT]
 
-Each build is `common/` together with one target's folder. OUT defaults to the copy that ships inside the package.
+A Triton build is `common/` together with one target's folder, and the CPU's is `cpu/`.
+OUT defaults to the copy that ships inside the package.
 """
 
 from __future__ import annotations
@@ -16,13 +17,14 @@ from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parent
 SHIPPED = SOURCE.parent / "src" / "kimi_hf" / "ops" / "kernel_repo"
-BACKENDS = ("cann", "cuda")
-VERSION = 1  # of the operators' signatures. On the Hub, version N is the branch vN.
+BACKENDS = {"cann": ("common", "cann"), "cpu": ("cpu",), "cuda": ("common", "cuda")}
+VERSION = 2  # of the operators' signatures. On the Hub, version N is the branch vN.
 
 
 def build(out: Path = SHIPPED) -> Path:
-    for backend in BACKENDS:
-        files = {path.name: path.read_bytes() for part in ("common", backend) for path in (SOURCE / part).glob("*.py")}
+    for backend, parts in BACKENDS.items():
+        sources = (path for part in parts for path in (SOURCE / part).iterdir() if path.suffix in (".py", ".c", ".h"))
+        files = {path.name: path.read_bytes() for path in sources}
         digests = {name: base64.b64encode(hashlib.sha256(files[name]).digest()).decode() for name in sorted(files)}
         # `kernels` imports a build under its id, so builds that differ must not share one.
         fingerprint = hashlib.sha256(json.dumps(digests).encode()).hexdigest()[:10]

@@ -20,7 +20,7 @@ from .launch import block_for, cdiv, launch, require_float
 from .primitives import finished, halves, in_both_halves
 from .routing import cut_into_tiles, read_tile, sort_by_expert
 
-_TOKENS_AT_ONCE = 16384  # bounds the scratch memory, which is 213 KB a token for K3
+_PAIRS_AT_ONCE = 1 << 18  # bounds the scratch memory, which is 13 KB a pair for K3
 _PTX_SCALES = {"e2m1": {torch.uint8: "uint8"}, "int4": {torch.float16: "float16", torch.bfloat16: "bfloat16"}}
 
 
@@ -82,9 +82,9 @@ def _tile(
         tl.store(out + HALF, tl.trans(lower.to(OUT.dtype.element_ty)), written)
 
 
-@triton.jit(do_not_specialize=["tasks"])
+@triton.jit(do_not_specialize=["tasks", "held"])
 def _product(
-    tasks, X, CODES, SCALES, EXPERTS, ORDER, TILES, OUT,
+    tasks, X, CODES, SCALES, EXPERTS, ORDER, TILES, OUT, held,
     FIRST: tl.constexpr, TOP_K: tl.constexpr, HALF: tl.constexpr, INPUTS: tl.constexpr,
     CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr,
     BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
@@ -99,7 +99,8 @@ def _product(
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         tile, block = task // blocks, task % blocks
         if TILES is None:
-            expert, start, count = tl.load(EXPERTS + tile), tile, 1
+            expert = tl.load(EXPERTS + tile)
+            start, count = tile, tl.minimum(held - expert, 1)
         else:
             expert, start, count = read_tile(TILES, tile)
         if count > 0:
@@ -109,28 +110,31 @@ def _product(
             )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["tasks"])
+@triton.jit(do_not_specialize=["tasks", "held"])
 def _weighted_sum(
-    tasks, PAIRS, WEIGHTS, OUT, TOP_K: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):
+    tasks, PAIRS, WEIGHTS, EXPERTS, OUT, held,
+    TOP_K: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     """A pass of its own: atomic adds in the product would make the result vary from run to run."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     slot = tl.arange(0, SLOTS)[:, None]
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         start, column = tl.cast(task // blocks, tl.int64) * WIDTH, task % blocks * BLOCK + tl.arange(0, BLOCK)
-        inside = (slot < TOP_K) & (column[None, :] < WIDTH)
-        pairs = tl.load(PAIRS + start * TOP_K + slot * WIDTH + column[None, :], inside, 0.0)
-        weights = tl.load(WEIGHTS + task // blocks * TOP_K + slot, slot < TOP_K, 0.0)
-        tl.store(
-            OUT + start + column, tl.sum(pairs.to(tl.float32) * weights, 0).to(OUT.dtype.element_ty), column < WIDTH
-        )
+        inside, choice = (slot < TOP_K) & (column[None, :] < WIDTH), task // blocks * TOP_K + slot
+        pairs = tl.load(PAIRS + start * TOP_K + slot * WIDTH + column[None, :], inside, 0.0).to(tl.float32)
+        if EXPERTS is not None:
+            experts = tl.load(EXPERTS + choice, slot < TOP_K, 0).to(tl.float32)
+            pairs = tl.where(tl.broadcast_to(experts, (SLOTS, BLOCK)) < held, pairs, 0.0)
+        total = tl.sum(pairs * tl.load(WEIGHTS + choice, slot < TOP_K, 0.0), 0)
+        tl.store(OUT + start + column, total.to(OUT.dtype.element_ty), column < WIDTH)
 
 
-def weighted_sum(pairs: Tensor, weights: Tensor) -> Tensor:
+def weighted_sum(pairs: Tensor, weights: Tensor, experts: Tensor | None = None, held: int = 0) -> Tensor:
+    """The pairs whose `experts` are not among the `held` were never written, and are left out."""
     (tokens, top_k), width = weights.shape, pairs.shape[1]
     out, block = pairs.new_empty(tokens, width), min(block_for(width), 512)
     launch(
-        _weighted_sum, tokens * cdiv(width, block), pairs, weights.contiguous(), out,
+        _weighted_sum, tokens * cdiv(width, block), pairs, weights.contiguous(), experts, out, held,
         top_k, block_for(top_k, 1), width, block, **target.SUM_TILES,
     )  # fmt: skip
     return out
@@ -158,7 +162,7 @@ def four_bit_product(x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, cod
     tiles, out = cut_into_tiles(ends, rows, sizes["PAIRS"]), x.new_empty(rows, outputs)
     launch(
         _product, len(tiles) * cdiv(outputs // 2, sizes["ROWS"]), to_planes(x, 4), *tensors, None, None, tiles, out,
-        False, 1, outputs // 2, inputs, BETA=None, LINEAR_BETA=None, APPROXIMATE=False, **constants, **sizes,
+        count, False, 1, outputs // 2, inputs, BETA=None, LINEAR_BETA=None, APPROXIMATE=False, **constants, **sizes,
     )  # fmt: skip
     return out
 
@@ -174,12 +178,12 @@ def products(x: Tensor, experts: Tensor, matrices: list[Tensor], coding: str, ac
     constants.update(activation, **sizes)
     hidden, pairs = x.new_empty(tokens * top_k, inner), x.new_empty(tokens * top_k, width)
     launch(
-        _product, tile_count * 4 * cdiv(inner // 4, sizes["ROWS"]),
-        to_planes(x, 4), gate_up, gate_up_scales, experts, order, tiles, hidden, True, top_k, inner, width, **constants,
+        _product, tile_count * 4 * cdiv(inner // 4, sizes["ROWS"]), to_planes(x, 4),
+        gate_up, gate_up_scales, experts, order, tiles, hidden, count, True, top_k, inner, width, **constants,
     )  # fmt: skip
     launch(
         _product, tile_count * cdiv(width // 2, sizes["ROWS"]),
-        hidden, down, down_scales, experts, order, tiles, pairs, False, top_k, width // 2, inner, **constants,
+        hidden, down, down_scales, experts, order, tiles, pairs, count, False, top_k, width // 2, inner, **constants,
     )  # fmt: skip
     return pairs
 
@@ -200,15 +204,17 @@ def routed_experts(
 ) -> Tensor:
     require_float(x)
     (tokens, width), top_k, inner = x.shape, experts.shape[1], gate_up.shape[1] // 2
-    at_once = min(_TOKENS_AT_ONCE, (2**31 - 1) // (top_k * max(width, inner)) - 256)  # offsets of pairs are int32
+    at_once = min(
+        _PAIRS_AT_ONCE // top_k, (2**31 - 1) // (top_k * max(width, inner)) - 256
+    )  # offsets of pairs are int32
     if tokens > at_once:
         rest = gate_up, gate_up_scales, down, down_scales, activation, beta, linear_beta
         pieces = zip(x.split(at_once), experts.split(at_once), weights.split(at_once))
         return torch.cat([routed_experts(products, coding, *piece, *rest) for piece in pieces])
 
     matrices = [matrix.contiguous() for matrix in (gate_up, gate_up_scales, down, down_scales)]
-    constants = situ_constants(x, activation, beta, linear_beta)
-    return weighted_sum(products(x, experts.int().contiguous(), matrices, coding, constants), weights)
+    constants, experts = situ_constants(x, activation, beta, linear_beta), experts.int().contiguous()
+    return weighted_sum(products(x, experts, matrices, coding, constants), weights, experts, len(gate_up))
 
 
 mxfp4_experts, int4_experts = partial(routed_experts, products, "e2m1"), partial(routed_experts, products, "int4")

@@ -152,7 +152,7 @@ def _cut(tasks, ENDS, TILES, TILE: tl.constexpr):
 
 
 def _empty_tiles(like: Tensor, groups: int, rows: int, tile: int) -> Tensor:
-    return like.new_empty(min(rows, groups + rows // tile), 8, dtype=torch.int32)
+    return like.new_zeros(min(rows, groups + rows // tile), 8, dtype=torch.int32)
 
 
 def cut_into_tiles(ends: Tensor, rows: int, tile: int) -> Tensor:
@@ -167,9 +167,10 @@ def sort_by_expert(experts: Tensor, count: int, tile: int) -> tuple[Tensor, Tens
 
     Returns the pairs' flat indices in sorted order, and a row (expert, first pair, pairs) per tile, padded to 32 bytes.
     The number of tiles depends on the shapes alone, so some are empty. A token must not choose an expert twice.
+    Choices of `count` or more are left out, and the order then ends with as many entries of `tokens * top_k`.
     """
     (tokens, top_k), pairs = experts.shape, experts.numel()
-    order, tiles = experts.new_empty(pairs), _empty_tiles(experts, count, pairs, tile)
+    order, tiles = experts.new_full((pairs,), pairs), _empty_tiles(experts, count, pairs, tile)
     launch(
         _sort,
         count,

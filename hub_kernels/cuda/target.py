@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -105,10 +106,13 @@ def goes_wide(pairs_per_expert: float) -> bool:
     return pairs_per_expert > 96 and _is_hopper()
 
 
-def wide_tiles(dtype: torch.dtype) -> Tiles:
-    if dtype == torch.bfloat16:
-        return {"PAIRS": 256, "STAGES": 3, "num_warps": 8}
-    return {"PAIRS": 128, "STAGES": 1 if dtype == torch.float32 else 2, "num_warps": 8}
+def wide_tiles(pairs_per_expert: float, dtype: torch.dtype) -> dict[str, Any]:
+    """PAIRS lists the heights that a tile may have. Each is a power of two, or the sum of two."""
+    if dtype != torch.bfloat16:
+        return {"PAIRS": (32, 48, 64, 128), "STAGES": 1 if dtype == torch.float32 else 2, "num_warps": 8}
+    if pairs_per_expert <= 192:
+        return {"PAIRS": (64, 128, 160, 192), "STAGES": 3, "num_warps": 8, "VARIANT": 1}
+    return {"PAIRS": (32, 64, 128, 256), "STAGES": 3, "num_warps": 8}
 
 
 def grouped_tiles(rows_per_group: float, results: int, dtype: torch.dtype) -> Tiles:

@@ -32,12 +32,13 @@ def _spread(
     token, column = tl.cast(task // blocks, tl.int64), task % blocks * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(X + token * WIDTH + (natural_place(column) if GROUPED else column), column < WIDTH)
     for slot in tl.static_range(TOP_K):
-        tl.store(OUT + tl.load(PLACES + token * TOP_K + slot).to(tl.int64) * WIDTH + column, x, column < WIDTH)
+        place = tl.load(PLACES + token * TOP_K + slot)
+        tl.store(OUT + place.to(tl.int64) * WIDTH + column, x, column < tl.where(place < 0, 0, WIDTH))
 
 
 def _sorted_rows(x: Tensor, order: Tensor, grouped: bool) -> Tensor:
     """Each token once for each of its experts. It is read once, and written to its places."""
-    places = torch.empty_like(order)
+    places = order.new_full((len(order) + 1,), -1)  # the last takes the entries of `order` that list no pair
     places[order] = torch.arange(len(order), dtype=order.dtype, device=order.device)
     (tokens, width), rows, block = x.shape, x.new_empty(len(order), x.shape[1]), target.ELEMENTWISE_BLOCK
     launch(
@@ -73,7 +74,8 @@ def _suits(x: Tensor, experts: Tensor, matrices: Sequence[Tensor]) -> bool:
 
 
 def _prepare(x: Tensor, experts: Tensor, matrices: Sequence[Tensor], coding: str) -> tuple[Matrix, Matrix, Sorted]:
-    pairs = Sorted(*sort_by_expert(experts, len(matrices[0]), target.wide_tiles(x.dtype)["PAIRS"]))
+    count = len(matrices[0])
+    pairs = Sorted(*sort_by_expert(experts, count, target.wide_tiles(experts.numel() / count, x.dtype)["PAIRS"][-1]))
     return Matrix(*matrices[:2], coding, True), Matrix(*matrices[2:], coding, False), pairs
 
 

@@ -4,6 +4,9 @@ The rows are sorted by expert, so the copy engine (TMA) fetches them. Weights ar
 group of 32, so an axis that meets their inputs is in *group order*: its first plane, then its second, and so on.
 The first matrix writes that order for the second.
 
+Triton's blocks are powers of two, but K3's experts have about 146 rows of a long prompt each. So a tile may have a
+second, smaller part, Y beside X, which shares the decoded weights.
+
 Each step has two products. The first is waited for, and the second runs on into the next step. Its weights must be
 decoded after the first in the source, or they would overwrite registers that it is still reading: see `finished`.
 The compiler keeps that order for the PTX only.
@@ -11,6 +14,7 @@ The compiler keeps that order for the PTX only.
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -29,7 +33,7 @@ from .routing import read_tile
 
 SIDE = 128  # of a task's results and of a step's inputs. Both axes of a matrix are multiples of it.
 _SIDE, _HALF = tl.constexpr(SIDE), tl.constexpr(SIDE // 2)
-_SMALLEST = tl.constexpr(3)  # how often a tile's rows can be halved
+_READERS = 5  # of a tile's most rows, and of a half, a quarter and so on
 
 
 @triton.jit
@@ -40,10 +44,10 @@ def natural_place(index):
 
 @triton.jit
 def _weights(codes, factors, DTYPE: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
-    """Two groups of each row, [SIDE, 64], in group order."""
+    """Two groups of each row, [rows, 64], in group order."""
     w0, w1, w2, w3 = planes(codes, factors, DTYPE, CODING, PTX)
-    joined = tl.reshape(tl.join(tl.join(w0, w1), tl.join(w2, w3)), (_SIDE, 2, 8, 2, 2))
-    return tl.reshape(tl.permute(joined, (0, 1, 4, 3, 2)), (_SIDE, _HALF))
+    joined = tl.reshape(tl.join(tl.join(w0, w1), tl.join(w2, w3)), (codes.shape[0], 2, 8, 2, 2))
+    return tl.reshape(tl.permute(joined, (0, 1, 4, 3, 2)), (codes.shape[0], _HALF))
 
 
 @triton.jit
@@ -52,23 +56,61 @@ def _left_and_right(x):
 
 
 @triton.jit
+def _zero_sums(X, Y, RESULTS: tl.constexpr):
+    """A tile with no second part leaves its second sum unused."""
+    rest: tl.constexpr = 16 if Y is None else Y.block_shape[0]
+    return tl.zeros((RESULTS, tl.constexpr(X.block_shape[0])), tl.float32), tl.zeros((RESULTS, rest), tl.float32)
+
+
+@triton.jit
 def _forward_sum(
-    X, CODES, SCALES, start, row, INPUTS: tl.constexpr,
+    X, Y, CODES, SCALES, start, row, VARIANT: tl.constexpr, INPUTS: tl.constexpr,
     CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     per_load: tl.constexpr = 32 * PACK  # inputs
     codes = CODES + row[:, None] * (INPUTS // 4) + tl.arange(0, _SIDE // 4)[None, :]
     scales = SCALES + row[:, None] * (INPUTS // per_load) + tl.arange(0, _SIDE // per_load)[None, :]
-    total = tl.zeros((_SIDE, tl.constexpr(X.block_shape[0])), tl.float32)
+    total, rest = _zero_sums(X, Y, row.shape[0])
     for step in tl.range(0, INPUTS // _SIDE, num_stages=STAGES):
         codes0, codes1 = _left_and_right(tl.load(codes + step * (_SIDE // 4)))
         factors0, factors1 = _left_and_right(group_factors(tl.load(scales + step * (_SIDE // per_load)), PTX))
+        if VARIANT >= 2:
+            ahead = CODES + row * (INPUTS // 4) + (step + 4) * (_SIDE // 4)
+            wanted = tl.where((step % (4 if VARIANT < 4 else 2) == 0) & (step + 4 < INPUTS // _SIDE), 1, 0)
+            tl.inline_asm_elementwise(
+                "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; @p prefetch.global.L2 [$1+128]; mov.b32 $0, 0;}"
+                if VARIANT == 2
+                else "{.reg .pred p; .reg .b32 t; setp.ne.b32 p, $2, 0; @p ld.volatile.global.L2::256B.b32 t, [$1]; mov.b32 $0, 0;}"
+                if VARIANT == 3
+                else "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0;}",
+                "=r,l,r",
+                [ahead.to(tl.int64), wanted],
+                tl.int32,
+                is_pure=False,
+                pack=1,
+            )
         x0, x1 = X.load([start, step * _SIDE]), X.load([start, step * _SIDE + _HALF])
-        total = tl.dot(_weights(codes0, factors0, x0.dtype, CODING, PTX), tl.trans(x0), total, PRECISION)
-        total = tl.dot(_weights(codes1, factors1, x0.dtype, CODING, PTX), tl.trans(x1), total, PRECISION)
+        if Y is not None:
+            y0 = Y.load([start + X.block_shape[0], step * _SIDE])
+            y1 = Y.load([start + X.block_shape[0], step * _SIDE + _HALF])
+        w0 = _weights(codes0, factors0, x0.dtype, CODING, PTX)
+        if VARIANT == 0 or Y is None:
+            total = tl.dot(w0, tl.trans(x0), total, PRECISION)
+            if Y is not None:
+                rest = tl.dot(w0, tl.trans(y0), rest, PRECISION)
+            w1 = _weights(codes1, factors1, x0.dtype, CODING, PTX)
+            total = tl.dot(w1, tl.trans(x1), total, PRECISION)
+            if Y is not None:
+                rest = tl.dot(w1, tl.trans(y1), rest, PRECISION)
+        else:
+            rest = tl.dot(w0, tl.trans(y0), rest, PRECISION)
+            total = tl.dot(w0, tl.trans(x0), total, PRECISION)
+            w1 = _weights(codes1, factors1, x0.dtype, CODING, PTX)
+            rest = tl.dot(w1, tl.trans(y1), rest, PRECISION)
+            total = tl.dot(w1, tl.trans(x1), total, PRECISION)
         if PTX is None:
-            total = finished(total)
-    return total
+            total, rest = finished(total), finished(rest)
+    return total, rest
 
 
 @triton.jit
@@ -86,7 +128,7 @@ def _transposed_weights(codes, factors, shifts, DTYPE: tl.constexpr, CODING: tl.
 
 @triton.jit
 def _transposed_sum(
-    X, CODES, FACTORS, SHIFTS, start, block, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FIRST: tl.constexpr,
+    X, Y, CODES, FACTORS, SHIFTS, start, block, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FIRST: tl.constexpr,
     CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     group, output = block * 4 + tl.arange(0, 4), tl.arange(0, _HALF)
@@ -97,19 +139,25 @@ def _transposed_sum(
     factors = FACTORS + group[:, None] * (OUTPUTS // PACK) + tl.arange(0, _HALF // PACK)[None, :]
     # Loaded, because computing them would send the decoded weights through shared memory.
     shifts = tl.load(SHIFTS + tl.arange(0, _SIDE)[:, None] // 8 % 4)
-    total = tl.zeros((_SIDE, tl.constexpr(X.block_shape[0])), tl.float32)
+    total, rest = _zero_sums(X, Y, _SIDE)
     for step in tl.range(0, OUTPUTS // _SIDE, num_stages=STAGES):
         k0, k1 = step * _SIDE, step * _SIDE + _HALF
         codes0, codes1 = tl.load(codes + k0 * (INPUTS // 4)), tl.load(codes + k1 * (INPUTS // 4))
         factors0, factors1 = tl.load(factors + k0 // PACK), tl.load(factors + k1 // PACK)
         x0, x1 = X.load([start, k0]), X.load([start, k1])
+        if Y is not None:
+            y0, y1 = Y.load([start + X.block_shape[0], k0]), Y.load([start + X.block_shape[0], k1])
         w0 = _transposed_weights(codes0, factors0, shifts, x0.dtype, CODING, PTX)
         total = tl.dot(w0, tl.trans(x0), total, PRECISION)
+        if Y is not None:
+            rest = tl.dot(w0, tl.trans(y0), rest, PRECISION)
         w1 = _transposed_weights(codes1, factors1, shifts, x0.dtype, CODING, PTX)
         total = tl.dot(w1, tl.trans(x1), total, PRECISION)
+        if Y is not None:
+            rest = tl.dot(w1, tl.trans(y1), rest, PRECISION)
         if PTX is None:
-            total = finished(total)
-    return total
+            total, rest = finished(total), finished(rest)
+    return total, rest
 
 
 @triton.jit
@@ -124,49 +172,36 @@ def _add_low_rank(total, factor, reduced, present, RANK: tl.constexpr, STRIDE: t
 
 
 @triton.jit
-def _tile(
-    X, CODES, SCALES, SHIFTS, ORDER, REDUCED, FACTOR, OUT, GATE_UP, expert, start, count, block,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FIRST: tl.constexpr, RANK: tl.constexpr,
-    CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr,
-    BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr, STAGES: tl.constexpr,
+def _store(
+    total, ORDER, REDUCED, FACTOR, OUT, GATE_UP, expert, start, count, block, result,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FIRST: tl.constexpr, TRANSPOSED: tl.constexpr, RANK: tl.constexpr,
+    PRECISION: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
 ):  # fmt: skip
-    pairs: tl.constexpr = X.block_shape[0]
-    transposed: tl.constexpr = SHIFTS is not None
-    gated: tl.constexpr = FIRST and not transposed
-    written: tl.constexpr = INPUTS if transposed else OUTPUTS
-    lane, member = tl.arange(0, _SIDE), tl.arange(0, pairs)[:, None]
-    # Gate and up take turns by eight rows, so that one thread holds both.
-    result = (
-        lane // 8 % 2 * (OUTPUTS // 2) + block * _HALF + lane // 16 * 8 + lane % 8 if gated else block * _SIDE + lane
-    )
-    groups = tl.cast(expert, tl.int64) * (OUTPUTS * INPUTS // 32)
-    codes, scales = CODES + groups * 8, SCALES + groups // PACK
-    if transposed:
-        total = _transposed_sum(
-            X, codes, scales, SHIFTS, start, block, OUTPUTS, INPUTS, FIRST, CODING, PTX, PACK, PRECISION, STAGES
-        )
-    else:
-        row = natural_place(result) if FIRST else result
-        total = _forward_sum(X, codes, scales, start, row, INPUTS, CODING, PTX, PACK, PRECISION, STAGES)
-    total, place, present = rescale(total, PTX), tl.cast(start, tl.int64) + member, member < count
+    """One part of a tile, with its adapter's term and its activation."""
+    half: tl.constexpr = total.shape[0] // 2
+    pairs: tl.constexpr = total.shape[1]
+    written: tl.constexpr = INPUTS if TRANSPOSED else OUTPUTS
+    dtype: tl.constexpr = OUT.dtype.element_ty
+    member = tl.arange(0, pairs)[:, None]
+    place, present = tl.cast(start, tl.int64) + member, member < count
     if RANK:
-        factor = FACTOR + tl.cast(expert, tl.int64) * (written * RANK) + result[:, None] * (1 if transposed else RANK)
+        factor = FACTOR + tl.cast(expert, tl.int64) * (written * RANK) + result[:, None] * (1 if TRANSPOSED else RANK)
         total = _add_low_rank(
-            total, factor, REDUCED + place * RANK, present, RANK, written if transposed else 1, PRECISION
+            total, factor, REDUCED + place * RANK, present, RANK, written if TRANSPOSED else 1, PRECISION
         )
 
-    if gated:
+    if FIRST and not TRANSPOSED:
         gate, up = tl.split(
-            tl.reshape(tl.permute(tl.reshape(total, (8, 2, 8, pairs)), (3, 0, 2, 1)), (pairs, _HALF, 2))
+            tl.reshape(tl.permute(tl.reshape(total, (half // 8, 2, 8, pairs)), (3, 0, 2, 1)), (pairs, half, 2))
         )
-        column = block * _HALF + tl.arange(0, _HALF)[None, :]
+        column = block * half + tl.arange(0, half)[None, :]
         if GATE_UP is not None:
-            tl.store(GATE_UP + place * OUTPUTS + column, gate.to(X.dtype), present)
-            tl.store(GATE_UP + place * OUTPUTS + OUTPUTS // 2 + column, up.to(X.dtype), present)
+            tl.store(GATE_UP + place * OUTPUTS + column, gate.to(dtype), present)
+            tl.store(GATE_UP + place * OUTPUTS + OUTPUTS // 2 + column, up.to(dtype), present)
         hidden = situ(gate, up, BETA, LINEAR_BETA, APPROXIMATE)
-        tl.store(OUT + place * (OUTPUTS // 2) + column, hidden.to(X.dtype), present)
+        tl.store(OUT + place * (OUTPUTS // 2) + column, hidden.to(dtype), present)
     else:
-        out = tl.trans(total.to(X.dtype))
+        out = tl.trans(total.to(dtype))
         if FIRST:  # back to the tokens' own order of columns
             out = tl.reshape(tl.permute(tl.reshape(out, (pairs, 4, 4, 8)), (0, 1, 3, 2)), (pairs, _SIDE))
         if ORDER is not None:
@@ -174,22 +209,58 @@ def _tile(
         tl.store(OUT + place * written + result[None, :], out, present)
 
 
-@triton.jit(do_not_specialize=["tasks"])
-def _wide_product(
-    tasks, CODES, SCALES, SHIFTS, X0, X1, X2, X3, TILES, ORDER, REDUCED, FACTOR, OUT, GATE_UP,
+@triton.jit
+def _tile(
+    X, Y, CODES, SCALES, SHIFTS, ORDER, REDUCED, FACTOR, OUT, GATE_UP, expert, start, count, block, VARIANT: tl.constexpr, RESULTS: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FIRST: tl.constexpr, RANK: tl.constexpr,
     CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr,
     BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A task is a tile of an expert's rows against SIDE results. X0 to X3 read ever smaller tiles of the same rows."""
-    blocks: tl.constexpr = (OUTPUTS if SHIFTS is None else INPUTS) // _SIDE.value
+    transposed: tl.constexpr = SHIFTS is not None
+    lane = tl.arange(0, RESULTS)
+    if FIRST and not transposed:  # gate and up take turns by eight rows, so that one thread holds both
+        result = lane // 8 % 2 * (OUTPUTS // 2) + block * (RESULTS // 2) + lane // 16 * 8 + lane % 8
+    else:
+        result = block * RESULTS + lane
+    groups = tl.cast(expert, tl.int64) * (OUTPUTS * INPUTS // 32)
+    codes, scales = CODES + groups * 8, SCALES + groups // PACK
+    if transposed:
+        sums = _transposed_sum(
+            X, Y, codes, scales, SHIFTS, start, block, OUTPUTS, INPUTS, FIRST, CODING, PTX, PACK, PRECISION, STAGES
+        )
+    else:
+        row = natural_place(result) if FIRST else result
+        sums = _forward_sum(X, Y, codes, scales, start, row, VARIANT, INPUTS, CODING, PTX, PACK, PRECISION, STAGES)
+    for part in tl.static_range(1 if Y is None else 2):
+        before = part * X.block_shape[0]
+        _store(
+            rescale(sums[part], PTX), ORDER, REDUCED, FACTOR, OUT, GATE_UP, expert, start + before, count - before,
+            block, result, OUTPUTS, INPUTS, FIRST, transposed, RANK, PRECISION, BETA, LINEAR_BETA, APPROXIMATE,
+        )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def _wide_product(
+    tasks, CODES, SCALES, SHIFTS, X0, X1, X2, X3, X4, TILES, ORDER, REDUCED, FACTOR, OUT, GATE_UP,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FIRST: tl.constexpr, RANK: tl.constexpr,
+    CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr,
+    BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr, STAGES: tl.constexpr,
+    SHAPES: tl.constexpr, VARIANT: tl.constexpr = 0, RESULTS: tl.constexpr = 128,
+):  # fmt: skip
+    """A task is a tile of an expert's rows against SIDE results. X0 to X4 read ever fewer of the same rows.
+
+    A tile takes the smallest of SHAPES that holds it. Each is the rows that it is for, more than the first number and
+    up to the second, and the readers of its two parts.
+    """
+    blocks: tl.constexpr = (OUTPUTS if SHIFTS is None else INPUTS) // RESULTS
     task = tl.program_id(0)
     expert, start, count = read_tile(TILES, task // blocks)
-    for size in tl.static_range(_SMALLEST + 1):  # an expert's last tile takes the smallest size that holds it
-        if (count <= X0.block_shape[0] >> size) & (count > (X0.block_shape[0] >> size + 1 if size < _SMALLEST else 0)):
+    for shape in tl.static_range(len(SHAPES)):
+        if (count > SHAPES[shape][0]) & (count <= SHAPES[shape][1]):
             _tile(
-                (X0, X1, X2, X3)[size], CODES, SCALES, SHIFTS, ORDER, REDUCED, FACTOR, OUT, GATE_UP,
-                expert, start, count, task % blocks,
+                (X0, X1, X2, X3, X4)[SHAPES[shape][2]], (X0, X1, X2, X3, X4, None)[SHAPES[shape][3]],
+                CODES, SCALES, SHIFTS, ORDER, REDUCED, FACTOR, OUT, GATE_UP,
+                expert, start, count, task % blocks, VARIANT, RESULTS,
                 OUTPUTS, INPUTS, FIRST, RANK, CODING, PTX, PACK, PRECISION, BETA, LINEAR_BETA, APPROXIMATE, STAGES,
             )  # fmt: skip
 
@@ -217,6 +288,17 @@ class Sorted(NamedTuple):
 
     order: Tensor
     tiles: Tensor
+
+
+@cache
+def _shapes(heights: tuple[int, ...]) -> tuple[tuple[tuple[int, int, int, int], ...], list[int | None]]:
+    """`_wide_product`'s SHAPES for these numbers of rows, which rise, and the rows of each reader that they use."""
+    readers, shapes = [1 << heights[-1].bit_length() - 1 >> index for index in range(_READERS)], []
+    for fewer, rows in zip((0, *heights), heights):
+        first = 1 << rows.bit_length() - 1
+        shapes.append((fewer, rows, readers.index(first), [*readers, 0].index(rows - first)))
+    used = {index for shape in shapes for index in shape[2:]}
+    return tuple(shapes), [rows if index in used else None for index, rows in enumerate(readers)]
 
 
 class Matrix(NamedTuple):
@@ -249,7 +331,7 @@ def wide_product(
     """
     count, outputs, groups = matrix.scales.shape
     (codes, scales), constants = operands(x, [matrix.codes, matrix.scales], matrix.coding)
-    ptx, shifts, sizes = constants["PTX"], None, target.wide_tiles(x.dtype)
+    ptx, shifts, sizes = constants["PTX"], None, target.wide_tiles(len(x) / count, x.dtype)
     if transposed:
         factors = x.new_empty(count, groups, outputs, dtype=x.dtype if ptx else torch.float32)
         launch(
@@ -258,12 +340,12 @@ def wide_product(
         )  # fmt: skip
         scales, constants["PACK"] = (factors.view(torch.int32), 2) if ptx else (factors, 1)
         shifts = torch.arange(0, 16, 4, dtype=torch.int32, device=x.device)
-    largest, (reduced, factor) = sizes.pop("PAIRS"), low_rank or (None, None)
-    readers = [TensorDescriptor.from_tensor(x, [largest >> size, SIDE // 2]) for size in range(_SMALLEST.value + 1)]
+    (shapes, heights), (reduced, factor) = _shapes(sizes.pop("PAIRS")), low_rank or (None, None)
+    readers = [rows and TensorDescriptor.from_tensor(x, [rows, SIDE // 2]) for rows in heights]
     launch(
-        _wide_product, len(pairs.tiles) * (groups * 32 if transposed else outputs) // SIDE, codes, scales, shifts,
+        _wide_product, len(pairs.tiles) * (groups * 32 if transposed else outputs) // sizes.get("RESULTS", SIDE), codes, scales, shifts,
         *readers, pairs.tiles, pairs.order if matrix.first == transposed else None, reduced, factor, out, gate_up,
         outputs, groups * 32, matrix.first, reduced.shape[1] if low_rank else 0,
-        **constants, **activation, **sizes,
+        SHAPES=shapes, **constants, **activation, **sizes,
     )  # fmt: skip
     return out

@@ -12,10 +12,10 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import kimi_hf
-from kimi_hf.layers.sorted_experts import MATRICES
+from kimi_hf.experts.expert_matrices import read_matrix
+from kimi_hf.experts.expert_spec import MATRICES
+from kimi_hf.experts.routed_experts import routed_experts
 from kimi_hf.ops.activations import glu
-from kimi_hf.placement.offloaded_experts import routed_experts, stacks_of
-from kimi_hf.quantization.expert_matrices import read_matrix
 from kimi_hf.quantization.mxfp4_format import Mxfp4
 from kimi_hf.quantization.packed_linear import PackedLinear
 from kimi_hf.training.adapter_names import split_key
@@ -40,15 +40,15 @@ class PlainExperts(nn.ModuleList):
 
     def __init__(self, experts):
         super().__init__(nn.ModuleDict() for _ in range(experts.num_experts))
-        self.activation = experts.activation
+        self.activation = experts.spec.activation
         for index, expert in enumerate(self):
-            entries = {name: stack[index] for name, stack in stacks_of(experts).items()}
+            entries = {name: stack[index] for name, stack in experts.stacks.items()}
             for matrix in MATRICES:
-                weight = read_matrix(experts, entries, matrix, torch.float32)
+                weight = read_matrix(experts.spec, entries, matrix, torch.float32)
                 expert[matrix] = nn.Linear(*reversed(weight.shape), bias=False)
                 expert[matrix].weight = nn.Parameter(weight.detach().clone())
 
-    def forward(self, x, chosen, weights):
+    def forward(self, x, chosen, weights, meanwhile):
         outputs = torch.stack([e["w2"](glu(e["w1"](x), e["w3"](x), *self.activation)) for e in self], 1)
         return (outputs.take_along_dim(chosen.long().unsqueeze(-1), 1) * weights.unsqueeze(-1)).sum(1)
 
@@ -130,7 +130,7 @@ def test_a_step_on_the_kernels_has_the_torch_paths_gradients_and_saves_no_expand
 
     def save(x):
         activation = x.untyped_storage().data_ptr() not in own and not x.requires_grad and x.dim() > 1
-        assert not activation or {*x.shape[-2:]} not in ({experts.width, n * experts.inner} for n in (1, 2))
+        assert not activation or {*x.shape[-2:]} not in ({experts.spec.width, n * experts.spec.inner} for n in (1, 2))
         return x
 
     for base.use_kernels in (False, True):

@@ -43,6 +43,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
   bool queryStream(const Stream&) const override { return true; }
+  void synchronizeEvent(void*) const override {}
   void synchronizeStream(const Stream&) const override {}
   void synchronizeDevice(const c10::DeviceIndex) const override {}
 };

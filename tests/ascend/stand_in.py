@@ -4,7 +4,6 @@ They show where tensors are placed and which code is chosen. They say nothing ab
 Installing them cannot be undone, so tests hand a function to `run_on_stand_ins`, which gives it a process of its own.
 """
 
-import contextlib
 import ctypes
 import hashlib
 import importlib.machinery
@@ -21,6 +20,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.ascend import stand_in_graphs
 from tests.ascend.documented import OPERATORS
 from tests.interpreter import set_up_once_a_launch
 
@@ -29,11 +29,11 @@ ROOT = Path(__file__).parents[2]
 _registrations = []  # a library's kernels last only as long as it does
 
 
-def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False):
+def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False, host_kernel=False):
     """Call this before importing transformers or accelerate, which look for devices once.
 
     With `kernels`, the Ascend build runs: its Triton kernels in the interpreter, and torch_npu's operators as they
-    are documented. Otherwise kernels are switched off.
+    are documented. Otherwise the devices have no kernels, and neither has the host without `host_kernel`.
     """
     torch.ops.load_library(str(build_library()))
     torch.utils.rename_privateuse1_backend("npu")
@@ -57,6 +57,8 @@ def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False):
         _interpret_triton()
         for name, operator in OPERATORS.items():
             setattr(torch.ops.npu, name, operator)
+    elif host_kernel:
+        importlib.import_module("kimi_hf.ops.kernel_loader")._builds[""] = None
     else:
         os.environ["KIMI_HF_KERNELS"] = "off"
 
@@ -135,11 +137,13 @@ def _device_module(bytes_per_device):
         current_device=torch.accelerator.current_device_index,
         set_device=torch.accelerator.set_device_index,
         device=lambda device: torch.accelerator.device_index(index(device)),
-        synchronize=returning(None),
+        synchronize=stand_in_graphs.refuse_during_capture(returning(None)),
         Stream=lambda device="npu": torch.Stream(device),
         Event=lambda **options: torch.Event("npu", **options),
         current_stream=torch.accelerator.current_stream,
-        stream=lambda stream: contextlib.nullcontext(),
+        stream=stand_in_graphs.stream,
+        NPUGraph=stand_in_graphs.Graph,
+        graph_pool_handle=object,
         manual_seed_all=returning(None),
         random=_module("torch.npu.random", **random_state),
         **random_state,
@@ -166,7 +170,11 @@ def _interpret_triton():
         current = torch.device("npu", torch.accelerator.current_device_index())
         if strays := {x.device for x in tree_leaves(arguments) if torch.is_tensor(x)} - {current}:
             raise RuntimeError(f"{executor.fn.__name__} was launched on {current} with tensors on {strays}")
-        return interpret(executor, *tree_map_only(torch.Tensor, _host_view, arguments), **constants)
+
+        def run():
+            interpret(executor, *tree_map_only(torch.Tensor, _host_view, arguments), **constants)
+
+        return graph.launch(run, arguments) if (graph := getattr(stand_in_graphs.state, "graph", None)) else run()
 
     GridExecutor.__call__ = launch
 

@@ -75,7 +75,8 @@ def scenario():
     x = torch.ones(1, experts.down_proj.shape[1], device="npu:2")
     weights = torch.ones(1, 2, device="npu:2")
     elsewhere = torch.tensor([[1, experts.num_experts]], device="npu:2")
-    found["one expert"] = experts(x, elsewhere, weights).cpu(), experts(x, elsewhere[:, :1], weights[:, :1]).cpu()
+    outputs = experts(x, elsewhere, weights, partial=True), experts(x, elsewhere[:, :1], weights[:, :1])
+    found["one expert"] = [out.cpu() for out in outputs]
 
     with contextlib.redirect_stdout(io.StringIO()) as output:
         status = main(["doctor", "--json", "--dtype", "float32", "--device", "npu:3"])

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from transformers import DistributedConfig
 
 from kimi_hf import KimiK3ForCausalLM, KimiK3ForConditionalGeneration
-from kimi_hf.placement.offloaded_experts import OffloadedExperts
+from tests.placement.scenarios import offloaded
 from tests.support import random_ids, tiny_model
 
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
@@ -123,7 +123,7 @@ def _case(folder, size, name):
     )
     model.vision_tower.patch_embed.register_forward_pre_hook(lambda _, args: seen["patches"].append(len(args[0])))
     held = {key: list((x.to_local() if isinstance(x, DTensor) else x).shape) for key, x in model.state_dict().items()}
-    served = [list(module.store.experts) for module in model.modules() if isinstance(module, OffloadedExperts)]
+    served = [list(range(module.hot.first, module.hot.first + module.num_experts)) for module in offloaded(model)]
     result = behaviour(model, batch_of(dist.get_rank(), settings), backward="pp_size" not in settings)
     if name in SAVED[size]:
         model.save_pretrained(folder / f"saved {size} {name}")

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from kimi_hf import KimiK3ForCausalLM, prepare_lora
 from kimi_hf.cli.main import main
-from kimi_hf.quantization.packed_linear import PackedLinear, PackedModule
+from kimi_hf.quantization.packed_linear import PackedLinear
 from tests.formats.builders import DESCRIPTION, edit_json, read_weights, write_weights
 from tests.formats.running import IDS, expected_logits, image_logits, load, text_logits
 from tests.support import OUTPUT_TOLERANCE, error
@@ -38,7 +38,7 @@ def assert_same_bytes(folder, original):
 
 
 def packed_tensors(model):
-    modules = [(path, module) for path, module in model.named_modules() if isinstance(module, PackedModule)]
+    modules = [(path, module) for path, module in model.named_modules() if getattr(module, "packed_names", None)]
     return {(path, name): getattr(module, name) for path, module in modules for name in module.packed_names}
 
 
@@ -169,7 +169,7 @@ def test_the_files_and_not_the_config_say_which_layers_are_packed(checkpoint, tm
         {k: x for one, kept in ((packed, False), (floats, True)) for k, x in one.items() if (".1." in k[:31]) == kept},
     )
     model = load(tmp_path)
-    assert [isinstance(layer.mlp.experts, PackedModule) for layer in model.get_decoder().layers[1:]] == [False, True]
+    assert [layer.mlp.experts.spec.packed for layer in model.get_decoder().layers[1:]] == [False, True]
     assert_logits(model, twin, "k25")
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from benchmarks import measuring, offload, operators, training
+from benchmarks import measuring, operators, training
 from tests.support import tiny_model
 
 pytestmark = pytest.mark.usefixtures("benchmarks_on_cpu")
@@ -27,16 +27,6 @@ def test_training(monkeypatch):
     assert step.limit == 4 * step.details["prefill"]
     assert 0 < step.error == step.torch_error < 0.5  # without kernels, the two paths are one
     assert 0 < offloaded.error < 0.5
-
-
-def test_offload(monkeypatch):
-    sizes = {"_CONTEXT": 8, "_NEW_TOKENS": 6, "_PROMPT_TOKENS": 8}
-    for name, value in {"build_slice": toy_slice, "_link_bandwidth": lambda: 1e9, **sizes}.items():
-        monkeypatch.setattr(offload, name, value)
-    with torch.no_grad():
-        _, decoding, _, layer = offload.measure(CEILINGS)
-    assert (decoding.error, decoding.details["hits"]) == (0, 0)
-    assert layer.correct
 
 
 @pytest.mark.parametrize("operator", ["int4_experts", "packed_linear", "residual_mix_backward"])

@@ -26,7 +26,8 @@ pipe.processor.save_pretrained(saved_again)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, use_kernels=True, dtype="float32")
-(build,) = (module for name, module in sys.modules.items() if name.startswith("_kimi_kernels") and "." not in name)
+builds = (module for name, module in sys.modules.items() if name.startswith("_kimi_kernels") and "." not in name)
+(build,) = (module for module in builds if hasattr(module, "residual_mix"))  # the other is the host's
 kernel, calls = build.residual_mix, []
 build.residual_mix = lambda *arguments: calls.append(None) or kernel(*arguments)
 ids = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)("I see", return_tensors="pt").input_ids

@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from kimi_hf.experts.device_products import Products
+from kimi_hf.experts.expert_spec import Adapter, ExpertSpec
 from kimi_hf.layers.kept_results import checkpoint_keeping
-from kimi_hf.layers.sorted_experts import Adapter
 from kimi_hf.ops.kernel_loader import require_build
 from kimi_hf.ops.samples import Samples
 from kimi_hf.quantization.int4_format import Int4
 from kimi_hf.quantization.mxfp4_format import Mxfp4
-from kimi_hf.quantization.packed_experts import PackedExperts
 from tests.kernels.test_kernels import FLOAT32_TOLERANCE, compare
 from tests.support import error
 
@@ -29,19 +29,17 @@ def compare_training(operator, sizes, ranks, device, dtype, call=lambda function
         arguments[0].shape,
         x.shape[1],
     )
-    with torch.device("meta"):
-        module = PackedExperts((count, width, outputs // 2), tuple(arguments[4:]), form, form)
-    module.load_state_dict(dict(zip(module.packed_names, arguments[:4], strict=True)), assign=True)
+    spec = ExpertSpec(width, outputs // 2, tuple(arguments[4:]), form, form)
+    stacks = dict(zip(spec.layout(), arguments[:4], strict=True))
     factors, grad = [], torch.randn_like(x)
     for matrix, rank in ranks:
         inputs, results = (outputs // 2, width) if matrix == "w2" else (width, outputs // 2)
         factors += [torch.randn(count, rank, inputs) * inputs**-0.5, torch.randn(count, results, rank) * rank**-0.5]
 
     def results(on_kernels, dtype):
-        module.kernels_enabled = on_kernels
         leaves = [tensor.detach().to(device).requires_grad_() for tensor in (x.to(dtype), weights, *factors)]
         adapters = [Adapter(m, a, b, 0.5) for (m, _), a, b in zip(ranks, leaves[2::2], leaves[3::2], strict=True)]
-        out = call(lambda: module.forward_sorted(leaves[0], experts, leaves[1], adapters=adapters))
+        out = call(lambda: Products(spec, on_kernels, adapters).multiply(stacks, leaves[0], experts, leaves[1]))
         return out, *torch.autograd.grad(out, leaves, grad.to(dtype))
 
     runs = results(True, dtype), results(False, dtype), results(False, torch.float32)

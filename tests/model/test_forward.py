@@ -135,7 +135,7 @@ def test_a_long_context_is_expanded_a_few_heads_at_a_time(heads, monkeypatch):
     model, ids, widths = tiny_model(), random_ids(1, 40), []
     whole = model(ids).logits
     attention = WITH_KERNELS.attention
-    monkeypatch.setattr("kimi_hf.layers.mla._KEYS_AT_ONCE", 40 * heads)
+    monkeypatch.setattr("kimi_hf.layers.mla.KEYS_AT_ONCE", 40 * heads)
     cache = model(ids[:, :30]).cache
     monkeypatch.setattr(WITH_KERNELS, "attention", lambda q, *rest: widths.append(q.shape[1]) or attention(q, *rest))
     assert error(model(ids[:, 30:], cache=cache).logits, whole[:, 30:]) < OUTPUT_TOLERANCE

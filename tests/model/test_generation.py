@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import CompileConfig, DynamicCache, StaticCache
 
-from kimi_hf.quantization.packed_experts import PackedExperts
+from kimi_hf.experts.device_products import Products
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
 PLACEHOLDER = 277
@@ -202,18 +202,18 @@ def test_an_error_or_an_interrupt_leaves_the_model_usable(model, problem, settin
     expected, cache = logits_of(model, **inputs), DynamicCache()
     if setting == "offloaded experts":
         model.save_pretrained(tmp_path)
-        model = type(model).from_pretrained(tmp_path, expert_offload="disk", expert_cache="10KB")
+        model = type(model).from_pretrained(tmp_path, expert_offload="disk", expert_cache="50KB")
     elif setting == "static":
         inputs["cache_implementation"], cache = "static", StaticCache(model.config, 40)
 
-    def fail(experts, *arguments):  # in a decoding step, or between two waves of offloaded experts
+    def fail(*arguments, **options):  # in a decoding step
         if next(calls) == 4:
             raise problem
-        return forward(experts, *arguments)
+        return forward(*arguments, **options)
 
-    forward = PackedExperts.forward
+    forward = Products.multiply
     with monkeypatch.context() as patch, pytest.raises(problem):  # noqa: PT012
-        patch.setattr(PackedExperts, "forward", fail)
+        patch.setattr(Products, "multiply", fail)
         logits_of(model, **inputs | {"cache_implementation": None}, cache=cache)
     with ThreadPoolExecutor(1) as thread:  # which would wait for ever on a lock that was left held
         assert error(thread.submit(logits_of, model, **inputs).result(60), expected) < OUTPUT_TOLERANCE

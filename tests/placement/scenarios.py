@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file
 
 from kimi_hf import KimiK3ForConditionalGeneration
-from kimi_hf.placement.offloaded_experts import OffloadedExperts
+from kimi_hf.experts.routed_experts import Experts
 from tests.support import GOLDEN, GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, random_ids
 
 EXPERT_BYTES = {"packed": 3264, "float": 24576, "modelslim": 8448}
@@ -15,7 +15,7 @@ def load(folder, **options):
 
 
 def offloaded(model):
-    return [module for module in model.modules() if isinstance(module, OffloadedExperts)]
+    return [module for module in model.modules() if isinstance(module, Experts) and module.hot]
 
 
 def image_prompt(device):

@@ -64,10 +64,10 @@ def run_cases(checkpoints, scratch):
         device = model.get_input_embeddings().weight.device
         cache = model(torch.arange(5, device=device)[None]).cache
         results[name] = behaviour(model, device, name not in ON_ACCELERATES_HOOKS) | {
-            "places": [module.store.place for module in offloaded(model)],
+            "places": [module.hot.store.place for module in offloaded(model)],
             "layers": [str(layer.input_layernorm.weight.device) for layer in model.get_decoder().layers],
             "caches": [str((x.keys if hasattr(x, "keys") else x.recurrent_states[0]).device) for x in cache.layers],
-            "slots": sorted({str(device) for module in offloaded(model) for device in module.cache.slots}),
+            "slots": sorted({str(x.device) for module in offloaded(model) for x in module.hot.stacks.values()}),
             "bytes": [sum(x.nbytes for x in model.parameters() if x.device.index == index) for index in range(4)],
         }
         if name in ("scattered", "saved plan"):

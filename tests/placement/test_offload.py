@@ -10,17 +10,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.autograd.graph import save_on_cpu
 from transformers import AutoModel, AutoModelForCausalLM, CompileConfig, pipeline
 
-from kimi_hf import KimiK3ForCausalLM
+from kimi_hf import KimiK3ForCausalLM, prepare_lora
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
+from kimi_hf.experts import split_products
+from kimi_hf.experts.device_products import Products
 from kimi_hf.models.loading import checkpoint_files
 from kimi_hf.models.loading.checkpoint_writing import as_stored
-from kimi_hf.placement import offloaded_experts
-from kimi_hf.placement.expert_cache import ExpertCache
-from kimi_hf.placement.expert_store import copy_to_host
-from kimi_hf.placement.offloaded_experts import OffloadedExperts, routed_experts, stacks_of
+from kimi_hf.placement import memory_room
 from kimi_hf.placement.placed_loading import Placement
 from tests.placement.scenarios import EXPERT_BYTES, assert_same, behaviour, load, offloaded
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, read_tensors, tiny_model
@@ -38,10 +38,11 @@ def resident(folder):
     [
         ("packed", "cpu", 0),
         ("packed", "disk", 3),
+        ("packed", "cpu", 20),
         ("packed", "disk", 36),
         ("float", "cpu", 5),
         ("float", "disk", 12),
-        ("modelslim", "cpu", 3),
+        ("modelslim", "cpu", 14),
         ("modelslim", "disk", 0),
     ],
 )
@@ -49,7 +50,7 @@ def test_logits_tokens_and_gradients_are_those_of_resident_experts(checkpoints, 
     model, report = load(
         checkpoints[kind], expert_offload=place, expert_cache=slots * EXPERT_BYTES[kind], output_loading_info=True
     )
-    assert [module.store.place for module in offloaded(model)] == [place] * 3
+    assert [module.hot.store.place for module in offloaded(model)] == [place] * 3
     assert not any(report.values())
     assert not any(x.is_meta for x in (*model.parameters(), *model.buffers()))
     assert_same(behaviour(model), resident(checkpoints[kind]))
@@ -70,12 +71,12 @@ def test_checkpointed_training_through_a_cache_smaller_than_a_layer(checkpoints,
     ids=str,
 )
 def test_checkpointing_does_not_fetch_the_experts_again(checkpoints, monkeypatch, options, passes):
-    model, fetches, waves = load(checkpoints["packed"], expert_offload="cpu").train(), [], OffloadedExperts.waves
-    monkeypatch.setattr(OffloadedExperts, "waves", lambda *call: fetches.append(call[0]) or waves(*call))
+    model, fetches, waves = load(checkpoints["packed"], expert_offload="cpu").train(), [], split_products._Call.waves
+    monkeypatch.setattr(split_products._Call, "waves", lambda *x, **y: fetches.append(x[0].hot) or waves(*x, **y))
     monkeypatch.setattr("transformers.modeling_utils.save_on_cpu", lambda **_: save_on_cpu())  # nothing pins here
     model.activation_checkpointing_enable(**options)
     model(IDS, labels=IDS).loss.backward()
-    assert [fetches.count(module) for module in offloaded(model)] == [passes] * 3
+    assert [fetches.count(module.hot) for module in offloaded(model)] == [passes] * 3
 
 
 def test_backward_under_autocast_recomputes_as_forward_computed(checkpoints):
@@ -90,14 +91,14 @@ def test_backward_under_autocast_recomputes_as_forward_computed(checkpoints):
 
 
 def test_a_long_input_is_served_in_pieces(checkpoints, monkeypatch):
-    monkeypatch.setattr(offloaded_experts, "_TOKENS_AT_ONCE", 5)
+    monkeypatch.setattr(split_products, "_PAIRS_AT_ONCE", 20)
     assert_same(behaviour(load(checkpoints["packed"], expert_offload="cpu")), resident(checkpoints["packed"]))
 
 
-def test_the_kernel_runs_on_slots_in_whole_steps_and_in_waves(checkpoints, device, kernels_run):
+def test_the_kernel_runs_on_slots_for_few_tokens_and_many(checkpoints, device, kernels_run):
     plain = load(checkpoints["packed"], device_map=device, use_kernels=False)
-    model = load(checkpoints["packed"], device_map=device, expert_offload="disk", expert_cache=0)
-    for tokens in (1, 6):
+    model = load(checkpoints["packed"], device_map=device, expert_offload="disk", expert_cache="64KB")
+    for tokens in (1, 6, 70):
         x = torch.randn(1, tokens, 96, generator=torch.Generator().manual_seed(0)).to(device)
         with torch.no_grad():
             actual, expected = (m.get_decoder().layers[1].block_sparse_moe(x) for m in (model, plain))
@@ -106,19 +107,20 @@ def test_the_kernel_runs_on_slots_in_whole_steps_and_in_waves(checkpoints, devic
         kernels_run.clear()
 
 
-def test_stores_of_ranges_add_up_to_the_layer():
-    module = next(iter(routed_experts(tiny_model()).values()))
-    stacks = stacks_of(module)
-    x, weights = torch.randn(5, 64, requires_grad=True), torch.rand(5, 4, requires_grad=True)
-    experts = torch.rand(5, 11).argsort()[:, :4].int()  # never the last, whose share then has nothing to do
+@pytest.mark.parametrize(("tokens", "trains"), [(5, True), (5, False), (70, False)])
+def test_ranges_of_experts_add_up_to_the_layer(checkpoints, monkeypatch, tokens, trains):
+    module = load(checkpoints["packed"]).get_decoder().layers[1].block_sparse_moe.experts
+    x, weights = torch.randn(tokens, 64, requires_grad=trains), torch.rand(tokens, 4, requires_grad=trains)
+    experts = torch.rand(tokens, 11).argsort()[:, :4].int()  # never the last, whose share then has nothing to do
 
-    total = 0
+    total, apply = 0, Placement.apply
     for served in (range(3), range(3, 11), range(11, 12)):
-        store = copy_to_host(lambda e: {name: [s[e]] for name, s in stacks.items()}, served, stacks, pin=False)
-        share = OffloadedExperts(copy.deepcopy(module), store, ExpertCache(4 * EXPERT_BYTES["packed"]))
-        total = total + share(x, experts, weights)
+        monkeypatch.setattr(Placement, "apply", functools.partialmethod(apply, served=served))
+        share = offloaded(load(checkpoints["packed"], expert_offload="cpu", expert_cache="20KB"))[0]
+        own = (experts - served.start).masked_fill((experts < served.start) | (experts >= served.stop), len(served))
+        total = total + share(x, own, weights, partial=True)
     outputs = total, module(x, experts, weights)
-    actual, expected = ((out, *torch.autograd.grad(out.square().sum(), (x, weights))) for out in outputs)
+    actual, expected = ((y, *(torch.autograd.grad(y.square().sum(), (x, weights)) if trains else ())) for y in outputs)
     assert all(error(a, b) < OUTPUT_TOLERANCE for a, b in zip(actual, expected, strict=True))
 
 
@@ -151,8 +153,9 @@ def test_a_cast_keeps_the_logits(checkpoints, kind):
 @pytest.mark.parametrize(("kind", "place"), [("packed", "cpu"), ("packed", "disk"), ("float", "disk")])
 @pytest.mark.parametrize("original", [True, False])
 def test_saving_writes_the_same_bytes(checkpoints, tmp_path, kind, place, original):
-    for name, options in {"plain": {}, "offloaded": {"expert_offload": place}}.items():
+    for name, options in {"plain": {}, "offloaded": {"expert_offload": place, "expert_cache": "90KB"}}.items():
         model = load(checkpoints[kind], dtype=torch.bfloat16, **options)
+        model(random_ids(1, 90))  # some experts are then on their way
         model.save_pretrained(tmp_path / name, save_original_format=original)
     for file in ("model.safetensors", "config.json"):
         assert (tmp_path / "offloaded" / file).read_bytes() == (tmp_path / "plain" / file).read_bytes()
@@ -201,13 +204,79 @@ def test_loading_reads_no_disk_expert_and_a_step_reads_those_it_routes_to(checkp
     read.clear()
     routed = set()
     for name, module in model.named_modules():
-        if isinstance(module, OffloadedExperts):
+        if module in offloaded(model):
             module.register_forward_pre_hook(
                 lambda _, args, name=name: routed.update(f"{name}.{e}" for e in args[1][0])
             )
     model(IDS[:1, :1])
     assert {key.rsplit(".", 2)[0] for key in read} == routed
     assert len(read) == 3 * 4 * 6  # layers, experts, tensors
+
+
+def test_a_checkpoint_four_times_the_cache_generates_from_disk_within_it(checkpoints):
+    folder = checkpoints["packed"]
+    size = sum(x.nbytes for name, x in read_tensors(folder).items() if ".experts." in name) // 4
+    model = load(folder, expert_offload="disk", expert_cache=size)
+    assert_same(behaviour(model), resident(folder))
+    layers = [module.hot for module in offloaded(model)]
+    stacks = [x.stacks for x in (*layers, *layers[0].room.wave_buffers(layers[0].like))]
+    assert (
+        size - EXPERT_BYTES["packed"]
+        < sum(x.untyped_storage().nbytes() for held in stacks for x in held.values())
+        <= size
+    )
+    assert all(layer.hits and layer.misses for layer in layers)
+    assert not layers[0].store.memory.blocks
+    assert not any(x.numel() for module in offloaded(model) for x in (*module.parameters(), *module.buffers()))
+
+
+def test_the_cache_is_no_larger_than_the_experts(checkpoints):
+    model = load(checkpoints["packed"], expert_offload="cpu", expert_cache="1TiB")
+    assert [(len(module.hot.stacks["down_packed"]), module.hot.store.rooms) for module in offloaded(model)] == [
+        (12, {})
+    ] * 3
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_merging_into_a_copy_leaves_the_original(checkpoints, place):
+    merged = []
+    for options in ({}, {"expert_offload": place, "expert_cache": 20 * EXPERT_BYTES["float"]}):
+        model = load(checkpoints["float"], **options)
+        expected = model(IDS).logits
+        for base in (copy.deepcopy(model), model):
+            assert error(model(IDS).logits, expected) < OUTPUT_TOLERANCE
+            torch.manual_seed(0)
+            adapted = get_peft_model(
+                base, prepare_lora(base, LoraConfig(init_lora_weights=False, target_modules=["w2"]))
+            )
+            merged.append(adapted.merge_and_unload()(IDS).logits)
+    assert error(merged[0], expected) > 100 * OUTPUT_TOLERANCE
+    assert all(error(logits, merged[0]) < OUTPUT_TOLERANCE for logits in merged)
+
+
+@pytest.mark.parametrize(
+    ("problem", "advice"), [(torch.OutOfMemoryError("out of memory"), "prefill_chunk_size"), (MemoryError(), '"disk"')]
+)
+def test_running_out_of_memory_says_what_to_change(checkpoints, monkeypatch, problem, advice):
+    def fail(*_, **__):
+        raise problem
+
+    model = load(checkpoints["packed"], expert_offload="cpu", expert_cache="64KB")
+    with monkeypatch.context() as patch:
+        patch.setattr(Products, "multiply", fail)
+        with pytest.raises(type(problem), match=advice) as caught:
+            model.generate(IDS, max_new_tokens=2)
+    assert str(caught.value).count(advice) == 1
+    assert_same(behaviour(model), resident(checkpoints["packed"]))
+
+
+def test_a_containers_limit_decides_what_stays_on_disk(checkpoints, monkeypatch, tmp_path):
+    (tmp_path / "memory.max").write_text(f"{10**6 + 50_000}\n")
+    (tmp_path / "memory.stat").write_text(f"anon {10**6}\nfile {10**9}\n")
+    monkeypatch.setattr(memory_room, "_CGROUP", tmp_path)
+    assert memory_room.available_on_host() == 50_000
+    with pytest.raises(ValueError, match=r'114\.8 KiB of experts do not fit the 43\.9 KiB.*expert_offload="disk"'):
+        load(checkpoints["packed"], expert_offload="cpu")
 
 
 def test_threads_get_their_own_answers(checkpoints):

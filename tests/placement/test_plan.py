@@ -113,7 +113,7 @@ def test_a_plan_needs_the_config_alone_and_loads(checkpoints, tmp_path, capsys):
     assert Counter(device_map.values()) == {0: 11, "cpu": 1, "disk": 2}
 
     model = load(checkpoints["float"], device_map={name: x or "cpu" for name, x in device_map.items()})
-    assert [module.store.place for module in offloaded(model)] == ["cpu", "disk", "disk"]
+    assert [module.hot.store.place for module in offloaded(model)] == ["cpu", "disk", "disk"]
     assert error(model(ids := random_ids(1, 5)).logits, load(checkpoints["float"])(ids).logits) < OUTPUT_TOLERANCE
 
 

@@ -9,7 +9,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 import kimi_hf  # noqa: F401
 from kimi_hf.models.dots3_note.configuration_dots3_note import Dots3NoteConfig
 from kimi_hf.models.kimi_k25.configuration_kimi_k25 import KimiK25Config
-from kimi_hf.quantization.packed_experts import PackedExperts
 from kimi_hf.quantization.packed_linear import PackedLinear
 from tests.relatives.behaviour import behaviour
 from tests.relatives.comparison import assert_same
@@ -20,7 +19,7 @@ from tests.relatives.tiny import IMAGE, dots_settings, k25_settings, media_input
 def test_a_quantised_model_stays_packed_and_behaves_as_its_expanded_twin(folders, name):
     packed, twin = (AutoModelForImageTextToText.from_pretrained(folders[x]) for x in (name, f"{name} expanded"))
     layer = packed.get_decoder().layers[1]
-    assert isinstance(layer.mlp.experts, PackedExperts)
+    assert layer.mlp.experts.spec.packed
     if name == "dots fp8":
         assert {type(layer.self_attn.kv_b_proj), type(layer.self_attn.indexer.weights_proj)} == {PackedLinear}
     assert_same(behaviour(packed, name.split()[0], backward=False), behaviour(twin, name.split()[0]))

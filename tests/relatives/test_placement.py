@@ -8,10 +8,10 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
-from kimi_hf.placement.offloaded_experts import OffloadedExperts
 from tests.ascend.stand_in import run_on_stand_ins
 from tests.ascend.test_tracing import Trace
 from tests.ascend.wheel import supported_operators
+from tests.placement.scenarios import offloaded
 from tests.relatives.behaviour import GREEDY, behaviour, on, padded_prompts, token_ids
 from tests.relatives.comparison import assert_same
 from tests.support import OUTPUT_TOLERANCE, error
@@ -50,8 +50,7 @@ def scenario(folders, supported, scratch):
     for name, place in OFFLOADED:
         model = load(folders[name], device_map=1, expert_offload=place)
         found[name, place] = behaviour(model, backward=False, device="npu:1")
-        offloaded = [module for module in model.modules() if isinstance(module, OffloadedExperts)]
-        found[name, place, "places"] = [module.store.place for module in offloaded]
+        found[name, place, "places"] = [module.hot.store.place for module in offloaded(model)]
     return found | trace.found
 
 

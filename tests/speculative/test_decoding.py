@@ -9,10 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, Qwen3Config, StaticCache
 
 from kimi_hf import KimiK3ForCausalLM, KimiK3TextConfig, load_draft
+from kimi_hf.generation.speculation import _keep_or_replace
 from kimi_hf.models.dspark.configuration_dspark import K3DSparkConfig
 from kimi_hf.models.dspark.modeling_dspark import K3DSparkModel
 from kimi_hf.models.dspark.proposer_dspark import DraftProposer
-from kimi_hf.models.kimi_k3.speculation_kimi_k3 import _keep_or_replace
 from tests.model.test_generation import batch_of, compiling, with_images
 from tests.speculative.plain_draft import PlainDraft
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, randomize

@@ -37,7 +37,7 @@ def scenario(folder):
             "gradients": log.steps,
             "weights": load_file(folder / output / "adapter_model.safetensors"),
             "devices": {str(weight.device) for weight in model.parameters() if weight.requires_grad},
-            "places": [module.store.place for module in offloaded(model)],
+            "places": [module.hot.store.place for module in offloaded(model)],
         }
 
     return {

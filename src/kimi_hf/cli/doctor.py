@@ -14,9 +14,10 @@ import torch
 from ..ops.ascend_host import installation_problems, package_version, software_versions
 from ..ops.backend_choice import kernels_for, needs_proof, ranking, verdicts_for
 from ..ops.check_cases import CASES
+from ..ops.host_kernel import require_host_kernel
 from ..ops.kernel_loader import interpreting, require_build, switched_off
 from ..ops.operators import TORCH_ONLY
-from ..ops.self_check import REFERENCE, check
+from ..ops.self_check import REFERENCE, check, summary
 
 _PACKAGES = ("kimi-hf", "transformers", "accelerate", "kernels")
 
@@ -52,6 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         "device": str(device),
         "dtype": arguments.dtype,
         "build": build and {"variant": Path(str(build.__file__)).parent.name, "id": build.__name__},
+        "host kernel": _host_kernel(problems),
         "problems": problems,
     }
     if not arguments.json:  # before the checks, which take a while, and which a driver can abort
@@ -69,6 +71,17 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print("\nAll is well." if report["ok"] else "\nSomething is wrong: see the problems and failures above.")
     return 0 if report["ok"] else 1
+
+
+def _host_kernel(problems: list[str]) -> str | None:
+    if switched_off():
+        return None
+    try:
+        kernel = require_host_kernel()
+    except Exception as error:  # the Hub, the digest check and compilers each fail in their own way
+        problems.append(f"Experts cannot be multiplied on the host's cores: {summary(error)}")
+        return None
+    return f"{kernel.cores.instruction_set} on {kernel.cores.threads} threads, error {kernel.error:.1e}"
 
 
 def _devices() -> dict[str, str]:
@@ -97,6 +110,7 @@ def _print_setting(report: dict[str, Any]) -> None:
         **{name: version or "not found" for name, version in report["versions"].items()},
         **report["devices"],
         "kernel build": f"{build['variant']} ({build['id']})" if build else "none",
+        "host kernel": report["host kernel"] or "none",
         "checking": f"{report['dtype']} on {report['device']}",
     }
     for name, text in lines.items():

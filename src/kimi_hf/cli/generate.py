@@ -17,6 +17,8 @@ from ..models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from ..models.kimi_k3.segments_kimi_k3 import END_OF_MESSAGE
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
 from ..models.loading.model_classes import model_class_of, outline
+from ..placement.distribution import all_at_once
+from .ranks import check_device_count, run_on_ranks
 from .reply_printing import Printer, ThinkStreamer
 
 
@@ -28,15 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     parser.add_argument("--thinking", choices=("off", "low", "high", "max"), default="max", help="default: %(default)s")
     parser.add_argument("--draft", metavar="DRAFT", help="a DSpark draft, which gives the same reply sooner")
-    parser.add_argument("--device-map", type=Path, metavar="FILE", help="from `kimi-hf plan --json`; default: auto")
+    layout = parser.add_mutually_exclusive_group()
+    layout.add_argument("--device-map", type=Path, metavar="FILE", help="from `kimi-hf plan --json`; default: auto")
+    layout.add_argument("--devices", type=int, metavar="N", help="start a process on each, so that all work at once")
     parser.add_argument(
         "--expert-offload",
         choices=("cpu", "disk"),
         help="where experts stay that do not fit the devices; default: host memory, and then the disk",
     )
-    parser.add_argument(
-        "--expert-cache", metavar="SIZE", help="on each device; default: a quarter of a layer's experts"
-    )
+    parser.add_argument("--expert-cache", metavar="SIZE", help="on each device; default: all that is spare")
 
 
 def _read_device_map(file: Path) -> dict[str, int | str]:
@@ -47,11 +49,6 @@ def _read_device_map(file: Path) -> dict[str, int | str]:
     if not isinstance(device_map, dict) or not all(isinstance(device, int | str) for device in device_map.values()):
         raise ValueError(f"{file} does not map the names of modules to devices")
     return device_map
-
-
-def _read_draft(path: str, target: str) -> Any:
-    read_draft_config(path)[1]._check_target(outline(target)[0].config)
-    return load_draft(path, device_map=torch.accelerator.current_accelerator(check_available=True) or "cpu")
 
 
 def _encoder(arguments: argparse.Namespace, config: Any) -> Any:
@@ -93,20 +90,31 @@ def run(arguments: argparse.Namespace) -> None:
     model_class = model_class_of(arguments.model)
     config = model_class.config_class.from_pretrained(arguments.model)
     encoder = _encoder(arguments, config)
-    tokenizer = getattr(encoder, "tokenizer", encoder)
-    is_k3 = isinstance(tokenizer, KimiK3Tokenizer)
-    inputs = _encode(arguments, encoder, is_k3)
+    inputs = _encode(arguments, encoder, isinstance(getattr(encoder, "tokenizer", encoder), KimiK3Tokenizer))
     check_length(inputs["input_ids"].shape[1], config.get_text_config())
+    if arguments.draft is not None:
+        read_draft_config(arguments.draft)[1]._check_target(outline(arguments.model)[0].config)
+
+    if arguments.devices is None:
+        device_map = _read_device_map(arguments.device_map) if arguments.device_map else "auto"
+        _reply(arguments, inputs, {"device_map": device_map})
+    else:
+        check_device_count(arguments.devices)
+        settings = all_at_once(outline(arguments.model)[0], arguments.devices)
+        run_on_ranks(arguments.devices, _reply, arguments, inputs, {"distributed_config": settings})
+
+
+def _reply(arguments: argparse.Namespace, inputs: Any, placement: dict[str, Any]) -> None:
+    model_class = model_class_of(arguments.model)
+    config = model_class.config_class.from_pretrained(arguments.model)
+    tokenizer = getattr(encoder := _encoder(arguments, config), "tokenizer", encoder)
+    is_k3 = isinstance(tokenizer, KimiK3Tokenizer)
 
     # First, so that the devices' memory is shared out with the draft already in it.
-    draft = None if arguments.draft is None else _read_draft(arguments.draft, arguments.model)
-    model = model_class.from_pretrained(
-        arguments.model,
-        config=config,
-        device_map=_read_device_map(arguments.device_map) if arguments.device_map else "auto",
-        expert_offload=arguments.expert_offload,
-        expert_cache=arguments.expert_cache,
-    )
+    device = torch.empty(0, device=torch.accelerator.current_accelerator(check_available=True) or "cpu").device
+    draft = None if arguments.draft is None else load_draft(arguments.draft, device_map=device)
+    offload = {"expert_offload": arguments.expert_offload, "expert_cache": arguments.expert_cache}
+    model = model_class.from_pretrained(arguments.model, config=config, **placement, **offload)
     sampling = (
         {"do_sample": True, "temperature": arguments.temperature} if arguments.temperature else {"do_sample": False}
     )

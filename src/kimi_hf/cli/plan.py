@@ -1,24 +1,35 @@
-"""Work out, without reading them, where a checkpoint's weights go on a host's devices."""
+"""Work out, without reading them, where a checkpoint's weights go on a host's devices, and how fast it then runs."""
 
 import argparse
-import bisect
 import json
+import math
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..models.kimi_k3.configuration_kimi_k3 import KimiK3TextConfig
+from ..experts.routed_experts import Experts
 from ..models.loading.model_classes import model_class_of, outline
 from ..placement.byte_sizes import format_size, parse_size
-from ..placement.device_planning import Block, Device, Layout, blocks_of, cache_bytes_of, host_or_disk, lay_out
-from ..placement.memory_needs import PROMPT_PIECE, Workload
+from ..placement.device_planning import Device
+from ..placement.host_hardware import Hardware
+from ..placement.host_plans import HostPlan
+from ..placement.memory_needs import Workload
 
 _LORA_RANK, _MOST_DEVICES = 8, 1024
+_REPLY_TOKENS = 1000  # after a prompt, for weighing the two
+_BANDWIDTHS = {
+    "device_bandwidth": "of a device's memory",
+    "link_bandwidth": "from the host to one device",
+    "host_bandwidth": "of the host's memory, read by all cores",
+    "peer_bandwidth": "between devices",
+    "disk_bandwidth": "of the checkpoint's disk",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--devices", type=int, required=True, metavar="N")
     add("--memory", required=True, metavar="SIZE", help="of each device, such as 64GiB")
     add("--host-memory", metavar="SIZE", help="for experts; the rest stay on disk. Default: as much as they need")
-    add("--expert-cache", metavar="SIZE", help="on each device. Default: a quarter of a layer's experts")
+    add("--expert-cache", metavar="SIZE", help="on each device. Default: all that is spare")
     add("--context", type=int, default=8192, metavar="N", help="tokens in each row. Default: %(default)s")
     add("--batch", type=int, default=1, metavar="N", help="default: %(default)s")
     add("--train", action="store_true", help="leave room for LoRA, with AdamW and gradient checkpointing")
@@ -35,35 +46,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lora-experts", metavar="LAYERS", help='adapt the routed experts of these layers too: "all", or "5,80-92"')
     add("--json", action="store_true", help="print the plan as a `device_map` for `from_pretrained`")
 
+    add = parser.add_argument_group(
+        "speeds", "Those that are not given or measured stand for an Ascend 910B host."
+    ).add_argument
+    add("--measure", action="store_true", help="measure them on this machine, all but the disk's")
+    for name, what in _BANDWIDTHS.items():
+        add(
+            f"--{name.replace('_', '-')}",
+            metavar="SIZE",
+            help=f"{what}, a second. Default: {getattr(Hardware, name) / 1e9:.0f}GB",
+        )
+    add(
+        "--tflops",
+        type=float,
+        metavar="T",
+        help=f"of a device, in bfloat16. Default: {Hardware.device_flops / 1e12:.0f}",
+    )
+    add("--cores", type=int, metavar="N", help=f"of the host. Default: {Hardware.cores}")
+
 
 def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
     memory = parse_size(arguments.memory, "--memory")
     host = sys.maxsize if arguments.host_memory is None else parse_size(arguments.host_memory, "--host-memory")
-    wanted = None if arguments.expert_cache is None else parse_size(arguments.expert_cache, "--expert-cache")
+    cache = None if arguments.expert_cache is None else parse_size(arguments.expert_cache, "--expert-cache")
+    hardware, training = _hardware(arguments), _training(arguments)
+    inference = replace(training, lora_rank=None, lora_experts=())
 
-    workload = _workload(arguments)
-    blocks, cache = workload.reserve(blocks_of(workload.model)), cache_bytes_of(workload.model, wanted)
-
-    def layout_for(size: int, strategy: str) -> Layout:
-        return lay_out(blocks, dict.fromkeys(range(arguments.devices), workload.usable(size)), cache, strategy)
-
-    if (layout := layout_for(memory, "balanced")).overflow:
-        least = bisect.bisect(range(1 << 50), False, key=lambda size: not layout_for(size, "sequential").overflow)
-        raise ValueError(
-            f"Each device lacks {format_size(least - memory)}: with every routed expert offloaded, {arguments.devices} "
-            f"device(s) need {format_size(least)} each. Use more devices, or a smaller context, batch or expert cache"
-        )
-    places = host_or_disk({block.experts_name: block.experts for block in blocks if block in layout.offloaded}, host)
+    plan = HostPlan(training if arguments.train else inference, arguments.devices, memory, host, cache)
     if arguments.json:
-        print(json.dumps(layout.device_map() | places, indent=1))
-    else:
-        print(*_table(layout, workload, memory, cache), "", *_summary(blocks, places, workload, memory), sep="\n")
+        print(json.dumps(plan.layout.device_map() | plan.places, indent=1))
+        return
+    sections = _table(plan), _summary(plan), _speeds(plan, inference, training, hardware)
+    print("\n\n".join("\n".join(lines) for lines in sections))
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    for name in ("devices", "context", "batch", "lora_rank"):
-        if (value := getattr(arguments, name)) is not None and value < 1:
+    for name in ("devices", "context", "batch", "lora_rank", "tflops", "cores"):
+        if (value := getattr(arguments, name)) is not None and not 0 < value < math.inf:
             raise ValueError(f"--{name.replace('_', '-')} must be positive")
     if arguments.devices > _MOST_DEVICES:
         raise ValueError(f"--devices counts those of one host, and must not exceed {_MOST_DEVICES}")
@@ -71,11 +91,21 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ValueError("--lora-rank and --lora-experts need --train")
 
 
+def _hardware(arguments: argparse.Namespace) -> Hardware:
+    given: dict[str, Any] = {"cores": arguments.cores, "device_flops": arguments.tflops and arguments.tflops * 1e12}
+    for name in _BANDWIDTHS:
+        if (text := getattr(arguments, name)) is not None:
+            option = f"--{name.replace('_', '-')}"
+            given[name] = parse_size(text.removesuffix("/s"), option)
+            if given[name] < 1e6:
+                raise ValueError(f"{option} is {text} bytes a second; give a unit, as in 23GB")
+    hardware = Hardware().measured() if arguments.measure else Hardware()
+    return replace(hardware, **{name: value for name, value in given.items() if value is not None})
+
+
 def _on_meta_device(name: str) -> Any:
     model_class = model_class_of(name)
     config = model_class.config_class.from_pretrained(name)
-    if not isinstance(config.get_text_config(), KimiK3TextConfig):
-        raise ValueError(f'Plans are worked out for Kimi K3 only. Load {name} with device_map="auto"')
     if Path(name).is_dir():
         with suppress(FileNotFoundError):  # ModelSlim's formats show in the weights' headers, and not in the config
             return outline(name)[0]
@@ -83,11 +113,12 @@ def _on_meta_device(name: str) -> Any:
         return model_class._from_config(config, dtype=config.dtype or torch.bfloat16)
 
 
-def _workload(arguments: argparse.Namespace) -> Workload:
+def _training(arguments: argparse.Namespace) -> Workload:
     model = _on_meta_device(arguments.model)
-    sparse = {index for index, layer in enumerate(model.get_decoder().layers) if layer.sparse}
-    rank = (arguments.lora_rank or _LORA_RANK) if arguments.train else None
-    return Workload(model, arguments.context, arguments.batch, rank, _layers(arguments.lora_experts, sparse))
+    layers = enumerate(model.get_decoder().layers)
+    sparse = {index for index, layer in layers if any(isinstance(module, Experts) for module in layer.modules())}
+    rank, adapted = arguments.lora_rank or _LORA_RANK, _layers(arguments.lora_experts, sparse)
+    return Workload(model, arguments.context, arguments.batch, rank, adapted)
 
 
 def _layers(text: str | None, sparse: set[int]) -> set[int]:
@@ -104,39 +135,92 @@ def _layers(text: str | None, sparse: set[int]) -> set[int]:
     return layers
 
 
-def _table(layout: Layout, workload: Workload, memory: int, cache: int) -> Iterator[str]:
-    kept = "training" if workload.lora_rank else "attention"
-    rows: list[tuple[str, ...]] = [("device", "layers", "offloaded", "dense", "experts", "expert cache", kept, "free")]
-    rows += [_row(device, layout, workload.usable(memory), cache) for device in layout.blocks]
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))
 
 
-def _row(device: Device, layout: Layout, usable: int, cache: int) -> tuple[str, ...]:
-    blocks = layout.blocks[device]
+def _table(plan: HostPlan) -> Iterator[str]:
+    kept = "training" if plan.workload.trains else "attention"
+    heading = "device", "layers", "dense", "experts", "of its experts", kept, "free"
+    return _aligned([heading, *(_row(plan, device) for device in plan.layout.blocks)])
+
+
+def _row(plan: HostPlan, device: Device) -> tuple[str, ...]:
+    blocks, layout = plan.layout.blocks[device], plan.layout
     numbers = [number for block in blocks if (number := block.name.rpartition(".")[2]).isdigit()]
-    offloaded = sum(block in layout.offloaded for block in blocks)
-    sizes = (
-        sum(block.dense for block in blocks),
-        sum(block.experts for block in blocks if block not in layout.offloaded),
-        cache if offloaded else 0,
-        sum(block.reserved for block in blocks),
+    dense, reserved = sum(block.dense for block in blocks), sum(block.reserved for block in blocks)
+    experts = layout.caches.get(device, 0) + sum(block.experts for block in blocks if block not in layout.offloaded)
+    total, cold = sum(block.experts for block in blocks), sum(plan.cold.get(block, 0) for block in blocks)
+    layers, share = "-".join(dict.fromkeys(numbers[:1] + numbers[-1:])), f"{1 - cold / total:.0%}" if total else "-"
+    free = plan.workload.usable(plan.memory) - dense - experts - reserved
+    return (
+        str(device),
+        layers or "none",
+        *map(format_size, (dense, experts)),
+        share,
+        *map(format_size, (reserved, free)),
     )
-    layers = "-".join(dict.fromkeys(numbers[:1] + numbers[-1:])) or "none"
-    return str(device), layers, str(offloaded), *map(format_size, (*sizes, usable - sum(sizes)))
 
 
-def _summary(blocks: Sequence[Block], places: Mapping[str, str], workload: Workload, memory: int) -> Iterator[str]:
-    config = workload.model.config.get_text_config()
+def _summary(plan: HostPlan) -> Iterator[str]:
+    workload, config = plan.workload, plan.workload.config
     for place, title in ((None, "on the devices"), ("cpu", "in host memory"), ("disk", "on disk")):
-        if sizes := [block.experts for block in blocks if block.experts and places.get(block.experts_name) == place]:
-            moved = format_size(sum(sizes) * config.num_experts_per_token / config.num_experts)
-            traffic = f"; a token moves at most {moved}" if place else ""
-            yield f"Experts {title}: {len(sizes)} layers, {format_size(sum(sizes))}{traffic}."
-    yield f"Each device also keeps {format_size(memory - workload.usable(memory))} for activations and its runtime."
-    if workload.lora_rank:
+        if size := plan.expert_bytes(place):
+            read = format_size(size * config.num_experts_per_token / config.num_experts)
+            yield f"Experts {title}: {format_size(size)}; under even routing a token reads {read}."
+    kept = format_size(plan.memory - workload.usable(plan.memory))
+    yield f"Each device also keeps {kept} for activations and its runtime."
+    if workload.trains:
         trained = sum(map(workload.adapter_parameters, range(config.num_hidden_layers)))
         yield f"Adapters of rank {workload.lora_rank}: {trained:,} parameters."
-    elif workload.batch * workload.context > PROMPT_PIECE:
-        yield f"Pass prefill_chunk_size={max(1, PROMPT_PIECE // workload.batch)} to `generate`."
+    elif workload.context > plan.piece:
+        yield f"Pass prefill_chunk_size={plan.piece} to `generate`."
+
+
+class _Times(NamedTuple):
+    """Seconds. Infinite where the layout does not fit."""
+
+    step: float = math.inf
+    prompt: float = math.inf
+    training: float = math.inf
+
+
+def _times(plan: HostPlan, inference: Workload, training: Workload, hardware: Hardware) -> _Times:
+    times, batch, context = _Times(), inference.batch, inference.context
+    with suppress(ValueError):
+        estimator = replace(plan, workload=inference).estimator(hardware)
+        times = _Times(estimator.decoding(batch, context), estimator.prompt(batch, context, plan.piece))
+    with suppress(ValueError):
+        times = times._replace(training=replace(plan, workload=training).estimator(hardware).training(batch, context))
+    return times
+
+
+def _speeds(plan: HostPlan, inference: Workload, training: Workload, hardware: Hardware) -> Iterator[str]:
+    layouts = {"device map": plan} | ({"all at once": replace(plan, parallel=True)} if plan.devices > 1 else {})
+    times = {name: _times(layout, inference, training, hardware) for name, layout in layouts.items()}
+
+    def cell(seconds: float, as_rate: bool = False) -> str:
+        return "-" if seconds == math.inf else f"{inference.batch / seconds:,.1f}" if as_rate else f"{seconds:,.1f} s"
+
+    rows = [(name, cell(x.step, True), cell(x.prompt), cell(x.training)) for name, x in times.items()]
+    yield from _aligned([("layout", "tokens a second", f"prompt of {inference.context:,}", "LoRA step"), *rows])
+    if any("-" in row for row in rows):
+        yield "A dash marks what does not fit the devices, or cannot be divided equally among them."
+    yield "These are estimates for even routing, and for kernels as close to their floors as on Hopper."
+
+    def cost(name: str) -> float:
+        return times[name].training if plan.workload.trains else times[name].prompt + _REPLY_TOKENS * times[name].step
+
+    count, best = plan.devices, min(times, key=cost)
+    ways = {
+        ("device map", False): 'Load with device_map="auto", or with the map that --json prints.',
+        ("device map", True): "Give the script's --device_map the map that --json prints.",
+        ("all at once", False): f"Run `kimi-hf generate --devices {count}`.",
+        (
+            "all at once",
+            True,
+        ): f"Start the script with `torchrun --nproc-per-node {count}`, --tp_size {count} and --ep_size {count}.",
+    }
+    yield f"Recommended: {best}. {ways[best, plan.workload.trains]}"

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 
-from ..layers.sorted_experts import MATRICES
+from ..experts.expert_spec import MATRICES
 from ..models.loading.checkpoint_files import Checkpoint, read_headers
 from ..models.loading.expert_layout import stacked_experts
 from ..models.loading.packing import format_finder

@@ -1,15 +1,14 @@
 """What a decoder does before its first layer: it checks its input, describes the tokens and sees to the cache."""
 
-import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache
 
+from ..cache.whole_cache import adopt, commit, room_after
 from .documents import Documents, Step, describe_documents, describe_step
-from .rollback import adopt_layers, settle
 
 MEDIA_ARGUMENTS = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
 
@@ -44,21 +43,12 @@ def refuse_media(leftover: Mapping[str, Any]) -> None:
             )
 
 
-def room_after(cache: Cache, tokens: int) -> int:
-    """How many more fit a cache that holds `tokens`. Raises if those do not."""
-    sizes = (layer.get_max_length() for layer in cache.layers if not getattr(layer, "is_sliding", False))
-    if (slots := max(sizes, default=-1)) < 0:
-        return sys.maxsize
-    if tokens > slots:
-        raise ValueError(f"The cache has room for {slots} tokens, not {tokens}")
-    return slots - tokens
-
-
 class DecoderInputs:
     config: Any
     embed_tokens: Any
     gradient_checkpointing: bool
     training: bool
+    _offloaded: Sequence[Any] = ()  # the modules of experts that loading has offloaded
 
     def _check_ids(self, input_ids: Tensor, decoding: bool) -> None:
         # On an accelerator a bad id would end the process. Decoding steps go unchecked there, so that they never wait.
@@ -68,6 +58,9 @@ class DecoderInputs:
     def _embed(self, input_ids: Any, decoding: bool = False) -> Tensor:
         self._check_ids(input_ids, decoding)
         return self.embed_tokens(input_ids)
+
+    def _records(self, options: Mapping[str, Any]) -> bool:
+        return bool(options.get("output_router_logits", getattr(self.config, "output_router_logits", False)))
 
     def _prepare(
         self,
@@ -88,14 +81,12 @@ class DecoderInputs:
             documents = describe_documents(batch, length, 0, attention_mask, position_ids, cu_seq_lens)
             wanted = self.config.use_cache and not self.training if use_cache is None else use_cache
             possible = not checkpointing and not documents.packed
-            return documents, DynamicCache(config=self.config) if wanted and possible else None
+            return documents, adopt(DynamicCache(), self.config) if wanted and possible else None
 
-        if not cache.layers:  # a `DynamicCache()`, which cannot know the layers' kinds
-            cache.layers = DynamicCache(config=self.config).layers
-        adopt_layers(cache)
+        adopt(cache, self.config)
         if length == 1 or length <= 1 + cache.get_recurrent_states_to_keep():
             return describe_step(attention_mask, batch, cache, length), cache
-        settle(cache)
+        commit(cache)
         past = int(cache.get_seq_length())
         documents = describe_documents(batch, length, past, attention_mask, position_ids, cu_seq_lens)
         if documents.packed:

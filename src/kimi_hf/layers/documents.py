@@ -7,15 +7,24 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicLayer
+from transformers import Cache
+
+from ..cache.whole_cache import length_on_host
+from ..ops.graph_cuts import outside
 
 
-@dataclass(frozen=True)
+@dataclass
 class Step:
     """One new token per row, or a short block of them, after a cache. Describing it needs no value from the device."""
 
-    visible: Tensor | None  # [batch, slots], false for padding; None if there is none
+    visible: Tensor | None  # [batch, slots], false for padding; None if there is none. It grows, so no graph reads it.
     real: Tensor | None  # the new tokens' entries in `visible`: [batch], or [batch, tokens] for a block
+
+    def real_on(self, device: torch.device) -> Tensor | None:
+        """It follows the layers from device to device."""
+        if self.real is not None and self.real.device != device:
+            self.real = outside(Tensor.to, self.real, device)
+        return self.real
 
 
 @dataclass(frozen=True)
@@ -60,12 +69,11 @@ def check_mask(attention_mask: Tensor, batch: int, tokens: int) -> None:
 def describe_step(attention_mask: Tensor | None, batch: int, cache: Cache, length: int = 1) -> Step:
     if attention_mask is None:
         return Step(None, None)
-    # A dynamic attention layer knows its length on the host. Other layers count on the device.
-    known = [layer.get_seq_length() for layer in cache.layers if isinstance(layer, DynamicLayer)]
-    check_mask(attention_mask, batch, known[0] + length if known else length)
+    known = length_on_host(cache)
+    check_mask(attention_mask, batch, (known or 0) + length)
     visible = attention_mask.bool()
-    if known:
-        return Step(visible, visible[:, known[0] : known[0] + length].squeeze(1))
+    if known is not None:
+        return Step(visible, visible[:, known : known + length].squeeze(1))
     if (unlisted := cache.get_max_length() - visible.shape[1]) > 0:
         visible = torch.nn.functional.pad(visible, (0, unlisted))
     past = torch.as_tensor(cache.get_seq_length(), device=visible.device)

@@ -1,15 +1,14 @@
 """Kimi Delta Attention."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
+from ..cache.layer_cache import LayerCache, layer_cache_of
+from ..cache.rollback import KdaInputs
 from ..ops.convolution import advance_window
 from ..ops.operators import OperatorModule
 from .documents import Documents, Step
-from .rollback import KdaInputs
 from .weights import KeepsFloat32, Weight
 
 
@@ -48,33 +47,28 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
 
     def forward(self, x: Tensor, layout: Documents | Step, cache: Cache | None) -> Tensor:
         """[batch, length, hidden] to the same."""
-        memory = None if cache is None else self._memory(cache, x)
-        if memory is not None:  # first, so that after an error in this layer the cache's layers differ in length
-            memory.cumulative_length_linear.add_(x.shape[1])
-        if isinstance(layout, Step):
-            out = self._step(x.squeeze(1), layout.real, memory).view(x.shape)
-        else:
-            out = layout.new.scatter(self._prefill(layout.new.gather(x), layout.new.bounds, memory))
-        if memory is not None:
-            memory.has_previous_state[0] = True
-        return out
+        layer_cache, inner = layer_cache_of(cache, self.layer_idx), self.heads * self.head_dim
+        shapes = (3 * inner, self.taps), (self.heads, self.head_dim, self.head_dim)
+        # First, so that after an error in this layer the cache's layers differ in length.
+        resumes = layer_cache is not None and layer_cache.advance(x, *shapes)
+        if isinstance(layout, Documents):
+            return layout.new.scatter(self._prefill(layout.new.gather(x), layout.new.bounds, layer_cache, resumes))
+        assert layer_cache is not None
+        return self._step(x.squeeze(1), layout.real_on(x.device), layer_cache).view(x.shape)
 
-    def _step(self, x: Tensor, real: Tensor | None, memory: Any) -> Tensor:
+    def _step(self, x: Tensor, real: Tensor | None, layer_cache: LayerCache) -> Tensor:
         inputs = KdaInputs(
             self.ops,
             (self.q_proj(x), self.k_proj(x), self.v_proj(x), self._forget(x), self.b_proj(x), self._gate(x)),
             (self.q_conv1d(), self.k_conv1d(), self.v_conv1d(), self.A_log, self.dt_bias, self.o_norm()),
-            None if real is None else real.to(x.device),
+            real,
             (self.lower_bound, self.eps),
         )
-        if memory.record_past:
-            return self.o_proj(memory.try_out(inputs))
-        return self.o_proj(inputs.run(memory.conv_states[0], memory.recurrent_states[0]))
+        return self.o_proj(layer_cache.step(inputs))
 
-    def _prefill(self, x: Tensor, bounds: list[int], memory: Any) -> Tensor:
+    def _prefill(self, x: Tensor, bounds: list[int], layer_cache: LayerCache | None, resumes: bool) -> Tensor:
         heads = (self.heads, self.head_dim)
-        resumes = memory is not None and memory.has_previous_state[0]
-        windows = [None] * 3 if memory is None else memory.conv_states[0].chunk(3, 1)
+        windows = [None] * 3 if layer_cache is None else layer_cache.window.chunk(3, 1)
         branches = (self.q_proj, self.q_conv1d), (self.k_proj, self.k_conv1d), (self.v_proj, self.v_conv1d)
         convolved = []
         for (projection, taps), window in zip(branches, windows, strict=True):
@@ -86,13 +80,13 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
                 window.copy_(advance_window(projected.detach(), window, bounds))
 
         q, k, v = convolved
-        state = memory.recurrent_states[0].clone() if resumes else None
+        state = layer_cache.state.clone() if resumes and layer_cache is not None else None
         forget, beta = self._forget(x).unflatten(-1, heads), self.b_proj(x)
         out, state = self.ops.kda_prefill(
             q, k, v, forget, beta, self.A_log, self.dt_bias, state, bounds, self.lower_bound
         )
-        if memory is not None:
-            memory.recurrent_states[0].copy_(state.detach())
+        if layer_cache is not None:
+            layer_cache.state.copy_(state.detach())
         del q, k, v, forget, convolved, projected
         out = self.ops.gated_rms_norm(out, self._gate(x).unflatten(-1, heads), self.o_norm(), self.eps)
         return self.o_proj(out.flatten(1))
@@ -102,15 +96,3 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
 
     def _gate(self, x: Tensor) -> Tensor:
         return self.g_proj(x) if self.full_rank_gate else self.g_b_proj(self.g_a_proj(x))
-
-    def _memory(self, cache: Cache, x: Tensor) -> Any:
-        """This layer's part of the cache: convolution windows and the recurrent state, zeros at first."""
-        memory: Any = cache.layers[self.layer_idx]
-        if not memory.is_recurrent_states_initialized[0]:
-            memory.lazy_initialization(
-                conv_states=x.new_empty(len(x), 3 * self.heads * self.head_dim, self.taps),
-                recurrent_states=x.new_empty(len(x), self.heads, self.head_dim, self.head_dim, dtype=torch.float32),
-            )
-        if len(memory.recurrent_states[0]) != len(x):
-            raise ValueError(f"The cache holds {len(memory.recurrent_states[0])} rows, but the input has {len(x)}")
-        return memory

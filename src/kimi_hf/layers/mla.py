@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
-from transformers.cache_utils import StaticLayer
 
+from ..cache.layer_cache import LayerCache
+from ..ops.graph_cuts import outside
 from ..ops.operators import OperatorModule
 from .documents import Documents, Step
 from .norms import RMSNorm
 
 _LATENT_NORM_EPS = 1e-6  # Moonshot's code does not pass the config's value to these two norms
 # Tokens x heads expanded at a time, about 2 GB for K3. A long context goes a few heads at a time.
-_KEYS_AT_ONCE = 16384 * 96
+KEYS_AT_ONCE = 16384 * 96
 
 
 def matrix_of(linear: nn.Module, like: Tensor) -> Tensor:
@@ -30,8 +31,6 @@ def product_by_head(x: Tensor, matrices: Tensor) -> Tensor:
 
 
 class LatentAttention(OperatorModule):
-    """The cache holds each token's latent as its "keys" and the key part that all heads share as its "values"."""
-
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
         super().__init__()
         self.layer_idx = layer_idx
@@ -71,19 +70,15 @@ class LatentAttention(OperatorModule):
         """Those of all tokens, [batch, slots, ...], and how many slots of a static cache are in use."""
         if cache is None:
             return latents, shared_keys, None
-        latents, shared_keys = cache.update(latents.unsqueeze(1), shared_keys.unsqueeze(1), self.layer_idx)
-        memory = cache.layers[self.layer_idx]
-        used = memory.cumulative_length if isinstance(memory, StaticLayer) else None
-        return latents.squeeze(1), shared_keys.squeeze(1), used
+        return LayerCache(cache, self.layer_idx).append(latents, shared_keys)
 
     def _attend(
         self, q: Tensor, latents: Tensor, shared_keys: Tensor, layout: Documents | Step, cache: Cache | None
     ) -> Tensor:
         """[batch, length, heads, value dim]."""
-        latents, shared_keys, used = self._remember(latents, shared_keys, cache)
         if isinstance(layout, Documents):
-            return self._expanded(q, latents, shared_keys, layout)
-        out = self._absorbed(q.squeeze(1), latents, shared_keys, used, layout.visible)
+            return self._expanded(q, *self._remember(latents, shared_keys, cache)[:2], layout)
+        out = self._absorbed(q.squeeze(1), latents, shared_keys, layout, cache)
         return out.unsqueeze(1) if q.shape[1] == 1 else out
 
     def _expanded(self, q: Tensor, latents: Tensor, shared_keys: Tensor, documents: Documents) -> Tensor:
@@ -95,24 +90,28 @@ class LatentAttention(OperatorModule):
             k = torch.cat([k, shared_keys.expand(-1, k.shape[1], -1)], -1)
             return self.ops.attention(q, k, v, new.bounds, seen.bounds, self.scale, True)
 
-        heads = max(1, _KEYS_AT_ONCE // max(1, len(latents)))
+        heads = max(1, KEYS_AT_ONCE // max(1, len(latents)))
         if heads >= q.shape[1] or self.training:  # backward would keep every group, and adapters may drop inputs
             return new.scatter(attend(q, self.kv_b_proj(latents)))
         matrices = self._expansion(latents).split(heads * (self.key_dim + self.value_dim), 1)
         groups = zip(q.split(heads, 1), matrices, strict=True)
         return new.scatter(torch.cat([attend(queries, latents @ matrix) for queries, matrix in groups], 1))
 
-    def _absorbed(
-        self, q: Tensor, latents: Tensor, shared_keys: Tensor, used: Tensor | None, visible: Tensor | None
-    ) -> Tensor:
+    def _absorbed(self, q: Tensor, latents: Tensor, shared_keys: Tensor, step: Step, cache: Cache | None) -> Tensor:
         """Attends to the latents themselves: the key projection goes into the query, the value projection after."""
         to_key, to_value = self._by_head(self._expansion(latents))  # [rank, heads, dim]
         q, q_shared = q.split([self.key_dim, self.shared_dim], -1)
         q_latent = product_by_head(q, to_key.permute(1, 2, 0))
-        if visible is not None:
-            visible = visible[:, : latents.shape[1]].to(q.device)
-        out = self.ops.mla_decode(q_latent, q_shared, latents, shared_keys, used, visible, self.scale)
+        out = outside(self._over_cache, q_latent, q_shared, latents, shared_keys, step, cache)
         return product_by_head(out, to_value.transpose(0, 1))
+
+    def _over_cache(
+        self, q_latent: Tensor, q_shared: Tensor, latents: Tensor, shared_keys: Tensor, step: Step, cache: Cache | None
+    ) -> Tensor:
+        """The part of a step whose shapes grow with the context."""
+        latents, shared_keys, used = self._remember(latents, shared_keys, cache)
+        visible = None if step.visible is None else step.visible[:, : latents.shape[1]].to(latents.device)
+        return self.ops.mla_decode(q_latent, q_shared, latents, shared_keys, used, visible, self.scale)
 
     def _expansion(self, like: Tensor) -> Tensor:
         """`kv_b_proj` as a matrix, [rank, heads * (key + value dims)]."""

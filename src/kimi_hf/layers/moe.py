@@ -1,15 +1,11 @@
 """Feed-forward layers: the gated MLP, and the mixture of experts."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
-from transformers.integrations import use_experts_implementation
 
-from ..ops.grouped_linear import lacks_grouped_mm
 from ..ops.operators import OperatorModule
 from .norms import RMSNorm
-from .sorted_experts import SortedExperts, adapters_of
 from .weights import KeepsFloat32
 
 
@@ -54,44 +50,6 @@ class Router(OperatorModule, KeepsFloat32):
         return self.ops.route(x, self.weight, self.e_score_correction_bias, *self.choice, *self.weighting)
 
 
-@use_experts_implementation
-class _StockExperts(SortedExperts):
-    """`experts_implementation=` chooses between this forward pass and transformers' own."""
-
-    def __init__(self, config: PreTrainedConfig) -> None:
-        super().__init__(expert_shape(config), activation_of(config))
-        self.gate_up_proj = nn.Parameter(torch.empty(self.num_experts, 2 * self.inner, self.width))
-        self.down_proj = nn.Parameter(torch.empty(self.num_experts, self.width, self.inner))
-
-    def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        total = torch.zeros_like(x, dtype=torch.float32)
-        for expert in experts.unique().tolist():
-            tokens, slots = torch.where(experts == expert)
-            out = F.linear(self._apply_gate(F.linear(x[tokens], self.gate_up_proj[expert])), self.down_proj[expert])
-            total.index_add_(0, tokens, out.float() * weights[tokens, slots, None])
-        return total.to(x.dtype)
-
-    def _apply_gate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, -1)
-        return self.ops.glu(gate, up, *self.activation)
-
-
-class Experts(_StockExperts):
-    """Routed experts in floating point. Where torch has no grouped product, the `grouped_linear` operator runs."""
-
-    config: PreTrainedConfig
-
-    def product(self, matrix: str, rows: Tensor, ends: Tensor) -> Tensor:
-        weight = getattr(self, f"{matrix}_proj")
-        return self.ops.grouped_linear(rows.to(weight.dtype), weight, ends)
-
-    def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        adapters = adapters_of(self)
-        if adapters or (lacks_grouped_mm(x) and self.config._experts_implementation in ("auto", "grouped_mm")):
-            return self.forward_sorted(x, experts, weights, adapters=adapters)
-        return super().forward(x, experts, weights)
-
-
 class MixtureOfExperts(nn.Module):
     def __init__(self, config: PreTrainedConfig, experts: nn.Module) -> None:
         super().__init__()
@@ -108,6 +66,13 @@ class MixtureOfExperts(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, -2)
         _, experts, weights = self.gate(tokens)
-        routed = self.experts(self.routed_expert_down_proj(tokens), experts, weights)
+        shared: list[Tensor] = []
+
+        def run_shared() -> None:  # the device does this while the host has the experts that are not on it
+            if self.shared_experts is not None and not shared:
+                shared.append(self.shared_experts(x))
+
+        routed = self.experts(self.routed_expert_down_proj(tokens), experts, weights, meanwhile=run_shared)
         out = self.routed_expert_up_proj(self.routed_expert_norm(routed)).view(x.shape)
-        return out if self.shared_experts is None else out + self.shared_experts(x)
+        run_shared()
+        return out + shared[0] if shared else out

@@ -19,6 +19,7 @@ import torch
 from .ascend_host import software_versions
 from .check_cases import CASES
 from .fla_backend import fla_installed, kda_prefill_backward
+from .kernel_loader import cache_folder
 from .self_check import REFERENCE, TOLERANCES, Kernel, Verdict, check, out_of_memory, summary
 
 _lock = threading.Lock()  # one check at a time, or each would spoil the other's timing
@@ -104,7 +105,7 @@ def _warn(message: str) -> None:
 
 
 def _verdict_file(reference: Kernel, build: ModuleType | None, device: torch.device, dtype: torch.dtype) -> Path:
-    name, user_cache = reference.__name__, os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    name = reference.__name__
     setting = (
         torch.get_device_module(device).get_device_name(device),
         software_versions(),
@@ -112,8 +113,7 @@ def _verdict_file(reference: Kernel, build: ModuleType | None, device: torch.dev
         (inspect.getsource(reference), CASES[name], TOLERANCES[dtype]),
     )
     digest = hashlib.sha256(repr(setting).encode()).hexdigest()[:16]
-    folder = Path(os.environ.get("KIMI_HF_CACHE") or Path(user_cache, "kimi-hf"), "verdicts")
-    return folder / f"{name}-{str(dtype).removeprefix('torch.')}-{digest}.json"
+    return cache_folder() / "verdicts" / f"{name}-{str(dtype).removeprefix('torch.')}-{digest}.json"
 
 
 def _read(file: Path) -> list[Verdict]:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from .backend_choice import needs_proof, proven_kernel
 from .gradients import differentiate, is_float
+from .graph_cuts import outside
 from .kernel_loader import optional_build, trusted_build
 
 P = ParamSpec("P")
@@ -28,12 +29,13 @@ def operator(
     use_kernels: bool,
     backward: Callable[..., Sequence[Tensor | None]] | None = None,
     mutates: tuple[str, ...] = (),
+    reads_back: bool = False,
 ) -> Callable[P, R]:
     """The operator that `reference` defines. Its first argument decides the device; all are positional.
 
     `fake` gives empty outputs, for `torch.compile`; operators that serve only backward need none. `backward` is as
     in `gradients.py`. Without it backward runs the reference again, so an operator that `mutates` its arguments
-    runs on the reference when it needs gradients.
+    runs on the reference when it needs gradients. A reference that `reads_back` values cannot be captured.
     """
     name = reference.__name__
 
@@ -57,7 +59,7 @@ def operator(
                 return kernel(*args)
             except NotImplementedError as limit:
                 _warn_once(f"{name} runs on the slower torch operator: {limit}")
-        return on_reference(*args)
+        return outside(on_reference, *args) if reads_back else on_reference(*args)
 
     def run_opaque(*args: Any) -> Any:
         # A custom op may not return its input, and the compiler relies on the layout that `fake` declared.

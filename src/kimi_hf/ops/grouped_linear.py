@@ -6,11 +6,6 @@ import torch
 from torch import Tensor
 
 
-def lacks_grouped_mm(x: Tensor) -> bool:
-    """torch_npu does not implement `torch._grouped_mm`."""
-    return x.device.type == "npu"
-
-
 def split_groups(x: Tensor, ends: Tensor) -> list[tuple[int, Tensor]]:
     """The groups that have rows, each with its number."""
     groups = x.split([end - start for start, end in pairwise([0, *ends.tolist()])])

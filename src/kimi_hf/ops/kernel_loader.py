@@ -1,5 +1,6 @@
 """Finds the kernel repo and loads this host's build of it, through the `kernels` package."""
 
+import json
 import os
 import re
 import threading
@@ -12,6 +13,7 @@ from torch import Tensor
 
 KERNEL_FOLDER = "kernel_repo"  # beside this file in the wheel, and in a saved checkpoint
 _SETTING = "KIMI_HF_KERNELS"
+_VERSION = 2  # of the operators, as in hub_kernels/build.py
 _HUB_NAME = re.compile(r"(?P<repo>[\w.-]+/[\w.-]+)@(?:v(?P<version>\d+)|(?P<revision>.+))")
 
 _own_repo = Path(__file__).parent / KERNEL_FOLDER
@@ -29,6 +31,12 @@ def adopt_kernel_repo(folder: Path) -> None:
     global _own_repo
     _own_repo = folder
     _builds.pop("", None)
+
+
+def cache_folder() -> Path:
+    """For what is worked out once on a machine."""
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("KIMI_HF_CACHE") or Path(user_cache, "kimi-hf"))
 
 
 def interpreting() -> bool:
@@ -71,20 +79,36 @@ def trusted_build(x: Tensor) -> ModuleType | None:
     return optional_build() if x.is_cuda or (x.is_cpu and interpreting()) else None
 
 
-def _load(setting: str) -> ModuleType:
+def load_host_build() -> ModuleType:
+    """The `torch-cpu` build, from the same repo as the device's."""
+    return _load(os.environ.get(_SETTING, ""), "cpu")
+
+
+def _load(setting: str, backend: str | None = None) -> ModuleType:
+    build = _fetch(setting, backend)
+    version = json.loads(Path(str(build.__file__)).with_name("metadata.json").read_bytes())["version"]
+    if version != _VERSION:
+        raise ValueError(f"they are of version {version}, not {_VERSION}; `kimi-hf publish-kernels` uploads that")
+    return build
+
+
+def _fetch(setting: str, backend: str | None) -> ModuleType:
     if setting == "off":
         raise ValueError("they are switched off")
     try:
         import kernels
     except ImportError as error:
         raise ImportError("the `kernels` package is missing; run `pip install kernels`") from error
-    if torch.cuda.is_available() and not interpreting():
+    if backend is None and torch.cuda.is_available() and not interpreting():
         _check_cuda_host()
 
     folder = Path(setting).expanduser() if setting else _own_repo
     if folder.is_dir():
-        cuda_build = folder / "build" / "torch-cuda"
-        return kernels.get_local_kernel(cuda_build if interpreting() and cuda_build.is_dir() else folder)
+        if backend and (folder / "metadata.json").is_file():  # one build, for the device; the CPU's lies beside it
+            folder = folder.with_name(f"torch-{backend}")
+        elif interpreting() and not backend and (folder / "build" / "torch-cuda").is_dir():
+            folder = folder / "build" / "torch-cuda"
+        return kernels.get_local_kernel(folder, backend=backend)
     if not setting:
         raise FileNotFoundError("the folder is missing; in a source checkout, run `python hub_kernels/build.py`")
     if not (name := _HUB_NAME.fullmatch(setting)):
@@ -92,7 +116,7 @@ def _load(setting: str) -> ModuleType:
     version = int(name["version"]) if name["version"] else None
     # Naming the repo in the environment is the user's statement of trust in it.
     return kernels.get_kernel(
-        name["repo"], version=version, revision=name["revision"], trust_remote_code=[name["repo"]]
+        name["repo"], version=version, revision=name["revision"], backend=backend, trust_remote_code=[name["repo"]]
     )
 
 

@@ -44,7 +44,7 @@ def packed_linear(
 
 def mxfp4_experts(
     x: Tensor,  # [tokens, width]
-    experts: Tensor,  # [tokens, top_k]
+    experts: Tensor,  # [tokens, top_k]; a choice beyond the last expert is elsewhere, and adds nothing
     weights: Tensor,  # [tokens, top_k], float32
     gate_up: Tensor,  # [experts, 2 * inner, width / 2], the gate's rows first
     gate_up_scales: Tensor,  # [experts, 2 * inner, width / 32]
@@ -84,8 +84,9 @@ def _experts(
         return _Product.apply(rows, codes[expert], scales[expert], coding, (1, GROUP_SIZE), False)
 
     total = torch.zeros_like(x, dtype=torch.float32)
-    counts = torch.bincount(experts.flatten(), minlength=len(matrices[0][0])).tolist()
-    for expert, pairs in enumerate(experts.flatten().argsort().split(counts)):
+    held = len(matrices[0][0])
+    counts = torch.bincount(experts.flatten(), minlength=held).tolist()
+    for expert, pairs in enumerate(experts.flatten().argsort().split(counts)[:held]):
         if len(pairs):
             tokens = pairs // experts.shape[1]
             gate, up = product(x[tokens], 0, expert).chunk(2, -1)

@@ -1,18 +1,21 @@
-"""Lays a model's blocks out over devices, in order, and offloads the experts of as few layers as it can.
+"""Lays a model's blocks out over devices, in order, so that each has room for the same share of its experts.
 
 transformers' own maps move whole layers, and fill a device to the brim or leave room for a layer, which is 17 GB.
 """
 
+from bisect import bisect
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from torch import nn
 from transformers.integrations.accelerate import compute_module_sizes
 
+from ..experts.device_room import transit_bytes
+from ..experts.expert_spec import expert_bytes
+from ..experts.routed_experts import routed_experts
 from .byte_sizes import format_size
-from .expert_store import expert_bytes
-from .offloaded_experts import routed_experts, stacks_of
 
 Device = int | str
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -27,18 +30,30 @@ class Block:
     experts: int = 0
     experts_name: str = ""
     reserved: int = 0  # what it needs beside its weights
+    each: int = 0  # one routed expert
     tied: tuple[str, ...] = ()  # modules that have no weights but this block's
 
 
 @dataclass
 class Layout:
     blocks: dict[Device, list[Block]]
-    offloaded: Collection[Block]  # those whose experts are not with them
+    offloaded: set[Block] = field(default_factory=set)  # those whose experts are placed one by one
+    caches: dict[Device, int] = field(default_factory=dict)  # the room for those, on each device that has any
     overflow: list[Block] = field(default_factory=list)  # those that found no room
 
     def device_map(self) -> dict[str, Device]:
         placed = self.blocks.items()
         return {name: device for device, blocks in placed for block in blocks for name in (block.name, *block.tied)}
+
+    def cold_bytes(self, keeps: bool = True) -> dict[Block, int]:
+        """Of each offloaded block's experts, what its device has no room for, while all are used alike."""
+        cold = {}
+        for device, cache in self.caches.items():
+            blocks = [block for block in self.blocks[device] if block in self.offloaded]
+            slots = max(0, cache - transit_bytes(cache, max(block.each for block in blocks))) if keeps else 0
+            share = min(1, slots / sum(block.experts for block in blocks))
+            cold |= {block: block.experts - int(share * block.experts) // block.each * block.each for block in blocks}
+        return cold
 
 
 def blocks_of(model: Any, quantizer: Any = None) -> list[Block]:
@@ -57,7 +72,8 @@ def blocks_of(model: Any, quantizer: Any = None) -> list[Block]:
         if name not in ties:
             inside = next((key for key in experts if key.startswith(f"{name}.")), "")
             routed, tied = sizes[inside] if inside else 0, tuple(copy for copy in ties if ties[copy] == name)
-            blocks.append(Block(name, sizes[name] - routed, routed, inside, tied=tied))
+            each = expert_bytes(experts[inside].stacks) if inside else 0
+            blocks.append(Block(name, sizes[name] - routed, routed, inside, each=each, tied=tied))
     return blocks
 
 
@@ -65,58 +81,86 @@ def _owner(parameter: str) -> str:
     return parameter.rpartition(".")[0]
 
 
-def cache_bytes_of(model: Any, requested: int | None) -> int:
-    """What the expert cache takes on a device: by default a quarter of a layer, and with 0 the room for two tokens."""
+def least_cache(model: Any, requested: int | None) -> int:
+    """What a device needs for its offloaded layers: as much as was requested, or else room for two tokens' experts."""
     if not (modules := routed_experts(model)):
         return 0
-    config, each = model.config.get_text_config(), max(expert_bytes(stacks_of(x)) for x in modules.values())
-    if not requested:
-        return each * max(2 * config.num_experts_per_token, config.num_experts // 4 if requested is None else 0)
-    if requested < 2 * each:
+    each = max(expert_bytes(module.stacks) for module in modules.values())
+    if requested and requested < 2 * each:
         raise ValueError(f"The expert cache must hold two experts, {format_size(2 * each)}, or be 0 to keep none")
-    return requested
+    return requested or 2 * model.config.get_text_config().num_experts_per_token * each
 
 
-def lay_out(blocks: Sequence[Block], room: Mapping[Device, int], cache: int, strategy: str = "auto") -> Layout:
-    """A device that has a layer with offloaded experts also gives `cache` bytes to them."""
-    sparse = [block for block in blocks if block.experts]
-    for count in range(len(sparse) + 1):
-        # Evenly spaced, so that each device's cache and link to the host take a share.
-        offloaded = {sparse[(2 * index + 1) * len(sparse) // (2 * count)] for index in range(count)}
-        if not (layout := _fill(blocks, room, cache, offloaded)).overflow:
-            break
-    if layout.overflow or strategy == "sequential":
-        return layout
+def lay_out(
+    blocks: Sequence[Block], room: Mapping[Device, int], cache: int, strategy: str = "auto", fixed: bool = False
+) -> Layout:
+    """A device that cannot hold all of its experts gives them what it has to spare, which is at least `cache` bytes.
 
+    If that size is `fixed`, the rest holds the experts of whole layers.
+    """
+    if not (layout := _fill(blocks, room, None)).overflow:
+        return layout if strategy == "sequential" else _balanced(blocks, room, strategy)
+    layout = _in_proportion(blocks, room, cache) or _fill(blocks, room, cache)
+    for device, own in layout.blocks.items():
+        sparse = [block for block in own if block.experts]
+        spare = room[device] - sum(block.dense + block.reserved for block in own)
+        if sum(block.experts for block in sparse) > spare:
+            while fixed and sparse[0].experts <= spare - cache:
+                spare -= sparse.pop(0).experts
+            layout.offloaded.update(sparse)
+            layout.caches[device] = cache if fixed else spare
+    layout.offloaded.update(block for block in layout.overflow if block.experts)
+    return layout
+
+
+def _balanced(blocks: Sequence[Block], room: Mapping[Device, int], strategy: str) -> Layout:
     def tighten(room: Mapping[Device, int], devices: Collection[Device]) -> Mapping[Device, int]:
         """Take from `devices` the largest share of their room that they can spare."""
         enough, low, high = room, 0.0, 1.0
         for _ in range(40):
             share = (low + high) / 2
             less = {device: int(size * share) if device in devices else size for device, size in room.items()}
-            if _fill(blocks, less, cache, offloaded).overflow:
+            if _fill(blocks, less, None).overflow:
                 low = share
             else:
                 enough, high = less, share
         return enough
 
     spared = list(room)[: strategy == "balanced_low_0"]
-    return _fill(blocks, tighten(tighten(room, spared), room.keys() - spared), cache, offloaded)
+    return _fill(blocks, tighten(tighten(room, spared), room.keys() - spared), None)
 
 
-def _fill(blocks: Sequence[Block], room: Mapping[Device, int], cache: int, offloaded: Collection[Block]) -> Layout:
-    layout, waiting = Layout({device: [] for device in room}, offloaded), list(blocks)
-    for device, left in room.items():
-        unpaid = cache
-        while waiting:
-            block = waiting[0]
-            left -= block.dense + block.reserved + (unpaid if block in offloaded else block.experts)
-            if left < 0:
-                break
-            unpaid *= block not in offloaded
-            layout.blocks[device].append(waiting.pop(0))
-    layout.overflow = waiting
+def _least_size(blocks: Sequence[Block], cache: int | None) -> int:
+    """With `cache` bytes for all of their experts, or with None, with every expert."""
+    experts = sum(block.experts for block in blocks)
+    return sum(block.dense + block.reserved for block in blocks) + (experts if cache is None else min(experts, cache))
+
+
+def _fill(blocks: Sequence[Block], room: Mapping[Device, int], cache: int | None) -> Layout:
+    """Each device in turn, to the brim."""
+    layout = Layout({device: [] for device in room}, overflow=list(blocks))
+    for device, own in layout.blocks.items():
+        while layout.overflow and _least_size([*own, layout.overflow[0]], cache) <= room[device]:
+            own.append(layout.overflow.pop(0))
     return layout
+
+
+def _in_proportion(blocks: Sequence[Block], room: Mapping[Device, int], cache: int) -> Layout | None:
+    """None if some device would then be too full."""
+    experts, total = sum(block.experts for block in blocks), sum(room.values())
+    if not experts or (share := (total - _least_size(blocks, 0)) / experts) < 0:
+        return None
+    layout, devices, ends, filled = (
+        Layout({device: [] for device in room}),
+        list(room),
+        list(accumulate(room.values())),
+        0.0,
+    )
+    for block in blocks:
+        size = block.dense + block.reserved + share * block.experts
+        layout.blocks[devices[min(bisect(ends, filled + size / 2), len(devices) - 1)]].append(block)
+        filled += size
+    return layout if all(_least_size(own, cache) <= room[device] for device, own in layout.blocks.items()) else None
 
 
 def host_or_disk(sizes: Mapping[str, int], host: int) -> dict[str, str]:

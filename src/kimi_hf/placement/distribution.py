@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
+from transformers import DistributedConfig
 
 from .expert_files import offloaded_tensors
 from .expert_parallel import expert_modules, own_experts, split_experts
@@ -45,18 +46,24 @@ def check_settings(model: Any, settings: Any) -> None:
         raise ValueError("`enable_sequence_parallel` needs tensor and expert parallelism: set `tp_size` and `ep_size`")
 
 
+def all_at_once(model: Any, ranks: int) -> DistributedConfig:
+    """The settings that put every device and link of a host to work on each token. Raises if the sizes do not divide."""
+    settings = DistributedConfig(tp_size=ranks, ep_size=ranks if expert_modules(model) else 1)
+    check_settings(model, settings)
+    return settings
+
+
 def distribute(model: Any, decoder: Any, offload: Callable[[range | None], object]) -> None:
-    """`offload` is called with the rank's experts, or None for all, once the model has only its own layers."""
+    """`offload` is called with the rank's experts, or None for all, once the model has only its own dense weights."""
     settings, meshes = model.config.distributed_config, model._mesh_manager
     shares, served = TokenShares(meshes.get_mesh("tp")), None
     if settings.ep_size > 1:
         served = own_experts(decoder.config.num_experts, meshes.get_mesh("ep"))
     if settings.pp_size > 1:
         keep_stage(model, decoder, meshes.get_mesh("pp"))
-    if expert_modules(model) or settings.pp_size == 1:  # a stage may have dense layers only
-        offload(served)
     if _splits_tensors(settings):
         split_tensors(model, shares.mesh, shares, settings.fsdp_size)
+    offload(served)
     if served is not None:
         split_experts(model, meshes, served, settings.ep_implementation, shares)
     if settings.enable_sequence_parallel:

@@ -10,9 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from transformers.distributed.expert_parallel import AllToAllEP, apply_expert_parallelism
 
+from ..experts.split_products import FEW_TOKENS
 from ..layers.moe import MixtureOfExperts
-from .local_tensors import compute_locally, wrap_forward
-from .offloaded_experts import OffloadedExperts, stacks_of
+from ..ops.graph_cuts import outside
+from .local_tensors import compute_locally, sum_over_ranks, wrap_forward
 from .sequence_parallel import TokenShares
 
 
@@ -29,8 +30,7 @@ def own_experts(experts: int, mesh: DeviceMesh) -> range:
 
 def count_experts(module: Any) -> int:
     """Those of all ranks."""
-    own = len(module.store.experts) if isinstance(module, OffloadedExperts) else module.num_experts
-    return own * module._expert_mesh.size() if hasattr(module, "_expert_mesh") else own
+    return module.num_experts * (module._expert_mesh.size() if hasattr(module, "_expert_mesh") else 1)
 
 
 def keep_own_entries(module: Any, stack: nn.Parameter) -> nn.Parameter:
@@ -44,41 +44,69 @@ def keep_own_entries(module: Any, stack: nn.Parameter) -> nn.Parameter:
 def split_experts(model: nn.Module, meshes: Any, served: range, implementation: str, shares: TokenShares) -> None:
     mesh, same_batch = meshes.get_mesh("ep"), meshes.get_mesh("tp")
     alone = min(map(meshes.get_mesh, ("pp", "dp_replicate")), key=DeviceMesh.size)  # the two never combine
+    # Where every rank has all the tokens, inference needs no exchange: each adds its own experts' part to the sum.
+    sums = mesh.size() == same_batch.size() and implementation in ("auto", "all_reduce")
     for name, module in expert_modules(model).items():
-        stacks = {f"{name}.{stack}": "grouped_gemm" for stack in stacks_of(module)}
+        stacks = {f"{name}.{stack}": "grouped_gemm" for stack in module._parameters}
         apply_expert_parallelism(model, mesh, same_batch, stacks)
         module.num_experts, module._expert_mesh = len(served), mesh
-        wrap_forward(module, partial(_serve, len(served), served.start if isinstance(module, OffloadedExperts) else 0))
+        wrap_forward(module, partial(_serve, module))
+        summed = partial(_sum_own_parts, module.forward, served, mesh) if sums else None
         exchange = AllToAllEP(module, mesh, alone)  # for tokens that no other rank holds
         apply_expert_parallelism(model, mesh, same_batch, {name: "ep_dispatch_experts"}, implementation)
-        wrap_forward(module, partial(_dispatch, exchange, shares))
+        wrap_forward(module, partial(_dispatch, summed, exchange, shares))
         compute_locally(module, mesh)
 
 
 def _dispatch(
+    summed: Callable[..., Tensor] | None,
     exchange: Callable[..., Tensor],
     shares: TokenShares,
     forward: Callable[..., Tensor],
     x: Tensor,
     experts: Tensor,
     weights: Tensor,
+    **options: Any,
 ) -> Tensor:
-    return (exchange if shares.divided() else forward)(x, experts.long(), weights).to(x.dtype)
+    if summed is not None and not (shares.divided() or torch.is_grad_enabled()):
+        return summed(x, experts, weights, **options).to(x.dtype)
+    return outside(exchange if shares.divided() else forward, x, experts.long(), weights).to(x.dtype)
+
+
+def _sum_own_parts(
+    serve: Callable[..., Tensor],
+    served: range,
+    mesh: DeviceMesh,
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    **options: Any,
+) -> Tensor:
+    own = experts - served.start
+    own = own.masked_fill((own < 0) | (own >= len(served)), len(served))
+    return sum_over_ranks(serve(x, own, weights, **options).float(), mesh)
 
 
 def _serve(
-    count: int, first: int, forward: Callable[..., Tensor], x: Tensor, experts: Tensor, weights: Tensor
+    module: Any, forward: Callable[..., Tensor], x: Tensor, experts: Tensor, weights: Tensor, **options: Any
 ) -> Tensor:
-    """Runs the choices that fall to this rank, numbered from 0. transformers marks the others `count`, with weight 0.
+    """Runs the choices that fall to this rank, numbered from 0. The others are marked `num_experts`."""
+    experts, weights = experts.int(), weights.float()
+    if module.hot or (len(x) <= FEW_TOKENS and not torch.is_grad_enabled()):
+        return forward(x, experts, weights, partial=True, **options)
+    options.get("meanwhile", lambda: None)()
+    return outside(_serve_pairs, forward, module.num_experts, x, experts, weights)
 
-    `first` is the number by which the module knows the rank's first expert.
-    """
-    top_k, chosen = experts.shape[1], (experts.clamp_max(count - 1) + first).int()
+
+def _serve_pairs(forward: Callable[..., Tensor], count: int, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    """Each of the rank's own choices as a token, so that the others take no room."""
+    top_k, chosen = experts.shape[1], experts.clamp_max(count - 1)
     if top_k == 1:
-        return forward(x, chosen, weights.float())
+        return forward(x, chosen, weights * (experts < count))
     pairs = (experts.flatten() < count).nonzero().flatten()
     if not len(pairs):  # one pair of weight 0 keeps this rank in the backward pass
-        pairs = pairs.new_zeros(1)
+        pairs, weights = pairs.new_zeros(1), weights * 0
     tokens = pairs // top_k
     outputs = forward(x[tokens], chosen.reshape(-1, 1)[pairs], weights.reshape(-1, 1)[pairs])
-    return torch.zeros_like(x, dtype=torch.float32).index_add(0, tokens, outputs.float())
+    by_pair = outputs.new_zeros(experts.numel(), x.shape[1]).index_copy(0, pairs, outputs)  # atomic adds would vary
+    return by_pair.unflatten(0, experts.shape).sum(1, dtype=torch.float32)

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.overrides import TorchFunctionMode
 
 from ..layers.kda import DeltaAttention
-from ..quantization.packed_linear import PackedLinear, PackedModule
+from ..quantization.packed_linear import PackedLinear
 from .expert_parallel import expert_modules
 from .local_tensors import local, wrap_forward
 from .shared_adapters import is_adapter
@@ -43,7 +43,7 @@ def shard_fully(model: Any, decoder: Any, towers: list[nn.Module], meshes: Any, 
             continue
         if settings.ep_size == 1:
             shard(experts)
-        elif settings.efsdp_size == 1 and isinstance(experts, PackedModule):
+        elif settings.efsdp_size == 1 and experts.spec.packed:
             left_alone |= stacks  # nothing to gather, and no gradient
         else:
             shard(experts, mesh=meshes.get_mesh((*replicas, "efsdp")))

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
+from ..ops.graph_cuts import outside
+
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     """The module will run `wrapper(forward, *arguments)`. Unlike a hook, that is inside whatever FSDP does."""
@@ -39,7 +41,11 @@ def sum_over_ranks(x: Tensor, mesh: DeviceMesh) -> Tensor:
     """May overwrite `x`."""
     if x.requires_grad:
         return redistribute(x, mesh, Partial(), Replicate())
-    dist.all_reduce(x := x.contiguous(), group=mesh.get_group())
+    return outside(_sum_in_place, x.contiguous(), mesh.get_group())
+
+
+def _sum_in_place(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    dist.all_reduce(x, group=group)
     return x
 
 

@@ -2,17 +2,21 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 
-from ..layers.moe import expert_shape
+from ..experts.routed_experts import Experts
+from ..layers.kda import DeltaAttention
+from ..layers.mla import KEYS_AT_ONCE, LatentAttention
+from ..layers.moe import MLP
 from ..layers.next_token_loss import LOSS_PIECE
 from ..quantization.packed_linear import PackedLinear
 from .device_planning import Block
 
-PROMPT_PIECE = 8192  # tokens of a prompt, over all rows, that run at once
-_RUNTIME_SHARE = 1 / 32  # of a device, for its runtime and for gaps between allocations
+PROMPT_PIECE = 8192  # tokens of a prompt, over all rows, that a plan runs at once
+RUNTIME_SHARE = 1 / 32  # of a device, for its runtime and for gaps between allocations
 _TRAINED_BYTES = 16  # a float32 parameter, its gradient and Adam's two moments
 _LOGIT_BYTES = 12  # in a piece of the loss: float32 log-probabilities, their gradient, and that of the logits
 _BACKWARD_FACTOR = 3  # a layer's recomputed activations and their gradients, against its forward pass alone
@@ -20,20 +24,26 @@ _BACKWARD_FACTOR = 3  # a layer's recomputed activations and their gradients, ag
 
 @dataclass(frozen=True)
 class Workload:
-    model: Any  # on the meta device
+    model: Any  # or its decoder
     context: int
     batch: int
-    lora_rank: int | None = None  # None for inference
+    lora_rank: int | None = None  # None for inference, and 0 for training that adds no adapters
     lora_experts: Collection[int] = ()  # the layers whose routed experts have adapters
+    ranks: int = 1  # that share out the experts, and so their adapters
+    piece: int = PROMPT_PIECE  # tokens that run at once, in inference
+
+    @property
+    def trains(self) -> bool:
+        return self.lora_rank is not None
 
     def usable(self, memory: int) -> int:
         """What is left for blocks on a device of this size."""
-        return int(memory * (1 - _RUNTIME_SHARE)) - self._activations()
+        return int(memory * (1 - RUNTIME_SHARE)) - self.activations
 
     def reserve(self, blocks: Sequence[Block]) -> list[Block]:
         """The blocks, each with the room that stays taken while others run."""
-        reserved = {layer: self._kept(index) for index, layer in enumerate(self.model.get_decoder().layers)}
-        reserved[self.model.get_output_embeddings()] = self._for_the_head()
+        reserved = {layer: self.kept(index) for index, layer in enumerate(self.layers)}
+        reserved[self.model.get_output_embeddings()] = self.for_the_head()
 
         def total(block: Block) -> int:
             return sum(reserved.get(self.model.get_submodule(name), 0) for name in (block.name, *block.tied))
@@ -42,54 +52,74 @@ class Workload:
 
     def adapter_parameters(self, index: int) -> int:
         """Of LoRA on every linear module of a layer and, if asked, on the three matrices of each routed expert."""
-        modules = self.model.get_decoder().layers[index].modules()
-        sides = sum(x.in_features + x.out_features for x in modules if isinstance(x, nn.Linear | PackedLinear))
-        if index in self.lora_experts:
-            experts, width, inner = expert_shape(self._config)
-            sides += experts * 3 * (width + inner)
+        sides = 0
+        for module in self.layers[index].modules() if self.lora_rank else ():
+            if isinstance(module, nn.Linear | PackedLinear):
+                sides += module.in_features + module.out_features
+            elif isinstance(module, Experts) and index in self.lora_experts:
+                sides += module.num_experts // self.ranks * 3 * (module.spec.width + module.spec.inner)
         return (self.lora_rank or 0) * sides
 
-    @property
-    def _config(self) -> Any:
+    @cached_property
+    def layers(self) -> Any:
+        return self.model.get_decoder().layers
+
+    @cached_property
+    def config(self) -> Any:
         return self.model.config.get_text_config()
 
+    @cached_property
+    def _size(self) -> int:
+        """Of an activation, in bytes."""
+        return self.model.dtype.itemsize
+
     @property
-    def _tokens(self) -> int:
+    def tokens(self) -> int:
         return self.batch * self.context
 
-    def _for_the_head(self) -> int:
+    def for_the_head(self) -> int:
         """A step's logits, or in training one piece of the loss, and the hidden states' copy and two gradients."""
-        if not self.lora_rank:
-            return self.batch * self._config.vocab_size * 4
-        hidden = self._tokens * self._config.hidden_size * self.model.dtype.itemsize
-        return min(self._tokens, LOSS_PIECE) * self._config.vocab_size * _LOGIT_BYTES + 3 * hidden
+        if not self.trains:
+            return self.batch * self.config.vocab_size * 4
+        hidden = self.tokens * self.config.hidden_size * self._size
+        return min(self.tokens, LOSS_PIECE) * self.config.vocab_size * _LOGIT_BYTES + 3 * hidden
 
-    def _kept(self, index: int) -> int:
+    def kept(self, index: int) -> int:
         """A layer's part of the cache, or in training its adapters and what checkpointing keeps."""
-        config, size = self._config, self.model.dtype.itemsize
-        if self.lora_rank:
-            kept = 2 * config.hidden_size + (expert_shape(config)[1] if config.num_experts else 0)  # inputs and experts
-            return self.adapter_parameters(index) * _TRAINED_BYTES + self._tokens * kept * size
-        if config.layer_types[index] == "full_attention":
-            return self._tokens * (config.kv_lora_rank + config.qk_rope_head_dim) * size
-        kda = config.linear_attn_config
-        inner = kda["num_heads"] * kda["head_dim"]
-        return self.batch * inner * (kda["head_dim"] * 4 + 3 * kda["short_conv_kernel_size"] * size)
+        layer = self.layers[index]
+        if self.trains:  # its inputs, and its routed experts' result
+            kept = 2 * self.config.hidden_size + sum(x.spec.width for x in layer.modules() if isinstance(x, Experts))
+            return self.adapter_parameters(index) * _TRAINED_BYTES + self.tokens * kept * self._size
+        if isinstance(attention := getattr(layer, "self_attn", None), DeltaAttention):
+            inner = attention.heads * attention.head_dim
+            return self.batch * inner * (attention.head_dim * 4 + 3 * attention.taps * self._size)
+        if attention is None:  # another pipeline stage's
+            return 0
+        index_key = attention.indexer.head_dim if hasattr(attention, "indexer") else 0
+        slots = min(self.context, getattr(attention, "window", self.context))
+        return self.batch * slots * (attention.rank + attention.shared_dim + index_key) * self._size
 
-    def _activations(self) -> int:
+    @cached_property
+    def activations(self) -> int:
         """The residual bank and the widest sub-layer, for the tokens that run at once."""
-        config, kda = self._config, self._config.linear_attn_config
-        tokens = self._tokens if self.lora_rank else min(self._tokens, max(PROMPT_PIECE, self.batch))
-        banked = -(-config.num_hidden_layers // config.attn_res_block_size) if config.attn_res_block_size else 0
-        # MLA expands the keys and values of the whole context, whatever the length of the piece.
-        expanded = self._tokens * (config.qk_nope_head_dim + config.v_head_dim + config.qk_head_dim)
-        sub_layers = [
-            config.num_attention_heads * (expanded + tokens * (config.qk_head_dim + 3 * config.v_head_dim)),
-            tokens * 3 * config.intermediate_size,
-            tokens * 12 * kda["num_heads"] * kda["head_dim"] if kda else 0,
-        ]
-        if config.num_experts:
-            _, width, inner = expert_shape(config)
-            sub_layers.append(tokens * config.num_experts_per_token * (2 * width + inner))
-        values = tokens * (banked + 3) * config.hidden_size + max(sub_layers)
-        return values * self.model.dtype.itemsize * (_BACKWARD_FACTOR if self.lora_rank else 1)
+        config, block = self.config, getattr(self.config, "attn_res_block_size", None)
+        tokens = self.tokens if self.trains else min(self.tokens, max(self.piece, self.batch))
+        banked = -(-config.num_hidden_layers // block) if block else 0
+        values = tokens * (banked + 3) * config.hidden_size + max(
+            self._scratch(x, tokens) for x in self.layers.modules()
+        )
+        return values * self._size * (_BACKWARD_FACTOR if self.trains else 1)
+
+    def _scratch(self, module: Any, tokens: int) -> int:
+        """The values that a sub-layer holds at its peak."""
+        if isinstance(module, DeltaAttention):
+            return tokens * 12 * module.heads * module.head_dim
+        if isinstance(module, LatentAttention):
+            query, heads = module.key_dim + module.shared_dim, module.o_proj.in_features // module.value_dim
+            # A prompt expands the keys and values of the whole context, a few heads at a time. A step expands none.
+            keys = self.tokens * heads if self.trains else min(self.tokens * heads, max(self.tokens, KEYS_AT_ONCE))
+            expanded = keys * (module.key_dim + module.value_dim + query) if tokens > self.batch else 0
+            return expanded + heads * tokens * (query + 3 * module.value_dim)
+        if isinstance(module, Experts):
+            return tokens * self.config.num_experts_per_token * (2 * module.spec.width + module.spec.inner)
+        return tokens * 3 * module.up_proj.out_features if isinstance(module, MLP) else 0

@@ -5,6 +5,7 @@ same logits, and `generate` runs unchanged on all of them.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -13,8 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import Cache
 
+from ..cache.layer_cache import LayerCache
 from ..layers.documents import Documents, Step
 from ..layers.kda import DeltaAttention
+from ..ops.graph_cuts import outside
 from .local_tensors import wrap_forward
 
 
@@ -30,18 +33,15 @@ class LayerElsewhere(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         if cache is not None:
             batch, length = (layout.new.batch, layout.new.length) if isinstance(layout, Documents) else (len(stream), 1)
-            self._count(cache, stream.new_zeros(batch, 1, length, 1))
+            outside(self._count, cache, stream, batch, length)
         return stream, stream
 
-    def _count(self, cache: Cache, tokens: Tensor) -> None:
-        if not self.recurrent:
-            cache.update(tokens, tokens, self.index)
-            return
-        memory = cache.layers[self.index]
-        if not memory.is_recurrent_states_initialized[0]:
-            memory.lazy_initialization(conv_states=tokens[:, :, 0], recurrent_states=tokens[:, :, :1])
-        memory.has_previous_state[0] = True
-        memory.cumulative_length_linear.add_(tokens.shape[2])
+    def _count(self, cache: Cache, like: Tensor, batch: int, length: int) -> None:
+        layer_cache, tokens = LayerCache(cache, self.index), like.new_zeros(batch, length, 1)
+        if self.recurrent:
+            layer_cache.advance(tokens, (1, 1), (1, 1, 1))
+        else:
+            layer_cache.append(tokens, tokens)
 
 
 def stage_layers(layers: int, stages: int, stage: int) -> range:
@@ -57,14 +57,18 @@ def keep_stage(model: nn.Module, decoder: Any, mesh: DeviceMesh) -> None:
         if index not in own:
             decoder.layers[index] = LayerElsewhere(index, isinstance(layer.self_attn, DeltaAttention))
 
-    def receive(forward: Callable[..., Any], like: Tensor, *_: Tensor, **kwargs: Any) -> Any:
+    def received(like: Tensor) -> Tensor:
         states = like.new_empty(2 + banked, *like.shape)  # the stream, its update and the bank
         dist.recv(states, group=group, group_src=stage - 1)
-        return forward(*states, **kwargs)
+        return states
+
+    def receive(forward: Callable[..., Any], like: Tensor, *_: Tensor, **kwargs: Any) -> Any:
+        return forward(*outside(received, like), **kwargs)
 
     def send(forward: Callable[..., Any], *args: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:
         states = forward(*args, **kwargs)
-        dist.send(torch.stack([state.detach().to(args[0].dtype) for state in states]), group=group, group_dst=stage + 1)
+        stacked = torch.stack([state.detach().to(args[0].dtype) for state in states])
+        outside(partial(dist.send, group=group, group_dst=stage + 1), stacked)
         return states[:2]
 
     def publish(forward: Callable[..., Any], stream: Tensor, *args: Any) -> tuple[Tensor, Tensor]:

@@ -4,26 +4,32 @@ transformers settles the device map before a model class sees the model. So it i
 `Placement.apply` completes just before the weights are read.
 """
 
+import os
+import sys
+from collections import Counter
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from transformers.integrations.accelerate import get_max_memory
 from transformers.utils import logging
 
 from ..context_values import holding
+from ..experts.device_room import USABLE, DeviceRoom, free_memory
+from ..experts.expert_spec import expert_bytes
+from ..experts.expert_store import ExpertStore, HostMemory
+from ..experts.hot_experts import HotExperts
+from ..experts.routed_experts import Experts, routed_experts
 from .byte_sizes import format_size, parse_size
-from .device_planning import STRATEGIES, Device, blocks_of, cache_bytes_of, host_or_disk, lay_out
-from .expert_cache import ExpertCache
+from .device_planning import STRATEGIES, Device, blocks_of, host_or_disk, lay_out, least_cache
 from .expert_files import ExpertFiles
-from .expert_store import ExpertStore, copy_to_host
-from .expert_transfers import has_streams
-from .offloaded_experts import OffloadedExperts, routed_experts, stacks_of
+from .local_tensors import local
+from .memory_room import available_on_host
 
 PLACES = ("cpu", "disk")
-_USABLE = 0.9  # of free memory, where `max_memory` does not say; the rest is for activations and attention caches
 
 _current: ContextVar["Placement | None"] = ContextVar("placement", default=None)
 
@@ -55,88 +61,156 @@ class Placement:
     offload: str | None = None
     cache: int | None = None
 
-    def apply(self, model: Any, load_config: Any, files: ExpertFiles | None, served: range | None = None) -> bool:
+    def apply(self, model: Any, load_config: Any, files: ExpertFiles | None, served: range | None = None) -> None:
         """Complete the device map, and offload experts: of each layer, those in `served`, by default all.
 
-        The model is still on the meta device. Returns whether any experts have left it.
+        The model is still on the meta device.
         """
-        modules, device_map = routed_experts(model), load_config.device_map
-        if self.offload and not modules:
+        modules, given = routed_experts(model), load_config.device_map
+        if self.offload and not getattr(model.config.get_text_config(), "num_experts", None):  # a stage may have none
             raise ValueError("`expert_offload` is set, but the model has no routed experts")
+        least, host = least_cache(model, self.cache), self._host_memory()
         if self.strategy:
-            places = self._plan(model, load_config)
+            places, host = self._plan(model, load_config, least, host)
         else:
-            given = device_map if isinstance(device_map, dict) else {"": device_map}
+            given = given if isinstance(given, dict) else {"": given or torch.get_default_device()}
             _check_coverage(model, given)
             places = self._take_places(modules, given)
+            if model._mesh_manager is not None and not places and self._rank_overflows(model, given[""], served):
+                places = dict.fromkeys(modules)
         if not places:
-            return False
+            return
         if files is None:
             raise ValueError("Experts are offloaded from a checkpoint's files, and cannot come from `state_dict`")
         if load_config.disable_mmap:
             raise ValueError("Offloaded experts are mapped from their files, which `disable_mmap` forbids")
 
-        cache = ExpertCache(cache_bytes_of(model, self.cache), keeps=self.cache != 0)
-        readers = {name: files.reader(name, stacks_of(modules[name])) for name in places}
-        pin = _pins(device_map)
-        for name, place in logging.tqdm(places.items(), desc="Offloading experts"):
-            stacks = stacks_of(modules[name])
-            experts = range(len(next(iter(stacks.values())))) if served is None else served
-            if place == "cpu":
-                store = copy_to_host(readers[name], experts, stacks, pin)
-            else:
-                store = ExpertStore(experts, readers[name], place)
-            model.set_submodule(name, OffloadedExperts(modules[name], store, cache))
-        return True
+        rooms: dict[torch.device, DeviceRoom] = {}
+        memory, layers = HostMemory(host), {name: modules[name] for name in places}
+        for name, module in layers.items():
+            device, experts = _device_of(name, given), served or range(module.num_experts)
+            if device not in rooms:
+                rooms[device] = DeviceRoom(device, self.cache, least)
+            like = {key: stack.detach()[: len(experts)] for key, stack in module.stacks.items()}
+            store = ExpertStore(like, files.reader(name, module.stacks, experts.start), memory, "disk", files.mapped)
+            module.offload(HotExperts(store, rooms[device], experts.start, len(experts) / module.num_experts))
+        model.get_decoder()._offloaded = list(layers.values())
 
-    def _take_places(self, modules: dict[str, Any], device_map: dict[str, Any]) -> dict[str, str]:
+        weights, slots = _weights_by_device(model, given), {}
+        for device, room in rooms.items():
+            counts = room.divide(room.claim(weights[device], self._limit(device)))[1]
+            slots |= dict(zip(room.layers, counts, strict=True))
+        self._fill(layers, places, slots, host)
+        for room in rooms.values():
+            room.fit()
+
+    def _fill(
+        self, layers: dict[str, Any], places: dict[str, str | None], slots: dict[HotExperts, int], host: int
+    ) -> None:
+        """Reads each layer's first experts into its slots, and the rest into host memory unless they stay on disk."""
+        cold = {name: (x.num_experts - slots[x.hot]) * expert_bytes(x.stacks) for name, x in layers.items()}
+        if (wanted := sum(size for name, size in cold.items() if places[name] == "cpu")) > host:
+            raise ValueError(
+                f"{format_size(wanted)} of experts do not fit the {format_size(host)} of host memory that is left. "
+                'Pass `expert_offload="disk"`, or leave it out to use both. `kimi-hf plan` takes `--host-memory`'
+            )
+        fitting = host_or_disk(cold, host)
+        for name, module in logging.tqdm(layers.items(), desc="Placing experts"):
+            hot = module.hot
+            hot.resize(slots[hot])
+            hot.store.place = places[name] or fitting[name]
+            hot.store.keep(hot.ranked(hot=False), hot.store.read)
+
+    def _take_places(self, modules: dict[str, Experts], device_map: dict[str, Any]) -> dict[str, str | None]:
         """A map that names experts says which are offloaded. Under any other, `expert_offload` applies to all."""
         named = [name for name in modules if name in device_map]
         if not named:
             return dict.fromkeys(modules, self.offload) if self.offload else {}
         return {name: str(device_map.pop(name)) for name in named if str(device_map[name]) in PLACES}
 
-    def _plan(self, model: Any, load_config: Any) -> dict[str, str]:
-        """Fills in the device map, and returns the places of the offloaded experts."""
-        room, host = self._memory()
-        blocks, cache = blocks_of(model, load_config.hf_quantizer), cache_bytes_of(model, self.cache)
-        layout, whole = lay_out(blocks, room, cache, str(self.strategy)), {}
+    def _rank_overflows(self, model: Any, device: Any, served: range | None) -> bool:
+        """Whether any rank's weights exceed its device. All must agree, since they save together."""
+        device, modules = _device_of("", {"": device}), routed_experts(model).values()
+        limit = self._limit(device) or int(USABLE * (free_memory(device) or sys.maxsize))
+        settings = model.config.distributed_config
+        whole = sum(expert_bytes(module.stacks) * module.num_experts for module in modules)
+        own = sum(expert_bytes(module.stacks) * len(served or range(module.num_experts)) for module in modules)
+        weights = _weights_by_device(model, {"": device})[device] - whole // settings.fsdp_size
+        overflows = torch.tensor([weights + own // settings.efsdp_size > limit], dtype=torch.int32, device=device)
+        dist.all_reduce(overflows, dist.ReduceOp.MAX)
+        return bool(overflows)
+
+    def _plan(self, model: Any, load_config: Any, least: int, host: int) -> tuple[dict[str, str | None], int]:
+        """Fills in the device map. Returns the offloaded layers' places, if the user has said, and the host's room."""
+        free = get_max_memory(None if self.max_memory is None else dict(self.max_memory))
+        share = USABLE if self.max_memory is None else 1
+        room: dict[Device, int] = {key: int(size * share) for key, size in free.items() if key not in PLACES and size}
+        if not room:
+            room, host = {"cpu": host}, 0
+        elif self.max_memory is not None and "cpu" not in self.max_memory and self.offload != "cpu":
+            host = 0
+        blocks, fixed = blocks_of(model, load_config.hf_quantizer), self.cache is not None
+        layout, whole = lay_out(blocks, room, least, str(self.strategy), fixed), {}
         if layout.overflow:
             if self.offload:
                 lacking = format_size(sum(block.dense for block in layout.overflow))
                 raise ValueError(
-                    f"With every routed expert offloaded and a cache of {format_size(cache)}, {lacking} of other "
+                    f"With every routed expert offloaded and a cache of {format_size(least)}, {lacking} of other "
                     "weights still find no room. Leave `expert_offload` out to offload whole layers as well"
                 )
             # accelerate runs what is left on the first device, one module at a time.
-            room[next(iter(room))] -= cache + max(block.dense for block in blocks)
-            layout = lay_out(blocks, room, cache, "sequential")
+            room[next(iter(room))] -= least + max(block.dense for block in blocks)
+            layout = lay_out(blocks, room, least, "sequential", fixed)
             whole = host_or_disk({block.name: block.dense for block in layout.overflow}, host)
             host -= sum(block.dense for block in layout.overflow if whole[block.name] == "cpu")
             whole |= {name: whole[block.name] for block in layout.overflow for name in block.tied}
             if "disk" in whole.values() and load_config.disk_offload_folder is None:
                 raise ValueError("Whole layers fit neither the devices nor the host: pass an `offload_folder`")
 
-        sizes = {block.experts_name: block.experts for block in blocks if block in layout.offloaded}
-        if self.offload == "cpu" and sum(sizes.values()) > host:
-            raise ValueError(
-                f"{format_size(sum(sizes.values()))} of experts do not fit the {format_size(host)} of host memory "
-                'that is left. Pass `expert_offload="disk"`, or leave it out to use both'
-            )
         device_map = layout.device_map() | whole
         devices = set(device_map.values())
         load_config.device_map.update(device_map if len(devices) > 1 else {"": devices.pop()})
-        return host_or_disk(sizes, 0 if self.offload == "disk" else host)
+        return {block.experts_name: self.offload for block in blocks if block in layout.offloaded}, host
 
-    def _memory(self) -> tuple[dict[Device, int], int]:
-        """The room on each device that computes, and what the host has beside it."""
-        free = get_max_memory(None if self.max_memory is None else dict(self.max_memory))
-        share = _USABLE if self.max_memory is None else 1
-        room: dict[Device, int] = {key: int(size * share) for key, size in free.items() if key not in PLACES and size}
-        if "cpu" not in free and (self.offload == "cpu" or not room):
-            free["cpu"] = get_max_memory().get("cpu", 0)
-        host = int(free.get("cpu", 0))  # transformers has already kept a tenth back
-        return (room, host) if room else ({"cpu": host}, 0)
+    def _host_memory(self) -> int:
+        """A process's share of what is available, unless `max_memory` says."""
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return (self.max_memory or {}).get("cpu", int(USABLE * available_on_host() / ranks))
+
+    def _limit(self, device: torch.device) -> int | None:
+        """What the user allows on a device. On a CPU, a strategy takes what is available."""
+        if device.type == "cpu" and self.strategy:
+            return self._host_memory()
+        return (self.max_memory or {}).get("cpu" if device.type == "cpu" else device.index)
+
+
+def _place_of(name: str, device_map: dict[str, Any]) -> Any:
+    while name and name not in device_map:
+        name = name.rpartition(".")[0]
+    return device_map.get(name)
+
+
+def _device_of(name: str, device_map: dict[str, Any]) -> torch.device:
+    """Where a module computes. accelerate runs those that it offloads on the map's first device."""
+    if str(place := _place_of(name, device_map)) in PLACES:
+        place = next((device for device in device_map.values() if str(device) not in PLACES), "cpu")
+    return torch.empty(0, device=place).device  # with its index
+
+
+def _weights_by_device(model: Any, device_map: dict[str, Any]) -> Counter[torch.device]:
+    """Bytes. Where layers are swapped in or gathered, the two largest count as well."""
+    layers = model.get_decoder().layers
+    largest = max(sum(x.nbytes for name, x in layer.named_parameters() if ".experts." not in name) for layer in layers)
+    by_place: Counter[Any] = Counter()
+    for name, parameter in model.named_parameters():
+        by_place[_place_of(name, device_map)] += local(parameter).nbytes
+    shards = 1 if model._mesh_manager is None else model.config.distributed_config.fsdp_size
+    weights: Counter[torch.device] = Counter()
+    for place, size in by_place.items():
+        device = _device_of("", {"": place} | {key: x for key, x in device_map.items() if key})
+        swapped = place == "disk" or (str(place) == "cpu" and device.type != "cpu")
+        weights[device] += 2 * largest if swapped else size // shards + 2 * largest * (shards > 1)
+    return weights
 
 
 def _check_coverage(model: Any, device_map: dict[str, Any]) -> None:
@@ -145,9 +219,3 @@ def _check_coverage(model: Any, device_map: dict[str, Any]) -> None:
     for name in model.state_dict():
         if not f"{name}.".startswith(prefixes) and name not in model.all_tied_weights_keys:
             raise ValueError(f"`device_map` gives no device for {name}, of {type(model).__name__}")
-
-
-def _pins(device_map: Any) -> bool:
-    """Whether any of the model will be on a device that can copy from pinned memory."""
-    devices = device_map.values() if isinstance(device_map, dict) else [device_map or "cpu"]
-    return any(has_streams(torch.device(device)) for device in devices if device not in PLACES)

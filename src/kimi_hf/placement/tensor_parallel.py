@@ -40,6 +40,15 @@ def split_modules(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, tuple(_PLANS))]
 
 
+def split_linears(model: nn.Module) -> set[nn.Module]:
+    """Those of which a rank has a slice."""
+    plans = (
+        (module, plan) for module in split_modules(model) for kind, plan in _PLANS.items() if isinstance(module, kind)
+    )
+    parts = (getattr(module, name, None) for module, plan in plans for name in plan)
+    return {part for part in parts if isinstance(part, nn.Linear | PackedLinear)}
+
+
 def check_tensor_parallel(model: nn.Module, size: int) -> None:
     for module in split_modules(model):
         if isinstance(module, DeltaAttention):

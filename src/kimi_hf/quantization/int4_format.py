@@ -38,6 +38,9 @@ class Int4(ConfiguredFormat):
     def operands(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         return tensors["weight_packed"], tensors["weight_scale"]
 
+    def stored_operands(self) -> tuple[str, str, None]:
+        return "weight_packed", "weight_scale", None
+
     def quantize(self, weight: Tensor) -> dict[str, Tensor]:
         codes, scales = round_to_integers(weight, 4, self.group, self.scale_type)
         low, high = (codes + 8).to(torch.uint8).unflatten(-1, (-1, 2)).unbind(-1)

@@ -86,6 +86,10 @@ class W4A8Dynamic(W8A8Dynamic):
     tag: str = "W4A8_DYNAMIC"
     companions: Companions = (*_CHANNEL_SCALES, ("scale_bias", torch.float32))
 
+    def stored_operands(self) -> tuple[str, str, str | None]:
+        two_levels = self._has("weight_scale_second")
+        return ("weight", "weight_scale_second", "weight_scale") if two_levels else ("weight", "weight_scale", None)
+
 
 @dataclass(frozen=True)
 class W8A8Static(W8A8Dynamic):
@@ -142,6 +146,9 @@ class W4A8Mxfp(ModelSlimFormat):
 
     def operands(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         return tensors["weight"], tensors["weight_scale"]
+
+    def stored_operands(self) -> tuple[str, str, None] | None:
+        return ("weight", "weight_scale", None) if self.coding == "e2m1" else None
 
     def quantize(self, weight: Tensor) -> dict[str, Tensor]:
         return dict(zip(("weight", "weight_scale"), pack_mxfp4(weight), strict=True))

@@ -34,6 +34,9 @@ class Mxfp4(ConfiguredFormat):
     def operands(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         return tensors["weight_packed"], tensors["weight_scale"]
 
+    def stored_operands(self) -> tuple[str, str, None]:
+        return "weight_packed", "weight_scale", None
+
     def quantize(self, weight: Tensor) -> dict[str, Tensor]:
         return dict(zip(("weight_packed", "weight_scale"), pack_mxfp4(weight), strict=True))
 

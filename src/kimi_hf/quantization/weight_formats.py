@@ -31,6 +31,10 @@ class WeightFormat(ABC):
     def operands(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The codes and the scales, as the operators take them."""
 
+    def stored_operands(self) -> tuple[str, str, str | None] | None:
+        """For 4-bit formats, the tensors that the host reads in place: codes, scales, and any scales for rows."""
+        return None
+
     @abstractmethod
     def quantize(self, weight: Tensor) -> dict[str, Tensor]:
         """The tensors that come closest to `weight`, [outputs, inputs]."""

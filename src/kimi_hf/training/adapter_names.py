@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layers.sorted_experts import MATRICES, ExpertMatrix
+from ..experts.expert_spec import MATRICES
+from ..experts.routed_experts import ExpertMatrix
 from ..models.loading.tensor_naming import experts_on_disk, names_on_disk
 
 _KEY = re.compile(r"base_model\.model\.(?P<module>.+?)\.(?P<tensor>lora_\w+(?:\.weight|\.bias)?|(?:base_layer\.)?\w+)")
@@ -64,7 +65,7 @@ def _release_modules(model: Any) -> dict[str, str]:
         if isinstance(module, ExpertMatrix):
             experts, _, matrix = path.rpartition(".")
             matrices[path] = (
-                f"{experts_on_disk(model, experts)}.*.{model._expert_names(experts)[MATRICES.index(matrix)]}"
+                f"{experts_on_disk(model, experts)}.*.{model._expert_names(experts)[list(MATRICES).index(matrix)]}"
             )
         elif next(module.parameters(recurse=False), None) is not None and ".lora_" not in path:
             linear = hasattr(module, "in_features")  # only these are fused, which goes by their shapes

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME as _WEIGHTS
 
-from ..layers.sorted_experts import MATRICES, ExpertMatrix
+from ..experts.expert_spec import MATRICES
+from ..experts.routed_experts import ExpertMatrix
 from ..layers.weights import running_device
 from ..models.loading.checkpoint_files import Source, read_headers
 from ..models.loading.shard_writing import write_shard

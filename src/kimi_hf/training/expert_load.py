@@ -11,22 +11,21 @@ _COUNT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
 
 
 class ExpertLoad:
-    """Counts the tokens that each routed expert is given while `model` is in training mode.
+    """Counts the tokens that each routed expert is given while `model` trains.
 
     Padding is left out, and so is what gradient checkpointing runs a second time. Counting never waits for a device.
     """
 
     def __init__(self, model: Any) -> None:
         decoder, config = model.get_decoder(), model.config.get_text_config()
-        modules = [module for name, module in decoder.named_modules() if name.endswith(".experts")]
+        self._modules = modules = [module for name, module in decoder.named_modules() if name.endswith(".experts")]
         experts = next((count for key in _COUNT_KEYS if (count := getattr(config, key, None))), 0)
         self._device = model.device
         self._counts = [torch.zeros(experts, dtype=torch.int64) for _ in modules]
-        self._counting, self._mask = False, None
+        self._counting: list[Any] = []  # hooks, for one pass at a time, since a hooked layer cannot be captured
         self._hooks = [
             decoder.register_forward_pre_hook(self._start, with_kwargs=True),
             decoder.register_forward_hook(self._stop, always_call=True),
-            *(module.register_forward_pre_hook(partial(self._count, index)) for index, module in enumerate(modules)),
         ]
 
     def counts(self) -> Tensor:
@@ -53,15 +52,16 @@ class ExpertLoad:
             hook.remove()
 
     def _start(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        self._counting, self._mask = decoder.training, kwargs.get("attention_mask")
+        if decoder.training and torch.is_grad_enabled():
+            counters = (partial(self._count, index, kwargs.get("attention_mask")) for index in range(len(self._counts)))
+            self._counting += map(nn.Module.register_forward_pre_hook, self._modules, counters)
 
     def _stop(self, *_: Any) -> None:
-        self._counting, self._mask = False, None
+        while self._counting:
+            self._counting.pop().remove()
 
-    def _count(self, index: int, module: nn.Module, args: tuple[Tensor, ...]) -> None:
-        if not self._counting:
-            return
-        chosen, mask = args[1].long(), self._mask  # [tokens, top_k]
+    def _count(self, index: int, mask: Tensor | None, module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        chosen = args[1].long()  # [tokens, top_k]
         real = torch.ones_like(chosen)
         if mask is not None and mask.numel() == len(chosen):  # under sequence parallelism a rank has only some tokens
             real *= mask.reshape(-1, 1).to(chosen)

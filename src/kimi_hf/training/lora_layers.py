@@ -11,13 +11,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.utils import logging
 
-from ..layers.sorted_experts import Adapter
+from ..experts.expert_matrices import matrix_features, read_matrix, write_matrix
+from ..experts.expert_spec import Adapter
 from ..layers.weights import Weight
 from ..placement.expert_parallel import count_experts, keep_own_entries
-from ..placement.offloaded_experts import OffloadedExperts
 from ..placement.shared_adapters import PLAIN_INITIALIZATIONS
-from ..quantization.expert_matrices import entries_of, matrix_features, read_matrix, write_matrix
-from ..quantization.packed_experts import PackedExperts
 from .linear_lora import LinearLora
 
 logger = logging.get_logger("transformers.kimi_hf")
@@ -104,12 +102,8 @@ class ExpertLora(_Requantizing):
     def _experts(self) -> Any:
         return self.get_base_layer().experts
 
-    @property
-    def _arithmetic(self) -> Any:
-        return self._experts.arithmetic if isinstance(self._experts, OffloadedExperts) else self._experts
-
     def _get_in_out_features(self, module: nn.Module) -> tuple[int, int]:
-        outputs, inputs = matrix_features(self._arithmetic, self.matrix)
+        outputs, inputs = matrix_features(self._experts.spec, self.matrix)
         return inputs, outputs
 
     def reset_lora_parameters(self, adapter_name: str, init_lora_weights: Any) -> None:
@@ -125,6 +119,8 @@ class ExpertLora(_Requantizing):
     def _stack_factors(self, name: str, initialization: bool | str) -> None:
         """Replaces PEFT's two matrices by stacks, each entry initialised as PEFT would."""
         count = count_experts(self._experts)
+        if hot := self._experts.hot:  # PEFT widens them to float32
+            hot.room.make_way(4 * hot.store.count * self.r[name] * (self.in_features + self.out_features))
         for factors in (self.lora_A, self.lora_B):
             single = factors[name].weight
             with torch.device(single.device):
@@ -148,13 +144,12 @@ class ExpertLora(_Requantizing):
         return [Adapter(self.matrix, self.lora_A[name](), self.lora_B[name](), self.scaling[name]) for name in names]
 
     def _merge(self, names: list[str]) -> None:
-        experts, norms = self._experts, []
-        offloaded = isinstance(experts, OffloadedExperts)
-        for index, entries in enumerate(experts.writable_entries() if offloaded else entries_of(experts)):
+        spec, norms = self._experts.spec, []
+        for index, entries in enumerate(self._experts.writable_entries()):
             update = self._update(names, index)
-            wanted = read_matrix(self._arithmetic, entries, self.matrix, torch.float32).to(update.device) + update
-            write_matrix(self._arithmetic, entries, self.matrix, wanted)
-            stored = read_matrix(self._arithmetic, entries, self.matrix, torch.float32).to(update.device)
+            wanted = read_matrix(spec, entries, self.matrix, torch.float32).to(update.device) + update
+            write_matrix(spec, entries, self.matrix, wanted)
+            stored = read_matrix(spec, entries, self.matrix, torch.float32).to(update.device)
             norms.append(_norms(stored, wanted, update))
-        if isinstance(self._arithmetic, PackedExperts):
+        if spec.packed:
             self._report(norms)

@@ -1,7 +1,9 @@
 """Dots3-Note's latent attention, with a gate on each head: over a whole document, a window, or an indexer's choice."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedConfig
 from transformers.models.dots3_note.modeling_dots3_note import Dots3NoteTextIndexer
 
+from ...cache.layer_cache import LayerCache
 from ...layers.documents import Documents, Step, Tokens
 from ...layers.mla import LatentAttention, product_by_head
 from ...layers.norms import RMSNorm
 from ...layers.rotation import rotate
+from ...ops.graph_cuts import outside
 from ...ops.window_attention import window_attention
 from ...quantization.packed_linear import PackedLinear
 
@@ -50,26 +54,23 @@ class GatedLatentAttention(LatentAttention):
     def _output(self, out: Tensor, x: Tensor) -> Tensor:
         return self.o_proj((out * self.g_proj(x).sigmoid().unsqueeze(-1)).flatten(2))
 
-    def _over_chosen(
-        self, q: Tensor, latents: Tensor, shared_keys: Tensor, chosen: Tensor, expansion: Tensor
-    ) -> Tensor:
-        """Absorbed attention of q [batch, queries, heads, dim] over the slots `chosen`, [batch, queries, count]."""
+    def _absorbing(self, q: Tensor, expansion: Tensor, attend: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Attention of q [batch, queries, heads, dim] on the latents: `attend(q_latent, q_shared, *arguments)`."""
         to_key, to_value = self._by_head(expansion)  # [rank, heads, dim]
         q_latent = product_by_head(q[..., : self.key_dim], to_key.permute(1, 2, 0))
-        out = self.ops.sparse_mla(q_latent, q[..., self.key_dim :], latents, shared_keys, chosen, self.scale)
-        return product_by_head(out, to_value.transpose(0, 1))
+        return product_by_head(attend(q_latent, q[..., self.key_dim :], *arguments), to_value.transpose(0, 1))
 
-    def _step(self, q: Tensor, latents: Tensor, shared_keys: Tensor, chosen: Tensor) -> Tensor:
-        """`_over_chosen` for a token per row. Few rows go through a quantised `kv_b_proj` without expanding it."""
-        up, heads = self.kv_b_proj, q.shape[2]
+    def _step(self, q: Tensor, over_cache: Callable[..., Tensor], latents: Tensor, *arguments: Any) -> Tensor:
+        """`_absorbing` for a token per row. Few rows go through a quantised `kv_b_proj` without expanding it."""
+        up, heads, attend = self.kv_b_proj, q.shape[2], partial(outside, over_cache)
         if type(up) is not PackedLinear or next(up.parameters()).is_meta or 2 * len(q) * heads > self.rank:
-            return self._over_chosen(q, latents, shared_keys, chosen, self._expansion(latents))
+            return self._absorbing(q, self._expansion(latents), attend, latents, *arguments)
         # Each head is a row of both products, and uses only its own part of the matrix.
         own = torch.eye(heads, dtype=q.dtype, device=q.device).unsqueeze(-1)
         rows = (F.pad(q[..., : self.key_dim], (0, self.value_dim)).unsqueeze(-2) * own).view(-1, up.out_features)
         (codes, scales), decoding = up.format.operands(up.tensors), (up.format.coding, up.format.block(self.rank))
         q_latent = self.ops.packed_linear(rows, codes[None], scales[None], None, *decoding, True).view(*q.shape[:3], -1)
-        out = self.ops.sparse_mla(q_latent, q[..., self.key_dim :], latents, shared_keys, chosen, self.scale)
+        out = attend(q_latent, q[..., self.key_dim :], latents, *arguments)
         return self._by_head(up(out))[1].diagonal(dim1=2, dim2=3).mT
 
 
@@ -111,13 +112,20 @@ class WindowAttention(GatedLatentAttention):
         self, x: Tensor, layout: Documents | Step, cache: Cache | None, cos: Tensor, sin: Tensor, span: Tensor
     ) -> Tensor:
         _, q, latents, shared_keys = self._rotated(x, cos, sin)
-        if cache is not None and not cache.layers[self.layer_idx].is_sliding:
+        if cache is not None and not LayerCache(cache, self.layer_idx).is_sliding:
             raise ValueError("This layer needs a sliding cache: make it with `DynamicCache(config=model.config)`")
-        latents, shared_keys, _ = self._remember(latents, shared_keys, cache)
         if isinstance(layout, Step):
-            return self._output(self._step(q, latents, shared_keys, span.expand(len(x), -1, -1)), x)
+            return self._output(self._step(q, self._over_window, latents, shared_keys, span, cache), x)
+        latents, shared_keys, _ = self._remember(latents, shared_keys, cache)
         k, v = self._by_head(self.kv_b_proj(latents))
         return self._output(window_attention(q, k, shared_keys, v, span, self.window, self.scale), x)
+
+    def _over_window(
+        self, q_latent: Tensor, q_shared: Tensor, latents: Tensor, shared_keys: Tensor, span: Tensor, cache: Cache
+    ) -> Tensor:
+        latents, shared_keys, _ = self._remember(latents, shared_keys, cache)
+        chosen = span.expand(len(latents), -1, -1)
+        return self.ops.sparse_mla(q_latent, q_shared, latents, shared_keys, chosen, self.scale)
 
 
 class Indexer(Dots3NoteTextIndexer):
@@ -154,21 +162,41 @@ class SparseAttention(GatedLatentAttention):
     ) -> Tensor:
         query_latents, q, latents, shared_keys = self._rotated(x, cos, sin)
         index_q, index_weights, index_keys = self.indexer(x, query_latents, cos, sin)
-        latents, keys, used = self._remember(latents, torch.cat([shared_keys, index_keys.to(shared_keys)], -1), cache)
-        shared_keys, index_keys = keys[..., : self.shared_dim], keys[..., self.shared_dim :].detach()
-
+        keys = torch.cat([shared_keys, index_keys.to(shared_keys)], -1)
         if isinstance(layout, Step):
-            scores = self.ops.index_scores(index_q, index_weights, index_keys, used)
-            if layout.visible is not None:
-                scores = scores.masked_fill(~layout.visible[:, None, : keys.shape[1]].to(x.device), -torch.inf)
-            out = self._step(q, latents, shared_keys, self._best(scores))
-        elif _longest(layout.seen) <= self.top_k:  # every token would be chosen
+            out = self._step(q, self._over_best, latents, keys, index_q, index_weights, layout, cache)
+            return self._output(out, x)
+
+        latents, keys, _ = self._remember(latents, keys, cache)
+        shared_keys, index_keys = self._split_keys(keys)
+        if _longest(layout.seen) <= self.top_k:  # every token would be chosen
             out = self._expanded(q, latents, shared_keys, layout)
         else:
             queries = [layout.new.gather(part).unsqueeze(0) for part in (q, index_q, index_weights)]
             cached = [layout.seen.gather(part).unsqueeze(0) for part in (latents, shared_keys, index_keys)]
             out = layout.new.scatter(self._in_blocks(queries, cached, layout)[0])
         return self._output(out, x)
+
+    def _split_keys(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+        return keys[..., : self.shared_dim], keys[..., self.shared_dim :].detach()
+
+    def _over_best(
+        self,
+        q_latent: Tensor,
+        q_shared: Tensor,
+        latents: Tensor,
+        keys: Tensor,
+        index_q: Tensor,
+        index_weights: Tensor,
+        step: Step,
+        cache: Cache,
+    ) -> Tensor:
+        latents, keys, used = self._remember(latents, keys, cache)
+        shared_keys, index_keys = self._split_keys(keys)
+        scores = self.ops.index_scores(index_q, index_weights, index_keys, used)
+        if step.visible is not None:
+            scores = scores.masked_fill(~step.visible[:, None, : keys.shape[1]].to(keys.device), -torch.inf)
+        return self.ops.sparse_mla(q_latent, q_shared, latents, shared_keys, self._best(scores), self.scale)
 
     def _best(self, scores: Tensor) -> Tensor:
         best, slots = scores.topk(min(self.top_k, scores.shape[-1]), sorted=False)
@@ -191,9 +219,9 @@ class SparseAttention(GatedLatentAttention):
         for keys, q, index_q, index_weights in zip(key_ranges, *(x.split(sizes, 1) for x in queries), strict=True):
             latents, shared_keys, index_keys = (x[:, keys] for x in cached)
             chosen = self._best(self.ops.index_scores(index_q, index_weights, index_keys, None))
-            arguments = q, latents, shared_keys, chosen, expansion
+            arguments = q, expansion, self.ops.sparse_mla, latents, shared_keys, chosen, self.scale
             if torch.is_grad_enabled():  # backward would otherwise keep each query's copy of its latents
-                outputs.append(checkpoint(self._over_chosen, *arguments, use_reentrant=False, preserve_rng_state=False))
+                outputs.append(checkpoint(self._absorbing, *arguments, use_reentrant=False, preserve_rng_state=False))
             else:
-                outputs.append(self._over_chosen(*arguments))
+                outputs.append(self._absorbing(*arguments))
         return torch.cat(outputs, 1)

@@ -2,7 +2,6 @@
 
 import functools
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Self
 
 import transformers.models.dots3_note.modeling_dots3_note as native
@@ -14,16 +13,15 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForMultimodalLM,
-    Cache,
 )
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 
+from ...experts.expert_spec import ExpertSpec
+from ...experts.routed_experts import Experts
+from ...generation.generation_mixin import KimiK3GenerationMixin
 from ...layers.documents import Documents, Step
-from ...layers.moe import Experts
 from ...layers.weights import KeepsFloat32
-from ...layers.window_cache import adopt_windows
 from ...remote_code import write_remote_code
-from ..kimi_k3.generation_kimi_k3 import KimiK3GenerationMixin
 from ..relatives.decoder_relatives import (
     Positions,
     RelativeDecoder,
@@ -55,6 +53,7 @@ class Dots3NoteTextDecoderLayer(RelativeDecoderLayer):
         shared_width = config.shared_experts_intermediate_size * config.n_shared_experts
         experts = mixture_of_experts(config, shared_width) if config.mlp_layer_types[index] == "sparse" else None
         super().__init__(config, _ATTENTION[config.layer_types[index]](config.per_layer_config[index], index), experts)
+        self.kind = config.layer_types[index]
 
 
 class Dots3NoteTextModel(RelativeDecoder, RelativeModel, native.Dots3NotePreTrainedModel):
@@ -69,20 +68,12 @@ class Dots3NoteTextModel(RelativeDecoder, RelativeModel, native.Dots3NotePreTrai
         layers = (Dots3NoteTextDecoderLayer(config, index) for index in range(config.num_hidden_layers))
         self._assemble(layers, Dots3NoteTextRotaryEmbedding(config))
 
-    def _prepare(self, *args: Any) -> tuple[Documents | Step, Cache | None]:  # type: ignore[override]
-        layout, cache = super()._prepare(*args)
-        if cache is not None:
-            adopt_windows(cache)
-        return layout, cache
-
-    def _positions(self, position_ids: Tensor, past: int | Tensor, layout: Documents | Step) -> list[Positions]:
-        kinds = self.config.layer_types
-        by_kind = {
-            kind: half_rotation(*self.rotary_emb(position_ids.float(), position_ids, kind)) for kind in set(kinds)
-        }
+    def _positions(self, position_ids: Tensor, past: int | Tensor, layout: Documents | Step) -> dict[str, Positions]:
+        kinds = dict.fromkeys(self.config.layer_types)
+        by_kind = {kind: half_rotation(*self.rotary_emb(position_ids.float(), position_ids, kind)) for kind in kinds}
         if "sliding_attention" in by_kind:
             by_kind["sliding_attention"] += (window_span(layout, past, self.config.sliding_window, position_ids),)
-        return [by_kind[kind] for kind in kinds]
+        return by_kind
 
 
 class Dots3NoteForCausalLM(RelativeModel, KimiK3GenerationMixin, native.Dots3NoteForCausalLM):
@@ -111,15 +102,6 @@ class Dots3NoteForCausalLM(RelativeModel, KimiK3GenerationMixin, native.Dots3Not
     forward = with_skip_logits(native.Dots3NoteForCausalLM.forward)
 
 
-def _in_k3s_terms(vision: Any, implementation: str) -> Any:
-    """What `Experts` reads of a config, for one layer of the vision tower."""
-    absent = dict.fromkeys(("routed_expert_hidden_size", "activation_situ_beta", "activation_situ_linear_beta"))
-    same = {key: getattr(vision, key) for key in ("hidden_size", "hidden_act", "moe_intermediate_size")}
-    return SimpleNamespace(
-        num_experts=vision.num_local_experts, _experts_implementation=implementation, **absent, **same
-    )
-
-
 class _WithTowers(RelativeModel):
     def _expert_names(self, path: str) -> tuple[str, str, str]:
         return ("fc1", "fc3", "fc2") if "vision_tower." in path else super()._expert_names(path)
@@ -137,7 +119,10 @@ class Dots3NoteModel(_WithTowers, native.Dots3NoteModel):
         self.vision_tower = native.Dots3NoteVisionModel(tower_config(config.vision_config))
         for block, settings in zip(self.vision_tower.blocks, config.vision_config.per_layer_config, strict=True):
             if isinstance(block.mlp, native.Dots3NoteVisionMoE):  # the native experts need an operator that NPUs lack
-                block.mlp.experts = Experts(_in_k3s_terms(settings, config.vision_config._experts_implementation))
+                spec = ExpertSpec(
+                    settings.hidden_size, settings.moe_intermediate_size, (settings.hidden_act, None, None)
+                )
+                block.mlp.experts = Experts(settings.num_local_experts, spec)
                 self._init_weights(block.mlp.experts)
         self.audio_tower = native.Dots3NoteAudioModel(tower_config(config.audio_config))
         self.language_model = Dots3NoteTextModel(config.text_config)

@@ -17,10 +17,10 @@ from transformers import (
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3RotaryEmbedding
 from transformers.models.kimi_k25.modeling_kimi_k25 import Kimi_K25MultimodalProjection
 
+from ...generation.generation_mixin import KimiK3GenerationMixin
 from ...layers.documents import Documents, Step
 from ...layers.rotary_mla import RotaryLatentAttention
 from ...layers.weights import KeepsFloat32
-from ..kimi_k3.generation_kimi_k3 import KimiK3GenerationMixin
 from ..relatives.decoder_relatives import (
     Positions,
     RelativeDecoder,
@@ -58,8 +58,8 @@ class KimiK25TextModel(RelativeDecoder, RelativeModel, DeepseekV3PreTrainedModel
         layers = (KimiK25DecoderLayer(config, index) for index in range(config.num_hidden_layers))
         self._assemble(layers, KimiK25RotaryEmbedding(config))
 
-    def _positions(self, position_ids: Tensor, past: int | Tensor, layout: Documents | Step) -> list[Positions]:
-        return [half_rotation(*self.rotary_emb(position_ids.float(), position_ids))] * len(self.layers)
+    def _positions(self, position_ids: Tensor, past: int | Tensor, layout: Documents | Step) -> dict[str, Positions]:
+        return {RelativeDecoderLayer.kind: half_rotation(*self.rotary_emb(position_ids.float(), position_ids))}
 
 
 class KimiK25Model(RelativeModel, Kimi_K25Model):

@@ -9,7 +9,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs, selected_hidden_states
 
+from ...experts.routed_experts import experts_for
 from ...layers.decoder_inputs import DecoderInputs
+from ...layers.decoder_loop import LayerPass, run_layers
 from ...layers.documents import Documents, Step
 from ...layers.kda import DeltaAttention
 from ...layers.mla import LatentAttention
@@ -17,7 +19,7 @@ from ...layers.moe import MLP, MixtureOfExperts, Router
 from ...layers.norms import ResidualRMSNorm
 from ...layers.weights import Weight
 from ...ops.normalization import mix_residuals
-from ...quantization.packed_experts import experts_for
+from ...placement.memory_room import room_for
 from .configuration_kimi_k3 import KimiK3TextConfig
 from .pretrained_kimi_k3 import KimiK3PreTrainedModel
 
@@ -114,18 +116,14 @@ class KimiK3TextModel(DecoderInputs, KimiK3PreTrainedModel):
         layout, cache = self._prepare(given, attention_mask, position_ids, cu_seq_lens, cache, use_cache)
         stream = self._embed(given, isinstance(layout, Step)) if inputs_embeds is None else given
 
-        update, states, last = None, {}, len(self.layers)
-        bank: list[Tensor] = []
-        for index, layer in enumerate(self.layers):
-            if index in wanted:
-                states[index] = self._hidden_state(index, hidden_states_kind, stream, update, bank)
-            stream, update, *bank = layer(stream, update, *bank, layout=layout, cache=cache)
+        last, kind = len(self.layers), hidden_states_kind
+        work = LayerPass((stream, None), layout, cache, {}, wanted, self._hidden_state, kind, self._records(kwargs))
+        with room_for(self, work):
+            (stream, update, *bank), states = run_layers(self.layers, work)
 
         _, out = self.norm(stream, update, bank, *self._scorer(last))
         if last in wanted:
-            states[last] = (
-                self._hidden_state(last, hidden_states_kind, stream, update, bank) if hidden_states_kind else out
-            )
+            states[last] = self._hidden_state(last, kind, stream, update, *bank) if kind else out
         hidden_states = tuple(states.get(index) for index in range(last + 1)) if wanted else None
         if _on_hidden_states is not None and hidden_states:  # `generate` keeps only the output of a prompt's last chunk
             _on_hidden_states(hidden_states)
@@ -143,13 +141,13 @@ class KimiK3TextModel(DecoderInputs, KimiK3PreTrainedModel):
         return [index % count for index in indices]
 
     def _hidden_state(
-        self, index: int, kind: str | None, stream: Tensor, update: Tensor | None, bank: list[Tensor]
+        self, index: int, kind: str | None, stream: Tensor, update: Tensor | None, *bank: Tensor
     ) -> Tensor:
         total = stream if update is None else stream + update
         if kind != "materialized" or not bank:
             return total
         score_norm, score_proj = (weight.to(total.device) for weight in self._scorer(index))
-        return mix_residuals(total, bank, score_norm, score_proj, self.config.rms_norm_eps).to(total.dtype)
+        return mix_residuals(total, list(bank), score_norm, score_proj, self.config.rms_norm_eps).to(total.dtype)
 
     def _scorer(self, index: int) -> tuple[Tensor, ...]:
         """The weights of the mixture before layer `index`, or after the last."""

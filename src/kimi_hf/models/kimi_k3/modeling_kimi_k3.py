@@ -9,11 +9,11 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling, MoeCausalL
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
+from ...generation.generation_mixin import KimiK3GenerationMixin
 from ...layers.decoder_inputs import check_media_given, refuse_media
 from ...layers.next_token_loss import loss_in_pieces
 from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
 from .decoder_kimi_k3 import KimiK3TextModel
-from .generation_kimi_k3 import KimiK3GenerationMixin
 from .pretrained_kimi_k3 import KimiK3PreTrainedModel
 from .vision_kimi_k3 import Projector, VisionTower
 

@@ -22,6 +22,7 @@ from .processor_files import check_processor_files
 
 T = TypeVar("T")
 
+_CAN_MAP = sys.platform != "win32"
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _TYPES = {
     "BF16": torch.bfloat16,
@@ -82,6 +83,7 @@ class Checkpoint:
     description: Description | None = None  # of a ModelSlim folder
     rotation: StoredTensor | None = None  # QuaRot's. Only other engines' drafts use it.
     generation: GenerationConfig | None = None
+    mapped: bool = True  # whether reading a tensor gives a view of its file
 
     @classmethod
     def open(cls, source: Source, variant: str | None = None, mapped: bool = True) -> Self:
@@ -108,7 +110,8 @@ class Checkpoint:
                 rotation = read_headers(found, mapped).get(ROTATION)
         # transformers would come to this file only after the weights.
         generation = _parse_optional(source, GENERATION_CONFIG_NAME, GenerationConfig.from_dict)
-        return cls(tensors, shards, None if places is None else name, description, rotation, generation)
+        index = None if places is None else name
+        return cls(tensors, shards, index, description, rotation, generation, mapped and _CAN_MAP)
 
 
 def read_settings(name: str | os.PathLike[str], what: str, /, **options: Any) -> dict[str, Any]:
@@ -128,7 +131,7 @@ def read_settings(name: str | os.PathLike[str], what: str, /, **options: Any) ->
 def read_headers(file: Path, mapped: bool = True) -> dict[str, StoredTensor]:
     refuse_lfs_pointer(file)
     try:
-        handle = safe_open(file, "pt", backend="mmap" if mapped and sys.platform != "win32" else "pread")
+        handle = safe_open(file, "pt", backend="mmap" if mapped and _CAN_MAP else "pread")
     except SafetensorError as error:
         raise ValueError(f"{file} is truncated or damaged ({error})") from error
     tensors, path = {}, str(file.absolute())

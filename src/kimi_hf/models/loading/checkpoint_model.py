@@ -19,10 +19,11 @@ from transformers.modeling_utils import _is_on_hf_mount
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from ...context_values import holding
+from ...experts.routed_experts import Experts
 from ...layers.kept_results import checkpoint_keeping
-from ...layers.moe import Experts, Router
+from ...layers.moe import Router
 from ...ops.kernel_loader import require_build
-from ...placement.offloaded_experts import OffloadedExperts
+from ...placement.memory_room import advising_on_memory
 from ...placement.placed_loading import placement_from
 from ...placement.stored_tensors import StoredTensor
 from ...quantization.disk_formats import FLOAT_TYPES
@@ -51,14 +52,18 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """Also takes `expert_offload`, "cpu" or "disk", and `expert_cache`, the size of the cache on each device."""
+        """Also takes `expert_offload`, "cpu" or "disk", and `expert_cache`, the room for those on each device."""
         if kwargs.get("gguf_file"):
             raise ValueError("kimi-hf reads safetensors files, and not `gguf_file`")
         if pretrained_model_name_or_path is not None and kwargs.get("use_kernels") is not False:
             adopt_saved_kernels(pretrained_model_name_or_path, kwargs)
         if kwargs.get("use_kernels"):
             require_build()  # now, and not after an hour of loading
-        with placement_from(kwargs), holding(_opened, _open(pretrained_model_name_or_path, kwargs)):
+        with (
+            advising_on_memory(loading=True),
+            placement_from(kwargs),
+            holding(_opened, _open(pretrained_model_name_or_path, kwargs)),
+        ):
             return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)  # type: ignore[misc]
 
     @staticmethod
@@ -107,7 +112,7 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
     @torch.no_grad()
     def _init_weights(self: Any, module: nn.Module) -> None:
         if isinstance(module, Router | Experts):
-            for parameter in module.parameters():
+            for parameter in () if isinstance(module, Experts) and module.spec.packed else module.parameters():
                 init.normal_(parameter, std=self.config.get_text_config().initializer_range)
             if isinstance(module, Router):
                 init.zeros_(module.e_score_correction_bias)
@@ -116,17 +121,12 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
 
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
-        return True
+        return True  # so that the argument is accepted; every choice gives the same results
 
     def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
         """Scripts written for the makers' code ask for flash-attention. Attention here is fused without it."""
         chosen = "sdpa" if (attn_implementation or "").startswith("flash_attention") else attn_implementation
         return super()._check_and_adjust_attn_implementation(chosen, *args, **kwargs)  # type: ignore[misc]
-
-    def _valid_auto_compile_criteria(self: Any, *args: Any, **kwargs: Any) -> bool:
-        if self._mesh_manager is not None or any(isinstance(module, OffloadedExperts) for module in self.modules()):
-            return False
-        return super()._valid_auto_compile_criteria(*args, **kwargs)  # type: ignore[misc]
 
 
 def _open(name: str | os.PathLike[str] | None, options: dict[str, Any]) -> Checkpoint:

@@ -17,7 +17,7 @@ from .verification import match_checkpoint
 
 def read_checkpoint(model: Any, checkpoint: Checkpoint, load_config: Any) -> Any:
     match = match_checkpoint(model, checkpoint, load_config.weight_mapping, not load_config.ignore_mismatched_sizes)
-    files = ExpertFiles(match.stored) if checkpoint.shards else None
+    files = ExpertFiles(match.stored, checkpoint.mapped) if checkpoint.shards else None
     if model._mesh_manager is None:
         current_placement().apply(model, load_config, files)
     else:

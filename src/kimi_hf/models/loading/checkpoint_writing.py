@@ -12,7 +12,6 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.utils import logging
 
 from ...placement.expert_files import offloaded_tensors
-from ...placement.offloaded_experts import OffloadedExperts
 from ...quantization.disk_formats import ConfiguredFormat, DiskFormat
 from ...quantization.modelslim_description import WEIGHTS_STEM
 from ...quantization.modelslim_formats import ModelSlimFormat
@@ -53,7 +52,7 @@ def write_weights(
 
 
 def as_stored(model: Any, state: Mapping[str, Tensor]) -> Iterator[Entry]:
-    """Those in `state`, and offloaded experts. They are views, taken a layer at a time."""
+    """Those in `state`, and offloaded experts. They are taken a layer at a time."""
     blocks: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in state.items():
         blocks[_block_of(name)][name] = tensor
@@ -75,8 +74,11 @@ def _experts_as_stored(path: str, module: Any, matrix: StackedMatrix, stacks: di
     if all(stack is not None for stack in stacks.values()):
         count = len(next(iter(stacks.values())))
         entries = ((expert, {leaf: [stack[expert]] for leaf, stack in stacks.items()}) for expert in range(count))
-    elif isinstance(module, OffloadedExperts):
-        entries = ((expert, _offloaded_entry(module, expert, matrix)) for expert in module.store.experts)
+    elif module.hot:
+        offloaded = enumerate(
+            (module.read(expert, matrix.stacks.values()) for expert in range(module.num_experts)), module.hot.first
+        )
+        entries = ((expert, {leaf: held[stack] for leaf, stack in matrix.stacks.items()}) for expert, held in offloaded)
     else:
         return
     form, count = matrix.format, len(matrix.parts)
@@ -86,11 +88,6 @@ def _experts_as_stored(path: str, module: Any, matrix: StackedMatrix, stacks: di
             tensors = {leaf: parts[index] for leaf, parts in pieces.items()}
             for leaf, tensor in (form.to_disk(tensors, matrix.outputs, matrix.inputs) if form else tensors).items():
                 yield f"{path}.{expert}.{part}.{leaf}", tensor, form
-
-
-def _offloaded_entry(module: OffloadedExperts, expert: int, matrix: StackedMatrix) -> dict[str, list[Tensor]]:
-    held, like = module.store.read(expert), module.like
-    return {leaf: [part.to(like[stack].dtype) for part in held[stack]] for leaf, stack in matrix.stacks.items()}
 
 
 def _dense_as_stored(model: Any, tensors: dict[str, Tensor]) -> Iterator[Entry]:

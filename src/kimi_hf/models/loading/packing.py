@@ -1,16 +1,15 @@
 """Gives a model that is still on the meta device the modules that its checkpoint calls for."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...layers.moe import Experts
-from ...layers.sorted_experts import SortedExperts
+from ...experts.routed_experts import Experts
 from ...placement.stored_tensors import StoredTensor
 from ...quantization.disk_formats import DiskFormat
-from ...quantization.packed_experts import PackedExperts
 from ...quantization.packed_linear import PackedLinear
 from ...quantization.quantization_settings import configured_format
 from .checkpoint_files import Checkpoint
@@ -50,19 +49,13 @@ def pack_modules(model: Any, checkpoint: Checkpoint, found: ByModule) -> None:
                 model.set_submodule(path, packed)
 
         for path, module, matrices in stacked_experts(model):
-            count = len(module.get_parameter(next(iter(matrices[0].stacks.values()))))
+            count = module.num_experts
             gate_up, down = (format_of(_tensors_of(path, count, one, found), one.inputs) for one in matrices)
             if (gate_up, down) == (matrices[0].format, matrices[1].format):
                 continue
-            if not isinstance(module, SortedExperts):
-                raise ValueError(f"{path} is {gate_up or down}, but kimi-hf runs these experts only in floating point")
-            if gate_up and down:
-                shape = count, module.width, module.inner
-                model.set_submodule(path, PackedExperts(shape, module.activation, gate_up, down))
-            elif gate_up or down:
+            if bool(gate_up) != bool(down):
                 raise ValueError(f"{path} has both float and quantised matrices; they must all be one or the other")
-            else:
-                model.set_submodule(path, Experts(model.config.get_text_config()).to(model.dtype))
+            model.set_submodule(path, Experts(count, replace(module.spec, gate_up=gate_up, down=down)).to(model.dtype))
 
 
 def format_finder(model: Any, checkpoint: Checkpoint) -> _FormatOf | None:

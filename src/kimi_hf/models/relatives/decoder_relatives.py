@@ -10,11 +10,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
+from ...experts.routed_experts import experts_for
 from ...layers.decoder_inputs import DecoderInputs
+from ...layers.decoder_loop import LayerPass, run_layers
 from ...layers.documents import Documents, Step
 from ...layers.moe import MLP, MixtureOfExperts, Router
 from ...layers.norms import ResidualRMSNorm
-from ...quantization.packed_experts import experts_for
+from ...placement.memory_room import room_for
 
 Positions = tuple[Tensor, ...]  # what an attention module takes after the cache: `cos`, `sin` and any more
 
@@ -32,6 +34,7 @@ def half_rotation(cos: Tensor, sin: Tensor) -> Positions:
 
 class RelativeDecoderLayer(GradientCheckpointingLayer):
     opens_block = False  # there are no attention residuals
+    kind = "full_attention"
 
     def __init__(self, config: PreTrainedConfig, attention: nn.Module, experts: MixtureOfExperts | None) -> None:
         super().__init__()
@@ -47,11 +50,12 @@ class RelativeDecoderLayer(GradientCheckpointingLayer):
         *,
         layout: Documents | Step,
         cache: Cache | None,
-        positions: Positions,
+        positions: dict[str, Positions],
     ) -> tuple[Tensor, Tensor]:
         """Takes and returns (stream, update), whose sum is the hidden state, as K3's layers do."""
         stream, x = self.input_layernorm(stream, update, ())
-        stream, x = self.post_attention_layernorm(stream, self.self_attn(x, layout, cache, *positions), ())
+        update = self.self_attn(x, layout, cache, *positions[self.kind])
+        stream, x = self.post_attention_layernorm(stream, update, ())
         return stream, self.mlp(x)
 
 
@@ -68,8 +72,8 @@ class RelativeDecoder(DecoderInputs):
         self.gradient_checkpointing = False
         self.post_init()
 
-    def _positions(self, position_ids: Tensor, past: int | Tensor, layout: Documents | Step) -> list[Positions]:
-        """Each layer's. `position_ids` are on the device of the embeddings."""
+    def _positions(self, position_ids: Tensor, past: int | Tensor, layout: Documents | Step) -> dict[str, Positions]:
+        """For each kind of layer. `position_ids` are on the device of the embeddings."""
         raise NotImplementedError
 
     @capture_outputs
@@ -99,13 +103,24 @@ class RelativeDecoder(DecoderInputs):
         past = past.to(stream.device) if isinstance(past, Tensor) else past
         if position_ids is None:
             position_ids = torch.arange(stream.shape[1], device=stream.device).unsqueeze(0) + past
-        all_positions = self._positions(position_ids.to(stream.device), past, layout)
+        positions = self._positions(position_ids.to(stream.device), past, layout)
 
         keeps_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        update, states = None, [stream]
-        for layer, positions in zip(self.layers, all_positions, strict=True):
-            if keeps_states and update is not None:
-                states.append(stream + update)
-            stream, update = layer(stream, update, layout=layout, cache=cache, positions=positions)
+        wanted = range(len(self.layers) if keeps_states else 0)
+        work = LayerPass(
+            (stream, None),
+            layout,
+            cache,
+            {"positions": positions},
+            wanted,
+            _hidden_state,
+            records=self._records(kwargs),
+        )
+        with room_for(self, work):
+            (stream, update), states = run_layers(self.layers, work)
         _, out = self.norm(stream, update, ())
-        return MoeModelOutputWithPast(out, cache=cache, hidden_states=(*states, out) if keeps_states else None)
+        return MoeModelOutputWithPast(out, cache=cache, hidden_states=(*states.values(), out) if keeps_states else None)
+
+
+def _hidden_state(index: int, kind: None, stream: Tensor, update: Tensor | None) -> Tensor:
+    return stream if update is None else stream + update

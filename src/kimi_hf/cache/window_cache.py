@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
 from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 
 
@@ -18,6 +17,8 @@ class RingLayer(StaticLayer):
     is_sliding = True
 
     def __init__(self, layer: StaticSlidingWindowLayer) -> None:
+        if layer.get_seq_length():
+            raise ValueError("This static cache was filled by transformers' own model. Start a new one")
         super().__init__(layer.max_cache_len)
         self.is_croppable = layer.is_croppable
 
@@ -42,11 +43,3 @@ class RingLayer(StaticLayer):
         if tokens_to_remove and int(self.cumulative_length) > self.max_cache_len:
             raise ValueError("A static cache overwrites its window, so it cannot take tokens back. Use a dynamic cache")
         super().crop(tokens_to_remove)
-
-
-def adopt_windows(cache: Cache) -> None:
-    for index, layer in enumerate(cache.layers):
-        if type(layer) is StaticSlidingWindowLayer:
-            if layer.get_seq_length():
-                raise ValueError("This static cache was filled by transformers' own model. Start a new one")
-            cache.layers[index] = RingLayer(layer)

@@ -12,8 +12,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from ...layers.decoder_inputs import room_after
-from ...layers.rollback import abandon_step, start_recording, stop_recording
+from ..cache.whole_cache import abandon_step, room_after, start_recording, stop_recording
 
 
 @dataclass

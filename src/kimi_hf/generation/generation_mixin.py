@@ -3,7 +3,8 @@
 import copy
 import functools
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,29 +13,54 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationMixin
 from transformers.generation.configuration_utils import GenerationMode
 
-from ...layers.decoder_inputs import check_ids, check_length, check_media_given
-from ...layers.documents import check_mask
-from ...layers.rollback import settle
-from ...placement.process_group import share_seed
-from .speculation_kimi_k3 import Reply, StockProposer, speculate
+from ..cache.whole_cache import cached_tokens
+from ..layers.decoder_inputs import check_ids, check_length, check_media_given
+from ..layers.documents import check_mask
+from ..placement.memory_room import advising_on_memory
+from ..placement.process_group import share_seed
+from .captured_decoding import can_capture, capturing
+from .speculation import Reply, StockProposer, speculate
 
-# Held by threads that would share more than weights: a captured graph's buffers, or layers that accelerate swaps in.
-_turn = threading.RLock()
+# Held by threads that would share more than weights: layers that accelerate swaps in, a compiled step's buffers, or
+# the device's random generator, which refuses other threads during a capture.
+_generate_lock = threading.RLock()
 
 
 class KimiK3GenerationMixin(GenerationMixin):
     @functools.wraps(GenerationMixin.generate)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with _turn if _swaps_weights(self) or _swaps_weights(kwargs.get("assistant_model")) else nullcontext():
+        swaps = _swaps_weights(self) or _swaps_weights(kwargs.get("assistant_model"))
+        with _generate_lock if swaps or can_capture(self) else nullcontext(), advising_on_memory():
             return super().generate(*args, **kwargs)  # type: ignore[misc]
 
-    def _turn_if_compiled(self: Any, settings: Any, model_kwargs: dict[str, Any]) -> AbstractContextManager[Any]:
-        return _turn if self._valid_auto_compile_criteria(model_kwargs, settings) else nullcontext()
+    def _valid_auto_compile_criteria(self: Any, model_kwargs: dict[str, Any], generation_config: Any) -> bool:
+        """Compiling takes minutes, and gains little over capture. So it needs a `compile_config`."""
+        offloaded = self.get_decoder()._offloaded
+        if generation_config.compile_config is None or self._mesh_manager is not None or offloaded:
+            return False
+        return super()._valid_auto_compile_criteria(model_kwargs, generation_config)  # type: ignore[misc]
+
+    @contextmanager
+    def _decoding(self: Any, settings: Any, prompt: Tensor, model_kwargs: dict[str, Any]) -> Iterator[None]:
+        """Around a decoding loop, whose steps are then compiled or captured."""
+        if self._valid_auto_compile_criteria(model_kwargs, settings):
+            with _generate_lock:
+                yield
+        elif settings.disable_compile or settings.is_assistant:
+            yield
+        else:
+            with capturing(self, model_kwargs.get("cache"), settings.max_length - prompt.shape[1]):
+                yield
 
     @functools.wraps(GenerationMixin._sample)
     def _sample(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        with self._turn_if_compiled(kwargs["generation_config"], kwargs):
+        with self._decoding(kwargs["generation_config"], input_ids, kwargs):
             return super()._sample(input_ids, *args, **kwargs)
+
+    @functools.wraps(GenerationMixin._beam_search)
+    def _beam_search(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with self._decoding(kwargs["generation_config"], input_ids, kwargs):
+            return super()._beam_search(input_ids, *args, **kwargs)
 
     def _assisted_decoding(
         self,
@@ -59,7 +85,7 @@ class KimiK3GenerationMixin(GenerationMixin):
             tokenizers = {"target_tokenizer": tokenizer, "assistant_tokenizer": assistant_tokenizer}
             proposer = StockProposer(self, generation_config, assistant_model=assistant_model, **tokenizers)
         reply = Reply(input_ids, generation_config, logits_processor, stopping_criteria, streamer)
-        with self._turn_if_compiled(generation_config, model_kwargs):
+        with self._decoding(generation_config, input_ids, model_kwargs):
             return speculate(self, proposer, reply, model_kwargs)
 
     def _validate_generation_mode(self: Any, mode: GenerationMode, settings: Any, arguments: dict[str, Any]) -> None:
@@ -118,7 +144,7 @@ class KimiK3GenerationMixin(GenerationMixin):
         mask, cache = model_kwargs.get("attention_mask"), model_kwargs.get("cache")
         if mask is not None and not mask.any(-1).all():
             raise ValueError(f"Row {int(mask.any(-1).int().argmin())} of the prompt is all padding")
-        past = 0 if cache is None else _cached_tokens(cache)
+        past = 0 if cache is None else cached_tokens(cache)
         total = getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
         if total == input_ids.shape[1] <= past:
             raise ValueError(f"The cache already holds {past} tokens, so the prompt must have more than its {total}")
@@ -144,17 +170,6 @@ def _is_draft(assistant: Any) -> bool:
 def _swaps_weights(model: nn.Module | None) -> bool:
     places = set(getattr(model, "hf_device_map", {}).values())
     return "disk" in places or ("cpu" in places and len(places) > 1)
-
-
-def _cached_tokens(cache: Cache) -> int:
-    settle(cache)  # an assistant model's cache may have recorded since its last rejected token
-    layers = (layer for layer, dummy in zip(cache.layers, cache.is_dummy, strict=True) if not dummy)
-    if len(lengths := {int(layer.get_seq_length()) for layer in layers}) > 1:
-        raise ValueError(
-            f"The cache's layers hold from {min(lengths)} to {max(lengths)} tokens, as after an error in the middle of "
-            "a step. Start a new cache"
-        )
-    return max(lengths, default=0)
 
 
 def _uncached_features(features: list[Tensor], placeholders: Tensor, past: int) -> list[Tensor]:

@@ -4,17 +4,18 @@ A recurrent state cannot be cropped, and K3's is 434 MB. So while a cache record
 state and leave their inputs behind. `crop` then replays those of the tokens that stay.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers import Cache
 from transformers.cache_utils import LinearAttentionLayer
 
+from ..ops.graph_cuts import on_host
 from ..ops.operators import Operators
 
 
 class KdaInputs(NamedTuple):
-    """The arguments of `kda_step`, but for the memory that it updates."""
+    """The arguments of `kda_step`, but for the window and the state."""
 
     ops: Operators
     by_token: tuple[Tensor, ...]  # each [batch, ...], or [batch, tokens, ...] for a block
@@ -48,14 +49,14 @@ class ReplayingLayer(LinearAttentionLayer):
         self.__dict__.update(vars(layer))
         self._forget()
 
-    def try_out(self, inputs: KdaInputs) -> Tensor:
+    def speculative_step(self, inputs: KdaInputs) -> Tensor:
         """The step's output. Its tokens count as cached, but enter the state only when `crop` keeps them."""
-        memory = self.ahead or (self.conv_states[0].clone(), self.recurrent_states[0].clone())
+        copies = self.ahead or (self.conv_states[0].clone(), self.recurrent_states[0].clone())
         if self.recorded and not self.ahead:  # step follows step, as in an assistant model: now the copy is kept
-            self.recorded[0].run(*memory)
-            self.ahead = memory
-        self.recorded = (*self.recorded, inputs)
-        return inputs.run(*memory)
+            self.recorded[0].run(*copies)
+            self.ahead = copies
+        on_host(partial(setattr, self, "recorded", (*self.recorded, inputs)))
+        return inputs.run(*copies)
 
     def crop(self, tokens_to_remove: int) -> None:
         """Takes `-n` to remove `n` tokens. The rest are then there for good."""
@@ -80,43 +81,16 @@ class ReplayingLayer(LinearAttentionLayer):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.crop(0)
+        window, state = self.conv_states[0], self.recurrent_states[0]
         super().reorder_cache(beam_idx)
+        if state is not None and len(state) == len(beam_idx):  # a captured step holds their addresses
+            self.conv_states[0] = window.copy_(self.conv_states[0])
+            self.recurrent_states[0] = state.copy_(self.recurrent_states[0])
+
+    def abandon(self, past: int) -> None:
+        """Drops what is recorded, whole or not. `past` tokens are in the state."""
+        self._forget()
+        self.cumulative_length_linear.fill_(past)
 
     def _forget(self) -> None:
         self.recorded, self.ahead = (), None
-
-
-def start_recording(cache: Cache, tokens: int) -> None:
-    """From now on, steps of one token and up to `tokens` more can be cropped."""
-    cache.activate_past_recording(recurrent_states_to_keep=tokens)
-    adopt_layers(cache)
-
-
-def adopt_layers(cache: Cache) -> None:
-    for index, layer in enumerate(cache.layers):
-        if type(layer) is LinearAttentionLayer and layer.record_past:
-            cache.layers[index] = ReplayingLayer(layer)
-
-
-def settle(cache: Cache) -> None:
-    """Keeps all that is recorded."""
-    for layer in cache.layers:
-        if isinstance(layer, ReplayingLayer):
-            layer.crop(0)
-
-
-def stop_recording(cache: Cache) -> None:
-    settle(cache)
-    for layer in cache.layers:
-        if hasattr(layer, "record_past"):
-            layer.record_past = False
-
-
-def abandon_step(cache: Cache, past: int) -> None:
-    """Goes back to the `past` tokens of the last `crop`, wherever among the layers the step since then broke off."""
-    for layer in cache.layers:
-        if isinstance(layer, ReplayingLayer):
-            layer._forget()
-            layer.cumulative_length_linear.fill_(past)
-        else:
-            layer.crop(past - int(layer.get_seq_length()))

@@ -1,0 +1,140 @@
+"""The calls into the C library. Tensors are read in place, by their addresses."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .library import load, start_workers
+
+_CODINGS = ("e2m1", "int4", "int4_rows")
+_TYPES = {None: 0, torch.uint8: 1, torch.bfloat16: 2, torch.float16: 3, torch.float32: 4}
+_WIDEST = 65536  # a row of floats lies on a worker's stack
+
+
+class Format(NamedTuple):
+    """A weight is its code's value, times the scale of its group of inputs, times its row's scale if there is one."""
+
+    coding: str
+    group: int
+    scale_type: torch.dtype
+    row_scale_type: torch.dtype | None = None
+
+
+class Call(ctypes.Structure):
+    """As in experts.c."""
+
+    _fields_ = [
+        ("matrices", ctypes.c_void_p),
+        ("formats", ctypes.c_int32 * 8),
+        *((name, ctypes.c_int32) for name in ("count", "width", "inner")),
+        *((name, ctypes.c_float) for name in ("beta", "linear_beta")),
+        *((name, ctypes.c_int32) for name in ("tokens", "top_k", "input_type")),
+        *((name, ctypes.c_void_p) for name in ("x", "experts", "weights", "updates", "hidden", "out")),
+    ]
+
+
+def _require(condition: bool, limit: str) -> None:
+    if not condition:
+        raise NotImplementedError(f"the kernel needs {limit}")
+
+
+def describe(
+    width: int, inner: int, formats: Sequence[Format], activation: str, beta: float | None, linear_beta: float | None
+) -> bytes:
+    """What all calls for one layer share. `formats` are those of the gate and up matrices, and of the down matrix."""
+    _require(activation in ("situ", "silu", "swish") and sys.byteorder == "little", "SiTU or SiLU")
+    _require(width % 2 == inner % 2 == 0 and max(width, inner) <= _WIDEST, f"even widths of at most {_WIDEST:,}")
+    numbers = []
+    for form, inputs in zip(formats, (width, inner)):
+        _require(form.coding in _CODINGS, "4-bit weights")
+        _require(form.group % 32 == 0 or form.group >= inputs, "a multiple of 32 inputs to a scale, or all")
+        _require(form.scale_type in _TYPES and form.row_scale_type in _TYPES, "scales of 32 bits or fewer")
+        numbers += [_CODINGS.index(form.coding), form.group, _TYPES[form.scale_type], _TYPES[form.row_scale_type]]
+    caps = (beta or 0, linear_beta or 0) if activation == "situ" else (0, 0)
+    return bytes(Call(None, (ctypes.c_int32 * 8)(*numbers), 0, width, inner, *caps))
+
+
+def _address(tensor: Tensor | None, dtype: torch.dtype, size: int) -> int | None:
+    if tensor is None:
+        return None
+    if not (tensor.is_cpu and tensor.dtype == dtype and tensor.numel() == size and tensor.is_contiguous()):
+        raise ValueError(f"Expected {size} contiguous {dtype} on the CPU, not {list(tensor.shape)} {tensor.dtype}")
+    return tensor.data_ptr()
+
+
+class Running:
+    """Experts that the workers are multiplying. It keeps alive what they read and write."""
+
+    def __init__(self, library: Any, out: Tensor, held: object) -> None:
+        self._library, self._out, self._held = library, out, held
+
+    def result(self) -> Tensor:
+        """The caller joins the workers. float32 [tokens, width]."""
+        if self._held is not None:
+            self._library.finish_experts()
+            self._held = None
+        return self._out
+
+    __del__ = result
+
+
+class Host:
+    """The host's cores. Threads may share it: one's start waits for another's experts."""
+
+    def __init__(self, folder: Path) -> None:
+        """The library is compiled into `folder`. Raises RuntimeError if it cannot be."""
+        self._library = load(folder)
+        self._library.instruction_set.restype = ctypes.c_char_p
+        self.instruction_set = self._library.instruction_set().decode()
+        self.threads = start_workers(self._library)
+
+    def start(
+        self,
+        description: bytes,
+        matrices: Tensor,  # int64 [experts, 3, 3]: for gate, up and down, the addresses of codes, scales and row scales
+        x: Tensor,  # [tokens, width]
+        experts: Tensor,  # int32 [tokens, top_k]; a choice outside `matrices` adds nothing
+        weights: Tensor,  # float32 [tokens, top_k]
+        *,
+        out: Tensor | None = None,
+        updates: Tensor | None = None,  # float32 [tokens * top_k, 2 * inner], added to the gate and up products
+        hidden: Tensor | None = None,  # float32 [tokens * top_k, inner], which receives the activations
+        awake: int = 50,  # microseconds for which the workers then wait for more before they sleep
+    ) -> Running:
+        """Starts on the weighted sum of each token's experts, and returns at once."""
+        _require(x.is_floating_point() and x.dtype in _TYPES, "float32 or a narrower type")
+        call = Call.from_buffer_copy(description)
+        (call.tokens, call.top_k), call.count, call.input_type = experts.shape, len(matrices), _TYPES[x.dtype]
+        pairs, values = experts.numel(), call.tokens * call.width
+        out = x.new_empty(x.shape, dtype=torch.float32) if out is None else out
+        call.matrices, call.x = _address(matrices, torch.int64, 9 * call.count), _address(x, x.dtype, values)
+        call.experts, call.weights = _address(experts, torch.int32, pairs), _address(weights, torch.float32, pairs)
+        call.updates = _address(updates, torch.float32, 2 * pairs * call.inner)
+        call.hidden, call.out = (
+            _address(hidden, torch.float32, pairs * call.inner),
+            _address(out, torch.float32, values),
+        )
+        running = Running(self._library, out, (matrices, x, experts, weights, updates, hidden))
+        self._library.stay_awake(awake)
+        if self._library.start_experts(ctypes.byref(call)):
+            raise MemoryError(f"The host has no memory left for the experts of {call.tokens} tokens")
+        return running
+
+    def copy(self, pairs: Iterable[tuple[Tensor | None, Tensor]]) -> None:
+        """Fills each target from its source, on all threads. A source with no target is only read.
+
+        A target's pages that are new are spread over the NUMA nodes in the way that `start` reads them.
+        """
+        pairs, spans = list(pairs), []
+        for target, source in pairs:
+            alike = source.dtype, source.numel()
+            spans += [_address(target, *alike) or 0, _address(source, *alike), source.nbytes]
+        if self._library.copy_spans((ctypes.c_int64 * len(spans))(*spans), len(pairs)):
+            raise MemoryError("The host has no memory left")

@@ -1,0 +1,189 @@
+"""The memory that one device gives to its layers' experts: their slots, and buffers for cold ones that pass through."""
+
+import threading
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .expert_link import Link
+from .expert_spec import Entry, Stacks, entries_of, expert_bytes, layout_of
+from .hot_experts import HotExperts, Swap
+
+USABLE = 0.9  # of free memory, where `max_memory` does not say; the rest is for activations and attention caches
+MOST_IN_TRANSIT = 128  # experts; the link brings about as many while a long prompt's attention runs
+_SWAPS = 16  # under way at once; each takes a pinned buffer
+_REVIEW_EVERY = 512  # tokens
+_STEPS = 16  # in which the experts give way to other needs
+
+# One for all devices: a pass moves from one to the next, and they share the host's memory and cores.
+experts_lock = threading.RLock()
+
+
+@dataclass
+class WaveBuffer:
+    stacks: Stacks
+    entries: list[Entry]
+    free: Any  # the event after which no work reads it
+
+
+class DeviceRoom:
+    def __init__(self, device: torch.device, requested: int | None, least: int) -> None:
+        """`requested` is the user's `expert_cache`. With 0, there are only `least` bytes, for experts in transit."""
+        self.device, self.requested, self.least = device, requested, least
+        self.size: int | None = None  # bytes, at most
+        self.headroom: int | None = None  # what that leaves for all else that a pass needs; None on a CPU
+        self.link = Link(device)
+        self.layers: list[HotExperts] = []
+        self._lasting_need = 0
+        self.training_need = 0  # the most that a training step has needed; its optimiser's state remains
+        self._granted: int | None = None  # what the slots and buffers are sized for
+        self._successors: dict[torch.device, DeviceRoom] = {}
+        self._since_review = 0
+        self._transit = 0  # bytes
+        self._waves: tuple[object, list[WaveBuffer]] = None, []
+        self._swaps: deque[Swap] = deque()
+        self._idle_buffers: dict[object, list[Entry]] = defaultdict(list)
+
+    def claim(self, weights: int = 0, limit: int | None = None) -> int:
+        """Settles its size: all that is spare, unless another was requested. `weights` have yet to arrive.
+
+        `limit` is what the user allows for both. A CPU has nothing to spare without one.
+        """
+        free = free_memory(self.device)
+        if limit is None:
+            limit = int(USABLE * (free or 0))
+        self.size = self.requested or max(self.least, limit - weights if self.requested is None else 0)
+        self.headroom = None if free is None else free - weights - self.size
+        return self.size
+
+    def add(self, layer: HotExperts) -> None:
+        self.layers.append(layer)
+        self._granted = None
+
+    def remove(self, layer: HotExperts) -> None:
+        """Its experts all go to its store."""
+        layer.resize(0)
+        self.layers.remove(layer)
+        self._granted = None
+        self._drop_waves()
+
+    def moved_to(self, device: torch.device) -> "DeviceRoom":
+        """The room that takes over its layers when the model is moved."""
+        if device != self.device and device not in self._successors:
+            self._successors[device] = DeviceRoom(device, self.requested, self.least)
+        return self._successors.get(device, self)
+
+    def is_due(self, tokens: int) -> bool:
+        """Whether a decoding step of so many tokens should call `fit`."""
+        self._since_review += tokens
+        return self._granted is None or self._since_review >= _REVIEW_EVERY
+
+    @property
+    def total(self) -> int:
+        """What the device has beside the other weights, as far as is known."""
+        return (self.size or 0) + (self.headroom or 0)
+
+    def make_way(self, size: int) -> None:
+        """For bytes that others will keep on the device, such as adapters."""
+        if self.size is not None:  # or `claim` will find them there
+            with experts_lock:
+                self._lasting_need += size
+                self.fit()
+
+    def fit(self, need: int = 0) -> None:
+        """Leaves `need` bytes of the device to a pass, and divides the rest among the layers by their experts' use."""
+        self._since_review = 0
+        size = self.claim() if self.size is None else self.size
+        short = 0 if self.headroom is None else self._lasting_need + max(need, self.training_need) - self.headroom
+        granted = max(0, size - max(0, short + -short % max(1, size // _STEPS)))
+        transit, counts = self.divide(granted)
+        if granted == self._granted and not self._worth_moving(counts):
+            return
+        self._granted = None
+        if transit != self._transit:
+            self._drop_waves()
+            self._transit = transit
+        for layer, count in sorted(zip(self.layers, counts, strict=True), key=lambda pair: pair[1] - pair[0].count):
+            layer.resize(count)
+        self._granted = granted
+        if self.headroom is not None:  # or the old slots' memory would be cut up by activations
+            torch.get_device_module(self.device).empty_cache()
+
+    def divide(self, size: int) -> tuple[int, list[int]]:
+        """The bytes for experts in transit, and each layer's slots: those of the most used experts of all layers."""
+        sizes, totals = [expert_bytes(x.like) for x in self.layers], [x.store.count for x in self.layers]
+        if self.requested == 0 or (self.requested is None and size <= self.least):
+            return size, [0] * len(sizes)
+        if size >= np.dot(sizes, totals):
+            return 0, totals
+        transit = transit_bytes(size, max(sizes))
+        uses = np.concatenate([np.sort(layer.uses)[::-1] for layer in self.layers])
+        ranks = np.concatenate([np.arange(total) / total for total in totals])  # among equals, layers take turns
+        owners = np.repeat(np.arange(len(totals)), totals)[np.lexsort((ranks, -uses))]
+        housed = owners[np.array(sizes)[owners].cumsum() <= size - transit]
+        return transit, np.bincount(housed, minlength=len(totals)).tolist()
+
+    def _worth_moving(self, counts: list[int]) -> bool:
+        """Moving slots between layers takes seconds, so it must save a tenth of the misses, and those must matter."""
+        ranked = [np.sort(layer.uses)[::-1] for layer in self.layers]
+        now = sum(uses[layer.count :].sum() for uses, layer in zip(ranked, self.layers, strict=True))
+        then = sum(uses[count:].sum() for uses, count in zip(ranked, counts, strict=True))
+        return bool(now - then > max(0.1 * now, 0.005 * sum(uses.sum() for uses in ranked)))
+
+    def wave_buffers(self, like: Stacks) -> list[WaveBuffer]:
+        """They take turns: some are filled while another is multiplied. Each is an allocation of its own."""
+        if self._waves[0] != layout_of(like):
+            self._drop_waves()
+            experts = max(2, min(self._transit // expert_bytes(like), MOST_IN_TRANSIT))
+            count = 4 if experts >= 64 else 2
+            with torch.inference_mode(False):  # a later step may be outside it
+                shapes = {name: (experts // count, *x.shape[1:]) for name, x in like.items()}
+                made = [
+                    {name: like[name].new_empty(shape, device=self.device) for name, shape in shapes.items()}
+                    for _ in range(count)
+                ]
+                self._waves = layout_of(like), [WaveBuffer(x, entries_of(x), self.link.mark()) for x in made]
+        return self._waves[1]
+
+    def _drop_waves(self) -> None:
+        self.link.drain()
+        self._waves = None, []
+
+    @property
+    def swaps_at_once(self) -> int:
+        """For a call of one layer. With few layers, the link is idle while other devices work."""
+        return min(4, max(2, _SWAPS // len(self.layers)))
+
+    def start_swap(self, layer: HotExperts, incoming: int, outgoing: int, source: int, target: int) -> None:
+        buffer = None
+        if layer.store.place == "cpu":
+            idle = self._idle_buffers[layout_of(layer.like)]
+            buffer = idle.pop() if idle else self.link.buffer(layer.like)
+        self._swaps.append(swap := Swap(layer, incoming, outgoing, source, target, buffer))
+        swap.start()
+
+    def finish_swaps(self, layer: HotExperts | None = None) -> None:
+        """All of them, or the oldest: until `layer` has none, and could start more."""
+        swaps = self._swaps
+        while swaps and (
+            layer is None or len(swaps) + self.swaps_at_once > _SWAPS or any(x.layer is layer for x in swaps)
+        ):
+            swaps[0].finish()
+            if (done := swaps.popleft()).buffer is not None:
+                self._idle_buffers[layout_of(done.layer.like)].append(done.buffer)
+
+
+def transit_bytes(size: int, each: int) -> int:
+    """The part of a device's room for experts that goes to those in transit."""
+    return each * max(2, min(size // each // 8, MOST_IN_TRANSIT))
+
+
+def free_memory(device: torch.device) -> int | None:
+    """With what torch holds unused. None where the device does not say, as on a CPU."""
+    backend: Any = None if device.type == "meta" else torch.get_device_module(device)
+    if not hasattr(backend, "mem_get_info"):
+        return None
+    return backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)

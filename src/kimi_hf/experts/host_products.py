@@ -1,0 +1,133 @@
+"""Multiplies 4-bit experts on the host's cores, where they lie. Their adapters stay on the device."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ops.host_kernel import HostKernel, host_kernel
+from ..ops.operators import Operators
+from .expert_link import can_pin
+from .expert_spec import MATRICES, Adapter, ExpertSpec, Parts, Stacks
+
+# Microseconds for which the workers stay awake. A device's next layer comes soon; on a CPU, torch needs the cores.
+_AWAKE_FOR_DEVICE, _AWAKE_FOR_CPU = 3000, 20
+
+
+@dataclass(frozen=True)
+class HostProducts:
+    spec: ExpertSpec
+    cores: Any
+    description: bytes
+
+    def start(
+        self,
+        addresses: Tensor,  # int64 [experts, 3, 3], from `addresses_of`
+        x: Tensor,  # [tokens, width], on the host like the next two
+        experts: Tensor,  # int32 [tokens, top_k]; a choice outside `addresses` adds nothing
+        weights: Tensor,  # float32 [tokens, top_k]
+        on_device: Tensor,  # `x` there
+        adapters: Sequence[Adapter],
+        ops: Operators,
+    ) -> Callable[[], Tensor]:
+        """Returns at once. Its result waits for each token's weighted sum: float32 [tokens, width], on the device."""
+        device = on_device.device
+        awake = _AWAKE_FOR_CPU if device.type == "cpu" else _AWAKE_FOR_DEVICE
+        start = functools.partial(self.cores.start, self.description, addresses, awake=awake)
+        if adapters:
+            return self._start_adapted(start, len(addresses), x, experts, weights, on_device, adapters, ops)
+        out = torch.empty(x.shape, dtype=torch.float32, device="cpu", pin_memory=can_pin(device))
+        running = start(x, experts, weights, out=out)
+        return lambda: running.result().to(device, non_blocking=can_pin(device))
+
+    def _start_adapted(
+        self,
+        start: Callable[..., Any],
+        count: int,
+        x: Tensor,
+        experts: Tensor,
+        weights: Tensor,
+        on_device: Tensor,
+        adapters: Sequence[Adapter],
+        ops: Operators,
+    ) -> Callable[[], Tensor]:
+        """Each pair is a row. The device sends the gate and up terms ahead, and adds the down term afterwards."""
+        chosen, device, inner = experts.numpy().ravel(), on_device.device, self.spec.inner
+        order = np.argsort(chosen, kind="stable")
+        order = order[(chosen[order] >= 0) & (chosen[order] < count)]
+        if not len(order):  # all are other ranks'
+            return lambda: torch.zeros_like(on_device, dtype=torch.float32)
+        used, rows = np.unique(chosen[order], return_counts=True)
+        pairs, members, ends = (torch.from_numpy(x).long() for x in (order, used, rows.cumsum()))
+        tokens, members, ends = pairs // experts.shape[1], members.to(device), ends.to(device)
+
+        def terms(matrix: str, inputs: Tensor, outputs: int) -> Tensor:
+            found = (x.select(members).apply(ops, inputs, ends) for x in adapters if x.matrix == matrix)
+            return sum(found, inputs.new_zeros(len(inputs), outputs, dtype=torch.float32))
+
+        inputs, weight = on_device.index_select(0, tokens.to(device)), weights.view(-1, 1)[pairs]
+        updates = torch.cat([terms(matrix, inputs, inner) for matrix in ("w1", "w3")], 1).cpu()
+        hidden = updates.new_empty(len(pairs), inner)
+        running = start(x[tokens], experts.view(-1, 1)[pairs], weight, updates=updates, hidden=hidden)
+
+        def finish() -> Tensor:
+            out = running.result().to(device)
+            out += terms("w2", hidden.to(device, x.dtype), x.shape[1]) * weight.to(device)
+            by_pair = out.new_zeros(experts.numel(), x.shape[1]).index_copy_(0, pairs.to(device), out)
+            return by_pair.unflatten(0, experts.shape).sum(1)
+
+        return finish
+
+
+def host_products_for(spec: ExpertSpec, dtype: torch.dtype) -> HostProducts | None:
+    """None if the kernel is missing, or does not cover these experts or inputs of this type."""
+    covered = all(form and form.stored_operands() for form in (spec.gate_up, spec.down)) and dtype != torch.float64
+    return _described(spec, kernel) if covered and (kernel := host_kernel()) else None
+
+
+@functools.cache
+def _described(spec: ExpertSpec, kernel: HostKernel) -> HostProducts | None:
+    formats = []
+    for stacks in ("gate_up", "down"):
+        form: Any = spec.format_of(stacks)
+        layout, group = form.layout(*spec.features(stacks)), form.block(spec.features(stacks)[1])[1]
+        types = [name and layout[name][1] for name in form.stored_operands()[1:]]
+        formats.append(kernel.build.Format(form.coding, group, *types))
+    try:
+        description = kernel.build.describe(spec.width, spec.inner, formats, *spec.activation)
+    except NotImplementedError:
+        return None
+    return HostProducts(spec, kernel.cores, description)
+
+
+@functools.cache
+def _stacks_read(spec: ExpertSpec) -> list[tuple[str | None, int, int]]:
+    """For each matrix and each of its operands: the stack, and which of how many parts of an entry."""
+    forms: dict[str, Any] = {"gate_up": spec.gate_up, "down": spec.down}
+    return [
+        (name and spec.stack_names(stacks)[name], part, parts)
+        for stacks, part, parts in MATRICES.values()
+        for name in forms[stacks].stored_operands()
+    ]
+
+
+def addresses_of(spec: ExpertSpec, parts: Parts) -> list[int]:
+    """Of one expert's codes, scales and row scales, for its gate, up and down matrices. `parts` are contiguous."""
+
+    def address(pieces: Sequence[Tensor], part: int, count: int) -> int:
+        return (
+            pieces[part].data_ptr() if len(pieces) == count else pieces[0].data_ptr() + part * pieces[0].nbytes // count
+        )
+
+    return [address(parts[stack], part, count) if stack else 0 for stack, part, count in _stacks_read(spec)]
+
+
+def addresses_in(spec: ExpertSpec, stacks: Stacks) -> Tensor:
+    """Those of all experts in contiguous stacks, [experts, 3, 3]."""
+    first = addresses_of(spec, {name: [stack[0]] for name, stack in stacks.items()})
+    steps = [stacks[stack][0].nbytes if stack else 0 for stack, _, _ in _stacks_read(spec)]
+    return torch.from_numpy(np.outer(np.arange(len(next(iter(stacks.values())))), steps) + first).view(-1, 3, 3)

@@ -1,0 +1,267 @@
+"""Multiplies a layer whose experts are split between its device and the host.
+
+Hot experts run in their slots. Cold ones run on the host's cores, or come over the link in waves, all at the same time.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..layers.kept_results import once
+from ..ops.graph_cuts import outside
+from .device_products import Products
+from .device_room import WaveBuffer, experts_lock
+from .expert_spec import Stacks, expert_bytes
+from .host_or_link import Rates
+from .host_products import HostProducts, addresses_of
+from .hot_experts import HotExperts
+
+FEW_TOKENS = 64  # up to so many, hot experts run without the host's knowing the choices, which a graph can hold
+_PAIRS_AT_ONCE = 1 << 18  # bounds the outputs that wait to be summed, 7 KB a pair for K3
+DENSE_ROWS = 8  # with so many rows for the average expert, nearly all are needed, and can be fetched ahead
+
+
+def multiply_split(
+    hot: HotExperts, products: Products, x: Tensor, experts: Tensor, weights: Tensor, meanwhile: Callable[[], object]
+) -> Tensor:
+    """As `Products.multiply`. A choice beyond the last expert adds nothing. `meanwhile` queues other work."""
+    with experts_lock:
+        if len(x) <= FEW_TOKENS and not products.differentiates(x, weights):
+            return _few_tokens(_Call(hot, products), x, experts, weights, meanwhile)
+        meanwhile()
+        return outside(_many_tokens, x, experts, weights, _Call(hot, products))
+
+
+def _few_tokens(call: "_Call", x: Tensor, experts: Tensor, weights: Tensor, meanwhile: Callable[[], object]) -> Tensor:
+    hot, has_cold = call.hot, call.hot.count < call.hot.store.count
+    outside(call.hand_over, _message(x, experts, weights) if has_cold else None)
+    meanwhile()
+    out = None
+    if hot.stacks:
+        slots = hot.table().index_select(0, experts.flatten()).view(experts.shape)
+        numbers = experts.clamp_max(hot.store.count - 1) if call.products.adapters else None
+        out = call.products.multiply(hot.stacks, x, slots, weights, partial=True, adapted_as=numbers)
+    if not has_cold:
+        assert out is not None
+        return out
+    cold = outside(call.finish, x, weights)
+    return (cold if out is None else cold + out).to(x.dtype)
+
+
+def _many_tokens(x: Tensor, experts: Tensor, weights: Tensor, call: "_Call") -> Tensor:
+    factors = [factor for adapter in call.products.adapters for factor in (adapter.a, adapter.b)]
+    trains, tokens = call.products.differentiates(x, weights), _PAIRS_AT_ONCE // experts.shape[1]
+    pieces = zip(*(tensor.split(tokens) for tensor in (x, experts, weights)), strict=True)
+    outputs = [_InWaves.apply(call.hot, call.products, trains, *piece, *factors) for piece in pieces]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _message(x: Tensor | None, experts: Tensor, weights: Tensor) -> Tensor:
+    """The bytes that the host needs, for one copy."""
+    tensors = (experts.int(),) if x is None else (experts.int(), weights.float(), x)
+    return torch.cat([tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in tensors])
+
+
+class _Wave(NamedTuple):
+    stacks: Stacks
+    pairs: Tensor  # those that it serves, as indices into the flat choices
+    slots: Tensor  # [pairs, 1], their experts' entries in `stacks`
+    members: Tensor  # the expert in each entry, for the adapters
+
+
+class _Call:
+    """A layer's work on one batch of tokens, as far as the host directs it. A captured step repeats it."""
+
+    def __init__(self, hot: HotExperts, products: Products) -> None:
+        self.hot, self.products = hot, products
+        self._sent: deque[tuple[list[int], WaveBuffer, Any]] = deque()  # waves on their way, with their arrivals
+
+    def hand_over(self, message: Tensor | None) -> None:
+        """Sends the routing to the host, without waiting for it."""
+        self.hot.refresh()
+        self._sent.clear()
+        if message is not None:
+            self._message, self._handed = self.hot.room.link.fetch(message)
+
+    def fetch_ahead(self, x: Tensor, experts: Tensor, trains: bool) -> None:
+        """Starts on the likeliest cold experts while the device is still busy with what comes before the router."""
+        hot = self.hot
+        rows = experts.numel() * (hot.share if experts.shape[1] > 1 else 1) / hot.store.count
+        if rows < DENSE_ROWS:
+            return
+        if x.is_cuda:
+            hot.store.memory.pin()
+        cold = hot.ranked(hot=False)
+        kept = self._for_host(None if trains else self.products.on_host(x), np.full(len(cold), rows), cold)
+        self._send(cold[: len(cold) - kept])
+
+    def _for_host(self, host: HostProducts | None, rows: np.ndarray, experts: list[int]) -> int:
+        hot = self.hot
+        if host is None or not experts or hot.room.device.type == "cpu":
+            return 0 if host is None else len(experts)
+        rates = Rates.of(host.cores, hot.room.device)
+        return rates.for_host(rows, expert_bytes(hot.like), hot.store.is_pinned(experts[-1]))
+
+    def _send(self, experts: list[int]) -> list[int]:
+        """Fills the buffers that are not yet spoken for, and returns the experts that are left."""
+        for buffer in self.hot.room.wave_buffers(self.hot.like) if experts else ():
+            if experts and all(buffer is not busy for _, busy, _ in self._sent):
+                wave, experts = experts[: len(buffer.entries)], experts[len(buffer.entries) :]
+                self._sent.append((wave, buffer, self.hot.upload(zip(buffer.entries, wave, strict=False), buffer.free)))
+        return experts
+
+    def routing(self, shape: torch.Size) -> tuple[np.ndarray, np.ndarray]:
+        """The flat choices, and each expert's rows. This is the one point at which the host waits for the device."""
+        chosen, count = self._message.numpy()[: 4 * shape.numel()].view(np.int32), self.hot.store.count
+        self._handed.synchronize()
+        return chosen, np.bincount(chosen, minlength=count)[:count]
+
+    def cold_by_rows(self, rows: np.ndarray) -> list[int]:
+        """The cold experts that are needed, and not on their way yet."""
+        needed = (rows > 0) & (self.hot.slot_of < 0)
+        for wave, _, _ in self._sent:
+            needed[wave] = False
+        experts = np.flatnonzero(needed)
+        return experts[np.argsort(rows[experts], kind="stable")].tolist()
+
+    def finish(self, x: Tensor, weights: Tensor, with_hot: bool = False, trains: bool = False) -> Tensor:
+        """The sum over the cold experts, and if asked the hot ones: float32 [tokens, width]."""
+        hot, products = self.hot, self.products
+        host, pairs = None if trains else products.on_host(x), weights.numel()
+        given = self._message[4 * pairs : 8 * pairs].view(torch.float32), self._message[8 * pairs :].view(x.dtype)
+        chosen, rows = self.routing(weights.shape)
+
+        cold, result = self.cold_by_rows(rows), None
+        ahead = [expert for wave, _, _ in self._sent for expert in wave]
+        kept = min(len(cold), self._for_host(host, rows[cold + ahead], cold + ahead))
+        if host is not None and kept:
+            own = np.full(len(rows) + 1, -1, np.int32)
+            own[cold[:kept]] = cold[:kept]
+            addresses = hot.store.addresses(cold[:kept], partial(addresses_of, products.spec))
+            on_host = given[1].view(x.shape), torch.from_numpy(own[chosen].reshape(weights.shape)), given[0]
+            result = host.start(addresses, *on_host, x, products.adapters, products.ops)
+
+        outputs = None
+        for wave in self.waves(chosen, rows, cold[kept:], with_hot):
+            inputs, weight = _by_pair(wave.pairs, weights, x)
+            adapted = replace(products, adapters=[adapter.select(wave.members) for adapter in products.adapters])
+            out = adapted.multiply(wave.stacks, inputs, wave.slots, weight)
+            outputs = out.new_zeros(pairs, x.shape[1]) if outputs is None else outputs
+            outputs.index_copy_(0, wave.pairs, out)
+        hot.follow_use(rows, len(x))
+        if outputs is None:
+            return torch.zeros_like(x, dtype=torch.float32) if result is None else result()
+        total = _by_token(outputs, weights)
+        return total if result is None else total.add_(result())
+
+    def waves(self, chosen: np.ndarray, rows: np.ndarray, cold: list[int], with_hot: bool) -> Iterator[_Wave]:
+        """Queue a wave's work before asking for the next. Its buffer is then filled again, while later ones run."""
+        hot, link = self.hot, self.hot.room.link
+        if not (cold or self._sent or with_hot):
+            return
+        cold = self._send(cold)
+        size = max((len(buffer.entries) for _, buffer, _ in self._sent), default=1)
+        groups = [wave for wave, _, _ in self._sent] + [cold[at : at + size] for at in range(0, len(cold), size)]
+        in_slots = np.flatnonzero((hot.slot_of >= 0) & with_hot)
+        slots = len(next(iter(hot.stacks.values()))) if len(in_slots) else 0
+        members = np.zeros(slots, np.int64)
+        members[hot.slot_of[in_slots]] = in_slots
+
+        # Each expert's wave and its entry there. The hot ones are wave 0, and the rest come last.
+        wave_of, entry_of = np.full(len(rows) + 1, len(groups) + 1, np.int16), np.append(hot.slot_of, 0)
+        wave_of[in_slots] = 0
+        for number, group in enumerate(groups, 1):
+            wave_of[group], entry_of[group] = number, np.arange(len(group))
+        counts = np.bincount(wave_of[chosen], minlength=len(groups) + 1)[: len(groups) + 1].tolist()
+        order = np.argsort(wave_of[chosen], kind="stable")[: sum(counts)]
+        indices = link.send(torch.from_numpy(np.concatenate([order, entry_of[chosen[order]], members, *groups])))
+        pairs, entries, everyone = indices.split([len(order), len(order), len(indices) - 2 * len(order)])
+        parts = pairs.split(counts), entries.unsqueeze(1).split(counts), everyone.split([slots, *map(len, groups)])
+
+        for number, part in enumerate(zip(*parts, strict=True)):
+            if number == 0:
+                yield from [_Wave(hot.stacks, *part)] if counts[0] else ()
+                continue
+            group, buffer, arrival = self._sent[0]
+            link.wait_for(arrival)
+            try:
+                if counts[number]:
+                    yield _Wave({name: stack[: len(group)] for name, stack in buffer.stacks.items()}, *part)
+            finally:
+                buffer.free = link.mark()
+            self._sent.popleft()
+            cold = self._send(cold)
+
+
+class _InWaves(torch.autograd.Function):
+    """Saves no expert for backward: by then it may be elsewhere.
+
+    Each pair's result has a row of its own until all are summed, because atomic adds would vary from run to run.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hot: HotExperts,
+        products: Products,
+        trains: bool,
+        x: Tensor,
+        experts: Tensor,
+        weights: Tensor,
+        *factors: Tensor,
+    ) -> Tensor:
+        kind = x.device.type
+        ctx.hot, ctx.products = hot, products
+        ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        ctx.save_for_backward(x, experts, weights, *factors)
+
+        def compute() -> Tensor:
+            call = _Call(hot, products)
+            call.hand_over(_message(None if trains or not products.on_host(x) else x, experts, weights))
+            call.fetch_ahead(x, experts, trains)
+            return call.finish(x, weights, with_hot=True, trains=trains).to(x.dtype)
+
+        return once(compute)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, experts, weights, *factors = ctx.saved_tensors
+        x_grads, weight_grads = x.new_zeros(experts.numel(), x.shape[1]), weights.new_zeros(experts.numel(), 1)
+        factor_grads = [torch.zeros_like(factor) for factor in factors]
+        with experts_lock:
+            call = _Call(ctx.hot, ctx.products)
+            call.hand_over(_message(None, experts, weights))
+            call.fetch_ahead(x, experts, trains=True)
+            chosen, rows = call.routing(experts.shape)
+            for wave in call.waves(chosen, rows, call.cold_by_rows(rows), with_hot=True):
+                wave_grad, *inputs = _by_pair(wave.pairs, weights, grad, x)
+                selected = (factor.index_select(0, wave.members) for factor in factors)
+                leaves = [tensor.detach().requires_grad_() for tensor in (*inputs, *selected)]
+                by_adapter = zip(ctx.products.adapters, leaves[2::2], leaves[3::2], strict=True)
+                products = replace(ctx.products, adapters=[adapter._replace(a=a, b=b) for adapter, a, b in by_adapter])
+                with torch.enable_grad(), torch.autocast(*ctx.autocast):
+                    out = products.multiply(wave.stacks, leaves[0], wave.slots, leaves[1])
+                x_grad, weight_grad, *selected_grads = torch.autograd.grad(out, leaves, wave_grad)
+                for total, selected_grad in zip(factor_grads, selected_grads, strict=True):
+                    total.index_add_(0, wave.members, selected_grad)
+                x_grads.index_copy_(0, wave.pairs, x_grad)
+                weight_grads.index_copy_(0, wave.pairs, weight_grad)
+        x_grad = _by_token(x_grads, weights).to(x.dtype)
+        return None, None, None, x_grad, None, weight_grads.view(weights.shape), *factor_grads
+
+
+def _by_pair(pairs: Tensor, weights: Tensor, *by_token: Tensor) -> tuple[Tensor, ...]:
+    """Each pair's row of each of `by_token`, and then its weight."""
+    tokens = pairs // weights.shape[1]
+    return *(x.index_select(0, tokens) for x in by_token), weights.reshape(-1, 1).index_select(0, pairs)
+
+
+def _by_token(by_pair: Tensor, weights: Tensor) -> Tensor:
+    return by_pair.unflatten(0, weights.shape).sum(1, dtype=torch.promote_types(by_pair.dtype, torch.float32))

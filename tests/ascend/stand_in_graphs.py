@@ -1,0 +1,136 @@
+"""A stand-in for `torch.npu.NPUGraph`, which enforces the rules in torch_npu's source.
+
+As on a device, captured work does not take effect, a replay repeats it on the same memory with the same host-side
+values, and no Python runs in between.
+"""
+
+import contextlib
+import os
+import threading
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+MOST_GRAPHS = 1800  # on a device; each takes one of its streams
+
+state = threading.local()  # `stream`, if it is not the default one, and the `graph` being captured
+live = weakref.WeakSet()
+counts = {"captures": 0, "replays": 0}
+
+
+def _tensors(tree):
+    return [x for x in tree_leaves(tree) if torch.is_tensor(x)]
+
+
+@contextlib.contextmanager
+def stream(chosen):
+    before, state.stream = getattr(state, "stream", None), chosen
+    try:
+        with _Queue():
+            yield
+    finally:
+        state.stream = before
+
+
+class _Queue(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        graph = getattr(state, "graph", None)
+        return graph.capture(operator, args, kwargs or {}) if graph else operator(*args, **(kwargs or {}))
+
+
+class Graph:
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            raise RuntimeError("Do not support TASK_QUEUE_ENABLE = 2 during NPU graph capture")
+        if getattr(state, "stream", None) is None:
+            raise RuntimeError("NPU graphs must be captured on a non-default stream")
+        if getattr(state, "graph", None) is not None:
+            raise RuntimeError("another capture is under way")
+        self.device = getattr(state.stream, "device", torch.device("cpu"))
+        if self.device.type == "npu" and self.device.index != torch.accelerator.current_device_index():
+            raise RuntimeError(f"the capture stream is on {self.device}, which is not the current device")
+        if sum(graph.device == self.device for graph in live) >= MOST_GRAPHS:
+            raise RuntimeError("the device's streams are used up")
+        self.work, self.undo, self.made, self.watching, state.graph = [], [], [], True, self
+
+    def capture(self, operator, args, kwargs):
+        name = operator.name()
+        if not self.watching or (operator.is_view and "lift_fresh" not in name):
+            return operator(*args, **kwargs)
+        if any(word in name for word in ("_local_scalar_dense", "nonzero", "unique", "equal", "c10d", "lift_fresh")):
+            raise RuntimeError(f"{name} waits for the device or the host, which is not allowed during capture")
+        given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+        written = [given.get(x.name) for x in operator._schema.arguments if x.alias_info and x.alias_info.is_write]
+        self.undo += [(x, x.clone()) for x in _tensors(written)]
+        result = operator(*args, **kwargs)
+        devices = {x.device for x in _tensors((args, kwargs, result)) if x.dim() or not x.is_cpu}
+        if devices - {self.device} and any(device.type == "npu" for device in devices):
+            raise RuntimeError(f"{name} uses {devices} during a capture on {self.device}")
+        inputs = {x.untyped_storage().data_ptr() for x in _tensors((args, kwargs))}
+        made = [x for x in _tensors(result) if x.untyped_storage().data_ptr() not in inputs]
+        self.made += made
+
+        def run():
+            results = _tensors(operator(*args, **kwargs))
+            for kept, new in zip(made, results, strict=False):
+                kept.copy_(new)
+
+        if "empty" not in name:
+            self.work.append(run)
+        return result
+
+    def launch(self, run, arguments):
+        """A kernel that does not go through torch."""
+        self.watching = False
+        self.undo += [(x, x.clone()) for x in _tensors(arguments)]
+        run()
+        self.watching = True
+        self.work.append(run)
+
+    def capture_end(self):
+        state.graph = None
+        for tensor, before in reversed(self.undo):
+            if 0 not in tensor.stride():
+                tensor.copy_(before)
+        for tensor in self.made:  # nothing has been computed yet
+            if tensor.is_floating_point():
+                tensor.fill_(torch.nan)
+        if not self.work:
+            raise RuntimeError("the graph is empty")
+        self.undo = self.made = None
+        live.add(self)
+        counts["captures"] += 1
+
+    def replay(self):
+        if getattr(state, "graph", None) is not None:
+            raise RuntimeError("a graph was replayed during a capture")
+        counts["replays"] += 1
+        with torch.autocast(self.device.type, enabled=False):
+            for run in self.work:
+                run()
+
+
+def refuse_during_capture(function):
+    def call(*args, **kwargs):
+        if getattr(state, "graph", None) is not None:
+            raise RuntimeError("synchronising is not allowed during capture")
+        return function(*args, **kwargs)
+
+    return call
+
+
+@contextlib.contextmanager
+def graphs_on_cpu():
+    """Lets the CPU capture, for gloo ranks and for tests that need no second device."""
+    from pytest import MonkeyPatch  # noqa: PT013
+
+    from kimi_hf.generation.step_graphs import GRAPH_CLASSES
+
+    members = {"Graph": Graph, "stream": stream, "graph_pool_handle": object, "device": contextlib.nullcontext}
+    with MonkeyPatch.context() as patch:
+        patch.setitem(GRAPH_CLASSES, "cpu", "Graph")
+        for name, member in members.items():
+            patch.setattr(torch.cpu, name, member, raising=False)
+        yield counts

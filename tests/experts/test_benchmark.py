@@ -1,0 +1,52 @@
+"""The benchmarks of the deep model and of a checkpoint on disk, at toy size on a CPU."""
+
+import json
+
+import pytest
+import torch
+
+from benchmarks import deep, deep_model, offload
+from benchmarks.measuring import FLOAT32_TOLERANCE, Ceilings
+from kimi_hf import KimiK3Config
+from tests.support import release_folder, tiny_config, tiny_model
+
+SIZES = deep.Sizes(prompt=70, long_prompt=80, timed=6, settling=4, shifting=7, skew=0.3)
+LAYERS = {"num_hidden_layers": 7, "kda": {"kda_layers": [1, 2, 3, 5, 6], "full_attn_layers": [4, 7]}}
+
+
+def test_the_deep_model_has_the_releases_config():
+    release = KimiK3Config.from_pretrained(release_folder()).text_config
+    with torch.device("meta"):
+        ours, theirs = (deep_model.KimiK3ForCausalLM(config) for config in (deep_model.deep_config(), release))
+    assert str(ours) == str(theirs).replace(f", padding_idx={release.pad_token_id}", "")
+    settings = json.loads((release_folder() / "config.json").read_text())["text_config"]
+    assert ours.config.linear_attn_config == settings["linear_attn_config"]
+    assert ours.config.attn_res_block_size == settings["attn_res_block_size"]
+
+
+@pytest.mark.usefixtures("benchmarks_on_cpu")
+@pytest.mark.parametrize(("measure", "checked"), [(deep.measure, 7), (deep.measure_training, 1)])
+@torch.no_grad()
+def test_the_deep_models_results_are_checked_and_right(measure, checked):
+    torch.manual_seed(0)
+    config = tiny_config(**LAYERS, initializer_range=0.1, eos_token_id=None).text_config
+    rows = [row for row in measure(Ceilings(), config, SIZES) if row.error is not None]
+    assert len(rows) == checked
+    assert all(row.correct and FLOAT32_TOLERANCE < row.torch_error < 0.2 for row in rows), rows
+
+
+@pytest.mark.usefixtures("benchmarks_on_cpu")
+@torch.no_grad()
+def test_the_checkpoint_on_disk_is_half_offloaded():
+    def build():
+        model = tiny_model(vision=False, num_experts=48).language_model.bfloat16()
+        for name, tensor in model.state_dict().items():
+            if name.endswith("correction_bias"):  # for even routing
+                tensor.zero_()
+        model.generation_config.eos_token_id = None
+        return model
+
+    torch.manual_seed(0)
+    rows = list(offload.measure(Ceilings(), build, 70))
+    assert len(rows) == 2
+    assert all(row.correct and 0.1 < row.details["share of cold choices"] < 0.7 for row in rows), str(rows)

@@ -1,0 +1,166 @@
+"""The order of copies and work, on simulated streams that put everything off for as long as they may."""
+
+import contextlib
+import random
+from collections import deque
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kimi_hf.experts import expert_link
+from kimi_hf.experts.expert_link import Link
+from kimi_hf.experts.split_products import _Call
+from tests.experts.numbered import assert_intact, numbered_layers
+
+EXPERTS = 24
+
+
+class Stream:
+    def __init__(self, device=None):
+        self.queue, self.queued = deque(), 0
+
+    def put(self, task):
+        self.queue.append(task)
+        self.queued += 1
+
+    @property
+    def finished(self):
+        return self.queued - len(self.queue)
+
+    def run_to(self, place):
+        while self.finished < place:
+            self.queue.popleft()()
+
+    def wait_stream(self, other):
+        self.put(lambda place=other.queued: other.run_to(place))
+
+
+class Event:
+    def record(self, stream):
+        self.stream, self.place = stream, stream.queued
+
+    def wait(self, stream):
+        stream.put(lambda on=self.stream, place=self.place: on.run_to(place))
+
+    def synchronize(self):
+        self.stream.run_to(self.place)
+
+
+class Device(TorchFunctionMode):
+    """A non-blocking copy reads its source and writes its target when its stream gets to it, and not before."""
+
+    def __init__(self):
+        super().__init__()
+        self.current, self.streams = None, []
+
+    def new_stream(self, device=None):
+        self.streams.append(Stream())
+        return self.streams[-1]
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        before, self.current = self.current, stream
+        yield
+        self.current = before
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.copy_ and (kwargs or {}).get("non_blocking"):
+            return self.current.put(lambda: args[0].copy_(args[1]))
+        if function is torch.Tensor.pin_memory:
+            return args[0]
+        return function(*args, **{key: x for key, x in (kwargs or {}).items() if key != "pin_memory"})
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    device = Device()
+    backend = SimpleNamespace(
+        Stream=device.new_stream, Event=Event, stream=device.stream, current_stream=lambda _: device.current
+    )
+    monkeypatch.setattr(torch, "get_device_module", lambda _: backend)
+    monkeypatch.setattr(expert_link, "can_pin", lambda _: True)
+    with device:
+        yield device
+
+
+def layers_on(device, slots, pinned):
+    with device.stream(device.new_stream()):
+        room = numbered_layers(3, EXPERTS, slots)
+    for block in room.layers[0].store.memory.blocks:
+        block.pinned = pinned
+    return room
+
+
+def waves_for(layer, chosen, ahead=()):
+    """As a call does it, with the routing already on the host."""
+    call, rows = _Call(layer, None), np.bincount(chosen, minlength=EXPERTS)
+    call.hand_over(None)
+    call._send([expert for expert in ahead if layer.slot_of[expert] < 0])
+    yield from call.waves(np.array(chosen), rows, call.cold_by_rows(rows), with_hot=True)
+    layer.follow_use(rows, 40)
+
+
+def misreads(device, slots, pinned, copies_first):
+    """Two threads' streams take random turns. Returns how often their work found the wrong expert in a slot."""
+    chance, room, wrong, asked = random.Random(0), layers_on(device, slots, pinned), [], 0
+    threads = [device.new_stream(), device.new_stream()]
+
+    def work(number, chosen, wave):
+        expected = [[1000 * number + chosen[pair]] * 2 for pair in wave.pairs]
+        wrong.extend(
+            found != right for found, right in zip(wave.stacks["w"][wave.slots[:, 0]].tolist(), expected, strict=True)
+        )
+
+    for _ in range(80):
+        number, chosen = chance.randrange(3), chance.sample(range(EXPERTS), chance.randint(1, EXPERTS))
+        chosen += chosen[:2] * 30  # enough to win slots
+        asked += len(chosen)
+        with device.stream(stream := chance.choice(threads)):
+            for wave in waves_for(room.layers[number], chosen, ahead=range(chance.randrange(EXPERTS))):
+                stream.put(lambda call=(number, chosen, wave): work(*call))
+        if copies_first:
+            for stream in (room.link._up, room.link._down):
+                stream.run_to(stream.queued)
+    for stream in device.streams:
+        stream.run_to(stream.queued)
+    assert len(wrong) == asked
+    return sum(wrong), room
+
+
+@pytest.mark.parametrize("slots", [0, 5, 35])
+@pytest.mark.parametrize("pinned", [True, False])
+@pytest.mark.parametrize("copies_first", [True, False])
+def test_work_reads_the_experts_it_asked_for(simulated, slots, pinned, copies_first):
+    wrong, room = misreads(simulated, slots, pinned, copies_first)
+    assert not wrong
+    assert not slots or room.layers[0].ranked(hot=True) != list(range(room.layers[0].count))
+    with simulated.stream(simulated.new_stream()):
+        assert_intact(room)
+
+
+@pytest.mark.parametrize("wait", ["enter", "wait_for", "upload"])
+def test_the_simulation_notices_a_missing_wait(simulated, monkeypatch, wait):
+    upload, never = Link.upload, SimpleNamespace(wait=lambda _: None)
+    without_waiting = {
+        "enter": lambda link: setattr(link, "_computing", simulated.current),
+        "wait_for": lambda link, event: None,
+        "upload": lambda link, like, copies, after: upload(link, like, copies, never),
+    }
+    monkeypatch.setattr(Link, wait, without_waiting[wait])
+    assert misreads(simulated, 5, pinned=True, copies_first=wait != "wait_for")[0] > 0
+
+
+def test_a_wave_is_copied_without_waiting_for_the_work_on_the_one_before(simulated):
+    room, done = layers_on(simulated, 0, pinned=True), []
+    with simulated.stream(computing := simulated.new_stream()):
+        waves = waves_for(room.layers[1], [3, 4, 5])
+        next(waves)
+        computing.put(lambda: done.append("first wave"))
+        queued = room.link._up.queued  # before the third wave, which must wait
+        second = next(waves)
+    room.link._up.run_to(queued)
+    assert second.stacks["w"].tolist() == [[1004, 1004]]
+    assert not done
