@@ -52,6 +52,7 @@ def build_deep(config: KimiK3TextConfig) -> KimiK3ForCausalLM:
     for module in reversed(made.values()):  # a parent may initialise its children otherwise
         model._init_weights(module)
     randomize(model)
+    model.generation_config.eos_token_id = None  # a random token may be that one
 
     decoder = model.get_decoder()
     names = [name for name, _ in decoder.named_children() if name != "layers"]

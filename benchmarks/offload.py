@@ -50,6 +50,7 @@ def measure(ceilings: Ceilings, build=build_slice, context: int = 1024) -> Itera
         room = sum(x.nbytes for x in resident.state_dict().values()) - experts // 2
         max_memory = {"cpu": room} if device().type == "cpu" else {device().index: room, "cpu": "32GiB"}
         model = AutoModelForCausalLM.from_pretrained(folder, device_map="auto", max_memory=max_memory)
+        model.generation_config.eos_token_id = None  # a random token may be that one
         chosen = experts * config.num_experts_per_token / config.num_experts
 
         # The second follows a long prompt, which on a GPU pins the host's experts.

@@ -18,6 +18,8 @@ MOST_GRAPHS = 1800  # on a device; each takes one of its streams
 state = threading.local()  # `stream`, if it is not the default one, and the `graph` being captured
 live = weakref.WeakSet()
 counts = {"captures": 0, "replays": 0}
+# What captured work made. A device has computed none of it, but later captures here need indices that are in range.
+_unfilled = {}
 
 
 def _tensors(tree):
@@ -91,12 +93,10 @@ class Graph:
 
     def capture_end(self):
         state.graph = None
+        _unfilled.update({x.untyped_storage().data_ptr(): x for x in self.made})
         for tensor, before in reversed(self.undo):
-            if 0 not in tensor.stride():
+            if 0 not in tensor.stride() and tensor.untyped_storage().data_ptr() not in _unfilled:
                 tensor.copy_(before)
-        for tensor in self.made:  # nothing has been computed yet
-            if tensor.is_floating_point():
-                tensor.fill_(torch.nan)
         if not self.work:
             raise RuntimeError("the graph is empty")
         self.undo = self.made = None
@@ -107,6 +107,9 @@ class Graph:
         if getattr(state, "graph", None) is not None:
             raise RuntimeError("a graph was replayed during a capture")
         counts["replays"] += 1
+        while _unfilled:
+            if (tensor := _unfilled.popitem()[1]).is_floating_point():
+                tensor.fill_(torch.nan)
         with torch.autocast(self.device.type, enabled=False):
             for run in self.work:
                 run()

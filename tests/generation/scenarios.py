@@ -17,6 +17,7 @@ NEW_TOKENS = 12
 HALF = {"expert_offload": "cpu", "expert_cache": 20 * EXPERT_BYTES["packed"]}
 _FLOAT_HALF = {"expert_offload": "cpu", "expert_cache": 20 * EXPERT_BYTES["float"]}
 _COLD = {"expert_offload": "disk", "expert_cache": 0}
+_DRAFT = {"assistant_model": "draft", "max_new_tokens": 18}  # the last blocks are shorter, and run eagerly
 
 
 class Case(NamedTuple):
@@ -40,8 +41,8 @@ CASES = {
     "floats offloaded": Case("float", _FLOAT_HALF),
     "adapted": Case(adapted=True),
     "adapted offloaded": Case(loading=HALF, adapted=True, rows=2),
-    "draft": Case(generation={"assistant_model": "draft"}),
-    "draft offloaded": Case(loading=HALF, generation={"assistant_model": "draft"}),
+    "draft": Case(generation=_DRAFT),
+    "draft offloaded": Case(loading=HALF, generation=_DRAFT),
     "device map": Case(spread=True, rows=2),
     "device map offloaded": Case(loading=_COLD, spread=True),
     "k25": Case("k25 int4", rows=2, spread=True),

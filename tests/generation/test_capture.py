@@ -57,11 +57,10 @@ def test_on_a_gpu(folder, name):
     assert_captured(name, *eager_and_captured(folder, "cuda", name))
 
 
-@pytest.fixture
-def model(folder):
-    """On a GPU if there is one."""
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def model(folder, request):
     with stand_in_graphs.graphs_on_cpu():
-        yield load(folder, "cuda" if torch.cuda.is_available() else "cpu")
+        yield load(folder, request.param)
 
 
 def test_hooks_fire_at_every_step_and_keep_what_they_saw(model):
