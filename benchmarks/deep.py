@@ -32,7 +32,7 @@ class Sizes:
     prompt: int = 1024
     long_prompt: int = 8192
     timed: int = 24  # tokens
-    settling: int = 100  # tokens after a prompt, in which the hot experts are found
+    settling: int = 150  # tokens after a prompt, in which the hot experts are found
     shifting: int = 300  # the same after the ranking has changed
     skew: float = SKEW
 

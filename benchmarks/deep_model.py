@@ -6,10 +6,11 @@ Sharing lets it fit one GPU. Each set of weights is far larger than any cache, s
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from accelerate import dispatch_model
 from transformers import AutoModelForCausalLM
 
@@ -19,6 +20,7 @@ from kimi_hf.experts.expert_spec import Stacks, as_parts, entries_of, expert_byt
 from kimi_hf.experts.expert_store import ExpertStore, HostMemory, Room, matched
 from kimi_hf.experts.hot_experts import HotExperts
 from kimi_hf.experts.routed_experts import Experts, routed_experts
+from kimi_hf.layers.moe import Router
 
 from .measuring import device
 from .slice_model import k3_config, randomize
@@ -58,7 +60,30 @@ def build_deep(config: KimiK3TextConfig) -> KimiK3ForCausalLM:
     names = [name for name, _ in decoder.named_children() if name != "layers"]
     names += [f"layers.{index}" for index in range(len(decoder.layers))]
     places = dict.fromkeys(["lm_head", *(f"model.{name}" for name in names)], device())
+    _even_out(model)
     return dispatch_model(model, places, skip_keys=model._skip_keys_device_placement, force_hooks=True)
+
+
+@torch.no_grad()
+def _even_out(model: KimiK3ForCausalLM) -> None:
+    """Random attention gives all tokens much the same output, which would send them to the same experts.
+
+    So it is turned down, and each router is made blind to what its tokens still share.
+    """
+
+    def blind(router: Router, inputs: tuple[torch.Tensor]) -> None:
+        shared = F.normalize(inputs[0].mean(0, dtype=torch.float32), dim=0)
+        router.weight -= torch.outer(router.weight.float() @ shared, shared)
+
+    for name, weight in model.named_parameters():
+        if "o_proj" in name:
+            weight.mul_(0.25)
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, Router):
+                hooks.enter_context(module.register_forward_pre_hook(blind))
+        ids = torch.randint(model.config.vocab_size, (1, 1024), device=device())
+        model(ids, use_cache=False, logits_to_keep=1)
 
 
 def set_routing(model: KimiK3ForCausalLM, skew: float) -> None:
@@ -80,6 +105,9 @@ class _SharedRooms(HostMemory):
 
     def take(self, like: Stacks, experts: Sequence[int], required: bool = False) -> list[Room]:
         return [self.rooms[expert] for expert in experts]
+
+    def has_pinned_room(self, like: Stacks) -> bool:
+        return self.blocks[0].pinned
 
     def give_back(self, like: Stacks, room: Room) -> None:
         pass

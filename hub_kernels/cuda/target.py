@@ -61,7 +61,8 @@ def mix_tiles(block: int, rows: int) -> Tiles:
 
 
 def sort_tiles(block: int) -> Tiles:
-    return {"BLOCK": min(block, 512), "num_warps": 4 if block < 256 else 8}
+    """Only two sizes: the rows of cold experts vary from call to call, and each size is compiled anew."""
+    return {"BLOCK": 64, "num_warps": 4} if block <= 128 else {"BLOCK": 512, "num_warps": 8}
 
 
 def conv_tiles(block: int) -> Tiles:
@@ -103,15 +104,17 @@ def expert_tiles(pairs_per_expert: float, ptx: bool) -> Tiles:
 
 
 def goes_wide(pairs_per_expert: float) -> bool:
-    return pairs_per_expert > 96 and _is_hopper()
+    return pairs_per_expert > 48 and _is_hopper()
 
 
 def wide_tiles(pairs_per_expert: float, dtype: torch.dtype) -> dict[str, Any]:
     """PAIRS lists the heights that a tile may have. Each is a power of two, or the sum of two."""
     if dtype != torch.bfloat16:
         return {"PAIRS": (32, 48, 64, 128), "STAGES": 1 if dtype == torch.float32 else 2, "num_warps": 8}
+    if pairs_per_expert <= 104:
+        return {"PAIRS": (32, 64, 80, 96, 128), "STAGES": 3, "num_warps": 8}
     if pairs_per_expert <= 192:
-        return {"PAIRS": (64, 128, 160, 192), "STAGES": 3, "num_warps": 8, "VARIANT": 1}
+        return {"PAIRS": (64, 128, 160, 192), "STAGES": 3, "num_warps": 8}
     return {"PAIRS": (32, 64, 128, 256), "STAGES": 3, "num_warps": 8}
 
 

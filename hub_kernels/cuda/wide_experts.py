@@ -20,7 +20,7 @@ from .launch import block_for, cdiv, launch, require
 from .routing import sort_by_expert
 from .wide_products import SIDE, Matrix, Sorted, natural_place, wide_product
 
-Adapter = tuple[str, Tensor, Tensor, float]  # as in `kimi_hf.layers.sorted_experts`
+Adapter = tuple[str, Tensor, Tensor, float]  # as in `kimi_hf.experts.expert_spec`
 
 
 @triton.jit(do_not_specialize=["tasks"])
@@ -180,7 +180,7 @@ def trainable_experts(
     adapters: Sequence[Adapter],
     once: Callable[[Callable[[], Tensor]], Tensor],
 ) -> Tensor:
-    """`SortedExperts.forward_sorted` for the 4-bit `matrices` of `mxfp4_experts` or `int4_experts`. Differentiable.
+    """`Products.multiply` for the 4-bit `matrices` of `mxfp4_experts` or `int4_experts`. Differentiable.
 
     Backward does not need the second product, so that is run through `once`, which may know its result.
     """

@@ -33,7 +33,7 @@ from .routing import read_tile
 
 SIDE = 128  # of a task's results and of a step's inputs. Both axes of a matrix are multiples of it.
 _SIDE, _HALF = tl.constexpr(SIDE), tl.constexpr(SIDE // 2)
-_READERS = 5  # of a tile's most rows, and of a half, a quarter and so on
+_READERS = 4  # of a tile's most rows, and of a half, a quarter and an eighth
 
 
 @triton.jit
@@ -44,10 +44,10 @@ def natural_place(index):
 
 @triton.jit
 def _weights(codes, factors, DTYPE: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
-    """Two groups of each row, [rows, 64], in group order."""
+    """Two groups of each row, [SIDE, 64], in group order."""
     w0, w1, w2, w3 = planes(codes, factors, DTYPE, CODING, PTX)
-    joined = tl.reshape(tl.join(tl.join(w0, w1), tl.join(w2, w3)), (codes.shape[0], 2, 8, 2, 2))
-    return tl.reshape(tl.permute(joined, (0, 1, 4, 3, 2)), (codes.shape[0], _HALF))
+    joined = tl.reshape(tl.join(tl.join(w0, w1), tl.join(w2, w3)), (_SIDE, 2, 8, 2, 2))
+    return tl.reshape(tl.permute(joined, (0, 1, 4, 3, 2)), (_SIDE, _HALF))
 
 
 @triton.jit
@@ -56,58 +56,36 @@ def _left_and_right(x):
 
 
 @triton.jit
-def _zero_sums(X, Y, RESULTS: tl.constexpr):
+def _zero_sums(X, Y):
     """A tile with no second part leaves its second sum unused."""
     rest: tl.constexpr = 16 if Y is None else Y.block_shape[0]
-    return tl.zeros((RESULTS, tl.constexpr(X.block_shape[0])), tl.float32), tl.zeros((RESULTS, rest), tl.float32)
+    return tl.zeros((_SIDE, tl.constexpr(X.block_shape[0])), tl.float32), tl.zeros((_SIDE, rest), tl.float32)
 
 
 @triton.jit
 def _forward_sum(
-    X, Y, CODES, SCALES, start, row, VARIANT: tl.constexpr, INPUTS: tl.constexpr,
+    X, Y, CODES, SCALES, start, row, INPUTS: tl.constexpr,
     CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     per_load: tl.constexpr = 32 * PACK  # inputs
     codes = CODES + row[:, None] * (INPUTS // 4) + tl.arange(0, _SIDE // 4)[None, :]
     scales = SCALES + row[:, None] * (INPUTS // per_load) + tl.arange(0, _SIDE // per_load)[None, :]
-    total, rest = _zero_sums(X, Y, row.shape[0])
+    total, rest = _zero_sums(X, Y)
     for step in tl.range(0, INPUTS // _SIDE, num_stages=STAGES):
         codes0, codes1 = _left_and_right(tl.load(codes + step * (_SIDE // 4)))
         factors0, factors1 = _left_and_right(group_factors(tl.load(scales + step * (_SIDE // per_load)), PTX))
-        if VARIANT >= 2:
-            ahead = CODES + row * (INPUTS // 4) + (step + 4) * (_SIDE // 4)
-            wanted = tl.where((step % (4 if VARIANT < 4 else 2) == 0) & (step + 4 < INPUTS // _SIDE), 1, 0)
-            tl.inline_asm_elementwise(
-                "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; @p prefetch.global.L2 [$1+128]; mov.b32 $0, 0;}"
-                if VARIANT == 2
-                else "{.reg .pred p; .reg .b32 t; setp.ne.b32 p, $2, 0; @p ld.volatile.global.L2::256B.b32 t, [$1]; mov.b32 $0, 0;}"
-                if VARIANT == 3
-                else "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0;}",
-                "=r,l,r",
-                [ahead.to(tl.int64), wanted],
-                tl.int32,
-                is_pure=False,
-                pack=1,
-            )
         x0, x1 = X.load([start, step * _SIDE]), X.load([start, step * _SIDE + _HALF])
         if Y is not None:
             y0 = Y.load([start + X.block_shape[0], step * _SIDE])
             y1 = Y.load([start + X.block_shape[0], step * _SIDE + _HALF])
         w0 = _weights(codes0, factors0, x0.dtype, CODING, PTX)
-        if VARIANT == 0 or Y is None:
-            total = tl.dot(w0, tl.trans(x0), total, PRECISION)
-            if Y is not None:
-                rest = tl.dot(w0, tl.trans(y0), rest, PRECISION)
-            w1 = _weights(codes1, factors1, x0.dtype, CODING, PTX)
-            total = tl.dot(w1, tl.trans(x1), total, PRECISION)
-            if Y is not None:
-                rest = tl.dot(w1, tl.trans(y1), rest, PRECISION)
-        else:
+        if Y is not None:  # first, so that the longer product is the one that runs on
             rest = tl.dot(w0, tl.trans(y0), rest, PRECISION)
-            total = tl.dot(w0, tl.trans(x0), total, PRECISION)
-            w1 = _weights(codes1, factors1, x0.dtype, CODING, PTX)
+        total = tl.dot(w0, tl.trans(x0), total, PRECISION)
+        w1 = _weights(codes1, factors1, x0.dtype, CODING, PTX)
+        if Y is not None:
             rest = tl.dot(w1, tl.trans(y1), rest, PRECISION)
-            total = tl.dot(w1, tl.trans(x1), total, PRECISION)
+        total = tl.dot(w1, tl.trans(x1), total, PRECISION)
         if PTX is None:
             total, rest = finished(total), finished(rest)
     return total, rest
@@ -139,7 +117,7 @@ def _transposed_sum(
     factors = FACTORS + group[:, None] * (OUTPUTS // PACK) + tl.arange(0, _HALF // PACK)[None, :]
     # Loaded, because computing them would send the decoded weights through shared memory.
     shifts = tl.load(SHIFTS + tl.arange(0, _SIDE)[:, None] // 8 % 4)
-    total, rest = _zero_sums(X, Y, _SIDE)
+    total, rest = _zero_sums(X, Y)
     for step in tl.range(0, OUTPUTS // _SIDE, num_stages=STAGES):
         k0, k1 = step * _SIDE, step * _SIDE + _HALF
         codes0, codes1 = tl.load(codes + k0 * (INPUTS // 4)), tl.load(codes + k1 * (INPUTS // 4))
@@ -178,7 +156,6 @@ def _store(
     PRECISION: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
 ):  # fmt: skip
     """One part of a tile, with its adapter's term and its activation."""
-    half: tl.constexpr = total.shape[0] // 2
     pairs: tl.constexpr = total.shape[1]
     written: tl.constexpr = INPUTS if TRANSPOSED else OUTPUTS
     dtype: tl.constexpr = OUT.dtype.element_ty
@@ -192,9 +169,9 @@ def _store(
 
     if FIRST and not TRANSPOSED:
         gate, up = tl.split(
-            tl.reshape(tl.permute(tl.reshape(total, (half // 8, 2, 8, pairs)), (3, 0, 2, 1)), (pairs, half, 2))
+            tl.reshape(tl.permute(tl.reshape(total, (8, 2, 8, pairs)), (3, 0, 2, 1)), (pairs, _HALF, 2))
         )
-        column = block * half + tl.arange(0, half)[None, :]
+        column = block * _HALF + tl.arange(0, _HALF)[None, :]
         if GATE_UP is not None:
             tl.store(GATE_UP + place * OUTPUTS + column, gate.to(dtype), present)
             tl.store(GATE_UP + place * OUTPUTS + OUTPUTS // 2 + column, up.to(dtype), present)
@@ -211,17 +188,17 @@ def _store(
 
 @triton.jit
 def _tile(
-    X, Y, CODES, SCALES, SHIFTS, ORDER, REDUCED, FACTOR, OUT, GATE_UP, expert, start, count, block, VARIANT: tl.constexpr, RESULTS: tl.constexpr,
+    X, Y, CODES, SCALES, SHIFTS, ORDER, REDUCED, FACTOR, OUT, GATE_UP, expert, start, count, block,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FIRST: tl.constexpr, RANK: tl.constexpr,
     CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr,
     BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     transposed: tl.constexpr = SHIFTS is not None
-    lane = tl.arange(0, RESULTS)
+    lane = tl.arange(0, _SIDE)
     if FIRST and not transposed:  # gate and up take turns by eight rows, so that one thread holds both
-        result = lane // 8 % 2 * (OUTPUTS // 2) + block * (RESULTS // 2) + lane // 16 * 8 + lane % 8
+        result = lane // 8 % 2 * (OUTPUTS // 2) + block * _HALF + lane // 16 * 8 + lane % 8
     else:
-        result = block * RESULTS + lane
+        result = block * _SIDE + lane
     groups = tl.cast(expert, tl.int64) * (OUTPUTS * INPUTS // 32)
     codes, scales = CODES + groups * 8, SCALES + groups // PACK
     if transposed:
@@ -230,7 +207,7 @@ def _tile(
         )
     else:
         row = natural_place(result) if FIRST else result
-        sums = _forward_sum(X, Y, codes, scales, start, row, VARIANT, INPUTS, CODING, PTX, PACK, PRECISION, STAGES)
+        sums = _forward_sum(X, Y, codes, scales, start, row, INPUTS, CODING, PTX, PACK, PRECISION, STAGES)
     for part in tl.static_range(1 if Y is None else 2):
         before = part * X.block_shape[0]
         _store(
@@ -241,26 +218,26 @@ def _tile(
 
 @triton.jit(do_not_specialize=["tasks"])
 def _wide_product(
-    tasks, CODES, SCALES, SHIFTS, X0, X1, X2, X3, X4, TILES, ORDER, REDUCED, FACTOR, OUT, GATE_UP,
+    tasks, CODES, SCALES, SHIFTS, X0, X1, X2, X3, TILES, ORDER, REDUCED, FACTOR, OUT, GATE_UP,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FIRST: tl.constexpr, RANK: tl.constexpr,
     CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr,
     BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr, STAGES: tl.constexpr,
-    SHAPES: tl.constexpr, VARIANT: tl.constexpr = 0, RESULTS: tl.constexpr = 128,
+    SHAPES: tl.constexpr,
 ):  # fmt: skip
-    """A task is a tile of an expert's rows against SIDE results. X0 to X4 read ever fewer of the same rows.
+    """A task is a tile of an expert's rows against SIDE results. X0 to X3 read ever fewer of the same rows.
 
     A tile takes the smallest of SHAPES that holds it. Each is the rows that it is for, more than the first number and
     up to the second, and the readers of its two parts.
     """
-    blocks: tl.constexpr = (OUTPUTS if SHIFTS is None else INPUTS) // RESULTS
+    blocks: tl.constexpr = (OUTPUTS if SHIFTS is None else INPUTS) // _SIDE.value
     task = tl.program_id(0)
     expert, start, count = read_tile(TILES, task // blocks)
     for shape in tl.static_range(len(SHAPES)):
         if (count > SHAPES[shape][0]) & (count <= SHAPES[shape][1]):
             _tile(
-                (X0, X1, X2, X3, X4)[SHAPES[shape][2]], (X0, X1, X2, X3, X4, None)[SHAPES[shape][3]],
+                (X0, X1, X2, X3)[SHAPES[shape][2]], (X0, X1, X2, X3, None)[SHAPES[shape][3]],
                 CODES, SCALES, SHIFTS, ORDER, REDUCED, FACTOR, OUT, GATE_UP,
-                expert, start, count, task % blocks, VARIANT, RESULTS,
+                expert, start, count, task % blocks,
                 OUTPUTS, INPUTS, FIRST, RANK, CODING, PTX, PACK, PRECISION, BETA, LINEAR_BETA, APPROXIMATE, STAGES,
             )  # fmt: skip
 
@@ -298,6 +275,7 @@ def _shapes(heights: tuple[int, ...]) -> tuple[tuple[tuple[int, int, int, int], 
         first = 1 << rows.bit_length() - 1
         shapes.append((fewer, rows, readers.index(first), [*readers, 0].index(rows - first)))
     used = {index for shape in shapes for index in shape[2:]}
+    assert min(readers[index] for index in used - {_READERS}) >= 16, "a part of 8 rows gives wrong sums on Hopper"
     return tuple(shapes), [rows if index in used else None for index, rows in enumerate(readers)]
 
 
@@ -343,7 +321,7 @@ def wide_product(
     (shapes, heights), (reduced, factor) = _shapes(sizes.pop("PAIRS")), low_rank or (None, None)
     readers = [rows and TensorDescriptor.from_tensor(x, [rows, SIDE // 2]) for rows in heights]
     launch(
-        _wide_product, len(pairs.tiles) * (groups * 32 if transposed else outputs) // sizes.get("RESULTS", SIDE), codes, scales, shifts,
+        _wide_product, len(pairs.tiles) * (groups * 32 if transposed else outputs) // SIDE, codes, scales, shifts,
         *readers, pairs.tiles, pairs.order if matrix.first == transposed else None, reduced, factor, out, gate_up,
         outputs, groups * 32, matrix.first, reduced.shape[1] if low_rank else 0,
         SHAPES=shapes, **constants, **activation, **sizes,

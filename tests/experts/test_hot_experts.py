@@ -44,7 +44,7 @@ def test_even_routing_moves_few_experts(monkeypatch):
     room, swaps, start = numbered_layers(1, 896, 448), [], hot_experts.Swap.finish
     monkeypatch.setattr(hot_experts.Swap, "finish", lambda swap: swaps.append(swap) or start(swap))
     share_missed(room.layers[0], np.random.default_rng(0), np.arange(896), 0, 1000)
-    assert 0 < len(swaps) < 0.05 * room.layers[0].misses
+    assert len(swaps) < 0.002 * room.layers[0].misses
 
 
 def test_a_prompt_that_routes_to_all_does_not_displace_the_hot_experts():
@@ -120,7 +120,9 @@ def test_slots_are_resized_without_room_for_old_and_new_together(monkeypatch):
     assert_intact(room)
 
 
-def test_an_interrupt_at_any_line_loses_no_expert():
+@pytest.mark.parametrize("pinned", [False, True])
+def test_an_interrupt_at_any_line_loses_no_expert(pinned, monkeypatch):
+    monkeypatch.setattr(expert_store._Block, "pin", lambda block: setattr(block, "pinned", True))
     files = {module.__file__ for module in (device_room, expert_link, expert_store, hot_experts)}
 
     def interrupt(frame, event, _):
@@ -132,8 +134,10 @@ def test_an_interrupt_at_any_line_loses_no_expert():
 
     gc.collect()  # a finaliser would swallow the interrupt
     for stop in itertools.count():  # noqa: B007 - `interrupt` reads it
-        room, lines, tracer = numbered_layers(1, 4, 2), itertools.count(), sys.gettrace()
+        room, lines, tracer = numbered_layers(1, 5, 2), itertools.count(), sys.gettrace()
         (layer,) = room.layers
+        if pinned:
+            layer.store.memory.pin(layer.like, 2)
         sys.settrace(interrupt)
         try:
             use(layer, [3] * 9)
@@ -163,13 +167,26 @@ def test_rooms_for_a_layer_of_k3_waste_nothing():
     assert sum(block.memory.nbytes for block in memory.blocks) == 100 * K3_EXPERT
 
 
+def test_swaps_with_pinned_rooms_make_no_copy_on_the_host(monkeypatch):
+    (layer,) = numbered_layers(1, 12, 4).layers
+    monkeypatch.setattr(expert_store._Block, "pin", lambda block: setattr(block, "pinned", True))
+    layer.store.memory.pin(layer.like, device_room.MOST_SWAPS)
+    monkeypatch.setattr(expert_store, "copy_on_host", None)
+    left = layer.store.memory.left
+    for wanted in ([4, 5, 6, 7], [8, 9, 10, 11], [0, 1, 2, 3]):
+        for _ in range(300):
+            use(layer, wanted)
+        assert hot_set(layer) == set(wanted)
+        assert_intact(layer.room)
+    assert layer.store.memory.left == left
+
+
 def test_memory_that_cannot_be_pinned_is_used_as_it_is(monkeypatch):
-    (layer,) = numbered_layers(1, 4, 2).layers
+    (layer,) = numbered_layers(1, 8, 2).layers
     monkeypatch.setattr(torch.cuda, "cudart", lambda: SimpleNamespace(cudaHostRegister=lambda *_: 2))
     monkeypatch.setattr(torch, "ones", lambda *_, **__: None)
     with pytest.warns(RuntimeWarning, match="pageable memory") as caught:
-        for _ in range(2):
-            layer.store.memory.pin()
+        [layer.store.memory.pin(layer.like, 2) for _ in range(2)]
     assert len(caught) == 1
     assert not layer.store.is_pinned(3)
     assert_intact(layer.room)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from kimi_hf.experts import expert_link
 from kimi_hf.experts.expert_link import Link
 from kimi_hf.experts.split_products import _Call
-from tests.experts.numbered import assert_intact, numbered_layers
+from tests.experts.numbered import assert_intact, hot_set, numbered_layers, use
 
 EXPERTS = 24
 
@@ -122,7 +122,7 @@ def misreads(device, slots, pinned, copies_first):
             for wave in waves_for(room.layers[number], chosen, ahead=range(chance.randrange(EXPERTS))):
                 stream.put(lambda call=(number, chosen, wave): work(*call))
         if copies_first:
-            for stream in (room.link._up, room.link._down):
+            for stream in (room.link._up, room.link._background, room.link._down):
                 stream.run_to(stream.queued)
     for stream in device.streams:
         stream.run_to(stream.queued)
@@ -141,16 +141,27 @@ def test_work_reads_the_experts_it_asked_for(simulated, slots, pinned, copies_fi
         assert_intact(room)
 
 
-@pytest.mark.parametrize("wait", ["enter", "wait_for", "upload"])
+@pytest.mark.parametrize("wait", ["wait_for", "upload"])
 def test_the_simulation_notices_a_missing_wait(simulated, monkeypatch, wait):
     upload, never = Link.upload, SimpleNamespace(wait=lambda _: None)
     without_waiting = {
-        "enter": lambda link: setattr(link, "_computing", simulated.current),
         "wait_for": lambda link, event: None,
-        "upload": lambda link, like, copies, after: upload(link, like, copies, never),
+        "upload": lambda link, like, copies, after, urgent: upload(link, like, copies, never, urgent),
     }
     monkeypatch.setattr(Link, wait, without_waiting[wait])
     assert misreads(simulated, 5, pinned=True, copies_first=wait != "wait_for")[0] > 0
+
+
+def test_a_swap_waits_for_another_threads_work_on_the_slot(simulated):
+    (layer, *_), seen = layers_on(simulated, 3, pinned=True).layers, []
+    with simulated.stream(first := simulated.new_stream()):
+        (wave,) = waves_for(layer, [0])
+        first.put(lambda: seen.append(wave.stacks["w"].tolist()))
+    with simulated.stream(simulated.new_stream()):
+        use(layer, [9] * 50)
+        assert hot_set(layer) == {9}
+    first.run_to(first.queued)
+    assert seen == [[[0, 0]]]
 
 
 def test_a_wave_is_copied_without_waiting_for_the_work_on_the_one_before(simulated):

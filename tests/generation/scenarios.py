@@ -22,8 +22,8 @@ _DRAFT = {"assistant_model": "draft", "max_new_tokens": 18}  # the last blocks a
 
 class Case(NamedTuple):
     checkpoint: str = "packed"
-    loading: dict = {}  # noqa: RUF012
-    generation: dict = {}  # noqa: RUF012
+    loading: dict = {}
+    generation: dict = {}
     rows: int = 1  # of the prompt; several are padded
     adapted: bool = False
     spread: bool = False  # over all devices

@@ -59,7 +59,7 @@ def trainable_calls(build):
 def compile_all(part=0, parts=1):
     build, small = import_build("cuda"), {"experts": 8, "top_k": 2, "width": 64, "inner": 32}
     portable = [("mxfp4_experts", {"tokens": tokens, **small}) for tokens in (1, 1000)]  # these take no PTX
-    narrow = [("mxfp4_experts", {"tokens": tokens}) for tokens in (512, 1024, 4096)]
+    narrow = [("mxfp4_experts", {"tokens": tokens}) for tokens in (512, 1024, 2048, 4096)]
     launches = record_launches(build) + record_launches(build, portable + narrow + trainable_calls(build))
     launches += record_launches(build, portable, torch.float32)
     launches += [x for x in record_launches(build, trainable_calls(build)[:1], torch.float16) if "_wide" in x.name]

@@ -10,6 +10,7 @@ from kimi_hf.experts.device_products import Products
 from kimi_hf.experts.expert_spec import Adapter, ExpertSpec
 from kimi_hf.layers.kept_results import checkpoint_keeping
 from kimi_hf.ops.kernel_loader import require_build
+from kimi_hf.ops.operators import TORCH_ONLY
 from kimi_hf.ops.samples import Samples
 from kimi_hf.quantization.int4_format import Int4
 from kimi_hf.quantization.mxfp4_format import Mxfp4
@@ -70,7 +71,7 @@ def test_checkpointing_repeats_the_first_product_only(device, products_run):
     assert products_run == [False, False, False, True, True]
 
 
-@pytest.mark.parametrize("sizes", [{"tokens": 100}, {"tokens": 150, "inner": 96}])
+@pytest.mark.parametrize("sizes", [{"tokens": 70}, {"tokens": 150, "inner": 96}])
 def test_few_rows_and_other_widths_take_the_general_kernels(sizes, device, products_run, kernels_run):
     compare_training("mxfp4_experts", SMALL | sizes, [("w2", 4)], device, torch.float32)
     assert not products_run
@@ -89,3 +90,16 @@ def test_few_rows_and_other_widths_take_the_general_kernels(sizes, device, produ
 def test_16_bit_error_is_at_most_twice_the_torch_paths(operator, sizes, ranks, dtype, products_run):
     compare_training(operator, sizes, ranks, "cuda", dtype)
     assert products_run == [False, False, True, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("most", [170, 300, 520])
+def test_every_height_of_a_tile_in_bfloat16(most, products_run):
+    """The experts have from one row to `most`, so each table of heights is used in full."""
+    counts = torch.arange(1, most, 7, device="cuda")
+    x, _, weights, *rest = Samples("cuda", torch.bfloat16).mxfp4_experts(int(counts.sum()), len(counts), 1, 512, 256)
+    chosen = torch.repeat_interleave(counts).int()[:, None]
+    exact = TORCH_ONLY.mxfp4_experts(x.float(), chosen, weights, *rest)
+    actual = require_build().mxfp4_experts(x, chosen, weights, *rest)
+    assert ((actual - exact).norm(dim=1) / exact.norm(dim=1)).max() < 2**-6
+    assert products_run == [False, False]

@@ -14,7 +14,7 @@ from .hot_experts import HotExperts, Swap
 
 USABLE = 0.9  # of free memory, where `max_memory` does not say; the rest is for activations and attention caches
 MOST_IN_TRANSIT = 128  # experts; the link brings about as many while a long prompt's attention runs
-_SWAPS = 16  # under way at once; each takes a pinned buffer
+MOST_SWAPS = 16  # under way at once; each takes pinned memory for an expert
 _REVIEW_EVERY = 512  # tokens
 _STEPS = 16  # in which the experts give way to other needs
 
@@ -109,7 +109,9 @@ class DeviceRoom:
         for layer, count in sorted(zip(self.layers, counts, strict=True), key=lambda pair: pair[1] - pair[0].count):
             layer.resize(count)
         self._granted = granted
-        if self.headroom is not None:  # or the old slots' memory would be cut up by activations
+        if (
+            self.device.type != "cpu" and self.headroom is not None
+        ):  # or the old slots' memory would be cut up by activations
             torch.get_device_module(self.device).empty_cache()
 
     def divide(self, size: int) -> tuple[int, list[int]]:
@@ -155,21 +157,24 @@ class DeviceRoom:
     @property
     def swaps_at_once(self) -> int:
         """For a call of one layer. With few layers, the link is idle while other devices work."""
-        return min(4, max(2, _SWAPS // len(self.layers)))
+        return min(4, max(2, MOST_SWAPS // len(self.layers)))
 
     def start_swap(self, layer: HotExperts, incoming: int, outgoing: int, source: int, target: int) -> None:
-        buffer = None
-        if layer.store.place == "cpu":
-            idle = self._idle_buffers[layout_of(layer.like)]
-            buffer = idle.pop() if idle else self.link.buffer(layer.like)
-        self._swaps.append(swap := Swap(layer, incoming, outgoing, source, target, buffer))
+        swap, store = Swap(layer, incoming, outgoing, source, target), layer.store
+        if store.place == "cpu" and outgoing not in store.rooms:
+            if store.memory.has_pinned_room(layer.like):
+                (swap.room,) = store.memory.take(layer.like, [outgoing])
+            else:
+                idle = self._idle_buffers[layout_of(layer.like)]
+                swap.buffer = idle.pop() if idle else self.link.buffer(layer.like)
+        self._swaps.append(swap)
         swap.start()
 
     def finish_swaps(self, layer: HotExperts | None = None) -> None:
         """All of them, or the oldest: until `layer` has none, and could start more."""
         swaps = self._swaps
         while swaps and (
-            layer is None or len(swaps) + self.swaps_at_once > _SWAPS or any(x.layer is layer for x in swaps)
+            layer is None or len(swaps) + self.swaps_at_once > MOST_SWAPS or any(x.layer is layer for x in swaps)
         ):
             swaps[0].finish()
             if (done := swaps.popleft()).buffer is not None:

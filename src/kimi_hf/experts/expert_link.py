@@ -32,7 +32,7 @@ class Link:
     def __init__(self, device: torch.device) -> None:
         self.device, self._streamed = device, can_pin(device)
         self._backend: Any = torch.get_device_module(device) if self._streamed else torch.cpu
-        self._up, self._down = self._backend.Stream(device), self._backend.Stream(device)
+        self._up, self._background, self._down = (self._backend.Stream(device) for _ in range(3))
         self._computing = self._backend.current_stream(device)
         self._staging: dict[object, deque[tuple[Entry, Any]]] = defaultdict(deque)  # each with its last copy's event
 
@@ -53,7 +53,7 @@ class Link:
         event.wait(self._computing)
 
     def drain(self) -> None:
-        for stream in (self._up, self._down, self._computing):
+        for stream in (self._up, self._background, self._down, self._computing):
             self.mark(stream).synchronize()
 
     def buffer(self, like: Stacks) -> Entry:
@@ -71,24 +71,27 @@ class Link:
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self._streamed)
         return copy.copy_(tensor, non_blocking=self._streamed), self.mark()
 
-    def upload(self, like: Stacks, copies: Sequence[tuple[Entry, Parts, bool]], after: Any) -> Any:
-        """Fills each target from its source, which is pinned or not. Starts `after` an event, and gives another."""
-        after.wait(self._up)
-        with self._backend.stream(self._up):
+    def upload(self, like: Stacks, copies: Sequence[tuple[Entry, Parts, bool]], after: Any, urgent: bool) -> Any:
+        """Fills each target from its source, which is pinned or not. Starts `after` an event, and gives another.
+
+        Urgent copies do not queue behind the others, which may be waiting for a download.
+        """
+        after.wait(stream := self._up if urgent else self._background)
+        with self._backend.stream(stream):
             for target, source, pinned in copies:
                 pairs = matched(target, source)
                 if self._streamed and not (pinned and all(a.dtype == b.dtype for a, b in pairs)):
-                    self._upload_staged(like, target, source)
+                    self._upload_staged(like, target, source, stream)
                     continue
                 for rows, part in pairs:
                     rows.copy_(part, non_blocking=self._streamed)
-        return self.mark(self._up)
+        return self.mark(stream)
 
-    def _upload_staged(self, like: Stacks, target: Entry, source: Parts) -> None:
+    def _upload_staged(self, like: Stacks, target: Entry, source: Parts, stream: Any) -> None:
         """Pinned buffers take turns, so that the host reads one expert while the device takes in another."""
         ring = self._staging[layout_of(like)]
         if len(ring) < _STAGING_BUFFERS:
-            ring.append((self.buffer(like), self.mark(self._up)))
+            ring.append((self.buffer(like), self.mark(stream)))
         else:
             ring.rotate(-1)
             ring[-1][1].synchronize()
@@ -98,10 +101,10 @@ class Link:
             for name, tensor in target.items():
                 tensor.copy_(buffer[name], non_blocking=True)
         finally:
-            emptied.record(self._up)
+            emptied.record(stream)
 
     def download(self, target: Entry, source: Entry, after: Any) -> Any:
-        """Into a `buffer`. Starts `after` an event, and gives another."""
+        """Into pinned memory. Starts `after` an event, and gives another."""
         after.wait(self._down)
         with self._backend.stream(self._down):
             for name, tensor in target.items():

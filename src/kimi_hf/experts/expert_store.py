@@ -113,11 +113,22 @@ class HostMemory:
     def give_back(self, like: Stacks, room: Room) -> None:
         self._free[layout_of(like)].append(room)
 
-    def pin(self) -> None:
-        """Lets a GPU copy from the rooms directly. Only long prompts and training move enough to need it."""
+    def has_pinned_room(self, like: Stacks) -> bool:
+        """Whether the next that `take` gives is pinned."""
+        return any(room.block.pinned for room in self._free[layout_of(like)][-1:])
+
+    def pin(self, like: Stacks, spare: int) -> None:
+        """Lets a GPU copy to and from the rooms directly. Only long prompts and training move enough to need it.
+
+        There are then `spare` rooms more, for experts that leave their slots.
+        """
+        if self._refused_to_pin or all(block.pinned for block in self.blocks):
+            return
+        for room in self.take(like, range(spare), required=True):
+            self.give_back(like, room)
         try:
             for block in self.blocks:
-                if not (block.pinned or self._refused_to_pin):
+                if not block.pinned:
                     block.pin()
         except RuntimeError as error:
             self._refused_to_pin = True

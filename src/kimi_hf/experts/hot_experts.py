@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from .expert_spec import Entry, Parts, Stacks, as_parts, entries_of
-from .expert_store import ExpertStore
+from .expert_store import ExpertStore, Room
 
 if TYPE_CHECKING:
     from .device_room import DeviceRoom
 
 _HALF_LIFE = 256  # tokens, of an expert's count of uses
-_LEAD = 1.2  # standard deviations by which a count must lead to win a slot, or even routing would never come to rest
+_LEAD = 1.2  # standard deviations by which a count must lead to win a slot
+_UNEVEN = 1.3  # times the variance that chance gives the counts. Below that, swaps would cost and gain nothing.
 
 
 @dataclass
@@ -31,24 +32,28 @@ class Swap:
     outgoing: int
     source: int  # the outgoing expert's slot
     target: int  # the incoming one's
-    buffer: Entry | None  # in which the outgoing expert returns to the host; None if its file will do
+    # The outgoing expert returns straight to a pinned room, or through a buffer. With neither, its file will do.
+    room: Room | None = None
+    buffer: Entry | None = None
     saved: Any = None  # events
     arrived: Any = None
 
     def start(self) -> None:
         layer, link = self.layer, self.layer.room.link
         if self.saved is None:
-            unused = link.mark()
-            self.saved = unused if self.buffer is None else link.download(self.buffer, layer.entry(self.source), unused)
+            unused, home = link.mark(), self.buffer if self.room is None else self.room.entry
+            self.saved = unused if home is None else link.download(home, layer.entry(self.source), unused)
         if self.arrived is None:
-            self.arrived = layer.upload([(layer.entry(self.target), self.incoming)], self.saved)
+            self.arrived = layer.upload([(layer.entry(self.target), self.incoming)], self.saved, urgent=False)
 
     def finish(self) -> None:
         self.start()
         self.arrived.synchronize()
         layer, buffer = self.layer, self.buffer
         layer.place(self.incoming, self.target)
-        if buffer is not None:
+        if self.room is not None:
+            layer.store.rooms[self.outgoing] = self.room
+        elif buffer is not None:
             layer.store.keep([self.outgoing], lambda _: as_parts(buffer))
         layer.place(self.outgoing, -1)
 
@@ -62,6 +67,7 @@ class HotExperts:
         self.like = store.like  # the stacks' shapes and types, on the meta device
         self.slot_of = np.full(store.count, -1, np.int32)  # -1 for a cold expert
         self.uses = np.zeros(store.count)
+        self._chance = 0.0  # the variance that `uses` would have if all experts were equally likely
         self.stacks: Stacks = {}
         self.version = 0  # of the addresses of `stacks` and the table, which captured graphs hold
         self.still = self.shared = False
@@ -85,9 +91,9 @@ class HotExperts:
         self.room.finish_swaps(self)
         return as_parts(self.entry(slot)) if (slot := int(self.slot_of[expert])) >= 0 else self.store.read(expert)
 
-    def upload(self, targets: Iterable[tuple[Entry, int]], after: Any) -> Any:
+    def upload(self, targets: Iterable[tuple[Entry, int]], after: Any, urgent: bool = True) -> Any:
         copies = [(target, self.store.read(expert), self.store.is_pinned(expert)) for target, expert in targets]
-        return self.room.link.upload(self.like, copies, after)
+        return self.room.link.upload(self.like, copies, after, urgent)
 
     def place(self, expert: int, slot: int) -> None:
         self._stale = True
@@ -118,9 +124,10 @@ class HotExperts:
         missed = int(rows[cold].sum())
         self.hits, self.misses = self.hits + int(rows.sum()) - missed, self.misses + missed
         decay = 0.5 ** (1 / _HALF_LIFE)
-        self.uses *= decay**tokens
-        self.uses += rows * ((1 - decay**tokens) / (1 - decay) / tokens)
-        if self.still or not self.stacks:
+        kept, weight = decay**tokens, (1 - decay**tokens) / (1 - decay) / tokens
+        self.uses = kept * self.uses + weight * rows
+        self._chance = kept**2 * self._chance + weight**2 * float(rows.mean())
+        if self.still or not self.stacks or self.uses.var() < _UNEVEN * self._chance:
             return
         waiting, holding = np.where(cold, self.uses, -1.0), np.where(cold, np.inf, self.uses)
         for _ in range(self.room.swaps_at_once):

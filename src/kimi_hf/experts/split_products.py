@@ -16,7 +16,7 @@ from torch import Tensor
 from ..layers.kept_results import once
 from ..ops.graph_cuts import outside
 from .device_products import Products
-from .device_room import WaveBuffer, experts_lock
+from .device_room import MOST_SWAPS, WaveBuffer, experts_lock
 from .expert_spec import Stacks, expert_bytes
 from .host_or_link import Rates
 from .host_products import HostProducts, addresses_of
@@ -96,7 +96,7 @@ class _Call:
         if rows < DENSE_ROWS:
             return
         if x.is_cuda:
-            hot.store.memory.pin()
+            hot.store.memory.pin(hot.like, MOST_SWAPS)
         cold = hot.ranked(hot=False)
         kept = self._for_host(None if trains else self.products.on_host(x), np.full(len(cold), rows), cold)
         self._send(cold[: len(cold) - kept])

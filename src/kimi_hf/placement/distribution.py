@@ -47,7 +47,7 @@ def check_settings(model: Any, settings: Any) -> None:
 
 
 def all_at_once(model: Any, ranks: int) -> DistributedConfig:
-    """The settings that put every device and link of a host to work on each token. Raises if the sizes do not divide."""
+    """Puts every device and link of a host to work on each token. Raises if the sizes do not divide."""
     settings = DistributedConfig(tp_size=ranks, ep_size=ranks if expert_modules(model) else 1)
     check_settings(model, settings)
     return settings
