@@ -150,6 +150,12 @@ class _Bench:
         finally:
             decoder.layers = layers
 
+    def warm_up_offloading(self) -> None:
+        """Compiles, and pins the host's experts as a model's first long prompt does."""
+        with self.host.offloading(0.5), self.shallow():
+            for length in (self.sizes.prompt, 16, 16, 8, 8, 1, 1):
+                self.model(torch.randint(self.config.vocab_size, (1, length), device=device()), logits_to_keep=1)
+
 
 def _row(name: str, value: float, floor: float, ratio: float, estimate: float | None = None) -> Row:
     row = Row(name, value, floor=floor, limit=ratio * floor, target=f"{ratio} x floor")
@@ -186,10 +192,8 @@ def _resident(bench: _Bench) -> Iterator[Row]:
 
 def _even(bench: _Bench) -> Iterator[Row]:
     model, sizes, plan = bench.model, bench.sizes, bench.estimator(0.5)
+    bench.warm_up_offloading()
     with bench.host.offloading(0.5):
-        with bench.shallow():  # compiles, and pins the host's experts as a model's first long prompt does
-            for length in (sizes.prompt, 16, 8, 1):
-                model(torch.randint(model.config.vocab_size, (1, length), device=device()), logits_to_keep=1)
         floor, estimate = bench.ceilings.link_floor(bench.all_experts / 2), plan.prompt(1, sizes.prompt)
         yield bench.timed_prompt(
             f"Prompt of {sizes.prompt:,} tokens, half on the host", sizes.prompt, floor, 1.0, estimate
@@ -210,6 +214,7 @@ def _even(bench: _Bench) -> Iterator[Row]:
 def _skewed(bench: _Bench) -> Iterator[Row]:
     model, sizes = bench.model, bench.sizes
     set_routing(model, sizes.skew)
+    bench.warm_up_offloading()
     shift = sizes.settling + 2 * sizes.timed
     with bench.host.offloading(0.5):
         at = {shift: lambda: set_routing(model, sizes.skew)}
@@ -258,13 +263,12 @@ def _training(bench: _Bench) -> Iterator[Row]:
         loss.backward()
         optimizer.step()
 
-    with bench.host.offloading(0.75):
-        with bench.shallow():
-            step()
-        with bench.watching() as seen:
-            start = _now()
-            step()
-            time = _now() - start
+    with bench.host.offloading(0.75), bench.shallow():
+        step()
+    with bench.host.offloading(0.75), bench.watching() as seen:
+        start = _now()
+        step()
+        time = _now() - start
     floor = bench.ceilings.link_floor(2 * 0.75 * bench.all_experts)
     row = _row(f"LoRA step, {tokens:,} tokens, three quarters on the host", time, floor, 1.15, estimate)
 

@@ -69,17 +69,26 @@ def _address(tensor: Tensor | None, dtype: torch.dtype, size: int) -> int | None
     return tensor.data_ptr()
 
 
-class Running:
-    """Experts that the workers are multiplying. It keeps alive what they read and write."""
+class Job:
+    """Experts for the workers to multiply. It keeps alive what they read and write, and can be started again."""
 
-    def __init__(self, library: Any, out: Tensor, held: object) -> None:
-        self._library, self._out, self._held = library, out, held
+    def __init__(self, library: Any, call: Call, awake: int, out: Tensor, held: object) -> None:
+        self._library, self._call, self._awake, self._out, self._held = library, call, awake, out, held
+        self._running = False
+
+    def start(self) -> Job:
+        """Returns at once."""
+        self._running = True
+        self._library.stay_awake(self._awake)
+        if self._library.start_experts(ctypes.byref(self._call)):
+            raise MemoryError(f"The host has no memory left for the experts of {self._call.tokens} tokens")
+        return self
 
     def result(self) -> Tensor:
         """The caller joins the workers. float32 [tokens, width]."""
-        if self._held is not None:
+        if self._running:
             self._library.finish_experts()
-            self._held = None
+            self._running = False
         return self._out
 
     __del__ = result
@@ -95,7 +104,7 @@ class Host:
         self.instruction_set = self._library.instruction_set().decode()
         self.threads = start_workers(self._library)
 
-    def start(
+    def prepare(
         self,
         description: bytes,
         matrices: Tensor,  # int64 [experts, 3, 3]: for gate, up and down, the addresses of codes, scales and row scales
@@ -107,8 +116,8 @@ class Host:
         updates: Tensor | None = None,  # float32 [tokens * top_k, 2 * inner], added to the gate and up products
         hidden: Tensor | None = None,  # float32 [tokens * top_k, inner], which receives the activations
         awake: int = 50,  # microseconds for which the workers then wait for more before they sleep
-    ) -> Running:
-        """Starts on the weighted sum of each token's experts, and returns at once."""
+    ) -> Job:
+        """For the weighted sum of each token's experts. The tensors are read when it starts."""
         _require(x.is_floating_point() and x.dtype in _TYPES, "float32 or a narrower type")
         call = Call.from_buffer_copy(description)
         (call.tokens, call.top_k), call.count, call.input_type = experts.shape, len(matrices), _TYPES[x.dtype]
@@ -121,16 +130,12 @@ class Host:
             _address(hidden, torch.float32, pairs * call.inner),
             _address(out, torch.float32, values),
         )
-        running = Running(self._library, out, (matrices, x, experts, weights, updates, hidden))
-        self._library.stay_awake(awake)
-        if self._library.start_experts(ctypes.byref(call)):
-            raise MemoryError(f"The host has no memory left for the experts of {call.tokens} tokens")
-        return running
+        return Job(self._library, call, awake, out, (matrices, x, experts, weights, updates, hidden))
 
     def copy(self, pairs: Iterable[tuple[Tensor | None, Tensor]]) -> None:
         """Fills each target from its source, on all threads. A source with no target is only read.
 
-        A target's pages that are new are spread over the NUMA nodes in the way that `start` reads them.
+        A target's pages that are new are spread over the NUMA nodes in the way that a job reads them.
         """
         pairs, spans = list(pairs), []
         for target, source in pairs:

@@ -156,7 +156,7 @@ def run(
     updates, hidden = torch.randn(3 * tokens, 2 * inner) * adapted, torch.zeros(3 * tokens, inner)
     formats = [build.Format(form[0], form[1] or inputs, *form[2:]) for inputs in (width, inner)]
     description, more = build.describe(width, inner, formats, *activation), {"updates": updates, "hidden": hidden}
-    actual = cores.start(description, addresses, x, experts, weights, **more if adapted else {}).result()
+    actual = cores.prepare(description, addresses, x, experts, weights, **more if adapted else {}).start().result()
 
     exact, exact_hidden = torch.zeros(tokens, width, dtype=torch.float64), hidden.double() * 0
     for pair, expert in enumerate(experts.flatten().tolist()):
@@ -230,7 +230,7 @@ def test_no_bit_depends_on_threads_nodes_or_other_callers(build, monkeypatch, tm
     alone, many = host_with(1, 1), host_with(3, 5)
 
     def multiply_and_copy(host, call):
-        running, copy = host.start(description, addresses, *call), torch.empty_like(stacks[0])
+        running, copy = host.prepare(description, addresses, *call).start(), torch.empty_like(stacks[0])
         host.copy([(copy, stacks[0])])
         assert torch.equal(copy, stacks[0])
         return running.result()
@@ -266,8 +266,8 @@ def test_the_cores_that_a_process_takes(build, monkeypatch, tmp_path, allowed, p
 
 @pytest.fixture
 def host_calls(build, monkeypatch):
-    calls, start = [], build.Host.start
-    monkeypatch.setattr(build.Host, "start", lambda *call, **options: calls.append(call) or start(*call, **options))
+    calls, start = [], build.Job.start
+    monkeypatch.setattr(build.Job, "start", lambda *call, **options: calls.append(call) or start(*call, **options))
     return calls
 
 
@@ -303,6 +303,6 @@ def test_without_a_compiler_there_is_one_warning(host_calls, monkeypatch, tmp_pa
 
 
 def test_a_kernel_that_was_compiled_wrongly_is_not_used(build, monkeypatch):
-    monkeypatch.setattr(build.experts.Running, "result", lambda running: running._out * 1.01)
+    monkeypatch.setattr(build.Job, "result", lambda running: running._out * 1.01)
     with pytest.raises(ArithmeticError, match="relative error"):
         host_kernel._checked.__wrapped__(build)

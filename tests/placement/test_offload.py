@@ -79,15 +79,27 @@ def test_checkpointing_does_not_fetch_the_experts_again(checkpoints, monkeypatch
     assert [fetches.count(module.hot) for module in offloaded(model)] == [passes] * 3
 
 
-def test_backward_under_autocast_recomputes_as_forward_computed(checkpoints):
-    gradients = []
-    for options in ({}, {"expert_offload": "cpu", "expert_cache": "1MB"}):
-        model = load(checkpoints["float"], experts_implementation="eager", **options)
-        with torch.autocast("cpu", torch.bfloat16):
-            loss = model(IDS, labels=IDS).loss
-        loss.backward()
-        gradients.append(model.get_input_embeddings().weight.grad)
-    assert error(*gradients) < 2**-8  # bfloat16's rounding
+@pytest.mark.parametrize("kind", ["float", "packed"])
+def test_under_autocast_the_error_is_at_most_twice_that_of_resident_experts(checkpoints, kind):
+    """In one layer: in the next, a difference in rounding would change the routing."""
+    torch.manual_seed(0)
+    resident_layer, placed = (
+        load(checkpoints[kind], **options).get_decoder().layers[1].block_sparse_moe.experts
+        for options in ({}, {"expert_offload": "cpu", "expert_cache": 20 * EXPERT_BYTES[kind]})
+    )
+    x, grad = torch.randn(2, 30, placed.spec.width).bfloat16()
+    weights, experts = torch.rand(30, placed.num_experts).topk(3)
+
+    def results(layer, dtype):
+        leaves = x.to(dtype).detach().requires_grad_(), weights.detach().requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+            out = layer(leaves[0], experts, leaves[1])
+        return out, *torch.autograd.grad(out, leaves, grad.to(dtype))
+
+    narrow = results(placed, torch.bfloat16), results(resident_layer, torch.bfloat16)
+    for actual, plain, exact in zip(*narrow, results(resident_layer, torch.float32), strict=True):
+        assert actual.dtype == plain.dtype
+        assert error(actual, exact) <= max(OUTPUT_TOLERANCE, 2 * error(plain, exact))
 
 
 def test_a_long_input_is_served_in_pieces(checkpoints, monkeypatch):

@@ -10,8 +10,8 @@ from peft import LoraConfig, get_peft_model
 
 from kimi_hf import prepare_lora
 from kimi_hf.experts.host_or_link import Rates
-from kimi_hf.experts.host_products import HostProducts
 from kimi_hf.experts.hot_experts import HotExperts
+from kimi_hf.ops.host_kernel import host_kernel
 from tests.ascend.stand_in import run_on_stand_ins
 from tests.formats.builders import quantize_checkpoint
 from tests.placement.scenarios import EXPERT_BYTES, assert_same, behaviour, load, offloaded
@@ -55,10 +55,10 @@ def run_split(folder, kind, slots, share, place, adapted):
         layers = (f"language_model.model.layers.{layer}.block_sparse_moe.experts" for layer in (1, 2, 3))
         options |= {"device_map": {"": 2} | dict(zip(layers, ("cpu", "disk", "cpu"), strict=True))}
     model = load(folder, **options | ({"expert_offload": None} if place == "both" else {}))
-    layers = [module.hot for module in offloaded(model)]
+    layers, job = [module.hot for module in offloaded(model)], host_kernel().build.Job
     with (
         patch.object(Rates, "for_host", lambda _, rows, *rest: int(share * len(rows))),
-        patch.object(HostProducts, "start", autospec=True, side_effect=HostProducts.start) as on_host,
+        patch.object(job, "start", autospec=True, side_effect=job.start) as on_host,
         patch.object(HotExperts, "upload", autospec=True, side_effect=HotExperts.upload) as sent,
     ):
         found = observe(model, "npu:2", adapted)

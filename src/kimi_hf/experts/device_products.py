@@ -67,9 +67,8 @@ class Products:
         addresses, tokens = addresses_in(self.spec, stacks), max(1, _PAIRS_AT_ONCE // 8 // experts.shape[1])
         tensors = x.contiguous(), experts.int().contiguous(), weights.float().contiguous()
         pieces = zip(*(tensor.split(tokens) for tensor in tensors), strict=True)
-        return torch.cat(
-            [host.start(addresses, *piece, piece[0], self.adapters, self.ops)().to(x.dtype) for piece in pieces]
-        )
+        sums = (host.prepare(addresses, *piece, x.device, self.adapters, self.ops)(piece[0])() for piece in pieces)
+        return torch.cat([part.to(x.dtype) for part in sums])
 
     def _operands(self, stacks: Stacks) -> list[Tensor]:
         return [*self.spec.operands("gate_up", stacks), *self.spec.operands("down", stacks)]
@@ -118,7 +117,8 @@ class Products:
         rows = self.ops.glu(gate, up, *spec.activation)
         del gate, up
         rows = _Reorder.apply(adapted("w2", rows, self._product(stacks, "down", rows, ends)), places, order)
-        return (weights.to(rows.dtype).unsqueeze(1) @ rows.unflatten(0, experts.shape)).squeeze(1).to(x.dtype)
+        with torch.autocast(x.device.type, enabled=False):  # backward may run this again, outside autocast
+            return (weights.to(rows.dtype).unsqueeze(1) @ rows.unflatten(0, experts.shape)).squeeze(1).to(x.dtype)
 
 
 class _Reorder(torch.autograd.Function):

@@ -136,7 +136,10 @@ class DeviceRoom:
         return bool(now - then > max(0.1 * now, 0.005 * sum(uses.sum() for uses in ranked)))
 
     def wave_buffers(self, like: Stacks) -> list[WaveBuffer]:
-        """They take turns: some are filled while another is multiplied. Each is an allocation of its own."""
+        """They take turns: some are filled while another is multiplied. Each is an allocation of its own.
+
+        They start as zeros, since an entry that no token chose may be multiplied, with a weight of zero.
+        """
         if self._waves[0] != layout_of(like):
             self._drop_waves()
             experts = max(2, min(self._transit // expert_bytes(like), MOST_IN_TRANSIT))
@@ -144,7 +147,7 @@ class DeviceRoom:
             with torch.inference_mode(False):  # a later step may be outside it
                 shapes = {name: (experts // count, *x.shape[1:]) for name, x in like.items()}
                 made = [
-                    {name: like[name].new_empty(shape, device=self.device) for name, shape in shapes.items()}
+                    {name: like[name].new_zeros(shape, device=self.device) for name, shape in shapes.items()}
                     for _ in range(count)
                 ]
                 self._waves = layout_of(like), [WaveBuffer(x, entries_of(x), self.link.mark()) for x in made]

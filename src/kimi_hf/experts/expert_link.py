@@ -30,8 +30,8 @@ class Link:
     """Without streams, each copy is over when its call returns, and events do nothing."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._streamed = device, can_pin(device)
-        self._backend: Any = torch.get_device_module(device) if self._streamed else torch.cpu
+        self.device, self.streamed = device, can_pin(device)
+        self._backend: Any = torch.get_device_module(device) if self.streamed else torch.cpu
         self._up, self._background, self._down = (self._backend.Stream(device) for _ in range(3))
         self._computing = self._backend.current_stream(device)
         self._staging: dict[object, deque[tuple[Entry, Any]]] = defaultdict(deque)  # each with its last copy's event
@@ -59,17 +59,18 @@ class Link:
     def buffer(self, like: Stacks) -> Entry:
         """Host memory for one expert, which the device can reach directly."""
         with torch.inference_mode(False):  # a later step may be outside it
-            memory = torch.empty(packed_size(like), dtype=torch.uint8, device="cpu", pin_memory=self._streamed)
+            memory = torch.empty(packed_size(like), dtype=torch.uint8, device="cpu", pin_memory=self.streamed)
             return entry_in(memory, like)
 
     def send(self, tensor: Tensor) -> Tensor:
         """A plain `.to` would hold the host until every expert on its way has arrived."""
-        return (tensor.pin_memory() if self._streamed else tensor).to(self.device, non_blocking=self._streamed)
+        return (tensor.pin_memory() if self.streamed else tensor).to(self.device, non_blocking=self.streamed)
 
-    def fetch(self, tensor: Tensor) -> tuple[Tensor, Any]:
-        """A copy on the host, which is valid after the event."""
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self._streamed)
-        return copy.copy_(tensor, non_blocking=self._streamed), self.mark()
+    def fetch(self, tensor: Tensor, copy: Tensor | None = None) -> tuple[Tensor, Any]:
+        """A copy on the host, which is valid after the event. An earlier `copy` can be used again."""
+        if copy is None:
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self.streamed)
+        return copy.copy_(tensor, non_blocking=self.streamed), self.mark()
 
     def upload(self, like: Stacks, copies: Sequence[tuple[Entry, Parts, bool]], after: Any, urgent: bool) -> Any:
         """Fills each target from its source, which is pinned or not. Starts `after` an event, and gives another.
@@ -80,11 +81,11 @@ class Link:
         with self._backend.stream(stream):
             for target, source, pinned in copies:
                 pairs = matched(target, source)
-                if self._streamed and not (pinned and all(a.dtype == b.dtype for a, b in pairs)):
+                if self.streamed and not (pinned and all(a.dtype == b.dtype for a, b in pairs)):
                     self._upload_staged(like, target, source, stream)
                     continue
                 for rows, part in pairs:
-                    rows.copy_(part, non_blocking=self._streamed)
+                    rows.copy_(part, non_blocking=self.streamed)
         return self.mark(stream)
 
     def _upload_staged(self, like: Stacks, target: Entry, source: Parts, stream: Any) -> None:
@@ -108,5 +109,5 @@ class Link:
         after.wait(self._down)
         with self._backend.stream(self._down):
             for name, tensor in target.items():
-                tensor.copy_(source[name], non_blocking=self._streamed)
+                tensor.copy_(source[name], non_blocking=self.streamed)
         return self.mark(self._down)

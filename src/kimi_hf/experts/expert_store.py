@@ -150,8 +150,10 @@ class ExpertStore:
         self.like, self.read_file, self.memory, self.place, self.mapped = like, read_file, memory, place, mapped
         self.count = len(next(iter(like.values())))
         self.rooms: dict[int, Room] = {}
-        self._addresses = torch.from_numpy(np.zeros((self.count, 3, 3), np.int64))
-        self._located: dict[int, Parts] = {}  # keeps alive what `_addresses` points to
+        self._table = np.zeros((self.count, 9), np.int64)
+        self._addresses = torch.from_numpy(self._table).view(-1, 3, 3)
+        self._offsets: list[int | None] = []  # of the addresses within a room
+        self._located: dict[int, Parts] = {}  # keeps alive the parts of files that the table points to
 
     def read(self, expert: int) -> Parts:
         if expert in self.rooms:
@@ -167,11 +169,14 @@ class ExpertStore:
         if not self.mapped:
             self._located.clear()
         for expert in experts:
-            if expert not in self._located:
+            if expert in self.rooms:  # decoding waits for this, and all rooms are laid out alike
+                start = next(iter(self.rooms[expert].entry.values())).data_ptr()
+                self._offsets = self._offsets or [x - start if x else None for x in locate(self.read(expert))]
+                self._table[expert] = [0 if offset is None else start + offset for offset in self._offsets]
+            elif expert not in self._located:
                 found = self.read(expert).items()
                 parts = {name: [x.to(self.like[name].dtype).contiguous() for x in pieces] for name, pieces in found}
-                self._addresses.numpy()[expert].flat = locate(parts)
-                self._located[expert] = parts
+                self._table[expert], self._located[expert] = locate(parts), parts
         return self._addresses
 
     def keep(self, experts: Sequence[int], read: Callable[[int], Parts], required: bool = False) -> None:

@@ -10,12 +10,16 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from .expert_spec import expert_bytes
+from .host_products import HostProducts
+from .hot_experts import HotExperts
+
 # Seconds for a thread to take a byte of an expert: once, and again for each row. x86's were measured on cores with
 # two threads each. NEON's follow from its loop's instructions, two to a cycle at 2.6 GHz.
 _THREAD_SECONDS = {"avx512": (0.14e-9, 0.062e-9), "avx2": (0.22e-9, 0.1e-9), "neon": (0.23e-9, 0.13e-9)}
 _THREAD_COPY_SECONDS = 0.45e-9  # the same for a copy into a pinned buffer
 _MOST_HOST_BANDWIDTH = 400e9
-_LINK_DELAY = 0.4e-3  # the launches around a wave, and its product
+_LINK_DELAY = 0.45e-3  # the launches around a wave, and its product
 NPU_LINK_BANDWIDTH = 23e9
 
 
@@ -46,3 +50,11 @@ class Rates:
     def for_host(self, rows: np.ndarray, each: int, pinned: bool) -> int:
         """How many of the experts the host takes."""
         return len(rows) if len(rows) < 2 else int(self.seconds(rows, each, pinned).argmin())
+
+
+def for_host(hot: HotExperts, host: HostProducts | None, rows: np.ndarray, experts: list[int]) -> int:
+    """How many of these cold experts, which come by rising `rows`, the host takes."""
+    if host is None or not experts or hot.room.device.type == "cpu":
+        return 0 if host is None else len(experts)
+    rates = Rates.of(host.cores, hot.room.device)
+    return rates.for_host(rows, expert_bytes(hot.like), hot.store.is_pinned(experts[-1]))

@@ -24,36 +24,38 @@ class HostProducts:
     cores: Any
     description: bytes
 
-    def start(
+    def prepare(
         self,
         addresses: Tensor,  # int64 [experts, 3, 3], from `addresses_of`
         x: Tensor,  # [tokens, width], on the host like the next two
         experts: Tensor,  # int32 [tokens, top_k]; a choice outside `addresses` adds nothing
         weights: Tensor,  # float32 [tokens, top_k]
-        on_device: Tensor,  # `x` there
+        device: torch.device,
         adapters: Sequence[Adapter],
         ops: Operators,
-    ) -> Callable[[], Tensor]:
-        """Returns at once. Its result waits for each token's weighted sum: float32 [tokens, width], on the device."""
-        device = on_device.device
+    ) -> Callable[[Tensor], Callable[[], Tensor]]:
+        """Gives a function that starts on what these tensors then hold. It takes the device's `x`, and returns at once.
+
+        Its result waits for each token's weighted sum: float32 [tokens, width], on the device or in pinned memory.
+        """
         awake = _AWAKE_FOR_CPU if device.type == "cpu" else _AWAKE_FOR_DEVICE
-        start = functools.partial(self.cores.start, self.description, addresses, awake=awake)
+        job = functools.partial(self.cores.prepare, self.description, addresses, awake=awake)
         if adapters:
-            return self._start_adapted(start, len(addresses), x, experts, weights, on_device, adapters, ops)
+            return functools.partial(self._start_adapted, job, len(addresses), x, experts, weights, adapters, ops)
         out = torch.empty(x.shape, dtype=torch.float32, device="cpu", pin_memory=can_pin(device))
-        running = start(x, experts, weights, out=out)
-        return lambda: running.result().to(device, non_blocking=can_pin(device))
+        prepared = job(x, experts, weights, out=out)
+        return lambda _: prepared.start().result
 
     def _start_adapted(
         self,
-        start: Callable[..., Any],
+        job: Callable[..., Any],
         count: int,
         x: Tensor,
         experts: Tensor,
         weights: Tensor,
-        on_device: Tensor,
         adapters: Sequence[Adapter],
         ops: Operators,
+        on_device: Tensor,
     ) -> Callable[[], Tensor]:
         """Each pair is a row. The device sends the gate and up terms ahead, and adds the down term afterwards."""
         chosen, device, inner = experts.numpy().ravel(), on_device.device, self.spec.inner
@@ -72,7 +74,7 @@ class HostProducts:
         inputs, weight = on_device.index_select(0, tokens.to(device)), weights.view(-1, 1)[pairs]
         updates = torch.cat([terms(matrix, inputs, inner) for matrix in ("w1", "w3")], 1).cpu()
         hidden = updates.new_empty(len(pairs), inner)
-        running = start(x[tokens], experts.view(-1, 1)[pairs], weight, updates=updates, hidden=hidden)
+        running = job(x[tokens], experts.view(-1, 1)[pairs], weight, updates=updates, hidden=hidden).start()
 
         def finish() -> Tensor:
             out = running.result().to(device)

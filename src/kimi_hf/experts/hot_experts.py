@@ -120,14 +120,15 @@ class HotExperts:
 
     def follow_use(self, rows: np.ndarray, tokens: int) -> None:
         """Counts each expert's `rows` in a call, and starts the swaps that they call for. The call's work is queued."""
-        cold = self.slot_of < 0
-        missed = int(rows[cold].sum())
-        self.hits, self.misses = self.hits + int(rows.sum()) - missed, self.misses + missed
+        cold, total = self.slot_of < 0, int(rows.sum())
+        missed = int(rows @ cold)
+        self.hits, self.misses = self.hits + total - missed, self.misses + missed
         decay = 0.5 ** (1 / _HALF_LIFE)
         kept, weight = decay**tokens, (1 - decay**tokens) / (1 - decay) / tokens
         self.uses = kept * self.uses + weight * rows
-        self._chance = kept**2 * self._chance + weight**2 * float(rows.mean())
-        if self.still or not self.stacks or self.uses.var() < _UNEVEN * self._chance:
+        self._chance = kept**2 * self._chance + weight**2 * total / len(rows)
+        variance = self.uses @ self.uses / len(rows) - (self.uses.sum() / len(rows)) ** 2  # `var` takes far longer
+        if self.still or not self.stacks or variance < _UNEVEN * self._chance:
             return
         waiting, holding = np.where(cold, self.uses, -1.0), np.where(cold, np.inf, self.uses)
         for _ in range(self.room.swaps_at_once):

@@ -17,10 +17,11 @@ from ..layers.kept_results import once
 from ..ops.graph_cuts import outside
 from .device_products import Products
 from .device_room import MOST_SWAPS, WaveBuffer, experts_lock
-from .expert_spec import Stacks, expert_bytes
-from .host_or_link import Rates
-from .host_products import HostProducts, addresses_of
+from .expert_spec import Stacks
+from .host_or_link import for_host
+from .host_products import addresses_of
 from .hot_experts import HotExperts
+from .step_products import HostStep, pack_routing, unpack_routing
 
 FEW_TOKENS = 64  # up to so many, hot experts run without the host's knowing the choices, which a graph can hold
 _PAIRS_AT_ONCE = 1 << 18  # bounds the outputs that wait to be summed, 7 KB a pair for K3
@@ -33,24 +34,30 @@ def multiply_split(
     """As `Products.multiply`. A choice beyond the last expert adds nothing. `meanwhile` queues other work."""
     with experts_lock:
         if len(x) <= FEW_TOKENS and not products.differentiates(x, weights):
-            return _few_tokens(_Call(hot, products), x, experts, weights, meanwhile)
+            return _few_tokens(hot, products, x, experts, weights, meanwhile)
         meanwhile()
         return outside(_many_tokens, x, experts, weights, _Call(hot, products))
 
 
-def _few_tokens(call: "_Call", x: Tensor, experts: Tensor, weights: Tensor, meanwhile: Callable[[], object]) -> Tensor:
-    hot, has_cold = call.hot, call.hot.count < call.hot.store.count
-    outside(call.hand_over, _message(x, experts, weights) if has_cold else None)
+def _few_tokens(
+    hot: HotExperts, products: Products, x: Tensor, experts: Tensor, weights: Tensor, meanwhile: Callable[[], object]
+) -> Tensor:
+    has_cold, host = hot.count < hot.store.count, products.on_host(x)
+    call = _Call(hot, products) if host is None else HostStep(hot, products, host)
+    outside(call.hand_over, pack_routing(x, experts, weights) if has_cold else None)
     meanwhile()
     out = None
     if hot.stacks:
         slots = hot.table().index_select(0, experts.flatten()).view(experts.shape)
-        numbers = experts.clamp_max(hot.store.count - 1) if call.products.adapters else None
-        out = call.products.multiply(hot.stacks, x, slots, weights, partial=True, adapted_as=numbers)
+        numbers = experts.clamp_max(hot.store.count - 1) if products.adapters else None
+        out = products.multiply(hot.stacks, x, slots, weights, partial=True, adapted_as=numbers)
     if not has_cold:
         assert out is not None
         return out
-    cold = outside(call.finish, x, weights)
+    if isinstance(call, HostStep):
+        cold = outside(call.fill, torch.zeros_like(x, dtype=torch.float32), x, experts, weights)
+    else:
+        cold = outside(call.finish, x, weights)
     return (cold if out is None else cold + out).to(x.dtype)
 
 
@@ -60,12 +67,6 @@ def _many_tokens(x: Tensor, experts: Tensor, weights: Tensor, call: "_Call") -> 
     pieces = zip(*(tensor.split(tokens) for tensor in (x, experts, weights)), strict=True)
     outputs = [_InWaves.apply(call.hot, call.products, trains, *piece, *factors) for piece in pieces]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-
-
-def _message(x: Tensor | None, experts: Tensor, weights: Tensor) -> Tensor:
-    """The bytes that the host needs, for one copy."""
-    tensors = (experts.int(),) if x is None else (experts.int(), weights.float(), x)
-    return torch.cat([tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in tensors])
 
 
 class _Wave(NamedTuple):
@@ -98,15 +99,8 @@ class _Call:
         if x.is_cuda:
             hot.store.memory.pin(hot.like, MOST_SWAPS)
         cold = hot.ranked(hot=False)
-        kept = self._for_host(None if trains else self.products.on_host(x), np.full(len(cold), rows), cold)
+        kept = for_host(hot, None if trains else self.products.on_host(x), np.full(len(cold), rows), cold)
         self._send(cold[: len(cold) - kept])
-
-    def _for_host(self, host: HostProducts | None, rows: np.ndarray, experts: list[int]) -> int:
-        hot = self.hot
-        if host is None or not experts or hot.room.device.type == "cpu":
-            return 0 if host is None else len(experts)
-        rates = Rates.of(host.cores, hot.room.device)
-        return rates.for_host(rows, expert_bytes(hot.like), hot.store.is_pinned(experts[-1]))
 
     def _send(self, experts: list[int]) -> list[int]:
         """Fills the buffers that are not yet spoken for, and returns the experts that are left."""
@@ -134,18 +128,18 @@ class _Call:
         """The sum over the cold experts, and if asked the hot ones: float32 [tokens, width]."""
         hot, products = self.hot, self.products
         host, pairs = None if trains else products.on_host(x), weights.numel()
-        given = self._message[4 * pairs : 8 * pairs].view(torch.float32), self._message[8 * pairs :].view(x.dtype)
         chosen, rows = self.routing(weights.shape)
 
         cold, result = self.cold_by_rows(rows), None
         ahead = [expert for wave, _, _ in self._sent for expert in wave]
-        kept = min(len(cold), self._for_host(host, rows[cold + ahead], cold + ahead))
+        kept = min(len(cold), for_host(hot, host, rows[cold + ahead], cold + ahead))
         if host is not None and kept:
             own = np.full(len(rows) + 1, -1, np.int32)
             own[cold[:kept]] = cold[:kept]
             addresses = hot.store.addresses(cold[:kept], partial(addresses_of, products.spec))
-            on_host = given[1].view(x.shape), torch.from_numpy(own[chosen].reshape(weights.shape)), given[0]
-            result = host.start(addresses, *on_host, x, products.adapters, products.ops)
+            inputs, weight = unpack_routing(self._message, x, weights)
+            tensors = addresses, inputs, torch.from_numpy(own[chosen].reshape(weights.shape)), weight
+            result = host.prepare(*tensors, x.device, products.adapters, products.ops)(x)
 
         outputs = None
         for wave in self.waves(chosen, rows, cold[kept:], with_hot):
@@ -155,10 +149,8 @@ class _Call:
             outputs = out.new_zeros(pairs, x.shape[1]) if outputs is None else outputs
             outputs.index_copy_(0, wave.pairs, out)
         hot.follow_use(rows, len(x))
-        if outputs is None:
-            return torch.zeros_like(x, dtype=torch.float32) if result is None else result()
-        total = _by_token(outputs, weights)
-        return total if result is None else total.add_(result())
+        total = torch.zeros_like(x, dtype=torch.float32) if outputs is None else _by_token(outputs, weights)
+        return total if result is None else total.add_(result().to(x.device, non_blocking=hot.room.link.streamed))
 
     def waves(self, chosen: np.ndarray, rows: np.ndarray, cold: list[int], with_hot: bool) -> Iterator[_Wave]:
         """Queue a wave's work before asking for the next. Its buffer is then filled again, while later ones run."""
@@ -216,14 +208,12 @@ class _InWaves(torch.autograd.Function):
         weights: Tensor,
         *factors: Tensor,
     ) -> Tensor:
-        kind = x.device.type
         ctx.hot, ctx.products = hot, products
-        ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         ctx.save_for_backward(x, experts, weights, *factors)
 
         def compute() -> Tensor:
             call = _Call(hot, products)
-            call.hand_over(_message(None if trains or not products.on_host(x) else x, experts, weights))
+            call.hand_over(pack_routing(None if trains or not products.on_host(x) else x, experts, weights))
             call.fetch_ahead(x, experts, trains)
             return call.finish(x, weights, with_hot=True, trains=trains).to(x.dtype)
 
@@ -237,7 +227,7 @@ class _InWaves(torch.autograd.Function):
         factor_grads = [torch.zeros_like(factor) for factor in factors]
         with experts_lock:
             call = _Call(ctx.hot, ctx.products)
-            call.hand_over(_message(None, experts, weights))
+            call.hand_over(pack_routing(None, experts, weights))
             call.fetch_ahead(x, experts, trains=True)
             chosen, rows = call.routing(experts.shape)
             for wave in call.waves(chosen, rows, call.cold_by_rows(rows), with_hot=True):
@@ -246,7 +236,7 @@ class _InWaves(torch.autograd.Function):
                 leaves = [tensor.detach().requires_grad_() for tensor in (*inputs, *selected)]
                 by_adapter = zip(ctx.products.adapters, leaves[2::2], leaves[3::2], strict=True)
                 products = replace(ctx.products, adapters=[adapter._replace(a=a, b=b) for adapter, a, b in by_adapter])
-                with torch.enable_grad(), torch.autocast(*ctx.autocast):
+                with torch.enable_grad():
                     out = products.multiply(wave.stacks, leaves[0], wave.slots, leaves[1])
                 x_grad, weight_grad, *selected_grads = torch.autograd.grad(out, leaves, wave_grad)
                 for total, selected_grad in zip(factor_grads, selected_grads, strict=True):
