@@ -1,15 +1,13 @@
 """The slice from a checkpoint on disk, with room for half of its experts, through `from_pretrained` and `generate`."""
 
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LogitsProcessor
 
 from kimi_hf.experts.expert_spec import expert_bytes
 from kimi_hf.experts.routed_experts import routed_experts
@@ -18,7 +16,7 @@ from .measuring import Ceilings, Row, device, median_error, release_memory
 from .slice_model import build_slice, decode_bytes
 from .whole_slice import torch_path
 
-_NEW_TOKENS, _WARM_UP = 72, 8
+_WARM_UP = 12  # tokens
 
 
 @contextmanager
@@ -29,21 +27,22 @@ def saved_slice(build) -> Iterator[tuple[object, str]]:
 
 
 def _decode(model, ids: Tensor, context: int) -> tuple[float, float, Tensor]:
-    """Milliseconds a token, the share of choices that were cold, and the logits. The tokens are those of `ids`."""
+    """Milliseconds a token, the share of choices that were cold, and the last logits. The tokens are those of `ids`."""
     layers, marks, logits = [module.hot for module in routed_experts(model).values() if module.hot], [], []
 
-    def stopwatch(input_ids: Tensor, scores: Tensor) -> Tensor:
-        logits.append(scores[0].cpu())
-        marks.append((time.perf_counter(), sum(x.misses for x in layers), sum(x.hits + x.misses for x in layers)))
-        return torch.full_like(scores, -torch.inf).scatter_(1, ids[:, input_ids.shape[1], None], 0)
+    class Stopwatch(LogitsProcessor):
+        def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+            logits.append(scores[0])
+            marks.append((time.perf_counter(), sum(x.misses for x in layers), sum(x.hits + x.misses for x in layers)))
+            return torch.full_like(scores, -torch.inf).scatter_(1, ids[:, input_ids.shape[1], None], 0)
 
-    model.generate(ids[:, :context], max_new_tokens=ids.shape[1] - context, logits_processor=[stopwatch])
-    step = statistics.mean(after[0] - before[0] for before, after in pairwise(marks[_WARM_UP:]))
-    _, missed, chosen = (last - first for first, last in zip(marks[_WARM_UP], marks[-1], strict=True))
-    return 1e3 * step, missed / chosen, torch.stack(logits)
+    model.generate(ids[:, :context], max_new_tokens=ids.shape[1] - context, logits_processor=[Stopwatch()])
+    del marks[: len(marks) // 2]  # until then, the hot experts are still being found
+    seconds, missed, chosen = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
+    return 1e3 * seconds / (len(marks) - 1), missed / chosen, torch.stack(logits[-len(marks) :]).cpu()
 
 
-def measure(ceilings: Ceilings, build=build_slice, context: int = 1024) -> Iterator[Row]:
+def measure(ceilings: Ceilings, build=build_slice, context: int = 1024, tokens: int = 256) -> Iterator[Row]:
     with saved_slice(build) as (resident, folder):
         config, modules = resident.config, routed_experts(resident).values()
         experts = sum(expert_bytes(module.stacks) * module.num_experts for module in modules)
@@ -55,8 +54,8 @@ def measure(ceilings: Ceilings, build=build_slice, context: int = 1024) -> Itera
 
         # The second follows a long prompt, which on a GPU pins the host's experts.
         for name, length in (("a short prompt", 8), (f"a prompt of {context:,} tokens", context)):
-            ids = torch.randint(config.vocab_size, (1, length + _NEW_TOKENS), device=device())
-            _decode(model, ids[:, : length + _WARM_UP + 2].flip(1), length)  # for Triton's compilation
+            ids = torch.randint(config.vocab_size, (1, length + tokens), device=device())
+            _decode(model, ids[:, : length + _WARM_UP].flip(1), length)  # for Triton's compilation
             step, missed, logits = _decode(model, ids, length)
             cold = chosen * min(missed, 0.5)
             floor = ceilings.memory_floor(decode_bytes(resident, 1, length, config.num_experts_per_token) - cold, cold)

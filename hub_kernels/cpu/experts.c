@@ -1,4 +1,5 @@
-// Routed experts with 4-bit weights, read where they lie. Activations and sums are float32, and are never quantised.
+// Routed experts with 4-bit weights, read where they lie. Activations and sums are float32.
+// With AVX-512 and 16-bit inputs, activations keep 15 bits of the largest of their eight neighbours: see `to_integers`.
 //
 // A pair is one of a token's choices. The phases are: inputs into plane order; the gate and up products; the
 // activation; the down product; each token's weighted sum.
@@ -72,9 +73,10 @@ INLINE Floats load_floats(const uint8_t *from, enum Type type) {
 // Writes whole vectors, the last one filled up with what zero bytes stand for.
 INLINE void widen(float *to, const uint8_t *from, int count, enum Type type) {
   for (; count >= LANES; count -= LANES, to += LANES, from += LANES * size_of(type)) *(Floats *)to = load_floats(from, type);
+  if (!count) return;
   uint8_t last[sizeof(Floats)] = {0};
   for (int byte = 0; byte < count * size_of(type); byte++) last[byte] = from[byte];
-  if (count) *(Floats *)to = load_floats(last, type);
+  *(Floats *)to = load_floats(last, type);
 }
 
 // One output's scale for each UNIT of its inputs. `to` has room for a vector more.
@@ -82,7 +84,8 @@ INLINE void widen_scales(float *to, Matrix matrix, Format format, int output, in
   int bytes = groups * size_of(format.scale_type);
   const uint8_t *scales = matrix.scales + (size_t)output * bytes;
   for (int line = 0; line < bytes; line += 64) __builtin_prefetch(scales + 8 * bytes + line, 0, 2);
-  widen(to, scales, groups, format.scale_type);
+  if (format.scale_type == EXPONENT) widen(to, scales, groups, EXPONENT);  // compiled without the other types' branches
+  else widen(to, scales, groups, format.scale_type);
   if (format.row_scale_type) {
     float factor[LANES];
     widen(factor, matrix.row_scales + output * size_of(format.row_scale_type), 1, format.row_scale_type);
@@ -100,29 +103,71 @@ INLINE void widen_scales(float *to, Matrix matrix, Format format, int output, in
 // A word holds eight inputs of one output, or in INT4_ROWS four inputs of two.
 INLINE int inputs_in_word(enum Coding coding) { return coding == INT4_ROWS ? 4 : 8; }
 
+#ifdef HAS_INTEGERS
+INLINE int in_integers(void) { return call.input_type != FLOAT32; }
+#else
+INLINE int in_integers(void) { return 0; }
+#endif
+
 // `from` is padded.
 static void to_planes(float *restrict to, const float *restrict from, int size, enum Coding coding) {
   for (int planes = inputs_in_word(coding), first = 0; first < padded(size); first += planes * LANES)
     for (int j = 0; j < planes; j++)
       for (int lane = 0; lane < LANES; lane++) to[first + j * LANES + lane] = from[first + lane * planes + j];
+#ifdef HAS_INTEGERS
+  for (int planes = inputs_in_word(coding), first = 0; in_integers() && first < padded(size); first += planes * LANES)
+    to_integers((Floats *)(to + first), planes);
+#endif
 }
 
-// What the inner loop is compiled for: the coding, and the number of rows of `x`.
-typedef struct { enum Coding coding; int count; } Form;
+// What the inner loop is compiled for: the coding, whether `x` holds integers, and its number of rows.
+typedef struct { enum Coding coding; int integers, count; } Form;
 
-// Adds one vector of words of two outputs to their sums with each row of `x`.
-INLINE void accumulate(Form form, Table table, const Words words[2], const float *const scales[2],
-                       const float *const x[], unsigned first, Floats sums[][2]) {
-  const int planes = inputs_in_word(form.coding);
-  Floats parts[PAIRS_AT_ONCE][2] = {0};
+// One vector of words of two outputs, times each row of `x`, before the weights' scales.
+INLINE void float_parts(Form form, Table table, const Words words[2], const float *const x[], unsigned first,
+                        Floats parts[][2]) {
 #pragma GCC unroll 8
-  for (int j = 0; j < planes; j++)
+  for (int j = 0; j < inputs_in_word(form.coding); j++)
 #pragma GCC unroll 2
     for (int output = 0; output < 2; output++) {
       Floats values = plane(form.coding, table, words[output], form.coding == INT4_ROWS ? 2 * j + output : j);
 #pragma GCC unroll 4
       for (int row = 0; row < form.count; row++) parts[row][output] += values * *(const Floats *)(x[row] + first + j * LANES);
     }
+}
+
+#ifdef HAS_INTEGERS
+INLINE void integer_parts(Form form, Table table, const Words words[2], const float *const x[], unsigned first,
+                          Floats parts[][2]) {
+  const int pairs = inputs_in_word(form.coding) / 2;
+  Integers sums[PAIRS_AT_ONCE][2] = {0};
+#pragma GCC unroll 4
+  for (int j = 0; j < pairs; j++)
+#pragma GCC unroll 2
+    for (int output = 0; output < 2; output++) {
+      Words values = two_planes(table, words[output], form.coding == INT4_ROWS ? 2 * j + output : j);
+#pragma GCC unroll 4
+      for (int row = 0; row < form.count; row++)
+        sums[row][output] = add_products(sums[row][output], values, *(const Words *)(x[row] + first + j * LANES), !j);
+    }
+#pragma GCC unroll 4
+  for (int row = 0; row < form.count; row++)
+#pragma GCC unroll 2
+    for (int output = 0; output < 2; output++)
+      parts[row][output] = __builtin_convertvector(sums[row][output], Floats) * *(const Floats *)(x[row] + first + pairs * LANES);
+}
+#else
+#define integer_parts float_parts
+#define integer_table_for table_for
+#endif
+
+// Adds one vector of words of two outputs to their sums with each row of `x`.
+INLINE void accumulate(Form form, Table table, const Words words[2], const float *const scales[2],
+                       const float *const x[], unsigned first, Floats sums[][2]) {
+  const int planes = inputs_in_word(form.coding);
+  Floats parts[PAIRS_AT_ONCE][2] = {0};
+  if (form.integers) integer_parts(form, table, words, x, first, parts);
+  else float_parts(form, table, words, x, first, parts);
 #pragma GCC unroll 2
   for (int output = 0; output < 2; output++) {
     Floats scale = spread(scales[output] + first / UNIT, UNIT / planes);
@@ -136,7 +181,7 @@ INLINE void multiply_two(Form form, const uint8_t *codes, const float *const sca
                          const float *const x[], float *out) {
   const int step = inputs_in_word(form.coding) * LANES, shift = form.coding != INT4_ROWS;
   const uint8_t *second = form.coding == INT4_ROWS ? codes : codes + inputs / 2;
-  const Table table = table_for(form.coding);
+  const Table table = form.integers ? integer_table_for(form.coding) : table_for(form.coding);
   Floats sums[PAIRS_AT_ONCE][2] = {0};
   int first = 0;
   for (; first + step <= inputs; first += step) {
@@ -168,7 +213,7 @@ INLINE Tile tile_of(int task, int down) {
 
 INLINE const uint8_t *codes_at(Tile tile, int output) { return tile.matrix.codes + (size_t)output / 2 * tile.inputs; }
 
-INLINE void multiply_tile(enum Coding coding, Tile tile) {
+INLINE void multiply_tile(enum Coding coding, int integers, Tile tile) {
   const Format format = call.formats[tile.down];
   const int units = blocks_of(tile.inputs, UNIT), groups = blocks_of(tile.inputs, format.group);
   float widened[2][units + 2 * LANES];
@@ -185,19 +230,24 @@ INLINE void multiply_tile(enum Coding coding, Tile tile) {
       for (int i = 0; i < 2; i++) widen_scales(widened[i], tile.matrix, format, output + i, units, groups);
       const uint8_t *codes = codes_at(tile, output);
       float *out = scratch.products + (size_t)place * scratch.stride + tile.column + output;
-      if (count == 1) multiply_two((Form){coding, 1}, codes, scales, tile.inputs, x, out);
-      else if (count == 2) multiply_two((Form){coding, 2}, codes, scales, tile.inputs, x, out);
-      else if (count == 3) multiply_two((Form){coding, 3}, codes, scales, tile.inputs, x, out);
-      else multiply_two((Form){coding, 4}, codes, scales, tile.inputs, x, out);
+      if (count == 1) multiply_two((Form){coding, integers, 1}, codes, scales, tile.inputs, x, out);
+      else if (count == 2) multiply_two((Form){coding, integers, 2}, codes, scales, tile.inputs, x, out);
+      else if (count == 3) multiply_two((Form){coding, integers, 3}, codes, scales, tile.inputs, x, out);
+      else multiply_two((Form){coding, integers, 4}, codes, scales, tile.inputs, x, out);
     }
   }
 }
 
-static void multiply(Tile tile) {
+INLINE void multiply_as(int integers, Tile tile) {
   enum Coding coding = call.formats[tile.down].coding;
-  if (coding == E2M1) multiply_tile(E2M1, tile);
-  else if (coding == INT4) multiply_tile(INT4, tile);
-  else multiply_tile(INT4_ROWS, tile);
+  if (coding == E2M1) multiply_tile(E2M1, integers, tile);
+  else if (coding == INT4) multiply_tile(INT4, integers, tile);
+  else multiply_tile(INT4_ROWS, integers, tile);
+}
+
+static void multiply(Tile tile) {
+  if (in_integers()) multiply_as(1, tile);
+  else multiply_as(0, tile);
 }
 
 static void multiply_gate_up(int task) { multiply(tile_of(task, 0)); }

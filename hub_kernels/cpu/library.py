@@ -30,9 +30,16 @@ def instruction_set() -> str:
     return name
 
 
+def _extensions(instructions: str) -> list[str]:
+    """They save instructions, and change no result."""
+    described = Path("/proc/cpuinfo")
+    features = described.read_text().split() if instructions == "avx512" and described.exists() else []
+    return [f"-m{name.replace('_', '')}" for name in ("avx512_vnni", "avx512vbmi") if name in features]
+
+
 def compiled(folder: Path, instructions: str) -> Path:
     """The library in `folder`, compiled unless it is there."""
-    flags = [*COMMON_FLAGS, *FLAGS[instructions], "-shared", "-fPIC"]
+    flags = [*COMMON_FLAGS, *FLAGS[instructions], *_extensions(instructions), "-shared", "-fPIC"]
     sources = sorted(SOURCE.glob("*.[ch]"))
     digest = hashlib.sha256(repr((flags, platform.libc_ver(), [path.read_bytes() for path in sources])).encode())
     library = folder / f"experts-{instructions}-{digest.hexdigest()[:16]}.so"

@@ -51,6 +51,55 @@ INLINE Floats spread(const float *values, int run) {
   return _mm512_permutexvar_ps((__m512i)(lane / run), _mm512_castps128_ps512(_mm_loadu_ps(values)));
 }
 
+// Products of 16-bit integers take half the instructions, without which a fast host's cores lag behind its memory.
+#define HAS_INTEGERS 1
+
+// `two_planes` gives planes j and j + 4 in the two halves of each lane, as 512 times the codes' values. Its table is
+// repeated, since an index has more than four bits.
+INLINE Table integer_table_for(enum Coding coding) {
+  __m512i values = _mm512_cvtps_epi32(2 * table_for(coding));
+#if defined(__AVX512VBMI__)
+  return (Table)_mm512_broadcast_i32x4(_mm512_cvtepi32_epi8(values));
+#else
+  return (Table)_mm512_broadcast_i64x4(_mm512_cvtepi32_epi16(_mm512_slli_epi32(values, 8)));
+#endif
+}
+
+INLINE Words two_planes(Table table, Words words, int j) {
+#if defined(__AVX512VBMI__)  // bytes are looked up in half the time; only the upper one of each half is kept
+  Words codes = j < 2 ? words << (8 - 4 * j) : words >> (4 * j - 8);
+  return (Words)_mm512_maskz_permutexvar_epi8(0xaaaaaaaaaaaaaaaa, (__m512i)codes, (__m512i)table);
+#else
+  return (Words)_mm512_permutexvar_epi16((__m512i)(words >> 4 * j), (__m512i)table);
+#endif
+}
+
+// `sum` is zero for the `first`.
+INLINE Integers add_products(Integers sum, Words a, Words b, int first) {
+#if defined(__AVX512VNNI__)
+  if (!first) return (Integers)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#endif
+  return sum + (Integers)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+
+// In place: `count` planes become half as many vectors of 16-bit integers, paired as in `two_planes`, and then each
+// lane's scale. That is a power of two, so a bfloat16 within 2^7 of its lane's largest stays exact.
+INLINE void to_integers(Floats *planes, int count) {
+  __m512i largest = _mm512_setzero_si512();  // as bits, in which NaN is the largest
+  for (int j = 0; j < count; j++) largest = _mm512_max_epi32(largest, (__m512i)((Words)planes[j] & 0x7fffffff));
+  __mmask16 some = _mm512_test_epi32_mask(largest, largest);  // zeros would get a subnormal scale, which is slow
+  Floats exponent = _mm512_maskz_max_ps(some, _mm512_set1_ps(-126), _mm512_getexp_ps((__m512)largest)) - 14;
+  for (int j = 0; j < count / 2; j++) {
+    Words halves[2];
+    for (int half = 0; half < 2; half++) {
+      Floats scaled = _mm512_scalef_ps(planes[j + half * count / 2], -exponent);
+      halves[half] = (Words)_mm512_cvtps_epi32(_mm512_min_ps(scaled, _mm512_set1_ps(32767)));
+    }
+    planes[j] = (Floats)((halves[0] & 0xffff) | halves[1] << 16);
+  }
+  planes[count / 2] = _mm512_scalef_ps(_mm512_set1_ps(0x1p-9), exponent);
+}
+
 #elif LANES == 8
 
 typedef Floats Table;

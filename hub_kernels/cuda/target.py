@@ -108,14 +108,18 @@ def goes_wide(pairs_per_expert: float) -> bool:
 
 
 def wide_tiles(pairs_per_expert: float, dtype: torch.dtype) -> dict[str, Any]:
-    """PAIRS lists the heights that a tile may have. Each is a power of two, or the sum of two."""
+    """PAIRS lists the heights that a tile may have. Each is a power of two, or the sum of two.
+
+    More RESULTS mean fewer reads of the rows from L2, but 256 of them leave registers for only 160 rows.
+    """
     if dtype != torch.bfloat16:
-        return {"PAIRS": (32, 48, 64, 128), "STAGES": 1 if dtype == torch.float32 else 2, "num_warps": 8}
-    if pairs_per_expert <= 104:
-        return {"PAIRS": (32, 64, 80, 96, 128), "STAGES": 3, "num_warps": 8}
-    if pairs_per_expert <= 192:
-        return {"PAIRS": (64, 128, 160, 192), "STAGES": 3, "num_warps": 8}
-    return {"PAIRS": (32, 64, 128, 256), "STAGES": 3, "num_warps": 8}
+        stages = 1 if dtype == torch.float32 else 2
+        return {"PAIRS": (32, 48, 64, 128), "RESULTS": 128, "STAGES": stages, "num_warps": 8}
+    if pairs_per_expert > 152:
+        heights = (64, 128, 160, 192) if pairs_per_expert <= 192 else (32, 64, 128, 256)
+        return {"PAIRS": heights, "RESULTS": 128, "STAGES": 3, "num_warps": 8}
+    heights = (32, 64, 80, 96, 128) if pairs_per_expert <= 104 else (32, 64, 128, 144, 160)
+    return {"PAIRS": heights, "RESULTS": 256, "STAGES": 3, "num_warps": 8}
 
 
 def grouped_tiles(rows_per_group: float, results: int, dtype: torch.dtype) -> Tiles:

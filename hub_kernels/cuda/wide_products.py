@@ -31,7 +31,7 @@ from .launch import block_for, cdiv, launch
 from .primitives import finished, unpack_plane
 from .routing import read_tile
 
-SIDE = 128  # of a task's results and of a step's inputs. Both axes of a matrix are multiples of it.
+SIDE = 128  # of a step's inputs. Both axes of a matrix are multiples of it, and so are a task's RESULTS.
 _SIDE, _HALF = tl.constexpr(SIDE), tl.constexpr(SIDE // 2)
 _READERS = 4  # of a tile's most rows, and of a half, a quarter and an eighth
 
@@ -44,10 +44,10 @@ def natural_place(index):
 
 @triton.jit
 def _weights(codes, factors, DTYPE: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
-    """Two groups of each row, [SIDE, 64], in group order."""
+    """Two groups of each row, [rows, 64], in group order."""
     w0, w1, w2, w3 = planes(codes, factors, DTYPE, CODING, PTX)
-    joined = tl.reshape(tl.join(tl.join(w0, w1), tl.join(w2, w3)), (_SIDE, 2, 8, 2, 2))
-    return tl.reshape(tl.permute(joined, (0, 1, 4, 3, 2)), (_SIDE, _HALF))
+    joined = tl.reshape(tl.join(tl.join(w0, w1), tl.join(w2, w3)), (codes.shape[0], 2, 8, 2, 2))
+    return tl.reshape(tl.permute(joined, (0, 1, 4, 3, 2)), (codes.shape[0], _HALF))
 
 
 @triton.jit
@@ -56,10 +56,10 @@ def _left_and_right(x):
 
 
 @triton.jit
-def _zero_sums(X, Y):
+def _zero_sums(X, Y, RESULTS: tl.constexpr):
     """A tile with no second part leaves its second sum unused."""
     rest: tl.constexpr = 16 if Y is None else Y.block_shape[0]
-    return tl.zeros((_SIDE, tl.constexpr(X.block_shape[0])), tl.float32), tl.zeros((_SIDE, rest), tl.float32)
+    return tl.zeros((RESULTS, tl.constexpr(X.block_shape[0])), tl.float32), tl.zeros((RESULTS, rest), tl.float32)
 
 
 @triton.jit
@@ -70,7 +70,7 @@ def _forward_sum(
     per_load: tl.constexpr = 32 * PACK  # inputs
     codes = CODES + row[:, None] * (INPUTS // 4) + tl.arange(0, _SIDE // 4)[None, :]
     scales = SCALES + row[:, None] * (INPUTS // per_load) + tl.arange(0, _SIDE // per_load)[None, :]
-    total, rest = _zero_sums(X, Y)
+    total, rest = _zero_sums(X, Y, row.shape[0])
     for step in tl.range(0, INPUTS // _SIDE, num_stages=STAGES):
         codes0, codes1 = _left_and_right(tl.load(codes + step * (_SIDE // 4)))
         factors0, factors1 = _left_and_right(group_factors(tl.load(scales + step * (_SIDE // per_load)), PTX))
@@ -117,7 +117,7 @@ def _transposed_sum(
     factors = FACTORS + group[:, None] * (OUTPUTS // PACK) + tl.arange(0, _HALF // PACK)[None, :]
     # Loaded, because computing them would send the decoded weights through shared memory.
     shifts = tl.load(SHIFTS + tl.arange(0, _SIDE)[:, None] // 8 % 4)
-    total, rest = _zero_sums(X, Y)
+    total, rest = _zero_sums(X, Y, _SIDE)
     for step in tl.range(0, OUTPUTS // _SIDE, num_stages=STAGES):
         k0, k1 = step * _SIDE, step * _SIDE + _HALF
         codes0, codes1 = tl.load(codes + k0 * (INPUTS // 4)), tl.load(codes + k1 * (INPUTS // 4))
@@ -156,6 +156,7 @@ def _store(
     PRECISION: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
 ):  # fmt: skip
     """One part of a tile, with its adapter's term and its activation."""
+    half: tl.constexpr = total.shape[0] // 2
     pairs: tl.constexpr = total.shape[1]
     written: tl.constexpr = INPUTS if TRANSPOSED else OUTPUTS
     dtype: tl.constexpr = OUT.dtype.element_ty
@@ -169,9 +170,9 @@ def _store(
 
     if FIRST and not TRANSPOSED:
         gate, up = tl.split(
-            tl.reshape(tl.permute(tl.reshape(total, (8, 2, 8, pairs)), (3, 0, 2, 1)), (pairs, _HALF, 2))
+            tl.reshape(tl.permute(tl.reshape(total, (half // 8, 2, 8, pairs)), (3, 0, 2, 1)), (pairs, half, 2))
         )
-        column = block * _HALF + tl.arange(0, _HALF)[None, :]
+        column = block * half + tl.arange(0, half)[None, :]
         if GATE_UP is not None:
             tl.store(GATE_UP + place * OUTPUTS + column, gate.to(dtype), present)
             tl.store(GATE_UP + place * OUTPUTS + OUTPUTS // 2 + column, up.to(dtype), present)
@@ -192,13 +193,14 @@ def _tile(
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FIRST: tl.constexpr, RANK: tl.constexpr,
     CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr,
     BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr, STAGES: tl.constexpr,
+    RESULTS: tl.constexpr,
 ):  # fmt: skip
     transposed: tl.constexpr = SHIFTS is not None
-    lane = tl.arange(0, _SIDE)
+    lane = tl.arange(0, RESULTS)
     if FIRST and not transposed:  # gate and up take turns by eight rows, so that one thread holds both
-        result = lane // 8 % 2 * (OUTPUTS // 2) + block * _HALF + lane // 16 * 8 + lane % 8
+        result = lane // 8 % 2 * (OUTPUTS // 2) + block * (RESULTS // 2) + lane // 16 * 8 + lane % 8
     else:
-        result = block * _SIDE + lane
+        result = block * RESULTS + lane
     groups = tl.cast(expert, tl.int64) * (OUTPUTS * INPUTS // 32)
     codes, scales = CODES + groups * 8, SCALES + groups // PACK
     if transposed:
@@ -222,14 +224,14 @@ def _wide_product(
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FIRST: tl.constexpr, RANK: tl.constexpr,
     CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr,
     BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr, STAGES: tl.constexpr,
-    SHAPES: tl.constexpr,
+    SHAPES: tl.constexpr, RESULTS: tl.constexpr,
 ):  # fmt: skip
-    """A task is a tile of an expert's rows against SIDE results. X0 to X3 read ever fewer of the same rows.
+    """A task is a tile of an expert's rows against RESULTS results. X0 to X3 read ever fewer of the same rows.
 
     A tile takes the smallest of SHAPES that holds it. Each is the rows that it is for, more than the first number and
     up to the second, and the readers of its two parts.
     """
-    blocks: tl.constexpr = (OUTPUTS if SHIFTS is None else INPUTS) // _SIDE.value
+    blocks: tl.constexpr = (OUTPUTS if SHIFTS is None else INPUTS) // RESULTS
     task = tl.program_id(0)
     expert, start, count = read_tile(TILES, task // blocks)
     for shape in tl.static_range(len(SHAPES)):
@@ -239,6 +241,7 @@ def _wide_product(
                 CODES, SCALES, SHIFTS, ORDER, REDUCED, FACTOR, OUT, GATE_UP,
                 expert, start, count, task % blocks,
                 OUTPUTS, INPUTS, FIRST, RANK, CODING, PTX, PACK, PRECISION, BETA, LINEAR_BETA, APPROXIMATE, STAGES,
+                RESULTS,
             )  # fmt: skip
 
 
@@ -318,12 +321,14 @@ def wide_product(
         )  # fmt: skip
         scales, constants["PACK"] = (factors.view(torch.int32), 2) if ptx else (factors, 1)
         shifts = torch.arange(0, 16, 4, dtype=torch.int32, device=x.device)
+    if transposed or outputs % sizes["RESULTS"]:
+        sizes["RESULTS"] = SIDE
     (shapes, heights), (reduced, factor) = _shapes(sizes.pop("PAIRS")), low_rank or (None, None)
     readers = [rows and TensorDescriptor.from_tensor(x, [rows, SIDE // 2]) for rows in heights]
     launch(
-        _wide_product, len(pairs.tiles) * (groups * 32 if transposed else outputs) // SIDE, codes, scales, shifts,
-        *readers, pairs.tiles, pairs.order if matrix.first == transposed else None, reduced, factor, out, gate_up,
-        outputs, groups * 32, matrix.first, reduced.shape[1] if low_rank else 0,
+        _wide_product, len(pairs.tiles) * (groups * 32 if transposed else outputs) // sizes["RESULTS"],
+        codes, scales, shifts, *readers, pairs.tiles, pairs.order if matrix.first == transposed else None,
+        reduced, factor, out, gate_up, outputs, groups * 32, matrix.first, reduced.shape[1] if low_rank else 0,
         SHAPES=shapes, **constants, **activation, **sizes,
     )  # fmt: skip
     return out

@@ -198,7 +198,7 @@ def test_memory_that_cannot_be_pinned_is_used_as_it_is(monkeypatch):
         (Rates("avx512", 16, 50e9), [1], True, range(1, 2)),
         (Rates("avx512", 16, 50e9), [1] * 8, True, range(5, 7)),
         (Rates("avx512", 16, 50e9), [1] * 8, False, range(8, 9)),  # staging would cost more than multiplying
-        (Rates("avx512", 16, 50e9), [18] * 448, True, range(70, 110)),
+        (Rates("avx512", 16, 50e9), [18] * 448, True, range(100, 130)),
         (Rates("neon", 186, 23e9), [1] * 8, False, range(8, 9)),
         (Rates("neon", 186, 23e9), [1] * 8 + [3000] * 2, False, range(8, 9)),
         (Rates("neon", 12, 23e9), [146] * 22, False, range(1)),

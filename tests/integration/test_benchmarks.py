@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from benchmarks import deep, measuring, offload, operators, training
+from benchmarks import deep, host_experts, measuring, offload, operators, training
 from tests.support import tiny_model
 
 pytestmark = pytest.mark.usefixtures("benchmarks_on_cpu")
@@ -32,8 +32,13 @@ def test_the_deep_model():
 
 def test_from_disk():
     with torch.no_grad():
-        rows = list(offload.measure(CEILINGS, lambda: tiny_model(vision=False).language_model.bfloat16(), context=70))
+        rows = list(offload.measure(CEILINGS, lambda: tiny_model(vision=False).language_model.bfloat16(), 70, 20))
     assert [0 < row.details["share of cold choices"] < 1 and row.correct for row in rows] == [True, True]
+
+
+def test_the_host_kernel(capsys):
+    host_experts.main(64, 32)
+    assert "1 x 16 experts" in capsys.readouterr().out
 
 
 def test_training(monkeypatch):

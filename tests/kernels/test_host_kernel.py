@@ -21,6 +21,7 @@ from tests.support import OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
 SITU, SILU = ("situ", 4.0, 25.0), ("silu", None, None)
 TOLERANCE = 2e-6  # float32's rounding
+INTEGER_TOLERANCE = 2**-14  # of AVX-512 for 16-bit inputs; a sixty-fourth of bfloat16's step
 BYTE, BF16, F16, F32 = torch.uint8, torch.bfloat16, torch.float16, torch.float32
 # A coding, the inputs to a scale (0 for all), and the types of its scales and of any row scales.
 FORMATS = {
@@ -81,12 +82,14 @@ class Emulated:
         return 0
 
 
-@pytest.fixture(scope="module", params=["avx512", "avx2", "neon"])
+@pytest.fixture(scope="module", params=["avx512", "avx512 without extensions", "avx2", "neon"])
 def cores(request, build, tmp_path_factory):
-    wanted, native = request.param, build.library.instruction_set()
+    wanted, native = request.param.split()[0], build.library.instruction_set()
     if wanted == native or (wanted, native) == ("avx2", "avx512"):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(build.library, "instruction_set", lambda: wanted)
+            if wanted != request.param:
+                patch.setattr(build.library, "_extensions", lambda _: [])
             host = build.Host(cache_folder() / "host")
         assert host.instruction_set == wanted
         return host
@@ -100,6 +103,7 @@ def cores(request, build, tmp_path_factory):
     flags = [*build.library.COMMON_FLAGS, *build.library.FLAGS["neon"], "-static", "-Wall", "-Werror"]
     subprocess.run(["aarch64-linux-gnu-gcc", *flags, *sources, "-o", folder / "driver"], check=True)
     host = object.__new__(build.Host)
+    host.instruction_set = wanted
     host._library = Emulated(build, ["qemu-aarch64", "-cpu", "cortex-a72", folder / "driver"], folder)  # plain ARMv8
     return host
 
@@ -173,16 +177,31 @@ def run(
     return actual, exact
 
 
+def tolerance(cores, dtype):
+    return INTEGER_TOLERANCE if dtype != F32 and cores.instruction_set == "avx512" else TOLERANCE
+
+
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize(("width", "inner"), [(32, 32), (160, 96), (352, 544), (200, 72)])
 def test_ragged_sizes(build, cores, form, width, inner):
-    assert error(*run(build, cores, FORMATS[form], width, inner)) < TOLERANCE
+    for dtype in (F32, BF16):
+        assert error(*run(build, cores, FORMATS[form], width, inner, dtype=dtype)) < tolerance(cores, dtype)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("activation", [SILU, ("situ", 4.0, None)])
-def test_narrow_inputs_are_not_quantised(build, cores, dtype, activation):
-    assert error(*run(build, cores, FORMATS["mxfp4"], 160, 96, dtype=dtype, activation=activation)) < TOLERANCE
+def test_other_activations(build, cores, dtype, activation):
+    results = run(build, cores, FORMATS["mxfp4"], 160, 96, dtype=dtype, activation=activation)
+    assert error(*results) < tolerance(cores, dtype)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_input_that_is_not_finite_shows_in_its_tokens_result_alone(build, cores, value):
+    sizes = torch.ones(6, 160)
+    sizes[2, 77], sizes[4] = value, 0
+    actual, exact = run(build, cores, FORMATS["mxfp4"], 160, 96, dtype=BF16, activation=SILU, size=sizes)
+    assert actual.isfinite().any(1).tolist() == [token != 2 for token in range(6)]
+    assert error(actual[3:], exact[3:]) < tolerance(cores, BF16)
 
 
 @pytest.mark.parametrize(
@@ -197,10 +216,11 @@ def test_narrow_inputs_are_not_quantised(build, cores, dtype, activation):
         ("w4a8", (80, -80), 2.0**-85),
     ],
 )
-def test_extreme_scales(build, cores, form, exponents, size):
-    actual, exact = run(build, cores, FORMATS[form], 160, 96, exponents=exponents, size=size)
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_extreme_scales(build, cores, form, exponents, size, dtype):
+    actual, exact = run(build, cores, FORMATS[form], 160, 96, exponents=exponents, size=size, dtype=dtype)
     assert exact.norm() > 1e-30
-    assert error(actual, exact) < 5 * TOLERANCE
+    assert error(actual, exact) < max(5 * TOLERANCE, tolerance(cores, dtype))
 
 
 def test_adapters_terms_go_in_and_activations_come_out(build, cores):

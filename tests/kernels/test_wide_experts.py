@@ -93,7 +93,7 @@ def test_16_bit_error_is_at_most_twice_the_torch_paths(operator, sizes, ranks, d
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("most", [170, 300, 520])
+@pytest.mark.parametrize("most", [170, 280, 350, 520])
 def test_every_height_of_a_tile_in_bfloat16(most, products_run):
     """The experts have from one row to `most`, so each table of heights is used in full."""
     counts = torch.arange(1, most, 7, device="cuda")

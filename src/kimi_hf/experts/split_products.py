@@ -176,7 +176,10 @@ class _Call:
         pairs, entries, everyone = indices.split([len(order), len(order), len(indices) - 2 * len(order)])
         parts = pairs.split(counts), entries.unsqueeze(1).split(counts), everyone.split([slots, *map(len, groups)])
 
-        for number, part in enumerate(zip(*parts, strict=True)):
+        # The hot ones follow those that were fetched ahead, since until then the link has no buffer to fill.
+        turns = list(enumerate(zip(*parts, strict=True)))
+        turns.insert(len(self._sent), turns.pop(0))
+        for number, part in turns:
             if number == 0:
                 yield from [_Wave(hot.stacks, *part)] if counts[0] else ()
                 continue

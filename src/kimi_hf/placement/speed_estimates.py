@@ -20,11 +20,11 @@ from ..quantization.packed_linear import PackedLinear
 from .host_hardware import Hardware
 from .tensor_parallel import split_linears
 
-_OF_BANDWIDTH, _EXPERTS_OF_BANDWIDTH = 0.9, 0.8
+_OF_BANDWIDTH, _EXPERTS_OF_BANDWIDTH, _OF_HOST_BANDWIDTH = 0.9, 0.8, 0.8
 _OF_FLOPS, _EXPERTS_OF_FLOPS = 0.85, 0.6  # the first covers the norms, convolutions and KDA too
 _TRAINING_PASSES, _EXPERT_TRAINING_PASSES = 3.9, 3.2  # a checkpointed LoRA step, in forward passes
 _SMALL_KERNELS = 90e-6  # seconds in each layer of a captured step
-_HAND_OVER = 120e-6  # to the host and back
+_HAND_OVER = 200e-6  # to the host and back
 _COLLECTIVE = 80e-6  # with the cut in the graph around it
 _COLLECTIVES = 3  # in a layer: after attention, the shared experts and the routed ones
 
@@ -113,9 +113,12 @@ class Estimator:
         link = min(hardware.link_bandwidth, bandwidth if hardware.pins else bandwidth / 3)  # staging reads and writes
         away = cold * each / link
         if not trains and all(form and form.stored_operands() for form in (spec.gate_up, spec.down)):
-            rates = Rates(hardware.instruction_set, max(1, hardware.cores // self.ranks), link, bandwidth)
+            rates = Rates(
+                hardware.instruction_set, max(1, hardware.cores // self.ranks), link, _OF_HOST_BANDWIDTH * bandwidth
+            )
             whole = max(1, round(cold))
-            away = rates.seconds(np.full(whole, rows), each, hardware.pins).min() * cold / whole
+            away = float(rates.seconds(np.full(whole, rows), each, hardware.pins).min()) * cold / whole
+            away = max(away, cold * each / bandwidth)  # the cores and the link read the same memory
         away = (2 if trains else 1) * max(away, used * self.on_disk * each / hardware.disk_bandwidth) + _HAND_OVER
         if rows >= DENSE_ROWS:  # the link starts while the rest of the layer runs
             away -= min(dense, (2 if trains else 1) * min(cold, MOST_IN_TRANSIT) * each / link)
