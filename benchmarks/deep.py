@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import torch
 from peft import LoraConfig, get_peft_model
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import DynamicCache
 
 import kimi_hf
@@ -33,7 +33,7 @@ class Sizes:
     long_prompt: int = 8192
     timed: int = 24  # tokens
     settling: int = 150  # tokens after a prompt, in which the hot experts are found
-    shifting: int = 300  # the same after the ranking has changed
+    shifting: int = 200  # the same after the ranking has changed
     skew: float = SKEW
 
 
@@ -144,7 +144,8 @@ class _Bench:
     def shallow(self) -> Iterator[None]:
         """Enough layers for every kernel to be compiled."""
         decoder = self.model.get_decoder()
-        layers, decoder.layers = decoder.layers, decoder.layers[:4]
+        layers = decoder.layers
+        decoder.layers = nn.ModuleList(x for index, x in enumerate(layers) if index < 4 or x.opens_block)
         try:
             yield
         finally:

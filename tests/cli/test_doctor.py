@@ -47,6 +47,7 @@ def test_the_references_pass_in_bfloat16_at_k3s_widths(capsys, monkeypatch):
     report = json.loads(capsys.readouterr().out)
     assert (report["ok"], report["build"], report["versions"]["torch"]) == (True, None, version("torch"))
     assert list(report["operators"]) == list(CASES)
+    assert report["host kernel"].split()[0] in ("avx512", "avx2", "neon")
     (verdict,) = report["operators"]["glu"]["backends"]
     assert (verdict["backend"], verdict["status"]) == ("torch", "passed")
     assert verdict["error"] > 0 < verdict["seconds"]

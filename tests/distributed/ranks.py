@@ -1,9 +1,9 @@
 """Runs many scenarios in one group of gloo processes on loopback. They are forked, so the imports are paid for once."""
 
+import faulthandler
 import multiprocessing
 import os
 import runpy
-import signal
 import subprocess
 import sys
 import traceback
@@ -65,7 +65,7 @@ def _rank(scenarios, rank, size, folder):
     _reuse_groups()
     results = {}
     for name, call in scenarios(size, folder):
-        signal.alarm(120)  # ends a rank whose peers will never answer
+        faulthandler.dump_traceback_later(120, exit=True)  # ends a rank whose peers will never answer
         try:
             results[name] = call()
         except (Exception, SystemExit):

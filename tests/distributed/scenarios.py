@@ -1,6 +1,7 @@
 """What each rank does. The same calls, without settings, give one process's answers."""
 
 from functools import partial
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -8,7 +9,10 @@ from torch.distributed.tensor import DTensor
 from transformers import DistributedConfig
 
 from kimi_hf import KimiK3ForCausalLM, KimiK3ForConditionalGeneration
-from tests.placement.scenarios import offloaded
+from kimi_hf.generation.step_graphs import Graphs
+from kimi_hf.ops.host_kernel import host_kernel
+from tests.ascend.stand_in_graphs import graphs_on_cpu
+from tests.placement.scenarios import EXPERT_BYTES, offloaded
 from tests.support import random_ids, tiny_model
 
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
@@ -130,6 +134,30 @@ def _case(folder, size, name):
     return result | seen | {"held": held, "served": served}
 
 
+# By a name: the options of `from_pretrained` for expert-parallel ranks. `max_memory` is too little for all experts.
+PLACED = {
+    "host": {"expert_offload": "cpu", "expert_cache": 6 * EXPERT_BYTES["packed"]},
+    "disk": {"expert_offload": "disk", "expert_cache": 6 * EXPERT_BYTES["packed"]},
+    "by itself": {"max_memory": {"cpu": "400KB"}, "expert_cache": 6 * EXPERT_BYTES["packed"]},
+    "resident": {},
+}
+
+
+def long_reply(model):
+    options = {"max_new_tokens": 9, "min_new_tokens": 9, "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(**batch(1), **options).logits)
+
+
+def _placed(folder, size, name):
+    """Each rank's experts are split between its slots and the host, and its decoding is captured."""
+    model = load(folder / "packed", {"tp_size": size, "ep_size": size}, **PLACED[name])
+    with graphs_on_cpu(), patch.object(Graphs, "replay", autospec=True, side_effect=Graphs.replay) as replay:
+        captured = {"captured": long_reply(model), "replays": replay.call_count}
+    layers = [module.hot for module in offloaded(model)]
+    counts = [sum(getattr(layer, count) for layer in layers) for count in ("count", "hits", "misses")]
+    return behaviour(model, 0) | captured | {"counts": counts, "threads": host_kernel().cores.threads}
+
+
 def training_steps(folder, settings=None, batches=(0, 1), reentrant=False):
     """Gradients accumulated over two passes under checkpointing, then the logits after a step."""
     model = load(folder / "packed", settings).train()
@@ -182,6 +210,8 @@ def _refused_calls(folder):
 def scenarios(size, folder):
     for name in CASES[size]:
         yield name, partial(_case, folder, size, name)
+    for name in PLACED:
+        yield f"placed {name}", partial(_placed, folder, size, name)
     if size == 4:
         yield "sampled", partial(_sampled, folder, {"pp_size": 2, "tp_size": 2})
         return

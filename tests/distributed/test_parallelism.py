@@ -1,6 +1,7 @@
 """Two and four gloo processes against one."""
 
 import json
+import os
 from functools import cache
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from transformers import DistributedConfig
 
 from tests.distributed import scenarios
-from tests.distributed.scenarios import CASES, REFUSALS, SAVED
+from tests.distributed.scenarios import CASES, PLACED, REFUSALS, SAVED
 from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, read_tensors
 
 ALL = [(size, name) for size in CASES for name in CASES[size]]
@@ -52,6 +53,22 @@ def test_ranks_load_and_save_what_one_rank_loads(ranks, folder, size, name):
     config = json.loads((saved / "config.json").read_text())
     assert "distributed_config" not in config
     assert config["architectures"] == ["KimiK3ForConditionalGeneration"]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("name", PLACED)
+def test_ranks_place_their_experts_and_capture_their_steps(ranks, folder, size, name):
+    expected, reply = alone(folder / "packed", 0), scenarios.long_reply(scenarios.load(folder / "packed"))
+    for actual in ranks(size, f"placed {name}"):
+        assert error(actual["logits"], expected["logits"]) < OUTPUT_TOLERANCE
+        assert torch.equal(actual["tokens"], expected["tokens"])
+        assert actual["gradients"].keys() == expected["gradients"].keys()
+        for key, gradient in actual["gradients"].items():
+            assert error(gradient, expected["gradients"][key]) < GRADIENT_TOLERANCE, key
+        assert (error(actual["captured"], reply) < OUTPUT_TOLERANCE, actual["replays"]) == (True, 6)
+        slots, hits, misses = actual["counts"]
+        assert (slots, hits > 0, misses > 0) == ((0, False, False) if name == "resident" else (4, True, True))
+        assert actual["threads"] <= -(-len(os.sched_getaffinity(0)) // size)
 
 
 def test_a_rank_holds_only_its_share(ranks):

@@ -210,3 +210,12 @@ def test_signatures_are_the_references(build):
         kernel, reference = (list(inspect.signature(getattr(ops, name)).parameters) for ops in (build, TORCH_ONLY))
         assert kernel == reference
     assert set(build.__all__) == {name for name, _ in SMALL}
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 150])
+def test_a_choice_beyond_the_experts_adds_nothing(tokens, device):
+    torch.manual_seed(0)
+    x, experts, weights, *rest = Samples(device, torch.float32).mxfp4_experts(tokens, 3, 3, 256, 128)
+    absent = experts == 1
+    actual = require_build().mxfp4_experts(x, experts.masked_fill(absent, 3), weights, *rest)
+    assert error(actual, TORCH_ONLY.mxfp4_experts(x, experts, weights * ~absent, *rest)) < FLOAT32_TOLERANCE

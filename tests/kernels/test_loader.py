@@ -76,6 +76,12 @@ def test_a_changed_file_fails_the_digest(device, monkeypatch, tmp_path):
         kernel_loader.require_build()
 
 
+def test_kernels_of_another_version_are_refused(device, monkeypatch):
+    monkeypatch.setattr(kernel_loader, "_VERSION", 3)
+    with pytest.raises(RuntimeError, match="of version 2, not 3"):
+        kernel_loader.require_build()
+
+
 def test_the_installed_package_ignores_a_checkpoints_kernels(tmp_path, monkeypatch):
     load().save_pretrained(tmp_path)
     monkeypatch.setattr(kernel_loader, "_own_repo", tmp_path / "missing")

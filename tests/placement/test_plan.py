@@ -18,6 +18,7 @@ from kimi_hf.placement.device_planning import Block, blocks_of, lay_out
 from kimi_hf.placement.memory_needs import Workload
 from tests.formats.builders import quantize_checkpoint
 from tests.placement.scenarios import load, offloaded
+from tests.relatives.tiny import WRITERS
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, release_folder, tiny_model
 from tests.tensor_memory import NewTensors
 
@@ -48,9 +49,15 @@ def test_strategies(strategy, expected):
     assert (counts(layout), len(layout.offloaded)) == (expected, 0)
 
 
-@pytest.mark.parametrize(("room", "offloaded"), [(440, 0), (439, 2), (370, 2), (369, 4), (70, 8)])
-def test_no_more_is_offloaded_than_must_be_and_the_cache_is_paid_for(room, offloaded):
+@pytest.mark.parametrize(("room", "cache"), [(440, None), (439, 399), (70, 30)])
+def test_a_device_that_cannot_hold_its_experts_gives_them_all_that_is_spare(room, cache):
     layout = lay_out(BLOCKS, {0: room, 1: room}, 30)
+    assert (layout.offloaded, layout.caches) == ((set(BLOCKS), {0: cache, 1: cache}) if cache else (set(), {}))
+
+
+@pytest.mark.parametrize(("room", "offloaded"), [(440, 0), (439, 2), (370, 2), (369, 4), (70, 8)])
+def test_beside_a_cache_of_a_given_size_whole_layers_stay(room, offloaded):
+    layout = lay_out(BLOCKS, {0: room, 1: room}, 30, fixed=True)
     assert (len(layout.offloaded), layout.overflow) == (offloaded, [])
     assert [block for blocks in layout.blocks.values() for block in blocks] == BLOCKS
 
@@ -122,8 +129,12 @@ def test_a_modelslim_folder_is_planned_as_it_is_stored(checkpoints, tmp_path, ca
     options = "--devices 1 --memory 1GiB --train"
     floats, packed = (plan(capsys, path, options)[1].splitlines() for path in (checkpoints["float"], folder))
     experts = sum(x.nbytes for name, x in load(folder, dtype="auto").named_parameters() if ".experts." in name)
-    assert f"Experts on the devices: 3 layers, {format_size(experts)}." in set(packed) - set(floats)
-    assert packed[-1] == floats[-1]  # the adapters, which quantised linear layers have too
+    assert any(
+        line.startswith(f"Experts on the devices: {format_size(experts)};") for line in set(packed) - set(floats)
+    )
+    assert any(
+        line.startswith("Adapters") for line in set(packed) & set(floats)
+    )  # quantised linear layers have them too
 
 
 def test_what_is_lacking_is_exactly_enough(checkpoints, capsys):
@@ -142,6 +153,10 @@ def test_what_is_lacking_is_exactly_enough(checkpoints, capsys):
         ("--memory 64G", "--memory is '64G'"),
         ("--batch -1", "--batch must be positive"),
         ("--expert-cache 1", "must hold two experts"),
+        ("--link-bandwidth 23", "give a unit"),
+        ("--host-bandwidth fast", "--host-bandwidth is 'fast'"),
+        ("--tflops nan", "--tflops must be positive"),
+        ("--cores 0", "--cores must be positive"),
         ("--lora-rank 4", "need --train"),
         ("--train --lora-experts some", 'must be "all"'),
         ("--train --lora-experts 0-2", "has 0-2"),
@@ -181,19 +196,63 @@ def test_the_release_is_counted_as_packed(release_blocks):
     assert sum(block.dense + block.experts for block in release_blocks) == 1_560_860_324_864 - padding
 
 
-@pytest.mark.parametrize(("devices", "resident"), [(2, 0), (8, 16), (16, 47), (32, 92)])
-def test_the_release_on_devices_of_64_gib(release_blocks, devices, resident):
-    room, cache = int(0.9 * 64 * GIB), K3_EXPERTS // 4
-    layout = lay_out(release_blocks, dict.fromkeys(range(devices), room), cache)
-    assert (92 - len(layout.offloaded), layout.overflow) == (resident, [])
-    for blocks in layout.blocks.values():
+@pytest.mark.parametrize(("devices", "share"), [(4, 0.09), (8, 0.26), (16, 0.6), (32, 1)])
+def test_the_release_fills_devices_of_64_gib_alike(release_blocks, devices, share):
+    room = int(0.9 * 64 * GIB)
+    layout = lay_out(release_blocks, dict.fromkeys(range(devices), room), K3_EXPERTS // 28)
+    assert not layout.overflow
+    assert 1 - sum(layout.cold_bytes().values()) / (92 * K3_EXPERTS) == pytest.approx(share, abs=0.03)
+    for device, blocks in layout.blocks.items():
         weights = sum(block.dense + block.experts * (block not in layout.offloaded) for block in blocks)
-        assert weights + cache * any(block in layout.offloaded for block in blocks) <= room
+        assert weights + layout.caches[device] == room if device in layout.caches else weights <= room
+
+
+def speeds(capsys, folder, options):
+    """For each layout, tokens a second and the seconds of a prompt and of a training step. Then the advice."""
+    status, out, message = plan(capsys, folder, options)
+    assert status == 0, message
+    rows = re.findall(r"^ *(device map|all at once) +(\d.*)$", out.replace(",", ""), re.MULTILINE)
+    return {name: [float(x) for x in re.findall(r"[\d.]+", cells)] for name, cells in rows}, out.splitlines()[-1]
+
+
+def test_estimates_follow_the_floors_of_the_release(capsys):
+    options = "--memory 64GiB --device-bandwidth 3TB --tflops 700 --link-bandwidth 10GB --host-bandwidth 100GB"
+    (tokens, prompt, _) = speeds(capsys, release_folder(), f"--devices 32 {options}")[0]["device map"]
+    assert 1.1 < 3e12 / 137e9 / tokens < 1.5  # a token reads 137 GB
+    assert 1.1 < prompt / 2.5 < 1.6  # 2.5 s at that rate of products
+
+    (tokens, prompt, step) = speeds(capsys, release_folder(), f"--devices 16 {options}")[0]["device map"]
+    cold = 0.42 * 92 * K3_EXPERTS
+    assert 1 < 1 / (137e9 / 3e12 + cold / 56 / 100e9) / tokens < 1.5
+    assert 0.5 < prompt / (cold / 10e9) < 1.1  # the host's cores take a share
+    assert step > 2 * cold / 10e9
+
+
+def test_the_faster_layout_is_recommended(capsys):
+    options = "--devices 16 --memory 64GiB"
+    found, advice = speeds(capsys, release_folder(), f"{options} --train")
+    assert found["all at once"][2] < found["device map"][2] / 2  # every link works
+    assert "torchrun --nproc-per-node 16" in advice
+    assert "--devices 16" in speeds(capsys, release_folder(), f"{options} --device-bandwidth 200GB")[1]
+    assert 'device_map="auto"' in speeds(capsys, release_folder(), f"{options} --peer-bandwidth 10MB")[1]
+    found, advice = speeds(capsys, release_folder(), "--devices 15 --memory 64GiB --train")  # 896 experts do not divide
+    assert (list(found), "--device_map" in advice) == (["device map"], True)
+
+
+@pytest.mark.parametrize("family", WRITERS)
+def test_the_other_families_are_planned(family, tmp_path, capsys):
+    WRITERS[family](tmp_path)
+    options = "--devices 2 --memory 1GiB --context 512 --device-bandwidth"
+    slow, fast = (speeds(capsys, tmp_path, f"{options} {rate}")[0] for rate in ("2MB", "4MB"))
+    assert list(slow) == ["device map", "all at once"]
+    assert fast["device map"][0] / slow["device map"][0] == pytest.approx(2, abs=0.2)
 
 
 def test_the_releases_plans(capsys):
     _, out, _ = plan(capsys, release_folder(), "--devices 16 --memory 64GiB")
-    assert f"45 layers, 658.9 GiB; a token moves at most {45 * K3_EXPERTS / 56 / GIB:.1f} GiB" in out
+    sizes = [parse_size(size, "") for size in re.findall(r"^Experts .*: (.*);", out, re.MULTILINE)]
+    assert (len(sizes), sum(sizes)) == (2, pytest.approx(92 * K3_EXPERTS, rel=1e-3))
+    assert sizes[0] > 50 * K3_EXPERTS  # whole layers and a cache for the others leave room for 47
     trained = []
     for more in ("", "--lora-experts all"):
         _, out, _ = plan(capsys, release_folder(), f"--devices 16 --memory 64GiB --train --lora-rank 8 {more}")

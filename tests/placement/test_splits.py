@@ -102,7 +102,8 @@ def test_logits_tokens_and_gradients_are_those_of_resident_experts(found, reside
     assert_same(actual, expected)
     assert error(actual["long"], expected["long"]) < OUTPUT_TOLERANCE
     assert not adapted or actual["gradients"].keys() == expected["gradients"].keys()
-    assert set(+actual["used"]) == {"link"} | ({"host"} if share else set()) | ({"slots"} if slots else set())
+    used = actual["used"]  # in a step, the host also takes what the link's buffers cannot hold
+    assert (used["link"] > 0, used["host"] > 0 or not share, used["slots"] > 0) == (True, True, slots > 0)
 
 
 def test_a_fresh_process_gives_the_same_bits_and_places(found, folders):

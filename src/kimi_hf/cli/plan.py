@@ -46,22 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lora-experts", metavar="LAYERS", help='adapt the routed experts of these layers too: "all", or "5,80-92"')
     add("--json", action="store_true", help="print the plan as a `device_map` for `from_pretrained`")
 
-    add = parser.add_argument_group(
-        "speeds", "Those that are not given or measured stand for an Ascend 910B host."
-    ).add_argument
+    speeds = parser.add_argument_group("speeds", "Those that are not given or measured stand for an Ascend 910B host.")
+    add, tflops = speeds.add_argument, Hardware.device_flops / 1e12
     add("--measure", action="store_true", help="measure them on this machine, all but the disk's")
     for name, what in _BANDWIDTHS.items():
-        add(
-            f"--{name.replace('_', '-')}",
-            metavar="SIZE",
-            help=f"{what}, a second. Default: {getattr(Hardware, name) / 1e9:.0f}GB",
-        )
-    add(
-        "--tflops",
-        type=float,
-        metavar="T",
-        help=f"of a device, in bfloat16. Default: {Hardware.device_flops / 1e12:.0f}",
-    )
+        default = f"{getattr(Hardware, name) / 1e9:.0f}GB"
+        add(f"--{name.replace('_', '-')}", metavar="SIZE", help=f"{what}, a second. Default: {default}")
+    add("--tflops", type=float, metavar="T", help=f"of a device, in bfloat16. Default: {tflops:.0f}")
     add("--cores", type=int, metavar="N", help=f"of the host. Default: {Hardware.cores}")
 
 
@@ -213,14 +204,18 @@ def _speeds(plan: HostPlan, inference: Workload, training: Workload, hardware: H
     def cost(name: str) -> float:
         return times[name].training if plan.workload.trains else times[name].prompt + _REPLY_TOKENS * times[name].step
 
-    count, best = plan.devices, min(times, key=cost)
-    ways = {
-        ("device map", False): 'Load with device_map="auto", or with the map that --json prints.',
-        ("device map", True): "Give the script's --device_map the map that --json prints.",
-        ("all at once", False): f"Run `kimi-hf generate --devices {count}`.",
-        (
-            "all at once",
-            True,
-        ): f"Start the script with `torchrun --nproc-per-node {count}`, --tp_size {count} and --ep_size {count}.",
-    }
-    yield f"Recommended: {best}. {ways[best, plan.workload.trains]}"
+    best = min(times, key=cost)
+    yield f"Recommended: {best}. {_how_to_start(layouts[best])}"
+
+
+def _how_to_start(plan: HostPlan) -> str:
+    count, trains = plan.devices, plan.workload.trains
+    if plan.parallel and trains and plan.dense_ranks == 1:
+        return f"Start the script with `torchrun --nproc-per-node {count}` and --ep_size {count}."
+    if plan.parallel and trains:
+        return f"Start the script with `torchrun --nproc-per-node {count}`, --tp_size {count} and --ep_size {count}."
+    if plan.parallel:
+        return f"Run `kimi-hf generate --devices {count}`."
+    if trains:
+        return "Give the script's --device_map the map that --json prints."
+    return 'Load with device_map="auto", or with the map that --json prints.'

@@ -47,8 +47,17 @@ def check_settings(model: Any, settings: Any) -> None:
 
 
 def all_at_once(model: Any, ranks: int) -> DistributedConfig:
-    """Puts every device and link of a host to work on each token. Raises if the sizes do not divide."""
+    """Puts every device and link of a host to work on each token. Raises if the experts cannot be shared equally.
+
+    Where the heads cannot, each rank has all of the dense weights.
+    """
     settings = DistributedConfig(tp_size=ranks, ep_size=ranks if expert_modules(model) else 1)
+    try:
+        check_tensor_parallel(model, ranks)
+    except ValueError:
+        if settings.ep_size == 1:
+            raise
+        settings.tp_plan = {}
     check_settings(model, settings)
     return settings
 

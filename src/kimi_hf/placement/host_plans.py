@@ -29,18 +29,23 @@ class HostPlan:
         return self.devices if self.parallel else 1
 
     @cached_property
+    def dense_ranks(self) -> int:
+        """Those that share out the other weights too."""
+        return self.ranks if self.parallel and all_at_once(self.workload.model, self.ranks).tp_plan != {} else 1
+
+    @cached_property
     def blocks(self) -> list[Block]:
         """Under `parallel`, one rank's share of each."""
         model, ranks = self.workload.model, self.ranks
         blocks = replace(self.workload, ranks=ranks).reserve(blocks_of(model))
         if not self.parallel:
             return blocks
-        all_at_once(model, ranks)
         split = split_linears(model) | {model.get_input_embeddings(), model.get_output_embeddings()}
 
         def share(block: Block) -> Block:
             inside = [x for x in model.get_submodule(block.name).modules() if x in split]
-            others = sum(weight.nbytes for module in inside for weight in module.parameters()) * (ranks - 1) // ranks
+            size = sum(weight.nbytes for module in inside for weight in module.parameters())
+            others = size - size // self.dense_ranks
             return replace(block, dense=block.dense - others, experts=block.experts // ranks)
 
         return [share(block) for block in blocks]
@@ -81,7 +86,8 @@ class HostPlan:
     def estimator(self, hardware: Hardware) -> Estimator:
         hot, on_host, on_disk = map(self.expert_bytes, (None, "cpu", "disk"))
         total = max(1, hot + on_host + on_disk)
-        return Estimator(self.workload.model, hardware, (on_host + on_disk) / total, on_disk / total, self.ranks)
+        shares = (on_host + on_disk) / total, on_disk / total
+        return Estimator(self.workload.model, hardware, *shares, self.ranks, self.dense_ranks)
 
     @property
     def piece(self) -> int:

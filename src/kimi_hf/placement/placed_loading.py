@@ -76,7 +76,8 @@ class Placement:
             given = given if isinstance(given, dict) else {"": given or torch.get_default_device()}
             _check_coverage(model, given)
             places = self._take_places(modules, given)
-            if model._mesh_manager is not None and not places and self._rank_overflows(model, given[""], served):
+            on_ranks = model._mesh_manager is not None
+            if on_ranks and not self.offload and self._rank_overflows(model, given[""], served):
                 places = dict.fromkeys(modules)
         if not places:
             return

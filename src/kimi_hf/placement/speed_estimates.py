@@ -38,6 +38,7 @@ class Estimator:
     cold: float  # the share of the routed experts that is off the devices
     on_disk: float = 0.0  # the share that is not in host memory either
     ranks: int = 1
+    dense_ranks: int = 1  # all of them, or 1 if only the routed experts are shared out
 
     def decoding(self, batch: int, context: int) -> float:
         """Seconds for a step."""
@@ -69,15 +70,15 @@ class Estimator:
         size, weights, split = 0.0, 0.0, split_linears(module)
         for linear in module.modules():
             if isinstance(linear, nn.Linear | PackedLinear):
-                ranks = self.ranks if is_split or linear in split else 1
+                ranks = self.dense_ranks if is_split or linear in split else 1
                 size += sum(parameter.nbytes for parameter in linear.parameters()) / ranks
                 weights += linear.in_features * linear.out_features / ranks
         return self._roofline(size, 2 * tokens * weights, _OF_BANDWIDTH, _OF_FLOPS)
 
     def _attention(self, module: Any, batch: int, length: int, context: int) -> float:
         if not isinstance(module, LatentAttention):
-            return self._roofline(8 * batch * module.heads * module.head_dim**2 / self.ranks, 0, 1, 1)
-        heads, latent = module.o_proj.in_features / module.value_dim / self.ranks, module.rank + module.shared_dim
+            return self._roofline(8 * batch * module.heads * module.head_dim**2 / self.dense_ranks, 0, 1, 1)
+        heads, latent = module.o_proj.in_features / module.value_dim / self.dense_ranks, module.rank + module.shared_dim
         keys = min(context - (length - 1) / 2, getattr(module, "window", getattr(module, "top_k", context)))
         width = latent + module.rank if length == 1 else module.key_dim + module.shared_dim + module.value_dim
         of_flops = 0.2 if length == 1 else 0.75
@@ -87,7 +88,7 @@ class Estimator:
         if self.ranks == 1:
             return 0.0
         size = 2 * tokens * self.model.config.get_text_config().hidden_size * self.model.dtype.itemsize
-        return _COLLECTIVES * (_COLLECTIVE + size / self.hardware.peer_bandwidth)
+        return (_COLLECTIVES if self.dense_ranks > 1 else 1) * (_COLLECTIVE + size / self.hardware.peer_bandwidth)
 
     def _busiest(self, experts: float) -> float:
         """Of so many experts drawn at random, how many the unluckiest rank has."""
