@@ -17,7 +17,6 @@ from .measuring import Ceilings, Row, backend, release_memory
 SECTIONS = {
     "deep": deep.measure,
     "deep-training": deep.measure_training,
-    "experts": operators.measure_experts,
     "operators": operators.measure,
     "slice": whole_slice.measure_default,
     "compiled": whole_slice.measure_compiled,
@@ -26,6 +25,7 @@ SECTIONS = {
     "training": training.measure,
     "speculative": speculative.measure,
     "k25": k25_slice.measure,
+    "experts": operators.measure_experts,  # last, since the others need all of an 80 GB card
 }
 _COLUMNS = "{:<56}{:>12}{:>9}{:>9}{:>9}{:>11}  {:<22}{}"
 

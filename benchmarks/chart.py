@@ -18,7 +18,7 @@ names = [row["name"] for row in rows]
 colours = ["#3b75af" if row["verdict"] == "met" else "#c44e52" for row in rows]
 axes.barh(names, [row["value"] / row["floor"] - 1 for row in rows], left=1, color=colours, label="kimi-hf")
 for key, marker, label in (("limit", "|", "target"), ("peer_value", "x", "fastest peer")):
-    marked = [row for row in rows if row[key]]
+    marked = [row for row in rows if row[key] and (key == "limit" or "estimate" not in row["peer"])]
     ratios = [row[key] / row["floor"] for row in marked]
     axes.plot(ratios, [row["name"] for row in marked], marker, color="black", markersize=9, label=label)
 axes.set(xscale="log", xlim=(1, None), xlabel="time as a multiple of the floor", title=report["device"])

@@ -1,4 +1,8 @@
+import os
+
 import pytest
+import torch
+from filelock import FileLock
 
 from tests.distributed import families, manual, scenarios, tuning
 from tests.distributed.ranks import run_on_ranks
@@ -11,17 +15,23 @@ def all_scenarios(size, folder):
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    scenarios.write_checkpoints(folder)
-    families.write_checkpoints(folder)
-    tuning.write_model(folder)
-    tuning.write_records(folder)
+    """With the ranks' results. pytest's workers share it, so that the ranks run once."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "ranks"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            folder.mkdir()
+            scenarios.write_checkpoints(folder)
+            families.write_checkpoints(folder)
+            tuning.write_model(folder)
+            tuning.write_records(folder)
+            torch.save(run_on_ranks(all_scenarios, (2, 4), folder), folder / "results")
     return folder
 
 
 @pytest.fixture(scope="session")
 def ranks(folder):
-    results = run_on_ranks(all_scenarios, (2, 4), folder)
+    results = torch.load(folder / "results")
 
     def results_of(size, name):
         for result in results[size][name]:

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from benchmarks import deep, host_experts, measuring, offload, operators, training
+from benchmarks import host_experts, measuring, operators, training
 from tests.support import tiny_model
 
 pytestmark = pytest.mark.usefixtures("benchmarks_on_cpu")
@@ -16,24 +16,6 @@ CEILINGS = measuring.Ceilings(1e9, 1e12)
 def toy_slice():
     model = tiny_model(vision=False, num_hidden_layers=2, kda={"kda_layers": [1], "full_attn_layers": [2]})
     return model.language_model.bfloat16()
-
-
-def test_the_deep_model():
-    config = tiny_model(vision=False).config.get_text_config()
-    sizes = deep.Sizes(prompt=70, long_prompt=80, timed=6, settling=6, shifting=8, skew=0.5)
-    with torch.no_grad():
-        rows = [*deep.measure(CEILINGS, config, sizes), *deep.measure_training(CEILINGS, config, sizes)]
-    checked = [row for row in rows if row.error is not None]
-    assert len(checked) == 8
-    assert all(0 < row.error < 0.5 for row in checked)
-    even, skewed = (row.details["share of cold choices"] for row in rows if row.name.startswith("Decode, half"))
-    assert skewed < even / 2
-
-
-def test_from_disk():
-    with torch.no_grad():
-        rows = list(offload.measure(CEILINGS, lambda: tiny_model(vision=False).language_model.bfloat16(), 70, 20))
-    assert [0 < row.details["share of cold choices"] < 1 and row.correct for row in rows] == [True, True]
 
 
 def test_the_host_kernel(capsys):

@@ -60,14 +60,15 @@ class Products:
         pieces = zip(
             *(tensor.split(_PAIRS_AT_ONCE // experts.shape[1]) for tensor in (x, experts, weights)), strict=True
         )
-        return torch.cat([self._sorted(stacks, *piece, partial, None) for piece in pieces])
+        return torch.cat([self._sorted(stacks, rows, chosen, by, partial, None) for rows, chosen, by in pieces])
 
     def _with_host(self, host: HostProducts, stacks: Stacks, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         stacks = {name: stack.contiguous() for name, stack in stacks.items()}
         addresses, tokens = addresses_in(self.spec, stacks), max(1, _PAIRS_AT_ONCE // 8 // experts.shape[1])
         tensors = x.contiguous(), experts.int().contiguous(), weights.float().contiguous()
         pieces = zip(*(tensor.split(tokens) for tensor in tensors), strict=True)
-        sums = (host.prepare(addresses, *piece, x.device, self.adapters, self.ops)(piece[0])() for piece in pieces)
+        rest = x.device, self.adapters, self.ops
+        sums = (host.prepare(addresses, rows, chosen, by, *rest)(rows)() for rows, chosen, by in pieces)
         return torch.cat([part.to(x.dtype) for part in sums])
 
     def _operands(self, stacks: Stacks) -> list[Tensor]:

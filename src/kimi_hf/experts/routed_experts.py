@@ -122,8 +122,8 @@ class Experts(PackedModule):
 
     def extra_repr(self) -> str:
         formats = dict.fromkeys(str(form) for form in (self.spec.gate_up, self.spec.down) if form)
-        where = self.hot and f"{self.hot.count} on {self.hot.room.device} and the rest on {self.hot.store.place}"
-        return ", ".join([f"{self.num_experts} experts", *formats, *filter(None, [where])])
+        where = [f"{hot.count} on {hot.room.device} and the rest on {hot.store.place}"] if (hot := self.hot) else []
+        return ", ".join([f"{self.num_experts} experts", *formats, *where])
 
 
 _multiply_split = torch.compiler.disable(multiply_split)

@@ -142,6 +142,8 @@ class _Decoding:
         state["_capture_failed"] = not out_of_memory(error)  # a smaller batch may find room
 
     def _step(self, work: LayerPass) -> _Result:
+        arguments = work.arguments
+
         def call(
             layer: nn.Module, device: torch.device | None, *states: Any, layout: Step, cache: Cache, **_: Any
         ) -> Any:
@@ -152,7 +154,6 @@ class _Decoding:
                 states, arguments = outside(_moved, (states, arguments), device)
             return layer(*states, layout=layout, cache=cache, **arguments)
 
-        arguments = work.arguments
         return work.run(partial(call, *pair) for pair in zip(self.decoder.layers, self.devices, strict=True))
 
 

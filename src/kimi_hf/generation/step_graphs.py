@@ -122,7 +122,8 @@ class _Workspace:
 _idle_workspaces: dict[torch.device, list[_Workspace]] = defaultdict(list)
 
 
-class _Call(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Call:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     results: list[Tensor]  # where the next graph reads them

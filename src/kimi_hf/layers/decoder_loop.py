@@ -12,7 +12,7 @@ from transformers import Cache
 from ..ops.graph_cuts import outside
 from .documents import Documents, Step
 
-States = tuple[Tensor | None, ...]  # the stream, its update and any bank, each [batch, length, hidden]
+States = tuple[Any, ...]  # the stream, its update or None, and any bank, each [batch, length, hidden]
 
 
 @dataclass

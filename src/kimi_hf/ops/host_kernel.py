@@ -64,7 +64,8 @@ def _checked(build: ModuleType) -> HostKernel:
     description = build.describe(width, inner, [build.Format("e2m1", GROUP_SIZE, torch.uint8)] * 2, *activation)
 
     actual = cores.prepare(description, torch.tensor([matrices]), x, *choices).start().result()
-    exact = mxfp4_experts(x, *choices, *stacks, *activation)  # type: ignore[call-arg]
+    arguments: tuple[Any, ...] = x, *choices, *stacks, *activation
+    exact = mxfp4_experts(*arguments)
     if not (error := float((actual - exact).norm() / exact.norm())) <= TOLERANCES[torch.float32]:
         raise ArithmeticError(f"the compiled kernel's relative error is {error:.2g}")
     return HostKernel(build, cores, error)

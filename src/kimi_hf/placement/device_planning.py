@@ -47,7 +47,7 @@ class Layout:
 
     def cold_bytes(self, keeps: bool = True) -> dict[Block, int]:
         """Of each offloaded block's experts, what its device has no room for, while all are used alike."""
-        cold = {}
+        cold: dict[Block, int] = {}
         for device, cache in self.caches.items():
             blocks = [block for block in self.blocks[device] if block in self.offloaded]
             slots = max(0, cache - transit_bytes(cache, max(block.each for block in blocks))) if keeps else 0

@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -40,7 +40,7 @@ class Hardware:
         rooms = [room.entry[""] for room in HostMemory(2**32).take(like, range(4))]  # far larger than any cache
         cores.copy((room, pinned.view(torch.uint8)) for room in rooms)
 
-        rates = {
+        rates: dict[str, Any] = {
             "device_bandwidth": 2 * source.nbytes / _seconds(lambda: target.copy_(source), 20),
             "device_flops": 2 * 8192**3 / _seconds(lambda: a @ b.T, 30),  # long enough to meet the power limit
             "link_bandwidth": source.nbytes / _seconds(lambda: target.copy_(pinned, non_blocking=True), 2),

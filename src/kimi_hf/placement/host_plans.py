@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .byte_sizes import format_size
-from .device_planning import Block, Layout, blocks_of, host_or_disk, lay_out, least_cache
+from .device_planning import Block, Device, Layout, blocks_of, host_or_disk, lay_out, least_cache
 from .distribution import all_at_once
 from .host_hardware import Hardware
 from .memory_needs import PROMPT_PIECE, Workload
@@ -51,7 +51,7 @@ class HostPlan:
         return [share(block) for block in blocks]
 
     def _laid_out(self, memory: int) -> Layout:
-        room = dict.fromkeys(range(self.devices // self.ranks), self.workload.usable(memory))
+        room: dict[Device, int] = dict.fromkeys(range(self.devices // self.ranks), self.workload.usable(memory))
         cache = least_cache(self.workload.model, self.expert_cache)
         return lay_out(self.blocks, room, cache, "balanced", fixed=self.expert_cache is not None)
 

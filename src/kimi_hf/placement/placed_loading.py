@@ -97,7 +97,8 @@ class Placement:
             module.offload(HotExperts(store, rooms[device], experts.start, len(experts) / module.num_experts))
         model.get_decoder()._offloaded = list(layers.values())
 
-        weights, slots = _weights_by_device(model, given), {}
+        weights = _weights_by_device(model, given)
+        slots: dict[HotExperts, int] = {}
         for device, room in rooms.items():
             counts = room.divide(room.claim(weights[device], self._limit(device)))[1]
             slots |= dict(zip(room.layers, counts, strict=True))

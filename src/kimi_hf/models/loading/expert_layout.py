@@ -26,6 +26,7 @@ def stacked_experts(model: Any) -> Iterator[tuple[str, Experts, tuple[StackedMat
 
 def _matrices(spec: Any, gate: str, up: str, down: str) -> tuple[StackedMatrix, StackedMatrix]:
     def matrix(name: str, parts: tuple[str, ...]) -> StackedMatrix:
-        return StackedMatrix(parts, *spec.features(name), spec.format_of(name), spec.stack_names(name))
+        outputs, inputs = spec.features(name)
+        return StackedMatrix(parts, outputs, inputs, spec.format_of(name), spec.stack_names(name))
 
     return matrix("gate_up", (gate, up)), matrix("down", (down,))
