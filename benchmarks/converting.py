@@ -19,7 +19,7 @@ from kimi_hf import KimiK3ForCausalLM, KimiK3TextConfig
 from kimi_hf.cli.main import main as kimi_hf
 from kimi_hf.experts.expert_matrices import matrix_features, write_matrix
 from kimi_hf.json_files import write_json_object
-from kimi_hf.quantization.mxfp4_format import mxfp4_settings
+from kimi_hf.quantization.mxfp4_format import Mxfp4, mxfp4_settings
 
 _EXPERTS, _WIDTH, _INNER, _RANK, _STD, _UPDATE = 16, 3584, 3072, 16, 0.02, 0.02
 _SHARD = "256MiB"
@@ -35,7 +35,7 @@ def _save_inputs(root: Path) -> None:
     first, *others = module.writable_entries()
     for matrix in ("w1", "w2", "w3"):
         outputs, inputs = matrix_features(module.spec, matrix)
-        write_matrix(module.spec, first, matrix, _STD * torch.randn(outputs, inputs))
+        write_matrix(module.spec, first, matrix, Mxfp4().quantize(_STD * torch.randn(outputs, inputs)))
         factors[f"{path}.{matrix}.lora_A.weight"] = torch.randn(_EXPERTS, _RANK, inputs) / _RANK**0.5
         factors[f"{path}.{matrix}.lora_B.weight"] = torch.randn(_EXPERTS, outputs, _RANK) * _STD * _UPDATE
     for entries in others:

@@ -1,5 +1,6 @@
 """What finetune.py and finetune_trl.py share: their options, and how they load, adapt, train and save the model."""
 
+import hashlib
 import json
 import os
 import re
@@ -29,6 +30,15 @@ except ModuleNotFoundError as error:
     sys.exit(f"Fine-tuning needs {error.name}: pip install 'kimi-hf[train]'")
 
 
+RUN_RECORD = "run_settings.json"
+# A checkpoint means something else under other values of these, or would override them unseen.
+SAME_THROUGHOUT = (
+    *("full", "expand_experts", "lora_rank", "lora_alpha", "lora_vision", "lora_experts", "thinking", "in_patch_limit"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "seed", "data_seed", "max_length", "packing"),
+    *("learning_rate", "lr_scheduler_type", "weight_decay"),
+)
+
+
 def option(default: Any, text: str, **metadata: Any) -> Any:
     return field(default=default, metadata={"help": text, **metadata})
 
@@ -50,7 +60,9 @@ class Setup:
     lora_vision: bool = option(False, "adapt the vision tower and the projector too")
     lora_experts: str | None = option(None, 'adapt the routed experts of these layers too: "all", or "5,80-92"')
 
-    dtype: str = option("auto", "of the weights", choices=["auto", "bfloat16", "float32"])
+    dtype: str | None = option(
+        None, "default: the checkpoint's, or float32 with --full", choices=["auto", "bfloat16", "float32"]
+    )
     device_map: str | None = option(None, 'a file from `kimi-hf plan --train --json`, or such as "auto"')
     expert_offload: str | None = option(None, "where routed experts stay", choices=["cpu", "disk"])
     expert_cache: str | None = option(None, "for offloaded experts on each device, such as 8GiB")
@@ -80,7 +92,8 @@ class Setup:
         # Dots3-Note's causal language model has no towers.
         sees = type(AutoConfig.from_pretrained(self.model)) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         auto_class = AutoModelForImageTextToText if sees else AutoModelForCausalLM
-        model = auto_class.from_pretrained(self.model, dtype=self.dtype, **self._placement())
+        dtype = self.dtype or ("float32" if self.full else "auto")  # 16-bit weights would round most updates away
+        model = auto_class.from_pretrained(self.model, dtype=dtype, **self._placement())
         if self.expand_experts:
             kimi_hf.expand_experts(model)
         if self.full:
@@ -121,6 +134,36 @@ class Setup:
         return "|".join(patterns) or None
 
 
+def check_resuming(setup: Setup, arguments: Any) -> dict[str, Any]:
+    """Raises if the folder holds another run. Returns this run's record."""
+    given = vars(arguments) | vars(setup) | {"lora_alpha": setup.lora_alpha or 2 * setup.lora_rank}
+    record = {name: str(getattr(given[name], "value", given[name])) for name in SAME_THROUGHOUT if name in given}
+    with open(setup.train_file, "rb") as data:
+        record["train_file"] = hashlib.file_digest(data, "sha256").hexdigest()
+    record["nproc-per-node"] = os.environ.get("WORLD_SIZE", "1")
+
+    resumed = arguments.resume_from_checkpoint
+    for folder in (Path(arguments.output_dir), *([Path(resumed).parent] if isinstance(resumed, str) else [])):
+        if not any(folder.glob("trainer_state.json")) and not any(folder.glob("checkpoint-*/trainer_state.json")):
+            continue
+        saved = json.loads((folder / RUN_RECORD).read_bytes()) if (folder / RUN_RECORD).is_file() else {}
+        if not saved and not resumed and _is_finished(folder, arguments):
+            raise ValueError(f"{folder} holds a finished run, with no record of its data. Name another --output_dir")
+        if changed := [f"--{name}" for name in saved if saved[name] != record.get(name, saved[name])]:
+            raise ValueError(f"{folder} holds a run with another {', '.join(changed)}. Name another --output_dir")
+    return record
+
+
+def _is_finished(folder: Path, arguments: Any) -> bool:
+    """Whether its run has ended, and this one is no longer."""
+    if not (folder / "trainer_state.json").is_file():
+        return False
+    state = json.loads((folder / "trainer_state.json").read_bytes())
+    if arguments.max_steps > 0:
+        return arguments.max_steps <= state["global_step"]
+    return arguments.num_train_epochs <= state["epoch"]
+
+
 def run(make_trainer: Callable[[Setup, Any], Any], arguments_class: type, argv: list[str] | None = None) -> Any:
     """Trains, from the last checkpoint in --output_dir if there is one, and saves the result there."""
     parser = HfArgumentParser((Setup, arguments_class), description=make_trainer.__doc__)
@@ -139,12 +182,15 @@ def run(make_trainer: Callable[[Setup, Any], Any], arguments_class: type, argv: 
     parser.set_defaults(learning_rate=1e-5 if given.full else 1e-4, eval_strategy="epoch" if given.eval_file else "no")
     try:
         setup, arguments = parser.parse_args_into_dataclasses(argv)
+        record = check_resuming(setup, arguments)
         trainer = make_trainer(setup, arguments)
     except (ValueError, OSError) as error:
         sys.exit(str(error))
 
     checkpoint = arguments.resume_from_checkpoint or trainer.last_checkpoint()
     if trainer.is_world_process_zero():
+        Path(arguments.output_dir).mkdir(parents=True, exist_ok=True)
+        Path(arguments.output_dir, RUN_RECORD).write_text(json.dumps(record, indent=1) + "\n")
         trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
         print(f"Training {trained:,} parameters, from {checkpoint or 'the start'}.", flush=True)
     trainer.train(checkpoint)

@@ -8,6 +8,9 @@ import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _RELATIVE_IMPORT = re.compile(r"^(?P<indent>[ ]*)from (?P<dots>\.+)(?P<module>[\w.]+) import", re.MULTILINE)
 
@@ -31,6 +34,19 @@ def write_remote_code(cls: type, folder: str | os.PathLike[str]) -> str:
     for path, source in sources.items():
         Path(folder, path.name).write_text(_RELATIVE_IMPORT.sub(_flat_import, source), encoding="utf-8")
     return f"{root.stem}.{ours.__name__}"
+
+
+def class_for(model: Any, cls: type[T]) -> type[T]:
+    """The `cls` of the code that `model` runs on, which for remote code is the checkpoint's copy of this package."""
+    base = next((x for x in type(model).__mro__ if x.__name__ == "CheckpointModel"), None)
+    if base is None or base.__module__.startswith(f"{__package__}."):
+        return cls
+    module = sys.modules.get(f"{base.__module__.rpartition('.')[0]}.{cls.__module__.rpartition('.')[2]}")
+    if not hasattr(module, cls.__name__):
+        raise ValueError(
+            "This model runs on its checkpoint's copy of an earlier kimi-hf. Import kimi_hf before loading it"
+        )
+    return getattr(module, cls.__name__)
 
 
 def _import_closure(root: Path) -> dict[Path, str]:

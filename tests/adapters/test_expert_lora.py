@@ -243,14 +243,15 @@ def test_merging_requantises_and_reports_the_error(options, folder, tmp_path, ca
     assert error(logits(merged), logits(load(tmp_path))) < OUTPUT_TOLERANCE
 
     saved = read_tensors(tmp_path)
-    wanted = torch.stack([expert["w3"].weight for expert in plain.get_submodule(LAYER)])
-    stored = []
-    for index, weight in enumerate(wanted):
-        tensors = {part: saved[f"{LAYER}.{index}.w3.{part}"] for part in ("weight_packed", "weight_scale")}
-        stored.append(Mxfp4().expand(tensors, weight.shape[1], torch.float32))
-    reported = float(re.search(rf"{LAYER}.w3 adds an error of ([\d.]+)%", caplog.text)[1]) / 100
-    assert reported == pytest.approx(error(torch.stack(stored), wanted), abs=1e-4)
-    assert 0 < reported < 0.15
+    wanted, stored = [], []
+    for layer in (name for name, module in plain.named_modules() if isinstance(module, PlainExperts)):
+        for index, expert in enumerate(plain.get_submodule(layer)):
+            tensors = {part: saved[f"{layer}.{index}.w3.{part}"] for part in ("weight_packed", "weight_scale")}
+            wanted.append(expert["w3"].weight)
+            stored.append(Mxfp4().expand(tensors, expert["w3"].in_features, torch.float32))
+    (reported,) = set(re.findall(r"or ([\d.]+)% of the weights", caplog.text))
+    assert float(reported) / 100 == pytest.approx(error(torch.stack(stored), torch.stack(wanted)), abs=1e-4)
+    assert 0 < float(reported) < 15
     assert all(
         torch.equal(tensor, before[name]) != (".w3.weight_packed" in name)
         for name, tensor in saved.items()
@@ -270,9 +271,11 @@ def test_a_quantised_linear_layer_is_adapted_and_merged():
     model = adapt(model, "all-linear", routed_experts=False)
     assert error(logits(model), logits(plain)) < OUTPUT_TOLERANCE
 
+    before = layer.expanded(torch.float32)
     model.merge_and_unload(safe_merge=True)
     wanted = plain.merge_and_unload().language_model.model.layers[0].self_attn.q_proj.weight
-    assert torch.equal(layer.weight_packed, Mxfp4().quantize(wanted.detach())["weight_packed"])
+    change, update = layer.expanded(torch.float32) - before, wanted.detach() - before
+    assert (change * update).sum() / update.square().sum() == pytest.approx(1, abs=0.05)
 
 
 def test_what_cannot_be_done_is_refused(folder):
@@ -286,6 +289,8 @@ def test_what_cannot_be_done_is_refused(folder):
     model.merge_adapter()
     with pytest.raises(ValueError, match="cannot be undone"):
         model.unmerge_adapter()
-    stock = get_peft_model(load(folder), LoraConfig(target_modules=[], target_parameters=["experts.down_packed"]))
-    with pytest.raises(ValueError, match="prepare_lora"):
-        logits(stock)
+    for targets in ([], ["q_proj"]):
+        for stack in ("down_packed", "gate_up_proj"):
+            config = LoraConfig(target_modules=targets, target_parameters=[f"experts.{stack}"])
+            with pytest.raises(ValueError, match="target_parameters"):
+                get_peft_model(load(folder), config)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from filelock import FileLock
 
+from kimi_hf import staged_folder
 from kimi_hf.cli.main import main
 from kimi_hf.converting import conversion
 from kimi_hf.placement.stored_tensors import StoredTensor
@@ -106,8 +107,9 @@ def test_another_conversion_does_not_resume_it(source, unfinished, tmp_path):
     shutil.copystat(source / shard.name, shard)
     assert "another source" in refusal(other, unfinished, "w4a8", *SMALL)
 
-    with FileLock(unfinished / STAGE / conversion._LOCK):
-        assert "Another conversion is writing" in refusal(source, unfinished, "w4a8", *SMALL)
+    with FileLock(lock := unfinished / staged_folder._LOCK):
+        assert "Another process is writing" in refusal(source, unfinished, "w4a8", *SMALL)
+    lock.unlink(missing_ok=True)
     assert files_in(unfinished) == before
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import kimi_hf
 from kimi_hf.converting import conversion, rewriting
 from kimi_hf.quantization.mxfp4_format import Mxfp4
-from tests.converting.commands import convert, expanded, files_in, read_json, refusal, run
+from tests.converting.commands import convert, expanded, files_in, read_json, refusal
 from tests.formats.builders import DESCRIPTION, edit_json, read_weights
 from tests.formats.running import image_logits, load, text_logits
 from tests.support import OUTPUT_TOLERANCE, error
@@ -87,29 +87,27 @@ def test_an_adapter_under_the_releases_names_gives_the_same(checkpoint, tmp_path
     assert files_in(tmp_path / "own merged") == files_in(tmp_path / "release merged")
 
 
-def test_a_matrix_is_rounded_once_and_the_report_says_what_is_left_of_the_update(tuned, tmp_path):
+def test_the_report_says_what_is_kept_of_the_update_and_what_noise_is_added(tuned, tmp_path):
     source, twin, adapter, _ = tuned
     report = convert(source, tmp_path, "mxfp4", "--adapter", adapter)
-    factors, before, stored = load_file(adapter / WEIGHTS), read_weights(twin), read_weights(tmp_path)
+    factors, before = load_file(adapter / WEIGHTS), read_weights(twin)
     after, updates, changes = expanded(tmp_path), [], []
     for name, weight in before.items():
         if match := re.fullmatch(r"(.*experts)\.(\d+)\.(w\d)\.weight", name):
             a, b = (factors[f"{PREFIX}{match[1]}.{match[3]}.lora_{side}.weight"][int(match[2])] for side in "AB")
-            assert torch.equal(stored[f"{name}_packed"], Mxfp4().quantize(weight + 0.5 * b @ a)["weight_packed"])
             updates.append((0.5 * b @ a).flatten())
             changes.append((after[name] - weight).flatten())
     update, change = torch.cat(updates), torch.cat(changes)
     kept, noise = change @ update / update.square().sum(), error(change, update)
-    assert f"{kept:.0%} of the adapter's update is kept; the error is {noise:.0%} of the update's size" in report
+    assert kept == pytest.approx(1, abs=0.03)
+    assert f"{kept:.0%} of the adapter's update is kept; rounding it adds noise of {noise:.0%} of" in report
 
 
-def test_an_update_that_is_rounded_away_is_warned_of_once(tuned, tmp_path):
+def test_an_update_that_is_still_rounded_away_is_refused_and_nothing_is_left(tuned, tmp_path):
     adapter = shutil.copytree(tuned[2], tmp_path / "adapter")
-    edit_json(adapter / CONFIG, lambda config: config.update(lora_alpha=0.01))
-    options = "--to", "mxfp4", "--adapter", adapter, "--max-shard-size", "100KB"
-    status, report, warnings = run(tuned[0], tmp_path / "out", *options)
-    assert (status, warnings.count("MXFP4 to MXFP4 rounds most of the adapter's update away")) == (0, 1)
-    assert re.search(r"MXFP4 to MXFP4.*\n  \d% of the adapter's update is kept", report)
+    edit_json(adapter / CONFIG, lambda config: config.update(lora_alpha=1e-9))
+    assert "would keep only" in refusal(tuned[0], tmp_path / "out", "mxfp4", "--adapter", adapter)
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_small_update_does_not_coarsen_mxfp4():

@@ -7,30 +7,23 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+import torch.nn.functional as F
+from peft import LoraConfig, get_peft_model
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    Trainer,
+    TrainingArguments,
+)
 
 import kimi_hf
 from kimi_hf.cli.main import main
 from kimi_hf.cli.reply_printing import Printer, ThinkStreamer
-from kimi_hf.demo.pictures import MODEL_FOLDER
 from tests.prompt.relatives.folders import part, tone, user, write_whole
 from tests.prompt.samples import TRANSPARENT, picture
-
-
-@pytest.fixture(scope="module", params=["k3", "k25", "dots"])
-def folder(request, tmp_path_factory):
-    return MODEL_FOLDER if request.param == "k3" else write_whole(request.param, tmp_path_factory.mktemp("模 型"))
-
-
-@pytest.fixture(scope="module")
-def processor(folder):
-    return AutoProcessor.from_pretrained(folder)
-
-
-@pytest.fixture(scope="module")
-def model(folder):
-    return AutoModelForImageTextToText.from_pretrained(folder)
+from tests.support import OUTPUT_TOLERANCE, error, random_ids
 
 
 def test_placeholders_without_their_media_are_neither_answered_nor_trained_on(model, processor):
@@ -150,3 +143,83 @@ def test_without_peft_the_extra_is_named(function, monkeypatch):
 def test_a_missing_folder_is_not_taken_for_a_hub_name(name, capsys):
     assert main(["verify", name]) == 1
     assert capsys.readouterr().err == f"kimi-hf: {name} is not a folder\n"
+
+
+def test_a_mask_that_means_something_else_is_refused(model):
+    ids = random_ids(1, 12)
+    additive, numbered = torch.zeros(1, 12), torch.tensor([[1] * 6 + [2] * 6])
+    for mask in (torch.ones(1, 16), additive.index_fill(1, torch.tensor(0), -1e9), additive, numbered):
+        with pytest.raises(ValueError, match="attention_mask"):
+            model(ids, attention_mask=mask)
+        with pytest.raises(ValueError, match=r"attention_mask|all padding"):
+            model.generate(ids, attention_mask=mask, max_new_tokens=1)
+
+
+@torch.no_grad()
+def test_documents_that_another_library_packed_are_kept_apart_or_refused(model):
+    ids, offsets = random_ids(1, 12), torch.tensor([0, 5, 12])
+    alone = torch.cat([model(document).logits for document in ids.split([5, 7], 1)], 1)
+    for packing in ({"seq_idx": torch.tensor([[0] * 5 + [1] * 7])}, {"cu_seq_lens_k": offsets}):
+        assert error(model(ids, **packing).logits, alone) < OUTPUT_TOLERANCE
+    for name, value in {"cu_seqlens": offsets, "segment_ids": ids, "is_causal": False, "atention_mask": ids}.items():
+        with pytest.raises(ValueError, match=f"`{name}`"):
+            model(ids, **{name: value})
+
+
+def test_embedded_placeholders_without_their_pixels_are_not_answered(model, processor):
+    embeddings = model.get_input_embeddings()(processor(messages=user(part("image", picture())))["input_ids"])
+    with pytest.raises(ValueError, match="has image placeholders, but no"):
+        model.generate(inputs_embeds=embeddings, max_new_tokens=1)
+
+
+def with_text_settings(folder, copy, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config).update(changes)
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"swiglu_limit": 7.0},
+        {"final_logit_softcapping": 30.0},
+        {"topk_method": "greedy"},
+        {"scoring_func": "softmax"},
+        {"n_routed_experts_per_layer": [4, 2]},
+        {"activation_situ_beta": 4.0, "hidden_act": None},
+    ],
+    ids=min,
+)
+def test_a_setting_that_is_not_implemented_is_refused_also_by_plan(folder, tmp_path, capsys, change):
+    copy = with_text_settings(folder, tmp_path, **change)
+    with pytest.raises(Exception, match="|".join(change)):
+        AutoConfig.from_pretrained(copy)
+    assert main(["plan", str(copy), "--devices", "1", "--memory", "64GiB"]) == 1
+    assert re.search("|".join(change), capsys.readouterr().err)
+
+
+def test_harmless_keys_load(folder, tmp_path):
+    changes = {"top_k": 50, "num_beam_groups": 1, "aux_loss_alpha": 0.001, "swiglu_limit": None, "trained_by": "us"}
+    assert AutoConfig.from_pretrained(with_text_settings(folder, tmp_path, **changes)).get_text_config().trained_by
+
+
+@pytest.mark.parametrize("options", [{}, {"expert_offload": "disk"}], ids=str)
+def test_a_shard_that_is_overwritten_under_a_model_is_named(folder, tmp_path, options):
+    (shard,) = shutil.copytree(folder, tmp_path / "copy").glob("*.safetensors")
+    model, ids = AutoModelForImageTextToText.from_pretrained(shard.parent, **options), random_ids(1, 3)
+    model(ids)
+    shard.write_bytes(b"")
+    for call in (model, lambda ids: model(ids[:, :1]), model.generate, lambda _: model.save_pretrained(tmp_path / "b")):
+        with pytest.raises(OSError, match=re.escape(str(shard))):
+            call(ids)
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_label_smoothing_gives_the_loss_of_shifted_labels(folder, tmp_path, adapted):
+    model, ids = AutoModelForImageTextToText.from_pretrained(folder, dtype="float32"), random_ids(2, 9)
+    expected = F.cross_entropy(model(ids).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten(), label_smoothing=0.1)
+    model = get_peft_model(model, LoraConfig(target_modules=["o_proj"])) if adapted else model
+    trainer = Trainer(model, TrainingArguments(tmp_path, use_cpu=True, label_smoothing_factor=0.1))
+    batch = {"input_ids": ids, "labels": ids, "skip_logits": True}
+    assert error(trainer.compute_loss(model, batch), expected) < OUTPUT_TOLERANCE

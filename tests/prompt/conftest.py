@@ -41,7 +41,7 @@ def release_processor(release_folder):
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
-        redirects = {"/moved": "/image", "/loop": "/loop"}
+        redirects = {"/moved": "/image", "/loop": "/loop", "/inside": f"{self.server.url}/image"}
         self.send_response(302 if self.path in redirects else 404 if self.path == "/missing" else 200)
         if self.path in redirects:
             self.send_header("Location", redirects[self.path])

@@ -13,7 +13,7 @@ from tests.prompt.samples import TRANSPARENT, VECTORS, file_bytes, picture
 
 
 def pixels(source, **settings):
-    return KimiK3ImageProcessor(**settings)(source)["pixel_values"]
+    return KimiK3ImageProcessor(allow_private_urls=True, **settings)(source)["pixel_values"]
 
 
 def test_every_kind_of_source_keeps_transparency(server, tmp_path):
@@ -142,7 +142,7 @@ def test_bad_downloads(server, path, limits, error, message):
 
 def test_urls_and_paths_can_be_switched_off(server, processor, tmp_path, monkeypatch):
     processor.save_pretrained(tmp_path)
-    closed = type(processor).from_pretrained(tmp_path, allow_urls=False, allow_paths=False)
+    closed = type(processor).from_pretrained(tmp_path, allow_urls=False, allow_paths=False, allow_paths_in_urls=True)
 
     def send(url, **options):
         part = {"type": "image_url", "image_url": {"url": url}}
@@ -150,7 +150,9 @@ def test_urls_and_paths_can_be_switched_off(server, processor, tmp_path, monkeyp
 
     for source in (f"{server.url}/image", server.url.upper(), str(TRANSPARENT), TRANSPARENT, TRANSPARENT.as_uri()):
         with pytest.raises(ValueError, match="switched off"):
-            send(source, allow_urls=True, allow_paths=True)  # a request's options cannot switch them on
+            send(source)
+        with pytest.raises(ValueError, match="A call cannot set"):
+            send(source, allow_urls=True, allow_paths=True)
     assert server.requests == []
 
     monkeypatch.chdir(tmp_path)

@@ -12,6 +12,7 @@ REPLY = {
     "content": f"Red. {HOSTILE}",
     "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"n": 2, "s": "2"}}}],
 }
+CUT = {"finish_reason": "length"}
 each_task = pytest.mark.parametrize("task", ["image-text-to-text", "text-generation"])
 
 
@@ -48,7 +49,7 @@ def test_text_stays_text_both_ways(processor, task):
 def test_thinking_off_and_a_reply_cut_short(processor, task):
     pipe = make_pipeline(task, processor, processor.tokenizer.encode("Red"))
     options = {"tokenizer_encode_kwargs": {"thinking": False}} if task == "text-generation" else {"thinking": False}
-    assert pipe(HI, **options)[0]["generated_text"][-1] == {"role": "assistant", "content": "Red"}
+    assert pipe(HI, **options)[0]["generated_text"][-1] == {"role": "assistant", "content": "Red", **CUT}
 
 
 @each_task

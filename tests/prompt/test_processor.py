@@ -40,6 +40,7 @@ def test_raw_text_marks_images_by_placeholder_or_block(processor):
 @pytest.mark.parametrize("key", ["image", "url", "path", "image_url"])
 def test_spellings_of_an_image_part(processor, tmp_path, key):
     LARGE.save(path := tmp_path / "a.png")
+    processor.allow_paths_in_urls = key == "image_url"
     part = {"type": key, key: {"url": str(path)}} if key == "image_url" else {"type": "image", key: str(path)}
     messages = [{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}]
     assert_same(processor(messages=messages), processor(messages=ask(file_bytes(LARGE))))

@@ -82,4 +82,5 @@ tags = st.builds("{}{}<|sep|>".format, st.sampled_from(["<|open|>", "<|close|>"]
 @given(reply=st.lists(tags | texts, max_size=20).map("".join), stray=st.lists(st.integers(0, NUM_RANKS + 255)))
 def test_any_reply_parses_to_a_message_that_can_be_sent_back(tokenizer, reply, stray):
     message = tokenizer.parse_response(tokenizer.encode(reply) + stray)
-    assert tokenizer.parse_response(reply_ids(tokenizer, message)[1]) == message
+    again = tokenizer.parse_response(reply_ids(tokenizer, message)[1])
+    assert again == {key: value for key, value in message.items() if key != "finish_reason"}

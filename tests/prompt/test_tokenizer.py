@@ -6,7 +6,7 @@ import torch
 from transformers import AddedToken, TextIteratorStreamer
 
 from kimi_hf.models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
-from tests.prompt.samples import HI, HOSTILE, NUM_RANKS, control_ids, write_vocabulary
+from tests.prompt.samples import HOSTILE, NUM_RANKS, reply_ids, write_vocabulary
 
 
 @pytest.mark.parametrize("merges", [[], ["ab", "abc"]])
@@ -62,12 +62,17 @@ def test_copies_encode_alike(tokenizer, duplicate):
     assert duplicate(tokenizer).encode(duplicate(text)) == tokenizer.encode(text) != tokenizer.encode(str(text))
 
 
-def test_added_tokens_count_in_raw_text_but_not_in_messages(tokenizer):
-    assert tokenizer.add_tokens(["<new>"]) == 1
-    assert tokenizer.encode("a<new>") == [97, NUM_RANKS + 256]
-    assert tokenizer.decode([97, NUM_RANKS + 256]) == "a<new>"
-    chat = tokenizer.apply_chat_template([{"role": "user", "content": "<new>"}], return_dict=False)
-    assert control_ids(chat) == control_ids(tokenizer.apply_chat_template(HI, return_dict=False))
+@pytest.mark.parametrize("special", [False, True])
+def test_added_tokens_count_in_messages_unless_they_are_special(tokenizer, tmp_path, special):
+    assert tokenizer.add_tokens(["<box>"], special_tokens=special) == 1
+    assert tokenizer.encode("a<box>") == [97, NUM_RANKS + 256]
+    assert tokenizer.decode([97, NUM_RANKS + 256]) == "a<box>"
+    tokenizer.save_pretrained(tmp_path)
+    answer = {"role": "assistant", "content": "a<box>"}
+    for each in (tokenizer, type(tokenizer).from_pretrained(tmp_path)):
+        _, reply = reply_ids(each, answer)
+        assert (NUM_RANKS + 256 in reply) != special
+        assert each.parse_response(reply) == answer
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,11 @@ from safetensors.numpy import load_file
 from kimi_hf.models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor
 from tests.prompt.samples import CHAT_VECTORS, IMAGE_VECTORS, TEXT_VECTORS, VECTORS, each
 
-# A placeholder typed in a message stays text here, and 16-bit grey is scaled. Both have tests of their own.
-CHATS = [case for case in CHAT_VECTORS["cases"] if case["name"] != "image_placeholder_in_string"]
+# These depart from Moonshot's code on purpose, as does 16-bit grey. Each has a test of its own.
+DEPARTURES = ("image_placeholder_in_string", "tool_choice_named_adds_nothing")
+CHATS = [copy.deepcopy(case) for case in CHAT_VECTORS["cases"] if case["name"] not in DEPARTURES]
+for message in (message for case in CHATS for message in case["messages"] if message.get("tools")):
+    message.pop("content", None)  # Moonshot's code drops it
 IMAGES = [case for case in IMAGE_VECTORS["cases"] if case["name"] != "gray16_53x47"]
 
 
@@ -66,7 +69,7 @@ def test_processor_ids(release_processor, case):
     assert (inputs["grid_thws"].tolist() if "grid_thws" in inputs else None) == case.get("grid_thws")
 
 
-@each(CHAT_VECTORS["error_cases"])
+@each(CHAT_VECTORS["error_cases"], without=["unknown_role"])  # which is "developer"
 def test_chat_errors(tokenizer, case):
     with pytest.raises(ValueError, match=r"effort|role|`name`|arguments|video|image_prompts"):
         tokenizer.apply_chat_template(case["messages"], **case["kwargs"])

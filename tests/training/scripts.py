@@ -26,7 +26,7 @@ def run_script(name, options, callback=None):
         return trainer
 
     options = {"model": MODEL_FOLDER, "dtype": "float32", "thinking": False, "bf16": False, "use_cpu": True} | options
-    argv = [word for flag, value in options.items() for word in (f"--{flag}", str(value))]
+    argv = [word for flag, value in options.items() if value is not None for word in (f"--{flag}", str(value))]
     return script.run(make_trainer, script.Arguments if name == "finetune" else script.SFTConfig, argv)
 
 

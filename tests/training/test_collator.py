@@ -98,7 +98,8 @@ def test_images_may_stand_beside_the_messages(processor):
         (record() | {"images": ["a.png"]}, "but `images` has 1"),
         (record() | {"tools": "look"}, "`tools` is a string, but not JSON"),
         (record() | {"chat_template_kwargs": "low"}, "must be an object"),
-        ({"messages": [turn()[0], turn()[1] | {"weight": 0}]}, "has a `weight`"),
+        ({"messages": [turn()[0], turn()[1] | {"weight": 0}]}, "no assistant message in the loss"),
+        ({"messages": [turn()[0], turn()[1] | {"weight": 0.5}]}, "`weight` is 0.5"),
     ],
 )
 def test_bad_records_are_refused(processor, bad, message):

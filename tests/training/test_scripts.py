@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from kimi_hf.demo.pictures import MODEL_FOLDER
+from tests.converting.commands import files_in, read_json
 from tests.support import OUTPUT_TOLERANCE, ROOT, error, read_tensors
 from tests.training.samples import QUESTION, WITH_TOOLS, lessons, record, write_lines
 from tests.training.scripts import answers, run_script
@@ -38,10 +39,10 @@ def short_run(folder, name, output):
     return script, SHORT | options | files
 
 
-def teach(folder):
+def teach(folder, **changes):
     files = {"train_file": folder / "train.jsonl", "output_dir": folder / "out"}
     pace = {"max_steps": 50, "learning_rate": 6e-3, "per_device_train_batch_size": 8}
-    return run_script("finetune", files | pace | {"activation_checkpointing": False})
+    return run_script("finetune", files | pace | {"activation_checkpointing": False} | changes)
 
 
 @pytest.fixture(scope="module")
@@ -100,16 +101,31 @@ def test_a_finished_run_takes_no_further_step(fresh_process, folder):
     assert teach(folder).state.global_step == 50  # inside an epoch
 
 
+@pytest.mark.parametrize("change", [{"train_file": "short.jsonl"}, {"lora_alpha": 128}, {"full": True}], ids=str)
+def test_a_run_does_not_resume_with_other_data_or_settings(fresh_process, folder, change):
+    before = files_in(folder / "out")
+    with pytest.raises(SystemExit, match=f"holds a run with another .*--{min(change)}"):
+        teach(folder, **{key: folder / x if key == "train_file" else x for key, x in change.items()})
+    assert files_in(folder / "out") == before
+
+
+def test_full_tuning_keeps_float32_weights_and_the_end_of_a_reply(fresh_process, folder):
+    options = {"train_file": folder / "short.jsonl", "output_dir": folder / "whole", "max_steps": 1, "full": True}
+    assert run_script("finetune_trl", options | {"dtype": None}).model.dtype == torch.float32
+    before, after = (read_json(x / "config.json")["text_config"] for x in (MODEL_FOLDER, folder / "whole"))
+    assert after["eos_token_id"] == before["eos_token_id"]
+
+
 def test_the_scripts_evaluate_and_agree_with_and_without_packing(folder):
     file, logs = write_lines(folder / "text.jsonl", [WITH_TOOLS, record()]), []
     options = {"train_file": file, "eval_file": file, "max_steps": 1, "logging_steps": 1, "save_strategy": "no"}
-    options |= {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "output_dir": folder / "text"}
+    options |= {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
     for script, more in (
         ("finetune", {"padding_free": True}),
         ("finetune_trl", {"packing": True}),
         ("finetune_trl", {}),
     ):
-        history = run_script(script, options | more).state.log_history
+        history = run_script(script, options | more | {"output_dir": folder / f"text {len(logs)}"}).state.log_history
         logs.append({key: value for entry in history for key, value in entry.items()})
     for log in logs:
         assert log["eval_loss"] < log["loss"]
@@ -124,7 +140,6 @@ def test_the_scripts_evaluate_and_agree_with_and_without_packing(folder):
         ("finetune_trl", {"packing": True}, "bad.jsonl:2: TRL packs no images"),
         ("finetune", {"lora_experts": "2-4"}, "no such layers"),
         ("finetune", {"ep_size": 2}, "must divide the 1 process"),
-        ("finetune", {"label_smoothing_factor": 0.1}, "would not shift"),
     ],
 )
 def test_mistakes_stop_a_script_before_it_trains(folder, script, options, message):

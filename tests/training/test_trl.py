@@ -1,5 +1,7 @@
 """TRL's own trainers and collators, as they come."""
 
+import copy
+
 import pytest
 import torch
 from datasets import Dataset
@@ -102,3 +104,22 @@ def test_a_prompt_that_dpo_would_tokenise_differently_is_refused(processor, text
     example["prompt"][0]["content"][1:] = [{"type": "text", "text": text} for text in texts]
     with pytest.raises(ValueError, match="cannot be copied as plain text"):
         DataCollatorForVisionPreference(processor)([example])
+
+
+def test_a_model_that_learnt_plain_text_stops_where_it_was_taught_to(processor, tmp_path):
+    arguments = SFTConfig(tmp_path, **ON_CPU | {"max_steps": 25}, learning_rate=3e-3, gradient_checkpointing=False)
+    table, tokenizer = Dataset.from_list([{"text": "A blue zebra."}]), copy.deepcopy(processor.tokenizer)
+    trainer = SFTTrainer(demo_model(), arguments, train_dataset=table, processing_class=tokenizer)
+    trainer.train()
+    trainer.save_model()
+    tuned = type(trainer.model).from_pretrained(tmp_path)
+    for model in (trainer.model.eval(), tuned):
+        ids = model.generate(**tokenizer("A blue", return_tensors="pt"), max_new_tokens=20, do_sample=False)
+        assert tokenizer.decode(ids[0]) == "A blue zebra.[EOS]"
+    assert tuned.config.text_config.eos_token_id == demo_model().config.text_config.eos_token_id
+    assert tokenizer.convert_tokens_to_ids("<|end_of_msg|>") in tuned.generation_config.eos_token_id
+
+
+def test_so_does_one_with_an_adapter_whose_files_name_no_end(processor):
+    model, eos = demo_model(), processor.tokenizer.eos_token_id
+    assert model.generate(torch.tensor([[65]]), sequence_bias=[[[eos], 1e4]], max_new_tokens=5).tolist() == [[65, eos]]

@@ -8,9 +8,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..converting.conversion import Conversion
-from ..converting.error_report import Tally, report
 from ..converting.recipes import TARGETS
 from ..placement.byte_sizes import format_size, parse_size
+from ..quantization.error_report import report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ class _Progress(tqdm):
     def __init__(self, conversion: Conversion) -> None:
         units = {"unit": "iB", "unit_scale": True, "unit_divisor": 1024}
         super().__init__(total=conversion.size, desc="Converting", leave=False, disable=None, **units)
-        self._conversion, self._warned = conversion, False
+        self._conversion = conversion
 
     def resumed(self, shards: int, size: int) -> None:
         if shards:
@@ -55,10 +55,6 @@ class _Progress(tqdm):
     def advanced(self, size: int) -> None:
         self.update(size)
 
-    def wrote(self, shard: str, tallies: dict[str, Tally]) -> None:
+    def wrote(self, shard: str) -> None:
         self.write(f"Wrote {shard}")
         sys.stdout.flush()
-        for kind, tally in tallies.items():
-            if tally.kept < tally.update / 2 and not self._warned:  # now, and not after days of converting
-                self._warned = True
-                self.write(f"Warning: {kind} rounds most of the adapter's update away in {shard}", sys.stderr)

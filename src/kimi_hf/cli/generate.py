@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -70,10 +69,7 @@ def _encode(arguments: argparse.Namespace, encoder: Any, is_k3: bool) -> Any:
     if is_k3:
         options = {"thinking_effort": arguments.thinking} if thinks else {"thinking": False}
     else:
-        switches = set(re.findall(r"\b(?:enable_)?thinking\b", str(encoder.chat_template)))
-        if not thinks and not switches:
-            raise ValueError(f"The chat template of {arguments.model} has no switch for --thinking off")
-        options = dict.fromkeys(switches, thinks) | {"sanitize_control_tokens": True}
+        options = {"thinking": thinks}
     messages = [{"role": "user", "content": content}]
     return encoder.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **options

@@ -4,11 +4,11 @@ import argparse
 import shutil
 from pathlib import Path
 
-from ..models.loading.checkpoint_saving import is_replaced
+from ..models.loading.checkpoint_saving import check_no_adapter, is_replaced
 from ..models.loading.companion_files import write_companions
 from ..models.loading.model_classes import outline
 from ..quantization.modelslim_description import DESCRIPTION_NAME
-from ..staged_folder import check_destination, staged_folder
+from ..staged_folder import READY, check_destination, finish, staged_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if (arguments.destination / READY).is_dir() and not arguments.overwrite:
+        finish(arguments.destination)
+        return print(f"Finished {arguments.destination}, whose writing had been cut short.")
     check_destination(arguments.source, arguments.destination, arguments.overwrite)
+    check_no_adapter(arguments.destination)
     source = arguments.source.resolve()
     model, checkpoint = outline(source)
     linked, copied = list(checkpoint.shards), [checkpoint.index] if checkpoint.index else []

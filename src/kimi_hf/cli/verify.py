@@ -2,6 +2,7 @@
 
 import argparse
 from math import prod
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -10,14 +11,18 @@ from ..models.loading.model_classes import outline
 from ..models.loading.value_checks import bad_values
 from ..models.loading.verification import raise_problems
 from ..placement.byte_sizes import format_size
+from ..staged_folder import finish
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or a Hub name, which is then downloaded")
     parser.add_argument("--deep", action="store_true", help="also read every tensor, to find NaN weights and scales")
+    parser.add_argument("--finish", action="store_true", help="first complete a save that was cut short at its end")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.finish:
+        finish(Path(arguments.model))
     model, checkpoint = outline(arguments.model)
     tensors = checkpoint.tensors.values()
     if arguments.deep:

@@ -7,11 +7,12 @@ from typing import Any
 from transformers.utils import ADAPTER_CONFIG_NAME, CHAT_TEMPLATE_DIR, CONFIG_NAME
 
 from ..json_files import read_json_object, write_json_object
+from ..models.loading.adapter_base import BASE_RECORD
 from ..ops.kernel_loader import KERNEL_FOLDER
 from ..quantization.modelslim_description import DESCRIPTION_NAME
 
 _SUFFIXES = (".jinja", ".json", ".model", ".py", ".txt")
-_LEFT_BEHIND = (CONFIG_NAME, DESCRIPTION_NAME, ADAPTER_CONFIG_NAME)
+_LEFT_BEHIND = (CONFIG_NAME, DESCRIPTION_NAME, ADAPTER_CONFIG_NAME, BASE_RECORD)
 
 
 def copy_companions(source: Path, folder: Path) -> None:

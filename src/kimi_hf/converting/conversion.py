@@ -2,31 +2,30 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from filelock import FileLock, Timeout
 from torch import Tensor
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
+from transformers.utils import CONFIG_NAME
 
-from ..models.loading.checkpoint_files import weights_stem
-from ..models.loading.checkpoint_saving import is_replaced
+from ..models.loading.adapter_base import check_base, describe_base
+from ..models.loading.checkpoint_files import Source, weights_stem
+from ..models.loading.checkpoint_saving import check_no_adapter, is_replaced
 from ..models.loading.model_classes import outline
 from ..models.loading.shard_writing import write_description, write_index, write_shard
+from ..quantization.error_report import Tally, UpdateLost
 from ..quantization.modelslim_description import DESCRIPTION_NAME, WEIGHTS_STEM
 from ..quantization.mxfp4_format import mxfp4_settings
-from ..staged_folder import check_destination, remove, staged_folder
+from ..staged_folder import check_destination, finish, remove, staged_folder
 from .carried_files import copy_companions, write_config
-from .error_report import Tally
-from .journal import JOURNAL, Journal, fingerprint, replacing
+from .journal import JOURNAL, Journal, fingerprint, is_record_of, replacing
 from .recipes import float_type, target_format
 from .rewriting import Rewrite
 from .saved_adapter import SavedAdapter
 from .source_weights import list_weights
 
-_LOCK = ".kimi-hf-conversion.lock"
+_JUDGED_FROM = 1 << 30  # bytes written, from which a merge is known to keep its update or to lose it
 
 
 class Progress(Protocol):
@@ -34,7 +33,7 @@ class Progress(Protocol):
 
     def advanced(self, size: int) -> None: ...
 
-    def wrote(self, shard: str, tallies: dict[str, Tally]) -> None: ...
+    def wrote(self, shard: str) -> None: ...
 
 
 class Conversion:
@@ -43,14 +42,18 @@ class Conversion:
     def __init__(
         self, source: Path, destination: Path, target: str, shard_bytes: int, adapter: Path | None, overwrite: bool
     ) -> None:
-        check_destination(source, destination, overwrite)
-        if (destination / ADAPTER_CONFIG_NAME).exists():
-            raise FileExistsError(f"{destination} holds an adapter, which loading would apply. Choose another folder")
+        finish(destination)
+        self._finished = (destination / JOURNAL).is_file()  # an earlier run was cut short at its very end
+        check_destination(source, destination, overwrite or self._finished)
+        check_no_adapter(destination)
         self.source, self.destination, self.target = source, destination, target
         saved = None if adapter is None else SavedAdapter(adapter)
         model, self._checkpoint = outline(source.resolve())
         self._text_config = model.config.get_text_config()
 
+        if adapter is not None:
+            record = describe_base(self._checkpoint, self.rotated)
+            check_base(record, str(source), Source(str(adapter)).find)
         weights = list_weights(model, self._checkpoint)
         tied = [name for pair in model.all_tied_weights_keys.items() for name in pair]
         changes = saved.match(weights, tied) if saved else {}
@@ -74,6 +77,10 @@ class Conversion:
             "--max-shard-size": str(shard_bytes),
             "layout of shards": hashlib.sha256(layout.encode()).hexdigest(),
         }
+        if self._finished and not is_record_of(destination, self._job):
+            (destination / JOURNAL).unlink()
+            self._finished = False
+            check_destination(source, destination, overwrite)
 
     @property
     def rotated(self) -> bool:
@@ -81,27 +88,38 @@ class Conversion:
 
     def run(self, progress: Progress) -> dict[str, Tally]:
         """The tallies, by change of format."""
-        with staged_folder(self.destination, is_replaced, resumable=True) as stage, _locked(stage):
-            journal = Journal(stage, self._job)
-            done = {name: found for name in self.shards if (found := journal.tallies_of(stage / name)) is not None}
-            _clear(stage, {JOURNAL, _LOCK, *done})
-            progress.resumed(len(done), sum(rewrite.size for name in done for rewrite in self.shards[name]))
-            copy_companions(self.source, stage)
-            for name, rewrites in self.shards.items():
-                if name not in done:
-                    done[name] = _write_shard(stage / name, rewrites, progress.advanced)
-                    journal.add(stage / name, done[name])
-                    progress.wrote(name, done[name])
-            self._write_listings(stage)
-        # Removed only now, so that a kill while the files are flushed loses nothing.
-        for name in (JOURNAL, _LOCK):
-            (self.destination / name).unlink(missing_ok=True)
-
-        tallies: dict[str, Tally] = defaultdict(Tally)
+        if not self._finished:
+            with staged_folder(self.destination, is_replaced, resumable=True) as stage:
+                self._write(stage, progress)
+        # Removed only now, so that a kill while the files are flushed and moved loses nothing.
+        journal, tallies = Journal(self.destination, self._job), defaultdict[str, Tally](Tally)
         for name in self.shards:
-            for kind, tally in done[name].items():
+            for kind, tally in (journal.tallies_of(self.destination / name) or {}).items():
                 tallies[kind] += tally
+        (self.destination / JOURNAL).unlink()
         return tallies
+
+    def _write(self, stage: Path, progress: Progress) -> None:
+        journal = Journal(stage, self._job)
+        done = {name: found for name in self.shards if (found := journal.tallies_of(stage / name)) is not None}
+        _clear(stage, {JOURNAL, *done})
+        progress.resumed(len(done), sum(rewrite.size for name in done for rewrite in self.shards[name]))
+        copy_companions(self.source, stage)
+        total, adapted = Tally(), 0
+        for number, (name, rewrites) in enumerate(self.shards.items(), 1):
+            if name not in done:
+                done[name] = _write_shard(stage / name, rewrites, progress.advanced)
+                journal.add(stage / name, done[name])
+                progress.wrote(name)
+            total = sum(done[name].values(), total)
+            adapted += sum(rewrite.size for rewrite in rewrites if rewrite.changes)
+            if adapted >= _JUDGED_FROM or number == len(self.shards):  # early, and not after days
+                try:
+                    total.check_kept()
+                except UpdateLost:
+                    remove(stage)
+                    raise
+        self._write_listings(stage)
 
     def _write_listings(self, stage: Path) -> None:
         places = {key: name for name, rewrites in self.shards.items() for x in rewrites for key in x.layout}
@@ -145,16 +163,6 @@ def _write_shard(path: Path, rewrites: list[Rewrite], advanced: Callable[[int], 
     with replacing(path) as partial:
         write_shard(partial, tensors)
     return tallies
-
-
-@contextmanager
-def _locked(stage: Path) -> Iterator[None]:
-    """A conversion that is taken for dead may still be running."""
-    try:
-        with FileLock(stage / _LOCK, timeout=0):
-            yield
-    except Timeout as error:
-        raise OSError(f"Another conversion is writing to {stage.parent}") from error
 
 
 def _clear(stage: Path, kept: set[str]) -> None:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ..json_files import read_json_object, write_json_object
+from ..quantization.error_report import Tally
 from ..staged_folder import flush
-from .error_report import Tally
 
 JOURNAL = ".kimi-hf-conversion.json"
-_VERSION = "1"  # of the journal, and of what a job writes
+_VERSION = "2"  # of the journal, and of what a job writes
 _SAMPLE_BYTES = 1 << 20
 
 
@@ -42,6 +42,10 @@ class Journal:
         self._shards[shard.name] = {"bytes": shard.stat().st_size, "tallies": described}
         with replacing(self._path) as path:
             write_json_object(path, self._record)
+
+
+def is_record_of(folder: Path, job: Mapping[str, str | None]) -> bool:
+    return job.items() <= read_json_object(folder / JOURNAL).get("job", {}).items()
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +11,10 @@ from torch import Tensor
 from ..models.loading.verification import where
 from ..ops.codings import decode
 from ..quantization.disk_formats import DiskFormat
+from ..quantization.error_report import Tally
+from ..quantization.merging import merge_floats, merge_quantized
 from ..quantization.modelslim_formats import W8A8Static
 from ..quantization.weight_formats import Layout
-from .error_report import Tally
 from .saved_adapter import Change
 from .source_weights import SourceWeight
 
@@ -64,19 +66,28 @@ class Rewrite:
             wanted = base
             for change in self.changes:
                 wanted = change.merged(wanted, span)
-            if isinstance(self.target, torch.dtype):
-                made = {"weight": wanted.to(self.target)}
-                result = made["weight"].float()
-            else:
-                made = self.target.requantize(wanted, stored)
-                result = self.target.expand(made, wanted.shape[1], torch.float32)
-            tally += Tally.measure(wanted, result, base if self.changes else None)
+            if not wanted.isfinite().all():
+                raise self._not_finite(base)
+            made, measured = self._block(stored, span, base, wanted)
+            tally += measured
             if not math.isfinite(tally.error):
                 raise self._not_finite(base)
             for leaf, rows in made.items():
                 torch.atleast_1d(written[leaf])[filled[leaf] : filled[leaf] + len(rows)] = rows
                 filled[leaf] += len(rows)
         return written, tally.of_tensor(self.weight.name)
+
+    def _block(self, stored: dict[str, Tensor], span: slice, base: Tensor, wanted: Tensor) -> tuple[Any, Tally]:
+        if isinstance(form := self.target, torch.dtype):
+            result, tally = merge_floats(base, wanted, form) if self.changes else (base.to(form), None)
+            return {"weight": result}, tally or Tally.measure(base, result.float())
+        if form == self.source:
+            made = {leaf: _share(x, span, max(1, self.weight.shape[0] // len(x))) for leaf, x in stored.items()}
+        else:
+            made = form.requantize(base, stored)
+        if self.changes:
+            return merge_quantized(form, made, base, wanted)
+        return made, Tally.measure(base, form.expand(made, base.shape[1], torch.float32))
 
     def _blocks(self, stored: dict[str, Tensor]) -> Iterator[tuple[slice, Tensor]]:
         """Rows, and their values in float32."""

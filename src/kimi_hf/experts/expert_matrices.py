@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..quantization.error_report import Tally
+from ..quantization.merging import merge_floats, merge_quantized
 from .expert_spec import MATRICES, Entry, ExpertSpec
 
 
@@ -17,12 +19,20 @@ def read_matrix(spec: ExpertSpec, entry: Entry, matrix: str, dtype: torch.dtype)
 
 
 @torch.no_grad()
-def write_matrix(spec: ExpertSpec, entry: Entry, matrix: str, weight: Tensor) -> None:
-    tensors, written = _tensors(spec, entry, matrix), {"weight": weight}
-    if form := spec.format_of(MATRICES[matrix][0]):
-        written = form.requantize(weight, {name: tensor.to(weight.device) for name, tensor in tensors.items()})
-    for name, tensor in tensors.items():
+def write_matrix(spec: ExpertSpec, entry: Entry, matrix: str, written: dict[str, Tensor]) -> None:
+    """Takes the format's tensors, or for floats the "weight"."""
+    for name, tensor in _tensors(spec, entry, matrix).items():
         tensor.copy_(written[name])
+
+
+def merged_matrix(spec: ExpertSpec, entry: Entry, matrix: str, update: Tensor) -> tuple[dict[str, Tensor], Tally]:
+    """What `write_matrix` takes. `entry` stays as it is."""
+    entry = {name: tensor.to(update.device) for name, tensor in entry.items()}
+    tensors, base = _tensors(spec, entry, matrix), read_matrix(spec, entry, matrix, torch.float32)
+    if form := spec.format_of(MATRICES[matrix][0]):
+        return merge_quantized(form, tensors, base, base + update)
+    weight, tally = merge_floats(base, base + update, tensors["weight"].dtype)
+    return {"weight": weight}, tally
 
 
 def _tensors(spec: ExpertSpec, entry: Entry, matrix: str) -> dict[str, Tensor]:

@@ -12,12 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, GenerationMixin
 from transformers.generation.configuration_utils import GenerationMode
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..cache.whole_cache import cached_tokens
 from ..layers.decoder_inputs import check_ids, check_length, check_media_given
-from ..layers.documents import check_mask
+from ..layers.documents import check_mask, check_mask_values
 from ..placement.memory_room import advising_on_memory
 from ..placement.process_group import share_seed
+from .cache_memory import generate_from_cache
 from .captured_decoding import can_capture, capturing
 from .speculation import Reply, StockProposer, speculate
 
@@ -27,11 +29,27 @@ _generate_lock = threading.RLock()
 
 
 class KimiK3GenerationMixin(GenerationMixin):
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # With label smoothing, Trainer shifts the labels only for the classes that are listed here by name.
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(f"kimi-hf {cls.__name__}", cls.__name__)
+
     @functools.wraps(GenerationMixin.generate)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         swaps = _swaps_weights(self) or _swaps_weights(kwargs.get("assistant_model"))
+        generate = functools.partial(super().generate, *args, **kwargs)  # type: ignore[misc]
+        self._check_files()
         with _generate_lock if swaps or can_capture(self) else nullcontext(), advising_on_memory():
-            return super().generate(*args, **kwargs)  # type: ignore[misc]
+            return generate_from_cache(self, generate, dict(zip(["inputs"], args, strict=False)) | kwargs)
+
+    def _prepare_generation_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """A model that was tuned on plain text ends with the tokenizer's `eos_token`, and not with a reply's."""
+        settings, model_kwargs = super()._prepare_generation_config(*args, **kwargs)  # type: ignore[misc]
+        stops, own = settings.eos_token_id, self.generation_config.eos_token_id
+        if self._text_end is not None and isinstance(stops, int | list) and stops == own:
+            listed = stops if isinstance(stops, list) else [stops]
+            settings.eos_token_id = list(dict.fromkeys([*listed, self._text_end]))
+        return settings, model_kwargs
 
     def _valid_auto_compile_criteria(self: Any, model_kwargs: dict[str, Any], generation_config: Any) -> bool:
         """Compiling takes minutes, and gains little over capture. So it needs a `compile_config`."""
@@ -128,6 +146,12 @@ class KimiK3GenerationMixin(GenerationMixin):
             check_ids(prompt.masked_fill(videos, 0), config.vocab_size)
         if mask is not None:
             check_mask(mask, *prompt.shape[:2])
+            cache = model_kwargs.get("cache", model_kwargs.get("past_key_values"))
+            length, past = prompt.shape[1], 0 if cache is None else int(cache.get_seq_length())
+            if mask.shape[1] not in (length, past + length):
+                raise ValueError(f"`attention_mask` is {mask.shape[1]} wide, for {length} new and {past} cached tokens")
+            if mask.any():  # else it is refused as padding
+                check_mask_values(mask)
         check_length(prompt.shape[1] if mask is None else mask.shape[-1], config)
         return prompt, name, model_kwargs
 
@@ -145,12 +169,11 @@ class KimiK3GenerationMixin(GenerationMixin):
         if mask is not None and not mask.any(-1).all():
             raise ValueError(f"Row {int(mask.any(-1).int().argmin())} of the prompt is all padding")
         past = 0 if cache is None else cached_tokens(cache)
-        total = getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
-        if total == input_ids.shape[1] <= past:
-            raise ValueError(f"The cache already holds {past} tokens, so the prompt must have more than its {total}")
+        prompt = input_ids if model_kwargs.get("inputs_embeds") is None else model_kwargs["inputs_embeds"]
         visual = {kind: (model_kwargs.get("mm_encoder_outputs") or {}).get(kind) for kind in ("image", "video")}
         if kwargs.get("is_first_iteration", True):
-            check_media_given(input_ids[:, past:], self.config, **visual, audio=model_kwargs.get("input_features"))
+            new = prompt if mask is not None and mask.shape[1] > prompt.shape[1] else prompt[:, past:]
+            check_media_given(new, self, **visual, audio=model_kwargs.get("input_features"))
         for kind, encoded in visual.items():
             if encoded is not None and past:
                 placeholders = input_ids == getattr(self.config, f"{kind}_token_id", -1)

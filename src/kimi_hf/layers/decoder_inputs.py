@@ -4,13 +4,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, DynamicCache
 
-from ..cache.whole_cache import adopt, commit, room_after
+from ..cache.whole_cache import adopt, commit, length_on_host, room_after
 from .documents import Documents, Step, describe_documents, describe_step
 
 MEDIA_ARGUMENTS = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
+_OFFSETS = ("cu_seq_lens", "cu_seq_lens_q", "cu_seq_lens_k")
+# What transformers, PEFT and TRL pass along: the loss reads it, or it repeats what the other arguments say.
+_READ_ELSEWHERE = {
+    *(*_OFFSETS, "seq_idx", "max_length_q", "max_length_k", "cache_position", "token_type_ids", "mm_token_type_ids"),
+    *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"),
+    *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "skip_logits"),
+    *("assistant_masks", "special_tokens_mask", "offset_mapping", "length"),
+}
 
 
 def check_ids(input_ids: Tensor, vocab_size: int) -> None:
@@ -23,14 +32,40 @@ def check_length(tokens: int, config: Any) -> None:
         raise ValueError(f"The prompt has {tokens} tokens, and the model's context is {config.max_position_embeddings}")
 
 
-def check_media_given(input_ids: Tensor | None, config: Any, **given: Any) -> None:
-    """`given` has each kind's tensors, or None. Without them the model would read the placeholders as text."""
-    if input_ids is None or input_ids.is_meta or torch.compiler.is_compiling():
+def check_media_given(tokens: Tensor | None, model: Any, **given: Any) -> None:
+    """`given` has each kind's tensors, or None. Without them the model would read the placeholders as text.
+
+    `tokens` are ids or embeddings.
+    """
+    if tokens is None or tokens.is_meta or torch.compiler.is_compiling():
         return
     for kind, media in given.items():
-        if media is None and (input_ids == getattr(config, f"{kind}_token_id", -1)).any():
+        if media is not None or (placeholder := getattr(model.config, f"{kind}_token_id", None)) is None:
+            continue
+        if tokens.dim() < 3:
+            found = tokens == placeholder
+        elif placeholder < model.config.get_text_config().vocab_size:
+            embedding = model.get_input_embeddings()(torch.tensor([placeholder], device=tokens.device))
+            found = (tokens == embedding.to(tokens)).all(-1)
+        else:
+            continue
+        if found.any():
             what = "sound" if kind == "audio" else kind
             raise ValueError(f"The prompt has {kind} placeholders, but no {what}s were passed")
+
+
+def document_offsets(options: Mapping[str, Any]) -> Tensor | None:
+    """Of packed documents, from a decoder's further arguments. Raises for any that it would otherwise pass over."""
+    for name, value in options.items():
+        if value is not None and name not in _READ_ELSEWHERE and not (name == "is_causal" and value):
+            raise ValueError(f"The model does not implement the argument `{name}`")
+    found = [options[name].flatten().long().cpu() for name in _OFFSETS if options.get(name) is not None]
+    if (numbers := options.get("seq_idx")) is not None:
+        starts = F.pad(numbers.cpu().diff() != 0, (1, 0), value=True).flatten()
+        found.append(F.pad(starts.nonzero().flatten(), (0, 1), value=len(starts)))
+    if any(not torch.equal(offsets.unique(), found[0].unique()) for offsets in found[1:]):
+        raise ValueError("`cu_seq_lens_q`, `cu_seq_lens_k` and `seq_idx` must mark the same documents")
+    return found[0] if found else None
 
 
 def refuse_media(leftover: Mapping[str, Any]) -> None:
@@ -77,6 +112,10 @@ class DecoderInputs:
         if not batch or not length:
             raise ValueError("The input has no tokens")
         checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        if attention_mask is not None:
+            past = 0 if cache is None or checkpointing else length_on_host(adopt(cache, self.config))
+            if past is not None and attention_mask.dim() == 2 and attention_mask.shape[1] > past + length:
+                raise ValueError(f"`attention_mask` is {attention_mask.shape[1]} wide, for {past + length} tokens")
         if cache is None or checkpointing:
             documents = describe_documents(batch, length, 0, attention_mask, position_ids, cu_seq_lens)
             wanted = self.config.use_cache and not self.training if use_cache is None else use_cache

@@ -66,11 +66,23 @@ def check_mask(attention_mask: Tensor, batch: int, tokens: int) -> None:
         )
 
 
+def check_mask_values(mask: Tensor) -> None:
+    if mask.dtype != torch.bool and (
+        ((mask != 0) & (mask != 1)).any() or (mask.is_floating_point() and not mask.any())
+    ):
+        raise ValueError(
+            "`attention_mask` must be 1 for a token and 0 for padding. It is not additive, and does not number "
+            "documents: pack those with `position_ids`"
+        )
+
+
 def describe_step(attention_mask: Tensor | None, batch: int, cache: Cache, length: int = 1) -> Step:
     if attention_mask is None:
         return Step(None, None)
     known = length_on_host(cache)
     check_mask(attention_mask, batch, (known or 0) + length)
+    if attention_mask.is_cpu and not torch.compiler.is_compiling():  # on a device, a step must not wait
+        check_mask_values(attention_mask)
     visible = attention_mask.bool()
     if known is not None:
         return Step(visible, visible[:, known : known + length].squeeze(1))
@@ -96,7 +108,8 @@ def describe_documents(
     real, device = torch.ones(batch, past + length, dtype=torch.bool), None
     if attention_mask is not None:
         check_mask(attention_mask, batch, past + length)
-        real, device = attention_mask[:, : past + length].cpu().bool(), attention_mask.device
+        check_mask_values(given := attention_mask[:, : past + length].cpu())
+        real, device = given.bool(), attention_mask.device
 
     new = _tokens(real[:, past:], device, _document_starts(real[:, past:], position_ids, cu_seq_lens))
     return Documents(new, _tokens(real, device, []) if past else new)

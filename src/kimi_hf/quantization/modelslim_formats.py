@@ -73,6 +73,17 @@ class W8A8Dynamic(ModelSlimFormat):
             codes = codes[1::2] * 16 + (codes[::2] & 15)
         return {"weight": codes} | tensors
 
+    def with_codes(self, tensors: Mapping[str, Tensor], codes: Tensor) -> dict[str, Tensor]:
+        changed = super().with_codes(tensors, codes)
+        if self._has("scale_bias"):
+            after, before = (self.expand(x, codes.shape[1], torch.float32) for x in (changed, tensors))
+            shift = (8 * (after - before)).unflatten(1, (self.bias_columns, -1)).sum(-1)
+            changed["scale_bias"] = (tensors["scale_bias"] + shift).to(tensors["scale_bias"].dtype)
+        if self._has("quant_bias"):
+            shift = tensors["input_offset"].float() * (codes.sum(1) - tensors["weight"].sum(1))
+            changed["quant_bias"] = tensors["quant_bias"] - shift.round().to(tensors["quant_bias"].dtype)
+        return changed
+
     def _has(self, tensor: str) -> bool:
         return any(name == tensor for name, _ in self.companions)
 

@@ -43,5 +43,9 @@ class WeightFormat(ABC):
         """As `quantize`, for a weight that takes the place of the one in `tensors`."""
         return self.quantize(weight)
 
+    def with_codes(self, tensors: Mapping[str, Tensor], codes: Tensor) -> dict[str, Tensor]:
+        """Other codes under the same scales, with whatever follows from the codes."""
+        return {**tensors, "weight_packed" if "weight_packed" in tensors else "weight": codes}
+
     def expand(self, tensors: Mapping[str, Tensor], inputs: int, dtype: torch.dtype) -> Tensor:
         return decode(*self.operands(tensors), self.coding, self.block(inputs), dtype)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..experts.expert_spec import MATRICES
 from ..experts.routed_experts import ExpertMatrix
 from ..models.loading.tensor_naming import experts_on_disk, names_on_disk
+from ..remote_code import class_for
 
 _KEY = re.compile(r"base_model\.model\.(?P<module>.+?)\.(?P<tensor>lora_\w+(?:\.weight|\.bias)?|(?:base_layer\.)?\w+)")
 _OF_ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<matrix>\w+)")
@@ -59,10 +60,10 @@ def from_release_names(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, T
 
 def _release_modules(model: Any) -> dict[str, str]:
     """Each module's name on disk, with `*` for an expert's number. Modules that are converted on saving have none."""
-    shapes, matrices = {}, {}
+    shapes, matrices, expert_matrix = {}, {}, class_for(model, ExpertMatrix)
     for path, module in model.named_modules():
         path = path.removesuffix(".base_layer").removesuffix(".original_module")
-        if isinstance(module, ExpertMatrix):
+        if isinstance(module, expert_matrix):
             experts, _, matrix = path.rpartition(".")
             matrices[path] = (
                 f"{experts_on_disk(model, experts)}.*.{model._expert_names(experts)[list(MATRICES).index(matrix)]}"

@@ -16,10 +16,12 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME as _WEIGHTS
 from ..experts.expert_spec import MATRICES
 from ..experts.routed_experts import ExpertMatrix
 from ..layers.weights import running_device
+from ..models.loading.adapter_base import check_base
 from ..models.loading.checkpoint_files import Source, read_headers
 from ..models.loading.shard_writing import write_shard
 from ..placement.shared_adapters import check_adapter
 from ..quantization.packed_linear import PackedLinear
+from ..remote_code import class_for
 from ..staged_folder import staged_folder
 from .adapter_names import from_release_names, split_key, to_release_names
 
@@ -47,12 +49,19 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
         raise TypeError(f"`config` must be a peft.LoraConfig, not {type(config).__name__}")
     if getattr(model, "_mesh_manager", None) is not None:
         check_adapter(config)
-    config = copy.deepcopy(config)
-    layers: dict[Any, Any] = {ExpertMatrix: ExpertLora, PackedLinear: PackedLinearLora, nn.Linear: dense_lora}
+    config, base = copy.deepcopy(config), _without_wrapper(model)
+    if hasattr(base, "_base_record"):
+        base._adopt_adapter(config)
+    expert_matrix, packed_linear = class_for(base, ExpertMatrix), class_for(base, PackedLinear)
+    layers: dict[Any, Any] = {expert_matrix: ExpertLora, packed_linear: PackedLinearLora, nn.Linear: dense_lora}
+    together: list[nn.Module] = []  # the layers that will adapt them, which are merged or refused as one
+    for module in model.modules():
+        if isinstance(module, expert_matrix | packed_linear):
+            together = vars(module).setdefault("adapted_together", together)
     config._register_custom_module(layers)
     if config.target_modules == "all-linear":
-        config.target_modules = _linear_layers(model)
-    if _bind_expert_matrices(model) and routed_experts:
+        config.target_modules = _linear_layers(model, packed_linear)
+    if _bind_expert_matrices(model, expert_matrix) and routed_experts:
         if isinstance(config.target_modules, str):
             config.target_modules = rf"(?:{config.target_modules})|.*\.experts\.(?:{'|'.join(MATRICES)})"
         else:
@@ -66,8 +75,9 @@ def load_adapter(model: nn.Module, path: str | os.PathLike[str], **kwargs: Any) 
     from peft import LoraConfig, PeftModel
 
     hub: dict[str, Any] = {key: kwargs[key] for key in ("subfolder", "revision", "cache_dir", "token") if key in kwargs}
-    if (file := Source.of(path, hub).find(_WEIGHTS)) is None:  # PEFT would go on to adapter_model.bin
+    if (file := (files := Source.of(path, hub)).find(_WEIGHTS)) is None:  # PEFT would go on to adapter_model.bin
         raise FileNotFoundError(f"{path} has no {_WEIGHTS}, and kimi-hf does not unpickle weights")
+    check_base(getattr(model, "_base_record", None), getattr(model, "name_or_path", ""), files.find)
     config = prepare_lora(model, LoraConfig.from_pretrained(str(path), **hub), routed_experts=False)
     options = {"config": config, "strict_adapter_check": "error"} | kwargs
     stored, modules = read_headers(file), dict(model.named_modules())
@@ -94,13 +104,20 @@ def export_adapter(model: "PeftModel", folder: str | os.PathLike[str], adapter_n
     if config.rank_pattern or config.alpha_pattern:
         config = _make_uniform(base, config, tensors, adapter_name)
     tensors = to_release_names(base, {key: tensor.cpu() for key, tensor in tensors.items()})
-    adapted = {split_key(key)[0].rpartition(".")[2] for key in tensors if ".lora_" in key}
+    adapted = {_kind_of(split_key(key)[0]) for key in tensors if ".lora_" in key}
     # Plain PEFT would skip the experts' tensors with a warning. Where `w1` is a target, it refuses.
     adapted |= {name.rpartition(".")[2] for name in model.targeted_module_names} & set(MATRICES)
     layers = dict.fromkeys(("layers_to_transform", "layers_pattern", "exclude_modules"))
     with staged_folder(Path(folder)) as stage:
         write_shard(stage / _WEIGHTS, {key: tensor.clone() for key, tensor in tensors.items()})
-        replace(config, target_modules=adapted, inference_mode=True, **layers).save_pretrained(str(stage))
+        base._adopt_adapter(config := replace(config, target_modules=adapted, inference_mode=True, **layers))
+        config.save_pretrained(str(stage))
+
+
+def _kind_of(module: str) -> str:
+    """The end of its name, as a target. A number alone would also match decoder layers."""
+    *_, parent, name = "", *module.split(".")
+    return f"{parent}.{name}" if name.isdigit() else name
 
 
 def _make_uniform(model: nn.Module, config: "LoraConfig", tensors: dict[str, Tensor], name: str) -> "LoraConfig":
@@ -116,20 +133,24 @@ def _make_uniform(model: nn.Module, config: "LoraConfig", tensors: dict[str, Ten
     return replace(config, r=rank, lora_alpha=rank, use_rslora=False, rank_pattern={}, alpha_pattern={})
 
 
-def _linear_layers(model: Any) -> set[str]:
+def _without_wrapper(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _linear_layers(model: Any, packed_linear: type) -> set[str]:
     head = model.get_output_embeddings()
     return {
         name.removesuffix(".base_layer")
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | PackedLinear) and module is not head and ".lora_" not in name
+        if isinstance(module, nn.Linear | packed_linear) and module is not head and ".lora_" not in name
     }
 
 
-def _bind_expert_matrices(model: nn.Module) -> bool:
+def _bind_expert_matrices(model: nn.Module, expert_matrix: type) -> bool:
     """Tells each matrix whose it is, and where its adapters go. Returns whether the model has any."""
     bound = False
     for name, matrix in model.named_modules():
-        if isinstance(matrix, ExpertMatrix):
+        if isinstance(matrix, expert_matrix):
             experts = name.removesuffix(".base_layer").rpartition(".")[0]
             # PEFT puts adapters where `weight` is. Offloaded experts have no device of their own, but their router has.
             router: Any = model.get_submodule(experts.rpartition(".")[0]).gate

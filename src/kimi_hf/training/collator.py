@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..layers.next_token_loss import IGNORED
-from .conversation_records import Message, is_image, media_parts_of, messages_of, options_of
+from .conversation_records import Message, is_image, is_learnt, media_parts_of, messages_of, options_of
 
+_THINKING_OPTIONS = {"thinking", "enable_thinking", "reasoning_effort"}  # a record's own replaces any of them
 _AS_TENSORS = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "return_assistant_tokens_mask": True}
 
 
@@ -69,8 +70,10 @@ class ConversationCollator:
 
     def _sample(self, record: Mapping[str, Any]) -> Sample:
         try:
-            messages, options = messages_of(record), self.chat_template_kwargs | options_of(record)
-            return self._fit(messages, options)
+            messages, own = messages_of(record), options_of(record)
+            replaced = _THINKING_OPTIONS if own.keys() & _THINKING_OPTIONS else ()
+            shared = {key: x for key, x in self.chat_template_kwargs.items() if key not in replaced}
+            return self._fit(messages, shared | own)
         except (ValueError, TypeError, OSError) as error:
             if source := getattr(record, "source", ""):
                 raise ValueError(f"{source}: {error}") from error
@@ -80,7 +83,7 @@ class ConversationCollator:
         sample = self._encode(messages, options)
         ids, labels = sample.tokens["input_ids"], sample.tokens["labels"]
         if not len(trained := (labels != IGNORED).nonzero().flatten()):
-            raise ValueError("The conversation has no assistant message, so there is nothing to train on.")
+            raise ValueError("The conversation has no assistant message in the loss, so there is nothing to train on.")
         if self.max_length is None or len(ids) <= self.max_length:
             return sample
         if trained[0] >= self.max_length:
@@ -105,10 +108,21 @@ class ConversationCollator:
         )
         encoded.pop("attention_mask", None)
         ids = encoded["input_ids"]
-        encoded["labels"] = ids.masked_fill(encoded.pop("assistant_masks") == 0, IGNORED)
+        encoded["labels"] = ids.masked_fill(~_learnt_tokens(encoded.pop("assistant_masks"), messages), IGNORED)
         encoded["labels"][:, 0] = IGNORED  # in a joined row, the conversation before would be asked to predict it
         tokens = {name: x[0] for name, x in encoded.items() if x.shape == ids.shape}
         return Sample(tokens, {name: x for name, x in encoded.items() if name not in tokens})
+
+
+def _learnt_tokens(mask: Tensor, messages: list[Message]) -> Tensor:
+    """Each answer is one run of the assistant's mask, [1, length]."""
+    learnt, mask = torch.tensor([is_learnt(x) for x in messages if x.get("role") == "assistant"]), mask != 0
+    if learnt.all():
+        return mask
+    runs = (mask & ~F.pad(mask, (1, 0))[:, :-1]).cumsum(1)
+    if runs.max() != len(learnt):
+        raise ValueError("An answer is left out of the loss, and the answers cannot be told apart: one holds an image.")
+    return mask & learnt[runs - 1]
 
 
 def _join_media(tensors: list[Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 from transformers.utils import logging
 
 from .collator import ConversationCollator
-from .conversation_records import Record, messages_of, parts_of
+from .conversation_records import MEDIA_KINDS, MOVED_COLUMNS, Record, messages_of, parts_of
 from .json_records import numbered_values
 
 _MOST_PROBLEMS = 20
@@ -58,7 +58,10 @@ def _with_full_paths(value: Any, locate: Callable[[str], str]) -> dict[str, Any]
     messages = messages_of(value)
     for part in (part for message in messages for part in parts_of(message)):
         part.update(_located(part, locate))
-    return {key: item for key, item in value.items() if key not in ("image", "images")} | {"messages": messages}
+        kind = str(part.get("type")).removesuffix("_url")
+        if kind in MEDIA_KINDS:  # its path has been checked, so it counts as the caller's own
+            part.update({"type": kind} | ({kind: part.pop(f"{kind}_url")} if f"{kind}_url" in part else {}))
+    return {key: item for key, item in value.items() if key not in MOVED_COLUMNS} | {"messages": messages}
 
 
 def _located(fields: Mapping[str, Any], locate: Callable[[str], str]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """PEFT layers for what PEFT does not know: routed experts, and quantised linear layers."""
 
+import math
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,22 +11,29 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.utils import logging
 
-from ..experts.expert_matrices import matrix_features, read_matrix, write_matrix
+from ..experts.expert_matrices import matrix_features, merged_matrix, write_matrix
 from ..experts.expert_spec import Adapter
 from ..layers.weights import Weight
 from ..placement.expert_parallel import count_experts, keep_own_entries
 from ..placement.shared_adapters import PLAIN_INITIALIZATIONS
+from ..quantization.error_report import Tally
+from ..quantization.merging import merge_quantized
 from .linear_lora import LinearLora
 
 logger = logging.get_logger("transformers.kimi_hf")
 
+_TRIED = 16  # layers, before a merge is refused
+
 
 class _Requantizing(LinearLora):
-    """Merges by expanding a matrix, adding to it, and rounding it to its format again."""
+    """Merges by expanding a matrix, adding to it, and rounding it to its format again, without bias."""
 
     def __init__(self, base_layer: nn.Module, adapter_name: str, **kwargs: Any) -> None:
         self.path = kwargs["target_name"]
         super().__init__(base_layer, adapter_name, **kwargs)
+        self.tally: Tally | None = None  # of its merge, until that is reported
+        self.together: list[_Requantizing] = vars(base_layer).get("adapted_together", [])
+        self.together[:] = [*(x for x in self.together if x.get_base_layer() is not base_layer), self]
 
     @property
     def lora_variants(self) -> dict[tuple[str, ...], None]:
@@ -42,36 +49,53 @@ class _Requantizing(LinearLora):
         holder: Any = getattr(self.get_base_layer(), "experts", self)
         if names and any(isinstance(weight, DTensor) for weight in holder.parameters()):
             raise ValueError(f"{self.path} is shared between processes. Save the adapter, and merge it in one process")
-        for name in names:
-            if not all(factor[name].weight.isfinite().all() for factor in (self.lora_A, self.lora_B)):
-                raise ValueError(f"The adapter {name!r} of {self.path} has values that are not finite")
-        if names:
-            with torch.no_grad():
-                self._merge(names)
-            self.merged_adapters.extend(names)
+        if not names:
+            return
+        with torch.no_grad():
+            waiting = [x for x in self.together if x._waiting(names) and x.path != self.path]
+            if not any(layer.tally for layer in self.together):  # the first, so that a refusal changes nothing
+                _check_mergeable([self, *waiting], names)
+            self.tally = self._merge(names, write=True)
+        self.merged_adapters.extend(names)
+        if not waiting:
+            total = sum((layer.tally for layer in self.together if layer.tally), Tally())
+            for layer in self.together:
+                layer.tally = None
+            if total.adapted_error:
+                logger.warning(f"Merged and rounded: {total.describe_update()}")
+
+    def _waiting(self, names: list[str]) -> list[str]:
+        return [name for name in names if name in self.lora_A and name not in self.merged_adapters]
 
     def unmerge(self) -> None:
         if self.merged:
             raise ValueError(f"{self.path} was rounded when it was merged, which cannot be undone: load it again")
 
-    def _merge(self, names: list[str]) -> None:
+    def _merge(self, names: list[str], write: bool) -> Tally:
         raise NotImplementedError
+
+    def _size(self, names: list[str]) -> float:
+        """The update's sum of squares, from its factors alone."""
+        factors = ((self.lora_A[x].weight.float(), self.lora_B[x].weight.float(), self.scaling[x]) for x in names)
+        return sum(float(((a @ a.mT) * (b.mT @ b)).sum()) * scale**2 for a, b, scale in factors)
 
     def _update(self, names: list[str], expert: Any = ...) -> Tensor:
         factors = ((self.lora_B[name].weight[expert], self.lora_A[name].weight[expert], name) for name in names)
         return torch.stack([b.float() @ a.float() * self.scaling[name] for b, a, name in factors]).sum(0)
 
-    def _report(self, norms: Iterable[Tensor]) -> None:
-        error, weight, update = torch.stack(list(norms)).norm(dim=0).tolist()
-        if error:
-            logger.warning(
-                f"Requantising {self.path} adds an error of {error / weight:.2%} of the weights, "
-                f"which is {error / update:.0%} of the adapter's update"
-            )
 
-
-def _norms(stored: Tensor, wanted: Tensor, update: Tensor) -> Tensor:
-    return torch.stack([(stored - wanted).norm(), wanted.norm(), update.norm().clamp_min(1e-30)])
+def _check_mergeable(layers: list[_Requantizing], names: list[str]) -> None:
+    """Tries the layers that hold most of the update."""
+    sizes = {layer: layer._size(layer._waiting(names)) for layer in layers}
+    for layer in layers:
+        if not math.isfinite(sizes[layer]):
+            raise ValueError(f"The adapter of {layer.path} has values that are not finite")
+    tried = Tally()
+    for layer in sorted(layers, key=sizes.__getitem__, reverse=True)[:_TRIED]:
+        tried += layer._merge(layer._waiting(names), write=False)
+        if tried.kept >= tried.update / 2:
+            return
+    tried.check_kept()
 
 
 class PackedLinearLora(_Requantizing):
@@ -81,12 +105,13 @@ class PackedLinearLora(_Requantizing):
     def _get_base_layer_device_and_dtype(self, base_layer: Any) -> tuple[torch.device, None]:
         return next(base_layer.parameters()).device, None
 
-    def _merge(self, names: list[str]) -> None:
-        layer, update = self.get_base_layer(), self._update(names)
-        wanted = layer.expanded(torch.float32) + update
-        for name, tensor in layer.format.requantize(wanted, layer.tensors).items():
+    def _merge(self, names: list[str], write: bool) -> Tally:
+        layer = self.get_base_layer()
+        base = layer.expanded(torch.float32)
+        tensors, tally = merge_quantized(layer.format, layer.tensors, base, base + self._update(names))
+        for name, tensor in tensors.items() if write else ():
             layer.tensors[name].copy_(tensor)
-        self._report([_norms(layer.expanded(torch.float32), wanted, update)])
+        return tally
 
 
 class ExpertLora(_Requantizing):
@@ -143,13 +168,11 @@ class ExpertLora(_Requantizing):
         names = [name for name in self.active_adapters if name in self.lora_A and name not in self.merged_adapters]
         return [Adapter(self.matrix, self.lora_A[name](), self.lora_B[name](), self.scaling[name]) for name in names]
 
-    def _merge(self, names: list[str]) -> None:
-        spec, norms = self._experts.spec, []
-        for index, entries in enumerate(self._experts.writable_entries()):
-            update = self._update(names, index)
-            wanted = read_matrix(spec, entries, self.matrix, torch.float32).to(update.device) + update
-            write_matrix(spec, entries, self.matrix, wanted)
-            stored = read_matrix(spec, entries, self.matrix, torch.float32).to(update.device)
-            norms.append(_norms(stored, wanted, update))
-        if spec.packed:
-            self._report(norms)
+    def _merge(self, names: list[str], write: bool) -> Tally:
+        spec, total = self._experts.spec, Tally()
+        for index, entry in enumerate(self._experts.writable_entries()):
+            tensors, tally = merged_matrix(spec, entry, self.matrix, self._update(names, index))
+            total += tally
+            if write:
+                write_matrix(spec, entry, self.matrix, tensors)
+        return total

@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from accelerate.utils import send_to_device
 
+from ..json_files import read_json_object
+from ..models.loading.adapter_base import BASE_RECORD, check_base
+from ..models.loading.checkpoint_files import Source
 from .expert_load import ExpertLoad
 from .rank_checkpoints import load_rank_optimizer, load_rank_weights, save_rank_state
 
@@ -30,8 +33,6 @@ class TrainerMixin(_Trainer):
         args = next((given for given in (kwargs.get("args"), *others) if hasattr(given, "save_only_model")), None)
         if args is None:
             raise ValueError("Pass the trainer its `args`")
-        if args.label_smoothing_factor:
-            raise ValueError("Leave `label_smoothing_factor` out: with it, Trainer would not shift this model's labels")
         self._sharded = getattr(model, "is_distributed_loading_by_transformers", False)
         self._expert_load: ExpertLoad | None = None
         wanted = args.save_only_model
@@ -51,6 +52,7 @@ class TrainerMixin(_Trainer):
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
+            getattr(self.model, "_restore_reply_end", lambda: None)()
             self._expert_load.remove()
             self._expert_load = None
 
@@ -79,6 +81,9 @@ class TrainerMixin(_Trainer):
 
     def _load_weights(self, folder: str) -> bool:
         """Returns false where Trainer's own way serves."""
+        _check_adapter_settings(folder, getattr(self.model, "peft_config", {}).get("default"))
+        if (base := getattr(self.model, "_base_record", None)) is not None and Path(folder, BASE_RECORD).is_file():
+            check_base(base, self.model.name_or_path, Source(folder).find)
         if self._sharded:
             load_rank_weights(folder, self.model)
             return True
@@ -105,6 +110,15 @@ class TrainerMixin(_Trainer):
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
         self.accelerator.wait_for_everyone()  # the next file marks the checkpoint as complete
+
+
+def _check_adapter_settings(folder: str, config: Any) -> None:
+    """The tensors would load under another scale, and mean something else."""
+    if config is not None and (file := Path(folder, "adapter_config.json")).is_file():
+        saved = read_json_object(file)
+        for key in ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"):
+            if (now := getattr(config, key, None) or None) != (saved.get(key) or None):
+                raise ValueError(f"{folder} was trained with `{key}` {saved.get(key)}, and cannot resume with {now}")
 
 
 def _is_complete(folder: Path) -> bool:

@@ -70,7 +70,7 @@ def test_photos(processor, name):
 
 @pytest.mark.parametrize("kind", ["image", "video", "audio"])
 def test_every_kind_of_source_and_the_switches(load, kind, server, tmp_path):
-    processor, closed = load(), load(allow_urls=False)
+    processor, closed = load(allow_private_urls=True), load(allow_urls=False)
     closed.image_processor.allow_paths = False
     data = {"image": TRANSPARENT.read_bytes(), "video": CLIP.read_bytes(), "audio": wav_bytes(tone())}[kind]
     if kind not in processor.media_kinds:
@@ -87,6 +87,8 @@ def test_every_kind_of_source_and_the_switches(load, kind, server, tmp_path):
     expected = send(processor, kind, data)
     for given in named:
         with pytest.raises(ValueError, match="switched off"):
+            closed(messages=user(given))
+        with pytest.raises(ValueError, match="A call cannot set"):
             closed(messages=user(given), processor_kwargs={"allow_urls": True, "allow_paths": True})
     assert server.requests == []
     for given in as_data:
@@ -94,7 +96,7 @@ def test_every_kind_of_source_and_the_switches(load, kind, server, tmp_path):
     for given in named:
         assert_same(processor(messages=user(given)), expected)
     with pytest.raises(ValueError, match="max_download_bytes"):
-        send(load(max_download_bytes=100), kind, f"{server.url}/file")
+        send(load(max_download_bytes=100, allow_private_urls=True), kind, f"{server.url}/file")
 
 
 def test_frames_obey_the_switches(load):

@@ -49,9 +49,12 @@ class PlainText:
 
 
 def _control_tokens(tokenizer: Any) -> list[AddedToken]:
-    """Tags such as `<think>` are often not flagged as special. Words that were added to the vocabulary stay words."""
-    tokens = tokenizer.added_tokens_decoder.values()
-    return [token for token in tokens if token.special or token.content.startswith(("<", "["))]
+    """Tags such as `<think>` are often not flagged as special. What users add comes after them, and stays a word."""
+    tokens, template = tokenizer.added_tokens_decoder, f"{tokenizer.chat_template}<think></think>"
+    tags = {index for index, token in tokens.items() if token.content.startswith(("<", "["))}
+    own = (index for index in tags if tokens[index].content in template or index == tokenizer.pad_token_id)
+    last = max(own, default=max(tags, default=0))
+    return [token for index, token in tokens.items() if token.special or (index in tags and index <= last)]
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,14 +1,18 @@
 """Checks a conversation before a checkpoint's Jinja template sees it, and sets its media apart from its text."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+
+from transformers.utils import get_json_schema
 
 from ..media.media_sources import source_in
 from ..media.video_loading import Frames
 from .json_depth import check_depth, check_text_depth
-from .message_checks import name_and_arguments, read_message
+from .message_checks import REASONING_KEYS, name_and_arguments, read_message
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")  # some templates build a control token from the role
+_ROLES = ("system", "user", "assistant", "tool")  # some templates build a control token from the role
+_READS_TOOLS = re.compile(r"""\w(\.|\[["']|\.get\(["'])tools\b""")
 _MEDIA_TYPES = {
     spelling: kind for kind in ("image", "video", "audio") for spelling in (kind, f"{kind}_url", f"input_{kind}")
 }
@@ -21,12 +25,19 @@ class Media:
         self.source = Frames(source) if kind == "video" and isinstance(source, list | tuple) else source
 
 
-def template_messages(conversation: Sequence[Any], kinds: Collection[str], with_soundtracks: bool) -> list[Any]:
+def template_messages(
+    conversation: Sequence[Any], template: str, kinds: Collection[str], with_soundtracks: bool
+) -> list[Any]:
     """Copies of the messages, in which each media part is {"type": kind, kind: Media}. `kinds` are those allowed."""
     if not conversation:
         raise ValueError("The conversation is empty.")
-    messages = [dict(read_message(message, _ROLES)) for message in conversation]
+    roles = (*_ROLES, "developer") if "developer" in template else _ROLES
+    messages = [dict(read_message(message, roles)) for message in conversation]
     for message in messages:
+        if message.get("tools") and not _READS_TOOLS.search(template):
+            raise ValueError("This model's chat template takes no `tools` in a message. Pass them as `tools=`.")
+        if reasoning := next(filter(None, map(message.get, REASONING_KEYS)), None):
+            message["reasoning_content"] = reasoning
         content = message.get("content")
         if isinstance(content, list | tuple):
             parts = [_part(part, kinds) for part in content]
@@ -39,6 +50,10 @@ def template_messages(conversation: Sequence[Any], kinds: Collection[str], with_
             message["tool_calls"] = [_call(call) for call in message["tool_calls"]]
         check_depth(message, -3)  # so that a tool call's arguments are level 1
     return messages
+
+
+def json_tools(tools: Sequence[Any] | None) -> Any:
+    return tools and [get_json_schema(tool) if callable(tool) else tool for tool in tools]
 
 
 def media_in(messages: Sequence[Mapping[str, Any]], kind: str) -> list[Any]:

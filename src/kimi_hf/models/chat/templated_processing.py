@@ -1,5 +1,6 @@
 """What K2.5's and Dots3-Note's processors add to transformers' own: plain text, limits, and saving with their code."""
 
+import inspect
 import json
 import os
 import re
@@ -11,26 +12,28 @@ from typing import Any
 
 import numpy as np
 from transformers import BatchFeature, ProcessorMixin
-from transformers.utils import PROCESSOR_NAME, get_json_schema, to_py_obj
+from transformers.utils import PROCESSOR_NAME, to_py_obj
 from transformers.video_processing_utils import VideoProcessorMixin
 
 from ...remote_code import write_remote_code
 from ..loading.processor_files import VOCABULARIES, check_processor_files
 from ..media.audio_loading import flatten_audio, load_audio
 from ..media.image_loading import flatten_images
-from ..media.media_limits import without_limits
+from ..media.media_limits import SharesMediaLimits, without_limits
 from ..media.video_loading import flatten_videos
 from .assistant_turns import AssistantTurns
+from .chat_options import for_template, refuse_unread, template_variables
 from .json_depth import check_depth
 from .message_checks import split_batch
+from .pipeline_inputs import guard_pipeline
 from .plain_text import PlainText, drop_breakers_when_encoding
-from .template_messages import fill_image_parts, media_in, template_messages
+from .template_messages import fill_image_parts, json_tools, media_in, template_messages
 
 _FLATTEN: dict[str, Any] = {"image": flatten_images, "video": flatten_videos, "audio": flatten_audio}
 _GENERATION_BLOCK = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
-class TemplatedProcessor(ProcessorMixin):
+class TemplatedProcessor(SharesMediaLimits, ProcessorMixin):
     """A processor whose prompts come from the checkpoint's chat template. It goes before the native class."""
 
     media_kinds: tuple[str, ...]
@@ -38,7 +41,7 @@ class TemplatedProcessor(ProcessorMixin):
 
     def _adopt_parts(self) -> None:
         self.video_processor._limits = self.image_processor._limits  # one set of switches closes every way in
-        drop_breakers_when_encoding(self.tokenizer)
+        guard_pipeline()
         self.tokenizer.sanitize_control_tokens = True  # for those who use the tokenizer alone
         self.tokenizer.init_kwargs.pop("sanitize_control_tokens", None)  # would reach every call, and drop its offsets
         if "padding_side" not in self.tokenizer.init_kwargs:
@@ -47,6 +50,7 @@ class TemplatedProcessor(ProcessorMixin):
             self.chat_template: Any = self.tokenizer.chat_template
         if isinstance(self.chat_template, str):  # a byte-order mark would start every prompt
             self.tokenizer.chat_template = self.chat_template = self.chat_template.removeprefix("\ufeff")
+        drop_breakers_when_encoding(self.tokenizer)
 
     def __call__(
         self, images: Any = None, text: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any
@@ -58,6 +62,7 @@ class TemplatedProcessor(ProcessorMixin):
             defaults = {"add_generation_prompt": not kwargs.get("continue_final_message"), "return_tensors": "pt"}
             options: dict[str, Any] = defaults | kwargs | {"tokenize": True, "return_dict": True, "images": images}
             return self.apply_chat_template(options.pop("messages"), **options)
+        self._refuse_unread(kwargs)
         if kwargs.get("return_tensors") and "padding" not in kwargs.get("text_kwargs", {}):
             kwargs.setdefault("padding", True)
         return super().__call__(images=images, text=text, videos=videos, audio=audio, **kwargs)
@@ -72,17 +77,26 @@ class TemplatedProcessor(ProcessorMixin):
         **kwargs: Any,
     ) -> Any:
         """As in transformers, but no text becomes a control token unless `sanitize_control_tokens` is False."""
-        conversations, is_batch = split_batch(conversation)
+        (conversations, is_batch), template = split_batch(conversation), self._resolve_chat_template(chat_template)
         with_soundtracks = bool(kwargs.pop("load_audio_from_video", False)) and "audio" in self.media_kinds
-        chats = [template_messages(messages, self.media_kinds, with_soundtracks) for messages in conversations]
+        chats = [
+            template_messages(messages, template, self.media_kinds, with_soundtracks) for messages in conversations
+        ]
         processor_kwargs = dict(kwargs.pop("processor_kwargs", None) or {})
         if (images := kwargs.pop("images", processor_kwargs.pop("images", None))) is not None:
             fill_image_parts(chats, flatten_images(images))
-        kwargs["tools"] = tools and [get_json_schema(tool) if callable(tool) else tool for tool in tools]
+        kwargs |= for_template(kwargs, chats, template, ProcessorMixin.apply_chat_template) | {
+            "tools": json_tools(tools)
+        }
+        read = template_variables(template) | inspect.signature(ProcessorMixin.apply_chat_template).parameters.keys()
+        self._refuse_unread({name: value for name, value in kwargs.items() if name not in read} | processor_kwargs)
+        if kwargs.get("documents") and "documents" not in template_variables(template):
+            raise ValueError("This model's chat template takes no `documents`.")
         check_depth(kwargs, 0)
+        self._before_escaping(chats, kwargs, template)
         if sanitize_control_tokens is not False:
             chats, kwargs = PlainText(self.tokenizer)([chats, kwargs])
-        template = self._resolve_chat_template(chat_template)
+        plain, template = template, self._after_escaping(chats, kwargs, template)
         finds_turns = kwargs.get("return_assistant_tokens_mask") and not _GENERATION_BLOCK.search(template)
         if finds_turns:
             kwargs["return_assistant_tokens_mask"] = False
@@ -95,8 +109,26 @@ class TemplatedProcessor(ProcessorMixin):
             **kwargs,
         )
         if finds_turns and isinstance(output, BatchFeature):
-            output["assistant_masks"] = self._assistant_masks(output["input_ids"], template, kwargs)
+            output["assistant_masks"] = self._assistant_masks(output["input_ids"], plain, kwargs)
         return output
+
+    def _before_escaping(self, chats: list[Any], options: dict[str, Any], template: str) -> None:
+        """For a family whose prompt is not all in its template."""
+
+    def _after_escaping(self, chats: list[Any], options: dict[str, Any], template: str) -> str:
+        """The same, where that takes control tokens. Returns the template to render."""
+        return template
+
+    def _refuse_unread(self, options: dict[str, Any]) -> None:
+        """transformers would log them and go on."""
+        groups = self.valid_processor_kwargs.__annotations__
+        parts = (getattr(self, name, None) for name in ("image_processor", "video_processor", "feature_extractor"))
+        kinds = (*groups.values(), *(getattr(part, "valid_kwargs", None) for part in parts))
+        read = {*groups, "common_kwargs", "images", "timeout", "sanitize_control_tokens"}
+        read |= {name for kind in kinds for name in getattr(kind, "__annotations__", ())}
+        nested = (options[name] for name in options if name.endswith("_kwargs") and isinstance(options[name], dict))
+        for given in (options, *nested):
+            refuse_unread(given, read)
 
     def _assistant_masks(self, input_ids: Any, template: str, options: dict[str, Any]) -> Any:
         def render(messages: list[Any], add_generation_prompt: bool) -> str:

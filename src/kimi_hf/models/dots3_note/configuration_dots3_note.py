@@ -12,6 +12,7 @@ from ..relatives.configuration_relatives import RelativeTextConfig
 
 class Dots3NoteTextConfig(RelativeTextConfig, NativeTextConfig):
     _implemented = RelativeTextConfig._implemented | {"apply_mla_qkv_lora_rescale": (True,)}
+    _also_read = ()
 
     @property
     def qk_head_dim(self) -> int:

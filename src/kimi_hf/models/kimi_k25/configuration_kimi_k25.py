@@ -23,6 +23,7 @@ class KimiK25TextConfig(RelativeTextConfig, DeepseekV3Config):
     model_type = "kimi_k2"  # as in the release. It is not registered, so K2 and DeepSeek-V3 stay transformers' own.
     base_config_key = "text_config"
     _implemented = RelativeTextConfig._implemented | DENSE_ATTENTION | {"moe_layer_freq": (1,)}
+    _also_read = ("head_dim", "qk_head_dim")
 
     def __post_init__(self, **kwargs: Any) -> None:
         kwargs.pop("model_type", None)

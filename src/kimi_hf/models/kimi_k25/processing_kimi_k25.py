@@ -5,6 +5,7 @@ from typing import Any
 from transformers.models.kimi_k25.processing_kimi_k25 import Kimi_K25Processor as NativeProcessor
 
 from ..chat.templated_processing import TemplatedProcessor
+from .chat_kimi_k25 import add_tools, keep_reasoning
 from .image_processing_kimi_k25 import Kimi_K25ImageProcessor
 from .tokenization_kimi_k25 import KimiK25Tokenizer
 from .video_processing_kimi_k25 import Kimi_K25VideoProcessor
@@ -21,6 +22,8 @@ class Kimi_K25Processor(TemplatedProcessor, NativeProcessor):
         "tokenizer": KimiK25Tokenizer,
         "video_processor": Kimi_K25VideoProcessor,
     }
+
+    _before_escaping, _after_escaping = staticmethod(add_tools), staticmethod(keep_reasoning)  # type: ignore[assignment]
 
     def __init__(self, image_processor: Any, tokenizer: Any, video_processor: Any, chat_template: Any = None) -> None:
         # No token in the release. Here it takes the first id after the vocabulary, where the model expects it.

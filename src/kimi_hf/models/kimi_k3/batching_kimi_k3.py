@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
-from transformers.utils import logging
 
+from ..chat.chat_options import refuse_unread
 from .segments_kimi_k3 import MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_END, MEDIA_PAD, Segment
 from .vocabulary_kimi_k3 import Vocabulary
 
@@ -36,11 +36,8 @@ class BatchOptions:
             raise ValueError("`return_assistant_tokens_mask=True` requires `tokenize=True` and `return_dict=True`.")
 
 
-def warn_about_ignored(kwargs: Mapping[str, Any]) -> None:
-    for name, value in kwargs.items():
-        if value is not None and name not in _WITHOUT_EFFECT:
-            message = f"`{name}` is not an option of Kimi K3's prompts, and is ignored."
-            logging.get_logger("transformers").warning_once(message)  # type: ignore[attr-defined]
+def refuse_others(kwargs: Mapping[str, Any]) -> None:
+    refuse_unread(kwargs, _WITHOUT_EFFECT)
 
 
 def encode_prompts(

@@ -6,6 +6,8 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
+from ..chat.chat_options import pop_thinking
+from ..chat.message_checks import REASONING_KEYS
 from .json_kimi_k3 import arguments_from_mapping, arguments_from_text, compact_json
 from .messages_kimi_k3 import Message, name_and_arguments, read_messages
 from .segments_kimi_k3 import CLOSE, END_OF_MESSAGE, IMAGE_PLACEHOLDER, OPEN, SEP, Segment
@@ -31,13 +33,13 @@ _TOOL_CHOICE_NOTES = {
     "required": "The system is invoked with `tool_choice=required`.\nYou MUST call tools in the next message.",
     "none": "The system is invoked with `tool_choice=none`.\nYou MUST NOT call any tools in the next message.",
 }
+_NAMED_TOOL_NOTE = "\nThe tool to call is `{}`."  # ours: Moonshot's encoder has no note for that
 _FORMAT_NOTE = (
     "The system is invoked with `response_format={}`.\n"
     "Your response must be raw JSON data without markdown code blocks (```json) or any additional formatting."
 )
 _SCHEMA_NOTE = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
 _EFFORTS = ("low", "high", "max")  # Moonshot's encoder refuses "medium", although its note names it
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,29 +54,25 @@ class ChatOptions:
     continue_final_message: bool | str = False
 
     def __post_init__(self) -> None:
-        if self.thinking not in (True, False):
-            raise ValueError(f"`thinking` must be True or False, not {self.thinking!r}.")
         if self.thinking and self.thinking_effort not in (*_EFFORTS, None):
             raise ValueError(f"`thinking_effort` must be one of {_EFFORTS} or None, not {self.thinking_effort!r}.")
         if self.continue_final_message and self.add_generation_prompt:
             raise ValueError("`continue_final_message` and `add_generation_prompt` cannot both be set.")
-        if self.continue_final_message not in (None, False, True, "content", *_REASONING_FIELDS):
+        if self.continue_final_message not in (None, False, True, "content", *REASONING_KEYS):
             raise ValueError("`continue_final_message` must be True, 'content' or 'reasoning_content'.")
         if self.continues_reasoning and not self.thinking:
             raise ValueError("Reasoning cannot be continued with thinking off.")
 
     @property
     def continues_reasoning(self) -> bool:
-        return self.continue_final_message in _REASONING_FIELDS
+        return self.continue_final_message in REASONING_KEYS
 
     @classmethod
     def pop_from(cls, kwargs: dict[str, Any]) -> "ChatOptions":
         """Take the chat options out of a call's keyword arguments."""
-        switches = [value for key in ("thinking", "enable_thinking") if (value := kwargs.pop(key, None)) is not None]
-        if switches and switches[0] != switches[-1]:
-            raise ValueError("`thinking` and `enable_thinking` are the same option, and were given different values.")
+        thinking, effort = pop_thinking(kwargs)
         options = {field.name: kwargs.pop(field.name) for field in dataclasses.fields(cls) if field.name in kwargs}
-        return cls(thinking=switches[0] if switches else True, **options)
+        return cls(thinking=thinking is not False, **effort, **options)
 
 
 def check_chat_template(chat_template: object) -> None:
@@ -116,9 +114,14 @@ def _opening_notes(options: ChatOptions) -> list[Segment]:
 
 
 def _closing_notes(options: ChatOptions) -> list[Segment]:
-    segments = []
-    if isinstance(options.tool_choice, str) and options.tool_choice in _TOOL_CHOICE_NOTES:
-        segments += _note("tool-choice", _TOOL_CHOICE_NOTES[options.tool_choice])
+    choice, segments = options.tool_choice, []
+    if isinstance(choice, Mapping) and choice.get("type", "function") == "function":
+        name = name_and_arguments(choice)[0]
+        segments += _note("tool-choice", _TOOL_CHOICE_NOTES["required"] + _NAMED_TOOL_NOTE.format(name))
+    elif isinstance(choice, str) and choice in _TOOL_CHOICE_NOTES:
+        segments += _note("tool-choice", _TOOL_CHOICE_NOTES[choice])
+    elif choice not in (None, "auto"):
+        raise ValueError(f'`tool_choice` must be "auto", "required", "none" or a function, not {choice!r:.60}.')
     response_format = options.response_format
     if not isinstance(response_format, Mapping):
         response_format = {"type": response_format}
@@ -129,6 +132,10 @@ def _closing_notes(options: ChatOptions) -> list[Segment]:
         if schema is None and isinstance(schema := response_format.get("json_schema"), Mapping):
             schema = schema.get("schema", schema.get("json_schema", schema))
         segments += _note("response-format", _FORMAT_NOTE.format(kind) + _SCHEMA_NOTE.format(compact_json(schema)))
+    elif kind not in (None, "text") or (kind is None and options.response_format not in (None, {})):
+        raise ValueError(f'`response_format` must be "text", "json_object" or "json_schema", not {kind!r:.60}.')
+    if options.response_schema is not None and kind != "json_schema":
+        raise ValueError('`response_schema` needs `response_format="json_schema"`.')
     return segments
 
 
@@ -140,7 +147,8 @@ def _tool_schemas(tools: Any) -> str:
 
 def _message(message: Message, thinking: bool) -> list[Segment]:
     if message["role"] == "system" and message.get("tools"):
-        return _note("tool-declare", _NEW_TOOLS_NOTE.format(_tool_schemas(message["tools"])))
+        text = _header(message) + _content(message) + _end_of_message() if message.get("content") else []
+        return text + _note("tool-declare", _NEW_TOOLS_NOTE.format(_tool_schemas(message["tools"])))
     if message["role"] != "assistant":
         return _header(message) + _content(message) + _end_of_message()
     body = _assistant_text(message, thinking) + _close("response") + _tool_calls(message) + _end_of_message()
@@ -181,7 +189,7 @@ def _assistant_text(message: Message, thinking: bool) -> list[Segment]:
 
 
 def _reasoning(message: Message) -> Segment:
-    reasoning = next((message[field] for field in _REASONING_FIELDS if message.get(field)), "")
+    reasoning = next((message[field] for field in REASONING_KEYS if message.get(field)), "")
     if not isinstance(reasoning, str):
         raise ValueError(f"A message's reasoning must be a string, not {type(reasoning).__name__}.")
     return Segment(reasoning)

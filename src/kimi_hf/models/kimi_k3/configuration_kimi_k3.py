@@ -65,8 +65,19 @@ class KimiK3TextConfig(_ReleaseConfig):
         "moe_router_activation_func": ("sigmoid", "softmax"),
         "mla_use_nope": (True,),
         "attention_bias": (False,),
+        "topk_method": ("noaux_tc",),
         **DENSE_ATTENTION,
     }
+    _synonyms = {
+        **dict.fromkeys(("n_routed_experts", "num_local_experts"), "num_experts"),
+        "num_experts_per_tok": "num_experts_per_token",
+        "n_shared_experts": "num_shared_experts",
+        "n_group": "num_expert_group",
+        "norm_topk_prob": "moe_renormalize",
+        "scoring_func": "moe_router_activation_func",
+    }
+    # `check` reads the first. The others decide nothing in this architecture, whose MLA has no rotary positions.
+    _also_read = ("num_key_value_heads", "use_grouped_topk", "head_dim", "rope_theta", "rope_parameters")
 
     vocab_size: int = 163840
     hidden_size: int = 7168
@@ -75,7 +86,7 @@ class KimiK3TextConfig(_ReleaseConfig):
     max_position_embeddings: int = 1048576
     rms_norm_eps: float = 1e-5
     attn_res_block_size: int | None = None
-    hidden_act: str = "silu"
+    hidden_act: str | None = None  # SiLU
     activation_situ_beta: float | None = None
     activation_situ_linear_beta: float | None = None
 
@@ -114,8 +125,13 @@ class KimiK3TextConfig(_ReleaseConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         kwargs.pop("model_type", None)  # "kimi_linear" on disk, which is another model to transformers
-        kwargs.pop("layer_types", None)
+        layer_types = kwargs.pop("layer_types", None)
+        if self.hidden_act is None and (self.activation_situ_beta or self.activation_situ_linear_beta):
+            raise ValueError('`activation_situ_beta` is set, but `hidden_act` is missing. Set it to "situ"')
+        self.hidden_act = self.hidden_act or "silu"
         super().__post_init__(**kwargs)
+        if layer_types is not None and not self.linear_attn_config and set(layer_types) != {"full_attention"}:
+            raise ValueError("`layer_types` is set, but the model reads `linear_attn_config`, which is missing")
 
     @property
     def layer_types(self) -> list[str]:
@@ -190,6 +206,8 @@ class KimiK3VisionConfig(_ReleaseConfig):
         "patch_embed_proj_bias": (False,),
     }
 
+    _also_read = ()
+
     patch_size: int = 14
     init_pos_emb_height: int = 64
     init_pos_emb_width: int = 64
@@ -216,6 +234,7 @@ class KimiK3Config(_ReleaseConfig):
     model_type = "kimi_k3"
     keys_to_ignore_at_inference = KimiK3TextConfig.keys_to_ignore_at_inference
     attribute_map = {"image_token_id": "media_placeholder_token_id"}
+    _also_read = ()
     sub_configs_defaults = {
         "text_config": SubConfigSpec(KimiK3TextConfig),
         "vision_config": SubConfigSpec(KimiK3VisionConfig, optional=True),
@@ -225,6 +244,12 @@ class KimiK3Config(_ReleaseConfig):
     vision_config: Any = None  # a KimiK3VisionConfig, its dict, or None
     media_placeholder_token_id: int = 163605
     tie_word_embeddings: bool = False
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        if not config_dict.get("text_config") and not kwargs.get("text_config"):
+            raise ValueError("The config has no `text_config`, where the language model's settings belong")
+        return super().from_dict(config_dict, **kwargs)
 
     def to_diff_dict(self) -> dict[str, Any]:
         sections = {key: section._as_section() for key in self.sub_configs if (section := getattr(self, key))}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -10,7 +11,7 @@ from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs, selected_hidden_states
 
 from ...experts.routed_experts import experts_for
-from ...layers.decoder_inputs import DecoderInputs
+from ...layers.decoder_inputs import DecoderInputs, document_offsets
 from ...layers.decoder_loop import LayerPass, run_layers
 from ...layers.documents import Documents, Step
 from ...layers.kda import DeltaAttention
@@ -109,9 +110,11 @@ class KimiK3TextModel(DecoderInputs, KimiK3PreTrainedModel):
             raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`")
         if kwargs.get("output_attentions"):
             raise ValueError("Kimi K3 never forms attention weights, so `output_attentions` is not available")
+        if not torch.compiler.is_compiling():
+            self._check_files()
         wanted = self._wanted_states(output_hidden_states, hidden_states_kind)
         given: Any = input_ids if inputs_embeds is None else inputs_embeds
-        cu_seq_lens = kwargs.get("cu_seq_lens", kwargs.get("cu_seq_lens_q"))
+        cu_seq_lens = document_offsets(kwargs)
         cache = past_key_values if cache is None else cache
         layout, cache = self._prepare(given, attention_mask, position_ids, cu_seq_lens, cache, use_cache)
         stream = self._embed(given, isinstance(layout, Step)) if inputs_embeds is None else given

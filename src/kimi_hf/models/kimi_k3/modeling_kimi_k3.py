@@ -9,6 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling, MoeCausalL
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
+from ...generation.cache_memory import remembering
 from ...generation.generation_mixin import KimiK3GenerationMixin
 from ...layers.decoder_inputs import check_media_given, refuse_media
 from ...layers.next_token_loss import loss_in_pieces
@@ -35,6 +36,7 @@ class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiK3GenerationMixin):
         self.post_init()
 
     @can_return_tuple
+    @remembering
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -127,6 +129,7 @@ class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixi
         features = self.mm_projector(torch.cat(items))
         return BaseModelOutputWithPooling(features, list(features.split([len(item) for item in items])))
 
+    @remembering
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -145,7 +148,7 @@ class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixi
     ) -> MoeCausalLMOutputWithPast:
         """`generate` runs the vision side once, and passes its result as `mm_encoder_outputs`."""
         if labels is not None and self.config.vision_config is not None and not mm_encoder_outputs:
-            check_media_given(input_ids, self.config, image=pixel_values)
+            check_media_given(inputs_embeds if input_ids is None else input_ids, self, image=pixel_values)
         return self.language_model(
             **self._decoder_inputs(input_ids, inputs_embeds, pixel_values, grid_thws, mm_encoder_outputs),
             attention_mask=attention_mask,

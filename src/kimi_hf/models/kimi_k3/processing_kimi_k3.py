@@ -12,9 +12,11 @@ from transformers.utils import to_py_obj
 
 from ...remote_code import write_remote_code
 from ..chat.message_checks import split_batch
+from ..chat.pipeline_inputs import guard_pipeline
 from ..media.image_loading import flatten_images
+from ..media.media_limits import SharesMediaLimits
 from ..media.media_sources import source_in
-from .batching_kimi_k3 import BatchOptions, encode_prompts, warn_about_ignored
+from .batching_kimi_k3 import BatchOptions, encode_prompts, refuse_others
 from .chat_kimi_k3 import CHAT_TEMPLATE, ChatOptions, check_chat_template, render_chat
 from .image_processing_kimi_k3 import KimiK3ImageProcessor
 from .rendered_prompts_kimi_k3 import guard_rendered
@@ -42,7 +44,7 @@ _IMAGE_MARK = re.compile(
 _OPTION_GROUPS = ("processor_kwargs", "text_kwargs", "images_kwargs", "common_kwargs", "tokenizer_kwargs")
 
 
-class KimiK3Processor(SavedWithCode, ProcessorMixin):
+class KimiK3Processor(SharesMediaLimits, SavedWithCode, ProcessorMixin):
     """Makes `input_ids`, `attention_mask` and, with images, `pixel_values` and `grid_thws`.
 
     An image takes one `<|media_pad|>` for each of its features. The tokenizer is switched to padding on the left, as
@@ -53,6 +55,7 @@ class KimiK3Processor(SavedWithCode, ProcessorMixin):
 
     def __init__(self, image_processor: KimiK3ImageProcessor, tokenizer: KimiK3Tokenizer) -> None:
         super().__init__(image_processor, tokenizer, chat_template=CHAT_TEMPLATE)
+        guard_pipeline()
         self.image_token_id = tokenizer.convert_tokens_to_ids(MEDIA_PAD)
         if "padding_side" not in tokenizer.init_kwargs:
             tokenizer.padding_side = "left"
@@ -132,12 +135,15 @@ class KimiK3Processor(SavedWithCode, ProcessorMixin):
         texts: list[str] = []
         for row in to_py_obj(generated_outputs):
             ids = list(row)
-            while ids and ids[-1] in (self.tokenizer.pad_token_id, vocabulary.special_ids[END_OF_MESSAGE]):
+            ends = vocabulary.special_ids[END_OF_MESSAGE]
+            last = next((index for index in reversed(ids) if index != self.tokenizer.pad_token_id), ends)
+            while ids and ids[-1] in (self.tokenizer.pad_token_id, ends):
                 ids.pop()
+            kept = len(ids)
             for tag in closing_tags:
-                if ids[-len(tag) :] == tag:
-                    del ids[-len(tag) :]
-            texts.append(SegmentedText(vocabulary.decode(index for index in ids if index not in skipped)))
+                kept -= len(tag) * (ids[max(0, kept - len(tag)) : kept] == tag)
+            texts.append(text := SegmentedText(vocabulary.decode(x for x in ids[:kept] if x not in skipped)))
+            text.ending = (*ids[kept:], *[ends] * (last == ends))
         return texts
 
     def _encode(self, prompts: list[list[Segment]], images: Any, kwargs: dict[str, Any]) -> BatchFeature:
@@ -147,7 +153,7 @@ class KimiK3Processor(SavedWithCode, ProcessorMixin):
         limits = {name: kwargs.pop(name, None) for name in ("in_patch_limit", "patch_limit_on_one_side")}
         timeout = kwargs.pop("timeout", None)
         return_mm_token_type_ids = kwargs.pop("return_mm_token_type_ids", False)
-        warn_about_ignored(kwargs)
+        refuse_others(kwargs)
 
         pictures = self.image_processor.fetch_images(_image_sources(prompts, images), timeout)
         blocks = (self._image_block(picture.width, picture.height, limits) for picture in pictures)

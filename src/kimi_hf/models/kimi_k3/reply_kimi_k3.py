@@ -9,10 +9,10 @@ from typing import Any
 from transformers.generation.streamers import BaseStreamer
 
 from .json_kimi_k3 import parse_json
+from .reply_tags_kimi_k3 import Tag, TagReader
 from .segments_kimi_k3 import CLOSE, END_OF_MESSAGE, OPEN, SEP
 from .vocabulary_kimi_k3 import Vocabulary
 
-_ATTRIBUTE = re.compile(r'\s([^\s="]+)="([^"]*)"')
 _VERBATIM = {"content": "text", "content_args": {"strip": False}}
 _OPEN, _CLOSE, _SEP = map(re.escape, (OPEN, CLOSE, SEP))
 
@@ -42,57 +42,76 @@ RESPONSE_TEMPLATE = {
 
 
 @dataclasses.dataclass
-class _Element:
-    """An `argument` or `json` element that is still open."""
+class _Call:
+    """One that is still open."""
 
-    tag: str
-    attributes: dict[str, str]
-    body: list[str] = dataclasses.field(default_factory=list)
+    name: str | None
+    arguments: dict[str, Any] | str = dataclasses.field(default_factory=dict)
+    element: Tag | None = None  # the `argument` or `json` that is open
+    body: list[str] = dataclasses.field(default_factory=list)  # of that element, or since the last one
+    stray: list[str] = dataclasses.field(default_factory=list)  # text whose key is lost
+
+    def end_element(self) -> None:
+        body, tag, self.body, self.element = "".join(self.body), self.element, [], None
+        if tag is not None and tag.name == "json":
+            self.arguments = value if isinstance(value := _json_or_text(body), dict) else body
+        elif tag is not None and "key" in tag.attributes and isinstance(self.arguments, dict):
+            is_string = tag.attributes.get("type", "string") == "string"
+            self.arguments[tag.attributes["key"]] = body if is_string else _json_or_text(body)
+        elif body.strip():
+            self.stray.append(body)
+
+    def as_text(self) -> str:
+        """Arguments that are not all there must not pass for whole, so they are text."""
+        known = self.arguments
+        texts = [known] if isinstance(known, str) else [f"{key}: {value}" for key, value in known.items()]
+        return "\n".join([*texts, *self.stray])
 
 
 class ReplyParser:
-    """Takes a reply's ids as they come, and builds the assistant's message.
+    """Takes a reply's ids as they come, and builds the assistant's message. A damaged tag loses no text.
 
     The prompt says which element is open at the start. Without one, the reply starts as reasoning.
     """
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int] = ()) -> None:
-        self._vocabulary = vocabulary
+        self._vocabulary, self._reader = vocabulary, TagReader()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._marker: str | None = None  # OPEN or CLOSE, while inside a tag
-        self._tag: list[str] = []
-        self._channel: str | None = "reasoning"
+        self._channel: str | None = "reasoning"  # None between elements, and within a call
         self._texts: dict[str, list[str]] = {"reasoning": [], "content": []}
+        self._pieces: list[tuple[str, str]] = []  # not yet given to the caller
         self._calls: list[dict[str, Any]] = []
-        self._call: dict[str, Any] | None = None
-        self._element: _Element | None = None
-        self._saw_think = self._prompt_opened_think = self._ended = False
+        self._call: _Call | None = None
+        self._thought = self._ended = self._whole = False
 
         end_id = vocabulary.special_ids[END_OF_MESSAGE]
         start = next((index for index in range(len(prompt), 0, -1) if prompt[index - 1] == end_id), 0)
         if vocabulary.special_ids[OPEN] in prompt[start:]:
             self.feed(prompt[start:])
-        self._prompt_opened_think = self._saw_think
-        self._saw_think = self._ended = False
+            self.flush()
+        self._ended = self._whole = False
 
     def feed(self, ids: Iterable[int]) -> list[tuple[str, str]]:
         """Read more ids, and return the (channel, text) pieces that they complete."""
-        pieces = []
         for index in ids:
             if self._ended:
                 break
-            if index in self._vocabulary.special_range:
-                pieces += self.flush()
+            is_marker = index in self._vocabulary.special_range
+            text = self._utf8.decode(b"" if is_marker else self._vocabulary.bytes_of(index), final=is_marker)
+            self._read(self._reader.text(text, streams=self._channel is not None) if text else [])
+            if is_marker:
                 self._read_marker(self._vocabulary.spellings[index])
-            else:
-                pieces += self._read_text(self._utf8.decode(self._vocabulary.bytes_of(index)))
+        pieces, self._pieces = self._pieces, []
         return pieces
 
     def flush(self) -> list[tuple[str, str]]:
-        """Give up on a character whose last bytes have not come."""
-        return self._read_text(self._utf8.decode(b"", final=True))
+        """At the end. Gives up on a character or a tag whose rest has not come."""
+        self._read(self._reader.text(self._utf8.decode(b"", final=True), streams=False))
+        self._read(self._reader.flush(cut=True))
+        return self.feed(())
 
-    def message(self) -> dict[str, Any]:
+    def message(self, has_its_end: bool) -> dict[str, Any]:
+        """`has_its_end` is false for text, from which decoding may have dropped the last marker."""
         self.flush()
         message: dict[str, Any] = {"role": "assistant"}
         if reasoning := "".join(self._texts["reasoning"]):
@@ -100,67 +119,79 @@ class ReplyParser:
         message["content"] = "".join(self._texts["content"])
         if self._calls:
             message["tool_calls"] = [{"type": "function", "function": call} for call in self._calls]
+        if not self._ended and (self._channel == "reasoning" or (has_its_end and not self._whole)):
+            message["finish_reason"] = "length"
         return message
 
-    def _read_text(self, text: str) -> list[tuple[str, str]]:
-        if self._marker is not None:
-            self._tag.append(text)
-        elif self._element is not None:
-            self._element.body.append(text)
-        elif self._channel is not None and text:
-            self._texts[self._channel].append(text)
-            return [(self._channel, text)]
-        return []
-
     def _read_marker(self, marker: str) -> None:
-        if marker == END_OF_MESSAGE:
+        if marker in (OPEN, CLOSE):
+            self._read(self._reader.start(marker))
+        elif marker == SEP:
+            self._read(self._reader.end())
+        elif marker in (END_OF_MESSAGE, "[EOS]"):
+            self._read(self._reader.flush())
+            self._end_call(complete=self._call is None or self._call.element is None)
             self._ended = True
-        elif marker in (OPEN, CLOSE):
-            self._marker, self._tag = marker, []
-        elif marker == SEP and self._marker is not None:
-            tag = "".join(self._tag).strip()
-            name = re.split(r"\s", tag, maxsplit=1)[0]
-            if self._marker == OPEN:
-                self._open(name, {key: _unescape(value) for key, value in _ATTRIBUTE.findall(tag)})
-            else:
-                self._close(name)
-            self._marker = None
 
-    def _open(self, tag: str, attributes: dict[str, str]) -> None:
-        if self._channel == "reasoning":
-            if tag == "think":
-                self._saw_think = True
-            elif tag == "response" and not self._saw_think:
-                self._channel, self._texts["reasoning"] = "content", []
-        elif tag == "response":
-            self._channel, self._element = "content", None
-        elif tag == "think" and not self._texts["content"] and self._channel == "content":
-            self._channel, self._saw_think = "reasoning", True
-        elif tag == "tools":
-            self._channel = None
-        elif tag == "call":
-            self._channel, self._element = None, None
-            self._call = {"name": attributes.get("tool"), "arguments": {}}
-        elif tag in ("argument", "json") and self._call is not None:
-            self._element = _Element(tag, attributes)
+    def _read(self, items: list[str | Tag]) -> None:
+        for item in items:
+            if isinstance(item, Tag):
+                self._read_tag(item)
+            elif self._call is not None:
+                self._call.body.append(item)
+            elif item and (self._channel or item.strip()):
+                self._add(self._channel or "content", item)
 
-    def _close(self, tag: str) -> None:
-        if self._channel == "reasoning":
-            if tag == "think":
-                self._channel = "content"
-            elif tag == "response" and not self._saw_think and not self._prompt_opened_think:
-                # No prompt was given, and this was a reply with thinking off.
-                self._channel, self._texts = None, {"reasoning": [], "content": self._texts["reasoning"]}
-        elif tag in ("response", "message"):
+    def _add(self, channel: str, text: str) -> None:
+        self._texts[channel].append(text)
+        self._pieces.append((channel, text))
+
+    def _read_tag(self, tag: Tag) -> None:
+        call = self._call
+        innermost = {"reasoning": "think", "content": "response"}.get(self._channel or "", "")
+        if call is not None:
+            innermost = call.element.name if call.element else "call"
+        name = tag.name or (innermost if not tag.opens else "")
+        if name in ("call", "argument", "json"):  # only their opening tags have attributes
+            opens = bool(tag.attributes) or (bool(tag.opens) and name != innermost)
+        else:
+            opens = name != innermost if tag.opens is None else tag.opens
+        self._whole = not opens and name == "message"
+
+        if name in ("argument", "json"):
+            self._channel, self._call = None, call or _Call(None)
+            self._call.end_element()
+            self._call.element = tag._replace(name=name) if opens else None
+        elif name == "message" and opens:  # the prompt's
+            self._end_call()
+        elif name:
+            self._end_call()
+            self._switch(name, opens)
+            self._call = _Call(tag.attributes.get("tool")) if name == "call" and opens else None
+
+    def _switch(self, name: str, opens: bool) -> None:
+        thinking, self._thought = self._channel == "reasoning", self._thought or (name == "think" and not opens)
+        if name == "think":
+            self._channel = "reasoning" if opens and not self._texts["content"] else "content"
+        elif name == "response" and opens:
+            self._channel = "content"
+        else:
+            if name == "response" and thinking and not self._thought and self._texts["reasoning"]:
+                answer, self._texts["reasoning"] = "".join(self._texts["reasoning"]), []
+                self._add("content", answer)  # it never left `think`, and has closed an answer
             self._channel = None
-        elif self._call is not None and self._element is not None and tag == self._element.tag:
-            _add_element(self._call, self._element)
-            self._element = None
-        elif self._call is not None and tag == "call":
-            # Only now: a call that was cut short lacks arguments, and running it could do harm.
-            if self._call["name"]:
-                self._calls.append(self._call)
-            self._call = self._element = None
+
+    def _end_call(self, complete: bool = True) -> None:
+        """A call that is cut short never gets here: it lacks arguments, and running it could do harm."""
+        if (call := self._call) is None:
+            return
+        self._call = None
+        call.end_element()
+        if call.name:
+            arguments = call.arguments if complete and not call.stray else call.as_text()
+            self._calls.append({"name": call.name, "arguments": arguments})
+        elif text := call.as_text():
+            self._add("content", text)
 
 
 class ReplyStreamer(BaseStreamer):
@@ -188,19 +219,6 @@ class ReplyStreamer(BaseStreamer):
     def _emit(self, pieces: list[tuple[str, str]]) -> None:
         for channel, text in pieces:
             self._on_text(channel, text)
-
-
-def _unescape(value: str) -> str:
-    return value.replace("&quot;", '"').replace("&amp;", "&")
-
-
-def _add_element(call: dict[str, Any], element: _Element) -> None:
-    body = "".join(element.body)
-    if element.tag == "json":
-        call["arguments"] = value if isinstance(value := _json_or_text(body), dict) else body
-    elif "key" in element.attributes and isinstance(call["arguments"], dict):
-        is_string = element.attributes.get("type", "string") == "string"
-        call["arguments"][element.attributes["key"]] = body if is_string else _json_or_text(body)
 
 
 def _json_or_text(body: str) -> Any:

@@ -31,6 +31,7 @@ class SegmentedText(str):
     """
 
     segments: tuple[Segment, ...]
+    ending: tuple[int, ...] | None = None  # of a decoded reply: the ids that were left off its end
 
     def __new__(cls, segments: Iterable[Segment]) -> "SegmentedText":
         kept = tuple(Segment(segment.text, segment.control) for segment in segments if segment.text)
@@ -49,7 +50,9 @@ class SegmentedText(str):
         for segment in self.segments:
             kept.append(segment._replace(text=segment.text[max(start - offset, 0) : max(stop - offset, 0)]))
             offset += len(segment.text)
-        return SegmentedText(kept)
+        text = SegmentedText(kept)
+        text.ending = self.ending if stop == len(self) else None
+        return text
 
     def __add__(self, other: str) -> str:
         return SegmentedText(self.segments + segments_of(other)) if isinstance(other, str) else NotImplemented

@@ -11,7 +11,7 @@ from transformers.utils import to_py_obj
 
 from ...remote_code import unlink_links, write_remote_code
 from ..chat.message_checks import split_batch
-from .batching_kimi_k3 import BatchOptions, encode_prompts, warn_about_ignored
+from .batching_kimi_k3 import BatchOptions, encode_prompts, refuse_others
 from .chat_kimi_k3 import CHAT_TEMPLATE, ChatOptions, check_chat_template, render_chat
 from .reply_kimi_k3 import RESPONSE_TEMPLATE, ReplyParser, ReplyStreamer
 from .saving_kimi_k3 import SavedWithCode, write_json
@@ -121,16 +121,16 @@ class KimiK3Tokenizer(SavedWithCode, PreTrainedTokenizer):  # type: ignore[misc]
     ) -> Any:
         """Encode a conversation, or a batch of them. Text in a message never becomes a control token.
 
-        Besides transformers' usual options, this takes `thinking` (or `enable_thinking`), `thinking_effort`,
-        `tool_choice`, `response_format` and `response_schema`. `add_generation_prompt` is on by default, unless the
-        last message is the assistant's. `image_prompts` holds a finished image block for each image part, in prompt
-        order; `KimiK3Processor` makes them from the images.
+        Besides transformers' usual options, this takes `thinking` (or `enable_thinking`), `thinking_effort`
+        (or `reasoning_effort`), `tool_choice`, `response_format` and `response_schema`. `add_generation_prompt` is on
+        by default, unless the last message is the assistant's. `image_prompts` holds a finished image block for each
+        image part, in prompt order; `KimiK3Processor` makes them from the images.
         """
         check_chat_template(chat_template or self.chat_template)
         kwargs = {"tools": tools, **kwargs, **(tokenizer_kwargs or {})}
         chat_options, batch_options = ChatOptions.pop_from(kwargs), BatchOptions.pop_from(kwargs)
         batch_options.check_output(tokenize and return_dict)
-        warn_about_ignored(kwargs)
+        refuse_others(kwargs)
 
         conversations, is_batch = split_batch(conversation)
         prompts = [render_chat(messages, chat_options) for messages in conversations]
@@ -161,10 +161,12 @@ class KimiK3Tokenizer(SavedWithCode, PreTrainedTokenizer):  # type: ignore[misc]
         if len(replies) % len(prompts):
             raise ValueError(f"{len(replies)} replies cannot be shared out among {len(prompts)} prompts in `prefix`.")
         messages = []
+        given = response if is_batch else [response]
         for row, reply in enumerate(replies):
             parser = ReplyParser(self._vocabulary, prompts[row * len(prompts) // len(replies)])
-            parser.feed(reply)
-            messages.append(parser.message())
+            ending = getattr(given[row], "ending", None)
+            parser.feed([*reply, *(ending or ())])
+            messages.append(parser.message(has_its_end=ending is not None or not isinstance(given[row], str)))
         return messages if is_batch else messages[0]
 
     def reply_streamer(self, on_text: Callable[[str, str], object]) -> ReplyStreamer:
@@ -193,7 +195,9 @@ class KimiK3Tokenizer(SavedWithCode, PreTrainedTokenizer):  # type: ignore[misc]
 
     def _update_trie(self, unique_no_split_tokens: list[str] | None = None) -> None:
         """Called whenever tokens are added. The vocabulary finds them in text, so there is no trie."""
-        self._vocabulary.name_special_ids({index: token.content for index, token in self._added_tokens_decoder.items()})
+        tokens = self._added_tokens_decoder
+        words = [x.content for index, x in tokens.items() if index >= self.vocab_size and not x.special]
+        self._vocabulary.name_special_ids({index: token.content for index, token in tokens.items()}, words)
 
     def _convert_id_to_token(self, index: int) -> str:
         return self._vocabulary.spellings.get(index) or _spell(self._vocabulary.bytes_of(index))

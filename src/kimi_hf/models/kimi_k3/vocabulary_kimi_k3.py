@@ -4,7 +4,7 @@ import base64
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import tiktoken
@@ -44,12 +44,14 @@ class Vocabulary:
         )
         self.name_special_ids({})
 
-    def name_special_ids(self, names: Mapping[int, str]) -> None:
-        """Set the spellings of the ids beyond the ranks. The special ids left out are reserved."""
+    def name_special_ids(self, names: Mapping[int, str], words: Collection[str] = ()) -> None:
+        """Set the spellings of the ids beyond the ranks. The special ids left out are reserved.
+
+        `words` are those that were added as ordinary tokens, and so count in anyone's text.
+        """
         self.spellings = {index: f"<|reserved_token_{index}|>" for index in self.special_range} | dict(names)
         self.special_ids = {spelling: index for index, spelling in self.spellings.items()}
-        longest_first = sorted(self.special_ids, key=len, reverse=True)
-        self._special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self._special_pattern, self._word_pattern = _any_of(self.special_ids), _any_of(words)
 
     def encode(self, segments: Iterable[Segment]) -> list[int]:
         ids: list[int] = []
@@ -60,9 +62,9 @@ class Vocabulary:
         return ids
 
     def isolate_specials(self, segments: Iterable[Segment]) -> Iterator[Segment]:
-        """Split control segments, so that each one left is a single special token."""
+        """Split segments, so that each control segment that is left is a single added token."""
         for segment in segments:
-            parts = self._special_pattern.split(segment.text) if segment.control else [segment.text]
+            parts = (self._special_pattern if segment.control else self._word_pattern).split(segment.text)
             yield from (Segment(part, control=index % 2 == 1) for index, part in enumerate(parts) if part)
 
     def decode(self, ids: Iterable[int]) -> list[Segment]:
@@ -80,6 +82,10 @@ class Vocabulary:
 
     def write(self, path: Path) -> None:
         path.write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(p), rank) for rank, p in enumerate(self._pieces)))
+
+
+def _any_of(spellings: Collection[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
 
 
 def read_ranks(path: Path) -> dict[bytes, int]:

@@ -1,6 +1,7 @@
 """What the configs of every family share: quantisation, refusals, and saving with their code."""
 
 import os
+import re
 from typing import Any, ClassVar
 
 from transformers.utils import CONFIG_NAME
@@ -17,12 +18,27 @@ _NOWHERE: dict[str, tuple[Any, ...]] = {"dsa_config": (None,)}
 # The same goes for these, in the families whose attention sees every token.
 DENSE_ATTENTION: dict[str, tuple[Any, ...]] = dict.fromkeys(("sliding_window", "index_topk"), (None,))
 
+_TRANSFORMERS_OWN = ("output_router_logits", "per_layer_config", "ignore_index")
+# A key that this code does not read is refused if it has one of these words, and a value other than null, false or 0.
+_ARCHITECTURE = re.compile(
+    r"(^|_)(act|activation|alibi|attention|attn|bias|cap|clamp|clip|conv|dim|embedding|experts?|gated?|gating|geglu|"
+    r"groups?|heads?|index|indexer|kda|layers?|limit|logits?|mla|mlp|moe|multiplier|mup|norm|layernorm|qk|rank|"
+    r"residual|rope|rotary|routed|router|routing|scale|scaling|scoring|sinks?|situ|softcap|softcapping|sparse|swiglu|"
+    r"topk|window)(_|$)"
+)
+# Those that have such a word, and change no result: they concern training, generation or layers that are skipped.
+_HARMLESS = re.compile(r"_|.*(aux_loss|z_loss|_dropout|nextn|mtp|beam_groups|cross_attention|_token_(id|index)$)")
+
 
 class CheckpointConfig:
     """Goes before a `PreTrainedConfig` among the bases."""
 
     # Keys that select an architecture, with the values that this code computes. Any other value is refused.
     _implemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    # Other keys for settings that it has, which must then agree; and keys that it reads without a field for them.
+    _synonyms: ClassVar[dict[str, str]] = {}
+    _also_read: ClassVar[tuple[str, ...] | None] = None  # None if its keys are transformers' own to judge
 
     # These are not fields, so each is saved only where it has been set.
     quarot: ClassVar[bool] = False  # whether the residual stream is rotated
@@ -49,9 +65,23 @@ class CheckpointConfig:
         for key, values in (_NOWHERE | self._implemented).items():
             if (value := getattr(self, key, values[0])) not in values:
                 raise ValueError(f"`{key}` is {value!r}; kimi-hf implements {' or '.join(map(repr, values))}")
+        self._check_other_keys()
         pad, vocab_size = getattr(self, "pad_token_id", None), getattr(self, "vocab_size", None)
         if pad is not None and vocab_size is not None and not -vocab_size <= pad < vocab_size:
             raise ValueError(f"`pad_token_id` is {pad}, outside the `vocab_size` of {vocab_size}")
+
+    def _check_other_keys(self: Any) -> None:
+        if self._also_read is None:
+            return
+        known = {*self._implemented, *self._also_read, *self.attribute_map, *_TRANSFORMERS_OWN}
+        for key, value in vars(self).items():
+            if key in self._synonyms:
+                if value is not None and value != getattr(self, own := self._synonyms[key]):
+                    raise ValueError(
+                        f"`{key}` is {value!r}, but the model reads `{own}`, which is {getattr(self, own)!r}"
+                    )
+            elif key not in known and not hasattr(type(self), key) and _changes_results(key, value):
+                raise ValueError(f"`{key}` is {value!r}; kimi-hf does not implement it")
 
     def _check_routing(self: Any, experts_key: str, chosen_key: str, groups_key: str) -> None:
         """The families differ in what they call these settings."""
@@ -87,6 +117,11 @@ class CheckpointConfig:
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
         """`save_pretrained` always writes the code itself. transformers' own copying would follow links."""
+
+
+def _changes_results(key: str, value: Any) -> bool:
+    neutral = not value or (value == 1 and key.endswith(("_scale", "_multiplier")))
+    return not neutral and _ARCHITECTURE.search(key) is not None and not _HARMLESS.match(key)
 
 
 def _without_code_choices(settings: dict[str, Any]) -> dict[str, Any]:

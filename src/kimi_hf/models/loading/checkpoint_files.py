@@ -18,6 +18,7 @@ from transformers.utils.hub import cached_file, cached_files, resolve_revision
 from ...json_files import read_json_object, refuse_lfs_pointer
 from ...placement.stored_tensors import StoredTensor
 from ...quantization.modelslim_description import DESCRIPTION_NAME, ROTATION, WEIGHTS_STEM, Description
+from ...staged_folder import refuse_unfinished
 from .processor_files import check_processor_files
 
 T = TypeVar("T")
@@ -84,11 +85,18 @@ class Checkpoint:
     rotation: StoredTensor | None = None  # QuaRot's. Only other engines' drafts use it.
     generation: GenerationConfig | None = None
     mapped: bool = True  # whether reading a tensor gives a view of its file
+    text_end: int | None = None  # the tokenizer's `eos_token`, which trainers append to plain text
+
+    @property
+    def rotated(self) -> bool:
+        described = self.description is not None and self.description.rotated
+        return described or any(key.endswith(".rot_proj.weight") for key in self.tensors)
 
     @classmethod
     def open(cls, source: Source, variant: str | None = None, mapped: bool = True) -> Self:
         """Raises, naming the file, for any that is missing, damaged or out of place. No weight is read."""
         if source.folder is not None:
+            refuse_unfinished(source.folder)
             check_processor_files(source.folder)
         description = _parse_optional(source, DESCRIPTION_NAME, Description.parse)
         name, path = _find_weights(source, description, variant)
@@ -110,8 +118,8 @@ class Checkpoint:
                 rotation = read_headers(found, mapped).get(ROTATION)
         # transformers would come to this file only after the weights.
         generation = _parse_optional(source, GENERATION_CONFIG_NAME, GenerationConfig.from_dict)
-        index = None if places is None else name
-        return cls(tensors, shards, index, description, rotation, generation, mapped and _CAN_MAP)
+        index, text_end = None if places is None else name, _parse_optional(source, "tokenizer_config.json", _eos_id)
+        return cls(tensors, shards, index, description, rotation, generation, mapped and _CAN_MAP, text_end)
 
 
 def read_settings(name: str | os.PathLike[str], what: str, /, **options: Any) -> dict[str, Any]:
@@ -121,6 +129,7 @@ def read_settings(name: str | os.PathLike[str], what: str, /, **options: Any) ->
             validate_repo_id(os.fspath(name))
         except ValueError:
             raise FileNotFoundError(f"{name} is not a folder") from None
+    refuse_unfinished(Path(name))
     if (path := Source.of(name, options).find(CONFIG_NAME)) is not None:
         return read_json_object(path)
     if is_folder:
@@ -169,6 +178,12 @@ def _parse_optional(source: Source, name: str, parse: Callable[[dict[str, Any]],
         return parse(contents)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from error
+
+
+def _eos_id(tokenizer: dict[str, Any]) -> int | None:
+    token = eos["content"] if isinstance(eos := tokenizer.get("eos_token"), dict) else eos
+    added = (tokenizer.get("added_tokens_decoder") or {}).items()
+    return next((int(number) for number, entry in added if entry.get("content") == token), None)
 
 
 def _find_weights(source: Source, description: Description | None, variant: str | None) -> tuple[str, Path]:

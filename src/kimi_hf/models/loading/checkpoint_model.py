@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -28,11 +29,14 @@ from ...placement.placed_loading import placement_from
 from ...placement.stored_tensors import StoredTensor
 from ...quantization.disk_formats import FLOAT_TYPES
 from ...saved_kernels import adopt_saved_kernels
+from ...staged_folder import refuse_unfinished
+from .adapter_base import adopt_adapter, check_base, describe_base
 from .checkpoint_files import Checkpoint, Source
 from .checkpoint_reading import read_checkpoint
 from .checkpoint_saving import CheckpointSaving
 from .distributed_loading import DistributedLoading
 from .kernel_switch import KernelSwitch
+from .mapped_files import MappedFiles
 from .saved_state_dicts import as_held
 from .tensor_naming import ByModule
 from .verification import match_checkpoint
@@ -42,6 +46,27 @@ _opened: ContextVar[Checkpoint] = ContextVar("checkpoint")
 
 class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
     """Goes before a `PreTrainedModel` among the bases."""
+
+    _base_record: dict[str, Any] | None = None  # by which adapters know the checkpoint
+    _mapped_files: MappedFiles | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "peft_config":  # the one step that every way of adding an adapter takes
+            for config in value.values():
+                self._adopt_adapter(config)
+        super().__setattr__(name, value)
+
+    _adopt_adapter = adopt_adapter
+
+    def load_adapter(self: Any, peft_model_id: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        if peft_model_id is not None:
+            files = Source.of(peft_model_id, kwargs | (kwargs.get("adapter_kwargs") or {}))
+            check_base(self._base_record, self.name_or_path, files.find)
+        return super().load_adapter(peft_model_id, *args, **kwargs)  # type: ignore[misc]
+
+    def _check_files(self) -> None:
+        if self._mapped_files is not None:
+            self._mapped_files.check(self)
 
     def _expert_names(self, path: str) -> tuple[str, str, str]:
         """What the files call the gate, up and down matrices of the experts at `path`."""
@@ -76,6 +101,8 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
             )
         checkpoint = _opened.get()
         model._rotation = checkpoint.rotation and checkpoint.rotation.read()
+        model._base_record = describe_base(checkpoint, model.config.get_text_config().quarot)
+        model._text_end, model._reply_end = checkpoint.text_end, model.config.get_text_config().eos_token_id
         return read_checkpoint(model, checkpoint, load_config)
 
     def adjust_generation_fn(self: Any, given: Any, auto: Any, pipeline: Any, name: Any, **options: Any) -> None:
@@ -134,6 +161,7 @@ def _open(name: str | os.PathLike[str] | None, options: dict[str, Any]) -> Check
     if name is None:
         return Checkpoint({key: StoredTensor.held(key, x) for key, x in (options.get("state_dict") or {}).items()})
     source = Source.of(name, options)
+    refuse_unfinished(Path(name))
     adapter, base, adapter_options = maybe_load_adapters(name, source.options, **(options.get("adapter_kwargs") or {}))
     if adapter and Source.of(adapter, {**options, **adapter_options}).find(ADAPTER_SAFE_WEIGHTS_NAME) is None:
         raise FileNotFoundError(f"{adapter} lacks {ADAPTER_SAFE_WEIGHTS_NAME}, and kimi-hf does not unpickle weights")

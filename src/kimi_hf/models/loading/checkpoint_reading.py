@@ -12,10 +12,12 @@ from ...placement.stored_tensors import StoredTensor
 from ...quantization.packed_linear import PackedModule
 from .checkpoint_files import Checkpoint
 from .distributed_loading import convert_whole, split_model
+from .mapped_files import MappedFiles
 from .verification import match_checkpoint
 
 
 def read_checkpoint(model: Any, checkpoint: Checkpoint, load_config: Any) -> Any:
+    mapped = MappedFiles(checkpoint)
     match = match_checkpoint(model, checkpoint, load_config.weight_mapping, not load_config.ignore_mismatched_sizes)
     files = ExpertFiles(match.stored, checkpoint.mapped) if checkpoint.shards else None
     if model._mesh_manager is None:
@@ -43,4 +45,7 @@ def read_checkpoint(model: Any, checkpoint: Checkpoint, load_config: Any) -> Any
                 parameter.requires_grad_(False)
     if model._mesh_manager is not None and model.config.distributed_config.pp_size > 1:
         model.requires_grad_(False)
+    mapped.keep_those_of(model, match.stored)
+    model._mapped_files = mapped
+    model._unread = {stored.file: stored.key for stored in match.unread if stored.file}
     return loaded

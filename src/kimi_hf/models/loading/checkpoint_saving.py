@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.utils import ADAPTER_CONFIG_NAME
 from transformers.utils.hub import create_and_tag_model_card, hf_api
 
 from ...ops.kernel_loader import KERNEL_FOLDER
@@ -16,13 +18,16 @@ from ...placement.byte_sizes import parse_size
 from ...remote_code import write_remote_code
 from ...saved_kernels import save_kernels, upload_kernels
 from ...staged_folder import staged_folder
-from .checkpoint_files import holds_weights
+from .checkpoint_files import Checkpoint, Source, holds_weights
 from .checkpoint_writing import write_weights
 
 
 class CheckpointSaving:
     _auto_classes: tuple[str, ...] = ()  # those that a saved checkpoint's `auto_map` points at this class
     _rotation: Tensor | None = None  # a rotated ModelSlim folder's, kept to be saved again
+    _text_end: int | None = None  # the tokenizer's `eos_token_id`
+    _reply_end: int | list[int] | None = None  # the config's, as it was loaded
+    _unread: Mapping[str, str] = {}  # the shards with tensors that this class does not load, and the name of one
 
     def _restore_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Undoes `_adapt_stored`."""
@@ -52,14 +57,18 @@ class CheckpointSaving:
         adapter = getattr(self, "_hf_peft_config_loaded", False)
         if not adapter and getattr(self, "hf_quantizer", None) is not None:
             raise ValueError("A model loaded with `quantization_config=` cannot be saved: use `kimi-hf convert`")
+        self._check_files()
         if not adapter:
+            _refuse_adapters(self, folder)
+            for file, key in self._unread.items():
+                if (own := Path(file).resolve()).parent == folder.resolve() and holds_weights(own.name, variant):
+                    raise ValueError(f"Saving over {folder} would lose {key}, which is not loaded. Name another folder")
             state_dict = self._whole_state(dict(self.state_dict() if state_dict is None else state_dict))
 
         if self.should_save_on_this_rank(is_main_process):
             before = self._get_files_timestamps(folder) if folder.is_dir() else {}
-            with staged_folder(
-                folder, partial(is_replaced, variant=variant) if not adapter else lambda _: False
-            ) as stage:
+            stale = (lambda _: False) if adapter else partial(is_replaced, variant=variant)
+            with staged_folder(folder, stale) as stage:
                 if adapter:
                     options = {"state_dict": state_dict, "save_peft_format": save_peft_format}
                     PreTrainedModel.save_pretrained(self, stage, **options)
@@ -67,11 +76,27 @@ class CheckpointSaving:
                     state_dict = remove_tied_weights_from_state_dict(state_dict, self)
                     write_weights(self, state_dict, stage, shard_bytes, variant, save_original_format)
                     self._save_settings(stage)
+                    if any(holds_weights(path.name, variant) for path in folder.iterdir()):
+                        self._verify_saved(stage, variant)
             if push_to_hub:
                 self._push(folder, before, token, **kwargs)
         self._wait_for_saving()
 
+    def _verify_saved(self: Any, stage: Path, variant: str | None) -> None:
+        ours: Any = next(base for base in type(self).__mro__ if not base.__name__.startswith("FSDP"))
+        try:
+            ours._outline(self.config_class.from_pretrained(stage), Checkpoint.open(Source(str(stage)), variant, False))
+        except (OSError, ValueError) as error:
+            raise ValueError(f"{stage.parent} keeps its model, since the new one would not load. {error}") from error
+
+    def _restore_reply_end(self: Any) -> None:
+        """Trainer puts the tokenizer's end of text in its place, at which an engine would not stop a reply."""
+        config = self.config.get_text_config()
+        if self._reply_end is not None and config.eos_token_id == self._text_end:
+            config.eos_token_id = self._reply_end
+
     def _save_settings(self: Any, folder: Path) -> None:
+        self._restore_reply_end()
         self.config.dtype = self.dtype
         if self.can_generate():
             self.generation_config.save_pretrained(folder)
@@ -104,6 +129,20 @@ class CheckpointSaving:
         commit = PreTrainedModel._upload_modified_files(self, working_dir, repo_id, skipped, **kwargs)
         upload_kernels(Path(working_dir), repo_id, commit.pr_revision or kwargs.get("revision"), kwargs.get("token"))
         return commit
+
+
+def _refuse_adapters(model: Any, folder: Path) -> None:
+    if any(hasattr(module, "base_layer") or hasattr(module, "modules_to_save") for module in model.modules()):
+        raise ValueError(
+            "This model has PEFT's layers in it, and would not load again. Save the adapter through the model that "
+            "`get_peft_model` returned, or save what its `merge_and_unload()` returns"
+        )
+    check_no_adapter(folder)
+
+
+def check_no_adapter(folder: Path) -> None:
+    if (folder / ADAPTER_CONFIG_NAME).exists():
+        raise FileExistsError(f"{folder} holds an adapter, which loading would apply. Choose another folder")
 
 
 def is_replaced(name: str, variant: str | None = None) -> bool:

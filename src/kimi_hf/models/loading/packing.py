@@ -23,8 +23,7 @@ _FormatOf = Callable[[Sequence[dict[str, StoredTensor]], int], DiskFormat | None
 def add_rotation(model: Any, checkpoint: Checkpoint) -> None:
     """QuaRot turns the residual stream. The weights absorb that, but for the image features that enter it."""
     config = model.config.get_text_config()
-    described = checkpoint.description is not None and checkpoint.description.rotated
-    if not (described or config.quarot or any(key.endswith(".rot_proj.weight") for key in checkpoint.tensors)):
+    if not (checkpoint.rotated or config.quarot):
         return
     config.quarot, width = True, config.hidden_size
     for path, module in list(model.named_modules()):

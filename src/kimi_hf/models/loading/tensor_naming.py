@@ -112,7 +112,7 @@ def skipped_keys(model: Any, tensors: Mapping[str, StoredTensor]) -> Callable[[s
             predictors.add(int(match[1]))
         elif _PREDICTOR.match(key):
             predictors.add(layers)
-    patterns = [_PREDICTOR.pattern, r"rotary_emb\.inv_freq$", *(model._keys_to_ignore_on_load_unexpected or ())]
+    patterns = [_PREDICTOR.pattern, *(model._keys_to_ignore_on_load_unexpected or ())]
     ignored = re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
 
     def skipped(key: str) -> bool:

@@ -27,6 +27,7 @@ class Match:
 
     stored: dict[str, Stored] = field(default_factory=dict)  # by the model's names
     sources: dict[str, dict[str, Stored]] = field(default_factory=dict)  # of each, by the keys that the loader takes
+    unread: list[StoredTensor] = field(default_factory=list)  # such as the layers for multi-token prediction
 
 
 def match_checkpoint(model: Any, checkpoint: Checkpoint, mapping: list[Any], check_shapes: bool = True) -> Match:
@@ -58,8 +59,11 @@ def match_checkpoint(model: Any, checkpoint: Checkpoint, mapping: list[Any], che
 
     skipped, description = skipped_keys(model, checkpoint.tensors), checkpoint.description
     for stored in pairing.left():
-        needless = stored.key.endswith(SHAPE_SUFFIX) or (description and description.is_for_cache(stored.key))
-        if not needless and not skipped(stored.key):
+        if stored.key.endswith((SHAPE_SUFFIX, "rotary_emb.inv_freq")):  # the config implies them
+            continue
+        if skipped(stored.key) or (description and description.is_for_cache(stored.key)):
+            pairing.match.unread.append(stored)
+        else:
             pairing.problems.append(f"{stored.key} has no place in the model")
     raise_problems("The checkpoint does not match its config", pairing.problems)
     return pairing.match

@@ -1,6 +1,8 @@
 """Where images, videos and sounds may come from, and how large they may be."""
 
 import dataclasses
+import difflib
+import re
 from typing import Any
 
 
@@ -10,6 +12,8 @@ class MediaLimits:
 
     allow_urls: bool = True
     allow_paths: bool = True
+    allow_private_urls: bool = False  # loopback, private and link-local addresses
+    allow_paths_in_urls: bool = False  # local files in OpenAI's parts, such as `image_url`, which clients send
     max_download_bytes: int = 100_000_000
     download_timeout: float = 60.0
     max_image_pixels: int = 150_000_000  # of a video's frame too
@@ -27,6 +31,9 @@ class MediaLimits:
 
 
 _LIMIT_NAMES = frozenset(field.name for field in dataclasses.fields(MediaLimits))
+_SWITCH = re.compile(
+    r"(?i)(allow|disallow|enable|disable|block|deny|no)_?\w*(url|path|file|local|private|remote|http|net)"
+)
 
 
 class WithMediaLimits:
@@ -46,6 +53,7 @@ class WithMediaLimits:
         if name in _LIMIT_NAMES:
             setattr(self._limits, name, value)
         else:
+            _refuse_misspelling(name)
             super().__setattr__(name, value)
 
     @classmethod
@@ -57,9 +65,34 @@ class WithMediaLimits:
         return {name: value for name, value in super().to_dict().items() if name not in unsaved}  # type: ignore[misc]
 
 
+class SharesMediaLimits:
+    """Gives a processor its image processor's limits as attributes."""
+
+    image_processor: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.image_processor, name) if name in _LIMIT_NAMES else super().__getattribute__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _LIMIT_NAMES:
+            setattr(self.image_processor, name, value)
+        else:
+            _refuse_misspelling(name)
+            super().__setattr__(name, value)
+
+
+def _refuse_misspelling(name: str) -> None:
+    """Ignored, it would leave open what the caller meant to close."""
+    if name not in _LIMIT_NAMES and (_SWITCH.match(name) or difflib.get_close_matches(name, _LIMIT_NAMES, 1, 0.87)):
+        (closest,) = difflib.get_close_matches(name, _LIMIT_NAMES, 1, 0)
+        raise ValueError(f"There is no setting `{name}`. Did you mean `{closest}`?")
+
+
 def without_limits(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in _LIMIT_NAMES}
 
 
 def pop_limits(kwargs: dict[str, Any]) -> dict[str, Any]:
+    for name in kwargs:
+        _refuse_misspelling(name)
     return {name: kwargs.pop(name) for name in _LIMIT_NAMES & kwargs.keys()}

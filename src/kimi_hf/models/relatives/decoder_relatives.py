@@ -11,7 +11,7 @@ from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
 from ...experts.routed_experts import experts_for
-from ...layers.decoder_inputs import DecoderInputs
+from ...layers.decoder_inputs import DecoderInputs, document_offsets
 from ...layers.decoder_loop import LayerPass, run_layers
 from ...layers.documents import Documents, Step
 from ...layers.moe import MLP, MixtureOfExperts, Router
@@ -94,8 +94,10 @@ class RelativeDecoder(DecoderInputs):
             raise ValueError("The decoder takes either `input_ids` or `inputs_embeds`")
         if kwargs.get("output_attentions"):
             raise ValueError("Fused attention forms no weights, so `output_attentions` is not available")
+        if not torch.compiler.is_compiling():
+            self._check_files()
         stream: Any = inputs_embeds if input_ids is None else self._embed(input_ids, decoding=input_ids.shape[-1] == 1)
-        offsets = kwargs.get("cu_seq_lens", kwargs.get("cu_seq_lens_q"))
+        offsets = document_offsets(kwargs)
         given = past_key_values if cache is None else cache
         layout, cache = self._prepare(stream, attention_mask, position_ids, offsets, given, use_cache)
 

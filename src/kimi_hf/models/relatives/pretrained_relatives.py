@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 
+from ...generation.cache_memory import remembering
 from ...layers.decoder_inputs import MEDIA_ARGUMENTS, check_media_given, refuse_media
 from ...layers.next_token_loss import loss_in_pieces
 from ...layers.weights import running_device
@@ -56,7 +57,8 @@ def with_skip_logits(native: Callable[..., Any]) -> Callable[..., Any]:
         kwargs |= zip((parameter.name for parameter in named[1:]), args, strict=False)
         if not kwargs.get("mm_encoder_outputs"):
             media = {kind: kwargs.get(key) for kind, key in MEDIA_ARGUMENTS.items()}
-            check_media_given(kwargs.get("input_ids"), self.config, **media)
+            ids = kwargs.get("input_ids")
+            check_media_given(kwargs.get("inputs_embeds") if ids is None else ids, self, **media)
         if not skip_logits:
             return native(self, **kwargs)
         labels, kept, as_dict = kwargs.pop("labels"), kwargs.pop("logits_to_keep", 0), kwargs.pop("return_dict", None)
@@ -72,4 +74,4 @@ def with_skip_logits(native: Callable[..., Any]) -> Callable[..., Any]:
     # `generate` and the trainers read the signature.
     switch = inspect.Parameter("skip_logits", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=bool)
     forward.__signature__ = signature.replace(parameters=[*named, switch, others])  # type: ignore[attr-defined]
-    return forward
+    return remembering(forward)

@@ -1,0 +1,127 @@
+"""What a cache has read, so that it serves only a prompt that goes on from there.
+
+Each token has a key: its id, or for a placeholder a digest of its picture or sound. The keys ride on the cache.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache, DynamicCache, DynamicLayer
+
+from .whole_cache import cached_tokens
+
+_PADDING = -1
+_NOT_GIVEN = -2  # a placeholder whose picture the caller has left out, since the cache has it
+# For each kind: the argument with its data, and those that may have a row for each item.
+_MEDIA = {
+    "image": ("pixel_values", ("grid_thws", "image_grid_thw")),
+    "video": ("pixel_values_videos", ("video_grid_thw",)),
+    "audio": ("input_features", ("chunk_sample_lengths",)),
+}
+
+
+class _Seen(NamedTuple):
+    keys: Tensor  # [batch, tokens], on the host
+    marks: Tensor | None  # the same, sampled from the cache, which shows if others have since reordered or refilled it
+
+
+def token_keys(config: Any, tokens: Tensor, inputs: Mapping[str, Any]) -> Tensor:
+    """`tokens` are ids or embeddings, and `inputs` the call's other arguments."""
+    keys = tokens.cpu().long().clone() if tokens.dim() == 2 else _embedding_keys(tokens)
+    for kind in _MEDIA:
+        slots = keys == getattr(config, f"{kind}_token_id", _PADDING)
+        digests = _digests(kind, inputs)
+        if tokens.dim() == 3 and digests:  # nothing says where they go
+            keys[:, 0] ^= _digest(torch.tensor(digests))
+        elif slots.any():
+            keys[slots] = _placeholder_keys(slots, digests)
+    if (mask := inputs.get("attention_mask")) is not None and mask.dim() == 2 and mask.shape[1] >= keys.shape[1]:
+        keys.masked_fill_(mask[:, -keys.shape[1] :].cpu() == 0, _PADDING)
+    return keys
+
+
+def remember(cache: Cache, keys: Tensor) -> None:
+    """`keys` are those of its first tokens. It may have read fewer, or more."""
+    keys = keys[:, : int(cache.get_seq_length())]
+    cache._seen = _Seen(keys, _marks(cache, keys.shape[1]))
+
+
+def seen_keys(cache: Cache, batch: int) -> Tensor:
+    """Of its first tokens, as far as they are known."""
+    seen, past = getattr(cache, "_seen", None), int(cache.get_seq_length())
+    if seen is None or len(seen.keys) != batch or not past:
+        return torch.zeros(batch, 0, dtype=torch.int64)
+    length = min(past, seen.keys.shape[1])
+    if (marks := _marks(cache, length)) is not None:
+        length = _shared_length(marks == seen.marks[:, :length]) if len(marks) == batch else 0
+    return seen.keys[:, :length]
+
+
+def keep_shared_start(cache: Cache, keys: Tensor, config: Any) -> Tensor:
+    """Drops what the cache has read, unless the prompt with these `keys` goes on from it. Gives the complete keys."""
+    past, known = cached_tokens(cache), seen_keys(cache, len(keys))[:, : keys.shape[1] - 1]
+    start = keys[:, : known.shape[1]]
+    shared = _shared_length((start == known) | ((start == _NOT_GIVEN) & (known < _NOT_GIVEN)))
+    if shared < past:
+        vars(cache).pop("_draft_context", None)
+        if shared and all(type(layer) is DynamicLayer for layer in cache.layers):
+            while shared and keys[:, shared - 1 : shared + 1].lt(_NOT_GIVEN).all(1).any():  # not within a picture
+                shared -= 1
+            cache.crop(shared - past)
+        elif isinstance(cache, DynamicCache):  # a recurrent state or a window cannot go back
+            shared, cache.layers = 0, DynamicCache(config=config).layers
+        else:
+            shared = 0
+            cache.reset()
+    return torch.cat([known[:, :shared], keys[:, shared:]], 1)
+
+
+def _shared_length(same: Tensor) -> int:
+    return int(same.all(0).long().cumprod(0).sum())
+
+
+def _marks(cache: Cache, length: int) -> Tensor | None:
+    whole = (x for x in reversed(cache.layers) if getattr(x, "keys", None) is not None and not x.is_sliding)
+    return next((layer.keys[:, 0, :length, 0].detach().to("cpu", copy=True).nan_to_num() for layer in whole), None)
+
+
+def _placeholder_keys(slots: Tensor, digests: list[int]) -> Tensor:
+    """An item fills one run of placeholders. If the counts differ, each run depends on all that was given."""
+    starts = slots & ~F.pad(slots, (1, 0))[:, :-1]
+    runs = starts.flatten().cumsum(0).view_as(slots)[slots] - 1
+    if len(digests) == starts.sum():
+        return torch.tensor(digests)[runs]
+    return torch.full_like(runs, _digest(torch.tensor(digests)) if digests else _NOT_GIVEN)
+
+
+def _digests(kind: str, inputs: Mapping[str, Any]) -> list[int]:
+    if (encoded := (inputs.get("mm_encoder_outputs") or {}).get(kind)) is not None:
+        return [_digest(features) for features in encoded.pooler_output]
+    name, layouts = _MEDIA[kind]
+    data, layout = inputs.get(name), next((inputs[key] for key in layouts if inputs.get(key) is not None), None)
+    if data is None or layout is None:
+        return [] if data is None else [_digest(data)]
+    if kind == "audio":  # padded to the longest, which a later turn may change
+        items = [chunk[..., : int(chunk.flatten(0, -2).ne(0).any(0).cumsum(0).argmax()) + 1] for chunk in data]
+    elif layout.dim() == 2 and layout.prod(1).sum() == len(data):
+        items = data.split(layout.prod(1).tolist())
+    else:  # the model will say what is wrong
+        return [_digest(data)]
+    return [_digest(item, row) for item, row in zip(items, layout, strict=False)]
+
+
+def _digest(*tensors: Tensor) -> int:
+    """Below every other key."""
+    digest = hashlib.blake2b(digest_size=7)
+    for tensor in tensors:
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return _NOT_GIVEN - 1 - int.from_bytes(digest.digest())
+
+
+def _embedding_keys(embeddings: Tensor) -> Tensor:
+    """Above every id."""
+    return -torch.tensor([[_digest(token) for token in row] for row in embeddings.detach().cpu()]) + (1 << 32)

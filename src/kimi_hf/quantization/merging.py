@@ -1,0 +1,104 @@
+"""Adds an adapter's update to a weight that must then be rounded.
+
+A stored weight sits on a code, so rounding to the nearest undoes any update of under half a step. Instead each weight
+goes to the code above or below it at random, in proportion to its distance, which keeps the update on average.
+"""
+
+import zlib
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..ops.codings import code_values, decode
+from .error_report import Tally
+from .weight_formats import WeightFormat
+
+# A row's update, against its weights, from which it spans several steps. The nearest code is then as fair, and closer.
+_LARGE = {"e2m1": 0.35, "int4": 0.35, "int4_rows": 0.35, "int8": 0.05, "e4m3": 0.1}
+
+
+def merge_floats(base: Tensor, wanted: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tally]:
+    """`base` and `wanted` are the weight without and with its update, in float32."""
+    result, start, update = wanted.to(dtype), base.to(dtype).float(), wanted - base
+    if dtype.itemsize == 2 and wanted.dim() == 2:
+        near = (goal := start + update).to(dtype)
+        away = torch.where(goal > near, torch.inf, -torch.inf).to(dtype)
+        other = torch.nextafter(near.cpu(), away.cpu()).to(near)
+        drawn = torch.where(_chances(base) < (goal - near.float()) / (other.float() - near.float()), other, near)
+        small = update.norm(dim=1, keepdim=True) < torch.finfo(dtype).eps * base.norm(dim=1, keepdim=True)
+        result = torch.where(small, drawn, result)
+    return result, Tally.measure(wanted, result.float(), update, start)
+
+
+def merge_quantized(
+    form: WeightFormat, tensors: Mapping[str, Tensor], base: Tensor, wanted: Tensor
+) -> tuple[dict[str, Tensor], Tally]:
+    """`tensors` hold `base` in `form`, as well as that can. Weights with no update keep their bytes."""
+    (outputs, inputs), update, coding = base.shape, wanted - base, form.coding
+    levels, numbers = _levels(coding, base.device)
+    start, block = form.expand(tensors, inputs, torch.float32), form.block(inputs)
+    goal = start + update
+
+    # A row keeps its scales, unless its update is large, or takes a weight over half a step beyond the last code.
+    scaled, margin = (goal / _scales(form, tensors, base)).nan_to_num(), (levels[-1] - levels[-2]) / 2
+    large = update.norm(dim=1) > _LARGE[coding] * base.norm(dim=1)
+    outgrown = ((scaled > levels[-1] + margin) | (scaled < levels[0] - margin)).any(1)
+    unit = 2 if coding == "int4_rows" else block[0]  # rows that share bytes or scales
+    refit = F.pad(large | outgrown, (0, -outputs % unit)).view(-1, unit).any(1).repeat_interleave(unit)[:outputs]
+    if refit.any():
+        fresh = form.requantize(wanted, tensors)
+        tensors = {name: _by_row(refit, block[0], fresh[name].to(old), old) for name, old in tensors.items()}
+        scaled = (torch.where(refit[:, None], wanted, goal) / _scales(form, tensors, base)).nan_to_num()
+
+    above = torch.bucketize(scaled, levels).clamp_(1, len(levels) - 1)
+    low, high = levels[above - 1], levels[above]
+    drawn = numbers[above - (_chances(base) >= (scaled - low) / (high - low)).long()]
+    codes = form.operands(tensors)[0]
+    chosen = torch.where((update == 0) | large[:, None], _unpacked(codes, coding), drawn)
+    tensors = form.with_codes(tensors, _packed(chosen, coding).view(codes.dtype))
+    return tensors, Tally.measure(wanted, form.expand(tensors, inputs, torch.float32), update, start)
+
+
+def _chances(base: Tensor) -> Tensor:
+    """Seeded by the weight itself: every run draws alike, and a second merge draws anew."""
+    seed = zlib.crc32(base.cpu().contiguous().numpy().data)
+    return torch.rand(base.shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(base.device)
+
+
+def _scales(form: WeightFormat, tensors: Mapping[str, Tensor], like: Tensor) -> Tensor:
+    """Each weight's."""
+    ones = torch.ones_like(like, dtype=torch.int8)
+    return decode(ones, form.operands(tensors)[1], "int8", form.block(like.shape[1]), torch.float32)
+
+
+def _by_row(rows: Tensor, block: int, yes: Tensor, no: Tensor) -> Tensor:
+    step = block if len(no) == -(-len(rows) // block) else len(rows) // len(no)
+    return torch.where(rows[::step].view(-1, *[1] * (no.dim() - 1)), yes, no)
+
+
+def _levels(coding: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The values that codes have, rising, and a code for each."""
+    numbers = torch.arange(256 if coding in ("int8", "e4m3") else 16, dtype=torch.uint8, device="cpu")
+    values = code_values(numbers.view(torch.int8)[:, None], coding).view(len(numbers), -1)[:, 0]
+    usable = values.isfinite() & ~((values == 0) & values.signbit())
+    levels, order = values[usable].sort()
+    return levels.to(device), numbers[usable][order].to(device)
+
+
+def _unpacked(codes: Tensor, coding: str) -> Tensor:
+    """uint8 [outputs, inputs]."""
+    codes = codes.contiguous().view(torch.uint8)
+    if coding in ("int8", "e4m3"):
+        return codes
+    axis = 1 if coding == "int4_rows" else 2
+    return torch.stack([codes % 16, codes // 16], axis).flatten(axis - 1, axis)
+
+
+def _packed(codes: Tensor, coding: str) -> Tensor:
+    if coding in ("int8", "e4m3"):
+        return codes
+    return (
+        codes[::2] + 16 * codes[1::2] if coding == "int4_rows" else (codes[:, ::2] + 16 * codes[:, 1::2]).contiguous()
+    )
