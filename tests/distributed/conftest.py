@@ -6,6 +6,7 @@ from filelock import FileLock
 
 from tests.distributed import families, manual, scenarios, tuning
 from tests.distributed.ranks import run_on_ranks
+from tests.releases.stored import unpack
 
 
 def all_scenarios(size, folder):
@@ -25,6 +26,7 @@ def folder(tmp_path_factory):
             families.write_checkpoints(folder)
             tuning.write_model(folder)
             tuning.write_records(folder)
+            unpack(folder / "0.1.0")
             torch.save(run_on_ranks(all_scenarios, (2, 4), folder), folder / "results")
     return folder
 

@@ -5,6 +5,7 @@ import torch
 
 from tests.distributed.tuning import RESUMED, RUNS, tune
 from tests.formats.builders import read_weights
+from tests.releases.stored import assert_ends_as_the_release_did
 from tests.support import GRADIENT_TOLERANCE, error
 from tests.training.conftest import offline  # noqa: F401 - a fixture
 
@@ -40,3 +41,8 @@ def test_a_resumed_run_ends_with_the_same_bytes(ranks, folder):
     assert actual.keys() == expected.keys()
     for key, tensor in expected.items():
         assert torch.equal(actual[key], tensor), key
+
+
+def test_a_run_of_the_first_release_resumes(ranks, folder):
+    assert [result["steps"] for result in ranks(2, "resumed from 0.1.0")] == [1, 1]
+    assert_ends_as_the_release_did(folder / "0.1.0", "two ranks")

@@ -12,6 +12,7 @@ from accelerate import Accelerator
 
 from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration, KimiK3Processor
 from kimi_hf.demo.pictures import MODEL_FOLDER
+from tests.releases.stored import resume
 from tests.support import randomize
 from tests.training.samples import GradientLog, pictures, record, write_lines
 from tests.training.scripts import run_script
@@ -73,8 +74,14 @@ def _resumed(folder):
     return {"steps": len(log.steps)}
 
 
+def _resumed_from_release(folder):
+    with patch.dict(os.environ), patch.object(dist, "destroy_process_group"):
+        return {"steps": resume(folder / "0.1.0", "two ranks resumed", ep_size=2)}
+
+
 def scenarios(size, folder):
     if size == 2:
         for name in RUNS:
             yield f"tuned {name}", partial(_on_ranks, folder, name)
         yield "resumed", partial(_resumed, folder)
+        yield "resumed from 0.1.0", partial(_resumed_from_release, folder)

@@ -56,7 +56,7 @@ def seen_keys(cache: Cache, batch: int) -> Tensor:
     if seen is None or len(seen.keys) != batch or not past:
         return torch.zeros(batch, 0, dtype=torch.int64)
     length = min(past, seen.keys.shape[1])
-    if (marks := _marks(cache, length)) is not None:
+    if seen.marks is not None and (marks := _marks(cache, length)) is not None:
         length = _shared_length(marks == seen.marks[:, :length]) if len(marks) == batch else 0
     return seen.keys[:, :length]
 

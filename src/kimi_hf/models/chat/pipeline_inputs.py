@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from transformers import GenerationConfig
-from transformers.pipelines.image_text_to_text import ImageTextToTextPipeline
 
 from ..media.media_limits import pop_limits
 
@@ -19,6 +18,8 @@ _FOR_GENERATE -= {"max_length", "max_new_tokens"}  # the first is the prompt's t
 
 def guard_pipeline() -> None:
     """Safe to repeat, also from a checkpoint's copy of this code."""
+    from transformers import ImageTextToTextPipeline  # here, since it would slow `import kimi_hf`
+
     for name, wrap in (("_sanitize_parameters", _sorting_options), ("preprocess", _leaving_images_closed)):
         if not hasattr(method := getattr(ImageTextToTextPipeline, name), "guards_kimi_hf"):
             wrapped = functools.wraps(method)(wrap(method))

@@ -1,0 +1,98 @@
+"""Writes the files that a release's users would have stored, with that release's own code, into an archive.
+
+    git worktree add ../release 7eb3877 && python ../release/hub_kernels/build.py
+    python tests/releases/record.py ../release tests/releases/0.1.0.tar.xz
+
+An archive is never written again: it stands for files that users hold.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+TRAINING = {"model": "saved", "train_file": "train.jsonl", "lora_rank": 1, "lora_experts": "all", "thinking": False}
+TRAINING |= {"max_steps": 2, "save_steps": 1, "learning_rate": 0.1, "adam_epsilon": 0.01, "dtype": "float32"}
+TRAINING |= {"lr_scheduler_type": "constant", "use_cpu": True, "bf16": False}
+SIZES = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32, "routed_expert_hidden_size": 32}
+SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_experts": 16, "q_lora_rank": 16, "kv_lora_rank": 16}
+VISION = {"vt_hidden_size": 16, "vt_intermediate_size": 16, "vt_num_attention_heads": 1, "vt_num_hidden_layers": 1}
+
+
+def write_models():
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from safetensors.torch import save_file
+
+    import kimi_hf
+    from kimi_hf.demo.pictures import MODEL_FOLDER
+    from tests.support import randomize
+
+    settings = json.loads((MODEL_FOLDER / "config.json").read_text())
+    settings["text_config"] |= SIZES
+    settings["text_config"]["linear_attn_config"] |= {"num_heads": 2, "kda_layers": [1], "full_attn_layers": [2]}
+    settings["vision_config"] |= VISION
+    randomize(kimi_hf.KimiK3ForConditionalGeneration(kimi_hf.KimiK3Config(**settings))).save_pretrained("saved")
+    kimi_hf.KimiK3Processor.from_pretrained(MODEL_FOLDER).save_pretrained("saved")
+
+    model, ids = kimi_hf.KimiK3ForConditionalGeneration.from_pretrained("saved", dtype="float32"), torch.arange(4)[None]
+    outputs = {"ids": ids, "logits": model(ids).logits.detach()}
+    config = LoraConfig(target_modules="all-linear", r=1, init_lora_weights=False, lora_alpha=0.5)
+    model = get_peft_model(model, kimi_hf.prepare_lora(model, config))
+    model.save_pretrained("adapter")
+    kimi_hf.export_adapter(model, "export")
+    save_file(outputs | {"adapted": model(ids).logits.detach()}, "outputs.safetensors")
+    chats = ([{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": f"It is {n}."}] for n in range(4))
+    Path("train.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+
+
+def main(release, archive):
+    def run(*words):
+        environment = os.environ | {"PYTHONPATH": f"{release / 'src'}{os.pathsep}{release}", "HF_HUB_OFFLINE": "1"}
+        return subprocess.run(
+            [sys.executable, *map(str, words)], env=environment, check=True, stdout=subprocess.PIPE
+        ).stdout
+
+    command = "-c", "import sys; from kimi_hf.cli.main import main; sys.exit(main(sys.argv[1:]))"
+    run(__file__)
+    run(*command, "overlay", "saved", "overlay")
+    for link in filter(Path.is_symlink, Path("overlay").iterdir()):
+        link.unlink()
+        link.symlink_to(Path("..", "saved", link.name))
+    room = "--devices", 1, "--memory", "450KB", "--context", 4
+    Path("plan.json").write_bytes(run(*command, "plan", "saved", *room, "--json"))
+    drafting = "--data", "train.jsonl", "--layers", 1, "--steps", 2, "--batch-size", 2, "--target-layers", 0, 1
+    run(release / "examples" / "train_draft.py", "saved", "draft", *drafting)
+
+    script = release / "examples" / "finetune.py", *(x for key in TRAINING for x in (f"--{key}", TRAINING[key]))
+    run(*script, "--output_dir", "one rank")
+    run(
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--nproc-per-node",
+        2,
+        *script,
+        "--ep_size",
+        2,
+        "--output_dir",
+        "two ranks",
+    )
+    for name in ("one rank", "two ranks"):
+        shutil.rmtree(Path(name, "checkpoint-2"))  # the folder itself has the same adapter
+    with tarfile.open(archive, "w:xz") as packed:
+        for name in sorted(os.listdir()):
+            packed.add(name, filter=lambda x: None if "__pycache__" in x.name else x)
+
+
+if __name__ == "__main__":
+    if paths := [Path(word).resolve() for word in sys.argv[1:]]:
+        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+            main(*paths)
+    else:
+        write_models()

@@ -1,0 +1,37 @@
+"""The files that `record.py` made with release 0.1.0."""
+
+import shutil
+import tarfile
+from contextlib import chdir
+from pathlib import Path
+
+from tests.formats.builders import read_weights
+from tests.releases.record import TRAINING
+from tests.support import GRADIENT_TOLERANCE, error
+from tests.training.samples import GradientLog, joined
+from tests.training.scripts import run_script
+
+
+def unpack(folder):
+    """Each run is also there as if it had been killed after its first step."""
+    with tarfile.open(Path(__file__).with_name("0.1.0.tar.xz")) as archive:
+        archive.extractall(folder, filter="data")
+    for run in ("one rank", "two ranks"):
+        shutil.copytree(folder / run / "checkpoint-1", folder / f"{run} resumed" / "checkpoint-1")
+    return folder
+
+
+def resume(folder, output, **options):
+    """Returns the number of steps taken."""
+    with chdir(folder):
+        run_script("finetune", TRAINING | {"output_dir": output} | options, log := GradientLog())
+    return len(log.steps)
+
+
+def assert_ends_as_the_release_did(folder, run):
+    places = folder / run / "checkpoint-1", folder / run, folder / f"{run} resumed"
+    start, wanted, actual = map(read_weights, places)
+    assert actual.keys() == wanted.keys()
+    steps = [joined({key: x[key] - start[key] for key in start}) for x in (actual, wanted)]
+    assert steps[1].any()
+    assert error(*steps) < GRADIENT_TOLERANCE
