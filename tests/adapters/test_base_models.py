@@ -45,6 +45,16 @@ def test_an_adapter_of_unknown_origin_does_not_go_onto_a_rotated_checkpoint(chec
         kimi_hf.load_adapter(load(checkpoint("k3", "w4a8", True)[0]), tmp_path)
 
 
+@pytest.mark.parametrize("rotated", [False, True])
+def test_plain_peft_is_checked_too_wherever_the_base_model_has_gone(checkpoint, tmp_path, rotated):  # noqa: F811
+    fits, other = (checkpoint("k3", "w4a8", x)[0] for x in (rotated, not rotated))
+    adapt(load(fits), ["o_proj"]).save_pretrained(tmp_path)
+    edit_json(tmp_path / "adapter_config.json", lambda x: x.update(base_model_name_or_path="gone"))
+    PeftModel.from_pretrained(load(fits), tmp_path)
+    with pytest.raises(ValueError, match="rotated"):
+        PeftModel.from_pretrained(load(other), tmp_path)
+
+
 def test_plain_peft_loads_an_export_of_all_linear_layers(tmp_path):
     model = adapt(load(MODEL_FOLDER), "all-linear")
     kimi_hf.export_adapter(model, tmp_path)

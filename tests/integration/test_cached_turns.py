@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import DynamicCache, StaticCache
 
 from tests.prompt.relatives.folders import part, user
@@ -75,6 +76,18 @@ def test_a_cache_that_a_forward_pass_filled(model):
     assert_as_fresh(model, copy.deepcopy(cache), input_ids=ids, attention_mask=mask.index_fill(1, torch.tensor(0), 0))
     with torch.no_grad():
         assert_as_fresh(model, cache, inputs_embeds=model.get_input_embeddings()(other), attention_mask=mask)
+
+
+def test_a_cache_that_was_filled_under_another_adapter(model):
+    adapted = get_peft_model(copy.deepcopy(model), LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
+    cache = adapted.generate(input_ids=random_ids(1, 8), **SETTINGS).cache
+    ids = adapted.generate(input_ids=random_ids(1, 8), **SETTINGS).sequences
+    assert assert_as_fresh(adapted, copy.deepcopy(cache), input_ids=ids)[1] == 1
+    with adapted.disable_adapter():
+        assert_as_fresh(adapted, copy.deepcopy(cache), input_ids=ids)
+    adapted(ids, labels=ids).loss.backward()
+    torch.optim.SGD(adapted.parameters(), 1.0).step()
+    assert_as_fresh(adapted, cache, input_ids=ids)
 
 
 @pytest.mark.parametrize("folder", ["k3"], indirect=True)

@@ -98,3 +98,11 @@ def test_continuing_the_final_message(processor):
     output = pipe([*ask(picture()), {"role": "assistant", "content": "It is"}])
     assert output[0]["generated_text"][-1] == {"role": "assistant", "content": "It is red."}
     assert processor.decode(pipe.model.inputs["input_ids"][0]).endswith("<|open|>response<|sep|>It is")
+
+
+def test_options_for_decoding_reach_generate_or_are_refused(processor):
+    pipe = make_pipeline("image-text-to-text", processor, [65])
+    pipe(HI, temperature=0.5)
+    assert pipe.model.inputs["temperature"] == 0.5
+    with pytest.raises(ValueError, match="`max_tokens`"):
+        pipe(HI, max_tokens=5)

@@ -50,6 +50,13 @@ def remember(cache: Cache, keys: Tensor) -> None:
     cache._seen = _Seen(keys, _marks(cache, keys.shape[1]))
 
 
+def note_weights(cache: Cache, weights: Any) -> None:
+    """`weights` stands for those of the model. What was read under others counts as unknown."""
+    if vars(cache).get("_read_with", weights) != weights:
+        vars(cache).pop("_seen", None)
+    cache._read_with = weights
+
+
 def seen_keys(cache: Cache, batch: int) -> Tensor:
     """Of its first tokens, as far as they are known."""
     seen, past = getattr(cache, "_seen", None), int(cache.get_seq_length())

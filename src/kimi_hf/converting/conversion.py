@@ -74,6 +74,7 @@ class Conversion:
             "--to": target,
             "source": fingerprint([*filter(Path.exists, listings), *self._checkpoint.shards.values()]),
             "--adapter": fingerprint(saved.files) if saved else None,
+            "rounding of merges": "unbiased" if saved else None,
             "--max-shard-size": str(shard_bytes),
             "layout of shards": hashlib.sha256(layout.encode()).hexdigest(),
         }

@@ -12,7 +12,7 @@ from ..quantization.error_report import Tally
 from ..staged_folder import flush
 
 JOURNAL = ".kimi-hf-conversion.json"
-_VERSION = "2"  # of the journal, and of what a job writes
+_VERSION = "1"  # of the journal, and of what a job writes
 _SAMPLE_BYTES = 1 << 20
 
 

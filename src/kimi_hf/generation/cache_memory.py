@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from ..cache.seen_tokens import keep_shared_start, remember, seen_keys, token_keys
+from ..cache.seen_tokens import keep_shared_start, note_weights, remember, seen_keys, token_keys
 from ..context_values import holding
 
 _recording: ContextVar[bool] = ContextVar("recording", default=False)  # an outer call sees to it
@@ -23,6 +23,7 @@ def generate_from_cache(model: Any, generate: Callable[[], Any], inputs: Mapping
         return generate()
     keys = None
     if cache is not None:
+        note_weights(cache, _adapters_of(model))
         keys, past = token_keys(model.config, tokens, inputs), int(cache.get_seq_length())
         if past and mask is not None and mask.shape[-1] == past + tokens.shape[1]:  # only the new tokens are given
             keys = _after(seen_keys(cache, len(keys)), past, keys)
@@ -33,6 +34,7 @@ def generate_from_cache(model: Any, generate: Callable[[], Any], inputs: Mapping
         out = generate()
 
     if (cache := cache if cache is not None else getattr(out, "cache", None)) is not None:
+        note_weights(cache, _adapters_of(model))
         sequences = getattr(out, "sequences", out)
         keys = token_keys(model.config, tokens, inputs) if keys is None else keys
         given = tokens if tokens.dim() == 2 else inputs.get("input_ids")
@@ -61,6 +63,7 @@ def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
         with holding(_recording, True):
             out = forward(self, *args, **kwargs)
         if (cache := cache if cache is not None else getattr(out, "cache", None)) is not None:
+            note_weights(cache, _adapters_of(self))
             mask = inputs.get("attention_mask")
             inputs["attention_mask"] = None if mask is None else mask[:, : past + tokens.shape[1]]
             keys = token_keys(self.config, tokens, inputs)
@@ -68,6 +71,16 @@ def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
         return out
 
     return run
+
+
+def _adapters_of(model: Any) -> list[Any]:
+    """Changes when one is added, switched or trained."""
+    if not hasattr(model, "peft_config"):
+        return []
+    layers = [x for x in model.modules() if hasattr(x, "adapter_layer_names")]
+    factors = (x for layer in layers for name in layer.adapter_layer_names for x in getattr(layer, name).parameters())
+    steps = sum(x._version for x in factors if not x.is_inference())
+    return [steps, {(*layer.active_adapters, layer.disable_adapters) for layer in layers}]
 
 
 def _after(known: Tensor, past: int, new: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ class KimiK3GenerationMixin(GenerationMixin):
         """A model that was tuned on plain text ends with the tokenizer's `eos_token`, and not with a reply's."""
         settings, model_kwargs = super()._prepare_generation_config(*args, **kwargs)  # type: ignore[misc]
         stops, own = settings.eos_token_id, self.generation_config.eos_token_id
-        if self._text_end is not None and isinstance(stops, int | list) and stops == own:
+        if self._text_end is not None and stops is not None and stops == own and "eos_token_id" not in kwargs:
             listed = stops if isinstance(stops, list) else [stops]
             settings.eos_token_id = list(dict.fromkeys([*listed, self._text_end]))
         return settings, model_kwargs

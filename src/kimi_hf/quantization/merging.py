@@ -22,12 +22,14 @@ _LARGE = {"e2m1": 0.35, "int4": 0.35, "int4_rows": 0.35, "int8": 0.05, "e4m3": 0
 def merge_floats(base: Tensor, wanted: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tally]:
     """`base` and `wanted` are the weight without and with its update, in float32."""
     result, start, update = wanted.to(dtype), base.to(dtype).float(), wanted - base
-    if dtype.itemsize == 2 and wanted.dim() == 2:
+    if dtype.itemsize != 2 or wanted.dim() != 2:
+        return result, Tally.measure(wanted, result.float(), update, start)
+    small = update.norm(dim=1, keepdim=True) < torch.finfo(dtype).eps * base.norm(dim=1, keepdim=True)
+    if small.any():
         near = (goal := start + update).to(dtype)
         away = torch.where(goal > near, torch.inf, -torch.inf).to(dtype)
         other = torch.nextafter(near.cpu(), away.cpu()).to(near)
         drawn = torch.where(_chances(base) < (goal - near.float()) / (other.float() - near.float()), other, near)
-        small = update.norm(dim=1, keepdim=True) < torch.finfo(dtype).eps * base.norm(dim=1, keepdim=True)
         result = torch.where(small, drawn, result)
     return result, Tally.measure(wanted, result.float(), update, start)
 
@@ -44,7 +46,7 @@ def merge_quantized(
     # A row keeps its scales, unless its update is large, or takes a weight over half a step beyond the last code.
     scaled, margin = (goal / _scales(form, tensors, base)).nan_to_num(), (levels[-1] - levels[-2]) / 2
     large = update.norm(dim=1) > _LARGE[coding] * base.norm(dim=1)
-    outgrown = ((scaled > levels[-1] + margin) | (scaled < levels[0] - margin)).any(1)
+    outgrown = (scaled.amax(1) > levels[-1] + margin) | (scaled.amin(1) < levels[0] - margin)
     unit = 2 if coding == "int4_rows" else block[0]  # rows that share bytes or scales
     refit = F.pad(large | outgrown, (0, -outputs % unit)).view(-1, unit).any(1).repeat_interleave(unit)[:outputs]
     if refit.any():
@@ -52,13 +54,23 @@ def merge_quantized(
         tensors = {name: _by_row(refit, block[0], fresh[name].to(old), old) for name, old in tensors.items()}
         scaled = (torch.where(refit[:, None], wanted, goal) / _scales(form, tensors, base)).nan_to_num()
 
-    above = torch.bucketize(scaled, levels).clamp_(1, len(levels) - 1)
-    low, high = levels[above - 1], levels[above]
-    drawn = numbers[above - (_chances(base) >= (scaled - low) / (high - low)).long()]
+    steps = _positions(scaled, levels, coding).add_(_chances(base)).clamp_(0, len(levels) - 1).int()
+    drawn = numbers.index_select(0, steps.flatten()).view_as(steps)
     codes = form.operands(tensors)[0]
     chosen = torch.where((update == 0) | large[:, None], _unpacked(codes, coding), drawn)
     tensors = form.with_codes(tensors, _packed(chosen, coding).view(codes.dtype))
     return tensors, Tally.measure(wanted, form.expand(tensors, inputs, torch.float32), update, start)
+
+
+def _positions(values: Tensor, levels: Tensor, coding: str) -> Tensor:
+    """Among the levels: 2.25 is a quarter of the way from the third to the fourth."""
+    if coding == "e2m1":  # its steps are 0.5 up to 2, then 1 up to 4, then 2
+        size = values.abs()
+        return torch.minimum(2 * size, size + 2).minimum(size / 2 + 4).copysign_(values).add_(7)
+    if coding != "e4m3":
+        return values - levels[0]
+    above = torch.bucketize(values, levels).clamp_(1, len(levels) - 1)
+    return above - (levels[above] - values) / levels.diff()[above - 1]
 
 
 def _chances(base: Tensor) -> Tensor:

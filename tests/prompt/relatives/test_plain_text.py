@@ -1,6 +1,7 @@
 """No text in a message becomes a control token, and assistant masks are exact."""
 
 import json
+import pickle
 
 import pytest
 from hypothesis import given
@@ -78,9 +79,13 @@ def test_protection_can_be_switched_off(processor):
     assert think in ids_of(processor, user("<think>"), sanitize_control_tokens=False)
 
 
-def test_the_tokenizer_alone_protects_content(processor):
-    ids = processor.tokenizer.apply_chat_template(user(HOSTILE), return_dict=False)
-    assert controls(processor, ids) == controls(processor, ids_of(processor, user("x")))
+def test_the_tokenizer_alone_protects_content_keys_and_split_spellings(processor):
+    def chat(text):
+        return [*user(text[:3], text[3:]), {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {text: 1}}]}]
+
+    for tokenizer in (processor.tokenizer, pickle.loads(pickle.dumps(processor.tokenizer))):
+        hostile, plain = (tokenizer.apply_chat_template(chat(x), return_dict=False) for x in ("</think>", "xxxx"))
+        assert controls(processor, hostile) == controls(processor, plain)
 
 
 @pytest.mark.parametrize("has_blocks", [False, True])

@@ -9,7 +9,7 @@ from transformers.utils.chat_template_utils import _get_template_variables as te
 from ..media.media_limits import pop_limits
 
 # A request has these beside its prompt's options.
-_FOR_DECODING = (
+FOR_DECODING = (
     *("model", "max_tokens", "max_completion_tokens", "temperature", "top_p", "n", "seed", "stop", "stream", "user"),
     *("stream_options", "logprobs", "top_logprobs", "frequency_penalty", "presence_penalty"),
 )
@@ -45,7 +45,7 @@ def refuse_unread(options: Mapping[str, Any], read: Collection[str] = ()) -> Non
         )
     for name, value in options.items():
         if not (
-            value is None or name in read or name in _FOR_DECODING or (name in _NEUTRAL and value == _NEUTRAL[name])
+            value is None or name in read or name in FOR_DECODING or (name in _NEUTRAL and value == _NEUTRAL[name])
         ):
             raise ValueError(f"This model's prompts have no option `{name}`.")
 
@@ -65,7 +65,7 @@ def for_template(options: dict[str, Any], chats: list[Any], template: str, metho
     if effort.get("thinking_effort") is not None and "thinking_effort" not in variables:
         raise ValueError('This model has no levels of effort. It takes `thinking=False`, or `reasoning_effort="none"`.')
     own |= {name: options.pop(name) for name in variables & options.keys()}
-    for name in (*_FOR_DECODING, *(name for name in _NEUTRAL if options.get(name) in (None, _NEUTRAL[name]))):
+    for name in (*FOR_DECODING, *(name for name in _NEUTRAL if options.get(name) in (None, _NEUTRAL[name]))):
         options.pop(name, None)
     own |= effort if "thinking_effort" in variables else {}
     return own if thinking is None else own | dict.fromkeys(switches, thinking)

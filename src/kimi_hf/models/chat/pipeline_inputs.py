@@ -11,6 +11,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from ..media.media_limits import pop_limits
+from .chat_options import FOR_DECODING
 
 _FOR_GENERATE = {*vars(GenerationConfig()), "streamer", "assistant_model", "logits_processor", "stopping_criteria"}
 _FOR_GENERATE -= {"max_length", "max_new_tokens"}  # the first is the prompt's there, and the pipeline knows the second
@@ -40,6 +41,8 @@ def _sorting_options(sanitize: Callable[..., Any]) -> Callable[..., Any]:
                 setattr(pipe.processor, name, value)
             if settings := {name: options.pop(name) for name in _FOR_GENERATE & options.keys()}:
                 options["generate_kwargs"] = settings | (options.get("generate_kwargs") or {})
+            if unread := [name for name in FOR_DECODING if options.get(name) is not None]:
+                raise ValueError(f"The pipeline has no option `{unread[0]}`. It takes those of `generate`.")
         return sanitize(pipe, **options)
 
     return run

@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from .message_checks import split_batch
 from .pipeline_inputs import guard_pipeline
 from .plain_text import PlainText, drop_breakers_when_encoding
 from .template_messages import fill_image_parts, json_tools, media_in, template_messages
+from .templated_tokenizing import apply_chat_template
 
 _FLATTEN: dict[str, Any] = {"image": flatten_images, "video": flatten_videos, "audio": flatten_audio}
 _GENERATION_BLOCK = re.compile(r"\{%-?\s*generation\s*-?%\}")
@@ -42,7 +44,9 @@ class TemplatedProcessor(SharesMediaLimits, ProcessorMixin):
     def _adopt_parts(self) -> None:
         self.video_processor._limits = self.image_processor._limits  # one set of switches closes every way in
         guard_pipeline()
-        self.tokenizer.sanitize_control_tokens = True  # for those who use the tokenizer alone
+        # For those who use the tokenizer alone. It may be of transformers' own class.
+        self.tokenizer.sanitize_control_tokens = True
+        self.tokenizer.apply_chat_template = partial(apply_chat_template, self.tokenizer)
         self.tokenizer.init_kwargs.pop("sanitize_control_tokens", None)  # would reach every call, and drop its offsets
         if "padding_side" not in self.tokenizer.init_kwargs:
             self.tokenizer.padding_side = "left"

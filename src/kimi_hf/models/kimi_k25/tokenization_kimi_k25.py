@@ -1,17 +1,12 @@
 """Loads Kimi K2.5's tokenizer, from `tokenizer.json` or from the release's `tiktoken.model`."""
 
-import inspect
 from pathlib import Path
 from typing import Any
 
 from transformers import AddedToken, TokenizersBackend
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from ..chat.chat_options import for_template, refuse_unread
-from ..chat.json_depth import check_depth
-from ..chat.message_checks import split_batch
-from ..chat.plain_text import PlainText, drop_breakers_when_encoding
-from ..chat.template_messages import json_tools, template_messages
+from ..chat.templated_tokenizing import apply_chat_template
 from ..kimi_k3.vocabulary_kimi_k3 import NUM_SPECIAL_IDS, PRE_TOKENIZER_PATTERN, read_ranks
 from .chat_kimi_k25 import add_tools, keep_reasoning
 
@@ -30,30 +25,8 @@ class KimiK25Tokenizer(TokenizersBackend):
         super().__init__(*args, **kwargs)
         self.sanitize_control_tokens = kwargs.get("sanitize_control_tokens", True)
 
-    def apply_chat_template(
-        self,
-        conversation: Any,
-        tools: Any = None,
-        documents: Any = None,
-        chat_template: str | None = None,
-        *,
-        sanitize_control_tokens: bool | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        """The processor's prompt, for text. Media parts become their placeholders."""
-        (conversations, is_batch), render = split_batch(conversation), super().apply_chat_template
-        template = self.get_chat_template(chat_template, tools)
-        chats = [template_messages(messages, template, ("image", "video"), False) for messages in conversations]
-        own = for_template(kwargs, chats, template, render)
-        refuse_unread(kwargs | {"documents": documents}, inspect.signature(render).parameters.keys() - {"documents"})
-        kwargs |= own | {"tools": json_tools(tools)}
-        check_depth(kwargs, 0)
-        add_tools(chats, kwargs, template)
-        if self.sanitize_control_tokens if sanitize_control_tokens is None else sanitize_control_tokens:
-            drop_breakers_when_encoding(self)
-            chats, kwargs = PlainText(self)([chats, kwargs])
-        template = keep_reasoning(chats, kwargs, template)
-        return render(chats if is_batch else chats[0], chat_template=template, sanitize_control_tokens=False, **kwargs)
+    apply_chat_template = apply_chat_template  # type: ignore[assignment]
+    _before_escaping, _after_escaping = staticmethod(add_tools), staticmethod(keep_reasoning)
 
     @classmethod
     def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> dict[str, Any]:

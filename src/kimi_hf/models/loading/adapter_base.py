@@ -22,6 +22,7 @@ from .checkpoint_files import Checkpoint, Source
 BASE_RECORD = "adapter_base.json"
 _SAMPLED = {"embed_tokens.weight": 0.5, "layers.0.input_layernorm.weight": 0.2}  # and how far each may differ
 _VALUES = 32
+_ROTATED = "base_is_rotated"  # in the config's `auto_mapping`, since PEFT's own loader shows a model only the config
 
 
 def describe_base(checkpoint: Checkpoint, rotated: bool) -> dict[str, Any]:
@@ -58,12 +59,15 @@ def adopt_adapter(model: Any, config: Any) -> None:
                 "use `kimi_hf.prepare_lora`"
             )
     if (own := model._base_record) is not None:
-        if (named := config.base_model_name_or_path) and named != model.name_or_path:
-            _compare_folder(own, named)
+        named = config.base_model_name_or_path
+        if named and named != model.name_or_path and not _compare_folder(own, named):
+            _compare(own, {"rotated": _ROTATED in (config.auto_mapping or ())})
         config.save_pretrained = partial(_save_with_record, config, own)
 
 
 def _save_with_record(config: Any, record: dict[str, Any], save_directory: str, **options: Any) -> None:
+    if record["rotated"]:
+        options["auto_mapping_dict"] = (options.get("auto_mapping_dict") or {}) | {_ROTATED: True}
     type(config).save_pretrained(config, save_directory, **options)
     write_json_object(Path(save_directory, BASE_RECORD), record)
 
