@@ -3,9 +3,10 @@
 The Triton kernels are at the top level, and those built on torch_npu's operators are in `vendor`. A kernel raises
 NotImplementedError, before it changes anything, for arguments that it does not cover.
 
-`vendor` still loads where Triton does not.
+`packages` has those of optional libraries. Both still load where Triton does not, and `triton_failure` then says why.
 """
 
+from . import packages as packages
 from . import vendor as vendor
 
 __all__ = [
@@ -35,8 +36,8 @@ __all__ = [
 try:
     from .activations import glu, glu_backward
     from .convolution import short_conv, short_conv_backward
-    from .experts import int4_experts, mxfp4_experts
-    from .grouped_products import grouped_linear, grouped_outer, packed_linear
+    from .experts import int4_experts, mxfp4_experts, packed_linear
+    from .grouped_products import grouped_linear, grouped_outer
     from .kda_prefill import kda_prefill
     from .kda_step import kda_step
     from .mix_gradients import residual_mix_backward
@@ -46,10 +47,7 @@ try:
     from .residual_mix import residual_mix
     from .routing import route
     from .sparse_attention import index_scores, sparse_mla
+
+    triton_failure = None
 except Exception as error:  # a Triton that is present may still fail, in any way, to find CANN
-    _failure = error
-
-    def _unavailable(*arguments):
-        raise ImportError(f"Triton does not load ({_failure}); install triton-ascend") from _failure
-
-    globals().update(dict.fromkeys(__all__, _unavailable))
+    triton_failure, __all__ = error, []

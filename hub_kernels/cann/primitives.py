@@ -37,46 +37,15 @@ def address(POINTER):
 
 
 @triton.jit
-def in_both_halves(row, HALF: tl.constexpr):
-    """`row` and `row + HALF`, as [2, rows, 1]. Evenly spaced along each axis, they load as one strided copy."""
-    return tl.arange(0, 2)[:, None, None] * HALF + row[None, :, None]
-
-
-@triton.jit
-def halves(x):
-    """The upper and the lower rows. `tl.split` would pad a last axis of two to 32 bytes."""
-    stacked = tl.reshape(x, (2, x.shape[0] // 2, x.shape[1]))
-    half = tl.arange(0, 2).to(tl.float32)[:, None, None]
-    return tl.sum(tl.where(half == 0, stacked, 0.0), 0), tl.sum(tl.where(half == 1, stacked, 0.0), 0)
-
-
-@triton.jit
-def store_kept(OUT, values, kept):
-    """Stores the values whose `kept` is 1 side by side, and counts them. A scattered store would go scalar."""
-    index = tl.arange(0, values.shape[0])
-    place, count = index.to(tl.float32), tl.sum(kept).to(tl.int32)
-    if count > 0:
-        rank = tl.sum(tl.where(place[None, :] < place[:, None], kept[None, :], 0.0), 1)
-        listed = tl.sum(tl.where(rank[None, :] == place[:, None], (values * kept)[None, :], 0.0), 1)
-        tl.store(OUT + index, listed.to(tl.int32), index < count)
-    return count
+def unit_lower_inverse(lower, i, j, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
+    """(I + lower)^-1 by substitution, a column at a time. Products would each wait for the cube, and it for them."""
+    place, inverse = tl.arange(0, lower.shape[0]).to(tl.float32), tl.where((i - j).to(tl.float32) == 0, 1.0, 0.0)
+    for column in range(lower.shape[0] - 1):
+        pick = tl.where(place == column, 1.0, 0.0)
+        inverse -= tl.sum(lower * pick[None, :], 1)[:, None] * tl.sum(inverse * pick[:, None], 0)[None, :]
+    return inverse
 
 
 @triton.jit
 def approximate_tanh(x):
-    tl.static_assert(False, "needs PTX")
-
-
-@triton.jit
-def mxfp4_factors(scales):
-    tl.static_assert(False, "needs PTX")
-
-
-@triton.jit
-def int4_factors(scales, SCALE_TYPE: tl.constexpr):
-    tl.static_assert(False, "needs PTX")
-
-
-@triton.jit
-def unpack_planes(codes, factors, CODING: tl.constexpr):
     tl.static_assert(False, "needs PTX")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -9,17 +11,29 @@ Tiles = dict[str, int]
 
 HAS_PTX = False
 TOO_LARGE = ()  # here an overflow fails compilation, and the self-check switches the kernel off
-MAX_PROGRAMS = 240  # a multiple of the cube and vector core counts: 20, 24, 40 and 48
 WIDEST_ROW = 8192
 ELEMENTWISE_BLOCK = 2048
 CONV_CHUNK = 128
-DECODE_TASKS, MAX_SPLITS = 48, 8
 
 PREPARE_TILES: Tiles = {}
 SUM_TILES: Tiles = {}
 CHOOSE_TILES: Tiles = {}
 
 current_device = torch.accelerator.current_device_index
+
+
+def cores(x: Tensor, cube: bool) -> int:
+    """A launch has a program for each: more would wait their turn, and each takes its own workspace."""
+    return _core_counts(x.get_device())["num_aicore" if cube else "num_vectorcore"]
+
+
+@cache
+def _core_counts(device: int) -> dict[str, int]:
+    if device < 0:  # in the interpreter
+        return {"num_aicore": 20, "num_vectorcore": 40}
+    from triton.runtime import driver  # here, since `vendor` must load without Triton
+
+    return driver.active.utils.get_device_properties(device)
 
 
 def precision(dtype: torch.dtype) -> str:
@@ -46,10 +60,6 @@ def mix_tiles(block: int, rows: int) -> Tiles:
     return {"BLOCK": block, "STAGES": 1}
 
 
-def sort_tiles(block: int) -> Tiles:
-    return {"BLOCK": min(block, 64)}
-
-
 def conv_tiles(block: int) -> Tiles:
     return {"BLOCK": min(block, 1024), "STAGES": 1}
 
@@ -62,22 +72,12 @@ def scan_tiles(block: int, dtype: torch.dtype) -> Tiles:
     return {"ROWS": min(block, 64), "STAGES": 1}
 
 
-def decode_tiles(dtype: torch.dtype) -> Tiles:
-    return {"GROUP": 32, "KEYS": 16, "STAGES": 1}  # the 950's compiler fails on groups of 16
-
-
 def index_tiles(dtype: torch.dtype, queries: int) -> Tiles:
     return {"SLOTS": 64, "RUN": 512, "STAGES": 1}
 
 
 def sparse_tiles(dtype: torch.dtype, queries: int) -> Tiles:
     return {"GROUP": 32, "SLOTS": 64, "DEPTH": 128, "STAGES": 1}
-
-
-def expert_tiles(pairs_per_expert: float, ptx: bool) -> Tiles:
-    if pairs_per_expert <= 16:
-        return {"PAIRS": 16, "ROWS": 32, "DEPTH": 64, "STAGES": 1}
-    return {"PAIRS": 64, "ROWS": 32, "DEPTH": 32, "STAGES": 1}
 
 
 def grouped_tiles(rows_per_group: float, results: int, dtype: torch.dtype) -> Tiles:

@@ -6,31 +6,34 @@ Those operators do not refuse every call that is outside their documented limits
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache, wraps
-from typing import Any, Callable
+from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import vendor_products
-from .launch import block_for, cdiv, require
+from .launch import block_for, cdiv, on_its_device, require
+from .vendor_experts import int4_experts, mxfp4_experts, sort_rows, sum_rows
+from .vendor_products import grouped_linear, packed_linear, quantized_linear
 
-__all__ = ["attention", "grouped_linear", "mla_decode", "packed_linear", "rms_norm", "route"]
+__all__ = [
+    "attention",
+    "grouped_linear",
+    "int4_experts",
+    "mla_decode",
+    "mxfp4_experts",
+    "packed_linear",
+    "quantized_linear",
+    "rms_norm",
+    "route",
+    "sort_rows",
+    "sum_rows",
+]
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (*_HALVES, torch.float32)
 _MAX_DOCUMENTS = 1024  # in one call of npu_fusion_attention
 _PAGE = 128  # slots in a block of a paged cache
-
-
-def _on_its_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(kernel)
-    def run(first: Tensor, *arguments: Any) -> Any:
-        with torch.accelerator.device_index(first.device.index), torch.autocast(first.device.type, enabled=False):
-            return kernel(first, *arguments)
-
-    return run
 
 
 def _require_one_type(types: tuple[torch.dtype, ...], *tensors: Tensor) -> None:
@@ -39,13 +42,13 @@ def _require_one_type(types: tuple[torch.dtype, ...], *tensors: Tensor) -> None:
         raise NotImplementedError(f"the kernel needs inputs of one type, among {types}")
 
 
-@_on_its_device
+@on_its_device
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     _require_one_type(_FLOATS, x, weight)
     return torch.ops.npu.npu_rms_norm(x.reshape(-1, x.shape[-1]), weight, eps)[0].view(x.shape)
 
 
-@_on_its_device
+@on_its_device
 def route(
     x: Tensor,
     weight: Tensor,
@@ -63,7 +66,8 @@ def route(
     require(size > 2 and top_k <= size * top_groups, "groups of over two experts, and no more choices than they hold")
     require(cdiv(size, 32) * 32 * groups <= 2048, "at most 2,048 experts, with each group rounded up to 32")
     logits = x.float() @ weight.float().T
-    _, experts, scores = torch.ops.npu.npu_moe_gating_top_k(
+    its_own = renormalize and top_k > 1 and not softmax  # the one formula that the operator's weights follow
+    weights, experts, scores = torch.ops.npu.npu_moe_gating_top_k(
         logits,
         top_k,
         bias=bias.float(),
@@ -71,44 +75,29 @@ def route(
         group_count=groups,
         group_select_mode=1,  # a group is worth the sum of its two best
         norm_type=0 if softmax else 1,
-        out_flag=True,
+        out_flag=not its_own,
+        routed_scaling_factor=scale,
     )
-    # The operator's own weights follow a formula that its documentation does not give.
+    if its_own:
+        return logits, experts, weights
     weights = scores.gather(-1, experts.long())
     if renormalize and top_k > 1:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     return logits, experts, weights * scale
 
 
-@_on_its_device
-def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    _require_one_type(_FLOATS, x, weight)
-    require(len(weight) <= 1024 and x.shape[1] < 65536, "at most 1,024 groups and 65,535 inputs")
-    return torch.ops.npu.npu_grouped_matmul(
-        [x.contiguous()],
-        [weight.contiguous().mT],
-        group_list=ends.long(),
-        split_item=2,  # one output tensor
-        group_type=0,  # groups of rows
-        group_list_type=0,  # given by their ends
-    )[0]
-
-
-packed_linear = _on_its_device(vendor_products.packed_linear)
-
-
-@_on_its_device
+@on_its_device
 def attention(
     q: Tensor, k: Tensor, v: Tensor, query_bounds: list[int], key_bounds: list[int], scale: float, causal: bool
 ) -> Tensor:
     _require_one_type(_FLOATS, q, k, v)
     heads, value_dim = v.shape[1:]
-    dim = max(q.shape[-1], value_dim)  # keys and values must have one shape
+    dim = max(q.shape[-1], value_dim)  # values may be narrower than keys, but not wider
     require(heads <= 256 and dim <= 768, "at most 256 heads of at most 768")
     calls = list(_calls(query_bounds, key_bounds))
     require(all(max(q_at[-1] - q_at[0], k_at[-1] - k_at[0]) <= 2**20 for q_at, k_at in calls), "at most 2^20 tokens")
 
-    q, k, v = (_padded(x, -1, dim) for x in (q, k, v))
+    q, k, v = _padded(q, -1, dim), _padded(k, -1, dim), v.contiguous()
     outputs = [
         torch.ops.npu.npu_fusion_attention(
             q[q_at[0] : q_at[-1]],
@@ -121,7 +110,7 @@ def attention(
             actual_seq_qlen=[end - q_at[0] for end in q_at[1:]],
             actual_seq_kvlen=[end - k_at[0] for end in k_at[1:]],
             sparse_mode=3 if causal else 0,  # 3 aligns the last query with the last key
-        )[0][..., :value_dim]
+        )[0]
         for q_at, k_at in calls
     ]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
@@ -144,7 +133,7 @@ def _causal_pattern(device: torch.device) -> Tensor:
     return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
 
 
-@_on_its_device
+@on_its_device
 def mla_decode(
     q_latent: Tensor,
     q_shared: Tensor,
@@ -160,26 +149,13 @@ def mla_decode(
     q_latent, q_shared = (q.reshape(batch, -1, *q.shape[-2:]).transpose(1, 2) for q in (q_latent, q_shared))
     tokens = q_latent.shape[2]
     require(tokens <= 16, "at most 16 tokens")
-    pages = cdiv(slots, _PAGE)
+    pages = latents.stride(0) // (_PAGE * rank)  # of each row, the spare ones too
     require((rank, dim) == (512, 64) and heads <= 128, "a latent of 512, a shared key of 64 and at most 128 heads")
     require(slots <= 2**18 and batch * pages * _PAGE * rank < 2**31, "at most 2^18 slots, and under 2^31 cached values")
-    require(length is None, "a dynamic cache: the operator takes lengths from the host")
+    require(length is None and visible is None, "a dynamic cache without padding: it takes lengths from the host")
 
-    lengths = [slots] * batch
-    if visible is not None:  # the operator takes no mask, so each row's visible slots go to its front
-        seen = visible.cpu()
-        lengths = seen.sum(1).tolist()
-        require(min(lengths) > 0, "a visible slot in every row")
-        require(tokens == 1 or bool(seen[:, -tokens:].all()), "a block without padding")
-        if min(lengths) < slots:
-            order = ((~seen).argsort(dim=1, stable=True) + slots * torch.arange(batch).unsqueeze(1)).flatten()
-            order = order.to(latents.device)
-            latents, shared_keys = (
-                x.flatten(0, 1).index_select(0, order).view(x.shape) for x in (latents, shared_keys)
-            )
-
-    # The cache must be paged, [pages, 1, _PAGE, dim], and the number of heads a power of two.
-    latents, shared_keys = (_padded(x, 1, pages * _PAGE).view(-1, 1, _PAGE, x.shape[2]) for x in (latents, shared_keys))
+    latents, shared_keys = _in_pages(latents, pages), _in_pages(shared_keys, pages)
+    # The number of heads must be a power of two.
     q_latent, q_shared = (_padded(q, 1, block_for(heads, 1)) for q in (q_latent, q_shared))
     causal = {"atten_mask": _causal_pattern(latents.device), "sparse_mode": 3} if tokens > 1 else {}
     out, _ = torch.ops.npu.npu_fused_infer_attention_score_v2(
@@ -188,7 +164,7 @@ def mla_decode(
         latents,
         query_rope=q_shared,
         key_rope=shared_keys,
-        actual_seq_kvlen=lengths,
+        actual_seq_kvlen=[slots] * batch,
         block_table=torch.arange(batch * pages, dtype=torch.int32, device=latents.device).view(batch, pages),
         block_size=_PAGE,
         num_query_heads=q_latent.shape[1],
@@ -198,6 +174,14 @@ def mla_decode(
         **causal,
     )
     return out[:, :heads].transpose(1, 2).reshape(shape)
+
+
+def _in_pages(cache: Tensor, pages: int) -> Tensor:
+    """A view of its memory as [all rows' pages, 1, _PAGE, width]."""
+    (batch, _, width), page = cache.shape, _PAGE * cache.shape[2]
+    held = cache.untyped_storage().nbytes() // cache.element_size() - cache.storage_offset()
+    require(cache.stride() == (pages * page, width, 1) and held >= batch * pages * page, "a cache in whole pages")
+    return cache.as_strided((batch * pages, 1, _PAGE, width), (page, page, width, 1))
 
 
 def _padded(x: Tensor, axis: int, size: int) -> Tensor:

@@ -6,18 +6,6 @@ between lanes, so the activations are put into plane order instead.
 
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from .primitives import int4_factors, mxfp4_factors, unpack_planes
-
-
-def to_planes(x: Tensor, count: int) -> Tensor:
-    """[rows, width], contiguous and in plane order."""
-    return x.unflatten(1, (-1, count)).transpose(1, 2).flatten(1).contiguous()
-
-
-def from_planes(x: Tensor, count: int) -> Tensor:
-    return to_planes(x, x.shape[1] // count)
 
 
 @triton.jit
@@ -59,35 +47,3 @@ def scale_values(scales):
 def repeat_columns(x, TIMES: tl.constexpr):
     spread = tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], TIMES))
     return tl.reshape(spread, (x.shape[0], x.shape[1] * TIMES))
-
-
-@triton.jit
-def group_factors(scales, PTX: tl.constexpr):
-    """What `planes` takes, [rows, groups]. With PTX, which names the scales' type, they are loaded as int32."""
-    if PTX == "uint8":
-        return mxfp4_factors(scales)
-    elif PTX is not None:
-        return int4_factors(scales, PTX)
-    else:
-        return scale_values(scales)
-
-
-@triton.jit
-def planes(codes, factors, DTYPE: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
-    """int16 words of four codes, [rows, 8 * groups], to four of that shape, whose products go through `rescale`."""
-    factors = repeat_columns(factors, 8)
-    if PTX is not None:
-        return unpack_planes(codes, factors, CODING)
-    else:
-        wide = codes.to(tl.int32)
-        return (
-            (code_values(wide, CODING) * factors).to(DTYPE),
-            (code_values(wide >> 4, CODING) * factors).to(DTYPE),
-            (code_values(wide >> 8, CODING) * factors).to(DTYPE),
-            (code_values(wide >> 12, CODING) * factors).to(DTYPE),
-        )
-
-
-@triton.jit
-def rescale(total, PTX: tl.constexpr):
-    return total * 2.0**64 if PTX == "uint8" else total

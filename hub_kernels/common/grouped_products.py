@@ -8,9 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from . import target
-from .decoding import code_values, from_planes, repeat_columns, scale_values, to_planes
-from .experts import four_bit_product
-from .launch import block_for, cdiv, launch, require, require_float
+from .decoding import code_values, repeat_columns, scale_values
+from .launch import block_for, cdiv, from_planes, launch, require, require_float, to_planes
 from .primitives import finished
 from .routing import cut_into_tiles, group_bounds, read_tile
 
@@ -128,10 +127,6 @@ def packed_linear(
     x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor | None, coding: str, block: list[int], transposed: bool
 ) -> Tensor:
     codes, scales = codes.contiguous(), scales.contiguous()
-    if coding in ("e2m1", "int4") and ends is not None and list(block) == [1, 32] and not transposed:
-        (_, outputs, _), (rows, inputs) = codes.shape, x.shape
-        if outputs % 2 == inputs % 32 == 0 and (rows + 256) * max(outputs, inputs) < 2**31:
-            return four_bit_product(x, codes, scales, ends, coding)
     return _multiply(x, codes.view(torch.uint8) if coding == "int4" else codes, scales, ends, coding, block, transposed)
 
 

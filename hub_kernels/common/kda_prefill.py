@@ -14,7 +14,7 @@ from torch import Tensor
 from . import target
 from .kda_math import log_decay, unit_length
 from .launch import block_for, chunk_tables, empty_like, launch, require, require_float
-from .primitives import disposable, exp, sigmoid
+from .primitives import disposable, exp, sigmoid, unit_lower_inverse
 
 _CHUNK = 32
 # Measured from the middle of a chunk, decays then stay within e^±80, which float32 holds.
@@ -41,18 +41,6 @@ def _decayed_products(q, k, g, decay, FACTORED: tl.constexpr, PRECISION: tl.cons
             query_key += tl.sum(q * key, 1)[:, None] * pick[None, :]
             key_key += tl.sum(k * key, 1)[:, None] * pick[None, :]
     return query_key, key_key
-
-
-@triton.jit
-def _unit_lower_inverse(lower, i, j, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
-    """(I + lower)^-1 by merging ever larger diagonal blocks. A power series cancels badly when keys repeat."""
-    apart = (i ^ j).to(tl.float32)  # its highest bit is the level at which i and j come to share a block
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
-    for level in tl.static_range(1, 5):
-        joining = tl.where((apart >= 2**level) & (apart < 2 ** (level + 1)), lower, 0.0)
-        inner = tl.dot(joining.to(DTYPE), inverse.to(DTYPE), input_precision=PRECISION)
-        inverse -= tl.dot(disposable(inverse.to(DTYPE)), inner.to(DTYPE), input_precision=PRECISION)
-    return inverse
 
 
 @triton.jit(do_not_specialize=["tasks"])
@@ -90,7 +78,7 @@ def _prepare(
         query_key, key_key = _decayed_products(q, k, g, decay, FACTORED, PRECISION)
         lag = (i - j).to(tl.float32)
         lower = tl.where(lag > 0, key_key, 0.0) * beta[:, None]
-        solve = _unit_lower_inverse(lower, i, j, stored, PRECISION) * beta[None, :]
+        solve = unit_lower_inverse(lower, i, j, stored, PRECISION) * beta[None, :]
         square = SQUARE + slot * (2 * CHUNK * CHUNK) + i * CHUNK + j
         tl.store(square, tl.where(lag >= 0, query_key, 0.0).to(stored))
         tl.store(square + CHUNK * CHUNK, solve.to(stored))

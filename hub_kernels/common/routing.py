@@ -1,4 +1,4 @@
-"""Choosing each token's experts, and sorting the choices by expert. Nothing is read back to the host."""
+"""Choosing each token's experts, tiling their rows, and summing their results. Nothing is read back to the host."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import target
-from .launch import block_for, launch, require, require_float
-from .primitives import store_kept
+from .launch import block_for, cdiv, launch, require, require_float
 
 
 @triton.jit
@@ -99,38 +98,12 @@ def _first_tile(expert, before, TILE: tl.constexpr):
 
 
 @triton.jit
-def _list_tiles(TILES, expert, start, end, TILE: tl.constexpr):
+def list_tiles(TILES, expert, start, end, TILE: tl.constexpr):
     base = _first_tile(expert, start, TILE)
     for tile in range(base, _first_tile(expert + 1, end, TILE)):
         pair, field = start + (tile - base) * TILE, tl.arange(0, 8).to(tl.float32)
         count = tl.minimum(tl.maximum(end - pair, 0), TILE)
         tl.store(TILES + tile * 8 + tl.arange(0, 8), tl.where(field == 0, expert, tl.where(field == 1, pair, count)))
-
-
-@triton.jit(do_not_specialize=["tasks", "tokens"])
-def _sort(
-    tasks, EXPERTS, ORDER, TILES, tokens, TOP_K: tl.constexpr, SLOTS: tl.constexpr, TILE: tl.constexpr,
-    BLOCK: tl.constexpr,
-):  # fmt: skip
-    """A task is an expert. It counts the pairs that come before its own, and then lists its own."""
-    row, slot = tl.arange(0, BLOCK), tl.arange(0, SLOTS)
-    at = row[:, None] * TOP_K + slot[None, :]
-    for expert in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        earlier = tl.zeros((BLOCK, SLOTS), tl.float32)
-        for first in range(0, tokens, BLOCK):
-            inside = (row[:, None] < tokens - first) & (slot[None, :] < TOP_K)
-            choices = tl.load(EXPERTS + first * TOP_K + at, inside, 1 << 20).to(tl.float32)
-            earlier += tl.where(choices < expert, 1.0, 0.0)
-        start = tl.sum(earlier).to(tl.int32)
-
-        end = start
-        for first in range(0, tokens, BLOCK):
-            inside = (row[:, None] < tokens - first) & (slot[None, :] < TOP_K)
-            choices = tl.load(EXPERTS + first * TOP_K + at, inside, 1 << 20).to(tl.float32)
-            pairs = tl.min(tl.where(choices == expert, at.to(tl.float32), BLOCK * SLOTS), 1)  # at most one a token
-            end += store_kept(ORDER + end, first * TOP_K + pairs, tl.where(pairs < BLOCK * SLOTS, 1.0, 0.0))
-
-        _list_tiles(TILES, expert, start, end, TILE)
 
 
 @triton.jit
@@ -148,39 +121,45 @@ def group_bounds(ENDS, group):
 def _cut(tasks, ENDS, TILES, TILE: tl.constexpr):
     for group in range(tl.program_id(0), tasks, tl.num_programs(0)):
         start, end = group_bounds(ENDS, group)
-        _list_tiles(TILES, group, start, end, TILE)
+        list_tiles(TILES, group, start, end, TILE)
 
 
-def _empty_tiles(like: Tensor, groups: int, rows: int, tile: int) -> Tensor:
+def empty_tiles(like: Tensor, groups: int, rows: int, tile: int) -> Tensor:
     return like.new_zeros(min(rows, groups + rows // tile), 8, dtype=torch.int32)
 
 
 def cut_into_tiles(ends: Tensor, rows: int, tile: int) -> Tensor:
-    """The tiles that `sort_by_expert` gives, for rows that are already sorted."""
-    tiles = _empty_tiles(ends, len(ends), rows, tile)
+    """For sorted rows: (group, first row, rows) for each tile, padded to 32 bytes. Some tiles are empty."""
+    tiles = empty_tiles(ends, len(ends), rows, tile)
     launch(_cut, len(ends), ends.contiguous(), tiles, tile, **target.CHOOSE_TILES)
     return tiles
 
 
-def sort_by_expert(experts: Tensor, count: int, tile: int) -> tuple[Tensor, Tensor]:
-    """Sorts the (token, slot) pairs of `experts`, and cuts each expert's run into tiles of at most `tile` pairs.
+@triton.jit(do_not_specialize=["tasks", "held"])
+def _weighted_sum(
+    tasks, PAIRS, WEIGHTS, EXPERTS, OUT, held,
+    TOP_K: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A pass of its own: atomic adds in the product would make the result vary from run to run."""
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    slot = tl.arange(0, SLOTS)[:, None]
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        start, column = tl.cast(task // blocks, tl.int64) * WIDTH, task % blocks * BLOCK + tl.arange(0, BLOCK)
+        inside, choice = (slot < TOP_K) & (column[None, :] < WIDTH), task // blocks * TOP_K + slot
+        pairs = tl.load(PAIRS + start * TOP_K + slot * WIDTH + column[None, :], inside, 0.0).to(tl.float32)
+        if EXPERTS is not None:
+            experts = tl.load(EXPERTS + choice, slot < TOP_K, 0).to(tl.float32)
+            pairs = tl.where(tl.broadcast_to(experts, (SLOTS, BLOCK)) < held, pairs, 0.0)
+        total = tl.sum(pairs * tl.load(WEIGHTS + choice, slot < TOP_K, 0.0), 0)
+        tl.store(OUT + start + column, total.to(OUT.dtype.element_ty), column < WIDTH)
 
-    Returns the pairs' flat indices in sorted order, and a row (expert, first pair, pairs) per tile, padded to 32 bytes.
-    The number of tiles depends on the shapes alone, so some are empty. A token must not choose an expert twice.
-    Choices of `count` or more are left out, and the order then ends with as many entries of `tokens * top_k`.
-    """
-    (tokens, top_k), pairs = experts.shape, experts.numel()
-    order, tiles = experts.new_full((pairs,), pairs), _empty_tiles(experts, count, pairs, tile)
+
+def weighted_sum(pairs: Tensor, weights: Tensor, experts: Tensor | None = None, held: int = 0) -> Tensor:
+    """The pairs whose `experts` are not among the `held` were never written, and are left out."""
+    (tokens, top_k), width = weights.shape, pairs.shape[1]
+    out, block = pairs.new_empty(tokens, width), min(block_for(width), 512)
     launch(
-        _sort,
-        count,
-        experts,
-        order,
-        tiles,
-        tokens,
-        top_k,
-        block_for(top_k),
-        tile,
-        **target.sort_tiles(block_for(tokens)),
-    )
-    return order, tiles
+        _weighted_sum, tokens * cdiv(width, block), pairs, weights.contiguous(), experts, out, held,
+        top_k, block_for(top_k, 1), width, block, **target.SUM_TILES,
+    )  # fmt: skip
+    return out

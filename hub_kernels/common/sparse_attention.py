@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import target
-from .launch import block_for, cdiv, launch, require, require_float
+from .launch import block_for, cdiv, launch, require, require_float, with_whole_rows
 from .primitives import exp
 
 _UNSEEN = tl.constexpr(-1e30)  # finite, so that a query which sees no key stays free of NaN
@@ -119,17 +119,11 @@ def _mix(
         )
 
 
-def _with_whole_rows(cache: Tensor) -> Tensor:
-    """A slice of a cache's channels is read where it lies."""
-    require(cache.shape[1] * cache.stride(1) < 2**31, "fewer than 2^31 cached values in a row of the batch")
-    return cache if cache.stride(2) == 1 else cache.contiguous()
-
-
 def index_scores(q: Tensor, weights: Tensor, keys: Tensor, length: Tensor | None) -> Tensor:
     require_float(q)
     (batch, queries, heads, dim), slots = q.shape, keys.shape[1]
     require(heads <= 64 and dim <= 128, "at most 64 index heads of at most 128 channels")
-    keys, out = _with_whole_rows(keys), weights.new_full((batch, queries, slots), -torch.inf, dtype=torch.float32)
+    keys, out = with_whole_rows(keys), weights.new_full((batch, queries, slots), -torch.inf, dtype=torch.float32)
     tiles = target.index_tiles(keys.dtype, batch * queries)
     launch(
         _index, batch * queries * cdiv(slots, tiles["RUN"]), q.to(keys.dtype).contiguous(), weights.contiguous(), keys,
@@ -144,7 +138,7 @@ def sparse_mla(
 ) -> Tensor:
     require_float(q_latent)
     (batch, queries, heads, rank), count, dtype = q_latent.shape, chosen.shape[2], latents.dtype
-    latents, shared_keys = _with_whole_rows(latents), _with_whole_rows(shared_keys.to(dtype))
+    latents, shared_keys = with_whole_rows(latents), with_whole_rows(shared_keys.to(dtype))
     scores = latents.new_empty(batch * queries, count, heads, dtype=torch.float32)
     chosen, out = chosen.contiguous(), q_latent.new_empty(q_latent.shape)
     tiles = target.sparse_tiles(dtype, batch * queries)

@@ -6,7 +6,8 @@ A kernel raises NotImplementedError, before it changes anything, for arguments t
 
 from .activations import glu, glu_backward
 from .convolution import short_conv, short_conv_backward
-from .grouped_products import grouped_linear, grouped_outer, packed_linear
+from .experts import packed_linear
+from .grouped_products import grouped_linear, grouped_outer
 from .kda_prefill import kda_prefill
 from .kda_step import kda_step
 from .mix_gradients import residual_mix_backward

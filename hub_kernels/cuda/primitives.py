@@ -199,3 +199,15 @@ def unpack_plane(codes, factors, shifts, CODING: tl.constexpr):
         is_pure=True,
         pack=2,
     )
+
+
+@triton.jit
+def unit_lower_inverse(lower, i, j, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
+    """(I + lower)^-1 by merging ever larger diagonal blocks. A power series cancels badly when keys repeat."""
+    apart = (i ^ j).to(tl.float32)  # its highest bit is the level at which i and j come to share a block
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
+    for level in tl.static_range(1, 5):
+        joining = tl.where((apart >= 2**level) & (apart < 2 ** (level + 1)), lower, 0.0)
+        inner = tl.dot(joining.to(DTYPE), inverse.to(DTYPE), input_precision=PRECISION)
+        inverse -= tl.dot(inverse.to(DTYPE), inner.to(DTYPE), input_precision=PRECISION)
+    return inverse

@@ -13,7 +13,6 @@ Tiles = dict[str, int]
 
 HAS_PTX = True
 TOO_LARGE = (OutOfResources,)  # raised before anything runs
-MAX_PROGRAMS = 2**31 - 1
 WIDEST_ROW = 16384
 ELEMENTWISE_BLOCK = 1024
 CONV_CHUNK = 32
@@ -24,6 +23,11 @@ SUM_TILES = {"num_warps": 2}
 CHOOSE_TILES = {"num_warps": 1}
 
 current_device = torch.cuda.current_device
+
+
+def cores(x: Tensor, cube: bool) -> int:
+    """The most programs of a launch. A GPU shares them out itself."""
+    return 2**31 - 1
 
 
 @cache

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from . import target
 from .activations import situ_constants, situ_slopes
-from .experts import products, routed_experts, weighted_sum
+from .experts import products, routed_experts
 from .grouped_products import grouped_linear, grouped_outer
 from .launch import block_for, cdiv, launch, require
-from .routing import sort_by_expert
+from .routing import weighted_sum
+from .sorting import sort_by_expert
 from .wide_products import SIDE, Matrix, Sorted, natural_place, wide_product
 
 Adapter = tuple[str, Tensor, Tensor, float]  # as in `kimi_hf.experts.expert_spec`

@@ -25,8 +25,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import target
 from .activations import situ
-from .decoding import code_values, group_factors, planes, rescale, scale_values
-from .experts import operands
+from .decoding import code_values, scale_values
+from .experts import group_factors, operands, planes, rescale
 from .launch import block_for, cdiv, launch
 from .primitives import finished, unpack_plane
 from .routing import read_tile

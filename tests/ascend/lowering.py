@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import ascendnpuir
@@ -27,18 +28,23 @@ BISHENGIR = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"
 SWITCHES = ("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile")
 # Tuning mode makes one attempt. Otherwise the missing `hivmc` counts as a failure, and the whole is compiled again.
 ONE_ATTEMPT = "--enable-tuning-mode=true"
+KINDS = {
+    "vector": "v|(enablevc_)?reduce|broadcast|transpose|copy|(de)?interleave|cumsum|arange",
+    "barriers": "pipe_barrier",
+    "waits": "sync_block_wait",
+}
 
 
 class LoweringError(Exception):
     pass
 
 
-def to_linalg(launch, target):
+def to_linalg(kernel, signature, constants, target):
     backend = compiler.AscendBackend(GPUTarget("npu", target, 0))
     options = backend.parse_options({"compile_on_910_95": "950" in target})
     metadata, context = dict(options.__dict__), ir.context()
     ir.load_dialects(context)
-    source = ASTSource(launch.kernel, launch.signature, launch.constants)
+    source = ASTSource(kernel, signature, constants)
     try:
         module = source.make_ir(options, backend.get_codegen_implementation(), backend.get_module_map(), context)
         module = compiler.make_ttir(module, metadata, options)
@@ -77,11 +83,31 @@ def scalar_loops(hivm):
     ]
 
 
+def loop_costs(hivm):
+    """For each loop that does any work, its vector calls, barriers and waits between cores, less inner loops'."""
+    loops, around = [], []
+    for line in hivm.splitlines():
+        indent = len(line) - len(line.lstrip())
+        while around and indent <= around[-1][0]:
+            around.pop()
+        if "scf.for" in line:
+            around.append((indent, Counter()))
+            loops.append(around[-1][1])
+        elif around and (found := re.search(r"hivm\.hir\.(\w+)|call @(\w+)", line)):
+            around[-1][1].update(kind for kind, names in KINDS.items() if re.match(names, found[1] or found[2]))
+    return [[counts[kind] for kind in KINDS] for counts in loops if counts]
+
+
 def lower(launch, target):
-    report = {"kernel": launch.name, "constants": repr(launch.constants), "error": None}
+    report = {
+        "kernel": launch.name,
+        "constants": {k: v if isinstance(v, int) else str(v) for k, v in launch.constants.items()},
+        "error": None,
+    }
     try:
-        report["ttir"], linalg = to_linalg(launch, target)
-        report["scalar_loops"] = scalar_loops(to_hivm(linalg, target))
+        report["ttir"], linalg = to_linalg(launch.kernel, launch.signature, launch.constants, target)
+        hivm = to_hivm(linalg, target)
+        report["scalar_loops"], report["loops"] = scalar_loops(hivm), loop_costs(hivm)
     except LoweringError as error:
         report["error"] = str(error)
     return report

@@ -10,7 +10,10 @@ _NARROW = {
     "route": {"width": 16, "experts": 8, "choice": (2, 1, 1)},
     "mxfp4_experts": {"width": 32, "inner": 32},
     "int4_experts": {"width": 32, "inner": 32},
-    "packed_linear": {"inputs": 32, "outputs": 16},
+    "packed_linear": {"inputs": 64, "outputs": 16},
+    "quantized_linear": {"inputs": 64, "outputs": 16},
+    "sort_rows": {"width": 16, "experts": 20, "top_k": 2},
+    "sum_rows": {"width": 16, "experts": 20, "top_k": 2},
     "grouped_outer": {"inputs": 16, "outputs": 16},
     "grouped_linear": {"inputs": 16, "outputs": 16},
     "short_conv": {"width": 16},
@@ -24,5 +27,6 @@ _NARROW = {
 SMALL_CASES = {
     name: [case | _NARROW[name.removesuffix("_backward")] for case in cases] for name, cases in CASES.items()
 }
-SMALL_CASES["mla_decode"][0]["used"] = 40
+for case in SMALL_CASES["mla_decode"][:2]:
+    case["used"] = 40
 SMALL_CASES["index_scores"][0]["used"] = SMALL_CASES["sparse_mla"][0]["count"] = 40

@@ -29,15 +29,16 @@ ROOT = Path(__file__).parents[2]
 _registrations = []  # a library's kernels last only as long as it does
 
 
-def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False, host_kernel=False):
+def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False, host_kernel=False, chip="Stand-in"):
     """Call this before importing transformers or accelerate, which look for devices once.
 
     With `kernels`, the Ascend build runs: its Triton kernels in the interpreter, and torch_npu's operators as they
-    are documented. Otherwise the devices have no kernels, and neither has the host without `host_kernel`.
+    are documented, or for "torch_npu" only those. Otherwise the devices have no kernels, and neither has the host
+    without `host_kernel`.
     """
     torch.ops.load_library(str(build_library()))
     torch.utils.rename_privateuse1_backend("npu")
-    torch._register_device_module("npu", _device_module(bytes_per_device))
+    torch._register_device_module("npu", _device_module(bytes_per_device, chip))
     torch.utils.generate_methods_for_privateuse1_backend()
 
     # transformers hands integers to histc on any accelerator; the CPU's kernel takes floats only.
@@ -54,7 +55,10 @@ def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False, host_kernel=
     ):
         sys.modules[module.__name__] = module
     if kernels:
-        _interpret_triton()
+        if kernels == "torch_npu":
+            sys.modules["triton"] = None
+        else:
+            _interpret_triton()
         for name, operator in OPERATORS.items():
             setattr(torch.ops.npu, name, operator)
     elif host_kernel:
@@ -63,8 +67,9 @@ def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False, host_kernel=
         os.environ["KIMI_HF_KERNELS"] = "off"
 
 
-def run_on_stand_ins(scenario, *arguments, environment=None, **options):
-    """`scenario(*arguments)` in a fresh process, after `install(**options)`. Returns what it returns.
+def run_on_stand_ins(scenario, *arguments, environment=None, dies=False, **options):
+    """`scenario(*arguments)` in a fresh process, after `install(**options)`. Returns what it returns, or if it
+    `dies`, the exit status.
 
     `scenario` is a top-level function. Its arguments and result are pickled, so their tensors must be on the CPU.
     """
@@ -78,6 +83,8 @@ def run_on_stand_ins(scenario, *arguments, environment=None, **options):
             capture_output=True,
             text=True,
         )
+        if dies:
+            return process.returncode
         if process.returncode:
             pytest.fail(f"{scenario.__name__} exited with {process.returncode}:\n{process.stdout}{process.stderr}")
         return torch.load(Path(folder, "result"), weights_only=False)
@@ -113,7 +120,7 @@ def _module(name, **members):
     return module
 
 
-def _device_module(bytes_per_device):
+def _device_module(bytes_per_device, chip):
     def returning(value):
         return lambda *args, **kwargs: value
 
@@ -133,7 +140,7 @@ def _device_module(bytes_per_device):
         _is_in_bad_fork=returning(False),
         get_amp_supported_dtype=returning([torch.float16, torch.bfloat16]),
         device_count=returning(DEVICES),
-        get_device_name=returning("Stand-in"),
+        get_device_name=returning(chip),
         current_device=torch.accelerator.current_device_index,
         set_device=torch.accelerator.set_device_index,
         device=lambda device: torch.accelerator.device_index(index(device)),
@@ -164,7 +171,9 @@ def _interpret_triton():
     triton.knobs.runtime.interpret = True
     del os.environ["TRITON_INTERPRET"]
     set_up_once_a_launch()
-    interpret = GridExecutor.__call__
+    interpret, cores = GridExecutor.__call__, {"num_aicore": 20, "num_vectorcore": 40}
+    utils = types.SimpleNamespace(get_device_properties=lambda index: cores)
+    triton.runtime.driver.set_active(types.SimpleNamespace(utils=utils))
 
     def launch(executor, *arguments, **constants):
         current = torch.device("npu", torch.accelerator.current_device_index())

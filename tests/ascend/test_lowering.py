@@ -1,28 +1,66 @@
 """Every kernel of the Ascend build, at K3's shapes, through Huawei's compiler. Nothing here runs on an NPU."""
 
+import functools
 import json
 import os
-import runpy
+import re
 import subprocess
 
 import pytest
+import torch
 
 from tests.ascend.rules import broken_rules
 from tests.kernels.launches import import_build
 from tests.support import ROOT
 
 TARGETS = {"910B": "Ascend910B3", "A3": "Ascend910_9382", "950": "Ascend950PR_9579"}
+# The most vector calls, barriers and waits between cores in a step of any of a kernel's loops, on a 910B or an A3.
+BUDGETS = {
+    **dict.fromkeys(("_row_products", "_expand"), (32, 28, 0)),  # for 16,384 weights
+    "_grouped": (28, 22, 1),
+    "_outer": (0, 2, 0),
+    "_cut": (4, 4, 0),
+    "_weighted_sum": (14, 12, 0),
+    "_choose": (24, 15, 0),
+    "_glu": (48, 40, 0),
+    "_glu_backward": (65, 50, 0),
+    "_rms_norm": (21, 16, 0),
+    "_norm_backward": (40, 23, 0),
+    "_residual_mix": (44, 16, 0),
+    "_mix_sums": (50, 18, 0),
+    "_mix_backward": (185, 92, 0),
+    "_short_conv": (20, 14, 0),
+    "_short_conv_backward": (45, 38, 0),
+    "_prepare": (78, 58, 7),
+    "_scan": (13, 8, 6),
+    "_kda_step": (132, 104, 0),
+    "mla_decode._score": (0, 10, 0),
+    "mla_decode._share_out": (16, 8, 0),
+    "mla_decode._mix": (0, 2, 0),
+    "_index": (9, 6, 1),
+    "sparse_mla._score": (10, 8, 2),
+    "sparse_mla._mix": (36, 22, 3),
+}
 
 
-@pytest.mark.parametrize("chip", TARGETS)
-def test_every_kernel_lowers(chip):
+def in_huaweis_environment(*arguments):
     if not (python := os.environ.get("KIMI_HF_ASCEND_PYTHON")):
         pytest.skip("KIMI_HF_ASCEND_PYTHON does not name a Python with triton-ascend and ascendnpu-ir")
-    run = subprocess.run(
-        [python, "-m", "tests.ascend.lowering", TARGETS[chip]], cwd=ROOT, capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stderr
-    reports = [json.loads(line) for line in run.stdout.splitlines()]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "src")}
+    run = subprocess.run([python, "-m", *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-5000:] + run.stderr
+    return run.stdout
+
+
+@functools.cache
+def lowered(chip):
+    return [json.loads(line) for line in in_huaweis_environment("tests.ascend.lowering", TARGETS[chip]).splitlines()]
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("chip", TARGETS)
+def test_every_kernel_lowers(chip):
+    reports = lowered(chip)
     assert {report["kernel"].partition(".")[0] for report in reports} == set(import_build("cuda").__all__)
     for report in reports:
         kernel = report["kernel"], report["constants"]
@@ -31,8 +69,40 @@ def test_every_kernel_lowers(chip):
         assert chip == "950" or not report["scalar_loops"], kernel  # the 950's vector code is made at a later stage
 
 
-def test_the_grid_is_bounded_and_nothing_is_autotuned():
-    assert runpy.run_path(str(ROOT / "hub_kernels" / "cann" / "target.py"))["MAX_PROGRAMS"] <= 4096
+@pytest.mark.compiler
+@pytest.mark.parametrize("chip", ["910B", "A3"])
+def test_each_loop_keeps_to_its_budget(chip):
+    for report in lowered(chip):
+        name = report["kernel"].partition(".")[2]
+        budget, most = (
+            BUDGETS.get(name) or BUDGETS[report["kernel"]],
+            [max(x) for x in zip(*report["loops"], strict=True)],
+        )
+        assert all(count <= limit for count, limit in zip(most, budget, strict=True)), (report["kernel"], most)
+        if name in ("_row_products", "_expand"):
+            assert 4 * report["constants"]["ROWS"] * report["constants"]["DEPTH"] == 16384
+            assert most[0] >= 16, "four calls a plane are the least, so the counting is broken"
+
+
+@pytest.mark.compiler
+def test_the_front_ends_output_runs_in_bfloat16_and_matches():
+    if not os.environ.get("KIMI_HF_MLIR"):
+        pytest.skip("KIMI_HF_MLIR does not name a folder with MLIR's tools")
+    # Without conftest.py, which would switch Triton to its interpreter.
+    output = in_huaweis_environment("pytest", "--noconftest", "-q", "--tb=short", "tests/ascend/on_front_end.py")
+    assert re.search(r"^\d{3} passed(, \d+ warnings?)? in", output, re.MULTILINE), output
+
+
+def test_a_launch_has_a_program_for_each_core_of_its_kind():
+    build, grids = import_build("cann"), []
+
+    class Kernel:
+        def __getitem__(self, grid):
+            return lambda *_: grids.append(grid)
+
+    for Kernel.arg_names, tasks in ((["PRECISION"], 999), ([], 999), ([], 3)):
+        build.launch.launch(Kernel(), tasks, torch.ones(1))
+    assert grids == [(20,), (40,), (3,)]
     assert not any("autotune" in path.read_text() for path in (ROOT / "hub_kernels").rglob("*.py"))
 
 

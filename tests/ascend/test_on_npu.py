@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, pipeline
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
 from kimi_hf.ops.ascend_host import installation_problems
 from kimi_hf.ops.backend_choice import kernels_for
-from kimi_hf.ops.check_cases import CASES
+from kimi_hf.ops.check_cases import CASES, COMMON_FORMS
 from kimi_hf.ops.kernel_loader import require_build
 from kimi_hf.ops.operators import TORCH_ONLY
 from kimi_hf.ops.self_check import TOLERANCES, check
@@ -30,6 +30,9 @@ LARGE = {
     "mxfp4_experts": {"tokens": 65, "experts": 256, "among": 20},
     "int4_experts": {"tokens": 65, "among": 20},
     "packed_linear": {"lengths": [0] * 892 + [300, 0, 1, 65]},
+    "quantized_linear": {"lengths": [0] * 892 + [300, 0, 1, 65]},
+    "sort_rows": {"tokens": 2049},
+    "sum_rows": {"tokens": 2049},
     "grouped_outer": {"lengths": [0, 3] * 448 + [4097]},
     "grouped_linear": {"lengths": [0, 3] * 448, "inputs": 256, "outputs": 256},
     "short_conv": {"lengths": [4000, 1, 96]},
@@ -50,7 +53,8 @@ def last_npu():
 
 def failures(name, device, dtype):
     reference = inspect.unwrap(getattr(TORCH_ONLY, name))
-    verdicts = check(reference, kernels_for(name, require_build()), device, dtype)
+    kernels, forms = kernels_for(name, require_build()) | {"torch": reference}, COMMON_FORMS.get(name, [{}])
+    verdicts = (verdict for form in forms for verdict in check(reference, kernels, device, dtype, form))
     return [verdict for verdict in verdicts if verdict.status == "failed"]
 
 

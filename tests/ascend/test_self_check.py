@@ -1,25 +1,31 @@
 """The check of back ends and the choice among them, with made-up builds on the CPU."""
 
 import json
+import multiprocessing
+import os
+import signal
+import time
 from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from kimi_hf.ops import backend_choice, self_check
 from kimi_hf.ops.activations import glu
 from kimi_hf.ops.backend_choice import proven_kernel, ranking
-from kimi_hf.ops.check_cases import CASES
+from kimi_hf.ops.check_cases import CASES, COMMON_FORMS, PHASES, form_of, phase_of
 from kimi_hf.ops.convolution import short_conv
 from kimi_hf.ops.delta_rule import kda_step
 from kimi_hf.ops.operators import TORCH_ONLY
 from kimi_hf.ops.routing import route
-from kimi_hf.ops.self_check import Verdict, check
+from kimi_hf.ops.samples import Samples
+from kimi_hf.ops.self_check import DeviceFault, Verdict, check
 from tests.ascend.small_cases import SMALL_CASES
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-CPU = torch.device("cpu")
+CPU, REAL_CASES = torch.device("cpu"), dict(CASES)
 GLU_CALL = (torch.ones(2, 8), torch.ones(2, 8), "situ", 4.0, 25.0)
 
 
@@ -30,7 +36,12 @@ def isolated(monkeypatch, tmp_path):
         monkeypatch.setitem(CASES, name, cases)
     monkeypatch.setenv("KIMI_HF_CACHE", str(tmp_path))
     monkeypatch.setattr(torch.cpu, "get_device_name", lambda device: "Model A", raising=False)
-    monkeypatch.setattr(self_check, "_best_time", lambda kernel, *_: getattr(kernel, "seconds", 1.0))
+    monkeypatch.setattr(self_check, "_best_time", declared_time)
+
+
+def declared_time(kernel, arguments, device):
+    seconds = getattr(kernel, "seconds", 1.0)
+    return seconds(len(arguments[0])) if callable(seconds) else seconds
 
 
 class Kernel:
@@ -61,9 +72,11 @@ def build_of(triton, torch_npu=None, name="build"):
     return build
 
 
-def in_a_new_process(build, dtype=torch.float32):
-    proven_kernel.cache_clear()
-    return proven_kernel(glu, build, CPU, dtype)
+def in_a_new_process(build, dtype=torch.float32, phase="decoding", **form):
+    backend_choice._proven.clear()
+    backend_choice._warn.cache_clear()
+    backend_choice._device_name.cache_clear()
+    return proven_kernel(glu, build, CPU, dtype, form, phase)
 
 
 def wrong_last_of_63(*arguments):
@@ -103,7 +116,7 @@ def ignores_the_bias(x, weight, bias, *arguments):
 )
 def test_a_wrong_kernel_fails_and_a_right_one_passes(reference, kernel, dtype):
     verdicts = check(reference, {"wrong": kernel, "right": reference}, CPU, dtype)
-    assert {v.backend: v.status for v in verdicts} == {"wrong": "failed", "right": "passed", "torch": "passed"}
+    assert {v.backend: v.status for v in verdicts} == {"wrong": "failed", "right": "passed"}
 
 
 def test_every_operator_has_cases():
@@ -138,7 +151,33 @@ def test_the_check_neither_sees_nor_changes_the_callers_modes():
 )
 def test_the_fastest_that_passed_comes_first(name, seconds, expected):
     pairs = zip(("triton", "torch_npu", "torch"), seconds, strict=True)
-    assert ranking(name, [Verdict(b, "passed" if s else "failed", seconds=s) for b, s in pairs]) == expected
+    assert (
+        ranking(name, [Verdict(b, "passed" if s else "failed", seconds={"prompts": s}) for b, s in pairs], "prompts")
+        == expected
+    )
+
+
+def test_decoding_and_prompts_each_get_their_fastest():
+    steady, scaling = Kernel(0.1), Kernel(lambda tokens: tokens / 1000)
+    for phase, fastest in (("decoding", scaling), ("prompts", steady)):
+        kernel = in_a_new_process(build_of(steady, scaling), phase=phase)
+        steady.calls = scaling.calls = 0
+        kernel(*GLU_CALL)
+        assert (fastest.calls, steady.calls + scaling.calls) == (1, 1)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_call_is_checked_in_its_own_form_and_ranked_by_its_like(name):
+    samples = getattr(Samples("meta", torch.bfloat16), name)
+    for form in COMMON_FORMS.get(name, [{}]):
+        calls = [samples(**form | case) for case in REAL_CASES[name][:2]]
+        assert [phase_of(name, call) for call in calls] == list(PHASES)
+        again = samples(**form_of(name, calls[0]) | REAL_CASES[name][0])
+        assert tree_map_only(torch.Tensor, described, again) == tree_map_only(torch.Tensor, described, calls[0])
+
+
+def described(x):
+    return x.shape, x.stride(), x.dtype
 
 
 def test_a_failed_back_end_is_named_in_every_process_and_never_runs():
@@ -171,13 +210,14 @@ def test_a_back_end_that_stops_compiling_later_is_switched_off():
     assert fragile.calls == 1
 
 
-def test_verdicts_are_kept_per_type_build_device_and_software(monkeypatch):
-    def checks(name="build", dtype=torch.float32):
+def test_verdicts_are_kept_per_form_type_build_device_and_software(monkeypatch):
+    def checks(name="build", dtype=torch.float32, **form):
         kernel = Kernel()
-        assert in_a_new_process(build_of(kernel, name=name), dtype)
+        assert in_a_new_process(build_of(kernel, name=name), dtype, **form)
         return kernel.calls > 0
 
     assert [checks(), checks(), checks(dtype=torch.bfloat16), checks("other")] == [True, False, True, True]
+    assert [checks(activation=("silu", None, None)) for _ in range(2)] == [True, False]
     monkeypatch.setattr(torch.cpu, "get_device_name", lambda device: "Model B")
     assert [checks(), checks()] == [True, False]
     monkeypatch.setattr(backend_choice, "software_versions", lambda: {"CANN": "99"})
@@ -186,7 +226,7 @@ def test_verdicts_are_kept_per_type_build_device_and_software(monkeypatch):
 
 def test_a_damaged_or_unwritable_cache_only_costs_a_check(tmp_path, monkeypatch):
     in_a_new_process(build_of(Kernel()))
-    (file,) = tmp_path.glob("verdicts/*")
+    (file,) = tmp_path.glob("verdicts/*/*.json")
     file.write_text("[{")
     assert in_a_new_process(build_of(Kernel()))
     assert json.loads(file.read_text())[0]["status"] == "passed"
@@ -194,15 +234,66 @@ def test_a_damaged_or_unwritable_cache_only_costs_a_check(tmp_path, monkeypatch)
     assert in_a_new_process(build_of(Kernel()))
 
 
-def test_a_rank_adopts_the_verdicts_of_one_that_finished_first(tmp_path):
-    assert in_a_new_process(build_of(Kernel(seconds=5))) is None
-    (file,) = tmp_path.glob("verdicts/*")
-    theirs = file.read_text()
-    file.unlink()
-    assert in_a_new_process(build_of(Kernel(0.1, lambda out: (file.write_text(theirs), out)[1]))) is None
+def start(kernel):
+    """A process that checks `kernel`."""
+    torch.set_num_threads(1)  # a fork has none of its parent's threads
+    in_a_new_process(build_of(kernel, Kernel(0.2)))
+
+
+def exit_statuses(*kernels):
+    processes = [multiprocessing.get_context("fork").Process(target=start, args=[kernel]) for kernel in kernels]
+    for process in processes:
+        process.start()
+    return [process.join(60) or process.exitcode for process in processes]
+
+
+forks = pytest.mark.filterwarnings("ignore:.*use of fork")
+
+
+@forks
+def test_one_rank_checks_for_all(tmp_path):
+    noting = Kernel(0.1, lambda out: (tmp_path / f"checked by {os.getpid()}").touch() or out)
+    assert exit_statuses(noting, noting, noting) == [0, 0, 0]
+    assert len(list(tmp_path.glob("checked by *"))) == 1
+
+
+@forks
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGBUS])
+def test_a_back_end_that_kills_its_process_is_named_and_skipped(number):
+    killer, other = Kernel(0.1, lambda out: (signal.raise_signal(number), out)[1]), Kernel(0.2)
+    assert exit_statuses(killer) == [-number]
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="triton back end of glu is switched off .* it ended the process"):
+            kernel = in_a_new_process(build_of(killer, other))
+        other.calls = 0
+        kernel(*GLU_CALL)
+        assert (killer.calls, other.calls) == (0, 1)
+    backend_choice.stored_verdicts(build_of(killer), CPU).forget_fatal()
+    assert exit_statuses(killer) == [-number]
+
+
+@forks
+def test_a_rank_that_torchrun_stops_blames_no_back_end():
+    assert exit_statuses(Kernel(0.1, lambda out: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(50)))) == [-15]
+    kernel = in_a_new_process(build_of(sound := Kernel(), Kernel(0.2)))
+    sound.calls = 0
+    kernel(*GLU_CALL)
+    assert sound.calls == 1
+
+
+def test_a_back_end_that_leaves_the_device_broken_is_named_and_skipped(monkeypatch):
+    def breaks(out):
+        monkeypatch.setattr(torch, "ones", raising(RuntimeError("the launch thread has ended")))
+        raise RuntimeError("aicore exception")
+
+    with pytest.raises(DeviceFault, match=r"triton back end of glu has left cpu unusable .*aicore exception"):
+        in_a_new_process(build_of(breaker := Kernel(0.1, breaks), Kernel(0.2)))
+    with pytest.warns(RuntimeWarning, match="triton back end of glu is switched off"):
+        assert in_a_new_process(build_of(breaker, Kernel(0.2)))
+    assert breaker.calls == 1
 
 
 def test_lack_of_memory_is_no_verdict(tmp_path):
     with pytest.warns(RuntimeWarning, match="glu runs on the torch operator: cpu has no memory left"):
         assert in_a_new_process(build_of(Kernel(fault=raising(RuntimeError("NPU out of memory"))))) is None
-    assert not list(tmp_path.glob("verdicts/*"))
+    assert not list(tmp_path.glob("verdicts/*/*.json"))

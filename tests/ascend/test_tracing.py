@@ -1,5 +1,7 @@
 """Everything that the model and the Ascend build ask of an NPU, traced on the stand-ins."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 from torch._C import DispatchKey
@@ -7,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kimi_hf.ops.backend_choice import kernels_for
+from kimi_hf.ops.check_cases import COMMON_FORMS
 from kimi_hf.ops.kernel_loader import require_build
 from kimi_hf.ops.samples import Samples
 from tests.ascend.small_cases import SMALL_CASES
@@ -59,11 +62,12 @@ def trace_everything(supported):
             kernel(*arguments)
 
     for name, cases in SMALL_CASES.items():
-        case = {"batch": 2, "used": 9, "padded": True, "heads": 3} if name == "mla_decode" else cases[-1]
+        case = {"batch": 2, "used": 9, "heads": 3} if name == "mla_decode" else cases[2 if "linear" in name else -1]
         for backend, kernel in kernels_for(name, require_build()).items():
-            if (name, backend) == ("packed_linear", "torch_npu"):  # each of its forms takes other steps
-                for form in (form for form in cases if form.get("block") == (1, 0)):
-                    trace_kernel(name, kernel, form, torch.bfloat16)
+            if backend == "torch_npu":  # each of its forms takes other steps
+                for form in COMMON_FORMS.get(name, [{}]):
+                    with suppress(NotImplementedError):
+                        trace_kernel(name, kernel, form | case, torch.bfloat16)
             elif backend != "fla":  # on a real NPU it chooses other kernels than it would here
                 trace_kernel(name, kernel, case)
 
@@ -79,7 +83,11 @@ def traces():
 
 @pytest.mark.parametrize("part", ["packed", "float", "kernels"])
 def test_only_operators_and_types_that_torch_npu_supports_are_used(traces, part):
-    expected = {"index_select"} if part == "kernels" else {"upsample_bilinear2d_backward", "argmax", "multinomial"}
+    expected = (
+        {"index_select", "floor_", "maximum"}
+        if part == "kernels"
+        else {"upsample_bilinear2d_backward", "argmax", "multinomial"}
+    )
     assert traces[part]["called"] >= expected
     assert traces[part]["missing"] == set()
     assert "_grouped_mm" not in traces[part]["called"]

@@ -51,6 +51,7 @@ def define_operators():
     stub = mock.MagicMock()
     stub.get_cann_version.return_value = stub.npu.utils.get_cann_version.return_value = "9.0.0"
     stub.get_soc_version.return_value = stub.npu._backends.get_soc_version.return_value = 223  # a 910B
+    stub.float4_e2m1fn_x2, stub.float8_e8m0fnu = 296, 293
     modules = ("", ".utils", ".utils._error_code", ".npu", ".npu.utils", ".npu._backends")
     with mock.patch.object(torch.library, "Library", NpuOnly), pytest.MonkeyPatch.context() as patch:
         for module in modules:

@@ -21,6 +21,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.branches = {}  # name -> path -> contents
         self.requests = []
+        self.refusal = None  # a status for all requests
 
     def head(self, branch):
         return digest(repr(sorted(self.branches[branch].items())).encode())
@@ -79,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             answer = hub.answer(self.command, path, self.rfile.read(int(self.headers.get("Content-Length", 0))))
             contents, headers = None if answer is None else json.dumps(answer).encode(), {}
-        self.send_response(404 if contents is None else 200)
+        self.send_response(hub.refusal or (404 if contents is None else 200))
         for name, value in (headers | {"Content-Length": len(contents or b"")}).items():
             self.send_header(name, value)
         self.end_headers()

@@ -57,6 +57,12 @@ def test_errors_are_one_line(repo, message, hub, capsys):
     assert message in line
 
 
+def test_an_account_without_access_is_told_where_to_ask(hub, capsys):
+    hub.refusal = 403
+    assert main(["publish-kernels", "other/repo"]) == 1
+    assert '"Request Kernels Creation"' in capsys.readouterr().err
+
+
 def test_a_missing_build_is_refused(hub, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(kernel_loader, "_own_repo", tmp_path)
     assert main(["publish-kernels", REPO]) == 1

@@ -85,21 +85,26 @@ def _type_of(value):
     return POINTERS[value.dtype] if torch.is_tensor(value) else "fp32" if isinstance(value, float) else "i32"
 
 
+def describe_launch(operator, kernel, arguments, named):
+    options = {key: named.pop(key) for key in ("num_warps", "num_stages", "maxnreg") if key in named}
+    values = dict(zip(kernel.arg_names, arguments, strict=False)) | named
+    constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
+    signature = {name: _type_of(values[name]) for name in kernel.arg_names if name not in constants}
+    return Launch(operator, kernel, signature, constants, options, values)
+
+
 def record_launches(build, calls=CALLS, dtype=torch.bfloat16):
     launches = {}
 
     def record(kernel, *arguments, **named):
-        options = {key: named.pop(key) for key in ("num_warps", "num_stages", "maxnreg") if key in named}
-        values = dict(zip(kernel.arg_names, arguments, strict=False)) | named
-        constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
-        signature = {name: _type_of(value) for name, value in values.items() if name not in constants}
-        launches[kernel.fn, repr((signature, constants))] = Launch(
-            operator, kernel, signature, constants, options, values
-        )
+        launch = describe_launch(operator, kernel, arguments, named)
+        launches[kernel.fn, repr((launch.signature, launch.constants))] = launch
 
     for name, module in list(sys.modules.items()):
         if name.startswith(f"{build.__name__}.") and hasattr(module, "launch"):
             module.launch = record
+        if name.startswith(f"{build.__name__}.") and hasattr(module, "in_waves"):  # one wave: there are no values
+            module.in_waves = lambda x, ends, count, product: product(x, ends[:count].int(), ends[:count])
     samples = runpy.run_path(str(OPS / "samples.py"))["Samples"]("cpu", dtype)
     with FakeTensorMode(allow_non_fake_inputs=True):
         for operator, sizes, *instead in calls:  # a call may name another function for the operator's arguments

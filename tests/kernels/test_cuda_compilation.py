@@ -68,6 +68,7 @@ def compile_all(part=0, parts=1):
         print(launch.operator)
 
 
+@pytest.mark.compiler
 def test_the_cuda_build_compiles():
     # In a process of its own, since this one may have imported Triton as an interpreter.
     command = [sys.executable, "-c", "from tests.kernels.test_cuda_compilation import compile_all; compile_all()"]
@@ -97,7 +98,10 @@ def test_a_tile_that_does_not_fit_loses_stages_and_then_goes_to_the_reference():
         if tried[-1] > room:
             raise OutOfResources(tried[-1], room, "shared memory")
 
-    launch(defaultdict(lambda: kernel), 1, torch.ones(1), 2, STAGES=4)
+    class Jitted(defaultdict):
+        arg_names = ()
+
+    launch(Jitted(lambda: kernel), 1, torch.ones(1), 2, STAGES=4)
     assert tried == [4, 3, 2]
     with pytest.raises(NotImplementedError, match="on-chip memory"):
-        launch(defaultdict(lambda: kernel), 1, torch.ones(1), 0, STAGES=2)
+        launch(Jitted(lambda: kernel), 1, torch.ones(1), 0, STAGES=2)

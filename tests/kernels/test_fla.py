@@ -64,7 +64,7 @@ def test_it_passes_the_self_check_in_the_interpreter(interpreted_fla, monkeypatc
 
 def test_float32_and_empty_documents_are_left_to_torch(device, monkeypatch):
     for dtype, lengths in ((torch.float32, [2]), (torch.float16, [2, 0])):
-        monkeypatch.setitem(CASES, NAME, [{"lengths": lengths, "heads": 1, "dim": 16}])
+        monkeypatch.setitem(CASES, NAME, [{"lengths": lengths, "heads": 1, "dim": 16}] * 2)
         assert verdict(dtype).status == "declined"
 
 
@@ -76,7 +76,7 @@ def test_it_is_checked_on_a_gpu_too():
 @pytest.mark.filterwarnings("error:.*switched off")
 def test_it_is_chosen_on_a_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("KIMI_HF_CACHE", str(tmp_path))
-    assert proven_kernel.__wrapped__(REFERENCE, require_build(), torch.device("cuda", 0), torch.bfloat16) is not None
+    assert proven_kernel(REFERENCE, require_build(), torch.device("cuda", 0), torch.bfloat16, {}, "prompts")
 
 
 @pytest.mark.gpu

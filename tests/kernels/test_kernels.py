@@ -128,10 +128,10 @@ def compare(name, sizes, build, device, dtype):
     torch.manual_seed(0)
     arguments = getattr(Samples(device, dtype), name)(**sizes)
     reference = getattr(TORCH_ONLY, name)
-    runs = (getattr(build, name), torch.clone), (reference, torch.clone), (reference, widened)
+    wide = tree_map_only(torch.Tensor, widened, arguments)
+    runs = (getattr(build, name), arguments), (reference, arguments), (reference, wide)
     outputs = [
-        results(name, function, tree_map_only(torch.Tensor, lambda x, copy=copy: fenced(copy(x), device), arguments))
-        for function, copy in runs
+        results(name, run, tree_map_only(torch.Tensor, lambda x: fenced(x, device), given)) for run, given in runs
     ]
     for actual, same_dtype, exact in zip(*outputs, strict=True):
         assert actual.dtype == same_dtype.dtype

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer
 
+from .growing_cache import GrowingLayer
 from .whole_cache import cached_tokens
 
 _PADDING = -1
@@ -75,7 +76,7 @@ def keep_shared_start(cache: Cache, keys: Tensor, config: Any) -> Tensor:
     shared = _shared_length((start == known) | ((start == _NOT_GIVEN) & (known < _NOT_GIVEN)))
     if shared < past:
         vars(cache).pop("_draft_context", None)
-        if shared and all(type(layer) is DynamicLayer for layer in cache.layers):
+        if shared and all(type(layer) in (DynamicLayer, GrowingLayer) for layer in cache.layers):
             while shared and keys[:, shared - 1 : shared + 1].lt(_NOT_GIVEN).all(1).any():  # not within a picture
                 shared -= 1
             cache.crop(shared - past)

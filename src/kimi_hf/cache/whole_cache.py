@@ -7,14 +7,19 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer
 from transformers.cache_utils import LinearAttentionLayer, StaticSlidingWindowLayer
 
+from .growing_cache import GrowingLayer
 from .rollback import ReplayingLayer
 from .window_cache import RingLayer
 
-_OWN_LAYERS: dict[type, Any] = {LinearAttentionLayer: ReplayingLayer, StaticSlidingWindowLayer: RingLayer}
+_OWN_LAYERS: dict[type, Any] = {
+    DynamicLayer: GrowingLayer,
+    LinearAttentionLayer: ReplayingLayer,
+    StaticSlidingWindowLayer: RingLayer,
+}
 
 
 def adopt(cache: Cache, config: Any) -> Cache:
-    """Puts our layers in the place of those of transformers that cannot roll back or be captured."""
+    """Replaces transformers' layers that copy themselves, or cannot roll back or be captured."""
     if not cache.layers:  # a `DynamicCache()`, which cannot know the layers' kinds
         cache.layers = DynamicCache(config=config).layers
     for index, layer in enumerate(cache.layers):

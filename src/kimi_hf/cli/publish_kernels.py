@@ -1,10 +1,15 @@
-"""Upload the built kernels to a kernel repo of yours on the Hub, on the version branch that `kernels` reads."""
+"""Upload the built kernels to a kernel repo of yours on the Hub, on the version branch that `kernels` reads.
+
+Your account needs access to create kernel repos: see "Request Kernels Creation" in its settings on the Hub.
+"""
 
 import argparse
 import json
+from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
 from ..ops.kernel_loader import own_kernel_repo
@@ -42,7 +47,15 @@ def _contents(folder: Path) -> tuple[str, list[str]]:
 
 def _upload(repo: str, branch: str, folder: Path, files: list[str]) -> None:
     api = HfApi()
-    api.create_repo(repo, repo_type="kernel", exist_ok=True)
+    try:
+        api.create_repo(repo, repo_type="kernel", exist_ok=True)
+    except HfHubHTTPError as error:
+        if error.response.status_code != HTTPStatus.FORBIDDEN:
+            raise
+        raise PermissionError(
+            'your account needs access to create kernel repos. Ask for it under "Request Kernels Creation" in its '
+            f"settings on the Hub, and log in with a token that may write ({error})"
+        ) from error
     api.create_branch(repo, branch=branch, repo_type="kernel", exist_ok=True)
     # A file left from an earlier upload would fail its build's digest.
     builds = tuple({f"{name.rpartition('/')[0]}/" for name in files})

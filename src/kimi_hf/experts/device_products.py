@@ -1,17 +1,18 @@
 """Multiplies experts whose stacks are on the tokens' device: in one operator, or as two grouped products."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..layers.kept_results import once
+from ..ops.check_cases import Form, experts_form
 from ..ops.graph_cuts import outside
 from ..ops.kernel_loader import interpreting, trusted_build
 from ..ops.operators import TORCH_ONLY, WITH_KERNELS, Operators
+from ..quantization.packed_linear import packed_product, product_calls, rounding_form, rounds_inputs
 from .expert_spec import Adapter, ExpertSpec, Stacks
 from .host_products import HostProducts, addresses_in, host_products_for
 
@@ -53,7 +54,7 @@ class Products:
         in_place = x.is_cpu and not (trains or interpreting() or torch.compiler.is_compiling())
         if in_place and adapted_as is None and (host := self.on_host(x)):
             return outside(self._with_host, host, stacks, x, experts, weights)
-        if (fused := self.spec.fused_operator) and not (trains or self.adapters):
+        if (fused := self.spec.fused_operator) and not (trains or self.adapters or self._rounds(stacks, x)):
             return getattr(self.ops, fused)(x, experts, weights, *self._operands(stacks), *self.spec.activation)
         if experts.numel() <= _PAIRS_AT_ONCE or adapted_as is not None:
             return self._sorted(stacks, x, experts, weights, partial, adapted_as)
@@ -71,6 +72,25 @@ class Products:
         sums = (host.prepare(addresses, rows, chosen, by, *rest)(rows)() for rows, chosen, by in pieces)
         return torch.cat([part.to(x.dtype) for part in sums])
 
+    def calls(self, stacks: Stacks) -> Iterator[tuple[str, Form]]:
+        """The operators that `multiply` runs for inference, with their forms."""
+        spec = self.spec
+        if spec.fused_operator and spec.down:
+            yield spec.fused_operator, experts_form(spec.width, spec.operands("gate_up", stacks)[1], spec.activation)
+            if not rounding_form(spec.down, spec.tensors("down", stacks), grouped=True):
+                return
+        yield from ((name, {"width": spec.width}) for name in ("sort_rows", "sum_rows"))
+        yield "glu", {"width": spec.inner, "activation": spec.activation}
+        for which in ("gate_up", "down"):
+            if form := spec.format_of(which):
+                yield from product_calls(form, spec.tensors(which, stacks), grouped=True)
+            else:
+                yield "grouped_linear", dict(zip(("outputs", "inputs"), stacks[f"{which}_proj"].shape[1:], strict=True))
+
+    def _rounds(self, stacks: Stacks, x: Tensor) -> bool:
+        form = self.spec.gate_up
+        return bool(self.use_kernels and form and rounds_inputs(form, self.spec.tensors("gate_up", stacks), x, True))
+
     def _operands(self, stacks: Stacks) -> list[Tensor]:
         return [*self.spec.operands("gate_up", stacks), *self.spec.operands("down", stacks)]
 
@@ -79,8 +99,7 @@ class Products:
         if (form := self.spec.format_of(which)) is None:
             weight = stacks[f"{which}_proj"]
             return self.ops.grouped_linear(rows.to(weight.dtype), weight, ends)
-        block = form.block(rows.shape[1])
-        return self.ops.packed_linear(rows, *self.spec.operands(which, stacks), ends, form.coding, block, False)
+        return packed_product(self.ops, form, self.spec.tensors(which, stacks), rows, ends)
 
     def _sorted(
         self, stacks: Stacks, x: Tensor, experts: Tensor, weights: Tensor, partial: bool, adapted_as: Tensor | None
@@ -95,13 +114,13 @@ class Products:
 
         if partial:  # every row needs a group
             weights, experts = weights.masked_fill(experts >= count, 0), experts.clamp_max(count - 1)
-        chosen, order = experts.flatten().float().sort(stable=True)  # NPUs sort floats
-        ends = torch.searchsorted(chosen, torch.arange(count, device=x.device).float(), right=True)
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+        rows, ends, places = self.ops.sort_rows(x, experts, count)
         # Decoding takes an adapter's entry for each row, since it should not cast every expert's.
-        by_row = None if adapted_as is None else adapted_as.flatten().index_select(0, order)
-        if by_row is None and len(order) < count and not torch.is_grad_enabled():
-            by_row = chosen
+        if adapted_as is None and len(rows) < count and not torch.is_grad_enabled():
+            adapted_as = experts
+        by_row = None
+        if adapted_as is not None and self.adapters:
+            by_row = adapted_as.flatten().index_select(0, places.float().argsort())
 
         def adapted(matrix: str, rows: Tensor, products: Tensor) -> Tensor:
             for adapter in self.adapters:
@@ -112,26 +131,9 @@ class Products:
                     products = products + adapter.select(by_row.long()).apply(self.ops, rows.to(products.dtype), each)
             return products
 
-        rows = _Reorder.apply(x, order // experts.shape[1], places)
         gate, up = self._product(stacks, "gate_up", rows, ends).chunk(2, -1)
         gate, up = adapted("w1", rows, gate), adapted("w3", rows, up)
         rows = self.ops.glu(gate, up, *spec.activation)
         del gate, up
-        rows = _Reorder.apply(adapted("w2", rows, self._product(stacks, "down", rows, ends)), places, order)
-        with torch.autocast(x.device.type, enabled=False):  # backward may run this again, outside autocast
-            return (weights.to(rows.dtype).unsqueeze(1) @ rows.unflatten(0, experts.shape)).squeeze(1).to(x.dtype)
-
-
-class _Reorder(torch.autograd.Function):
-    """`x[sources]`, where `places` lists where each row's copies go. So backward needs no atomic adds, which vary."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, sources: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(places)
-        ctx.copies = len(sources) // max(1, len(x))
-        return x.index_select(0, sources)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        grad = grad.index_select(0, *ctx.saved_tensors)
-        return grad.unflatten(0, (-1, ctx.copies)).sum(1) if ctx.copies > 1 else grad, None, None
+        rows = adapted("w2", rows, self._product(stacks, "down", rows, ends))
+        return self.ops.sum_rows(rows, places, weights).to(x.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .expert_link import Link
-from .expert_spec import Entry, Stacks, entries_of, expert_bytes, layout_of
+from .expert_spec import Entry, Stacks, empty_stacks, entries_of, expert_bytes, layout_of
 from .hot_experts import HotExperts, Swap
 
 USABLE = 0.9  # of free memory, where `max_memory` does not say; the rest is for activations and attention caches
@@ -145,11 +145,9 @@ class DeviceRoom:
             experts = max(2, min(self._transit // expert_bytes(like), MOST_IN_TRANSIT))
             count = 4 if experts >= 64 else 2
             with torch.inference_mode(False):  # a later step may be outside it
-                shapes = {name: (experts // count, *x.shape[1:]) for name, x in like.items()}
-                made = [
-                    {name: like[name].new_zeros(shape, device=self.device) for name, shape in shapes.items()}
-                    for _ in range(count)
-                ]
+                made = [empty_stacks(like, experts // count, self.device) for _ in range(count)]
+                for stack in (stack for stacks in made for stack in stacks.values()):
+                    stack.zero_()
                 self._waves = layout_of(like), [WaveBuffer(x, entries_of(x), self.link.mark()) for x in made]
         return self._waves[1]
 

@@ -107,9 +107,14 @@ def expert_bytes(stacks: Stacks) -> int:
     return sum(stack.shape[1:].numel() * stack.element_size() for stack in stacks.values())
 
 
-def layout_of(stacks: Stacks) -> tuple[tuple[str, torch.Size, torch.dtype], ...]:
+def layout_of(stacks: Stacks) -> tuple[object, ...]:
     """Experts with the same one can take each other's places."""
-    return tuple((name, stack.shape[1:], stack.dtype) for name, stack in stacks.items())
+    return tuple((name, stack.shape[1:], stack.stride(), stack.dtype) for name, stack in stacks.items())
+
+
+def empty_stacks(like: Stacks, count: int, device: torch.device) -> dict[str, Tensor]:
+    """For so many experts, each laid out in memory as in `like`."""
+    return {name: x.new_empty_strided((count, *x.shape[1:]), x.stride(), device=device) for name, x in like.items()}
 
 
 def entries_of(stacks: Stacks) -> list[Entry]:

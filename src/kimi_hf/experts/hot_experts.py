@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .expert_spec import Entry, Parts, Stacks, as_parts, entries_of
+from .expert_spec import Entry, Parts, Stacks, as_parts, empty_stacks, entries_of
 from .expert_store import ExpertStore, Room
 
 if TYPE_CHECKING:
@@ -167,13 +167,13 @@ class HotExperts:
     def _reallocate(self, count: int) -> None:
         kept, leaving = (hot := self.ranked(hot=True))[:count], hot[count:]
         incoming, link = self.ranked(hot=False)[: count - len(kept)], self.room.link
-        shapes = {name: (count, *x.shape[1:]) for name, x in self.like.items() if count}
-        stacks = {name: self.like[name].new_empty(shape, device=link.device) for name, shape in shapes.items()}
+        stacks = empty_stacks(self.like, count, link.device) if count else {}
         self.store.keep(leaving, self.read)
         try:
             sources = torch.from_numpy(self.slot_of[kept]).long().to(link.device)
             for name, stack in stacks.items() if kept else ():
-                torch.index_select(self.stacks[name], 0, sources, out=stack[: len(kept)])
+                old, new = (x if x.is_contiguous() else x.mT for x in (self.stacks[name], stack))  # as they lie
+                torch.index_select(old, 0, sources, out=new[: len(kept)])
             for slot, expert in enumerate(incoming, len(kept)):  # one at a time, since a file's parts may be copies
                 self.upload([({name: stack[slot] for name, stack in stacks.items()}, expert)], link.mark())
         finally:

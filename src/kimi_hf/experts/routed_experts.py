@@ -1,6 +1,6 @@
 """A layer's routed experts: one module, in any format and any place."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from ..layers.moe import activation_of, expert_shape
+from ..ops.check_cases import Form
 from ..quantization.packed_linear import PackedModule, in_autocast_type
 from .device_products import Products
 from .device_room import DeviceRoom, experts_lock
@@ -72,6 +73,9 @@ class Experts(PackedModule):
         if x.device != self.hot.room.device:  # accelerate moves parameters without telling their modules
             self._rehouse(self.hot.like, self.hot.room.moved_to(x.device))
         return _multiply_split(self.hot, products, x, experts, weights, meanwhile)
+
+    def calls(self) -> Iterator[tuple[str, Form]]:
+        return Products(self.spec, self.kernels_enabled).calls(self.stacks)
 
     def offload(self, hot: HotExperts) -> None:
         """`hot` takes the place of the parameters."""

@@ -1,11 +1,14 @@
 """Kimi Delta Attention."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
 from ..cache.layer_cache import LayerCache, layer_cache_of
 from ..cache.rollback import KdaInputs
+from ..ops.check_cases import Form
 from ..ops.convolution import advance_window
 from ..ops.operators import OperatorModule
 from .documents import Documents, Step
@@ -55,6 +58,11 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
             return layout.new.scatter(self._prefill(layout.new.gather(x), layout.new.bounds, layer_cache, resumes))
         assert layer_cache is not None
         return self._step(x.squeeze(1), layout.real_on(x.device), layer_cache).view(x.shape)
+
+    def calls(self) -> Iterator[tuple[str, Form]]:
+        heads = {"heads": self.heads, "dim": self.head_dim}
+        yield from (("short_conv", {"width": self.heads * self.head_dim}), ("gated_rms_norm", heads))
+        yield from ((name, {**heads, "lower_bound": self.lower_bound}) for name in ("kda_prefill", "kda_step"))
 
     def _step(self, x: Tensor, real: Tensor | None, layer_cache: LayerCache) -> Tensor:
         inputs = KdaInputs(

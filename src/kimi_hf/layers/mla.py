@@ -1,10 +1,13 @@
 """Multi-head latent attention, with no positional rotation."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
 from ..cache.layer_cache import LayerCache
+from ..ops.check_cases import Form
 from ..ops.graph_cuts import outside
 from ..ops.operators import OperatorModule
 from .documents import Documents, Step
@@ -57,6 +60,14 @@ class LatentAttention(OperatorModule):
         """[batch, length, hidden] to the same."""
         out = self._attend(*self._project(x), layout, cache).flatten(2)
         return self.o_proj(out * self.g_proj(x).sigmoid() if self.gated else out)
+
+    def calls(self) -> Iterator[tuple[str, Form]]:
+        yield "attention", {"dim": self.key_dim + self.shared_dim, "value_dim": self.value_dim, "causal": True}
+        yield "mla_decode", self._latent_form()
+
+    def _latent_form(self) -> Form:
+        heads = self.o_proj.in_features // self.value_dim // self.ranks
+        return {"heads": heads, "rank": self.rank, "dim": self.shared_dim}
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries [batch, length, heads, dim], then latents and shared keys, [batch, length, ...]."""

@@ -1,9 +1,12 @@
 """Feed-forward layers: the gated MLP, and the mixture of experts."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from ..ops.check_cases import Form
 from ..ops.operators import OperatorModule
 from .norms import RMSNorm
 from .weights import KeepsFloat32
@@ -32,6 +35,9 @@ class MLP(OperatorModule):
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.ops.glu(self.gate_proj(x), self.up_proj(x), *self.activation))
 
+    def calls(self) -> Iterator[tuple[str, Form]]:
+        yield "glu", {"width": self.down_proj.in_features // self.ranks, "activation": self.activation}
+
 
 class Router(OperatorModule, KeepsFloat32):
     float32_tensors = ("e_score_correction_bias",)
@@ -48,6 +54,10 @@ class Router(OperatorModule, KeepsFloat32):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logits [tokens, experts], then the chosen experts and their weights, [tokens, top_k]."""
         return self.ops.route(x, self.weight, self.e_score_correction_bias, *self.choice, *self.weighting)
+
+    def calls(self) -> Iterator[tuple[str, Form]]:
+        experts, width = self.weight.shape
+        yield "route", {"experts": experts, "width": width, "choice": self.choice, "weighting": self.weighting}
 
 
 class MixtureOfExperts(nn.Module):

@@ -1,10 +1,11 @@
 """RMS norms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from ..ops.check_cases import Form
 from ..ops.operators import OperatorModule
 
 
@@ -16,6 +17,9 @@ class RMSNorm(OperatorModule):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.ops.rms_norm(x, self.weight, self.eps)
+
+    def calls(self) -> Iterator[tuple[str, Form]]:
+        yield "rms_norm", {"width": len(self.weight)}
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, eps={self.eps}"
@@ -34,3 +38,6 @@ class ResidualRMSNorm(RMSNorm):
     ) -> tuple[Tensor, Tensor]:
         """`stream + update`, and the sub-layer's input."""
         return self.ops.residual_mix(stream, update, list(bank), score_norm, score_proj, self.weight, self.eps)
+
+    def calls(self) -> Iterator[tuple[str, Form]]:
+        yield "residual_mix", {"width": len(self.weight)}

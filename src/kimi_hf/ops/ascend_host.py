@@ -8,10 +8,15 @@ import importlib.util
 import os
 import re
 import runpy
+import shutil
 import sys
+import sysconfig
 from pathlib import Path
 
 _PACKAGES = ("torch", "torch-npu", "triton", "triton-ascend", "fla-core")
+_OPERATOR_MODULES = ("fla_npu", "cann_ops_transformer", "cann_ops_nn")  # their wheels' names vary with the chip
+# Each release compiles a link to CANN at first use, and that fails with any other.
+_CANN_OF_TRITON = {"3.2.0": "8.5", "3.2.1": "9.0", "3.2.2": "9.1", "3.6.0": "9.2"}
 _DEVICE_FILE = Path("/dev/davinci_manager")
 _DRIVER_FILE = Path("/usr/local/Ascend/driver/version.info")
 
@@ -25,7 +30,8 @@ def package_version(name: str) -> str | None:
 
 def software_versions() -> dict[str, str | None]:
     """Everything beneath the kernels that can change their results. None is not installed."""
-    return {name: package_version(name) for name in _PACKAGES} | {"CANN": _cann(), "Ascend driver": _driver()}
+    packages = (*_PACKAGES, *(name for module in _OPERATOR_MODULES for name in _providers(module)))
+    return {name: package_version(name) for name in packages} | {"CANN": _cann(), "Ascend driver": _driver()}
 
 
 def installation_problems() -> list[str]:
@@ -54,6 +60,42 @@ def installation_problems() -> list[str]:
     return problems
 
 
+def speed_problems() -> list[str]:
+    """What leaves the NPUs working, but slowly."""
+    import resource  # not on Windows, which has no NPUs
+
+    if (limit := resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]) == resource.RLIM_INFINITY or limit >= 1 << 30:
+        return triton_problems()
+    return [
+        *triton_problems(),
+        f"Only {limit >> 10} KiB of memory may be locked, so copies of experts cannot run beside other work. "
+        "Run `ulimit -l unlimited`, or start the container with `--ulimit memlock=-1`.",
+    ]
+
+
+def triton_problems() -> list[str]:
+    """What keeps Huawei's Triton from launching a kernel, each with its remedy."""
+    cann = (match := re.match(r"\d+\.\d+", _cann() or "")) and match[0]
+    suited = next((triton for triton, made_for in _CANN_OF_TRITON.items() if made_for == cann), None)
+    advice = f"Install {f'triton-ascend {suited}' if suited else 'the triton-ascend for your CANN'} (docs/ascend.md)."
+    if not (triton := _release(package_version("triton-ascend"))):
+        return [f"triton-ascend is missing. {advice}"]
+    problems = []
+    if cann and _CANN_OF_TRITON.get(triton, cann) != cann:
+        problems.append(f"triton-ascend {triton} is made for CANN {_CANN_OF_TRITON[triton]}, not {cann}. {advice}")
+    if not _has_module("pybind11"):
+        problems.append("triton-ascend needs pybind11. Run `pip install pybind11`.")
+    if (named := os.environ.get("CC")) and not shutil.which(named):
+        problems.append(
+            f"triton-ascend compiles with CC={named}, which is not found. Unset it, or name a C++ compiler."
+        )
+    elif not (named or shutil.which("clang++") or shutil.which("g++")):
+        problems.append("triton-ascend needs a C++ compiler. Install g++.")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        problems.append("triton-ascend needs Python's headers. Install python3-dev or python3-devel.")
+    return problems
+
+
 def import_torch() -> None:
     """Import torch. If the Ascend installation keeps it from loading, say what to install."""
     try:
@@ -70,6 +112,15 @@ def import_torch() -> None:
 def _release(version: str | None) -> str | None:
     """2.13.0 for 2.13.0+cpu, 2.13.0rc1 and 2.13.0.post2."""
     return (match := re.match(r"\d+(\.\d+){0,2}", version or "")) and match[0]
+
+
+@functools.cache
+def _providers(module: str) -> list[str]:
+    return importlib.metadata.packages_distributions().get(module, []) if _has_module(module) else []
+
+
+def _has_module(name: str) -> bool:
+    return importlib.util.find_spec(name) is not None
 
 
 def _torch_is_for_cuda() -> bool:

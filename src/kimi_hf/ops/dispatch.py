@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from .backend_choice import needs_proof, proven_kernel
+from .check_cases import form_of, phase_of
 from .gradients import differentiate, is_float
 from .graph_cuts import outside
 from .kernel_loader import optional_build, trusted_build
@@ -46,15 +47,16 @@ def operator(
                 return cast(Any, reference)(*args)
         return cast(Any, reference)(*args)
 
-    def find_kernel(x: Tensor) -> Callable[..., Any] | None:
-        if not use_kernels or not x.numel():
+    def find_kernel(args: tuple[Any, ...]) -> Callable[..., Any] | None:
+        if not use_kernels or not (x := args[0]).numel():
             return None
         if needs_proof(name, x.device):
-            return proven_kernel(reference, optional_build(), x.device, x.dtype)
+            call = form_of(name, args), phase_of(name, args)
+            return proven_kernel(reference, optional_build(), x.device, x.dtype, *call)
         return getattr(trusted_build(x), name, None)
 
     def run(*args: Any) -> Any:
-        if kernel := find_kernel(args[0]):
+        if kernel := find_kernel(args):
             try:
                 return kernel(*args)
             except NotImplementedError as limit:
@@ -84,7 +86,7 @@ def operator(
     @functools.wraps(reference)
     def call(*args: Any) -> Any:
         if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(args)):
-            if torch.compiler.is_compiling() or mutates or not find_kernel(args[0]):
+            if torch.compiler.is_compiling() or mutates or not find_kernel(args):
                 return on_reference(*args)
             leaves, structure = tree_flatten(args)
             return _OnKernel.apply(run_opaque, backward or reference_backward, structure, *leaves)

@@ -1,5 +1,7 @@
 """The table of operators. The kernel repo exports its kernels under the same names, with the same signatures."""
 
+import inspect
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -8,6 +10,8 @@ from torch import Tensor, nn
 
 from .activations import glu
 from .attention import attention, mla_decode
+from .backend_choice import proven_backends
+from .check_cases import PHASES, Form
 from .codings import matrix_shape
 from .convolution import short_conv
 from .delta_rule import kda_prefill, kda_step
@@ -22,9 +26,10 @@ from .gradients import (
     short_conv_backward,
 )
 from .grouped_linear import grouped_linear, grouped_outer
+from .kernel_loader import optional_build
 from .normalization import gated_rms_norm, residual_mix, rms_norm
-from .packed_products import int4_experts, mxfp4_experts, packed_linear
-from .routing import choice_weights, route
+from .packed_products import int4_experts, mxfp4_experts, packed_linear, quantized_linear
+from .routing import choice_weights, route, sort_rows, sum_rows
 from .sparse_attention import index_scores, sparse_mla
 
 
@@ -42,6 +47,15 @@ def _fake_route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int, *_: Any) ->
         x.new_empty(x.shape[0], top_k, dtype=torch.int32),
         x.new_empty(x.shape[0], top_k, dtype=torch.float32),
     )
+
+
+def _fake_sorted(x: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    ends, places = x.new_empty(count, dtype=torch.int64), x.new_empty(experts.numel(), dtype=torch.int32)
+    return x.new_empty(experts.numel(), x.shape[1]), ends, places
+
+
+def _fake_sum(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    return rows.new_empty(weights.shape[0], rows.shape[1])
 
 
 def _fake_prefill(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
@@ -82,10 +96,13 @@ class Operators:
         self.residual_mix = define(residual_mix, _fake_mix, backward=self.residual_mix_backward)
         self.glu = define(glu, _like_first, backward=self.glu_backward)
         self.route = define(route, _fake_route, backward=self._route_backward)
+        self.sort_rows = define(sort_rows, _fake_sorted)
+        self.sum_rows = define(sum_rows, _fake_sum)
         by_group = partial(define, reads_back=True)  # their references loop over the groups that have rows
         self.mxfp4_experts = by_group(mxfp4_experts, _like_first)
         self.int4_experts = by_group(int4_experts, _like_first)
         self.packed_linear = by_group(packed_linear, _fake_packed, backward=self._packed_linear_backward)
+        self.quantized_linear = by_group(quantized_linear)
         self.grouped_linear = by_group(grouped_linear, _fake_grouped, backward=self._grouped_linear_backward)
         self.short_conv = define(short_conv, _like_first, backward=self.short_conv_backward)
         self.kda_prefill = define(kda_prefill, _fake_prefill, backward=self.kda_prefill_backward)
@@ -121,11 +138,22 @@ WITH_KERNELS = Operators(use_kernels=True)
 TORCH_ONLY = Operators(use_kernels=False)
 
 
+def backends_of(name: str, form: Form, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """Those that an NPU runs a decoding step's call on, in turn. They are checked now, unless they have been."""
+    reference = inspect.unwrap(getattr(TORCH_ONLY, name))
+    return list(proven_backends(reference, optional_build(), device, dtype, form)[PHASES[0]])
+
+
 class OperatorModule(nn.Module):
     """A module that computes through `self.ops`, so that kernels can be switched off for one model alone."""
 
     kernels_enabled = True
+    ranks = 1  # that share out its heads or channels
 
     @property
     def ops(self) -> Operators:
         return WITH_KERNELS if self.kernels_enabled else TORCH_ONLY
+
+    def calls(self) -> Iterator[tuple[str, Form]]:
+        """The operators that it runs for inference, with their forms. They are checked before its weights are read."""
+        yield from ()

@@ -42,6 +42,27 @@ def packed_linear(
     return torch.cat([_Product.apply(rows, codes[at], scales[at], coding, block, transposed) for at, rows in groups])
 
 
+def quantized_linear(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,  # one for each output, or MXFP4's
+    shifts: Tensor | None,  # [groups, outputs, ...], ModelSlim's `scale_bias`, which only an NPU's operator needs
+    ends: Tensor | None,
+    coding: str,
+) -> Tensor:
+    """`packed_linear` of inputs that are rounded to 8 bits: integers with a scale a row, or for MXFP4, MXFP8."""
+    groups = x.float().unflatten(1, (-1, GROUP_SIZE if coding == "e2m1" else x.shape[1]))
+    peaks = groups.abs().amax(2, keepdim=True).clamp_min(2.0**-100)
+    if coding == "e2m1":
+        steps = (peaks.log2().floor() - 8).exp2()
+        scaled = (groups / steps).clamp(-448, 448)
+        spacing = (scaled.abs().clamp_min(2.0**-6).log2().floor() - 3).exp2()  # E4M3's, a type that NPUs lack
+        rounded = (scaled / spacing).round() * spacing * steps
+    else:
+        rounded = (groups * (127 / peaks)).round() * (peaks / 127)
+    return packed_linear(rounded.flatten(1), codes, scales, ends, coding, [1, groups.shape[2]], False).to(x.dtype)
+
+
 def mxfp4_experts(
     x: Tensor,  # [tokens, width]
     experts: Tensor,  # [tokens, top_k]; a choice beyond the last expert is elsewhere, and adds nothing

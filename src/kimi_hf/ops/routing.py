@@ -1,4 +1,6 @@
-"""The choice of experts."""
+"""The choice of experts, and the way of each token to them and back. A pair is one of a token's choices."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,3 +44,43 @@ def _weights(scores: Tensor, experts: Tensor, renormalize: bool, scale: float) -
     if renormalize and experts.shape[1] > 1:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     return weights * scale
+
+
+def sort_rows(
+    x: Tensor,  # [tokens, width]
+    experts: Tensor,  # [tokens, top_k]
+    count: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A row for each pair, sorted by expert; where each expert's rows end; and each pair's row, in int32.
+
+    It counts and sorts floats: an NPU leaves integers, and `searchsorted`, to its slow AI CPU.
+    """
+    chosen, order = experts.flatten().float().sort(stable=True)
+    ends = chosen.new_zeros(count).index_add_(0, chosen.int(), torch.ones_like(chosen)).cumsum(0).long()
+    places = order.float().argsort()
+    return _Reorder.apply(x, ((order.float() + 0.5) / experts.shape[1]).int(), places), ends, places.int()
+
+
+def sum_rows(
+    rows: Tensor,  # [pairs, width], sorted by expert
+    places: Tensor,  # [pairs]
+    weights: Tensor,  # [tokens, top_k]
+) -> Tensor:
+    """The weighted sum of each token's rows, [tokens, width]."""
+    by_token = rows.index_select(0, places).unflatten(0, weights.shape)
+    return (weights.to(rows.dtype).unsqueeze(1) @ by_token).squeeze(1)
+
+
+class _Reorder(torch.autograd.Function):
+    """`x[sources]`, where `places` lists where each row's copies go. So backward needs no atomic adds, which vary."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sources: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        ctx.copies = len(sources) // max(1, len(x))
+        return x.index_select(0, sources)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        grad = grad.index_select(0, *ctx.saved_tensors)
+        return grad.unflatten(0, (-1, ctx.copies)).sum(1) if ctx.copies > 1 else grad, None, None

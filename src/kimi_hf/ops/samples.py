@@ -102,10 +102,19 @@ class Samples:
         weights = self._normal(tokens, top_k, wide=True).softmax(-1)
         return self._normal(tokens, width), chosen, weights, *tensors, *activation
 
-    def int4_experts(self, tokens: int, scales: torch.dtype = torch.float16, **sizes: Any) -> Arguments:
+    def int4_experts(self, tokens: int, **sizes: Any) -> Arguments:
         """At Kimi K2.5's sizes."""
         k25: dict[str, Any] = {"experts": 384, "top_k": 8, "width": 7168, "inner": 2048, "coding": "int4"}
-        return self.mxfp4_experts(tokens, **k25 | sizes, activation=("silu", None, None), scales=scales)
+        k25 |= {"activation": ("silu", None, None), "scales": torch.float16}
+        return self.mxfp4_experts(tokens, **k25 | sizes)
+
+    def sort_rows(self, tokens: int, experts: int = 896, top_k: int = 16, width: int = 3584) -> Arguments:
+        chosen = torch.rand(tokens, experts, device=self.device).topk(top_k).indices.int()
+        return self._normal(tokens, width), chosen, experts
+
+    def sum_rows(self, tokens: int, experts: int = 896, top_k: int = 16, width: int = 3584) -> Arguments:
+        places = torch.randperm(tokens * top_k, device=self.device).int()
+        return self._normal(len(places), width), places, self._normal(tokens, top_k, wide=True).softmax(-1)
 
     def packed_linear(
         self,
@@ -116,12 +125,25 @@ class Samples:
         transposed: bool = False,
         inputs: int = 3072,
         outputs: int = 3584,
+        grouped: bool = True,
+        repacked: bool = False,
     ) -> Arguments:
-        """One length is a plain linear layer. A block of 0 inputs is a whole row."""
+        """One length is a plain linear layer, as are rows that are not `grouped`. A block of 0 inputs is a row."""
+        lengths = lengths if grouped or isinstance(lengths, int) else sum(lengths)
         groups, block = [lengths] if isinstance(lengths, int) else lengths, (block[0], block[1] or inputs)
         x, ends = self._normal(sum(groups), outputs if transposed else inputs), self._ends(groups)
         tensors = self._quantized(len(groups), outputs, inputs, coding, block, scales)
-        return x, *tensors, None if isinstance(lengths, int) else ends, coding, list(block), transposed
+        held = (tensor.mT.contiguous().mT for tensor in tensors) if repacked else tensors
+        return x, *held, None if isinstance(lengths, int) else ends, coding, list(block), transposed
+
+    def quantized_linear(self, lengths: Sequence[int], coding: str = "int4_rows", **sizes: Any) -> Arguments:
+        scaling: dict[str, Any] = {} if coding == "e2m1" else {"block": (1, 0), "scales": torch.float32}
+        x, codes, scales, ends, *_ = self.packed_linear(lengths, coding, **scaling, **sizes)
+        shifts = None
+        if coding == "int4_rows":  # ModelSlim's `scale_bias`
+            halves = (codes << 4) >> 4, codes >> 4
+            shifts = 8 * scales * torch.stack([half.sum(2) for half in halves], 2).view_as(scales)
+        return x, codes, scales, shifts, ends, coding
 
     def grouped_linear(self, lengths: Sequence[int], inputs: int = 3072, outputs: int = 3584) -> Arguments:
         weight = self._normal(len(lengths), outputs, inputs, std=inputs**-0.5)
@@ -207,12 +229,12 @@ class Samples:
         """With `slots`, the cache is static. Padded rows start ever later. The last `tokens` in use are a block."""
         rows = (batch,) if tokens is None else (batch, tokens)
         length = None if slots is None else torch.tensor(used, device=self.device)
-        slots, visible = slots or used, None
+        slots, room, visible = slots or used, slots or -(-used // 128) * 128, None  # a growing cache has whole pages
         if padded:
             visible = torch.arange(slots) >= torch.arange(batch).unsqueeze(1) * used // batch
             visible = visible.to(self.device)
         queries = self._normal(*rows, heads, rank), self._normal(*rows, heads, dim)
-        cache = self._normal(batch, slots, rank), self._normal(batch, slots, dim)
+        cache = self._normal(batch, room, rank)[:, :slots], self._normal(batch, room, dim)[:, :slots]
         return *queries, *cache, length, visible, 2 * (rank + dim) ** -0.5
 
     def index_scores(

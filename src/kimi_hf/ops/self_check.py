@@ -4,14 +4,16 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from itertools import chain, repeat
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .check_cases import CASES
+from .check_cases import CASES, PHASES, Form
 from .samples import Arguments, Samples
 
 Kernel = Callable[..., Any]
@@ -24,14 +26,21 @@ _FENCE = 4096  # elements on either side of each input
 _TIMED_RUNS = 5
 
 
+Guard = Callable[[str], AbstractContextManager[object]]  # is entered with a back end's name while that runs
+
+
+class DeviceFault(RuntimeError):
+    pass
+
+
 @dataclass
 class Verdict:
-    """On one back end. It is "declined" if the operator's main case is outside its limits, as a type may be."""
+    """On one back end. It is "declined" if both timed cases are outside its limits, as a type or a format may be."""
 
     backend: str
     status: Literal["passed", "failed", "declined"] = "passed"
     error: float | None = None
-    seconds: float | None = None
+    seconds: dict[str, float] = field(default_factory=dict)  # by phase
     reason: str | None = None
 
 
@@ -39,41 +48,65 @@ def out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 
-def check(reference: Kernel, kernels: dict[str, Kernel], device: torch.device, dtype: torch.dtype) -> list[Verdict]:
-    """A verdict on each of `kernels`, and on the reference as the device runs it. Lack of memory is raised."""
+def check(
+    reference: Kernel,
+    backends: dict[str, Kernel],
+    device: torch.device,
+    dtype: torch.dtype,
+    form: Form | None = None,
+    guard: Guard = nullcontext,
+) -> list[Verdict]:
+    """A verdict on each of `backends`. Lack of memory is raised, and so is a fault that leaves the device unusable."""
     # A new thread has none of the caller's autocast, grad mode, default device or dispatch modes.
     with torch.random.fork_rng(devices=[]), ThreadPoolExecutor(1) as thread:
-        return thread.submit(_check, reference, kernels | {REFERENCE: reference}, device, dtype).result()
+        return thread.submit(_check, reference, backends, device, dtype, form or {}, guard).result()
 
 
 @torch.no_grad()
 @torch.autograd.set_multithreading_enabled(False)  # the caller may be the thread that runs this device's backward
-def _check(reference: Kernel, backends: dict[str, Kernel], device: torch.device, dtype: torch.dtype) -> list[Verdict]:
+def _check(
+    reference: Kernel, backends: dict[str, Kernel], device: torch.device, dtype: torch.dtype, form: Form, guard: Guard
+) -> list[Verdict]:
     if device.type != "cpu":
         torch.get_device_module(device).set_device(device)
     name, verdicts = reference.__name__, [Verdict(backend) for backend in backends]
-    for index, case in enumerate(CASES[name]):
+    for index, (case, phase) in enumerate(zip(CASES[name], chain(PHASES, repeat(None)), strict=False)):
         torch.default_generator.manual_seed(index)
-        arguments = getattr(Samples("cpu", dtype), name)(**case)
+        arguments = getattr(Samples("cpu", dtype), name)(**form | case)
         exact = results(name, reference, tree_map_only(Tensor, widened, arguments))
         for verdict in (verdict for verdict in verdicts if verdict.status == "passed"):
             kernel, placed = backends[verdict.backend], tree_map_only(Tensor, lambda x: fenced(x, device), arguments)
-            try:
-                pairs = zip(results(name, kernel, placed), exact, strict=True)
-                error = max(_worst_error(*pair, name.endswith("_backward")) for pair in pairs)
-                verdict.error = max(verdict.error or 0.0, error) if math.isfinite(error) else None
-                if error > TOLERANCES[dtype]:
-                    verdict.status, verdict.reason = "failed", f"its relative error is {error:.2g} on {case}"
-                elif index == 0:
-                    verdict.seconds = _best_time(kernel, placed, device)
-            except Exception as problem:  # compilers and drivers each fail in their own way
-                if out_of_memory(problem):
-                    raise
-                if not isinstance(problem, NotImplementedError) or verdict.backend == REFERENCE:
-                    verdict.status, verdict.reason = "failed", f"{summary(problem)} on {case}"
-                elif index == 0:
-                    verdict.status, verdict.reason = "declined", str(problem)
+            with guard(verdict.backend):
+                try:
+                    pairs = zip(results(name, kernel, placed), exact, strict=True)
+                    error = max(_worst_error(*pair, name.endswith("_backward")) for pair in pairs)
+                    verdict.error = max(verdict.error or 0.0, error) if math.isfinite(error) else None
+                    if error > TOLERANCES[dtype]:
+                        verdict.status, verdict.reason = "failed", f"its relative error is {error:.2g} on {form | case}"
+                    elif phase:  # without offsets, for which a back end may have to make a copy
+                        placed = tree_map_only(Tensor, lambda x: fenced(x, device, 0), arguments)
+                        verdict.seconds[phase] = _best_time(kernel, placed, device)
+                except Exception as problem:  # compilers and drivers each fail in their own way
+                    _judge_problem(name, verdict, problem, form | case, device)
+            if phase == PHASES[-1] and verdict.status == "passed":
+                verdict.status, verdict.reason = ("passed", None) if verdict.seconds else ("declined", verdict.reason)
     return verdicts
+
+
+def _judge_problem(name: str, verdict: Verdict, problem: Exception, case: Form, device: torch.device) -> None:
+    if out_of_memory(problem):
+        raise problem
+    if isinstance(problem, NotImplementedError) and verdict.backend != REFERENCE:
+        verdict.reason = None if verdict.seconds else str(problem)
+        return
+    try:
+        torch.ones(1, device=device).add(1).cpu()
+    except Exception:
+        raise DeviceFault(
+            f"The {verdict.backend} back end of {name} has left {device} unusable for this process "
+            f"({summary(problem)}). Start again: it will be left out"
+        ) from problem
+    verdict.status, verdict.reason = "failed", f"{summary(problem)} on {case}"
 
 
 def summary(problem: Exception) -> str:
@@ -86,13 +119,15 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.float32, copy=True) if x.is_floating_point() else x
 
 
-def fenced(x: Tensor, device: torch.device | str) -> Tensor:
-    """A copy in the middle of NaN, so that reading past either end shows. 255 is NaN as an MXFP4 scale."""
-    if not x.is_floating_point() and x.dtype != torch.uint8:
-        return x.to(device)
-    memory = x.new_full((x.numel() + 2 * _FENCE,), torch.nan if x.is_floating_point() else 255)
-    memory[_FENCE:-_FENCE] = x.flatten()
-    return memory.to(device)[_FENCE:-_FENCE].view(x.shape)
+def fenced(x: Tensor, device: torch.device | str, fence: int = _FENCE) -> Tensor:
+    """A copy with the same strides, as a view with an offset, in the middle of NaN. 255 is NaN as an MXFP4 scale.
+
+    So reading past either end shows, and so does reading from the wrong address.
+    """
+    size, filler = x.untyped_storage().nbytes() // x.element_size(), {torch.uint8: 255}.get(x.dtype, 0)
+    memory = x.new_full((size + 2 * fence,), torch.nan if x.is_floating_point() else filler)
+    memory[fence : fence + size] = x.as_strided((size,), (1,), 0)
+    return memory.to(device).as_strided(x.shape, x.stride(), fence + x.storage_offset())
 
 
 def results(name: str, kernel: Kernel, arguments: Arguments) -> list[Tensor]:
@@ -112,6 +147,8 @@ def _worst_error(actual: Tensor, exact: Tensor, gradient: bool) -> float:
     """The largest relative error of any token, so that a wrong one is not lost among the right ones."""
     if actual.shape != exact.shape:
         return math.inf
+    if not exact.is_floating_point():
+        return 0.0 if torch.equal(actual.long(), exact.long()) else math.inf
     differences, sizes = (torch.atleast_2d(x).flatten(1).norm(dim=1) for x in (actual.float() - exact, exact))
     # Some tokens' gradients are zero, and all of a saturated gate's: those are measured against a typical one.
     errors = differences / sizes.clamp_min(max(float(sizes.mean()), 1e-3) if gradient else 1e-30)

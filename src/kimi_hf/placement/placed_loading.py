@@ -28,6 +28,7 @@ from .device_planning import STRATEGIES, Device, blocks_of, host_or_disk, lay_ou
 from .expert_files import ExpertFiles
 from .local_tensors import local
 from .memory_room import available_on_host
+from .npu_preparation import check_operators
 
 PLACES = ("cpu", "disk")
 
@@ -47,7 +48,8 @@ def placement_from(kwargs: dict[str, Any]) -> AbstractContextManager[None]:
     if limits is not None:
         limits = {key: parse_size(size, f"`max_memory[{key!r}]`") for key, size in limits.items()}
     cache = None if cache is None else parse_size(cache, "`expert_cache`")
-    return holding(_current, Placement(device_map if device_map in STRATEGIES else None, limits, offload, cache))
+    strategy, kernels = device_map if device_map in STRATEGIES else None, kwargs.get("use_kernels") is not False
+    return holding(_current, Placement(strategy, limits, offload, cache, kernels))
 
 
 def current_placement() -> "Placement":
@@ -60,6 +62,7 @@ class Placement:
     max_memory: dict[Device, int] | None = None
     offload: str | None = None
     cache: int | None = None
+    kernels: bool = True
 
     def apply(self, model: Any, load_config: Any, files: ExpertFiles | None, served: range | None = None) -> None:
         """Complete the device map, and offload experts: of each layer, those in `served`, by default all.
@@ -79,6 +82,9 @@ class Placement:
             on_ranks = model._mesh_manager is not None
             if on_ranks and not self.offload and self._rank_overflows(model, given[""], served):
                 places = dict.fromkeys(modules)
+        computing = (_device_of(name, given) for name in given)
+        if self.kernels and (npu := next((device for device in computing if device.type == "npu"), None)):
+            check_operators(model, npu, [modules[name] for name in places])
         if not places:
             return
         if files is None:

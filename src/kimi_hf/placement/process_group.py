@@ -25,6 +25,8 @@ def start_process_group() -> None:
     if index >= devices:
         raise ValueError(f"LOCAL_RANK is {index}, but this host shows {devices} NPUs: lower `--nproc-per-node`")
     torch.accelerator.set_device_index(index)  # HCCL takes the current device
+    for name in ("HCCL_CONNECT_TIMEOUT", "HCCL_EXEC_TIMEOUT"):  # HCCL ignores torch's, and connects for only 120 s
+        os.environ.setdefault(name, str(int(_TIMEOUT.total_seconds())))
     dist.init_process_group("hccl", timeout=_TIMEOUT)
 
 

@@ -83,6 +83,7 @@ def split_tensors(model: Any, mesh: DeviceMesh, shares: TokenShares, fsdp_size: 
                     _shard(owner, {leaf: dim}, mesh)
             if isinstance(part, nn.Linear | PackedLinear):
                 mark_split(part, dim)
+        module.ranks = mesh.size()
         if isinstance(module, DeltaAttention):
             module.heads //= mesh.size()
         compute_locally(module, mesh)

@@ -33,10 +33,24 @@ class DiskFormat(WeightFormat):
         """Tensors on disk that follow from the shape. They are not kept in memory, so nothing can shard them."""
         return {}
 
+    @property
+    def on_disk(self) -> "DiskFormat":
+        """Itself, unless it is another's form in memory."""
+        return self
+
+    def as_written(self, name: str, tensor: Tensor) -> Tensor:
+        """A tensor of the layout, or a stack of them, as a file holds it."""
+        return tensor.view(self.disk_type(name, tensor.dtype))
+
+    def as_read(self, name: str, tensor: Tensor) -> Tensor:
+        """The inverse, for a tensor whose 8-bit floats are already bytes."""
+        return tensor
+
     def to_disk(self, tensors: Mapping[str, Tensor], outputs: int, inputs: int) -> dict[str, Tensor]:
         """All that a file holds of one matrix."""
-        typed = {name: tensor.view(self.disk_type(name, tensor.dtype)) for name, tensor in tensors.items()}
-        return typed | self.constants(outputs, inputs)
+        return {name: self.as_written(name, tensor) for name, tensor in tensors.items()} | self.constants(
+            outputs, inputs
+        )
 
 
 @dataclass(frozen=True)

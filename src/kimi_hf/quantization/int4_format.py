@@ -55,3 +55,38 @@ class Int4(ConfiguredFormat):
     def as_stored(self, headers: Mapping[str, Header]) -> ConfiguredFormat | None:
         scale_type = float_type(headers.get("weight_scale"), self.scale_type)
         return super().as_stored(headers) and replace(self, scale_type=scale_type)
+
+
+@dataclass(frozen=True)
+class RepackedInt4(Int4):
+    """The same weights as torch_npu takes them: signed codes, paired along the outputs, and bfloat16 scales."""
+
+    coding = "int4_rows"
+
+    @property
+    def on_disk(self) -> Int4:
+        return Int4(self.group, self.scale_type)
+
+    def layout(self, outputs: int, inputs: int) -> Layout:
+        scales = super().layout(outputs, inputs)["weight_scale"][0]
+        return {"weight_packed": ((outputs // 2, inputs), torch.int8), "weight_scale": (scales, torch.bfloat16)}
+
+    def quantize(self, weight: Tensor) -> dict[str, Tensor]:
+        return {name: self.as_read(name, tensor) for name, tensor in Int4(self.group).quantize(weight).items()}
+
+    def as_read(self, name: str, tensor: Tensor) -> Tensor:
+        if name == "weight_scale":
+            return tensor.bfloat16()
+        even_and_odd = tensor.view(torch.uint8).unflatten(-2, (-1, 2)).unbind(-2)
+        return (torch.stack(_crossed(*even_and_odd), -1).flatten(-2) ^ 0x88).view(torch.int8)
+
+    def as_written(self, name: str, tensor: Tensor) -> Tensor:
+        if name == "weight_scale":
+            return tensor.to(self.scale_type)
+        even_and_odd = (tensor.view(torch.uint8) ^ 0x88).unflatten(-1, (-1, 2)).unbind(-1)
+        return torch.stack(_crossed(*even_and_odd), -2).flatten(-3, -2).contiguous().view(torch.int32)
+
+
+def _crossed(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Bytes of the two low nibbles, and of the two high ones. It does not shift, which an NPU leaves to its AI CPU."""
+    return (a & 15) + (b & 15) * 16, a // 16 + (b & 240)

@@ -1,6 +1,6 @@
 """Dots3-Note's latent attention, with a gate on each head: over a whole document, a window, or an indexer's choice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 from typing import Any, Self
@@ -17,6 +17,7 @@ from ...layers.documents import Documents, Step, Tokens
 from ...layers.mla import LatentAttention, product_by_head
 from ...layers.norms import RMSNorm
 from ...layers.rotation import rotate
+from ...ops.check_cases import Form, product_form
 from ...ops.graph_cuts import outside
 from ...ops.window_attention import window_attention
 from ...quantization.packed_linear import PackedLinear
@@ -43,6 +44,11 @@ class GatedLatentAttention(LatentAttention):
         _, q, latents, shared_keys = self._rotated(x, cos, sin)
         return self._output(self._attend(q, latents, shared_keys, layout, cache), x)
 
+    def calls(self) -> Iterator[tuple[str, Form]]:
+        yield "sparse_mla", self._latent_form()
+        if type(up := self.kv_b_proj) is PackedLinear and self.ranks == 1:
+            yield "packed_linear", product_form(*up.format.operands(up.tensors), False, *up.decoding, True)
+
     def _rotated(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The queries' latents, the queries by head, the keys' latents and the shared keys."""
         query_latents = self.q_a_layernorm(self.q_a_proj(x)) * self.query_gain
@@ -68,7 +74,7 @@ class GatedLatentAttention(LatentAttention):
         # Each head is a row of both products, and uses only its own part of the matrix.
         own = torch.eye(heads, dtype=q.dtype, device=q.device).unsqueeze(-1)
         rows = (F.pad(q[..., : self.key_dim], (0, self.value_dim)).unsqueeze(-2) * own).view(-1, up.out_features)
-        (codes, scales), decoding = up.format.operands(up.tensors), (up.format.coding, up.format.block(self.rank))
+        (codes, scales), decoding = up.format.operands(up.tensors), up.decoding
         q_latent = self.ops.packed_linear(rows, codes[None], scales[None], None, *decoding, True).view(*q.shape[:3], -1)
         out = attend(q_latent, q[..., self.key_dim :], latents, *arguments)
         return self._by_head(up(out))[1].diagonal(dim1=2, dim2=3).mT
@@ -176,6 +182,11 @@ class SparseAttention(GatedLatentAttention):
             cached = [layout.seen.gather(part).unsqueeze(0) for part in (latents, shared_keys, index_keys)]
             out = layout.new.scatter(self._in_blocks(queries, cached, layout)[0])
         return self._output(out, x)
+
+    def calls(self) -> Iterator[tuple[str, Form]]:
+        yield from super().calls()
+        yield "attention", {"dim": self.key_dim + self.shared_dim, "value_dim": self.value_dim, "causal": True}
+        yield "index_scores", {"heads": self.indexer.weights_proj.out_features, "dim": self.indexer.head_dim}
 
     def _split_keys(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         return keys[..., : self.shared_dim], keys[..., self.shared_dim :].detach()

@@ -1,5 +1,6 @@
 """The vision tower and the projector. An item is an image or a clip; its patches run by frame, row and column."""
 
+from collections.abc import Iterator
 from itertools import accumulate
 
 import torch
@@ -10,6 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ...layers.norms import RMSNorm
 from ...layers.weights import Weight
 from ...ops.activations import ACTIVATIONS
+from ...ops.check_cases import Form
 from ...ops.operators import OperatorModule
 from .configuration_kimi_k3 import KimiK3VisionConfig
 
@@ -83,6 +85,9 @@ class KimiK3VisionBlock(GradientCheckpointingLayer, OperatorModule):
         q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
         x = x + self.wo(self.ops.attention(q, k, v, bounds, bounds, self.head_dim**-0.5, False).flatten(1))
         return x + self.mlp(self.norm1(x))
+
+    def calls(self) -> Iterator[tuple[str, Form]]:
+        yield "attention", {"dim": self.head_dim, "value_dim": self.head_dim, "causal": False}
 
 
 class VisionEncoder(nn.Module):

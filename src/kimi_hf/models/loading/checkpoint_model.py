@@ -25,6 +25,7 @@ from ...layers.kept_results import checkpoint_keeping
 from ...layers.moe import Router
 from ...ops.kernel_loader import require_build
 from ...placement.memory_room import advising_on_memory
+from ...placement.npu_preparation import repack_weights
 from ...placement.placed_loading import placement_from
 from ...placement.stored_tensors import StoredTensor
 from ...quantization.disk_formats import FLOAT_TYPES
@@ -89,7 +90,10 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
             placement_from(kwargs),
             holding(_opened, _open(pretrained_model_name_or_path, kwargs)),
         ):
-            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)  # type: ignore[misc]
+            loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)  # type: ignore[misc]
+        if pretrained_model_name_or_path is not None:  # the tensors of a `state_dict` are still the caller's
+            repack_weights(loaded[0] if isinstance(loaded, tuple) else loaded)
+        return loaded
 
     @staticmethod
     def _load_pretrained_model(

@@ -109,12 +109,12 @@ def _as_held(model: Any, state: dict[str, Tensor]) -> Iterator[Entry]:
         formats |= {f"{path}.{stack}": (x.format, leaf) for x in matrices for leaf, stack in x.stacks.items()}
     for name, tensor in (offloaded_tensors(model) | state).items():
         tensor, (form, leaf) = _present(model, name, tensor), formats.get(name, (None, ""))
-        yield name, tensor.view(form.disk_type(leaf, tensor.dtype)) if form else tensor, form
+        yield name, form.as_written(leaf, tensor) if form else tensor, form
 
 
 def formats_in(model: Any) -> set[DiskFormat]:
     experts = (matrix.format for _, _, matrices in stacked_experts(model) for matrix in matrices)
-    return {form for form in (*experts, *(module.format for _, module in _packed_linears(model))) if form}
+    return {form.on_disk for form in (*experts, *(module.format for _, module in _packed_linears(model))) if form}
 
 
 def _packed_linears(model: Any) -> list[tuple[str, Any]]:

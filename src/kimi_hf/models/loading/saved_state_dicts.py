@@ -57,9 +57,10 @@ def _fill_stacks(
             for index, part in enumerate(matrix.parts):
                 if (stored := found.get(f"{path}.{expert}.{part}", {}).get(leaf)) is not None:
                     rows = stack[expert].chunk(len(matrix.parts))[index]
-                    if stored.shape != rows.shape:
-                        raise ValueError(f"{stored.key} is {list(stored.shape)}, but the model's is {list(rows.shape)}")
-                    rows.copy_(stored.read())
+                    tensor = matrix.format.as_read(leaf, stored.read()) if matrix.format else stored.read()
+                    if tensor.shape != rows.shape:
+                        raise ValueError(f"{stored.key} is {list(tensor.shape)}, but the model's is {list(rows.shape)}")
+                    rows.copy_(tensor)
                     del given[stored.key]
                     filled += 1
         if filled == len(stack) * len(matrix.parts):

@@ -24,9 +24,9 @@ def _slots_per_split(LENGTH, slots, splits, KEYS: tl.constexpr):
     return used, tl.maximum(tl.cdiv(tl.cdiv(used, splits), KEYS), 1) * KEYS
 
 
-@triton.jit(do_not_specialize=["tasks", "slots", "splits", "visible_stride", "tokens"])
+@triton.jit(do_not_specialize=["tasks", "slots", "room", "splits", "visible_stride", "tokens"])
 def _attend(
-    tasks, Q_LATENT, Q_SHARED, LATENTS, SHARED, LENGTH, VISIBLE, PARTS, LOG_SUMS, slots, splits, scale,
+    tasks, Q_LATENT, Q_SHARED, LATENTS, SHARED, LENGTH, VISIBLE, PARTS, LOG_SUMS, slots, room, splits, scale,
     latent_batch_stride, latent_head_stride, shared_batch_stride, shared_head_stride, visible_stride, tokens,
     PRECISION: tl.constexpr, HEADS: tl.constexpr, RANK: tl.constexpr, RANK_BLOCK: tl.constexpr,
     DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, GROUP: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr,
@@ -52,7 +52,7 @@ def _attend(
             peak, total = tl.full((GROUP,), _NOTHING, tl.float32), tl.zeros((GROUP,), tl.float32)
             out = tl.zeros((RANK_BLOCK, GROUP), tl.float32)
             for first in tl.range(begin, end, KEYS, num_stages=STAGES):
-                slot, filled = batch * slots + first, key < end - first
+                slot, filled = batch * room + first, key < end - first
                 latents = tl.load(
                     LATENTS + slot * RANK + key[:, None] * RANK + rank, filled[:, None] & (rank < RANK), 0.0
                 )
@@ -117,14 +117,18 @@ def mla_decode(
     q_latent, q_shared = (q if q.stride(2) == 1 else q.contiguous() for q in (q_latent, q_shared))
     visible = None if visible is None else visible.contiguous().view(torch.uint8)
 
+    shared_keys, room = shared_keys.to(latents.dtype), latents.stride(0) // rank  # a growing cache has spare slots
+    if (latents.stride(), shared_keys.stride()) != ((room * rank, rank, 1), (room * dim, dim, 1)):
+        latents, shared_keys, room = latents.contiguous(), shared_keys.contiguous(), slots
+
     tiles = target.decode_tiles(latents.dtype)
     groups = cdiv(heads, tiles["GROUP"])
     splits = max(1, min(target.DECODE_TASKS // (batch * groups), target.MAX_SPLITS, cdiv(slots, tiles["KEYS"])))
     parts = latents.new_empty(batch, splits, heads, rank, dtype=torch.float32)
     log_sums, out = parts.new_empty(batch, splits, heads), latents.new_empty(batch, heads, rank)
     launch(
-        _attend, batch * splits * groups, q_latent, q_shared, latents.contiguous(),
-        shared_keys.to(latents.dtype).contiguous(), length, visible, parts, log_sums, slots, splits, scale,
+        _attend, batch * splits * groups, q_latent, q_shared, latents, shared_keys,
+        length, visible, parts, log_sums, slots, room, splits, scale,
         *q_latent.stride()[:2], *q_shared.stride()[:2], 0 if visible is None else visible.stride(0), tokens,
         target.precision(latents.dtype), heads, rank, block_for(rank), dim, block_for(dim), **tiles,
     )  # fmt: skip

@@ -6,22 +6,54 @@ The weights are each product's left operand, which the matrix units take straigh
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import target
+from . import grouped_products, target
 from .activations import situ, situ_constants
-from .decoding import group_factors, planes, rescale, to_planes
-from .launch import block_for, cdiv, launch, require_float
-from .primitives import finished, halves, in_both_halves
-from .routing import cut_into_tiles, read_tile, sort_by_expert
+from .decoding import code_values, repeat_columns, scale_values
+from .launch import cdiv, launch, require_float, to_planes
+from .primitives import finished, halves, in_both_halves, int4_factors, mxfp4_factors, unpack_planes
+from .routing import cut_into_tiles, read_tile, weighted_sum
+from .sorting import sort_by_expert
 
 _PAIRS_AT_ONCE = 1 << 18  # bounds the scratch memory, which is 13 KB a pair for K3
 _PTX_SCALES = {"e2m1": {torch.uint8: "uint8"}, "int4": {torch.float16: "float16", torch.bfloat16: "bfloat16"}}
+
+
+@triton.jit
+def group_factors(scales, PTX: tl.constexpr):
+    """What `planes` takes, [rows, groups]. With PTX, which names the scales' type, they are loaded as int32."""
+    if PTX == "uint8":
+        return mxfp4_factors(scales)
+    elif PTX is not None:
+        return int4_factors(scales, PTX)
+    else:
+        return scale_values(scales)
+
+
+@triton.jit
+def planes(codes, factors, DTYPE: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
+    """int16 words of four codes, [rows, 8 * groups], to four of that shape, whose products go through `rescale`."""
+    factors = repeat_columns(factors, 8)
+    if PTX is not None:
+        return unpack_planes(codes, factors, CODING)
+    else:
+        wide = codes.to(tl.int32)
+        return (
+            (code_values(wide, CODING) * factors).to(DTYPE),
+            (code_values(wide >> 4, CODING) * factors).to(DTYPE),
+            (code_values(wide >> 8, CODING) * factors).to(DTYPE),
+            (code_values(wide >> 12, CODING) * factors).to(DTYPE),
+        )
+
+
+@triton.jit
+def rescale(total, PTX: tl.constexpr):
+    return total * 2.0**64 if PTX == "uint8" else total
 
 
 @triton.jit
@@ -110,36 +142,6 @@ def _product(
             )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["tasks", "held"])
-def _weighted_sum(
-    tasks, PAIRS, WEIGHTS, EXPERTS, OUT, held,
-    TOP_K: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """A pass of its own: atomic adds in the product would make the result vary from run to run."""
-    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    slot = tl.arange(0, SLOTS)[:, None]
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        start, column = tl.cast(task // blocks, tl.int64) * WIDTH, task % blocks * BLOCK + tl.arange(0, BLOCK)
-        inside, choice = (slot < TOP_K) & (column[None, :] < WIDTH), task // blocks * TOP_K + slot
-        pairs = tl.load(PAIRS + start * TOP_K + slot * WIDTH + column[None, :], inside, 0.0).to(tl.float32)
-        if EXPERTS is not None:
-            experts = tl.load(EXPERTS + choice, slot < TOP_K, 0).to(tl.float32)
-            pairs = tl.where(tl.broadcast_to(experts, (SLOTS, BLOCK)) < held, pairs, 0.0)
-        total = tl.sum(pairs * tl.load(WEIGHTS + choice, slot < TOP_K, 0.0), 0)
-        tl.store(OUT + start + column, total.to(OUT.dtype.element_ty), column < WIDTH)
-
-
-def weighted_sum(pairs: Tensor, weights: Tensor, experts: Tensor | None = None, held: int = 0) -> Tensor:
-    """The pairs whose `experts` are not among the `held` were never written, and are left out."""
-    (tokens, top_k), width = weights.shape, pairs.shape[1]
-    out, block = pairs.new_empty(tokens, width), min(block_for(width), 512)
-    launch(
-        _weighted_sum, tokens * cdiv(width, block), pairs, weights.contiguous(), experts, out, held,
-        top_k, block_for(top_k, 1), width, block, **target.SUM_TILES,
-    )  # fmt: skip
-    return out
-
-
 def operands(x: Tensor, matrices: list[Tensor], coding: str) -> tuple[list[Tensor], dict[str, object]]:
     """Codes and scales in turn as the kernel reads them, and its constants. PTX needs whole int32s of scales."""
     scale_type = _PTX_SCALES[coding].get(matrices[1].dtype)
@@ -153,7 +155,7 @@ def operands(x: Tensor, matrices: list[Tensor], coding: str) -> tuple[list[Tenso
     return views, {"CODING": coding, "PTX": ptx, "PACK": pack, "PRECISION": target.precision(x.dtype)}
 
 
-def four_bit_product(x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, coding: str) -> Tensor:
+def _four_bit_product(x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, coding: str) -> Tensor:
     """Sorted rows through one matrix of each expert, as the second product takes them."""
     require_float(x)
     (rows, inputs), (count, outputs, _) = x.shape, codes.shape
@@ -165,6 +167,16 @@ def four_bit_product(x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, cod
         count, False, 1, outputs // 2, inputs, BETA=None, LINEAR_BETA=None, APPROXIMATE=False, **constants, **sizes,
     )  # fmt: skip
     return out
+
+
+def packed_linear(
+    x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor | None, coding: str, block: list[int], transposed: bool
+) -> Tensor:
+    if coding in ("e2m1", "int4") and ends is not None and list(block) == [1, 32] and not transposed:
+        (_, outputs, _), (rows, inputs) = codes.shape, x.shape
+        if outputs % 2 == inputs % 32 == 0 and (rows + 256) * max(outputs, inputs) < 2**31:
+            return _four_bit_product(x, codes.contiguous(), scales.contiguous(), ends, coding)
+    return grouped_products.packed_linear(x, codes, scales, ends, coding, block, transposed)
 
 
 def products(x: Tensor, experts: Tensor, matrices: list[Tensor], coding: str, activation: dict[str, object]) -> Tensor:
@@ -215,6 +227,3 @@ def routed_experts(
     matrices = [matrix.contiguous() for matrix in (gate_up, gate_up_scales, down, down_scales)]
     constants, experts = situ_constants(x, activation, beta, linear_beta), experts.int().contiguous()
     return weighted_sum(products(x, experts, matrices, coding, constants), weights, experts, len(gate_up))
-
-
-mxfp4_experts, int4_experts = partial(routed_experts, products, "e2m1"), partial(routed_experts, products, "int4")

@@ -1,0 +1,71 @@
+"""The Ascend build on `front_end.py`. `test_lowering.py` runs this file in the environment with Huawei's Triton."""
+
+import random
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from transformers import pipeline
+
+from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
+from kimi_hf.ops.kernel_loader import own_kernel_repo, require_build
+from tests.ascend import front_end
+from tests.kernels.launches import import_build, record_launches
+from tests.kernels.test_kernels import SMALL, cases, compare
+
+# With K3's widths, which choose other tiles and unmasked loads.
+WIDE = [
+    ("rms_norm", {"tokens": 2, "width": 7168}),
+    ("residual_mix", {"tokens": 2}),
+    ("mxfp4_experts", {"tokens": 1, "experts": 2, "top_k": 1, "inner": 512}),
+    ("mxfp4_experts", {"tokens": 65, "experts": 2, "top_k": 1, "width": 512, "inner": 512}),
+    ("mla_decode", {"batch": 1, "used": 300}),
+]
+
+
+@pytest.fixture(scope="module")
+def build():
+    front_end.install()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KIMI_HF_KERNELS", str(own_kernel_repo() / "build" / "torch-cann"))
+        patch.setattr("kimi_hf.ops.dispatch.trusted_build", lambda x: require_build())
+        patch.setattr("kimi_hf.experts.device_products.interpreting", lambda: True)  # or the host's kernel would run
+        yield require_build()
+
+
+@pytest.mark.parametrize(("name", "sizes"), cases(SMALL + WIDE))
+def test_bfloat16_error_is_at_most_twice_the_torch_paths(name, sizes, build):
+    before = front_end.launched.total()
+    compare(name, sizes, build, "cpu", torch.bfloat16)
+    assert front_end.launched.total() > before
+
+
+def test_that_was_every_kernel(build):
+    assert set(front_end.launched) == {x.kernel.fn.__name__ for x in record_launches(import_build("cann"))}
+
+
+@triton.jit
+def _plane_without_signs(words, PLANE: tl.constexpr, CODING: tl.constexpr):
+    top = words << 12 - 4 * PLANE if PLANE < 3 else words
+    return ((top >> 3) & 0x0E00).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+def test_a_planted_mistake_is_caught(build, monkeypatch):
+    sizes = {"tokens": 1, "experts": 2, "top_k": 1, "width": 64, "inner": 32}
+    monkeypatch.setattr(front_end, "_compiled", front_end._compiled.__wrapped__)
+    compare("mxfp4_experts", sizes, build, "cpu", torch.bfloat16)
+    monkeypatch.setattr(build.four_bit, "_plane", _plane_without_signs)
+    with pytest.raises(AssertionError):
+        compare("mxfp4_experts", sizes, build, "cpu", torch.bfloat16)
+
+
+@pytest.mark.filterwarnings("error:.*slower torch operator")
+def test_the_toy_answers_about_a_picture(build):
+    front_end.launched.clear()
+    pipe = pipeline("image-text-to-text", model=str(MODEL_FOLDER), dtype=torch.bfloat16, device="cpu")
+    picture = draw_picture(random.Random(100))
+    content = [{"type": "image", "image": picture.image}, {"type": "text", "text": "What is in the picture?"}]
+    reply = pipe(text=[{"role": "user", "content": content}], max_new_tokens=40)[0]["generated_text"][-1]
+    assert reply["content"] == f"A {picture.colour} {picture.shape}."
+    assert set(front_end.launched) >= {"_row_products", "_expand", "_prepare", "_scan", "_score", "_mix"}
