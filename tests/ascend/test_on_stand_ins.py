@@ -131,3 +131,11 @@ def test_doctor_reports_the_wrong_kernel(found):
         "triton",
         "torch_npu",
     ]
+
+
+def variant():
+    return Path(require_build().__file__).parent.name
+
+
+def test_a_cann_of_unknown_version_costs_no_kernel():
+    assert run_on_stand_ins(variant, kernels="torch_npu", cann="not known") == "torch-cann"

@@ -80,7 +80,7 @@ PACKAGES = {
 @pytest.mark.parametrize(
     ("name", "form", "backends"),
     [
-        *[("kda_prefill", {"heads": 2, "lower_bound": x}, ["fla_npu", "cann_ops"]) for x in (-5.0, None)],
+        *[("kda_prefill", {"heads": 12, "lower_bound": x}, ["fla_npu", "cann_ops"]) for x in (-5.0, None)],
         ("kda_step", {"heads": 2}, ["fla_npu"]),
         ("short_conv", {"width": 32}, ["fla_npu"]),
         *[("glu", {"width": 32, "activation": ("situ", 4.0, cap)}, ["cann_ops"]) for cap in (25.0, None)],

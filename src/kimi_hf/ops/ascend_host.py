@@ -11,7 +11,10 @@ import runpy
 import shutil
 import sys
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 _PACKAGES = ("torch", "torch-npu", "triton", "triton-ascend", "fla-core")
 _OPERATOR_MODULES = ("fla_npu", "cann_ops_transformer", "cann_ops_nn")  # their wheels' names vary with the chip
@@ -107,6 +110,15 @@ def import_torch() -> None:
         if Path(sys.argv[0]).name == "kimi-hf" or sys.orig_argv[1:3] == ["-m", "kimi_hf"]:
             raise SystemExit(f"kimi-hf: {message}") from error
         raise ImportError(message) from error
+
+
+@contextmanager
+def known_cann_version() -> Iterator[None]:
+    """`kernels` asks torch_npu again and again, and fails where that cannot tell. Our builds suit every version."""
+    version, source = _cann(), sys.modules.get("torch_npu.utils.collect_env")
+    known = version if re.match(r"\d\.\d", version or "") else "9.0"
+    with mock.patch.object(source, "get_cann_version", lambda: known) if source else nullcontext():
+        yield
 
 
 def _release(version: str | None) -> str | None:

@@ -11,6 +11,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from .ascend_host import known_cann_version
+
 KERNEL_FOLDER = "kernel_repo"  # beside this file in the wheel, and in a saved checkpoint
 _SETTING = "KIMI_HF_KERNELS"
 _VERSION = 2  # of the operators, as in hub_kernels/build.py
@@ -85,7 +87,8 @@ def load_host_build() -> ModuleType:
 
 
 def _load(setting: str, backend: str | None = None) -> ModuleType:
-    build = _fetch(setting, backend)
+    with known_cann_version():
+        build = _fetch(setting, backend)
     version = json.loads(Path(str(build.__file__)).with_name("metadata.json").read_bytes())["version"]
     if version != _VERSION:
         raise ValueError(f"they are of version {version}, not {_VERSION}; `kimi-hf publish-kernels` uploads that")
