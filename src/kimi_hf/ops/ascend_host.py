@@ -117,7 +117,7 @@ def known_cann_version() -> Iterator[None]:
     """`kernels` asks torch_npu again and again, and fails where that cannot tell. Our builds suit every version."""
     version, source = _cann(), sys.modules.get("torch_npu.utils.collect_env")
     known = version if re.match(r"\d\.\d", version or "") else "9.0"
-    with mock.patch.object(source, "get_cann_version", lambda: known) if source else nullcontext():
+    with mock.patch.object(source, "get_cann_version", return_value=known) if source else nullcontext():
         yield
 
 
