@@ -16,10 +16,10 @@ import torch
 from safetensors.torch import save_file
 
 from kimi_hf import KimiK3ForCausalLM, KimiK3TextConfig
+from kimi_hf.checkpoint.json_files import write_json_object
 from kimi_hf.cli.main import main as kimi_hf
-from kimi_hf.experts.expert_matrices import matrix_features, write_matrix
-from kimi_hf.json_files import write_json_object
-from kimi_hf.quantization.mxfp4_format import Mxfp4, mxfp4_settings
+from kimi_hf.experts.spec import matrix_features, write_matrix
+from kimi_hf.formats.mxfp4 import Mxfp4, mxfp4_settings
 
 _EXPERTS, _WIDTH, _INNER, _RANK, _STD, _UPDATE = 16, 3584, 3072, 16, 0.02, 0.02
 _SHARD = "256MiB"

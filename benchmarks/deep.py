@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 import kimi_hf
-from kimi_hf.experts.expert_spec import expert_bytes
+from kimi_hf.experts.spec import expert_bytes
 from kimi_hf.layers.mla import LatentAttention
-from kimi_hf.placement.speed_estimates import Estimator
+from kimi_hf.parallel.estimates import Estimator
 
 from .deep_model import HostCopy, build_deep, deep_config, in_type, set_routing
 from .measuring import Ceilings, Row, backend, device, error, median_error

@@ -16,10 +16,10 @@ from transformers import AutoModelForCausalLM
 
 from kimi_hf import KimiK3ForCausalLM, KimiK3TextConfig
 from kimi_hf.experts.device_room import DeviceRoom, transit_bytes
-from kimi_hf.experts.expert_spec import Stacks, as_parts, entries_of, expert_bytes
-from kimi_hf.experts.expert_store import ExpertStore, HostMemory, Room, matched
 from kimi_hf.experts.hot_experts import HotExperts
 from kimi_hf.experts.routed_experts import Experts, routed_experts
+from kimi_hf.experts.spec import Stacks, as_parts, entries_of, expert_bytes
+from kimi_hf.experts.store import ExpertStore, HostMemory, Room, matched
 from kimi_hf.layers.moe import Router
 
 from .measuring import device

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from kimi_hf import KimiK3ForCausalLM, KimiK3TextConfig
-from kimi_hf.quantization.mxfp4_format import mxfp4_settings
+from kimi_hf.formats.mxfp4 import mxfp4_settings
 
 _MIB, _CACHE, _NEW_TOKENS = 2**20, 256 * 2**20, 24
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 import torch
 
 from kimi_hf.experts.device_products import Products
-from kimi_hf.experts.expert_spec import ExpertSpec, expert_bytes
+from kimi_hf.experts.spec import ExpertSpec, expert_bytes
+from kimi_hf.formats.mxfp4 import Mxfp4
 from kimi_hf.ops.host_kernel import require_host_kernel
-from kimi_hf.ops.samples import Samples
-from kimi_hf.quantization.mxfp4_format import Mxfp4
+from kimi_hf.ops.self_check.samples import Samples
 
 from .measuring import error
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from transformers import CompileConfig, DeepseekV3Config, DeepseekV3ForCausalLM
 
 from kimi_hf.experts.routed_experts import Experts
+from kimi_hf.formats.int4 import Int4
 from kimi_hf.models.kimi_k25.configuration_kimi_k25 import KimiK25Config
 from kimi_hf.models.kimi_k25.modeling_kimi_k25 import KimiK25ForConditionalGeneration
-from kimi_hf.quantization.int4_format import Int4
 
 from .measuring import Ceilings, Row, backend, device, median_error, median_gap
 from .whole_slice import _NEW_TOKENS, _WARM_UP, _check, _Stopwatch

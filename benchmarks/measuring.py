@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from kimi_hf.placement.host_hardware import Hardware
+from kimi_hf.parallel.estimates import Hardware
 
 FLOAT32_TOLERANCE = 2e-5
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LogitsProcessor
 
-from kimi_hf.experts.expert_spec import expert_bytes
 from kimi_hf.experts.routed_experts import routed_experts
+from kimi_hf.experts.spec import expert_bytes
 
 from .measuring import Ceilings, Row, device, median_error, release_memory
 from .slice_model import build_slice, decode_bytes

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kimi_hf.ops.dispatch import TORCH_ONLY
 from kimi_hf.ops.kernel_loader import require_build
-from kimi_hf.ops.operators import TORCH_ONLY
-from kimi_hf.ops.samples import Samples
-from kimi_hf.ops.self_check import results, widened
+from kimi_hf.ops.self_check.compare import results, widened
+from kimi_hf.ops.self_check.samples import Samples
 
 from . import peers
 from .measuring import Ceilings, Row, device, error, median_error, milliseconds

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from kimi_hf.ops.codings import decode
 from kimi_hf.ops.kernel_loader import require_build
+from kimi_hf.ops.packed_products import decode
 
 Call = Callable[[], object]
 _FUSED = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}

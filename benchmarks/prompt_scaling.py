@@ -21,8 +21,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, logging
 from kimi_hf import ConversationCollator, KimiK3ImageProcessor, KimiK3Processor, KimiK3Tokenizer, read_conversations
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.layers.mla import LatentAttention
-from tests.prompt.relatives.folders import WRITE_RELEASE, moving_frames, part, tone, user, video_bytes, write_whole
-from tests.prompt.samples import file_bytes, picture, reply_ids, write_vocabulary
+from tests.processing.relatives.folders import WRITE_RELEASE, moving_frames, part, tone, user, video_bytes, write_whole
+from tests.processing.samples import file_bytes, picture, reply_ids, write_vocabulary
 from tests.tensor_memory import NewTensors
 from tests.training.samples import WITH_TOOLS, record, write_lines
 

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kimi_hf import KimiK3ForCausalLM, KimiK3TextConfig
-from kimi_hf.quantization.mxfp4_format import mxfp4_settings
+from kimi_hf.formats.mxfp4 import mxfp4_settings
 
 from .measuring import device
 

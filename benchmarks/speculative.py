@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from transformers import CompileConfig, DynamicCache, StaticCache
 
-from kimi_hf.cache.whole_cache import start_recording
+from kimi_hf.cache.interface import start_recording
 
 from .measuring import Ceilings, Row, device, milliseconds
 from .slice_model import build_slice, decode_bytes

@@ -26,7 +26,7 @@ from transformers import GenerationConfig
 
 from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration, KimiK3ImageProcessor, KimiK3Processor, KimiK3Tokenizer
 from kimi_hf.demo.pictures import COLOURS, SHAPES, SIZE, draw_picture
-from kimi_hf.quantization.mxfp4_format import mxfp4_settings, pack_mxfp4
+from kimi_hf.formats.mxfp4 import mxfp4_settings, pack_mxfp4
 
 REASONING = "I see a {colour} {shape}."
 ANSWERS = {

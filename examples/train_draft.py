@@ -20,12 +20,12 @@ from train_demo import ANSWERS, conversation, optimise
 from transformers import AutoProcessor, AutoTokenizer
 
 from kimi_hf import load_draft
+from kimi_hf.checkpoint.pretrained import outline
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
 from kimi_hf.models.dspark.configuration_dspark import DSparkDraftConfig, K3DSparkConfig
 from kimi_hf.models.dspark.modeling_dspark import DraftModel, DSparkDraftModel, K3DSparkModel
-from kimi_hf.models.loading.model_classes import outline
 from kimi_hf.training.collator import ConversationCollator
-from kimi_hf.training.conversation_files import read_conversations
+from kimi_hf.training.data import read_conversations
 
 ROW_DECAY = 4  # a block's later rows count less: they only matter if the earlier ones were right
 

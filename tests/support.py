@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration
-from kimi_hf.quantization.mxfp4_format import mxfp4_settings
+from kimi_hf.formats.mxfp4 import mxfp4_settings
 
 ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests" / "parity" / "golden"

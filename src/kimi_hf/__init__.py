@@ -9,7 +9,7 @@ from .ops.ascend_host import import_torch as _import_torch
 _import_torch()  # first, so that a broken torch_npu gives advice and not a bare traceback
 
 from .auto import register as _register
-from .models.dspark.loading_dspark import load_draft
+from .models.dspark.modeling_dspark import load_draft
 from .models.kimi_k3.configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig, KimiK3VisionConfig
 from .models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor
 from .models.kimi_k3.modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3TextModel
@@ -17,10 +17,10 @@ from .models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from .models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
 from .training.adapters import export_adapter, load_adapter, prepare_lora
 from .training.collator import ConversationCollator
-from .training.conversation_files import read_conversations
+from .training.data import read_conversations
 from .training.expansion import expand_experts
 from .training.expert_load import ExpertLoad
-from .training.trainer_mixin import TrainerMixin
+from .training.trainer import TrainerMixin
 
 __all__ = [
     "ConversationCollator",

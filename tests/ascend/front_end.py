@@ -18,7 +18,7 @@ import torch
 from triton.runtime.jit import JITFunction
 
 from tests.ascend.lowering import BISHENGIR, to_linalg
-from tests.kernels.launches import describe_launch
+from tests.ops.launches import describe_launch
 
 TO_LLVM = (
     "--convert-elementwise-to-linalg",

@@ -22,7 +22,7 @@ from triton.backends.ascend import compiler
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tests.kernels.launches import CALLS, import_build, record_launches
+from tests.ops.launches import CALLS, import_build, record_launches
 
 BISHENGIR = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"
 SWITCHES = ("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile")

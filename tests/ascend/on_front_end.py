@@ -11,8 +11,8 @@ from transformers import pipeline
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
 from kimi_hf.ops.kernel_loader import own_kernel_repo, require_build
 from tests.ascend import front_end
-from tests.kernels.launches import import_build, record_launches
-from tests.kernels.test_kernels import SMALL, cases, compare
+from tests.ops.launches import import_build, record_launches
+from tests.ops.test_kernels import SMALL, cases, compare
 
 # With K3's widths, which choose other tiles and unmasked loads.
 WIDE = [

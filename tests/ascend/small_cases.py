@@ -1,6 +1,6 @@
 """The self-check's own cases, with their lengths kept and their widths cut to what an interpreter can run."""
 
-from kimi_hf.ops.check_cases import CASES
+from kimi_hf.ops.self_check.cases import CASES
 
 _NARROW = {
     "rms_norm": {"width": 32},

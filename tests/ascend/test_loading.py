@@ -13,14 +13,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForImageTextToText
 
-from kimi_hf.ops import backend_choice, self_check
-from kimi_hf.ops.check_cases import CASES
 from kimi_hf.ops.kernel_loader import require_build
-from kimi_hf.placement import placed_loading
+from kimi_hf.ops.self_check import choice as backend_choice
+from kimi_hf.ops.self_check import compare as self_check
+from kimi_hf.ops.self_check.cases import CASES
+from kimi_hf.parallel import placement as placed_loading
 from tests.ascend.documented import OPERATORS
 from tests.ascend.stand_in import run_on_stand_ins
 from tests.formats.builders import quantize_checkpoint, read_weights
-from tests.relatives.tiny import write_dots, write_k25
+from tests.models.relatives.tiny import write_dots, write_k25
 from tests.support import error, random_ids, tiny_model
 
 # torch_npu's attention takes no other widths.

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.ascend.rules import broken_rules
-from tests.kernels.launches import import_build
+from tests.ops.launches import import_build
 from tests.support import ROOT
 
 TARGETS = {"910B": "Ascend910B3", "A3": "Ascend910_9382", "950": "Ascend950PR_9579"}

@@ -10,11 +10,11 @@ from transformers import AutoModelForCausalLM, pipeline
 
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
 from kimi_hf.ops.ascend_host import installation_problems
-from kimi_hf.ops.backend_choice import kernels_for
-from kimi_hf.ops.check_cases import CASES, COMMON_FORMS
+from kimi_hf.ops.dispatch import TORCH_ONLY
 from kimi_hf.ops.kernel_loader import require_build
-from kimi_hf.ops.operators import TORCH_ONLY
-from kimi_hf.ops.self_check import TOLERANCES, check
+from kimi_hf.ops.self_check.cases import CASES, COMMON_FORMS
+from kimi_hf.ops.self_check.choice import kernels_for
+from kimi_hf.ops.self_check.compare import TOLERANCES, check
 from tests.ascend.workload import run_workload
 from tests.support import GOLDEN, GOLDEN_NAMES, GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, tiny_model
 

@@ -11,9 +11,9 @@ import torch
 from accelerate import dispatch_model
 
 from kimi_hf.cli.main import main
-from kimi_hf.ops import self_check
-from kimi_hf.ops.check_cases import CASES
 from kimi_hf.ops.kernel_loader import require_build
+from kimi_hf.ops.self_check import compare as self_check
+from kimi_hf.ops.self_check.cases import CASES
 from tests.ascend.small_cases import SMALL_CASES
 from tests.ascend.stand_in import run_on_stand_ins
 from tests.ascend.workload import run_workload

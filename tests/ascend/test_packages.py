@@ -10,10 +10,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kimi_hf.ops.backend_choice import kernels_for
-from kimi_hf.ops.operators import TORCH_ONLY
-from kimi_hf.ops.self_check import check
-from tests.kernels.launches import import_build
+from kimi_hf.ops.dispatch import TORCH_ONLY
+from kimi_hf.ops.self_check.choice import kernels_for
+from kimi_hf.ops.self_check.compare import check
+from tests.ops.launches import import_build
 
 
 def recur(q, k, v, g, beta, state, scale, *, A_log, dt_bias, safe_gate, lower_bound, **flags):

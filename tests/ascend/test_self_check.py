@@ -11,16 +11,15 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from kimi_hf.ops import backend_choice, self_check
-from kimi_hf.ops.activations import glu
-from kimi_hf.ops.backend_choice import proven_kernel, ranking
-from kimi_hf.ops.check_cases import CASES, COMMON_FORMS, PHASES, form_of, phase_of
-from kimi_hf.ops.convolution import short_conv
-from kimi_hf.ops.delta_rule import kda_step
-from kimi_hf.ops.operators import TORCH_ONLY
-from kimi_hf.ops.routing import route
-from kimi_hf.ops.samples import Samples
-from kimi_hf.ops.self_check import DeviceFault, Verdict, check
+from kimi_hf.ops.dispatch import TORCH_ONLY
+from kimi_hf.ops.kda import kda_step, short_conv
+from kimi_hf.ops.moe import glu, route
+from kimi_hf.ops.self_check import choice as backend_choice
+from kimi_hf.ops.self_check import compare as self_check
+from kimi_hf.ops.self_check.cases import CASES, COMMON_FORMS, PHASES, form_of, phase_of
+from kimi_hf.ops.self_check.choice import proven_kernel, ranking
+from kimi_hf.ops.self_check.compare import DeviceFault, Verdict, check
+from kimi_hf.ops.self_check.samples import Samples
 from tests.ascend.small_cases import SMALL_CASES
 
 pytestmark = pytest.mark.filterwarnings("error")

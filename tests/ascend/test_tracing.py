@@ -8,10 +8,10 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kimi_hf.ops.backend_choice import kernels_for
-from kimi_hf.ops.check_cases import COMMON_FORMS
 from kimi_hf.ops.kernel_loader import require_build
-from kimi_hf.ops.samples import Samples
+from kimi_hf.ops.self_check.cases import COMMON_FORMS
+from kimi_hf.ops.self_check.choice import kernels_for
+from kimi_hf.ops.self_check.samples import Samples
 from tests.ascend.small_cases import SMALL_CASES
 from tests.ascend.stand_in import run_on_stand_ins
 from tests.ascend.wheel import supported_operators

@@ -10,13 +10,13 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kimi_hf.ops.operators import TORCH_ONLY
-from kimi_hf.ops.samples import Samples
-from kimi_hf.ops.self_check import check
+from kimi_hf.ops.dispatch import TORCH_ONLY
+from kimi_hf.ops.self_check.compare import check
+from kimi_hf.ops.self_check.samples import Samples
 from tests.ascend.documented import LIMITS, OPERATORS
 from tests.ascend.wheel import define_operators
-from tests.kernels.launches import import_build
-from tests.kernels.test_kernels import compare
+from tests.ops.launches import import_build
+from tests.ops.test_kernels import compare
 from tests.support import error
 
 SMALL_ATTENTION = {"heads": 2, "dim": 24, "value_dim": 16}

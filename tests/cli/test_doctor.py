@@ -15,7 +15,7 @@ from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.ops import ascend_host
 from kimi_hf.ops.ascend_host import installation_problems, speed_problems
-from kimi_hf.ops.check_cases import CASES
+from kimi_hf.ops.self_check.cases import CASES
 from tests.ascend.small_cases import SMALL_CASES
 from tests.support import INFERENCE_KERNELS
 
@@ -52,7 +52,7 @@ def ascend(monkeypatch, tmp_path):
 def test_the_references_pass_in_bfloat16_at_k3s_widths(capsys, monkeypatch):
     for name, cases in CASES.items():
         monkeypatch.setitem(CASES, name, [cases[0] | {key: x for key, x in FEW_EXPERTS.items() if key in cases[0]}])
-    monkeypatch.setattr("kimi_hf.ops.self_check._TIMED_RUNS", 1)
+    monkeypatch.setattr("kimi_hf.ops.self_check.compare._TIMED_RUNS", 1)
     assert main(["doctor", "--json", "--device", "cpu"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["ok"], report["build"], report["versions"]["torch"]) == (True, None, version("torch"))

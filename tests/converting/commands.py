@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from kimi_hf.cli.main import main
-from kimi_hf.quantization.modelslim_formats import W4A8Dynamic, W8A8Dynamic
-from kimi_hf.quantization.mxfp4_format import Mxfp4
+from kimi_hf.formats.modelslim import W4A8Dynamic, W8A8Dynamic
+from kimi_hf.formats.mxfp4 import Mxfp4
 from tests.formats.builders import DESCRIPTION, read_weights
 
 

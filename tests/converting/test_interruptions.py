@@ -10,11 +10,11 @@ import pytest
 import torch
 from filelock import FileLock
 
-from kimi_hf import staged_folder
+from kimi_hf.checkpoint import staged_folder
+from kimi_hf.checkpoint.staged_folder import STAGE
 from kimi_hf.cli.main import main
 from kimi_hf.converting import conversion
-from kimi_hf.placement.stored_tensors import StoredTensor
-from kimi_hf.staged_folder import STAGE
+from kimi_hf.formats.stored_tensors import StoredTensor
 from tests.converting.commands import convert, files_in, refusal, run
 from tests.formats.builders import read_weights, write_weights
 from tests.formats.running import load

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import kimi_hf
 from kimi_hf.converting import conversion, rewriting
-from kimi_hf.quantization.mxfp4_format import Mxfp4
+from kimi_hf.formats.mxfp4 import Mxfp4
 from tests.converting.commands import convert, expanded, files_in, read_json, refusal
 from tests.formats.builders import DESCRIPTION, edit_json, read_weights
 from tests.formats.running import image_logits, load, text_logits

@@ -13,7 +13,7 @@ import kimi_hf
 from tests.distributed import scenarios as k3
 from tests.distributed.scenarios import SEQUENCE, batch_of, message, whole
 from tests.formats.builders import quantize_checkpoint
-from tests.relatives.tiny import WRITERS, media_inputs
+from tests.models.relatives.tiny import WRITERS, media_inputs
 from tests.support import random_ids, tiny_model
 from tests.training.samples import GradientLog
 

@@ -12,7 +12,7 @@ from kimi_hf import KimiK3ForCausalLM, KimiK3ForConditionalGeneration
 from kimi_hf.generation.step_graphs import Graphs
 from kimi_hf.ops.host_kernel import host_kernel
 from tests.ascend.stand_in_graphs import graphs_on_cpu
-from tests.placement.scenarios import EXPERT_BYTES, offloaded
+from tests.parallel.scenarios import EXPERT_BYTES, offloaded
 from tests.support import random_ids, tiny_model
 
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}

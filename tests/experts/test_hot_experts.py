@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from kimi_hf.experts import device_room, expert_link, expert_store, hot_experts
-from kimi_hf.experts.expert_store import HostMemory
-from kimi_hf.experts.host_or_link import Rates
+from kimi_hf.experts import device_room, hot_experts
+from kimi_hf.experts import link as expert_link
+from kimi_hf.experts import store as expert_store
+from kimi_hf.experts.host_products import Rates
+from kimi_hf.experts.store import HostMemory
 from tests.experts.numbered import EACH, assert_intact, hot_set, numbered_layers, use
 
 K3_EXPERT = 17_547_264

@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kimi_hf.experts import expert_link
-from kimi_hf.experts.expert_link import Link
+from kimi_hf.experts import link as expert_link
+from kimi_hf.experts.link import Link
 from kimi_hf.experts.split_products import _Call
 from tests.experts.numbered import assert_intact, hot_set, numbered_layers, use
 

@@ -3,7 +3,7 @@ import functools
 import pytest
 
 from tests.formats.builders import quantize_checkpoint, rotate_checkpoint
-from tests.relatives.tiny import WRITERS
+from tests.models.relatives.tiny import WRITERS
 from tests.support import tiny_model
 
 

@@ -5,8 +5,8 @@ import functools
 import torch
 from transformers import AutoModelForImageTextToText
 
-from tests.placement.scenarios import image_prompt
-from tests.relatives.tiny import media_inputs
+from tests.models.relatives.tiny import media_inputs
+from tests.parallel.scenarios import image_prompt
 from tests.support import random_ids
 
 IDS = random_ids(1, 14)

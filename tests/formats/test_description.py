@@ -8,9 +8,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimi_hf.placement.stored_tensors import StoredTensor
-from kimi_hf.quantization.modelslim_description import TAGS, Description, describe
-from kimi_hf.quantization.modelslim_formats import W4A8Dynamic, W4A8Mxfp, W8A8Dynamic, W8A8Mxfp8, W8A8Static
+from kimi_hf.formats.modelslim import (
+    TAGS,
+    Description,
+    W4A8Dynamic,
+    W4A8Mxfp,
+    W8A8Dynamic,
+    W8A8Mxfp8,
+    W8A8Static,
+    describe,
+)
+from kimi_hf.formats.stored_tensors import StoredTensor
 
 seeded = settings(max_examples=int(os.environ.get("KIMI_FUZZ", 60)), derandomize=True, deadline=None, database=None)
 F32 = torch.float32

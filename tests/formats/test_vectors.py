@@ -6,13 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kimi_hf.models.loading.checkpoint_files import Checkpoint, Source
-from kimi_hf.ops.codings import code_values
-from kimi_hf.quantization.block_fp8_format import BlockFp8
-from kimi_hf.quantization.int4_format import Int4
-from kimi_hf.quantization.modelslim_formats import W4A8Dynamic, W4A8Mxfp, W8A8Dynamic, W8A8Mxfp8, scale_products
-from kimi_hf.quantization.mxfp4_format import Mxfp4
-from kimi_hf.quantization.packed_linear import PackedLinear
+from kimi_hf.checkpoint.files import Checkpoint, Source
+from kimi_hf.formats.fp8 import BlockFp8
+from kimi_hf.formats.int4 import Int4
+from kimi_hf.formats.modelslim import W4A8Dynamic, W4A8Mxfp, W8A8Dynamic, W8A8Mxfp8, scale_products
+from kimi_hf.formats.mxfp4 import Mxfp4
+from kimi_hf.formats.packed_linear import PackedLinear
+from kimi_hf.ops.packed_products import code_values
 from tests.support import GOLDEN, error
 
 VECTORS = Path(__file__).with_name("vectors")

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from kimi_hf import KimiK3ForCausalLM, prepare_lora
 from kimi_hf.cli.main import main
-from kimi_hf.quantization.packed_linear import PackedLinear
+from kimi_hf.formats.packed_linear import PackedLinear
 from tests.formats.builders import DESCRIPTION, edit_json, read_weights, write_weights
 from tests.formats.running import IDS, expected_logits, image_logits, load, text_logits
 from tests.support import OUTPUT_TOLERANCE, error

@@ -11,11 +11,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoProcessor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from kimi_hf.checkpoint.staged_folder import STAGE, staged_folder
 from kimi_hf.cli.main import main
-from kimi_hf.staged_folder import STAGE, staged_folder
 from tests.formats.builders import DESCRIPTION
 from tests.formats.running import expected_logits, load, text_logits
-from tests.prompt.relatives.folders import write_dots_release, write_k25_release
+from tests.processing.relatives.folders import write_dots_release, write_k25_release
 from tests.support import OUTPUT_TOLERANCE, error
 
 

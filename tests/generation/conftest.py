@@ -1,8 +1,8 @@
 import pytest
 
 from tests.formats.builders import quantize_checkpoint
-from tests.relatives.tiny import WRITERS
-from tests.speculative.plain_draft import PlainDraft
+from tests.generation.speculative.plain_draft import PlainDraft
+from tests.models.relatives.tiny import WRITERS
 from tests.support import tiny_model
 
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText
 
 import kimi_hf
 from kimi_hf.generation.step_graphs import Graphs
-from tests.placement.scenarios import EXPERT_BYTES
+from tests.parallel.scenarios import EXPERT_BYTES
 from tests.support import random_ids
 
 NEW_TOKENS = 12

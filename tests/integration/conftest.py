@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from kimi_hf.demo.pictures import MODEL_FOLDER
-from tests.prompt.relatives.folders import write_whole
+from tests.processing.relatives.folders import write_whole
 
 
 @pytest.fixture(scope="module", params=["k3", "k25", "dots"])

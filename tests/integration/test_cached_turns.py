@@ -8,8 +8,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import DynamicCache, StaticCache
 
-from tests.prompt.relatives.folders import part, user
-from tests.prompt.samples import picture
+from tests.processing.relatives.folders import part, user
+from tests.processing.samples import picture
 from tests.support import OUTPUT_TOLERANCE, error, random_ids
 
 SETTINGS = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}

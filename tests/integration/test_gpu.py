@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, CompileConfig, pipeline
 
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
-from kimi_hf.ops.operators import WITH_KERNELS
+from kimi_hf.ops.dispatch import WITH_KERNELS
 from tests.support import GOLDEN, GOLDEN_NAMES, INFERENCE_KERNELS, OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*slower torch operator")]

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoProcessor
 import kimi_hf
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
-from tests.prompt.relatives.folders import CLIP, write_whole
+from tests.processing.relatives.folders import CLIP, write_whole
 from tests.support import ROOT
 from tests.training.samples import record, write_lines
 
@@ -48,7 +48,7 @@ def workplace(tmp_path_factory):
 @pytest.mark.parametrize("page", [p for p in PAGES if samples(p) and p.name not in RUN_ELSEWHERE], ids=lambda p: p.name)
 def test_the_samples_run(page, stand_ins, workplace, monkeypatch):
     monkeypatch.chdir(workplace)
-    monkeypatch.setattr("kimi_hf.ops.backend_choice.fla_installed", lambda: False)  # on a GPU it tunes for minutes
+    monkeypatch.setattr("kimi_hf.ops.self_check.choice.fla_installed", lambda: False)  # on a GPU it tunes for minutes
     names = {
         "model": AutoModelForCausalLM.from_pretrained(MODEL_FOLDER, dtype="float32"),
         "processor": AutoProcessor.from_pretrained(MODEL_FOLDER),

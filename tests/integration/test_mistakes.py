@@ -21,8 +21,8 @@ from transformers import (
 import kimi_hf
 from kimi_hf.cli.main import main
 from kimi_hf.cli.reply_printing import Printer, ThinkStreamer
-from tests.prompt.relatives.folders import part, tone, user, write_whole
-from tests.prompt.samples import TRANSPARENT, picture
+from tests.processing.relatives.folders import part, tone, user, write_whole
+from tests.processing.samples import TRANSPARENT, picture
 from tests.support import OUTPUT_TOLERANCE, error, random_ids
 
 

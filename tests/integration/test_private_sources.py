@@ -5,9 +5,9 @@ import socket
 import pytest
 from transformers import AutoProcessor, pipeline
 
-from tests.prompt.conftest import server  # noqa: F401 - a fixture
-from tests.prompt.relatives.folders import part, user
-from tests.prompt.samples import TRANSPARENT
+from tests.processing.conftest import server  # noqa: F401 - a fixture
+from tests.processing.relatives.folders import part, user
+from tests.processing.samples import TRANSPARENT
 
 PUBLIC = "93.184.216.34"
 PRIVATE = ["127.0.0.1", "10.1.2.3", "192.168.0.9", "169.254.1.1", "100.64.0.1", "0.0.0.0", "::1", "fe80::1", "fd00::1"]

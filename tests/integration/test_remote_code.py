@@ -111,9 +111,9 @@ def test_pushing_uploads_the_code_and_the_kernels(tmp_path, monkeypatch):
         "huggingface_hub.HfApi.create_repo", lambda self, repo_id, **_: SimpleNamespace(repo_id=repo_id)
     )
     monkeypatch.setattr("huggingface_hub.HfApi.create_commit", create_commit)
-    monkeypatch.setattr("kimi_hf.saved_kernels.upload_folder", upload_folder)
+    monkeypatch.setattr("kimi_hf.checkpoint.remote_code.upload_folder", upload_folder)
     card = SimpleNamespace(save=lambda path: None)
-    monkeypatch.setattr("kimi_hf.models.loading.checkpoint_saving.create_and_tag_model_card", lambda *_, **__: card)
+    monkeypatch.setattr("kimi_hf.checkpoint.save.create_and_tag_model_card", lambda *_, **__: card)
     AutoModelForCausalLM.from_pretrained(MODEL_FOLDER).save_pretrained(tmp_path, push_to_hub=True, repo_id="me/toy")
     assert sorted(uploaded) == sorted(map(str, contents(tmp_path)))
 

@@ -14,7 +14,7 @@ from kimi_hf.experts.routed_experts import routed_experts
 from tests.ascend.stand_in import run_on_stand_ins
 from tests.converting.commands import convert
 from tests.formats.running import load
-from tests.prompt.samples import ask, picture
+from tests.processing.samples import ask, picture
 from tests.releases.stored import assert_ends_as_the_release_did, resume, unpack
 from tests.support import OUTPUT_TOLERANCE, error
 

@@ -7,14 +7,14 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers.trainer_utils import load_sharded_checkpoint
 
-from tests.model.test_forward import LargestTensor, picture
-from tests.placement.scenarios import load
+from tests.models.test_forward import LargestTensor, picture
+from tests.parallel.scenarios import load
 from tests.support import GOLDEN, GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("kimi_hf.layers.next_token_loss.LOSS_PIECE", 5)
+    monkeypatch.setattr("kimi_hf.layers.loss.LOSS_PIECE", 5)
 
 
 def loss_and_gradients(model, **inputs):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from tests.ascend.stand_in import run_on_stand_ins
-from tests.placement.scenarios import offloaded
+from tests.parallel.scenarios import offloaded
 from tests.support import GRADIENT_TOLERANCE, error
 from tests.training.samples import GradientLog, pictures, record, write_lines
 from tests.training.scripts import run_script

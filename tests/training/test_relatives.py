@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from kimi_hf import ConversationCollator
-from tests.prompt.relatives.folders import FAMILIES, part, tone, user, write_whole
+from tests.processing.relatives.folders import FAMILIES, part, tone, user, write_whole
 from tests.support import OUTPUT_TOLERANCE, error
 from tests.training.samples import pictures, record, write_lines
 from tests.training.scripts import run_script

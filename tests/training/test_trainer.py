@@ -6,7 +6,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import Trainer, TrainingArguments
 
 from kimi_hf import ConversationCollator, ExpertLoad, read_conversations
-from tests.model.test_forward import picture
+from tests.models.test_forward import picture
 from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, random_ids, tiny_model
 from tests.training.samples import GradientLog, demo_model, gradients, joined, pictures, record, write_lines
 

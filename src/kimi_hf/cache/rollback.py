@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
+from ..ops.dispatch import Operators
 from ..ops.graph_cuts import on_host
-from ..ops.operators import Operators
 
 
 class KdaInputs(NamedTuple):

@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from ..converting.conversion import Conversion
 from ..converting.recipes import TARGETS
-from ..placement.byte_sizes import format_size, parse_size
-from ..quantization.error_report import report
+from ..formats.merging import report
+from ..parallel.device_maps import format_size, parse_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 
-from ..models.loading.model_classes import outline
+from ..checkpoint.pretrained import outline
 from ..ops.ascend_host import installation_problems, package_version, software_versions, speed_problems
-from ..ops.backend_choice import kernels_for, needs_proof, ranking, stored_verdicts, verdicts_for
-from ..ops.check_cases import CASES, COMMON_FORMS, PHASES, Form
+from ..ops.dispatch import TORCH_ONLY
 from ..ops.host_kernel import require_host_kernel
 from ..ops.kernel_loader import interpreting, require_build, switched_off
-from ..ops.operators import TORCH_ONLY
-from ..ops.self_check import REFERENCE, check, summary
-from ..placement.host_hardware import Hardware
-from ..placement.npu_preparation import calls_of
+from ..ops.self_check.cases import CASES, COMMON_FORMS, PHASES, Form
+from ..ops.self_check.choice import kernels_for, needs_proof, ranking, stored_verdicts, verdicts_for
+from ..ops.self_check.compare import REFERENCE, check, summary
+from ..parallel.estimates import Hardware
+from ..parallel.npu import calls_of
 
 _PACKAGES = ("kimi-hf", "transformers", "accelerate", "kernels")
 

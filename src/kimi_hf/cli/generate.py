@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from transformers import PROCESSOR_MAPPING, AutoTokenizer
 
-from ..layers.decoder_inputs import check_length
-from ..models.dspark.loading_dspark import load_draft, read_draft_config
+from ..checkpoint.pretrained import model_class_of, outline
+from ..layers.decoder import check_length
+from ..models.dspark.modeling_dspark import load_draft, read_draft_config
 from ..models.kimi_k3.processing_kimi_k3 import KimiK3Processor
-from ..models.kimi_k3.segments_kimi_k3 import END_OF_MESSAGE
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
-from ..models.loading.model_classes import model_class_of, outline
-from ..placement.distribution import all_at_once
+from ..parallel.distribution import all_at_once
+from ..processing.segments import END_OF_MESSAGE
 from .ranks import check_device_count, run_on_ranks
 from .reply_printing import Printer, ThinkStreamer
 

@@ -4,11 +4,10 @@ import argparse
 import shutil
 from pathlib import Path
 
-from ..models.loading.checkpoint_saving import check_no_adapter, is_replaced
-from ..models.loading.companion_files import write_companions
-from ..models.loading.model_classes import outline
-from ..quantization.modelslim_description import DESCRIPTION_NAME
-from ..staged_folder import READY, check_destination, finish, staged_folder
+from ..checkpoint.pretrained import outline
+from ..checkpoint.save import check_no_adapter, is_replaced, write_companions
+from ..checkpoint.staged_folder import READY, check_destination, finish, staged_folder
+from ..formats.modelslim import DESCRIPTION_NAME
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

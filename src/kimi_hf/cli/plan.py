@@ -13,13 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..checkpoint.pretrained import model_class_of, outline
 from ..experts.routed_experts import Experts
-from ..models.loading.model_classes import model_class_of, outline
-from ..placement.byte_sizes import format_size, parse_size
-from ..placement.device_planning import Device
-from ..placement.host_hardware import Hardware
-from ..placement.host_plans import HostPlan
-from ..placement.memory_needs import Workload
+from ..parallel.device_maps import Device, format_size, parse_size
+from ..parallel.estimates import Hardware, HostPlan
+from ..parallel.memory import Workload
 
 _LORA_RANK, _MOST_DEVICES = 8, 1024
 _REPLY_TOKENS = 1000  # after a prompt, for weighing the two

@@ -6,12 +6,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..models.loading.checkpoint_writing import formats_in
-from ..models.loading.model_classes import outline
-from ..models.loading.value_checks import bad_values
-from ..models.loading.verification import raise_problems
-from ..placement.byte_sizes import format_size
-from ..staged_folder import finish
+from ..checkpoint.pretrained import outline
+from ..checkpoint.staged_folder import finish
+from ..checkpoint.verify import bad_values, raise_problems
+from ..checkpoint.writing import formats_in
+from ..parallel.device_maps import format_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

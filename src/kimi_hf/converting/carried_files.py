@@ -6,10 +6,10 @@ from typing import Any
 
 from transformers.utils import ADAPTER_CONFIG_NAME, CHAT_TEMPLATE_DIR, CONFIG_NAME
 
-from ..json_files import read_json_object, write_json_object
-from ..models.loading.adapter_base import BASE_RECORD
+from ..checkpoint.adapter_base import BASE_RECORD
+from ..checkpoint.json_files import read_json_object, write_json_object
+from ..formats.modelslim import DESCRIPTION_NAME
 from ..ops.kernel_loader import KERNEL_FOLDER
-from ..quantization.modelslim_description import DESCRIPTION_NAME
 
 _SUFFIXES = (".jinja", ".json", ".model", ".py", ".txt")
 _LEFT_BEHIND = (CONFIG_NAME, DESCRIPTION_NAME, ADAPTER_CONFIG_NAME, BASE_RECORD)

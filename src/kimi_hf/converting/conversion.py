@@ -9,15 +9,15 @@ from typing import Any, Protocol
 from torch import Tensor
 from transformers.utils import CONFIG_NAME
 
-from ..models.loading.adapter_base import check_base, describe_base
-from ..models.loading.checkpoint_files import Source, weights_stem
-from ..models.loading.checkpoint_saving import check_no_adapter, is_replaced
-from ..models.loading.model_classes import outline
-from ..models.loading.shard_writing import write_description, write_index, write_shard
-from ..quantization.error_report import Tally, UpdateLost
-from ..quantization.modelslim_description import DESCRIPTION_NAME, WEIGHTS_STEM
-from ..quantization.mxfp4_format import mxfp4_settings
-from ..staged_folder import check_destination, finish, remove, staged_folder
+from ..checkpoint.adapter_base import check_base, describe_base
+from ..checkpoint.files import Source, weights_stem
+from ..checkpoint.pretrained import outline
+from ..checkpoint.save import check_no_adapter, is_replaced
+from ..checkpoint.staged_folder import check_destination, finish, remove, staged_folder
+from ..checkpoint.writing import write_description, write_index, write_shard
+from ..formats.merging import Tally, UpdateLost
+from ..formats.modelslim import DESCRIPTION_NAME, WEIGHTS_STEM
+from ..formats.mxfp4 import mxfp4_settings
 from .carried_files import copy_companions, write_config
 from .journal import JOURNAL, Journal, fingerprint, is_record_of, replacing
 from .recipes import float_type, target_format

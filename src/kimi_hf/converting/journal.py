@@ -7,9 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..json_files import read_json_object, write_json_object
-from ..quantization.error_report import Tally
-from ..staged_folder import flush
+from ..checkpoint.json_files import read_json_object, write_json_object
+from ..checkpoint.staged_folder import flush
+from ..formats.merging import Tally
 
 JOURNAL = ".kimi-hf-conversion.json"
 _VERSION = "1"  # of the journal, and of what a job writes

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ..ops.codings import GROUP_SIZE
-from ..quantization.disk_formats import DiskFormat
-from ..quantization.modelslim_formats import W4A8Dynamic, W8A8Dynamic, W8A8Static
-from ..quantization.mxfp4_format import Mxfp4
+from ..formats.base import DiskFormat
+from ..formats.modelslim import W4A8Dynamic, W8A8Dynamic, W8A8Static
+from ..formats.mxfp4 import Mxfp4
+from ..ops.packed_products import GROUP_SIZE
 from .source_weights import SourceWeight
 
 TARGETS = ("bf16", "mxfp4", "w4a8")

@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.loading.verification import where
-from ..ops.codings import decode
-from ..quantization.disk_formats import DiskFormat
-from ..quantization.error_report import Tally
-from ..quantization.merging import merge_floats, merge_quantized
-from ..quantization.modelslim_formats import W8A8Static
-from ..quantization.weight_formats import Layout
+from ..checkpoint.verify import where
+from ..formats.base import DiskFormat, Layout
+from ..formats.merging import Tally, merge_floats, merge_quantized
+from ..formats.modelslim import W8A8Static
+from ..ops.packed_products import decode
 from .saved_adapter import Change
 from .source_weights import SourceWeight
 

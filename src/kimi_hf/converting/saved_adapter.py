@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
-from ..json_files import read_json_object
-from ..models.loading.checkpoint_files import read_headers
-from ..models.loading.verification import raise_problems
-from ..placement.stored_tensors import StoredTensor
-from ..quantization.disk_formats import FLOAT_TYPES
-from ..quantization.modelslim_description import bare_name
+from ..checkpoint.files import read_headers
+from ..checkpoint.json_files import read_json_object
+from ..checkpoint.verify import raise_problems
+from ..formats.base import FLOAT_TYPES
+from ..formats.modelslim import bare_name
+from ..formats.stored_tensors import StoredTensor
 from .source_weights import SourceWeight
 
 # With any of these, the adapter is not a fixed update to the weights of the checkpoint that it was trained on.

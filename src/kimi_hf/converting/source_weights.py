@@ -13,16 +13,15 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 
-from ..experts.expert_spec import MATRICES
-from ..models.loading.checkpoint_files import Checkpoint, read_headers
-from ..models.loading.expert_layout import stacked_experts
-from ..models.loading.packing import format_finder
-from ..models.loading.tensor_naming import ByModule, experts_on_disk, names_on_disk, sort_by_module
-from ..models.loading.verification import where
-from ..ops.codings import matrix_shape
-from ..placement.stored_tensors import StoredTensor
-from ..quantization.disk_formats import DiskFormat
-from ..quantization.packed_linear import PackedLinear
+from ..checkpoint.files import Checkpoint, read_headers
+from ..checkpoint.naming import ByModule, experts_on_disk, names_on_disk, sort_by_module, stacked_experts
+from ..checkpoint.packing import format_finder
+from ..checkpoint.verify import where
+from ..experts.spec import MATRICES
+from ..formats.base import DiskFormat
+from ..formats.packed_linear import PackedLinear
+from ..formats.stored_tensors import StoredTensor
+from ..ops.packed_products import matrix_shape
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..layers.kept_results import once
-from ..ops.check_cases import Form, experts_form
+from ..formats.packed_linear import packed_product, product_calls, rounding_form, rounds_inputs
+from ..layers.checkpointing import once
+from ..ops.dispatch import TORCH_ONLY, WITH_KERNELS, Operators
 from ..ops.graph_cuts import outside
 from ..ops.kernel_loader import interpreting, trusted_build
-from ..ops.operators import TORCH_ONLY, WITH_KERNELS, Operators
-from ..quantization.packed_linear import packed_product, product_calls, rounding_form, rounds_inputs
-from .expert_spec import Adapter, ExpertSpec, Stacks
+from ..ops.self_check.cases import Form, experts_form
 from .host_products import HostProducts, addresses_in, host_products_for
+from .spec import Adapter, ExpertSpec, Stacks
 
 _PAIRS_AT_ONCE = 1 << 17  # bounds the scratch memory, which is 32 KB a pair for K3
 

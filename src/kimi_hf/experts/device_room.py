@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .expert_link import Link
-from .expert_spec import Entry, Stacks, empty_stacks, entries_of, expert_bytes, layout_of
 from .hot_experts import HotExperts, Swap
+from .link import Link
+from .spec import Entry, Stacks, empty_stacks, entries_of, expert_bytes, layout_of
 
 USABLE = 0.9  # of free memory, where `max_memory` does not say; the rest is for activations and attention caches
 MOST_IN_TRANSIT = 128  # experts; the link brings about as many while a long prompt's attention runs

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .expert_spec import Entry, Parts, Stacks, as_parts, empty_stacks, entries_of
-from .expert_store import ExpertStore, Room
+from .spec import Entry, Parts, Stacks, as_parts, empty_stacks, entries_of
+from .store import ExpertStore, Room
 
 if TYPE_CHECKING:
     from .device_room import DeviceRoom

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from ..formats.packed_linear import PackedModule, in_autocast_type
 from ..layers.moe import activation_of, expert_shape
-from ..ops.check_cases import Form
-from ..quantization.packed_linear import PackedModule, in_autocast_type
+from ..ops.self_check.cases import Form
 from .device_products import Products
 from .device_room import DeviceRoom, experts_lock
-from .expert_spec import MATRICES, Adapter, Entry, ExpertSpec, Parts, Stacks, entries_of, layout_of
-from .expert_store import ExpertStore
 from .hot_experts import HotExperts
+from .spec import MATRICES, Adapter, Entry, ExpertSpec, Parts, Stacks, entries_of, layout_of
 from .split_products import multiply_split
+from .store import ExpertStore
 
 
 class ExpertMatrix(nn.Module):

@@ -13,14 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..layers.kept_results import once
+from ..layers.checkpointing import once
 from ..ops.graph_cuts import outside
 from .device_products import Products
 from .device_room import MOST_SWAPS, WaveBuffer, experts_lock
-from .expert_spec import Stacks
-from .host_or_link import for_host
-from .host_products import addresses_of
+from .host_products import addresses_of, for_host
 from .hot_experts import HotExperts
+from .spec import Stacks
 from .step_products import HostStep, pack_routing, unpack_routing
 
 FEW_TOKENS = 64  # up to so many, hot experts run without the host's knowing the choices, which a graph can hold

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from .device_products import Products
-from .host_or_link import for_host
-from .host_products import HostProducts, addresses_of
+from .host_products import HostProducts, addresses_of, for_host
 from .hot_experts import HotExperts
 
 

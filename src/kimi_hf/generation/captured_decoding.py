@@ -18,13 +18,13 @@ from torch.utils._pytree import tree_map_only
 from transformers import Cache
 from transformers.utils import output_capturing
 
-from ..cache.whole_cache import has_uncommitted, is_recording, recurrent_states
+from ..cache.interface import has_uncommitted, is_recording, recurrent_states
 from ..context_values import holding
 from ..experts.hot_experts import holding_still
-from ..layers.decoder_loop import LayerPass, States, replaying
+from ..layers.decoder import LayerPass, States, replaying
 from ..layers.documents import Step
 from ..ops.graph_cuts import outside
-from ..ops.self_check import out_of_memory, summary
+from ..ops.self_check.compare import out_of_memory, summary
 from .step_graphs import GRAPH_CLASSES, Graphs, Trace, cloned, tensors_in
 
 _FEWEST_TOKENS = 6  # a shorter reply is over before capture has paid for itself

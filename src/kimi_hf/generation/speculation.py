@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from ..cache.whole_cache import abandon_step, room_after, start_recording, stop_recording
+from ..cache.interface import abandon_step, room_after, start_recording, stop_recording
 
 
 @dataclass

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from ..cache.whole_cache import length_on_host
+from ..cache.interface import length_on_host
 from ..ops.graph_cuts import outside
 
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
-from ..cache.layer_cache import LayerCache, layer_cache_of
+from ..cache.interface import LayerCache, layer_cache_of
 from ..cache.rollback import KdaInputs
-from ..ops.check_cases import Form
-from ..ops.convolution import advance_window
-from ..ops.operators import OperatorModule
+from ..ops.dispatch import OperatorModule
+from ..ops.kda import advance_window
+from ..ops.self_check.cases import Form
 from .documents import Documents, Step
-from .weights import KeepsFloat32, Weight
+from .norms import KeepsFloat32, Weight
 
 
 class DeltaAttention(OperatorModule, KeepsFloat32):

@@ -1,17 +1,34 @@
-"""Multi-head latent attention, with no positional rotation."""
+"""Multi-head latent attention, without positions as in K3, and with rotary ones as in K2.5."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
+from transformers.modeling_rope_utils import yarn_apply_mscale
 
-from ..cache.layer_cache import LayerCache
-from ..ops.check_cases import Form
+from ..cache.interface import LayerCache
+from ..ops.dispatch import OperatorModule
 from ..ops.graph_cuts import outside
-from ..ops.operators import OperatorModule
+from ..ops.self_check.cases import Form
 from .documents import Documents, Step
 from .norms import RMSNorm
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, start: int = 0, interleaved: bool = True) -> Tensor:
+    """Turns the pairs of channels from `start` on, in x [batch, length, (heads,) dim], by [batch, length, pairs].
+
+    A pair is two neighbours if `interleaved`, and otherwise lies half the turned width apart, as it does afterwards.
+    """
+    if x.dim() == 4:
+        cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
+    end = start + 2 * cos.shape[-1]
+    turning = x[..., start:end]
+    a, b = (turning[..., 0::2], turning[..., 1::2]) if interleaved else turning.chunk(2, -1)
+    return torch.cat(
+        [x[..., :start], (a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype), x[..., end:]], -1
+    )
+
 
 _LATENT_NORM_EPS = 1e-6  # Moonshot's code does not pass the config's value to these two norms
 # Tokens x heads expanded at a time, about 2 GB for K3. A long context goes a few heads at a time.
@@ -131,3 +148,21 @@ class LatentAttention(OperatorModule):
     def _by_head(self, expanded: Tensor) -> tuple[Tensor, Tensor]:
         expanded = expanded.unflatten(-1, (-1, self.key_dim + self.value_dim))
         return expanded[..., : self.key_dim], expanded[..., self.key_dim :]
+
+
+class RotaryLatentAttention(LatentAttention):
+    """Keys are cached already turned, so decoding is the same absorbed product as without rotation."""
+
+    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
+        super().__init__(config, layer_idx)
+        self.scale = yarn_apply_mscale(config.rope_parameters, self.scale)
+        self.interleaved = bool(config.rope_interleave)
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, layout: Documents | Step, cache: Cache | None, cos: Tensor, sin: Tensor
+    ) -> Tensor:
+        """[batch, length, hidden] to the same. `cos` and `sin` are [batch or 1, length, shared dim / 2]."""
+        q, latents, shared_keys = self._project(x)
+        q = rotate(q, cos, sin, self.key_dim, self.interleaved)
+        shared_keys = rotate(shared_keys, cos, sin, 0, self.interleaved)
+        return self.o_proj(self._attend(q, latents, shared_keys, layout, cache).flatten(2))

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from ..ops.check_cases import Form
-from ..ops.operators import OperatorModule
-from .norms import RMSNorm
-from .weights import KeepsFloat32
+from ..ops.dispatch import OperatorModule
+from ..ops.self_check.cases import Form
+from .norms import KeepsFloat32, RMSNorm
 
 
 def activation_of(config: PreTrainedConfig) -> tuple[str, float | None, float | None]:

@@ -1,12 +1,54 @@
-"""RMS norms."""
+"""RMS norms, and the other small weights that fused operators take."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any, Self
 
 import torch
+from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
-from ..ops.check_cases import Form
-from ..ops.operators import OperatorModule
+from ..ops.dispatch import OperatorModule
+from ..ops.self_check.cases import Form
+
+
+def running_device(module: Any) -> torch.device:
+    """Where a module with a `weight` computes. One that accelerate has offloaded keeps that on the meta device."""
+    return module._hf_hook.execution_device if has_offloaded_params(module) else module.weight.device
+
+
+class Weight(nn.Module):
+    """Calling it returns `weight`. A call, unlike an attribute, lets accelerate bring an offloaded tensor in.
+
+    It is no `nn.Linear` or `nn.Conv1d`, so that PEFT refuses to attach an adapter that nothing would run.
+    """
+
+    def __init__(self, *shape: int, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape, dtype=dtype))
+
+    def forward(self) -> Tensor:
+        return self.weight
+
+    def extra_repr(self) -> str:
+        return ", ".join(map(str, self.weight.shape))
+
+
+class KeepsFloat32(nn.Module):
+    """`.to(torch.bfloat16)` leaves the tensors named in `float32_tensors` as they are."""
+
+    float32_tensors: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        tensors = chain(self.named_parameters(), self.named_buffers())
+        kept = {id(x) for name, tensor in tensors if name in self.float32_tensors for x in (tensor, tensor.grad)}
+
+        def convert(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            narrowed = converted.element_size() < tensor.element_size()
+            return tensor.to(converted.device) if narrowed and id(tensor) in kept else converted
+
+        return super()._apply(convert, recurse)
 
 
 class RMSNorm(OperatorModule):

@@ -1,4 +1,4 @@
-"""Softmax attention. Nothing here is as large as queries x keys."""
+"""Attention: over documents, over a latent cache, over an indexer's choice of tokens, and over a window."""
 
 from itertools import groupby, pairwise
 
@@ -83,3 +83,68 @@ def mla_decode(
     hidden = ~(seen if visible is None else seen & visible.unsqueeze(1)).unsqueeze(-2)
     shares = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1).masked_fill(hidden, 0)
     return (shares.flatten(1, 2) @ latents.float()).to(q_latent.dtype).view(q_latent.shape)
+
+
+_PRODUCTS_AT_ONCE = 2**26  # queries x heads x keys, in float32
+
+
+def index_scores(
+    q: Tensor,  # [batch, queries, heads, dim]
+    weights: Tensor,  # [batch, queries, heads], float32
+    keys: Tensor,  # [batch, slots, dim], shared by the heads
+    length: Tensor | None,  # scalar, the slots in use; None is all. The queries are the last of them.
+) -> Tensor:
+    """The weighted sum over heads of relu(q . key), float32 [batch, queries, slots]; -inf for a query's future."""
+    queries, slots = q.shape[1], keys.shape[1]
+    rows, weights = q.float().flatten(1, 2), weights.unsqueeze(2)
+    scores = [
+        (weights @ (rows @ part.float().mT).relu().unflatten(1, q.shape[1:3])).squeeze(2)
+        for part in keys.split(max(1, _PRODUCTS_AT_ONCE // weights.numel()), 1)
+    ]
+    own = torch.arange(-queries, 0, device=q.device) + (slots if length is None else length)
+    return torch.cat(scores, -1).masked_fill(torch.arange(slots, device=q.device) > own.unsqueeze(1), -torch.inf)
+
+
+def sparse_mla(
+    q_latent: Tensor,  # [batch, queries, heads, rank], the query with the key projection folded in
+    q_shared: Tensor,  # [batch, queries, heads, shared dim]
+    latents: Tensor,  # [batch, slots, rank], both keys and values
+    shared_keys: Tensor,  # [batch, slots, shared dim]
+    chosen: Tensor,  # [batch, queries, count], int32: the slots that each query sees, filled up with -1
+    scale: float,
+) -> Tensor:
+    """Attention over the chosen latents alone, [batch, queries, heads, rank]. A query that sees none gives zeros."""
+    rows, slots = torch.arange(len(chosen), device=chosen.device).view(-1, 1, 1), chosen.clamp_min(0).long()
+    latents, shared_keys = latents[rows, slots].float(), shared_keys[rows, slots].float()  # [batch, queries, count, .]
+    scores = (q_latent.float() @ latents.mT + q_shared.float() @ shared_keys.mT) * scale
+    absent = (chosen < 0).unsqueeze(2)
+    shares = scores.masked_fill(absent, torch.finfo(scores.dtype).min).softmax(-1).masked_fill(absent, 0)
+    return (shares @ latents).to(q_latent.dtype)
+
+
+_QUERIES_AT_ONCE = 512
+
+
+def window_attention(
+    q: Tensor,  # [batch, queries, heads, dim + shared dim], of the last of the slots
+    k: Tensor,  # [batch, slots, heads, dim]
+    shared_keys: Tensor,  # [batch, slots, shared dim], the rest of each head's key
+    v: Tensor,  # [batch, slots, heads, value dim]
+    documents: Tensor,  # [batch, slots], equal where tokens may see each other
+    window: int,  # counts the query's own slot
+    scale: float,
+) -> Tensor:
+    """[batch, queries, heads, value dim]."""
+    dim, end, outputs = -(-max(q.shape[-1], v.shape[-1]) // 8) * 8, k.shape[1] - q.shape[1], []
+    for block in q.split(_QUERIES_AT_ONCE, 1):
+        start, end = end, end + block.shape[1]
+        seen = slice(max(0, start + 1 - window), end)
+        ages = torch.arange(start, end, device=q.device).unsqueeze(1) - torch.arange(seen.start, end, device=q.device)
+        mask = (ages >= 0) & (ages < window) & (documents[:, start:end, None] == documents[:, None, seen])
+        keys = torch.cat([k[:, seen], shared_keys[:, seen, None].expand(-1, -1, k.shape[2], -1)], -1)
+        # Fused attention wants one head size, and a multiple of 8.
+        parts = block, keys, v[:, seen]
+        block, keys, values = (F.pad(x.to(q.dtype), (0, dim - x.shape[-1])).transpose(1, 2) for x in parts)
+        out = F.scaled_dot_product_attention(block, keys, values, mask.unsqueeze(1), scale=scale)
+        outputs.append(out.transpose(1, 2)[..., : v.shape[-1]])
+    return torch.cat(outputs, 1)

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from .activations import glu
-from .convolution import short_conv
-from .delta_rule import kda_prefill
-from .normalization import gated_rms_norm, residual_mix, rms_norm
+from .kda import kda_prefill, short_conv
+from .moe import glu
+from .norms import gated_rms_norm, residual_mix, rms_norm
 
 
 def is_float(x: Any) -> bool:

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .codings import GROUP_SIZE
 from .kernel_loader import cache_folder, load_host_build, switched_off
-from .packed_products import mxfp4_experts
-from .self_check import TOLERANCES, summary
+from .packed_products import GROUP_SIZE, mxfp4_experts
+from .self_check.compare import TOLERANCES, summary
 
 _lock = threading.Lock()
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..layers.next_token_loss import IGNORED
-from .conversation_records import Message, is_image, is_learnt, media_parts_of, messages_of, options_of
+from ..layers.loss import IGNORED
+from .records import Message, is_image, is_learnt, media_parts_of, messages_of, options_of
 
 _THINKING_OPTIONS = {"thinking", "enable_thinking", "reasoning_effort"}  # a record's own replaces any of them
 _AS_TENSORS = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "return_assistant_tokens_mask": True}

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..experts.expert_matrices import read_matrix, write_matrix
-from ..experts.expert_spec import MATRICES, entries_of
+from ..checkpoint.remote_code import class_for
 from ..experts.routed_experts import Experts
-from ..quantization.packed_linear import PackedLinear, PackedModule
-from ..remote_code import class_for
+from ..experts.spec import MATRICES, entries_of, read_matrix, write_matrix
+from ..formats.packed_linear import PackedLinear, PackedModule
 
 
 @torch.no_grad()

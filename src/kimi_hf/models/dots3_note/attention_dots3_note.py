@@ -12,15 +12,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedConfig
 from transformers.models.dots3_note.modeling_dots3_note import Dots3NoteTextIndexer
 
-from ...cache.layer_cache import LayerCache
+from ...cache.interface import LayerCache
+from ...formats.packed_linear import PackedLinear
 from ...layers.documents import Documents, Step, Tokens
-from ...layers.mla import LatentAttention, product_by_head
+from ...layers.mla import LatentAttention, product_by_head, rotate
 from ...layers.norms import RMSNorm
-from ...layers.rotation import rotate
-from ...ops.check_cases import Form, product_form
+from ...ops.attention import window_attention
 from ...ops.graph_cuts import outside
-from ...ops.window_attention import window_attention
-from ...quantization.packed_linear import PackedLinear
+from ...ops.self_check.cases import Form, product_form
 
 # A prompt goes a block of queries at a time, which bounds its scratch memory.
 _QUERIES_AT_ONCE = 256

@@ -6,8 +6,8 @@ from transformers import Dots3NoteAudioConfig, Dots3NoteVisionConfig
 from transformers import Dots3NoteConfig as NativeConfig
 from transformers import Dots3NoteTextConfig as NativeTextConfig
 
-from ..loading.checkpoint_config import CheckpointConfig
-from ..relatives.configuration_relatives import RelativeTextConfig
+from ...checkpoint.config import CheckpointConfig
+from ..configuration_relatives import RelativeTextConfig
 
 
 class Dots3NoteTextConfig(RelativeTextConfig, NativeTextConfig):

@@ -16,20 +16,23 @@ from transformers import (
 )
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 
-from ...experts.expert_spec import ExpertSpec
+from ...checkpoint.remote_code import write_remote_code
 from ...experts.routed_experts import Experts
-from ...generation.generation_mixin import KimiK3GenerationMixin
+from ...experts.spec import ExpertSpec
+from ...generation.mixin import KimiK3GenerationMixin
 from ...layers.documents import Documents, Step
-from ...layers.weights import KeepsFloat32
-from ...remote_code import write_remote_code
-from ..relatives.decoder_relatives import (
+from ...layers.norms import KeepsFloat32
+from ..modeling_relatives import (
     Positions,
     RelativeDecoder,
     RelativeDecoderLayer,
+    RelativeModel,
+    checked_grids,
     half_rotation,
     mixture_of_experts,
+    tower_config,
+    with_skip_logits,
 )
-from ..relatives.pretrained_relatives import RelativeModel, checked_grids, tower_config, with_skip_logits
 from .attention_dots3_note import GatedLatentAttention, SparseAttention, WindowAttention, window_span
 from .configuration_dots3_note import Dots3NoteConfig, Dots3NoteTextConfig
 

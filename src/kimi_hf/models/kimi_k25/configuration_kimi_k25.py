@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import DeepseekV3Config, Kimi_K25Config, Kimi_K25VisionConfig
 
-from ..loading.checkpoint_config import DENSE_ATTENTION, CheckpointConfig
-from ..relatives.configuration_relatives import RelativeTextConfig
+from ...checkpoint.config import DENSE_ATTENTION, CheckpointConfig
+from ..configuration_relatives import RelativeTextConfig
 
 # The release's keys by the native ones. transformers ignores them, which is right only at the release's sizes.
 _VISION_KEYS = {

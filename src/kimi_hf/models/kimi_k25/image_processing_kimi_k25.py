@@ -10,9 +10,16 @@ from transformers import BatchFeature
 from transformers.image_processing_backends import PilBackend
 from transformers.processing_utils import ImagesKwargs
 
-from ..media.image_loading import flatten_images, load_rgb, resized_pixels
-from ..media.media_limits import WithMediaLimits
-from ..media.patch_layout import PatchLayout, mean_and_std, normalized, positive
+from ...processing.images import (
+    PatchLayout,
+    flatten_images,
+    load_rgb,
+    mean_and_std,
+    normalized,
+    positive,
+    resized_pixels,
+)
+from ...processing.limits import WithMediaLimits
 
 _SHARED_RELEASE_KEYS = {name: name for name in ("patch_size", "image_mean", "image_std")} | {
     "merge_kernel_size": "merge_size"

@@ -6,8 +6,8 @@ from typing import Any
 from transformers import AddedToken, TokenizersBackend
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from ..chat.templated_tokenizing import apply_chat_template
-from ..kimi_k3.vocabulary_kimi_k3 import NUM_SPECIAL_IDS, PRE_TOKENIZER_PATTERN, read_ranks
+from ...processing.templates import apply_chat_template
+from ...processing.vocabulary import NUM_SPECIAL_IDS, PRE_TOKENIZER_PATTERN, read_ranks
 from .chat_kimi_k25 import add_tools, keep_reasoning
 
 

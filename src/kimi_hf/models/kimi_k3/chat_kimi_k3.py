@@ -1,16 +1,146 @@
 """Writes a conversation in K3's chat format, as segments. Only the format's own markers are control segments."""
 
 import dataclasses
+import itertools
+import json
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.utils import get_json_schema
 
-from ..chat.chat_options import pop_thinking
-from ..chat.message_checks import REASONING_KEYS
-from .json_kimi_k3 import arguments_from_mapping, arguments_from_text, compact_json
-from .messages_kimi_k3 import Message, name_and_arguments, read_messages
-from .segments_kimi_k3 import CLOSE, END_OF_MESSAGE, IMAGE_PLACEHOLDER, OPEN, SEP, Segment
+from ...processing.requests import (
+    REASONING_KEYS,
+    check_depth,
+    check_text_depth,
+    name_and_arguments,
+    pop_thinking,
+    read_message,
+)
+from ...processing.segments import CLOSE, END_OF_MESSAGE, IMAGE_PLACEHOLDER, OPEN, SEP, Segment
+
+_SPACE = r"[ \t\n\r]*"
+_OBJECT_START = re.compile(rf"{_SPACE}\{{{_SPACE}")
+_COLON = re.compile(rf"{_SPACE}:{_SPACE}")
+_MEMBER_END = re.compile(rf"{_SPACE}([,}}]){_SPACE}")
+# Numbers are copied from the source and only their type matters, so Python's limit on digits need not apply.
+_MEMBER_DECODER = json.JSONDecoder(strict=False, parse_int=float)
+
+
+class Argument(NamedTuple):
+    key: str
+    type: str
+    body: str
+
+
+def compact_json(value: Any) -> str:
+    check_depth(value)
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
+
+
+def parse_json(text: str) -> Any:
+    check_text_depth(text)
+    return json.loads(text, strict=False)
+
+
+def arguments_from_mapping(arguments: Mapping[str, Any]) -> list[Argument]:
+    check_depth(arguments)
+    return [_argument(str(key), value, json.dumps(value, ensure_ascii=False)) for key, value in arguments.items()]
+
+
+def arguments_from_text(text: str) -> list[Argument] | None:
+    """The members of the JSON object that `text` starts with, as they were typed. None if it starts with none."""
+    if not (start := _OBJECT_START.match(text)):
+        return None
+    check_text_depth(text)
+    position = start.end()
+    if text.startswith("}", position):
+        return []
+    arguments = []
+    try:
+        while text.startswith('"', position):
+            key, position = _MEMBER_DECODER.raw_decode(text, position)
+            if not (colon := _COLON.match(text, position)):
+                return None
+            value, position = _MEMBER_DECODER.raw_decode(text, colon.end())
+            arguments.append(_argument(key, value, text[colon.end() : position]))
+            if not (end := _MEMBER_END.match(text, position)):
+                return None
+            if end[1] == "}":
+                return arguments
+            position = end.end()
+    except json.JSONDecodeError:
+        return None
+    return None
+
+
+def _argument(key: str, value: Any, source: str) -> Argument:
+    match value:
+        case str():
+            return Argument(key, "string", value)
+        case None:
+            return Argument(key, "null", source)
+        case bool():
+            return Argument(key, "boolean", source)
+        case int() | float():
+            return Argument(key, "number", source)
+        case list() | tuple():
+            return Argument(key, "array", source)
+    return Argument(key, "object", source)
+
+
+Message = Mapping[str, Any]
+
+_ROLES = ("system", "user", "assistant", "tool")
+
+
+def read_messages(conversation: Sequence[Any]) -> list[Message]:
+    """The messages in prompt order. Each tool result has its `tool` and `index` set; the input is left as it is."""
+    messages: list[Message] = []
+    calls: Sequence[Message] = []
+    positions: dict[str, int] = {}
+    num_results = 0
+    checked = (read_message(message, _ROLES) for message in conversation)
+    for role, run in itertools.groupby(checked, key=lambda message: message["role"]):
+        if role != "tool":
+            messages += run
+            if role == "assistant":
+                calls, num_results = messages[-1].get("tool_calls") or [], 0
+                positions = _positions_by_id(calls)
+            continue
+        for result in _match_results(list(run), calls, positions):
+            num_results += 1
+            messages.append({**result, "tool": _result_name(result, calls, num_results), "index": num_results})
+    return messages
+
+
+def _positions_by_id(calls: Sequence[Message]) -> dict[str, int]:
+    positions: dict[str, int] = {}
+    for position, call in enumerate(calls):
+        if call.get("id") is not None:
+            positions.setdefault(str(call["id"]), position)
+    return positions
+
+
+def _match_results(results: list[Message], calls: Sequence[Message], positions: dict[str, int]) -> list[Message]:
+    """Sort results by call, and name them after it. Ids never reach the prompt, so order is all that the model has."""
+    matched = []
+    for result in results:
+        call_id = result.get("tool_call_id", result.get("id"))
+        if call_id is None or str(call_id) not in positions:
+            return results
+        matched.append((positions[str(call_id)], result))
+    matched.sort(key=lambda pair: pair[0])
+    return [{**result, "tool": name_and_arguments(calls[position])[0]} for position, result in matched]
+
+
+def _result_name(result: Message, calls: Sequence[Message], index: int) -> str:
+    if (name := result.get("tool", result.get("name"))) is not None:
+        return name
+    if index > len(calls):
+        raise ValueError(f"Tool result {index} answers no call of the latest assistant message, and has no `name`.")
+    return name_and_arguments(calls[index - 1])[0]
+
 
 # A Jinja template yields one string, which cannot keep a user's text apart from the markers. This one says so to
 # whoever renders it, and its generation block tells training tools that assistant masks are available.

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, get_args, get_origin
 from transformers import PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from ...ops.activations import ACTIVATIONS
-from ...ops.codings import GROUP_SIZE
-from ..loading.checkpoint_config import DENSE_ATTENTION, CheckpointConfig
+from ...checkpoint.config import DENSE_ATTENTION, CheckpointConfig
+from ...ops.moe import ACTIVATIONS
+from ...ops.packed_products import GROUP_SIZE
 
 _ARGUMENTS = (
     *("name_or_path", "attn_implementation", "experts_implementation", "torch_dtype", "num_labels"),

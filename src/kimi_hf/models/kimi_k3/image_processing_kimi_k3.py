@@ -11,11 +11,18 @@ from PIL import Image
 from transformers import BatchFeature
 from transformers.image_processing_backends import PilBackend
 
-from ...remote_code import write_remote_code
-from ..media.image_loading import flatten_images, load_image, to_8_bits
-from ..media.media_limits import WithMediaLimits, pop_limits
-from ..media.patch_layout import PatchLayout, check_mean_and_std, normalized, positive
-from .saving_kimi_k3 import SavedWithCode, write_json
+from ...checkpoint.remote_code import write_remote_code
+from ...processing.base import SavedWithCode, write_json
+from ...processing.images import (
+    PatchLayout,
+    check_mean_and_std,
+    flatten_images,
+    load_image,
+    normalized,
+    positive,
+    to_8_bits,
+)
+from ...processing.limits import WithMediaLimits, pop_limits
 
 _RELEASE_SETTINGS: dict[str, Any] = {
     "in_patch_limit": 65536,

@@ -2,26 +2,22 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from transformers import BatchFeature, ProcessorMixin
 from transformers.utils import to_py_obj
 
-from ...remote_code import write_remote_code
-from ..chat.message_checks import split_batch
-from ..chat.pipeline_inputs import guard_pipeline
-from ..media.image_loading import flatten_images
-from ..media.media_limits import SharesMediaLimits
-from ..media.media_sources import source_in
-from .batching_kimi_k3 import BatchOptions, encode_prompts, refuse_others
-from .chat_kimi_k3 import CHAT_TEMPLATE, ChatOptions, check_chat_template, render_chat
-from .image_processing_kimi_k3 import KimiK3ImageProcessor
-from .rendered_prompts_kimi_k3 import guard_rendered
-from .saving_kimi_k3 import SavedWithCode, write_json
-from .segments_kimi_k3 import (
+from ...checkpoint.remote_code import write_remote_code
+from ...processing.base import SavedWithCode, write_json
+from ...processing.images import flatten_images
+from ...processing.limits import SharesMediaLimits
+from ...processing.pipeline import guard_pipeline
+from ...processing.requests import split_batch
+from ...processing.segments import (
     CLOSE,
     END_OF_MESSAGE,
     IMAGE_PLACEHOLDER,
@@ -34,7 +30,48 @@ from .segments_kimi_k3 import (
     SegmentedText,
     segments_of,
 )
-from .tokenization_kimi_k3 import KimiK3Tokenizer
+from ...processing.sources import source_in
+from ...processing.vocabulary import Vocabulary
+from .chat_kimi_k3 import CHAT_TEMPLATE, ChatOptions, check_chat_template, render_chat
+from .image_processing_kimi_k3 import KimiK3ImageProcessor
+from .tokenization_kimi_k3 import BatchOptions, KimiK3Tokenizer, encode_prompts, refuse_others
+
+_IMAGE = -1
+
+
+class _FragileText(SegmentedText):
+    """TRL joins a prompt together again character by character, and encodes the result as raw text."""
+
+    safe: int  # characters before the first token that raw text would change
+
+    def __iter__(self) -> Iterator[str]:
+        yield from str.__getitem__(self, slice(self.safe))
+        raise ValueError(
+            f"This prompt cannot be copied as plain text, which would give other tokens at {self[self.safe :]!r:.60}. "
+            "A message may spell a control token, or have two text parts in a row. Remove the spelling, or join the "
+            "parts. TRL copies the prompts of DPO and prompt-completion records that have images."
+        )
+
+
+def guard_rendered(text: Any, vocabulary: Vocabulary) -> str:
+    """`text` as it is if, as raw text, it gives the same tokens and images."""
+    meant, raw = _pieces(text.segments, vocabulary), _pieces([Segment(str.__str__(text), control=True)], vocabulary)
+    same = bytearray()
+    for ours, theirs in zip_longest(meant, raw):
+        if ours != theirs:
+            fragile = _FragileText(text.segments)
+            fragile.safe = len(same.decode(errors="ignore"))
+            return fragile
+        same += IMAGE_PLACEHOLDER.encode() if ours == _IMAGE else vocabulary.bytes_of(ours)
+    return text
+
+
+def _pieces(segments: Iterable[Segment], vocabulary: Vocabulary) -> Iterator[int]:
+    """Ids, and `_IMAGE` for each image."""
+    for segment in segments:
+        for index, text in enumerate(segment.text.split(IMAGE_PLACEHOLDER) if segment.control else [segment.text]):
+            yield from [_IMAGE] * bool(index) + vocabulary.encode([Segment(text, segment.control)])
+
 
 # In raw text an image is marked by the placeholder, or by a finished block, as in a decoded prompt.
 _IMAGE_MARK = re.compile(

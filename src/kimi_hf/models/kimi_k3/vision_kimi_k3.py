@@ -8,11 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ...layers.norms import RMSNorm
-from ...layers.weights import Weight
-from ...ops.activations import ACTIVATIONS
-from ...ops.check_cases import Form
-from ...ops.operators import OperatorModule
+from ...layers.norms import RMSNorm, Weight
+from ...ops.dispatch import OperatorModule
+from ...ops.moe import ACTIVATIONS
+from ...ops.self_check.cases import Form
 from .configuration_kimi_k3 import KimiK3VisionConfig
 
 _NORM_EPS = torch.finfo(torch.float32).eps

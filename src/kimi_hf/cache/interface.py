@@ -1,0 +1,154 @@
+"""All that a layer, a decoder or `generate` may ask of the cache. Behind it is transformers' dynamic or static one."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, DynamicLayer
+from transformers.cache_utils import LinearAttentionLayer, StaticLayer, StaticSlidingWindowLayer
+
+from ..ops.graph_cuts import overwrites
+from .attention_layers import GrowingLayer, RingLayer
+from .rollback import KdaInputs, ReplayingLayer
+
+_OWN_LAYERS: dict[type, Any] = {
+    DynamicLayer: GrowingLayer,
+    LinearAttentionLayer: ReplayingLayer,
+    StaticSlidingWindowLayer: RingLayer,
+}
+
+
+def adopt(cache: Cache, config: Any) -> Cache:
+    """Replaces transformers' layers that copy themselves, or cannot roll back or be captured."""
+    if not cache.layers:  # a `DynamicCache()`, which cannot know the layers' kinds
+        cache.layers = DynamicCache(config=config).layers
+    for index, layer in enumerate(cache.layers):
+        if type(layer) in _OWN_LAYERS:
+            cache.layers[index] = _OWN_LAYERS[type(layer)](layer)
+    return cache
+
+
+def _recurrent_layers(cache: Cache) -> list[ReplayingLayer]:
+    return [layer for layer in cache.layers if isinstance(layer, ReplayingLayer)]
+
+
+def recurrent_states(cache: Cache) -> list[Tensor | None]:
+    """The tensors whose addresses a captured step holds."""
+    return [states[0] for layer in _recurrent_layers(cache) for states in (layer.conv_states, layer.recurrent_states)]
+
+
+def length_on_host(cache: Cache) -> int | None:
+    """The cached tokens, if a layer knows without asking the device. Only dynamic attention layers do."""
+    return next((layer.get_seq_length() for layer in cache.layers if isinstance(layer, DynamicLayer)), None)
+
+
+def cached_tokens(cache: Cache) -> int:
+    """Raises if the layers disagree."""
+    commit(cache)  # an assistant model's cache may have recorded since its last rejected token
+    layers = (layer for layer, dummy in zip(cache.layers, cache.is_dummy, strict=True) if not dummy)
+    if len(lengths := {int(layer.get_seq_length()) for layer in layers}) > 1:
+        raise ValueError(
+            f"The cache's layers hold from {min(lengths)} to {max(lengths)} tokens, as after an error in the middle of "
+            "a step. Start a new cache"
+        )
+    return max(lengths, default=0)
+
+
+def room_after(cache: Cache, tokens: int) -> int:
+    """How many more fit a cache that holds `tokens`. Raises if those do not."""
+    sizes = (layer.get_max_length() for layer in cache.layers if not getattr(layer, "is_sliding", False))
+    if (slots := max(sizes, default=-1)) < 0:
+        return sys.maxsize
+    if tokens > slots:
+        raise ValueError(f"The cache has room for {slots} tokens, not {tokens}")
+    return slots - tokens
+
+
+def start_recording(cache: Cache, tokens: int) -> None:
+    """From now on, steps of one token and up to `tokens` more can be cropped."""
+    cache.activate_past_recording(recurrent_states_to_keep=tokens)
+
+
+def is_recording(cache: Cache) -> bool:
+    return any(layer.record_past for layer in _recurrent_layers(cache))
+
+
+def has_uncommitted(cache: Cache) -> bool:
+    return any(layer.recorded for layer in _recurrent_layers(cache))
+
+
+def commit(cache: Cache) -> None:
+    """Keeps all that is recorded."""
+    for layer in _recurrent_layers(cache):
+        layer.crop(0)
+
+
+def stop_recording(cache: Cache) -> None:
+    commit(cache)
+    for layer in cache.layers:
+        if hasattr(layer, "record_past"):
+            layer.record_past = False
+
+
+def abandon_step(cache: Cache, past: int) -> None:
+    """Goes back to the `past` tokens of the last `crop`, wherever among the layers the step since then broke off."""
+    for layer in cache.layers:
+        if isinstance(layer, ReplayingLayer):
+            layer.abandon(past)
+        else:
+            layer.crop(past - int(layer.get_seq_length()))
+
+
+class LayerCache:
+    def __init__(self, cache: Cache, index: int) -> None:
+        self._cache, self._index = cache, index
+        self._layer: Any = cache.layers[index]
+
+    @property
+    def is_sliding(self) -> bool:
+        return bool(self._layer.is_sliding)
+
+    def append(self, latents: Tensor, shared_keys: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Takes [batch, length, ...]. Gives all tokens', [batch, slots, ...], and the slots in use in a static cache.
+
+        The latents are stored as "keys", and the key part that all heads share as "values".
+        """
+        latents, shared_keys = self._cache.update(latents.unsqueeze(1), shared_keys.unsqueeze(1), self._index)
+        used = self._layer.cumulative_length if isinstance(self._layer, StaticLayer) else None
+        return latents.squeeze(1), shared_keys.squeeze(1), used
+
+    def advance(self, x: Tensor, window: tuple[int, ...], state: tuple[int, ...]) -> bool:
+        """Counts the tokens of `x` in a recurrent layer, and says whether any came before them.
+
+        On first use, each row gets a convolution window and a state of these shapes, filled with zeros.
+        """
+        layer = self._layer
+        if not layer.is_recurrent_states_initialized[0]:
+            layer.lazy_initialization(x.new_empty(len(x), *window), x.new_empty(len(x), *state, dtype=torch.float32))
+        if len(self.state) != len(x):
+            raise ValueError(f"The cache holds {len(self.state)} rows, but the input has {len(x)}")
+        overwrites(layer.cumulative_length_linear)
+        layer.cumulative_length_linear.add_(x.shape[1])
+        resumes, layer.has_previous_state[0] = layer.has_previous_state[0], True
+        return bool(resumes)
+
+    @property
+    def window(self) -> Tensor:
+        """The convolutions' last inputs, [batch, channels, taps]. It and the state are updated in place."""
+        return self._layer.conv_states[0]
+
+    @property
+    def state(self) -> Tensor:
+        return self._layer.recurrent_states[0]
+
+    def step(self, inputs: KdaInputs) -> Tensor:
+        """Runs a decoding step on the window and the state. While the cache records, it can be taken back."""
+        if self._layer.record_past:
+            return self._layer.speculative_step(inputs)
+        overwrites(self.window, self.state)
+        return inputs.run(self.window, self.state)
+
+
+def layer_cache_of(cache: Cache | None, index: int) -> LayerCache | None:
+    return None if cache is None else LayerCache(cache, index)

@@ -1,0 +1,86 @@
+"""`distributed_config` in `from_pretrained`: transformers builds the meshes and reads the shards, we choose them."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.distributed import DistributedConfig
+
+from ..formats.stored_tensors import StoredTensor
+from ..parallel.adapters import CANNOT_SAVE_INJECTED
+from ..parallel.distribution import check_settings, distribute, gather_tensors
+from ..parallel.placement import ExpertFiles, current_placement
+from ..parallel.ranks import start_process_group
+from .naming import converted
+from .verify import Match
+
+
+class DistributedLoading:
+    """Overrides the methods of transformers' `DistributedMixin`."""
+
+    @classmethod
+    def prepare_distribute_model(cls, distributed_config: Any, device_map: Any = None) -> Any:
+        settings = distributed_config
+        if isinstance(settings, dict):
+            settings = DistributedConfig.from_dict(settings)
+        if settings is not None and settings.tp_size * settings.dp_size * settings.pp_size > 1:
+            if device_map is not None:
+                raise ValueError("Under `distributed_config` each process has one device: leave `device_map` out")
+            start_process_group()
+        return PreTrainedModel.prepare_distribute_model(settings, device_map)
+
+    @classmethod
+    def maybe_distribute_model(cls, model: Any, distributed_config: Any, mesh_manager: Any) -> Any:
+        """The model stays whole until it has been compared with the checkpoint. `split_model` comes after that."""
+        if mesh_manager is not None:
+            model.config.distributed_config, model._mesh_manager = distributed_config, mesh_manager
+            model._device_mesh = mesh_manager.get_mesh(("pp", "fsdp", "tp"))
+            model._tp_size, model._fsdp_size = distributed_config.tp_size, distributed_config.fsdp_size
+            model._is_distributed_loading_by_transformers = True
+        return model
+
+    def _load_and_finalize_distributed_pretrained_model(self, *args: Any) -> Any:
+        raise ValueError("kimi-hf loads whole safetensors files: consolidate this distributed checkpoint first")
+
+    def _check_saving(self: Any, options: dict[str, Any]) -> None:
+        if self._mesh_manager is not None and self.config.distributed_config.pp_size > 1:
+            raise ValueError("Pipeline stages are for inference, and cannot be saved. Load the model another way")
+        if self._mesh_manager is not None and self._hf_peft_config_loaded:
+            raise ValueError(CANNOT_SAVE_INJECTED)
+        if options.pop("distributed_checkpoint", False):
+            raise ValueError("kimi-hf does not implement `distributed_checkpoint`: leave it out to gather the model")
+
+    def _whole_state(self: Any, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        return state_dict if self._mesh_manager is None else gather_tensors(self, state_dict)
+
+    def _wait_for_saving(self: Any) -> None:
+        if self._mesh_manager is not None:
+            PreTrainedModel.barrier_after_gathered_checkpoint_save(self, self.config.distributed_config)
+
+    def barrier_after_gathered_checkpoint_save(self, distributed_config: Any) -> None:
+        """transformers would let the other ranks go on before the files are in their place."""
+
+
+def split_model(model: Any, load_config: Any, files: ExpertFiles | None) -> None:
+    """Leaves this rank its part of a model that has been fitted to its checkpoint, and is still on the meta device."""
+    check_settings(model, model.config.distributed_config)
+    if files is None:
+        raise ValueError("Under `distributed_config` each rank reads its part of the files, and not of `state_dict`")
+    decoder = next(module for module in model.modules() if hasattr(module, "embed_tokens"))
+    distribute(model, decoder, partial(current_placement().apply, model, load_config, files))
+
+
+def convert_whole(model: Any, match: Match, mapping: list[Any]) -> None:
+    """transformers would cut out a rank's rows first, and convert them as if they were all: K2.5's fused `wqkv`."""
+    sources: dict[str, Any] = {}
+    for name in match.sources.keys() - match.stored.keys():
+        sources |= match.sources[name]
+    for name, (tensor, _) in converted(model, sources.values(), mapping, StoredTensor.read).items():
+        match.sources[name] = {name: StoredTensor.held(name, tensor)}
+    # Saving undoes only the rules that have matched a name, and the loader will not see these.
+    renamings = [rule for rule in mapping if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in mapping if isinstance(rule, WeightConverter)]
+    for key in sources:
+        rename_source_key(key, renamings, converters)

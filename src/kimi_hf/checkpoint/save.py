@@ -1,0 +1,164 @@
+"""`save_pretrained` for every family."""
+
+import math
+import os
+import shutil
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import PROCESSOR_MAPPING, TOKENIZER_MAPPING, PreTrainedModel
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME, IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
+from transformers.utils.hub import create_and_tag_model_card, hf_api
+
+from ..ops.kernel_loader import KERNEL_FOLDER
+from ..parallel.device_maps import parse_size
+from .files import Checkpoint, Source, holds_weights
+from .json_files import read_json_object, write_json_object
+from .remote_code import save_kernels, upload_kernels, write_remote_code
+from .staged_folder import staged_folder
+from .writing import write_weights
+
+
+class CheckpointSaving:
+    _auto_classes: tuple[str, ...] = ()  # those that a saved checkpoint's `auto_map` points at this class
+    _rotation: Tensor | None = None  # a rotated ModelSlim folder's, kept to be saved again
+    _text_end: int | None = None  # the tokenizer's `eos_token_id`
+    _reply_end: int | list[int] | None = None  # the config's, as it was loaded
+    _unread: Mapping[str, str] = {}  # the shards with tensors that this class does not load, and the name of one
+
+    def _restore_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Undoes `_adapt_stored`."""
+        return tensors
+
+    def save_pretrained(
+        self: Any,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        push_to_hub: bool = False,
+        max_shard_size: int | str = "50GB",
+        variant: str | None = None,
+        token: str | bool | None = None,
+        save_peft_format: bool = True,
+        save_original_format: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        """Also writes the model's code and kernels, so that the folder loads without kimi_hf.
+
+        What the folder held stays as it was until everything has been written.
+        """
+        self._check_saving(kwargs)
+        folder, shard_bytes = Path(save_directory), parse_size(max_shard_size, "`max_shard_size`")
+        if folder.is_file():
+            raise FileExistsError(f"{folder} is a file, and not a folder")
+        adapter = getattr(self, "_hf_peft_config_loaded", False)
+        if not adapter and getattr(self, "hf_quantizer", None) is not None:
+            raise ValueError("A model loaded with `quantization_config=` cannot be saved: use `kimi-hf convert`")
+        self._check_files()
+        if not adapter:
+            _refuse_adapters(self, folder)
+            for file, key in self._unread.items():
+                if (own := Path(file).resolve()).parent == folder.resolve() and holds_weights(own.name, variant):
+                    raise ValueError(f"Saving over {folder} would lose {key}, which is not loaded. Name another folder")
+            state_dict = self._whole_state(dict(self.state_dict() if state_dict is None else state_dict))
+
+        if self.should_save_on_this_rank(is_main_process):
+            before = self._get_files_timestamps(folder) if folder.is_dir() else {}
+            stale = (lambda _: False) if adapter else partial(is_replaced, variant=variant)
+            with staged_folder(folder, stale) as stage:
+                if adapter:
+                    options = {"state_dict": state_dict, "save_peft_format": save_peft_format}
+                    PreTrainedModel.save_pretrained(self, stage, **options)
+                else:
+                    state_dict = remove_tied_weights_from_state_dict(state_dict, self)
+                    write_weights(self, state_dict, stage, shard_bytes, variant, save_original_format)
+                    self._save_settings(stage)
+                    if any(holds_weights(path.name, variant) for path in folder.iterdir()):
+                        self._verify_saved(stage, variant)
+            if push_to_hub:
+                self._push(folder, before, token, **kwargs)
+        self._wait_for_saving()
+
+    def _verify_saved(self: Any, stage: Path, variant: str | None) -> None:
+        ours: Any = next(base for base in type(self).__mro__ if not base.__name__.startswith("FSDP"))
+        try:
+            ours._outline(self.config_class.from_pretrained(stage), Checkpoint.open(Source(str(stage)), variant, False))
+        except (OSError, ValueError) as error:
+            raise ValueError(f"{stage.parent} keeps its model, since the new one would not load. {error}") from error
+
+    def _restore_reply_end(self: Any) -> None:
+        """Trainer puts the tokenizer's end of text in its place, at which an engine would not stop a reply."""
+        config = self.config.get_text_config()
+        if self._reply_end is not None and config.eos_token_id == self._text_end:
+            config.eos_token_id = self._reply_end
+
+    def _save_settings(self: Any, folder: Path) -> None:
+        self._restore_reply_end()
+        self.config.dtype = self.dtype
+        if self.can_generate():
+            self.generation_config.save_pretrained(folder)
+        self._save_config(self.config, folder)
+
+    @classmethod
+    def _save_config(cls, config: Any, folder: Path) -> None:
+        """With the code and the kernels that it points at."""
+        config.architectures = [cls.__name__.removeprefix("FSDP")]
+        config.auto_map = dict.fromkeys(cls._auto_classes, write_remote_code(cls, folder))
+        save_kernels(folder)
+        config.save_pretrained(folder)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
+        """`save_pretrained` always writes the code itself. transformers' own copying would follow links."""
+
+    def _push(self: Any, folder: Path, before: dict[str, float], token: Any, **options: Any) -> None:
+        commit = {"commit_message": options.pop("commit_message", None), "create_pr": options.pop("create_pr", False)}
+        name = options.pop("repo_id", folder.name)
+        repo_id = hf_api().create_repo(name, exist_ok=True, token=token, **options).repo_id
+        with staged_folder(folder) as stage:
+            create_and_tag_model_card(repo_id, self.model_tags, token=token).save(stage / "README.md")
+        self._upload_modified_files(folder, repo_id, before, token=token, **commit)
+
+    def _upload_modified_files(
+        self, working_dir: str | os.PathLike[str], repo_id: str, files_timestamps: dict[str, float], **kwargs: Any
+    ) -> Any:
+        skipped = files_timestamps | {KERNEL_FOLDER: math.inf}  # transformers cannot upload nested folders
+        commit = PreTrainedModel._upload_modified_files(self, working_dir, repo_id, skipped, **kwargs)
+        upload_kernels(Path(working_dir), repo_id, commit.pr_revision or kwargs.get("revision"), kwargs.get("token"))
+        return commit
+
+
+def _refuse_adapters(model: Any, folder: Path) -> None:
+    if any(hasattr(module, "base_layer") or hasattr(module, "modules_to_save") for module in model.modules()):
+        raise ValueError(
+            "This model has PEFT's layers in it, and would not load again. Save the adapter through the model that "
+            "`get_peft_model` returned, or save what its `merge_and_unload()` returns"
+        )
+    check_no_adapter(folder)
+
+
+def check_no_adapter(folder: Path) -> None:
+    if (folder / ADAPTER_CONFIG_NAME).exists():
+        raise FileExistsError(f"{folder} holds an adapter, which loading would apply. Choose another folder")
+
+
+def is_replaced(name: str, variant: str | None = None) -> bool:
+    """What an earlier model must not leave behind in a folder. A kernel file of another version fails the digest."""
+    return name == KERNEL_FOLDER or holds_weights(name, variant)
+
+
+def write_companions(model_class: Any, config: Any, source: Path, folder: Path) -> None:
+    """None of the source's code is run or copied."""
+    if (source / GENERATION_CONFIG_NAME).is_file():
+        write_json_object(folder / GENERATION_CONFIG_NAME, read_json_object(source / GENERATION_CONFIG_NAME))
+    if (source / "LICENSE").is_file():
+        shutil.copyfile(source / "LICENSE", folder / "LICENSE")
+    if any((source / name).is_file() for name in ("tiktoken.model", "tokenizer.json")):
+        sees = any((source / name).is_file() for name in (IMAGE_PROCESSOR_NAME, PROCESSOR_NAME))
+        encoders = PROCESSOR_MAPPING if sees and type(config) in PROCESSOR_MAPPING else TOKENIZER_MAPPING
+        encoders[type(config)].from_pretrained(source).save_pretrained(folder)
+    model_class._save_config(config, folder)

@@ -1,0 +1,203 @@
+"""Where `generate` needs to know about this model."""
+
+import copy
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Cache, GenerationMixin
+from transformers.generation.configuration_utils import GenerationMode
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from ..cache.interface import cached_tokens
+from ..cache.seen_tokens import generate_from_cache
+from ..layers.decoder import check_ids, check_length, check_media_given
+from ..layers.documents import check_mask, check_mask_values
+from ..parallel.memory import advising_on_memory
+from ..parallel.ranks import share_seed
+from .captured_decoding import can_capture, capturing
+from .speculation import Reply, StockProposer, speculate
+
+# Held by threads that would share more than weights: layers that accelerate swaps in, a compiled step's buffers, or
+# the device's random generator, which refuses other threads during a capture.
+_generate_lock = threading.RLock()
+
+
+class KimiK3GenerationMixin(GenerationMixin):
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # With label smoothing, Trainer shifts the labels only for the classes that are listed here by name.
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(f"kimi-hf {cls.__name__}", cls.__name__)
+
+    @functools.wraps(GenerationMixin.generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        swaps = _swaps_weights(self) or _swaps_weights(kwargs.get("assistant_model"))
+        generate = functools.partial(super().generate, *args, **kwargs)  # type: ignore[misc]
+        self._check_files()
+        with _generate_lock if swaps or can_capture(self) else nullcontext(), advising_on_memory():
+            return generate_from_cache(self, generate, dict(zip(["inputs"], args, strict=False)) | kwargs)
+
+    def _prepare_generation_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """A model that was tuned on plain text ends with the tokenizer's `eos_token`, and not with a reply's."""
+        settings, model_kwargs = super()._prepare_generation_config(*args, **kwargs)  # type: ignore[misc]
+        stops, own = settings.eos_token_id, self.generation_config.eos_token_id
+        if self._text_end is not None and stops is not None and stops == own and "eos_token_id" not in kwargs:
+            listed = stops if isinstance(stops, list) else [stops]
+            settings.eos_token_id = list(dict.fromkeys([*listed, self._text_end]))
+        return settings, model_kwargs
+
+    def _valid_auto_compile_criteria(self: Any, model_kwargs: dict[str, Any], generation_config: Any) -> bool:
+        """Compiling takes minutes, and gains little over capture. So it needs a `compile_config`."""
+        offloaded = self.get_decoder()._offloaded
+        if generation_config.compile_config is None or self._mesh_manager is not None or offloaded:
+            return False
+        return super()._valid_auto_compile_criteria(model_kwargs, generation_config)  # type: ignore[misc]
+
+    @contextmanager
+    def _decoding(self: Any, settings: Any, prompt: Tensor, model_kwargs: dict[str, Any]) -> Iterator[None]:
+        """Around a decoding loop, whose steps are then compiled or captured."""
+        if self._valid_auto_compile_criteria(model_kwargs, settings):
+            with _generate_lock:
+                yield
+        elif settings.disable_compile or settings.is_assistant:
+            yield
+        else:
+            with capturing(self, model_kwargs.get("cache"), settings.max_length - prompt.shape[1]):
+                yield
+
+    @functools.wraps(GenerationMixin._sample)
+    def _sample(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with self._decoding(kwargs["generation_config"], input_ids, kwargs):
+            return super()._sample(input_ids, *args, **kwargs)
+
+    @functools.wraps(GenerationMixin._beam_search)
+    def _beam_search(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with self._decoding(kwargs["generation_config"], input_ids, kwargs):
+            return super()._beam_search(input_ids, *args, **kwargs)
+
+    def _assisted_decoding(
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        assistant_model: Any = None,
+        assistant_tokenizer: Any = None,
+        tokenizer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        if len(input_ids) > 1:
+            raise ValueError(f"Speculative decoding takes one prompt at a time, not {len(input_ids)}")
+        if model_kwargs.get("cache") is None:
+            raise ValueError("Speculative decoding needs a cache: leave `use_cache` on")
+        if _is_draft(assistant_model):
+            proposer = assistant_model._proposer(self, generation_config, logits_processor, model_kwargs)
+        else:
+            tokenizers = {"target_tokenizer": tokenizer, "assistant_tokenizer": assistant_tokenizer}
+            proposer = StockProposer(self, generation_config, assistant_model=assistant_model, **tokenizers)
+        reply = Reply(input_ids, generation_config, logits_processor, stopping_criteria, streamer)
+        with self._decoding(generation_config, input_ids, model_kwargs):
+            return speculate(self, proposer, reply, model_kwargs)
+
+    def _validate_generation_mode(self: Any, mode: GenerationMode, settings: Any, arguments: dict[str, Any]) -> None:
+        draft: Any = arguments.get("assistant_model")
+        if _is_draft(draft):
+            draft.config._check_target(self.config)
+            if settings.num_beams > 1 or settings.prompt_lookup_num_tokens or settings.output_hidden_states:
+                raise ValueError(
+                    "A draft goes with none of `num_beams`, `prompt_lookup_num_tokens` and `output_hidden_states`"
+                )
+        if mode == GenerationMode.ASSISTED_GENERATION:
+            for name in ("assistant_ensemble_weight", "assistant_early_exit", "use_mtp", "speculation_type"):
+                if getattr(settings, name):
+                    raise ValueError(f"Kimi K3 does not implement `{name}`")
+            spread = self.config.distributed_config if self._mesh_manager is not None else None
+            split_states = spread is not None and spread.enable_sequence_parallel and _is_draft(draft)
+            if arguments.get("synced_gpus") or split_states or (spread is not None and spread.pp_size > 1):
+                raise ValueError(
+                    "Speculative decoding runs with neither pipeline stages nor FSDP, and a draft not with "
+                    "sequence parallelism"
+                )
+        super()._validate_generation_mode(mode, settings, arguments)  # type: ignore[misc]
+
+    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+        model_kwargs.pop("hidden_states_kind", None)  # the decoder takes it; this dict is a copy
+        super()._validate_model_kwargs(model_kwargs)
+
+    def _prepare_model_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """The prompt is checked before images are encoded and a cache is made for it."""
+        prompt, name, model_kwargs = super()._prepare_model_inputs(*args, **kwargs)  # type: ignore[misc]
+        config, mask = self.config.get_text_config(), model_kwargs.get("attention_mask")
+        if not prompt.numel():
+            raise ValueError("The prompt has no tokens")
+        if name == "input_ids":
+            if prompt.dim() != 2 or prompt.is_floating_point():
+                raise ValueError(
+                    f"`input_ids` must be integers [batch, tokens], not {prompt.dtype} {list(prompt.shape)}"
+                )
+            videos = prompt == getattr(self.config, "video_token_id", 0)  # K2.5's lies outside its vocabulary
+            check_ids(prompt.masked_fill(videos, 0), config.vocab_size)
+        if mask is not None:
+            check_mask(mask, *prompt.shape[:2])
+            cache = model_kwargs.get("cache", model_kwargs.get("past_key_values"))
+            length, past = prompt.shape[1], 0 if cache is None else int(cache.get_seq_length())
+            if mask.shape[1] not in (length, past + length):
+                raise ValueError(f"`attention_mask` is {mask.shape[1]} wide, for {length} new and {past} cached tokens")
+            if mask.any():  # else it is refused as padding
+                check_mask_values(mask)
+        check_length(prompt.shape[1] if mask is None else mask.shape[-1], config)
+        return prompt, name, model_kwargs
+
+    @staticmethod
+    def create_masks_for_generate(attention_mask: Tensor | None, cache: Cache, **_: Any) -> Tensor | None:
+        """With a static cache, the mask stays two-dimensional and is padded to a size that never changes."""
+        if attention_mask is None:
+            return None
+        return F.pad(attention_mask.bool(), (0, max(0, cache.get_max_length() - attention_mask.shape[1])))
+
+    def _prefill(
+        self: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any], **kwargs: Any
+    ) -> Any:
+        mask, cache = model_kwargs.get("attention_mask"), model_kwargs.get("cache")
+        if mask is not None and not mask.any(-1).all():
+            raise ValueError(f"Row {int(mask.any(-1).int().argmin())} of the prompt is all padding")
+        past = 0 if cache is None else cached_tokens(cache)
+        prompt = input_ids if model_kwargs.get("inputs_embeds") is None else model_kwargs["inputs_embeds"]
+        visual = {kind: (model_kwargs.get("mm_encoder_outputs") or {}).get(kind) for kind in ("image", "video")}
+        if kwargs.get("is_first_iteration", True):
+            new = prompt if mask is not None and mask.shape[1] > prompt.shape[1] else prompt[:, past:]
+            check_media_given(new, self, **visual, audio=model_kwargs.get("input_features"))
+        for kind, encoded in visual.items():
+            if encoded is not None and past:
+                placeholders = input_ids == getattr(self.config, f"{kind}_token_id", -1)
+                encoded.pooler_output = _uncached_features(encoded.pooler_output, placeholders, past)
+        if generation_config.do_sample and self._mesh_manager is not None:
+            share_seed(map(self._mesh_manager.get_mesh, ("tp", "pp")), self.device)
+        # Only decoding is compiled: a chunk of the prompt has shapes that depend on its padding.
+        uncompiled = copy.copy(generation_config)
+        uncompiled.disable_compile = True
+        return super()._prefill(input_ids, uncompiled, model_kwargs, **kwargs)  # type: ignore[misc]
+
+
+def _is_draft(assistant: Any) -> bool:
+    return hasattr(assistant, "_proposer")  # not by class: a checkpoint's copy of this code has no drafts in it
+
+
+def _swaps_weights(model: nn.Module | None) -> bool:
+    places = set(getattr(model, "hf_device_map", {}).values())
+    return "disk" in places or ("cpu" in places and len(places) > 1)
+
+
+def _uncached_features(features: list[Tensor], placeholders: Tensor, past: int) -> list[Tensor]:
+    """A later turn comes with all of the conversation's images, including those that the cache has already seen."""
+    rows = torch.cat(list(features))
+    if len(rows) != placeholders.sum():
+        return features
+    return [rows[(placeholders.nonzero()[:, 1] >= past).to(rows.device)]]

@@ -1,0 +1,173 @@
+"""What every family's decoder does: it checks its input, describes the tokens, and runs the layers."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache, DynamicCache
+
+from ..cache.interface import adopt, commit, length_on_host, room_after
+from ..ops.graph_cuts import outside
+from .documents import Documents, Step, describe_documents, describe_step
+
+MEDIA_ARGUMENTS = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
+_OFFSETS = ("cu_seq_lens", "cu_seq_lens_q", "cu_seq_lens_k")
+# What transformers, PEFT and TRL pass along: the loss reads it, or it repeats what the other arguments say.
+_READ_ELSEWHERE = {
+    *(*_OFFSETS, "seq_idx", "max_length_q", "max_length_k", "cache_position", "token_type_ids", "mm_token_type_ids"),
+    *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"),
+    *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "skip_logits"),
+    *("assistant_masks", "special_tokens_mask", "offset_mapping", "length"),
+}
+
+
+def check_ids(input_ids: Tensor, vocab_size: int) -> None:
+    if (outside := (input_ids < 0) | (input_ids >= vocab_size)).any():
+        raise ValueError(f"`input_ids` has the id {int(input_ids[outside][0])}, outside the vocabulary of {vocab_size}")
+
+
+def check_length(tokens: int, config: Any) -> None:
+    if tokens > config.max_position_embeddings:
+        raise ValueError(f"The prompt has {tokens} tokens, and the model's context is {config.max_position_embeddings}")
+
+
+def check_media_given(tokens: Tensor | None, model: Any, **given: Any) -> None:
+    """`given` has each kind's tensors, or None. Without them the model would read the placeholders as text.
+
+    `tokens` are ids or embeddings.
+    """
+    if tokens is None or tokens.is_meta or torch.compiler.is_compiling():
+        return
+    for kind, media in given.items():
+        if media is not None or (placeholder := getattr(model.config, f"{kind}_token_id", None)) is None:
+            continue
+        if tokens.dim() < 3:
+            found = tokens == placeholder
+        elif placeholder < model.config.get_text_config().vocab_size:
+            embedding = model.get_input_embeddings()(torch.tensor([placeholder], device=tokens.device))
+            found = (tokens == embedding.to(tokens)).all(-1)
+        else:
+            continue
+        if found.any():
+            what = "sound" if kind == "audio" else kind
+            raise ValueError(f"The prompt has {kind} placeholders, but no {what}s were passed")
+
+
+def document_offsets(options: Mapping[str, Any]) -> Tensor | None:
+    """Of packed documents, from a decoder's further arguments. Raises for any that it would otherwise pass over."""
+    for name, value in options.items():
+        if value is not None and name not in _READ_ELSEWHERE and not (name == "is_causal" and value):
+            raise ValueError(f"The model does not implement the argument `{name}`")
+    found = [options[name].flatten().long().cpu() for name in _OFFSETS if options.get(name) is not None]
+    if (numbers := options.get("seq_idx")) is not None:
+        starts = F.pad(numbers.cpu().diff() != 0, (1, 0), value=True).flatten()
+        found.append(F.pad(starts.nonzero().flatten(), (0, 1), value=len(starts)))
+    if any(not torch.equal(offsets.unique(), found[0].unique()) for offsets in found[1:]):
+        raise ValueError("`cu_seq_lens_q`, `cu_seq_lens_k` and `seq_idx` must mark the same documents")
+    return found[0] if found else None
+
+
+def refuse_media(leftover: Mapping[str, Any]) -> None:
+    """`leftover` has the arguments that a model does not name, among which media would be dropped in silence."""
+    for kind, key in MEDIA_ARGUMENTS.items():
+        if leftover.get(key) is not None:
+            raise ValueError(
+                f"This model takes no {kind} (`{key}`). "
+                "If its checkpoint has a tower for that, load it with `AutoModelForImageTextToText`"
+            )
+
+
+class DecoderInputs:
+    config: Any
+    embed_tokens: Any
+    gradient_checkpointing: bool
+    training: bool
+    _offloaded: Sequence[Any] = ()  # the modules of experts that loading has offloaded
+
+    def _check_ids(self, input_ids: Tensor, decoding: bool) -> None:
+        # On an accelerator a bad id would end the process. Decoding steps go unchecked there, so that they never wait.
+        if (input_ids.is_cpu or not decoding) and not torch.compiler.is_compiling() and not input_ids.is_meta:
+            check_ids(input_ids, self.config.vocab_size)
+
+    def _embed(self, input_ids: Any, decoding: bool = False) -> Tensor:
+        self._check_ids(input_ids, decoding)
+        return self.embed_tokens(input_ids)
+
+    def _records(self, options: Mapping[str, Any]) -> bool:
+        return bool(options.get("output_router_logits", getattr(self.config, "output_router_logits", False)))
+
+    def _prepare(
+        self,
+        x: Tensor,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        cu_seq_lens: Tensor | None,
+        cache: Cache | None,
+        use_cache: bool | None,
+    ) -> tuple[Documents | Step, Cache | None]:
+        if x.dim() < 2:
+            raise ValueError(f"The input must be [batch, tokens], not {list(x.shape)}")
+        batch, length = x.shape[:2]
+        if not batch or not length:
+            raise ValueError("The input has no tokens")
+        checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        if attention_mask is not None:
+            past = 0 if cache is None or checkpointing else length_on_host(adopt(cache, self.config))
+            if past is not None and attention_mask.dim() == 2 and attention_mask.shape[1] > past + length:
+                raise ValueError(f"`attention_mask` is {attention_mask.shape[1]} wide, for {past + length} tokens")
+        if cache is None or checkpointing:
+            documents = describe_documents(batch, length, 0, attention_mask, position_ids, cu_seq_lens)
+            wanted = self.config.use_cache and not self.training if use_cache is None else use_cache
+            possible = not checkpointing and not documents.packed
+            return documents, adopt(DynamicCache(), self.config) if wanted and possible else None
+
+        adopt(cache, self.config)
+        if length == 1 or length <= 1 + cache.get_recurrent_states_to_keep():
+            return describe_step(attention_mask, batch, cache, length), cache
+        commit(cache)
+        past = int(cache.get_seq_length())
+        documents = describe_documents(batch, length, past, attention_mask, position_ids, cu_seq_lens)
+        if documents.packed:
+            raise ValueError("A cache holds one document per row, but `position_ids` or `cu_seq_lens` mark several")
+        room_after(cache, documents.seen.length)
+        return documents, cache
+
+
+States = tuple[Any, ...]  # the stream, its update or None, and any bank, each [batch, length, hidden]
+
+
+@dataclass
+class LayerPass:
+    """One forward pass, from the embeddings to the last norm."""
+
+    states: States
+    layout: Documents | Step
+    cache: Cache | None
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # further tensors for every layer, such as rotations
+    wanted: Collection[int] = ()  # the layers before which a hidden state is read
+    read: Callable[..., Tensor] | None = None  # from a layer's index, `kind` and the states
+    kind: str | None = None
+    records: bool = False  # whether transformers' hooks collect the routers' logits
+
+    def run(self, layers: Iterable[Callable[..., States]]) -> tuple[States, dict[int, Tensor]]:
+        """The states after the last layer, and the hidden states that were wanted."""
+        hidden = {}
+        for index, layer in enumerate(layers):
+            if index in self.wanted and self.read is not None:
+                hidden[index] = outside(self.read, index, self.kind, *self.states)
+            self.states = layer(*self.states, layout=self.layout, cache=self.cache, **self.arguments)
+        return self.states, hidden
+
+
+# Set by `generate`. It runs a pass on captured graphs, or gives None.
+replaying: ContextVar[Callable[[LayerPass], tuple[States, dict[int, Tensor]] | None] | None]
+replaying = ContextVar("replaying", default=None)
+
+
+def run_layers(layers: Iterable[Callable[..., States]], work: LayerPass) -> tuple[States, dict[int, Tensor]]:
+    replay = None if torch.compiler.is_compiling() else replaying.get()
+    return (replay and replay(work)) or work.run(layers)

@@ -1,0 +1,188 @@
+"""LoRA on a model that several processes hold.
+
+PEFT adds adapters after the model has been split, and tells it nothing. So each pass first looks for new ones.
+An adapter is whole on every rank, except that expert parallelism leaves a rank those of its own experts.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .ranks import follow_base_layer, local, share_seed, wrap_forward
+
+CANNOT_SAVE_INJECTED = (
+    "Under `distributed_config`, an adapter that transformers has loaded or added cannot be trained or saved. "
+    "Use `peft.get_peft_model` or `kimi_hf.load_adapter`"
+)
+_BUCKET = 1 << 24  # elements to a message
+PLAIN_INITIALIZATIONS = (True, False, "gaussian")  # those that do not read the base weights
+# These read or copy the base weights, of which a rank has a slice, or would be added once by each rank.
+_UNAVAILABLE = (
+    *("use_dora", "use_bdlora", "alora_invocation_tokens", "lora_bias", "layer_replication"),
+    *("modules_to_save", "trainable_token_indices", "target_parameters"),
+    *("arrow_config", "velora_config", "monteclora_config", "kasa_config"),
+)
+
+
+def check_adapter(config: Any) -> None:
+    if config.peft_type != "LORA":
+        raise ValueError(f"Under `distributed_config` adapters must be LoRA, and not {type(config).__name__}")
+    for option in _UNAVAILABLE:
+        if getattr(config, option, None):
+            raise ValueError(f"LoRA's `{option}` is not available under `distributed_config`")
+    if config.init_lora_weights not in PLAIN_INITIALIZATIONS:
+        raise ValueError(f"Under `distributed_config`, `init_lora_weights` must be one of {PLAIN_INITIALIZATIONS}")
+
+
+def is_adapter(name: str) -> bool:
+    return "lora_" in name
+
+
+def share_adapters(model: Any, decoder: Any, towers: Iterable[nn.Module]) -> None:
+    adapters = _Adapters(model)
+    for holder in adapters.holders:
+        holder._tp_plan = {}  # or PEFT would split adapters by the native model's plan
+    # Wherever a pass may start, and ahead of FSDP: ranks with and without images must exchange things in one order.
+    for module in dict.fromkeys((model, decoder, *towers)):
+        module.register_forward_pre_hook(adapters.before, prepend=True)
+    wrap_forward(decoder.norm, adapters.after)
+
+
+class _Adapters:
+    def __init__(self, model: Any) -> None:
+        self.model, self.settings = model, model.config.distributed_config
+        self.holders: list[Any] = [module for module in model.modules() if hasattr(module, "_tp_plan")]
+        mesh = model._mesh_manager.get_mesh
+        self.same_batch = mesh("tp")
+        self.other_batches = [mesh("fsdp"), mesh("dp_replicate")]
+        self.same_experts = [mesh("efsdp"), mesh("dp_replicate")]
+        self.configs: list[Any] = []
+        self.known = WeakIdKeyDictionary()  # each weight, and whether its gradient is being scaled
+        self.trained: list[Tensor] = []
+        self.last_backward = -1
+
+    def before(self, *_: Any) -> None:
+        configs = [config for holder in self.holders for config in vars(holder).get("peft_config", {}).values()]
+        changed = list(map(id, configs)) != list(map(id, self.configs))
+        if changed or (configs and torch.is_grad_enabled()):  # a decoding step has no time to look
+            for config in configs:
+                check_adapter(config)
+            self._adopt()
+            self.configs = configs
+        if self.model.training and self.model._hf_peft_config_loaded:
+            raise ValueError(CANNOT_SAVE_INJECTED)  # now, and not once it has been trained
+        if self.model.training and self.same_batch.size() > 1 and any(config.lora_dropout for config in configs):
+            share_seed([self.same_batch], self.model.device)  # or what the ranks all compute would come out different
+
+    def after(self, forward: Callable[..., Any], *args: Any) -> tuple[Tensor, Tensor]:
+        stream, out = forward(*args)
+        if self.trained and torch.is_grad_enabled():
+            out = out if out.requires_grad else out.detach().requires_grad_()  # only the head may be adapted
+            out.register_hook(self._backward_starts)
+        return stream, out
+
+    @torch.no_grad()
+    def _adopt(self) -> None:
+        """New adapters take the first rank's values, and their place in the split."""
+        layers: list[tuple[str, Any]] = [item for item in self.model.named_modules() if "lora_A" in item[1]._modules]
+        for name, layer in layers:
+            base = layer.get_base_layer()
+            if isinstance(base, nn.Embedding) and "tp" in _mesh_names(base.weight):
+                raise ValueError(f"{name} is split by `tp_size`, and cannot take an adapter")
+            for dim, factors in ((1, layer.lora_A), (0, layer.lora_B)):
+                for factor in factors.values():
+                    follow_base_layer(factor, base, dim)
+
+        weights = [weight for name, weight in self.model.named_parameters() if is_adapter(name)]
+        whole, by_expert = _by_kind([weight for weight in weights if weight not in self.known])
+        _in_buckets(whole, [self.same_batch, *self.other_batches], _take_first)
+        _in_buckets([local(weight) for weight in by_expert], self.same_experts, _take_first)
+        for weight in weights:
+            self.known.setdefault(weight, False)
+
+        self.trained = [weight for weight in weights if weight.requires_grad]
+        for weight in self.trained:
+            _drop_trainers_averaging(weight)
+            if isinstance(weight, DTensor) and not self.known[weight]:
+                # An expert's gradient is a sum over the batches of its group. The groups' are then averaged.
+                weight.register_hook(partial(torch.mul, other=self.settings.efsdp_size / self.settings.fsdp_size))
+                self.known[weight] = True
+
+    def _backward_starts(self, _: Tensor) -> None:
+        if (task := torch._C._current_graph_task_id()) != self.last_backward:
+            self.last_backward = task
+            torch.autograd.Variable._execution_engine.queue_callback(self._average_gradients)
+
+    @torch.no_grad()
+    def _average_gradients(self) -> None:
+        """Once backward has ended, since ranks reach the adapters in different orders, and some not at all.
+
+        What earlier passes accumulated is the same on all ranks, and so is left as it was.
+        """
+        for weights, meshes in zip(_by_kind(self.trained), (self.other_batches, self.same_experts), strict=True):
+            if not weights or all(mesh.size() == 1 for mesh in meshes):
+                continue
+            reached = torch.tensor([weight.grad is not None for weight in weights]).float().to(self.model.device)
+            _in_buckets([reached], meshes, _average)
+            weights = [weight for weight, share in zip(weights, reached.tolist(), strict=True) if share]
+            for weight in weights:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            _in_buckets([local(weight.grad) for weight in weights], meshes, _average)
+
+
+def _mesh_names(weight: Tensor) -> Sequence[str]:
+    return (weight.device_mesh.mesh_dim_names or ()) if isinstance(weight, DTensor) else ()
+
+
+def _by_kind(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Those that are whole, and those that expert parallelism has split."""
+    return [x for x in weights if not isinstance(x, DTensor)], [x for x in weights if isinstance(x, DTensor)]
+
+
+def _drop_trainers_averaging(weight: Any) -> None:
+    """Trainer averages each gradient as it arrives, which pairs the wrong ones if only some ranks have images."""
+    hooks = weight._post_accumulate_grad_hooks or {}
+    for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "") == "transformers.trainer"]:
+        del hooks[key]
+
+
+def _take_first(flat: Tensor, mesh: DeviceMesh) -> None:
+    dist.broadcast(flat, group=mesh.get_group(), group_src=0)
+
+
+def _average(flat: Tensor, mesh: DeviceMesh) -> None:
+    dist.all_reduce(flat.div_(mesh.size()), group=mesh.get_group())
+
+
+def _in_buckets(
+    tensors: Sequence[Tensor], meshes: Sequence[DeviceMesh], exchange: Callable[[Tensor, DeviceMesh], None]
+) -> None:
+    if not (meshes := [mesh for mesh in meshes if mesh.size() > 1]):
+        return
+    for bucket in _buckets(tensors):
+        flat = torch.cat([tensor.flatten() for tensor in bucket])
+        for mesh in meshes:
+            exchange(flat, mesh)
+        for tensor, values in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+            tensor.copy_(values.view_as(tensor))
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Each of one type."""
+    filling: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    sizes: dict[torch.dtype, int] = defaultdict(int)
+    for tensor in tensors:
+        filling[tensor.dtype].append(tensor)
+        sizes[tensor.dtype] += tensor.numel()
+        if sizes[tensor.dtype] >= _BUCKET:
+            del sizes[tensor.dtype]
+            yield filling.pop(tensor.dtype)
+    yield from filling.values()

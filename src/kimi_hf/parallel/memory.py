@@ -1,0 +1,213 @@
+"""What a workload needs beside the weights, and making room for it among a device's experts."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from ..cache.interface import length_on_host
+from ..experts.device_room import DeviceRoom, experts_lock
+from ..experts.routed_experts import Experts
+from ..formats.packed_linear import PackedLinear
+from ..layers.decoder import LayerPass
+from ..layers.documents import Documents
+from ..layers.kda import DeltaAttention
+from ..layers.loss import LOSS_PIECE
+from ..layers.mla import KEYS_AT_ONCE, LatentAttention
+from ..layers.moe import MLP
+from ..layers.norms import running_device
+from ..ops.self_check.compare import out_of_memory
+from .device_maps import Block
+from .ranks import local
+
+PROMPT_PIECE = 8192  # tokens of a prompt, over all rows, that a plan runs at once
+RUNTIME_SHARE = 1 / 32  # of a device, for its runtime and for gaps between allocations
+_TRAINED_BYTES = 16  # a float32 parameter, its gradient and Adam's two moments
+_LOGIT_BYTES = 12  # in a piece of the loss: float32 log-probabilities, their gradient, and that of the logits
+_BACKWARD_FACTOR = 3  # a layer's recomputed activations and their gradients, against its forward pass alone
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Any  # or its decoder
+    context: int
+    batch: int
+    lora_rank: int | None = None  # None for inference, and 0 for training that adds no adapters
+    lora_experts: Collection[int] = ()  # the layers whose routed experts have adapters
+    ranks: int = 1  # that share out the experts, and so their adapters
+    piece: int = PROMPT_PIECE  # tokens that run at once, in inference
+
+    @property
+    def trains(self) -> bool:
+        return self.lora_rank is not None
+
+    def usable(self, memory: int) -> int:
+        """What is left for blocks on a device of this size."""
+        return int(memory * (1 - RUNTIME_SHARE)) - self.activations
+
+    def reserve(self, blocks: Sequence[Block]) -> list[Block]:
+        """The blocks, each with the room that stays taken while others run."""
+        reserved = {layer: self.kept(index) for index, layer in enumerate(self.layers)}
+        reserved[self.model.get_output_embeddings()] = self.for_the_head()
+
+        def total(block: Block) -> int:
+            return sum(reserved.get(self.model.get_submodule(name), 0) for name in (block.name, *block.tied))
+
+        return [replace(block, reserved=total(block)) for block in blocks]
+
+    def adapter_parameters(self, index: int) -> int:
+        """Of LoRA on every linear module of a layer and, if asked, on the three matrices of each routed expert."""
+        sides = 0
+        for module in self.layers[index].modules() if self.lora_rank else ():
+            if isinstance(module, nn.Linear | PackedLinear):
+                sides += module.in_features + module.out_features
+            elif isinstance(module, Experts) and index in self.lora_experts:
+                sides += module.num_experts // self.ranks * 3 * (module.spec.width + module.spec.inner)
+        return (self.lora_rank or 0) * sides
+
+    @cached_property
+    def layers(self) -> Any:
+        return self.model.get_decoder().layers
+
+    @cached_property
+    def config(self) -> Any:
+        return self.model.config.get_text_config()
+
+    @cached_property
+    def _size(self) -> int:
+        """Of an activation, in bytes."""
+        return self.model.dtype.itemsize
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * self.context
+
+    def for_the_head(self) -> int:
+        """A step's logits, or in training one piece of the loss, and the hidden states' copy and two gradients."""
+        if not self.trains:
+            return self.batch * self.config.vocab_size * 4
+        hidden = self.tokens * self.config.hidden_size * self._size
+        return min(self.tokens, LOSS_PIECE) * self.config.vocab_size * _LOGIT_BYTES + 3 * hidden
+
+    def kept(self, index: int) -> int:
+        """A layer's part of the cache, or in training its adapters and what checkpointing keeps."""
+        layer = self.layers[index]
+        if self.trains:  # its inputs, and its routed experts' result
+            kept = 2 * self.config.hidden_size + sum(x.spec.width for x in layer.modules() if isinstance(x, Experts))
+            return self.adapter_parameters(index) * _TRAINED_BYTES + self.tokens * kept * self._size
+        if isinstance(attention := getattr(layer, "self_attn", None), DeltaAttention):
+            inner = attention.heads * attention.head_dim
+            return self.batch * inner * (attention.head_dim * 4 + 3 * attention.taps * self._size)
+        if attention is None:  # another pipeline stage's
+            return 0
+        index_key = attention.indexer.head_dim if hasattr(attention, "indexer") else 0
+        slots = min(self.context, getattr(attention, "window", self.context))
+        return self.batch * slots * (attention.rank + attention.shared_dim + index_key) * self._size
+
+    @cached_property
+    def activations(self) -> int:
+        """The residual bank and the widest sub-layer, for the tokens that run at once."""
+        config, block = self.config, getattr(self.config, "attn_res_block_size", None)
+        tokens = self.tokens if self.trains else min(self.tokens, max(self.piece, self.batch))
+        banked = -(-config.num_hidden_layers // block) if block else 0
+        values = tokens * (banked + 3) * config.hidden_size + max(
+            self._scratch(x, tokens) for x in self.layers.modules()
+        )
+        return values * self._size * (_BACKWARD_FACTOR if self.trains else 1)
+
+    def _scratch(self, module: Any, tokens: int) -> int:
+        """The values that a sub-layer holds at its peak."""
+        if isinstance(module, DeltaAttention):
+            return tokens * 12 * module.heads * module.head_dim
+        if isinstance(module, LatentAttention):
+            query, heads = module.key_dim + module.shared_dim, module.o_proj.in_features // module.value_dim
+            # A prompt expands the keys and values of the whole context, a few heads at a time. A step expands none.
+            keys = self.tokens * heads if self.trains else min(self.tokens * heads, max(self.tokens, KEYS_AT_ONCE))
+            expanded = keys * (module.key_dim + module.value_dim + query) if tokens > self.batch else 0
+            return expanded + heads * tokens * (query + 3 * module.value_dim)
+        if isinstance(module, Experts):
+            return tokens * self.config.num_experts_per_token * (2 * module.spec.width + module.spec.inner)
+        return tokens * 3 * module.up_proj.out_features if isinstance(module, MLP) else 0
+
+
+_CGROUP = Path("/sys/fs/cgroup")
+_ON_DEVICE = (
+    "A device ran out of memory. Use a smaller batch, read a long prompt in pieces with `prefill_chunk_size`, or train "
+    "with activation checkpointing. To leave more room beside the weights, load with a lower `max_memory` or "
+    "`expert_cache`. The model is still usable."
+)
+_ON_DEVICE_LOADING = (
+    'A device ran out of memory. Pass `device_map="auto"` to keep experts in host memory or on disk, or lower '
+    "`max_memory` or `expert_cache`."
+)
+_ON_HOST = (
+    'The host ran out of memory. Use a smaller batch or prompt, or load with `expert_offload="disk"` or a lower '
+    '`max_memory["cpu"]`, which leave more experts in their files.'
+)
+
+
+def available_on_host() -> int:
+    """Bytes. A container's limit counts, since the system would kill the process at it."""
+    available = int(psutil.virtual_memory().available)
+    for folder, limit, anonymous in ((_CGROUP, "max", "anon"), (_CGROUP / "memory", "limit_in_bytes", "total_rss")):
+        with suppress(OSError, ValueError, KeyError):  # no such version of cgroups, or no limit
+            used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())[anonymous]
+            available = min(available, int((folder / f"memory.{limit}").read_text()) - int(used))
+    return available
+
+
+@contextmanager
+def advising_on_memory(loading: bool = False) -> Iterator[None]:
+    """The error keeps its type, which accelerate and Trainer look for."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        on_host = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+        advice = _ON_HOST if on_host else _ON_DEVICE_LOADING if loading else _ON_DEVICE
+        if (on_host or out_of_memory(error)) and advice not in str(error):
+            error.args = (f"{error}\n{advice}",)
+        raise
+
+
+def room_for(decoder: Any, work: LayerPass) -> AbstractContextManager[None]:
+    """Around a pass. Threads take turns with offloaded experts."""
+    return nullcontext() if torch.compiler.is_compiling() else _room_for(decoder, work)
+
+
+@contextmanager
+def _room_for(decoder: Any, work: LayerPass) -> Iterator[None]:
+    with advising_on_memory(), experts_lock if decoder._offloaded else nullcontext():
+        rooms = dict.fromkeys(experts.hot.room for experts in decoder._offloaded)
+        stream: Any = work.states[0]
+        batch, length = stream.shape[:2]
+        due = [room for room in rooms if isinstance(work.layout, Documents) or room.is_due(batch * length)]
+        if due:
+            _fit(decoder, work, due, batch, length)
+        yield
+
+
+def _fit(decoder: Any, work: LayerPass, rooms: list[DeviceRoom], batch: int, length: int) -> None:
+    trains, cache = decoder.training and torch.is_grad_enabled(), work.cache
+    past = 0 if cache is None else length_on_host(cache)
+    context = cache.get_max_length() if cache is not None and past is None else (past or 0) + length
+    workload = Workload(decoder, context, batch, 0 if trains else None, piece=batch * length)
+    needs: Counter[torch.device] = Counter()
+    for index, layer in enumerate(decoder.layers):
+        if hasattr(layer, "input_layernorm"):  # not another pipeline stage's
+            device = running_device(layer.input_layernorm)
+            needs[device] += workload.kept(index)
+            if trains:  # gradients and Adam's two moments, and without checkpointing all that the layer computes
+                needs[device] += 3 * sum(local(x).nbytes for x in layer.parameters() if x.requires_grad)
+                needs[device] += 0 if decoder.gradient_checkpointing else workload.activations // 2
+    needs[running_device(decoder.norm)] += workload.for_the_head()
+    for room in rooms:
+        need = needs[room.device] + workload.activations + int(RUNTIME_SHARE * room.total)
+        room.training_need = max(room.training_need, need * trains)
+        room.fit(need)

@@ -1,0 +1,138 @@
+"""What loading does for an NPU: it checks the model's operators before any weight is read, and repacks 4-bit
+integers afterwards into the order that torch_npu's products take."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers.utils import logging
+
+from ..experts.routed_experts import Experts
+from ..formats.int4 import Int4, RepackedInt4
+from ..formats.packed_linear import PackedModule
+from ..ops.dispatch import OperatorModule, backends_of
+from ..ops.self_check.cases import Form
+from .ranks import local
+
+Call = tuple[str, Form]
+
+_AT_ONCE = 1 << 26  # bytes that are repacked in a step
+
+
+def check_operators(model: Any, device: torch.device, offloaded: Collection[Experts] = ()) -> None:
+    """A fault then costs no load. The model is on the meta device, and its offloaded experts are still its own."""
+    # torch_npu reads integers in place only for bfloat16, and FSDP takes only contiguous tensors.
+    sharded = model._mesh_manager is not None and model.config.distributed_config.dp_size > 1
+    modules = [module for module in model.modules() if isinstance(module, OperatorModule)]
+    candidates = modules if model.dtype == torch.bfloat16 and not sharded else []
+    twins: dict[Any, Any] = {x: twin for x in candidates if (twin := _repacked_twin(x, x in offloaded))}
+    with logging.tqdm(desc="Checking kernels", unit=" operators", total=0) as progress:
+
+        def check(calls: list[Call]) -> None:
+            progress.total += len(calls)
+            for name, form in calls:
+                progress.set_postfix_str(name)
+                backends_of(name, form, device, model.dtype)
+                progress.update()
+
+        check(first := _distinct(call for twin in twins.values() for call in twin.calls() if "repacked" in call[1]))
+        for module, twin in twins.items():
+            module.repacks = all(
+                form["block"][1] % 32 == 0 and "torch_npu" in backends_of(name, form, device, model.dtype)
+                for name, form in twin.calls()
+                if name == "packed_linear"
+            )
+        running = [twins[x] if getattr(x, "repacks", False) else _on_one_rank(x) for x in modules]
+        running += [x for x in twins if isinstance(x, Experts) and _may_round(x.spec.down)]  # only their values tell
+        check([call for call in _distinct(call for x in running for call in x.calls()) if call not in first])
+    for module in offloaded:  # their slots take the order of these
+        if module.repacks:
+            _repack(module)
+    torch.get_device_module(device).empty_cache()
+
+
+def calls_of(model: nn.Module) -> list[Call]:
+    """Those of a model on the meta device that `check_operators` may check, with its experts on the device."""
+    modules = [module for module in model.modules() if isinstance(module, OperatorModule)]
+    return _distinct(call for x in modules for call in (_repacked_twin(x, False) or x).calls())
+
+
+def repack_weights(model: nn.Module) -> None:
+    """In place, since a device may have no room for a second copy of a layer's experts."""
+    chosen = [x for x in model.modules() if isinstance(x, PackedModule) and x.repacks and not getattr(x, "hot", None)]
+    for module in logging.tqdm(chosen, desc="Repacking weights") if chosen else ():
+        if next(module.parameters(recurse=False)).device.type == "npu":  # accelerate may keep a layer elsewhere
+            _repack(module)
+
+
+def _may_round(form: object) -> bool:
+    return isinstance(form, Int4) and form.scale_type != torch.bfloat16
+
+
+def _distinct(calls: Iterator[Call]) -> list[Call]:
+    return list({(name, frozenset(form.items())): (name, form) for name, form in calls}.values())
+
+
+def _on_one_rank(module: Any) -> Any:
+    """A packed module with the tensors that it computes with."""
+    if not isinstance(module, PackedModule):
+        return module
+    twin = copy.copy(module)
+    twin._parameters = {name: local(tensor) for name, tensor in module._parameters.items()}  # type: ignore[misc]
+    return twin
+
+
+def _repacked_twin(module: Any, offloaded: bool) -> Any:
+    """The module as it would be after repacking, or None if that leaves it as it is."""
+    if not isinstance(module, PackedModule) or (offloaded and isinstance(module.spec.down, Int4)):  # type: ignore[union-attr]
+        return None  # the host reads cold experts as their files have them, so a slot may differ only in its strides
+    return twin if _repack(twin := _on_one_rank(module)) else None
+
+
+@torch.no_grad()
+def _repack(module: Any) -> bool:
+    if not isinstance(module, Experts):
+        codes = ["weight"] if module.format.coding == "int4_rows" else []
+    elif type(form := module.spec.down) is Int4:
+        return _repack_int4(module, RepackedInt4(form.group, form.scale_type))
+    else:
+        forms = {which: module.spec.format_of(which) for which in ("gate_up", "down")}
+        codes = [
+            module.spec.stack_names(x)["weight"] for x, form in forms.items() if form and form.coding == "int4_rows"
+        ]
+    for name in codes:
+        _turn(module, name, lambda x: x)
+    return bool(codes)
+
+
+def _repack_int4(module: Experts, form: RepackedInt4) -> bool:
+    """Only if bfloat16 holds its scales exactly, and in as many bytes."""
+    names = [(leaf, name) for which in ("gate_up", "down") for leaf, name in module.spec.stack_names(which).items()]
+    scales = [local(getattr(module, name)) for leaf, name in names if leaf == "weight_scale"]
+    exact = all(x.is_meta or all(torch.equal(part.bfloat16().to(x.dtype), part) for part in x.split(8)) for x in scales)
+    if form.scale_type.itemsize != 2 or module.spec.gate_up != module.spec.down or not exact:
+        return False
+    for leaf, name in names:
+        _turn(module, name, lambda x, leaf=leaf: form.as_read(leaf, x))  # type: ignore[misc]
+    module.spec = replace(module.spec, gate_up=form, down=form)
+    return True
+
+
+def _turn(module: nn.Module, name: str, convert: Callable[[Tensor], Tensor]) -> None:
+    """Converts each matrix of a parameter, within its own bytes, and puts its rows last in memory."""
+    parameter = getattr(module, name)
+    held = local(parameter).detach().contiguous()
+    stack = held.view(-1, *held.shape[-2:])
+    like = convert(stack[:0].to("meta"))
+    turned = stack.view(like.dtype).view(len(stack), like.shape[2], like.shape[1])
+    step = max(1, _AT_ONCE // stack[0].nbytes)
+    for source, target in () if stack.is_meta else zip(stack.split(step), turned.split(step), strict=True):
+        target.copy_(convert(source).mT.clone())
+    turned = turned.mT if held.dim() == 3 else turned[0].T
+    if isinstance(parameter, DTensor):
+        turned = DTensor.from_local(turned, parameter.device_mesh, parameter.placements)
+    module._parameters[name] = nn.Parameter(turned, requires_grad=False)

@@ -1,0 +1,260 @@
+"""`device_map`, `expert_offload` and `expert_cache` in `from_pretrained`.
+
+transformers settles the device map before a model class sees the model. So it is handed a map of ours, which
+`Placement.apply` completes just before the weights are read.
+"""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers.integrations.accelerate import get_max_memory
+from transformers.utils import logging
+
+from ..context_values import holding
+from ..experts.device_room import USABLE, DeviceRoom, free_memory
+from ..experts.hot_experts import HotExperts
+from ..experts.routed_experts import Experts, routed_experts
+from ..experts.spec import Parts, Stacks, expert_bytes
+from ..experts.store import ExpertStore, HostMemory
+from ..formats.stored_tensors import StoredByName, StoredStack
+from .device_maps import STRATEGIES, Device, blocks_of, format_size, host_or_disk, lay_out, least_cache, parse_size
+from .memory import available_on_host
+from .npu import check_operators
+from .ranks import local
+
+
+class ExpertFiles:
+    def __init__(self, stored: StoredByName, mapped: bool) -> None:
+        """`stored` goes by the names of the model's parameters. Unless they are `mapped`, reading makes a copy."""
+        self._stored, self.mapped = stored, mapped
+
+    def reader(self, module: str, stacks: Stacks, first: int) -> Callable[[int], Parts]:
+        """Reads none of the experts' bytes. It numbers them from the file's `first`."""
+        readers = {name: self._stack_reader(f"{module}.{name}", stack.shape) for name, stack in stacks.items()}
+        return lambda expert: {name: read(first + expert) for name, read in readers.items()}
+
+    def _stack_reader(self, name: str, shape: torch.Size) -> Callable[[int], list[Tensor]]:
+        if (stored := self._stored.get(name)) is None or stored.shape != shape:
+            raise ValueError(f"{name} cannot be offloaded: the checkpoint does not have it in the config's shape")
+        if isinstance(stored, StoredStack):
+            return stored.read_expert
+        return lambda expert: [stored.read()[expert]]  # saved with `save_original_format=False`
+
+
+def offloaded_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """What the state dict lacks, as stacked copies."""
+    tensors = {}
+    for path, module in model.named_modules():
+        if isinstance(module, Experts) and module.hot:
+            for stack in module.stack_names:
+                parts = [part for expert in range(module.num_experts) for part in module.read(expert, [stack])[stack]]
+                tensors[f"{path}.{stack}"] = torch.cat(parts).unflatten(0, (module.num_experts, -1))
+    return tensors
+
+
+PLACES = ("cpu", "disk")
+
+_current: ContextVar["Placement | None"] = ContextVar("placement", default=None)
+
+
+def placement_from(kwargs: dict[str, Any]) -> AbstractContextManager[None]:
+    """Takes our arguments out of `from_pretrained`'s, and keeps them for `current_placement`."""
+    offload, cache = kwargs.pop("expert_offload", None), kwargs.pop("expert_cache", None)
+    if offload not in (None, *PLACES):
+        raise ValueError(f'`expert_offload` is {offload!r}; it must be "cpu", "disk" or None')
+    if (device_map := kwargs.get("device_map")) in STRATEGIES:
+        kwargs["device_map"] = {}
+    elif isinstance(device_map, dict):
+        kwargs["device_map"] = dict(device_map)
+    limits = kwargs.get("max_memory")
+    if limits is not None:
+        limits = {key: parse_size(size, f"`max_memory[{key!r}]`") for key, size in limits.items()}
+    cache = None if cache is None else parse_size(cache, "`expert_cache`")
+    strategy, kernels = device_map if device_map in STRATEGIES else None, kwargs.get("use_kernels") is not False
+    return holding(_current, Placement(strategy, limits, offload, cache, kernels))
+
+
+def current_placement() -> "Placement":
+    return _current.get() or Placement()
+
+
+@dataclass(frozen=True)
+class Placement:
+    strategy: str | None = None
+    max_memory: dict[Device, int] | None = None
+    offload: str | None = None
+    cache: int | None = None
+    kernels: bool = True
+
+    def apply(self, model: Any, load_config: Any, files: ExpertFiles | None, served: range | None = None) -> None:
+        """Complete the device map, and offload experts: of each layer, those in `served`, by default all.
+
+        The model is still on the meta device.
+        """
+        modules, given = routed_experts(model), load_config.device_map
+        if self.offload and not getattr(model.config.get_text_config(), "num_experts", None):  # a stage may have none
+            raise ValueError("`expert_offload` is set, but the model has no routed experts")
+        least, host = least_cache(model, self.cache), self._host_memory()
+        if self.strategy:
+            places, host = self._plan(model, load_config, least, host)
+        else:
+            given = given if isinstance(given, dict) else {"": given or torch.get_default_device()}
+            _check_coverage(model, given)
+            places = self._take_places(modules, given)
+            on_ranks = model._mesh_manager is not None
+            if on_ranks and not self.offload and self._rank_overflows(model, given[""], served):
+                places = dict.fromkeys(modules)
+        computing = (_device_of(name, given) for name in given)
+        if self.kernels and (npu := next((device for device in computing if device.type == "npu"), None)):
+            check_operators(model, npu, [modules[name] for name in places])
+        if not places:
+            return
+        if files is None:
+            raise ValueError("Experts are offloaded from a checkpoint's files, and cannot come from `state_dict`")
+        if load_config.disable_mmap:
+            raise ValueError("Offloaded experts are mapped from their files, which `disable_mmap` forbids")
+
+        rooms: dict[torch.device, DeviceRoom] = {}
+        memory, layers = HostMemory(host), {name: modules[name] for name in places}
+        for name, module in layers.items():
+            device, experts = _device_of(name, given), served or range(module.num_experts)
+            if device not in rooms:
+                rooms[device] = DeviceRoom(device, self.cache, least)
+            like = {key: stack.detach()[: len(experts)] for key, stack in module.stacks.items()}
+            store = ExpertStore(like, files.reader(name, module.stacks, experts.start), memory, "disk", files.mapped)
+            module.offload(HotExperts(store, rooms[device], experts.start, len(experts) / module.num_experts))
+        model.get_decoder()._offloaded = list(layers.values())
+
+        weights = _weights_by_device(model, given)
+        slots: dict[HotExperts, int] = {}
+        for device, room in rooms.items():
+            counts = room.divide(room.claim(weights[device], self._limit(device)))[1]
+            slots |= dict(zip(room.layers, counts, strict=True))
+        self._fill(layers, places, slots, host)
+        for room in rooms.values():
+            room.fit()
+
+    def _fill(
+        self, layers: dict[str, Any], places: dict[str, str | None], slots: dict[HotExperts, int], host: int
+    ) -> None:
+        """Reads each layer's first experts into its slots, and the rest into host memory unless they stay on disk."""
+        cold = {name: (x.num_experts - slots[x.hot]) * expert_bytes(x.stacks) for name, x in layers.items()}
+        if (wanted := sum(size for name, size in cold.items() if places[name] == "cpu")) > host:
+            raise ValueError(
+                f"{format_size(wanted)} of experts do not fit the {format_size(host)} of host memory that is left. "
+                'Pass `expert_offload="disk"`, or leave it out to use both. `kimi-hf plan` takes `--host-memory`'
+            )
+        fitting = host_or_disk(cold, host)
+        for name, module in logging.tqdm(layers.items(), desc="Placing experts"):
+            hot = module.hot
+            hot.resize(slots[hot])
+            hot.store.place = places[name] or fitting[name]
+            hot.store.keep(hot.ranked(hot=False), hot.store.read)
+
+    def _take_places(self, modules: dict[str, Experts], device_map: dict[str, Any]) -> dict[str, str | None]:
+        """A map that names experts says which are offloaded. Under any other, `expert_offload` applies to all."""
+        named = [name for name in modules if name in device_map]
+        if not named:
+            return dict.fromkeys(modules, self.offload) if self.offload else {}
+        return {name: str(device_map.pop(name)) for name in named if str(device_map[name]) in PLACES}
+
+    def _rank_overflows(self, model: Any, device: Any, served: range | None) -> bool:
+        """Whether any rank's weights exceed its device. All must agree, since they save together."""
+        device, modules = _device_of("", {"": device}), routed_experts(model).values()
+        limit = self._limit(device) or int(USABLE * (free_memory(device) or sys.maxsize))
+        settings = model.config.distributed_config
+        whole = sum(expert_bytes(module.stacks) * module.num_experts for module in modules)
+        own = sum(expert_bytes(module.stacks) * len(served or range(module.num_experts)) for module in modules)
+        weights = _weights_by_device(model, {"": device})[device] - whole // settings.fsdp_size
+        overflows = torch.tensor([weights + own // settings.efsdp_size > limit], dtype=torch.int32, device=device)
+        dist.all_reduce(overflows, dist.ReduceOp.MAX)
+        return bool(overflows)
+
+    def _plan(self, model: Any, load_config: Any, least: int, host: int) -> tuple[dict[str, str | None], int]:
+        """Fills in the device map. Returns the offloaded layers' places, if the user has said, and the host's room."""
+        free = get_max_memory(None if self.max_memory is None else dict(self.max_memory))
+        share = USABLE if self.max_memory is None else 1
+        room: dict[Device, int] = {key: int(size * share) for key, size in free.items() if key not in PLACES and size}
+        if not room:
+            room, host = {"cpu": host}, 0
+        elif self.max_memory is not None and "cpu" not in self.max_memory and self.offload != "cpu":
+            host = 0
+        blocks, fixed = blocks_of(model, load_config.hf_quantizer), self.cache is not None
+        layout, whole = lay_out(blocks, room, least, str(self.strategy), fixed), {}
+        if layout.overflow:
+            if self.offload:
+                lacking = format_size(sum(block.dense for block in layout.overflow))
+                raise ValueError(
+                    f"With every routed expert offloaded and a cache of {format_size(least)}, {lacking} of other "
+                    "weights still find no room. Leave `expert_offload` out to offload whole layers as well"
+                )
+            # accelerate runs what is left on the first device, one module at a time.
+            room[next(iter(room))] -= least + max(block.dense for block in blocks)
+            layout = lay_out(blocks, room, least, "sequential", fixed)
+            whole = host_or_disk({block.name: block.dense for block in layout.overflow}, host)
+            host -= sum(block.dense for block in layout.overflow if whole[block.name] == "cpu")
+            whole |= {name: whole[block.name] for block in layout.overflow for name in block.tied}
+            if "disk" in whole.values() and load_config.disk_offload_folder is None:
+                raise ValueError("Whole layers fit neither the devices nor the host: pass an `offload_folder`")
+
+        device_map = layout.device_map() | whole
+        devices = set(device_map.values())
+        load_config.device_map.update(device_map if len(devices) > 1 else {"": devices.pop()})
+        return {block.experts_name: self.offload for block in blocks if block in layout.offloaded}, host
+
+    def _host_memory(self) -> int:
+        """A process's share of what is available, unless `max_memory` says."""
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return (self.max_memory or {}).get("cpu", int(USABLE * available_on_host() / ranks))
+
+    def _limit(self, device: torch.device) -> int | None:
+        """What the user allows on a device. On a CPU, a strategy takes what is available."""
+        if device.type == "cpu" and self.strategy:
+            return self._host_memory()
+        return (self.max_memory or {}).get("cpu" if device.type == "cpu" else device.index)
+
+
+def _place_of(name: str, device_map: dict[str, Any]) -> Any:
+    while name and name not in device_map:
+        name = name.rpartition(".")[0]
+    return device_map.get(name)
+
+
+def _device_of(name: str, device_map: dict[str, Any]) -> torch.device:
+    """Where a module computes. accelerate runs those that it offloads on the map's first device."""
+    if str(place := _place_of(name, device_map)) in PLACES:
+        place = next((device for device in device_map.values() if str(device) not in PLACES), "cpu")
+    return torch.empty(0, device=place).device  # with its index
+
+
+def _weights_by_device(model: Any, device_map: dict[str, Any]) -> Counter[torch.device]:
+    """Bytes. Where layers are swapped in or gathered, the two largest count as well."""
+    layers = model.get_decoder().layers
+    largest = max(sum(x.nbytes for name, x in layer.named_parameters() if ".experts." not in name) for layer in layers)
+    by_place: Counter[Any] = Counter()
+    for name, parameter in model.named_parameters():
+        by_place[_place_of(name, device_map)] += local(parameter).nbytes
+    shards = 1 if model._mesh_manager is None else model.config.distributed_config.fsdp_size
+    weights: Counter[torch.device] = Counter()
+    for place, size in by_place.items():
+        device = _device_of("", {"": place} | {key: x for key, x in device_map.items() if key})
+        swapped = place == "disk" or (str(place) == "cpu" and device.type != "cpu")
+        weights[device] += 2 * largest if swapped else size // shards + 2 * largest * (shards > 1)
+    return weights
+
+
+def _check_coverage(model: Any, device_map: dict[str, Any]) -> None:
+    """accelerate checks this too, but only once the weights have been read into host memory."""
+    prefixes = tuple(f"{key}." if key else "" for key in device_map)
+    for name in model.state_dict():
+        if not f"{name}.".startswith(prefixes) and name not in model.all_tied_weights_keys:
+            raise ValueError(f"`device_map` gives no device for {name}, of {type(model).__name__}")

@@ -1,0 +1,200 @@
+"""What Trainer, and TRL's trainers, lack for a model of this size."""
+
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
+
+from ..checkpoint.adapter_base import BASE_RECORD, check_base
+from ..checkpoint.files import Source
+from ..checkpoint.json_files import read_json_object
+from ..parallel.ranks import local
+from .expert_load import ExpertLoad
+
+_VERSION = 1
+
+
+def save_rank_state(folder: str, model: nn.Module, optimizer: Any, scheduler: Any) -> None:
+    state = {"weights": _trained(model), "optimizer": optimizer.state_dict(), "scheduler": scheduler.state_dict()}
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    state = tree_map_only(Tensor, _local, state)
+    torch.save({"version": _VERSION, "layout": _layout(model), **state}, _file(folder))
+
+
+def load_rank_weights(folder: str, model: nn.Module) -> None:
+    saved, trained = _read(folder, model)["weights"], _trained(model)
+    for name in saved.keys() | trained.keys():
+        if name not in saved or name not in trained or saved[name].shape != _local(trained[name]).shape:
+            raise ValueError(f"{folder} comes from a run that trained other weights: they differ in {name}")
+    for name, weight in trained.items():
+        _local(weight).copy_(saved[name])
+
+
+def load_rank_optimizer(folder: str, model: nn.Module, optimizer: Any, scheduler: Any) -> None:
+    saved = _read(folder, model)
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    for index, moments in saved["optimizer"]["state"].items():
+        moments.update({name: _sharded_like(weights[index], moment) for name, moment in moments.items()})
+    optimizer.load_state_dict(saved["optimizer"])
+    scheduler.load_state_dict(saved["scheduler"])
+
+
+def _file(folder: str) -> Path:
+    return Path(folder, f"rank_{dist.get_rank()}.pt")
+
+
+def _layout(model: Any) -> dict[str, int]:
+    settings = model.config.distributed_config
+    return {name: getattr(settings, name) for name in ("dp_replicate_size", "fsdp_size", "tp_size", "ep_size")}
+
+
+def _read(folder: str, model: nn.Module) -> dict[str, Any]:
+    if not (file := _file(folder)).is_file():
+        raise ValueError(f"{file} is missing. A run resumes with the `distributed_config` that it was saved with")
+    saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    if saved["version"] > _VERSION:
+        raise ValueError(f"{file} was written by a later release of kimi-hf")
+    if saved["layout"] != _layout(model):
+        raise ValueError(f"{folder} was saved with {saved['layout']}, and cannot resume with {_layout(model)}")
+    return saved
+
+
+def _trained(model: nn.Module) -> dict[str, Tensor]:
+    for module in model.modules():
+        if hasattr(module, "reshard"):  # FSDP may still hold whole weights, after an evaluation
+            module.reshard()  # type: ignore[operator]
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return local(tensor.detach())
+
+
+def _sharded_like(weight: Tensor, moment: Any) -> Any:
+    if not (isinstance(weight, DTensor) and isinstance(moment, Tensor) and moment.shape == _local(weight).shape):
+        return moment.clone() if isinstance(moment, Tensor) else moment  # or it would stay mapped to its file
+    shard = moment.to(weight.device, copy=True)
+    return DTensor.from_local(shard, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride())
+
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Trainer
+else:
+    _Trainer = object  # importing Trainer takes seconds
+
+
+class TrainerMixin(_Trainer):
+    """Goes before a trainer class: `class Tuner(TrainerMixin, Trainer)`.
+
+    - Training logs gain `expert_load_max` and `experts_idle`.
+    - `resume_from_checkpoint=True` passes over a checkpoint whose writing was cut short.
+    - Adapters resume through host memory. Trainer would put them all on the first device.
+    - A model loaded with `distributed_config` can resume, which Trainer refuses.
+    - TRL's trainers run under a device map whose head is not on the first device.
+    """
+
+    def __init__(self, model: Any = None, *others: Any, **kwargs: Any) -> None:
+        args = next((given for given in (kwargs.get("args"), *others) if hasattr(given, "save_only_model")), None)
+        if args is None:
+            raise ValueError("Pass the trainer its `args`")
+        self._sharded = getattr(model, "is_distributed_loading_by_transformers", False)
+        self._expert_load: ExpertLoad | None = None
+        wanted = args.save_only_model
+        args.save_only_model = wanted or self._sharded
+        try:
+            super().__init__(model, *others, **kwargs)
+        finally:
+            args.save_only_model = wanted
+        if self.is_model_parallel:  # TRL replaces `forward`, and with it the hook by which accelerate does this
+            device = args.device
+            self.model.register_forward_hook(lambda _, __, output: send_to_device(output, device))
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True and not (resume_from_checkpoint := self.last_checkpoint()):
+            raise ValueError(f"{self.args.output_dir} has no complete checkpoint to resume from")
+        self._expert_load = ExpertLoad(self.model)
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            getattr(self.model, "_restore_reply_end", lambda: None)()
+            self._expert_load.remove()
+            self._expert_load = None
+
+    def last_checkpoint(self) -> str | None:
+        """The latest complete checkpoint in `output_dir`."""
+        folders = Path(self.args.output_dir).glob("checkpoint-*")
+        steps = {int(match[1]): path for path in folders if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))}
+        return next((str(steps[step]) for step in sorted(steps, reverse=True) if _is_complete(steps[step])), None)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._expert_load is not None and "loss" in logs:
+            logs.update(self._expert_load.summary())
+        super().log(logs, *args, **kwargs)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step < self.state.max_steps:  # resumed at its last step, Trainer would take one more
+            super()._run_epoch(*args, **kwargs)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if not self._load_weights(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        if not self._load_weights(self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    def _load_weights(self, folder: str) -> bool:
+        """Returns false where Trainer's own way serves."""
+        _check_adapter_settings(folder, getattr(self.model, "peft_config", {}).get("default"))
+        if (base := getattr(self.model, "_base_record", None)) is not None and Path(folder, BASE_RECORD).is_file():
+            check_base(base, self.model.name_or_path, Source(folder).find)
+        if self._sharded:
+            load_rank_weights(folder, self.model)
+            return True
+        wrapped = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if wrapped or list(getattr(self.model, "peft_config", ())) != ["default"]:
+            return False
+        if not Path(folder, "adapter_config.json").is_file():  # or PEFT would take the path for a name on the Hub
+            raise ValueError(f"{folder} has no adapter to resume from")
+        self.model.load_adapter(folder, "default", is_trainable=True, torch_device="cpu", strict_adapter_check="error")
+        return True
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self._sharded:
+            save_rank_state(output_dir, self.model, self.optimizer, self.lr_scheduler)
+        else:
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if self._sharded and checkpoint is not None:
+            load_rank_optimizer(checkpoint, self.model, self.optimizer, self.lr_scheduler)
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # the next file marks the checkpoint as complete
+
+
+def _check_adapter_settings(folder: str, config: Any) -> None:
+    """The tensors would load under another scale, and mean something else."""
+    if config is not None and (file := Path(folder, "adapter_config.json")).is_file():
+        saved = read_json_object(file)
+        for key in ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"):
+            if (now := getattr(config, key, None) or None) != (saved.get(key) or None):
+                raise ValueError(f"{folder} was trained with `{key}` {saved.get(key)}, and cannot resume with {now}")
+
+
+def _is_complete(folder: Path) -> bool:
+    """Trainer writes its state last."""
+    try:
+        return bool(json.loads((folder / "trainer_state.json").read_bytes()))
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,259 @@
+"""Layouts, and `kimi-hf plan`."""
+
+import json
+import re
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration
+from kimi_hf.cli.main import main
+from kimi_hf.demo.pictures import MODEL_FOLDER
+from kimi_hf.layers.loss import loss_in_pieces
+from kimi_hf.parallel.device_maps import Block, blocks_of, format_size, lay_out, parse_size
+from kimi_hf.parallel.memory import Workload
+from tests.formats.builders import quantize_checkpoint
+from tests.models.relatives.tiny import WRITERS
+from tests.parallel.scenarios import load, offloaded
+from tests.support import OUTPUT_TOLERANCE, error, random_ids, release_folder, tiny_model
+from tests.tensor_memory import NewTensors
+
+GIB, K3_EXPERTS = 1 << 30, 896 * 17_547_264
+BLOCKS = [Block(str(index), 10, 100, f"{index}.experts") for index in range(8)]
+
+
+def plan(capsys, folder, options):
+    status = main(["plan", str(folder), *options.split()])
+    return status, *capsys.readouterr()
+
+
+def counts(layout):
+    return [len(blocks) for blocks in layout.blocks.values()]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "expected"),
+    [
+        ("auto", [2, 2, 2, 2]),
+        ("balanced", [2, 2, 2, 2]),
+        ("sequential", [4, 4, 0, 0]),
+        ("balanced_low_0", [0, 3, 3, 2]),
+    ],
+)
+def test_strategies(strategy, expected):
+    layout = lay_out(BLOCKS, dict.fromkeys(range(4), 450), 30, strategy)
+    assert (counts(layout), len(layout.offloaded)) == (expected, 0)
+
+
+@pytest.mark.parametrize(("room", "cache"), [(440, None), (439, 399), (70, 30)])
+def test_a_device_that_cannot_hold_its_experts_gives_them_all_that_is_spare(room, cache):
+    layout = lay_out(BLOCKS, {0: room, 1: room}, 30)
+    assert (layout.offloaded, layout.caches) == ((set(BLOCKS), {0: cache, 1: cache}) if cache else (set(), {}))
+
+
+@pytest.mark.parametrize(("room", "offloaded"), [(440, 0), (439, 2), (370, 2), (369, 4), (70, 8)])
+def test_beside_a_cache_of_a_given_size_whole_layers_stay(room, offloaded):
+    layout = lay_out(BLOCKS, {0: room, 1: room}, 30, fixed=True)
+    assert (len(layout.offloaded), layout.overflow) == (offloaded, [])
+    assert [block for blocks in layout.blocks.values() for block in blocks] == BLOCKS
+
+
+def test_what_finds_no_room_is_named():
+    assert lay_out(BLOCKS, {0: 69, 1: 69}, 30).overflow == BLOCKS[6:]
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("64GiB", 64 * GIB), ("1.5 TB", 1.5e12), ("2mib", 2 << 20), (7, 7), ("0", 0)]
+)
+def test_sizes(text, size):
+    assert parse_size(text, "size") == size
+
+
+def test_the_room_for_attention_is_what_the_cache_takes(checkpoints):
+    model = load(checkpoints["packed"], dtype=torch.bfloat16)
+    cache = model(random_ids(3, 20)).cache
+    tensors = [
+        (x.keys, x.values) if hasattr(x, "keys") else (x.conv_states[0], x.recurrent_states[0]) for x in cache.layers
+    ]
+    reserved = [
+        block.reserved for block in Workload(model, 20, 3).reserve(blocks_of(model)) if ".layers." in block.name
+    ]
+    assert reserved == [first.nbytes + second.nbytes for first, second in tensors]
+
+
+def test_the_room_for_the_loss_is_what_it_takes(monkeypatch):
+    for module in ("layers.next_token_loss", "placement.memory_needs"):
+        monkeypatch.setattr(f"kimi_hf.{module}.LOSS_PIECE", 64)
+    model = tiny_model(vocab_size=2000).to(torch.bfloat16).requires_grad_(False)
+    hidden, labels = torch.randn(1, 256, 96, dtype=torch.bfloat16, requires_grad=True), random_ids(1, 256)
+    with NewTensors() as made:
+        loss_in_pieces(hidden, model.get_output_embeddings(), model.loss_function, labels).backward()
+    head = Workload(model, 256, 1, lora_rank=8).reserve(blocks_of(model))[-1]
+    assert head.name.endswith("lm_head")
+    assert 0.9 * head.reserved < made.peak <= head.reserved
+
+
+def test_the_room_for_a_layer_in_training_is_its_adapters_and_what_checkpointing_keeps(tmp_path):
+    tiny_model(attn_res_block_size=None).save_pretrained(tmp_path)
+    model, ids, kept = load(tmp_path, expert_offload="cpu").train(), random_ids(1, 32), []
+    model(ids)  # makes the expert cache
+    reserved = [x.reserved for x in Workload(model, 32, 1, 4).reserve(blocks_of(model)) if ".layers." in x.name]
+    get_peft_model(model, LoraConfig(r=4, target_modules="all-linear")).activation_checkpointing_enable()
+    for layer in (layers := model.get_decoder().layers):
+        layer.register_forward_pre_hook(lambda *_: kept.append(sum(made.alive.values())))
+    with NewTensors() as made:
+        model(ids)
+    for index in (1, 2):
+        adapters = sum(weight.nbytes for weight in layers[index].parameters() if weight.requires_grad)
+        assert reserved[index] == 4 * adapters + kept[index + 1] - kept[index]
+
+
+def test_a_plan_needs_the_config_alone_and_loads(checkpoints, tmp_path, capsys):
+    shutil.copy(checkpoints["float"] / "config.json", tmp_path)
+    status, out, _ = plan(capsys, tmp_path, "--devices 1 --memory 2.25MB --host-memory 300KB --context 4 --json")
+    assert status == 0
+    device_map = json.loads(out)
+    assert Counter(device_map.values()) == {0: 11, "cpu": 1, "disk": 2}
+
+    model = load(checkpoints["float"], device_map={name: x or "cpu" for name, x in device_map.items()})
+    assert [module.hot.store.place for module in offloaded(model)] == ["cpu", "disk", "disk"]
+    assert error(model(ids := random_ids(1, 5)).logits, load(checkpoints["float"])(ids).logits) < OUTPUT_TOLERANCE
+
+
+def test_a_modelslim_folder_is_planned_as_it_is_stored(checkpoints, tmp_path, capsys):
+    quantize_checkpoint(checkpoints["float"], folder := tmp_path / "w4a8", "w4a8")
+    options = "--devices 1 --memory 1GiB --train"
+    floats, packed = (plan(capsys, path, options)[1].splitlines() for path in (checkpoints["float"], folder))
+    experts = sum(x.nbytes for name, x in load(folder, dtype="auto").named_parameters() if ".experts." in name)
+    assert any(
+        line.startswith(f"Experts on the devices: {format_size(experts)};") for line in set(packed) - set(floats)
+    )
+    assert any(
+        line.startswith("Adapters") for line in set(packed) & set(floats)
+    )  # quantised linear layers have them too
+
+
+def test_what_is_lacking_is_exactly_enough(checkpoints, capsys):
+    options = "--devices 2 --context 4 --memory"
+    status, out, message = plan(capsys, checkpoints["packed"], f"{options} 500KiB")
+    assert (status, out) == (1, "")
+    needed = 500 + float(re.search(r"lacks ([\d.]+) KiB", message)[1])
+    assert [plan(capsys, checkpoints["packed"], f"{options} {needed + x}KiB")[0] for x in (-0.1, 0.1)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--devices 0", "--devices must be positive"),
+        ("--devices 100000", "must not exceed"),
+        ("--memory 64G", "--memory is '64G'"),
+        ("--batch -1", "--batch must be positive"),
+        ("--expert-cache 1", "must hold two experts"),
+        ("--link-bandwidth 23", "give a unit"),
+        ("--host-bandwidth fast", "--host-bandwidth is 'fast'"),
+        ("--tflops nan", "--tflops must be positive"),
+        ("--cores 0", "--cores must be positive"),
+        ("--lora-rank 4", "need --train"),
+        ("--train --lora-experts some", 'must be "all"'),
+        ("--train --lora-experts 0-2", "has 0-2"),
+        ("--train --lora-experts 1,9", "has 9"),
+    ],
+)
+def test_bad_options_get_one_line(checkpoints, capsys, options, message):
+    status, _, said = plan(capsys, checkpoints["packed"], f"--devices 2 --memory 64GiB {options}")
+    assert (status, said.count("\n")) == (1, 1)
+    assert message in said
+
+
+def test_generate_takes_the_offload_options(tmp_path, capsys):
+    command = ["generate", str(MODEL_FOLDER), "Hello", "--max-new-tokens", "6", "--thinking", "off"]
+    (file := tmp_path / "plan.json").write_text('{"": "cpu"}')
+    offload = ["--device-map", str(file), "--expert-offload", "disk", "--expert-cache"]
+    outcomes = [(main(command + more), capsys.readouterr()) for more in ([], [*offload, "0"], [*offload, "1"])]
+    assert [status for status, _ in outcomes] == [0, 0, 1]
+    assert outcomes[1][1].out == outcomes[0][1].out != ""
+    assert "must hold two experts" in outcomes[2][1].err
+
+    file.write_text("[0]")
+    assert main([*command, "--device-map", str(file)]) == 1
+    assert "does not map" in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def release_blocks():
+    with torch.device("meta"):
+        config = KimiK3Config.from_pretrained(release_folder())
+        return blocks_of(KimiK3ForConditionalGeneration._from_config(config, dtype=torch.bfloat16))
+
+
+def test_the_release_is_counted_as_packed(release_blocks):
+    assert Counter(block.experts for block in release_blocks)[K3_EXPERTS] == 92
+    padding = 69 * (128 - 96) * 4  # of `A_log`, on disk only
+    assert sum(block.dense + block.experts for block in release_blocks) == 1_560_860_324_864 - padding
+
+
+@pytest.mark.parametrize(("devices", "share"), [(4, 0.09), (8, 0.26), (16, 0.6), (32, 1)])
+def test_the_release_fills_devices_of_64_gib_alike(release_blocks, devices, share):
+    room = int(0.9 * 64 * GIB)
+    layout = lay_out(release_blocks, dict.fromkeys(range(devices), room), K3_EXPERTS // 28)
+    assert not layout.overflow
+    assert 1 - sum(layout.cold_bytes().values()) / (92 * K3_EXPERTS) == pytest.approx(share, abs=0.03)
+    for device, blocks in layout.blocks.items():
+        weights = sum(block.dense + block.experts * (block not in layout.offloaded) for block in blocks)
+        assert weights + layout.caches[device] == room if device in layout.caches else weights <= room
+
+
+def speeds(capsys, folder, options):
+    """For each layout, tokens a second and the seconds of a prompt and of a training step. Then the advice."""
+    status, out, message = plan(capsys, folder, options)
+    assert status == 0, message
+    rows = re.findall(r"^ *(device map|all at once) +(\d.*)$", out.replace(",", ""), re.MULTILINE)
+    return {name: [float(x) for x in re.findall(r"[\d.]+", cells)] for name, cells in rows}, out.splitlines()[-1]
+
+
+def test_estimates_follow_the_floors_of_the_release(capsys):
+    options = "--memory 64GiB --device-bandwidth 3TB --tflops 700 --link-bandwidth 10GB --host-bandwidth 100GB"
+    (tokens, prompt, _) = speeds(capsys, release_folder(), f"--devices 32 {options}")[0]["device map"]
+    assert 1.1 < 3e12 / 137e9 / tokens < 1.5  # a token reads 137 GB
+    assert 1.1 < prompt / 2.5 < 1.6  # 2.5 s at that rate of products
+
+    (tokens, prompt, step) = speeds(capsys, release_folder(), f"--devices 16 {options}")[0]["device map"]
+    cold = 0.42 * 92 * K3_EXPERTS
+    assert 1 < 1 / (137e9 / 3e12 + cold / 56 / 100e9) / tokens < 1.5
+    assert 0.5 < prompt / (cold / 10e9) < 1.1  # the host's cores take a share
+    assert step > 2 * cold / 10e9
+
+
+def test_the_faster_layout_is_recommended(capsys):
+    options = "--devices 16 --memory 64GiB"
+    found, advice = speeds(capsys, release_folder(), f"{options} --train")
+    assert found["all at once"][2] < found["device map"][2] / 2  # every link works
+    assert "torchrun --nproc-per-node 16" in advice
+    assert "--devices 16" in speeds(capsys, release_folder(), f"{options} --device-bandwidth 200GB")[1]
+    assert 'device_map="auto"' in speeds(capsys, release_folder(), f"{options} --peer-bandwidth 10MB")[1]
+    found, advice = speeds(capsys, release_folder(), "--devices 15 --memory 64GiB --train")  # 896 experts do not divide
+    assert (list(found), "--device_map" in advice) == (["device map"], True)
+
+
+@pytest.mark.parametrize("family", WRITERS)
+def test_the_other_families_are_planned(family, tmp_path, capsys):
+    WRITERS[family](tmp_path)
+    options = "--devices 2 --memory 1GiB --context 512 --device-bandwidth"
+    slow, fast = (speeds(capsys, tmp_path, f"{options} {rate}")[0] for rate in ("2MB", "4MB"))
+    assert list(slow) == ["device map", "all at once"]
+    assert fast["device map"][0] / slow["device map"][0] == pytest.approx(2, abs=0.2)
+
+
+def test_the_releases_plans(capsys):
+    _, out, _ = plan(capsys, release_folder(), "--devices 16 --memory 64GiB")
+    sizes = [parse_size(size, "") for size in re.findall(r"^Experts .*: (.*);", out, re.MULTILINE)]
+    assert (len(sizes), sum(sizes)) == (2, pytest.approx(92 * K3_EXPERTS, rel=1e-3))
+    assert sizes[0] > 50 * K3_EXPERTS  # whole layers and a cache for the others leave room for 47
+    trained = []
+    for more in ("", "--lora-experts all"):
+        _, out, _ = plan(capsys, release_folder(), f"--devices 16 --memory 64GiB --train --lora-rank 8 {more}")
+        trained.append(int(re.search(r"([\d,]+) parameters", out)[1].replace(",", "")))
+    assert trained[1] - trained[0] == 92 * 896 * 3 * 8 * (3584 + 3072)
