@@ -2,7 +2,7 @@
 
     python hub_kernels/build.py [OUT]
 
-A Triton build is `common/` together with one target's folder, and the CPU's is `cpu/`.
+A build is the package without the other back ends' folders, and with a copy of kimi-hf's references and self-check.
 OUT defaults to the copy that ships inside the package.
 """
 
@@ -13,38 +13,51 @@ import base64
 import hashlib
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parent
-SHIPPED = SOURCE.parent / "src" / "kimi_hf" / "ops" / "kernel_repo"
-BACKENDS = {"cann": ("common", "cann"), "cpu": ("cpu",), "cuda": ("common", "cuda")}
-VERSION = 2  # of the operators' signatures. On the Hub, version N is the branch vN.
+PACKAGE = SOURCE / "torch-ext" / "kimi_kernels"
+KIMI_HF = SOURCE.parent / "src" / "kimi_hf"
+SHIPPED = KIMI_HF / "ops" / "kernel_repo"
+SETTINGS = tomllib.loads((SOURCE / "build.toml").read_text(encoding="utf-8"))
+
+
+def files_for(backend: str) -> dict[str, bytes]:
+    folders = (".", backend) if backend == "cpu" else (".", "common", backend)
+    patterns = [f"{folder}/*.{suffix}" for folder in folders for suffix in SETTINGS["torch-noarch"]["pyext"]]
+    own = {path.relative_to(PACKAGE).as_posix(): path for pattern in patterns for path in PACKAGE.glob(pattern)}
+    shared = ("ops/*.py", "ops/self_check/*.py", "upstream/__init__.py", "upstream/torch_internals.py")
+    copied = {f"reference/{x.relative_to(KIMI_HF).as_posix()}": x for pattern in shared for x in KIMI_HF.glob(pattern)}
+    return {name: path.read_bytes() for name, path in (own | copied).items()} | {"reference/__init__.py": b""}
 
 
 def build(out: Path = SHIPPED) -> Path:
-    for backend, parts in BACKENDS.items():
-        sources = (path for part in parts for path in (SOURCE / part).iterdir() if path.suffix in (".py", ".c", ".h"))
-        files = {path.name: path.read_bytes() for path in sources}
+    general = SETTINGS["general"]
+    for backend in general["backends"]:
+        files = files_for(backend)
         digests = {name: base64.b64encode(hashlib.sha256(files[name]).digest()).decode() for name in sorted(files)}
         # `kernels` imports a build under its id, so builds that differ must not share one.
         fingerprint = hashlib.sha256(json.dumps(digests).encode()).hexdigest()[:10]
         metadata = {
-            "name": "kimi-kernels",
+            "name": general["name"],
             "id": f"_kimi_kernels_{backend}_{fingerprint}",
-            "version": VERSION,
-            "license": "Apache-2.0",
+            "version": general["version"],
+            "license": general["license"],
             "python-depends": [],
             "backend": {"type": backend},
             "digest": {"algorithm": "sha256", "files": digests},
         }
         files["metadata.json"] = (json.dumps(metadata, indent=2) + "\n").encode()
         variant = out / "build" / f"torch-{backend}"
-        if files == {path.name: path.read_bytes() for path in variant.glob("*.*")}:
+        present = (path for path in variant.rglob("*.*") if "__pycache__" not in path.parts)
+        if files == {path.relative_to(variant).as_posix(): path.read_bytes() for path in present}:
             continue  # another process may be reading it
         shutil.rmtree(variant, ignore_errors=True)
-        variant.mkdir(parents=True)
         for name, contents in files.items():
+            (variant / name).parent.mkdir(parents=True, exist_ok=True)
             (variant / name).write_bytes(contents)
+    shutil.copyfile(SOURCE / "CARD.md", out / "build" / "CARD.md")
     return out
 
 

@@ -11,4 +11,4 @@ class KernelRepoHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         repo = runpy.run_path(str(Path(self.root, "hub_kernels", "build.py")))["build"]()
         relative = repo.relative_to(Path(self.root).resolve()).as_posix()
-        build_data["artifacts"] += [f"/{relative}/build/*/*.{suffix}" for suffix in ("py", "c", "h", "json")]
+        build_data["artifacts"] += [f"/{relative}/build/**/*.{suffix}" for suffix in ("py", "c", "h", "json", "md")]

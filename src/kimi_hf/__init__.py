@@ -8,11 +8,21 @@ from .ops.ascend_host import import_torch as _import_torch
 
 _import_torch()  # first, so that a broken torch_npu gives advice and not a bare traceback
 
+from .upstream import versions as _versions  # noqa: F401
+
+# isort: split
 from .auto import register as _register
 from .models.dspark.modeling_dspark import load_draft
 from .models.kimi_k3.configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig, KimiK3VisionConfig
 from .models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor
-from .models.kimi_k3.modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3TextModel
+from .models.kimi_k3.modeling_kimi_k3 import (
+    KimiK3ForCausalLM,
+    KimiK3ForConditionalGeneration,
+    KimiK3ForSequenceClassification,
+    KimiK3Model,
+    KimiK3TextForSequenceClassification,
+    KimiK3TextModel,
+)
 from .models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from .models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
 from .training.adapters import export_adapter, load_adapter, prepare_lora
@@ -28,9 +38,12 @@ __all__ = [
     "KimiK3Config",
     "KimiK3ForCausalLM",
     "KimiK3ForConditionalGeneration",
+    "KimiK3ForSequenceClassification",
     "KimiK3ImageProcessor",
+    "KimiK3Model",
     "KimiK3Processor",
     "KimiK3TextConfig",
+    "KimiK3TextForSequenceClassification",
     "KimiK3TextModel",
     "KimiK3Tokenizer",
     "KimiK3VisionConfig",

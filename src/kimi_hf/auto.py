@@ -12,13 +12,14 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     AutoProcessor,
     AutoTokenizer,
+    KimiLinearConfig,
     PreTrainedConfig,
     TokenizersBackend,
 )
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.models.auto.tokenization_auto import MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS, get_tokenizer_config
 from transformers.models.auto.video_processing_auto import (
     VIDEO_PROCESSOR_MAPPING,
@@ -31,7 +32,13 @@ from .models.dspark.configuration_dspark import K3DSparkConfig
 from .models.dspark.modeling_dspark import K3DSparkModel
 from .models.kimi_k3.configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
 from .models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor
-from .models.kimi_k3.modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3TextModel
+from .models.kimi_k3.modeling_kimi_k3 import (
+    KimiK3ForCausalLM,
+    KimiK3ForConditionalGeneration,
+    KimiK3ForSequenceClassification,
+    KimiK3TextForSequenceClassification,
+    KimiK3TextModel,
+)
 from .models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from .models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
 from .models.kimi_k25.image_processing_kimi_k25 import Kimi_K25ImageProcessor
@@ -39,6 +46,9 @@ from .models.kimi_k25.modeling_kimi_k25 import register_kimi_k25
 from .models.kimi_k25.processing_kimi_k25 import Kimi_K25Processor, Kimi_K25VideoProcessor
 from .models.kimi_k25.tokenization_kimi_k25 import KimiK25Tokenizer
 from .processing.segments import OPEN
+from .upstream.transformers_internals import count_as_native, unlist_native_processor
+
+_ONLY_IN_K3 = ("attn_res_block_size", "routed_expert_hidden_size", "mla_use_output_gate", "dsa_config")
 
 
 class TikTokenTokenizer:
@@ -46,10 +56,6 @@ class TikTokenTokenizer:
 
     K2.5 uses the same name, as do Moonshot's other models. Those are given what they would get without this package.
     """
-
-    # AutoTokenizer prefers a class from outside transformers to a checkpoint's own code, even when that is trusted.
-    # Those other models must keep theirs.
-    __module__ = TokenizersBackend.__module__
 
     @staticmethod
     def from_pretrained(path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +71,9 @@ class TikTokenTokenizer:
                 "Pass `trust_remote_code=True` to allow that."
             )
         return TokenizersBackend.from_pretrained(path, *args, **kwargs)
+
+
+count_as_native(TikTokenTokenizer)  # those other models must keep their own code
 
 
 class _NoVideoProcessor:
@@ -102,8 +111,7 @@ def register_relatives_processing() -> None:
     for model_type, processor in (("kimi_k25", Kimi_K25Processor), ("dots3_note", Dots3NoteProcessor)):
         for config in _configs(model_type):
             AutoProcessor.register(config, processor, exist_ok=True)
-        # A folder that names its processor is looked up in this table first, and only then among registered classes.
-        PROCESSOR_MAPPING_NAMES.pop(model_type, None)
+        unlist_native_processor(model_type)
 
     # Dots3-Note's folders name Qwen's image and video processors, which must stay as they are for Qwen's models.
     for config in _configs("kimi_k25"):
@@ -117,6 +125,15 @@ def _configs(model_type: str) -> list[type]:
     return [base for base in CONFIG_MAPPING[model_type].__mro__ if getattr(base, "model_type", None) == model_type]
 
 
+def _kimi_linear_or_k3(cls: type[PreTrainedConfig], config_dict: dict[str, Any], **kwargs: Any) -> Any:
+    """Moonshot saves K3's language model under Kimi Linear's type. Registering that type would take it from both."""
+    if config_dict.get("hidden_act") != "situ" and not any(config_dict.get(key) for key in _ONLY_IN_K3):
+        return super(KimiLinearConfig, cls).from_dict(config_dict, **kwargs)
+    if "name_or_path" not in kwargs:  # which AutoConfig passes
+        raise ValueError("This is Kimi K3's language model: load it with `kimi_hf.KimiK3ForCausalLM` or an Auto class")
+    return KimiK3TextConfig.from_dict(config_dict, **kwargs)
+
+
 def register() -> None:
     """Safe to repeat."""
     for config in (KimiK3Config, KimiK3TextConfig, K3DSparkConfig):
@@ -125,6 +142,9 @@ def register() -> None:
         auto_class.register(KimiK3Config, KimiK3ForConditionalGeneration, exist_ok=True)
     AutoModel.register(KimiK3TextConfig, KimiK3TextModel, exist_ok=True)
     AutoModelForCausalLM.register(KimiK3TextConfig, KimiK3ForCausalLM, exist_ok=True)
+    AutoModelForSequenceClassification.register(KimiK3Config, KimiK3ForSequenceClassification, exist_ok=True)
+    AutoModelForSequenceClassification.register(KimiK3TextConfig, KimiK3TextForSequenceClassification, exist_ok=True)
+    KimiLinearConfig.from_dict = classmethod(_kimi_linear_or_k3)
     AutoModel.register(K3DSparkConfig, K3DSparkModel, exist_ok=True)
     register_kimi_k25()
     register_dots3_note()

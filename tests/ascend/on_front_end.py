@@ -55,7 +55,7 @@ def test_a_planted_mistake_is_caught(build, monkeypatch):
     sizes = {"tokens": 1, "experts": 2, "top_k": 1, "width": 64, "inner": 32}
     monkeypatch.setattr(front_end, "_compiled", front_end._compiled.__wrapped__)
     compare("mxfp4_experts", sizes, build, "cpu", torch.bfloat16)
-    monkeypatch.setattr(build.four_bit, "_plane", _plane_without_signs)
+    monkeypatch.setattr(build.cann.four_bit, "_plane", _plane_without_signs)
     with pytest.raises(AssertionError):
         compare("mxfp4_experts", sizes, build, "cpu", torch.bfloat16)
 

@@ -101,9 +101,9 @@ def test_a_launch_has_a_program_for_each_core_of_its_kind():
             return lambda *_: grids.append(grid)
 
     for Kernel.arg_names, tasks in ((["PRECISION"], 999), ([], 999), ([], 3)):
-        build.launch.launch(Kernel(), tasks, torch.ones(1))
+        build.common.launch.launch(Kernel(), tasks, torch.ones(1))
     assert grids == [(20,), (40,), (3,)]
-    assert not any("autotune" in path.read_text() for path in (ROOT / "hub_kernels").rglob("*.py"))
+    assert not any("autotune" in path.read_text() for path in (ROOT / "hub_kernels" / "torch-ext").rglob("*.py"))
 
 
 @pytest.mark.parametrize(

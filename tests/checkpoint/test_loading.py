@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 from kimi_hf import KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3TextConfig, KimiK3TextModel
 from kimi_hf.auto import register
 from kimi_hf.checkpoint.files import Checkpoint
+from kimi_hf.checkpoint.load import outline_of
 from kimi_hf.checkpoint.writing import as_stored
 from kimi_hf.formats.mxfp4 import pack_mxfp4
 from kimi_hf.formats.stored_tensors import StoredTensor
@@ -49,7 +50,7 @@ def test_the_release_fills_the_model_exactly():
 
     headers = {name: StoredTensor(name, tuple(x.shape), x.dtype, None) for name, x in saved.items()}
     headers |= {name: StoredTensor.held(name, torch.zeros(128)) for name in saved if name.endswith("A_log")}
-    assert model._outline(model.config, Checkpoint(headers)).state_dict().keys() == model.state_dict().keys()
+    assert outline_of(type(model), model.config, Checkpoint(headers)).state_dict().keys() == model.state_dict().keys()
 
 
 @pytest.mark.parametrize("auto_class", [AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText])

@@ -10,7 +10,7 @@ from kimi_hf.ops import kernel_loader
 from kimi_hf.ops.kernel_loader import own_kernel_repo, require_build
 from tests.ascend.stand_in import run_on_stand_ins
 from tests.cli.mock_hub import REPO, running_hub
-from tests.support import OUTPUT_TOLERANCE, error
+from tests.support import OUTPUT_TOLERANCE, ROOT, error
 
 
 @pytest.fixture
@@ -27,7 +27,8 @@ def hub(monkeypatch, tmp_path):
 
 def built_files():
     root = own_kernel_repo()
-    return {path.relative_to(root).as_posix(): path.read_bytes() for path in root.glob("build/*/*.*")}
+    paths = (path for path in root.glob("build/*/**/*.*") if path.suffix != ".pyc")
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
 
 
 def test_a_dry_run_lists_the_files_and_sends_nothing(hub, capsys):
@@ -41,9 +42,10 @@ def test_a_dry_run_lists_the_files_and_sends_nothing(hub, capsys):
 def test_publishing_again_replaces_our_builds_and_leaves_the_rest(hub, capsys):
     assert main(["publish-kernels", REPO]) == 0
     assert f"KIMI_HF_KERNELS={REPO}@v2" in capsys.readouterr().out
-    assert hub.branches == {"main": {}, "v2": built_files()}
+    card = {"README.md": (ROOT / "hub_kernels" / "CARD.md").read_bytes()}
+    assert hub.branches == {"main": card, "v2": card | built_files()}
     theirs = {"README.md": b"theirs", "build/torch-rocm/__init__.py": b"theirs"}
-    hub.branches["v2"] |= theirs | {"build/torch-cann/stale.py": b"", "build/torch-cann/vendor.py": b"old"}
+    hub.branches["v2"] |= theirs | {"build/torch-cann/stale.py": b"", "build/torch-cann/cann/vendor.py": b"old"}
     assert main(["publish-kernels", REPO]) == 0
     assert hub.branches["v2"] == built_files() | theirs
 

@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoProcessor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 import kimi_hf
+from kimi_hf.checkpoint import remote_code
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
 from tests.support import GOLDEN, random_ids
@@ -122,8 +122,8 @@ def test_the_package_can_be_flattened():
     modules = [
         path for path in Path(kimi_hf.__file__).parent.rglob("*.py") if not {"cli", "kernel_repo"} & {*path.parts}
     ]
-    repeated = {name for name, count in Counter(path.name for path in modules).items() if count > 1}
-    assert repeated == {"__init__.py"}
+    names = [remote_code._flat_name(path) for path in modules if path.name != "__init__.py"]
+    assert len(set(names)) == len(names)
     assert not [
         path for path in modules if re.search(r"^\s*(from \.+ import|(from|import) kimi_hf)", path.read_text(), re.M)
     ]

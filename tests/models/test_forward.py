@@ -102,7 +102,7 @@ def test_raw_and_materialized_states_are_what_the_layers_add_up_and_read():
     for index, first in ((1, 0), (2, 0), (3, 4), (4, 4)):  # the sum starts again in layers 0 and 2
         assert error(raw[index], sum(added[first : 2 * index])) < 1e-6
     for state, norm, expected in zip(mixed, norms, read, strict=False):
-        assert error(TORCH_ONLY.rms_norm(state, norm.weight, norm.eps), expected) < 1e-6
+        assert error(TORCH_ONLY.rms_norm(state, norm.weight, norm.variance_epsilon), expected) < 1e-6
     # Before the norm: it lies on the line between its two sources.
     sources, offset = raw[1] - raw[0], mixed[1] - raw[0]
     assert error(offset, sources * (offset * sources).sum(-1, True) / sources.square().sum(-1, True)) < 1e-5

@@ -9,7 +9,7 @@ def products_run(device, monkeypatch):
     """For each wide product, whether it was transposed."""
     if device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("the wide products run on Hopper only")
-    module, ran = require_build().wide_experts, []
+    module, ran = require_build().cuda.wide_experts, []
     product = module.wide_product
 
     def watched(*arguments, **options):

@@ -91,7 +91,7 @@ def test_a_race_across_steps_is_found(pending, found):
 def test_a_tile_that_does_not_fit_loses_stages_and_then_goes_to_the_reference():
     from triton.runtime.errors import OutOfResources
 
-    launch, tried = import_build("cuda").launch.launch, []
+    launch, tried = import_build("cuda").common.launch.launch, []
 
     def kernel(tasks, x, room, **constants):
         tried.append(constants["STAGES"])

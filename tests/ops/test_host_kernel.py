@@ -42,7 +42,7 @@ class Emulated:
     """Stands for the library: copies a call's memory into a file, and runs the kernel on that in another process."""
 
     def __init__(self, build, command, folder):
-        self.call_type, self.command, self.file, self.held = build.experts.Call, command, folder / "memory", []
+        self.call_type, self.command, self.file, self.held = build.cpu.experts.Call, command, folder / "memory", []
 
     def stay_awake(self, microseconds):
         pass
@@ -84,12 +84,12 @@ class Emulated:
 
 @pytest.fixture(scope="module", params=["avx512", "avx512 without extensions", "avx2", "neon"])
 def cores(request, build, tmp_path_factory):
-    wanted, native = request.param.split()[0], build.library.instruction_set()
+    wanted, native = request.param.split()[0], build.cpu.library.instruction_set()
     if wanted == native or (wanted, native) == ("avx2", "avx512"):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(build.library, "instruction_set", lambda: wanted)
+            patch.setattr(build.cpu.library, "instruction_set", lambda: wanted)
             if wanted != request.param:
-                patch.setattr(build.library, "_extensions", lambda _: [])
+                patch.setattr(build.cpu.library, "_extensions", lambda _: [])
             host = build.Host(cache_folder() / "host")
         assert host.instruction_set == wanted
         return host
@@ -99,8 +99,8 @@ def cores(request, build, tmp_path_factory):
         assert not os.environ.get("CI"), "CI must test NEON"
         pytest.skip("needs gcc-aarch64-linux-gnu and qemu-user")
     folder = tmp_path_factory.mktemp("neon")
-    sources = [*build.library.SOURCE.glob("*.c"), Path(__file__).with_name("host_driver.c")]
-    flags = [*build.library.COMMON_FLAGS, *build.library.FLAGS["neon"], "-static", "-Wall", "-Werror"]
+    sources = [*build.cpu.library.SOURCE.glob("*.c"), Path(__file__).with_name("host_driver.c")]
+    flags = [*build.cpu.library.COMMON_FLAGS, *build.cpu.library.FLAGS["neon"], "-static", "-Wall", "-Werror"]
     subprocess.run(["aarch64-linux-gnu-gcc", *flags, *sources, "-o", folder / "driver"], check=True)
     host = object.__new__(build.Host)
     host.instruction_set = wanted
@@ -234,8 +234,10 @@ def test_work_that_is_shared_among_threads(build, cores):
 def test_no_bit_depends_on_threads_nodes_or_other_callers(build, monkeypatch, tmp_path):
     def host_with(nodes, threads):
         (folder := tmp_path / str(threads)).mkdir()
-        shutil.copy(build.library.compiled(cache_folder() / "host", build.library.instruction_set()), folder)
-        monkeypatch.setattr(build.library, "own_cores", lambda: ([sorted(os.sched_getaffinity(0))] * nodes, threads))
+        shutil.copy(build.cpu.library.compiled(cache_folder() / "host", build.cpu.library.instruction_set()), folder)
+        monkeypatch.setattr(
+            build.cpu.library, "own_cores", lambda: ([sorted(os.sched_getaffinity(0))] * nodes, threads)
+        )
         host = build.Host(folder)
         assert host.threads == threads
         return host
@@ -277,11 +279,11 @@ def test_the_cores_that_a_process_takes(build, monkeypatch, tmp_path, allowed, p
         (folder / "cpulist").write_text(f"{24 * node}-{24 * node + 23}\n")
     (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
     for name in ("_SYSTEM", "_CGROUP"):
-        monkeypatch.setattr(build.topology, name, tmp_path)
+        monkeypatch.setattr(build.cpu.topology, name, tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(parents if process else allowed))
     monkeypatch.setenv("LOCAL_RANK", str(rank or 0))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "1" if rank is None else "16")
-    assert build.topology.own_cores() == (list(map(list, nodes)), threads)
+    assert build.cpu.topology.own_cores() == (list(map(list, nodes)), threads)
 
 
 @pytest.fixture

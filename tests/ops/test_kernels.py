@@ -171,21 +171,23 @@ def test_bfloat16_error_is_at_most_twice_the_torch_paths(name, sizes):
     ],
 )
 def test_the_tiles_for_other_gpus_than_hopper(name, sizes, monkeypatch):
-    monkeypatch.setattr(require_build().target, "_is_hopper", lambda: False)
+    monkeypatch.setattr(require_build().backend.target, "_is_hopper", lambda: False)
     compare(name, sizes, require_build(), "cuda", torch.bfloat16)
 
 
 @pytest.mark.gpu
 def test_a_pipeline_too_long_for_shared_memory_is_shortened(monkeypatch):
     build, stages = require_build(), []
-    tiles, launch = build.target.grouped_tiles, build.launch.launch
+    tiles, launch = build.backend.target.grouped_tiles, build.common.launch.launch
 
     def again(*arguments, **constants):
         stages.append(constants["STAGES"])
         launch(*arguments, **constants)
 
-    monkeypatch.setattr(build.target, "grouped_tiles", lambda *sizes: tiles(*sizes) | {"STAGES": 14})  # of 20 KB
-    monkeypatch.setattr(build.launch, "launch", again)
+    monkeypatch.setattr(
+        build.backend.target, "grouped_tiles", lambda *sizes: tiles(*sizes) | {"STAGES": 14}
+    )  # of 20 KB
+    monkeypatch.setattr(build.common.launch, "launch", again)
     compare("grouped_linear", {"lengths": [700, 0, 65], "outputs": 16}, build, "cuda", torch.bfloat16)
     assert stages[0] == 13
 

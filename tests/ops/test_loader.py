@@ -70,7 +70,7 @@ def test_a_gpu_before_ampere_is_one_warning_or_an_error(monkeypatch):
 def test_a_changed_file_fails_the_digest(device, monkeypatch, tmp_path):
     shutil.copytree(kernel_loader.own_kernel_repo(), tmp_path, dirs_exist_ok=True)
     monkeypatch.setenv("KIMI_HF_KERNELS", str(tmp_path))
-    with (tmp_path / "build" / "torch-cuda" / "routing.py").open("a") as file:
+    with (tmp_path / "build" / "torch-cuda" / "common" / "routing.py").open("a") as file:
         file.write("# changed\n")
     with pytest.raises(RuntimeError, match="digest"):
         kernel_loader.require_build()

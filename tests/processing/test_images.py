@@ -54,7 +54,7 @@ def test_a_malformed_exif_tag_does_not_stop_the_turn():
     good = file_bytes(picture(56, 28), "JPEG", exif=exif)
     malformed = good.replace(b"\x01\x0f\x00\x02", b"\x01\x02\x00\x02")  # text under a tag that holds integers
     assert malformed != good
-    assert KimiK3ImageProcessor()(malformed)["grid_thws"].tolist() == [[1, 4, 2]]
+    assert KimiK3ImageProcessor()(malformed)["image_grid_thw"].tolist() == [[1, 4, 2]]
 
 
 def test_a_pil_image_is_not_turned(processor):

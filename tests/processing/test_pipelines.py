@@ -89,7 +89,7 @@ def test_several_replies(processor):
 def test_image_with_raw_text(processor):
     pipe = make_pipeline("image-text-to-text", processor, processor.tokenizer.encode("Red<|end_of_msg|>"))
     assert pipe(picture(), text=f"{processor.image_token}?", return_full_text=False)[0]["generated_text"] == "Red"
-    assert pipe.model.inputs["grid_thws"].tolist() == [[1, 2, 4]]
+    assert pipe.model.inputs["image_grid_thw"].tolist() == [[1, 2, 4]]
 
 
 def test_continuing_the_final_message(processor):

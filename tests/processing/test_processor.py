@@ -14,9 +14,9 @@ def assert_same(inputs, expected):
 
 
 def test_outputs_are_the_models_inputs(processor):
-    assert list(processor(messages=ask(SMALL))) == ["input_ids", "attention_mask", "pixel_values", "grid_thws"]
+    assert list(processor(messages=ask(SMALL))) == ["input_ids", "attention_mask", "pixel_values", "image_grid_thw"]
     assert list(processor(messages=HI)) == ["input_ids", "attention_mask"]
-    assert list(processor(images=SMALL)) == ["pixel_values", "grid_thws"]
+    assert list(processor(images=SMALL)) == ["pixel_values", "image_grid_thw"]
 
 
 def test_every_call_gives_the_same_inputs(processor):
@@ -53,7 +53,7 @@ def test_batch_with_0_1_and_3_images(processor):
         assert mask[-1] == 1
         assert ids[mask == 1].tolist() == single["input_ids"][0].tolist()
         assert (ids[mask == 0] == processor.tokenizer.pad_token_id).all()
-    for key in ("pixel_values", "grid_thws"):
+    for key in ("pixel_values", "image_grid_thw"):
         assert torch.equal(batch[key], torch.cat([single[key] for single in singles[1:]]))
 
 
@@ -71,7 +71,7 @@ def test_images_follow_reordered_tool_results(processor):
     calls = [{"id": name, "name": name} for name in "ab"]
     results = [{**ask(image)[0], "role": "tool", "tool_call_id": name} for name, image in (("b", SMALL), ("a", LARGE))]
     inputs = processor(messages=[*HI, {"role": "assistant", "tool_calls": calls}, *results])
-    assert inputs["grid_thws"].tolist() == [[1, 4, 6], [1, 2, 2]]
+    assert inputs["image_grid_thw"].tolist() == [[1, 4, 6], [1, 2, 2]]
     text = processor.decode(inputs["input_ids"][0])
     assert text.index("84x56") < text.index("28x28")
 
@@ -83,7 +83,7 @@ def test_image_with_thousands_of_tokens(processor):
 
 def test_size_limit_of_one_call(processor):
     inputs = processor(messages=ask(picture(280, 280)), processor_kwargs={"images_kwargs": {"in_patch_limit": 16}})
-    assert inputs["grid_thws"].tolist() == [[1, 4, 4]]
+    assert inputs["image_grid_thw"].tolist() == [[1, 4, 4]]
     assert (inputs["input_ids"] == processor.image_token_id).sum() == 4
 
 
@@ -115,7 +115,7 @@ def test_truncation_never_cuts_an_image(processor, side, text):
         ({"text": "a", "images": SMALL}, "0 image placeholders, but 1"),
         ({"text": MARK}, "1 image placeholders, but 0"),
         ({"text": [MARK, MARK], "images": [[SMALL, SMALL], []]}, "Prompt 0 has 1"),
-        ({"text": "<|media_pad|>", "images": SMALL}, "outside an image block"),
+        ({"text": "<|media_pad|>" * 2, "images": SMALL}, "2 image placeholders, but 1"),
         ({"messages": ask(None)}, "1 image placeholders, but 0"),
         ({"messages": ask(SMALL, None)}, "every image part"),
         ({"messages": ask(SMALL), "images": SMALL}, "every image part"),

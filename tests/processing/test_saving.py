@@ -70,8 +70,8 @@ def test_saving_keeps_the_releases_form(release_folder, release_processor, tmp_p
     assert (tmp_path / "tiktoken.model").read_bytes() == (release_folder / "tiktoken.model").read_bytes()
     for name in ("tokenizer_config.json", "preprocessor_config.json"):
         saved, original = read_json(tmp_path / name), read_json(release_folder / name)
-        for key in original.keys() - {"auto_map", "tokenizer_class", "extra_special_tokens"}:
-            assert saved[key] == original[key]
+        for key in original.keys() - {"auto_map", "tokenizer_class", "extra_special_tokens", "eos_token"}:
+            assert saved[key] == ([*original[key], "[EOS]"] if key == "additional_special_tokens" else original[key])
 
 
 def test_saving_replaces_links(processor, tmp_path):

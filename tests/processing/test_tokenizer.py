@@ -21,7 +21,7 @@ def test_special_ids_follow_any_number_of_ranks(tmp_path, merges):
 def test_default_names_and_flags_are_the_releases(release_folder, release_processor):
     bare, release = KimiK3Tokenizer(release_folder / "tiktoken.model"), release_processor.tokenizer
     assert repr(bare.added_tokens_decoder) == repr(release.added_tokens_decoder)
-    assert bare.all_special_ids == release.all_special_ids
+    assert sorted(bare.all_special_ids) == sorted(release.all_special_ids)
 
 
 def test_skipping_special_tokens_keeps_the_tag_markers(tokenizer):

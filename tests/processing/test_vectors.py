@@ -66,7 +66,7 @@ def test_processor_ids(release_processor, case):
     options = {key: value for key, value in tokenizer_options(case).items() if key != "image_prompts"}
     inputs = release_processor(messages=messages, **options)
     assert inputs["input_ids"].tolist() == [case.get("ids_expanded", case["ids"])]
-    assert (inputs["grid_thws"].tolist() if "grid_thws" in inputs else None) == case.get("grid_thws")
+    assert (inputs["image_grid_thw"].tolist() if "image_grid_thw" in inputs else None) == case.get("grid_thws")
 
 
 @each(CHAT_VECTORS["error_cases"], without=["unknown_role"])  # which is "developer"
@@ -88,7 +88,7 @@ def test_downscaled_pixels(case):
 
 
 def assert_pixels(inputs, expected):
-    assert inputs["grid_thws"].tolist() == [expected["grid_thw"]]
+    assert inputs["image_grid_thw"].tolist() == [expected["grid_thw"]]
     if name := expected.get("tensor"):
         pixels = load_file(VECTORS / "image_pixels.safetensors")[name]
         pixels = (pixels.astype(np.float32) / 255 - 0.5) * 2 if pixels.dtype == np.uint8 else pixels

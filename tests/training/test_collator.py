@@ -69,7 +69,7 @@ def test_no_length_cuts_an_image(processor):
                 collate([conversation])
             continue
         batch = collate([conversation])
-        end, kept = int((wanted != -100).nonzero()[-1]) + 1, len(batch["grid_thws"])
+        end, kept = int((wanted != -100).nonzero()[-1]) + 1, len(batch["image_grid_thw"])
         assert all(torch.equal(batch[name], whole[name][:, :end]) for name in ("input_ids", "labels"))
         assert (batch["input_ids"] == processor.image_token_id).sum() == 4 * kept
         assert torch.equal(batch["pixel_values"], whole["pixel_values"][: 16 * kept])

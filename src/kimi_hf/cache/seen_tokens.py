@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer
 
 from ..context_values import holding
+from ..upstream.torch_internals import changes_in_place
 from .attention_layers import GrowingLayer
 from .interface import cached_tokens
 
@@ -205,7 +206,7 @@ def _adapters_of(model: Any) -> list[Any]:
         return []
     layers = [x for x in model.modules() if hasattr(x, "adapter_layer_names")]
     factors = (x for layer in layers for name in layer.adapter_layer_names for x in getattr(layer, name).parameters())
-    steps = sum(x._version for x in factors if not x.is_inference())
+    steps = sum(changes_in_place(x) for x in factors if not x.is_inference())
     return [steps, {(*layer.active_adapters, layer.disable_adapters) for layer in layers}]
 
 

@@ -8,6 +8,7 @@ from transformers.utils import CONFIG_NAME
 
 from ..formats.base import ConfiguredFormat
 from ..formats.settings import configured_format
+from ..upstream.methods import Config
 from .json_files import read_json_object
 from .remote_code import unlink_links, write_remote_code
 
@@ -43,6 +44,7 @@ class CheckpointConfig:
     # These are not fields, so each is saved only where it has been set.
     quarot: ClassVar[bool] = False  # whether the residual stream is rotated
     transformers_weights: ClassVar[str | None] = None  # lets `from_pretrained` take it as an argument
+    load_plan: ClassVar[Any] = None  # the one argument that `from_pretrained` hands on to the loading of weights
     _quantization: ClassVar[Any] = None
 
     def __post_init__(self: Any, **kwargs: Any) -> None:
@@ -93,7 +95,8 @@ class CheckpointConfig:
 
     def to_dict(self) -> dict[str, Any]:
         settings = super().to_dict()  # type: ignore[misc]
-        settings.pop("transformers_weights", None)
+        for argument in ("transformers_weights", "load_plan"):
+            settings.pop(argument, None)
         if quantization := settings.pop("_quantization", None):
             settings["quantization_config"] = quantization
         return settings
@@ -103,9 +106,9 @@ class CheckpointConfig:
         """Only the caller, and never a checkpoint, chooses kernels."""
         return super().from_dict(_without_code_choices(config_dict), **kwargs)  # type: ignore[misc]
 
-    @classmethod
-    def _dict_from_json_file(cls: Any, json_file: str | os.PathLike[str]) -> dict[str, Any]:
-        return cls._decode_special_floats(read_json_object(json_file))
+    @Config.read_file.on_class
+    def _read_as_users_save_it(cls: Any, stock: Any, json_file: str | os.PathLike[str]) -> dict[str, Any]:
+        return Config.decode_floats.of(cls)(read_json_object(json_file))
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
         unlink_links(save_directory, [CONFIG_NAME])

@@ -1,7 +1,7 @@
 """`distributed_config` in `from_pretrained`: transformers builds the meshes and reads the shards, we choose them."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -11,13 +11,15 @@ from transformers.distributed import DistributedConfig
 from ..formats.stored_tensors import StoredTensor
 from ..parallel.adapters import CANNOT_SAVE_INJECTED
 from ..parallel.distribution import check_settings, distribute, gather_tensors
-from ..parallel.placement import ExpertFiles, current_placement
+from ..parallel.placement import ExpertFiles, Placement
 from ..parallel.ranks import start_process_group
+from ..upstream.methods import Model
+from ..upstream.transformers_internals import has_injected_adapter, mark_distributed, meshes_of
 from .naming import converted
 from .verify import Match
 
 
-class DistributedLoading:
+class DistributedLoading(PreTrainedModel):
     """Overrides the methods of transformers' `DistributedMixin`."""
 
     @classmethod
@@ -35,41 +37,40 @@ class DistributedLoading:
     def maybe_distribute_model(cls, model: Any, distributed_config: Any, mesh_manager: Any) -> Any:
         """The model stays whole until it has been compared with the checkpoint. `split_model` comes after that."""
         if mesh_manager is not None:
-            model.config.distributed_config, model._mesh_manager = distributed_config, mesh_manager
-            model._device_mesh = mesh_manager.get_mesh(("pp", "fsdp", "tp"))
-            model._tp_size, model._fsdp_size = distributed_config.tp_size, distributed_config.fsdp_size
-            model._is_distributed_loading_by_transformers = True
+            model.config.distributed_config = distributed_config
+            mark_distributed(model, mesh_manager, distributed_config)
         return model
 
-    def _load_and_finalize_distributed_pretrained_model(self, *args: Any) -> Any:
+    @Model.load_distributed
+    def _refuse_distributed_checkpoint(self, stock: Any, *args: Any) -> NoReturn:
         raise ValueError("kimi-hf loads whole safetensors files: consolidate this distributed checkpoint first")
 
-    def _check_saving(self: Any, options: dict[str, Any]) -> None:
-        if self._mesh_manager is not None and self.config.distributed_config.pp_size > 1:
+    def _check_saving(self, options: dict[str, Any]) -> None:
+        if meshes_of(self) is not None and self.config.distributed_config.pp_size > 1:
             raise ValueError("Pipeline stages are for inference, and cannot be saved. Load the model another way")
-        if self._mesh_manager is not None and self._hf_peft_config_loaded:
+        if meshes_of(self) is not None and has_injected_adapter(self):
             raise ValueError(CANNOT_SAVE_INJECTED)
         if options.pop("distributed_checkpoint", False):
             raise ValueError("kimi-hf does not implement `distributed_checkpoint`: leave it out to gather the model")
 
-    def _whole_state(self: Any, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
-        return state_dict if self._mesh_manager is None else gather_tensors(self, state_dict)
+    def _whole_state(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        return state_dict if meshes_of(self) is None else gather_tensors(self, state_dict)
 
-    def _wait_for_saving(self: Any) -> None:
-        if self._mesh_manager is not None:
+    def _wait_for_saving(self) -> None:
+        if meshes_of(self) is not None:
             PreTrainedModel.barrier_after_gathered_checkpoint_save(self, self.config.distributed_config)
 
     def barrier_after_gathered_checkpoint_save(self, distributed_config: Any) -> None:
         """transformers would let the other ranks go on before the files are in their place."""
 
 
-def split_model(model: Any, load_config: Any, files: ExpertFiles | None) -> None:
+def split_model(model: Any, placement: Placement, load_config: Any, files: ExpertFiles | None) -> None:
     """Leaves this rank its part of a model that has been fitted to its checkpoint, and is still on the meta device."""
     check_settings(model, model.config.distributed_config)
     if files is None:
         raise ValueError("Under `distributed_config` each rank reads its part of the files, and not of `state_dict`")
     decoder = next(module for module in model.modules() if hasattr(module, "embed_tokens"))
-    distribute(model, decoder, partial(current_placement().apply, model, load_config, files))
+    distribute(model, decoder, partial(placement.apply, model, load_config, files))
 
 
 def convert_whole(model: Any, match: Match, mapping: list[Any]) -> None:

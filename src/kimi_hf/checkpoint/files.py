@@ -13,10 +13,11 @@ from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError, safe_open
 from transformers import GenerationConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
-from transformers.utils.hub import cached_file, cached_files, resolve_revision
+from transformers.utils.hub import cached_files, resolve_revision
 
 from ..formats.modelslim import DESCRIPTION_NAME, ROTATION, WEIGHTS_STEM, Description
 from ..formats.stored_tensors import StoredTensor
+from ..upstream.transformers_internals import find_on_hub
 from .json_files import check_processor_files, read_json_object, refuse_lfs_pointer
 from .staged_folder import refuse_unfinished
 
@@ -60,8 +61,7 @@ class Source:
 
     def find(self, name: str) -> Path | None:
         if self.folder is None:
-            found = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, **self.options)
-            return None if found is None else Path(found)
+            return find_on_hub(self.name, name, **self.options)
         if (path := self.folder / name).is_symlink() and not path.exists():
             raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing")
         return path if path.is_file() else None
@@ -84,7 +84,7 @@ class Checkpoint:
     rotation: StoredTensor | None = None  # QuaRot's. Only other engines' drafts use it.
     generation: GenerationConfig | None = None
     mapped: bool = True  # whether reading a tensor gives a view of its file
-    text_end: int | None = None  # the tokenizer's `eos_token`, which trainers append to plain text
+    text_end: int | None = None  # what trainers have appended to plain text
 
     @property
     def rotated(self) -> bool:
@@ -117,7 +117,7 @@ class Checkpoint:
                 rotation = read_headers(found, mapped).get(ROTATION)
         # transformers would come to this file only after the weights.
         generation = _parse_optional(source, GENERATION_CONFIG_NAME, GenerationConfig.from_dict)
-        index, text_end = None if places is None else name, _parse_optional(source, "tokenizer_config.json", _eos_id)
+        index, text_end = None if places is None else name, _parse_optional(source, "tokenizer_config.json", _text_end)
         return cls(tensors, shards, index, description, rotation, generation, mapped and _CAN_MAP, text_end)
 
 
@@ -179,10 +179,11 @@ def _parse_optional(source: Source, name: str, parse: Callable[[dict[str, Any]],
         raise ValueError(f"{path}: {error}") from error
 
 
-def _eos_id(tokenizer: dict[str, Any]) -> int | None:
+def _text_end(tokenizer: dict[str, Any]) -> int | None:
+    """`[EOS]` where there is one, since K3's tokenizer is saved with the end of a reply as its `eos_token`."""
     token = eos["content"] if isinstance(eos := tokenizer.get("eos_token"), dict) else eos
-    added = (tokenizer.get("added_tokens_decoder") or {}).items()
-    return next((int(number) for number, entry in added if entry.get("content") == token), None)
+    ids = {entry.get("content"): int(number) for number, entry in (tokenizer.get("added_tokens_decoder") or {}).items()}
+    return ids.get("[EOS]", ids.get(token))
 
 
 def _find_weights(source: Source, description: Description | None, variant: str | None) -> tuple[str, Path]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..experts.routed_experts import routed_experts
 from ..formats.stored_tensors import Stored, StoredStack, StoredTensor
+from ..upstream.torch_internals import storage_address
 from .files import Checkpoint
 
 
@@ -37,7 +38,7 @@ class MappedFiles:
             elif own[name].is_meta:
                 self._reopened |= files if isinstance(source, StoredTensor) else set()
             elif isinstance(source, StoredTensor) and source.file and own[name].is_cpu and own[name].numel():
-                self._views[source.file] |= {_address(own[name])} & {_address(source.read())}
+                self._views[source.file] |= {storage_address(own[name])} & {storage_address(source.read())}
         used = {file for file, views in self._views.items() if views} | self._reopened | self._with_experts
         self._states = {file: state for file, state in self._states.items() if file in used}
 
@@ -53,8 +54,4 @@ class MappedFiles:
         stores = (module.hot.store for module in routed_experts(model).values() if module.hot)
         if file in self._with_experts and any(store.read_file for store in stores):
             return True
-        return any(x.is_cpu and _address(x) in self._views[file] for x in model.state_dict().values())
-
-
-def _address(tensor: Any) -> int:
-    return int(getattr(tensor, "_local_tensor", tensor).untyped_storage().data_ptr())
+        return any(x.is_cpu and storage_address(x) in self._views[file] for x in model.state_dict().values())

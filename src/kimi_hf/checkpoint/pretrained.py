@@ -1,12 +1,9 @@
 """What the model classes of every family share: loading, saving, placement and the switch for kernels."""
 
-import copy
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -16,70 +13,104 @@ from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    PreTrainedConfig,
+    GenerationConfig,
     PreTrainedModel,
 )
 from transformers import initialization as init
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.integrations.peft import maybe_load_adapters
-from transformers.modeling_utils import _is_on_hf_mount
-from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
+from transformers.quantizers import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..context_values import holding
 from ..experts.routed_experts import Experts
-from ..formats.base import FLOAT_TYPES
-from ..formats.stored_tensors import StoredTensor
+from ..formats.packed_linear import PackedModule
 from ..layers.checkpointing import checkpoint_keeping
+from ..layers.decoder import LayerPass
 from ..layers.moe import Router
 from ..ops.dispatch import OperatorModule
 from ..ops.kernel_loader import require_build
-from ..parallel.memory import advising_on_memory
+from ..parallel.memory import advising_on_memory, room_for
 from ..parallel.npu import repack_weights
-from ..parallel.placement import placement_from
-from .adapter_base import adopt_adapter, check_base, describe_base
+from ..upstream.methods import Model
+from .adapter_base import adopt_adapter, check_base
 from .distributed import DistributedLoading
 from .files import Checkpoint, Source, read_settings
-from .load import read_checkpoint
+from .load import load_weights, outline_of, plan_load
 from .mapped_files import MappedFiles
 from .naming import ByModule
 from .remote_code import adopt_saved_kernels
 from .save import CheckpointSaving
-from .staged_folder import refuse_unfinished
 from .state_dicts import as_held
-from .verify import match_checkpoint
 
 
-class KernelSwitch:
-    """Goes before a `PreTrainedModel` among the bases."""
+class KernelSwitch(PreTrainedModel):
+    """`use_kernels` for our kernels. transformers' own would fetch other people's from the Hub, unasked."""
 
-    def set_use_kernels(self: Any, use_kernels: bool, kernel_config: Any = None, *args: Any, **kwargs: Any) -> None:
-        """Switch this model between the kernels and the torch operators."""
+    def set_use_kernels(self, use_kernels: bool, kernel_config: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Switch this model between the kernels and the torch operators. A `kernel_config` replaces its `RMSNorm`s."""
         for module in self.modules():
             if isinstance(module, OperatorModule):
                 module.kernels_enabled = bool(use_kernels)
-        if kernel_config is not None:
-            super().set_use_kernels(use_kernels, kernel_config, *args, **kwargs)  # type: ignore[misc]
+        if kernel_config is not None and use_kernels:
+            super().set_use_kernels(use_kernels, kernel_config, *args, **kwargs)
 
     @property
-    def use_kernels(self: Any) -> bool:
+    def use_kernels(self) -> bool:
         return any(module.kernels_enabled for module in self.modules() if isinstance(module, OperatorModule))
 
     @use_kernels.setter
     def use_kernels(self, value: bool) -> None:
         self.set_use_kernels(value)
 
-    def train(self: Any, mode: bool = True) -> Any:
-        return nn.Module.train(self, mode)
+    def train(self, mode: bool = True) -> Self:
+        return super().train(mode) if getattr(self, "kernel_config", None) else nn.Module.train(self, mode)
 
 
-_opened: ContextVar[Checkpoint] = ContextVar("checkpoint")
+class PackedWeights(HfQuantizer):
+    """Tells transformers and its trainers that a model is quantised. The model loads and saves its weights itself."""
+
+    is_trainable = is_qat_trainable = is_compileable = (
+        True  # all that is not packed can be trained, with PEFT or without
+    )
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        super().__init__(QuantizationConfigMixin.__new__(QuantizationConfigMixin))
+        self.quantization_config.__dict__.update(settings)
+
+    def is_serializable(self) -> bool:
+        return True
+
+
+class _IfPacked:
+    """An attribute that follows the model's modules, unless one of transformers' own quantizers has set it."""
+
+    def __init__(self, value: Callable[[Mapping[str, Any] | None], object]) -> None:
+        self.value = value
+
+    def __get__(self, model: Any, owner: type) -> Any:
+        if model is None:
+            return self
+        packed = any(isinstance(module, PackedModule) and module.packed_names for module in model.modules())
+        settings = model.config.get_text_config()._quantization or {"quant_method": "modelslim"}
+        return self.value(settings if packed else None)
 
 
 class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
-    """Goes before a `PreTrainedModel` among the bases."""
+    """Goes before any native class among the bases."""
 
     _base_record: dict[str, Any] | None = None  # by which adapters know the checkpoint
     _mapped_files: MappedFiles | None = None
+    _saved_generation: GenerationConfig | None = None
+    _new_heads: tuple[str, ...] = ()  # modules that a checkpoint may lack, and that then start at random
+
+    is_quantized = _IfPacked(bool)
+    quantization_method = _IfPacked(lambda settings: settings and settings["quant_method"])
+    hf_quantizer = _IfPacked(lambda settings: settings and PackedWeights(settings))
+
+    def half(self) -> Self:
+        """transformers refuses it for a quantised model. Packed tensors keep their types."""
+        return self.to(torch.float16)
+
+    def float(self) -> Self:
+        return self.to(torch.float32)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "peft_config":  # the one step that every way of adding an adapter takes
@@ -89,15 +120,19 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
 
     _adopt_adapter = adopt_adapter
 
-    def load_adapter(self: Any, peft_model_id: str | None = None, *args: Any, **kwargs: Any) -> Any:
+    def load_adapter(self, peft_model_id: str | None = None, *args: Any, **kwargs: Any) -> Any:
         if peft_model_id is not None:
             files = Source.of(peft_model_id, kwargs | (kwargs.get("adapter_kwargs") or {}))
             check_base(self._base_record, self.name_or_path, files.find)
-        return super().load_adapter(peft_model_id, *args, **kwargs)  # type: ignore[misc]
+        return super().load_adapter(peft_model_id, *args, **kwargs)
 
     def _check_files(self) -> None:
         if self._mapped_files is not None:
             self._mapped_files.check(self)
+
+    def _room_for(self, work: LayerPass) -> AbstractContextManager[None]:
+        """Around a decoder's pass over its layers."""
+        return room_for(self, work)
 
     def _expert_names(self, path: str) -> tuple[str, str, str]:
         """What the files call the gate, up and down matrices of the experts at `path`."""
@@ -115,101 +150,67 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
             adopt_saved_kernels(pretrained_model_name_or_path, kwargs)
         if kwargs.get("use_kernels"):
             require_build()  # now, and not after an hour of loading
-        with (
-            advising_on_memory(loading=True),
-            placement_from(kwargs),
-            holding(_opened, _open(pretrained_model_name_or_path, kwargs)),
-        ):
-            loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)  # type: ignore[misc]
+        plan_load(pretrained_model_name_or_path, kwargs)
+        with advising_on_memory(loading=True):
+            loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         if pretrained_model_name_or_path is not None:  # the tensors of a `state_dict` are still the caller's
             repack_weights(loaded[0] if isinstance(loaded, tuple) else loaded)
         return loaded
 
-    @staticmethod
-    def _load_pretrained_model(
-        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, expected_keys: Any = None
+    @Model.load_weights.on_class
+    def _follow_plan(
+        cls, stock: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **rest: Any
     ) -> Any:
-        if expected_keys is not None:  # an adapter
-            return PreTrainedModel._load_pretrained_model(
-                model, state_dict, checkpoint_files, load_config, expected_keys
-            )
-        checkpoint = _opened.get()
-        model._rotation = checkpoint.rotation and checkpoint.rotation.read()
-        model._base_record = describe_base(checkpoint, model.config.get_text_config().quarot)
-        model._text_end, model._reply_end = checkpoint.text_end, model.config.get_text_config().eos_token_id
-        return read_checkpoint(model, checkpoint, load_config)
+        if (plan := vars(model.config).pop("load_plan", None)) is None:  # an adapter
+            return stock(model, state_dict, checkpoint_files, load_config, **rest)
+        return load_weights(model, plan, load_config, stock)
 
-    def adjust_generation_fn(self: Any, given: Any, auto: Any, pipeline: Any, name: Any, **options: Any) -> None:
+    def adjust_generation_fn(self, given: Any, auto: Any, pipeline: Any, name: Any, **options: Any) -> None:
         """transformers takes a file with a byte-order mark for none, and the model would stop at the wrong token."""
+        options.pop("load_plan", None)
         with suppress(OSError):  # config.json has one too, and the model already has that file's settings
-            super().adjust_generation_fn(given, auto, pipeline, name, **options)  # type: ignore[misc]
-        if given is None and (saved := _opened.get().generation) is not None:
+            super().adjust_generation_fn(given, auto, pipeline, name, **options)
+        if given is None and (saved := self._saved_generation) is not None:
             saved.update(**options)
             self.generation_config = saved
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
         """Also takes the tensors that `save_pretrained` wrote."""
         given = state_dict if assign else as_held(self, state_dict)
-        return super().load_state_dict(given, strict, assign)  # type: ignore[misc]
+        return super().load_state_dict(given, strict, assign)
 
-    def _set_gradient_checkpointing(
-        self, enable: bool = True, gradient_checkpointing_func: Callable[..., Any] = recompute, **options: Any
+    @Model.set_checkpointing
+    def _keep_experts_output(
+        self,
+        stock: Any,
+        enable: bool = True,
+        gradient_checkpointing_func: Callable[..., Any] = recompute,
+        **options: Any,
     ) -> None:
         function = gradient_checkpointing_func
         if getattr(function, "func", function) is recompute:  # with `offload=True`, nothing may stay on the device
             function = partial(checkpoint_keeping, function)
-        super()._set_gradient_checkpointing(enable, function, **options)  # type: ignore[misc]
-
-    @classmethod
-    def _outline(cls: Any, config: Any, checkpoint: Checkpoint) -> Any:
-        """The model on the meta device as `from_pretrained` would load it, and with the same refusals."""
-        embeddings = (stored.dtype for key, stored in checkpoint.tensors.items() if key.endswith("embed_tokens.weight"))
-        dtype = config.dtype or next((kind for kind in embeddings if kind in FLOAT_TYPES), torch.bfloat16)
-        with torch.device("meta"):
-            model = cls._from_config(copy.deepcopy(config), dtype=dtype)
-        match_checkpoint(model, checkpoint, get_model_conversion_mapping(model))
-        return model
+        stock(enable, function, **options)
 
     @torch.no_grad()
-    def _init_weights(self: Any, module: nn.Module) -> None:
+    def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, Router | Experts):
             for parameter in () if isinstance(module, Experts) and module.spec.packed else module.parameters():
                 init.normal_(parameter, std=self.config.get_text_config().initializer_range)
             if isinstance(module, Router):
                 init.zeros_(module.e_score_correction_bias)
         else:
-            super()._init_weights(module)  # type: ignore[misc]
+            super()._init_weights(module)
 
-    @classmethod
-    def _can_set_experts_implementation(cls) -> bool:
+    @Model.takes_experts_implementation.on_class
+    def _accept_any(cls, stock: Any) -> bool:
         return True  # so that the argument is accepted; every choice gives the same results
 
-    def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+    @Model.choose_attention
+    def _without_flash_attention(self, stock: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
         """Scripts written for the makers' code ask for flash-attention. Attention here is fused without it."""
         chosen = "sdpa" if (attn_implementation or "").startswith("flash_attention") else attn_implementation
-        return super()._check_and_adjust_attn_implementation(chosen, *args, **kwargs)  # type: ignore[misc]
-
-
-def _open(name: str | os.PathLike[str] | None, options: dict[str, Any]) -> Checkpoint:
-    """Opens the checkpoint, and changes `from_pretrained`'s options so that transformers looks for no other files."""
-    if name is None:
-        return Checkpoint({key: StoredTensor.held(key, x) for key, x in (options.get("state_dict") or {}).items()})
-    source = Source.of(name, options)
-    refuse_unfinished(Path(name))
-    adapter, base, adapter_options = maybe_load_adapters(name, source.options, **(options.get("adapter_kwargs") or {}))
-    if adapter and Source.of(adapter, {**options, **adapter_options}).find(ADAPTER_SAFE_WEIGHTS_NAME) is None:
-        raise FileNotFoundError(f"{adapter} lacks {ADAPTER_SAFE_WEIGHTS_NAME}, and kimi-hf does not unpickle weights")
-    if base != name:
-        source = Source.of(base, options)
-    unmapped = options.get("disable_mmap") or _is_on_hf_mount(source.name)
-    checkpoint = Checkpoint.open(source, options.get("variant"), mapped=not unmapped)
-
-    if isinstance(options.get("config"), PreTrainedConfig):
-        options["config"] = copy.deepcopy(options["config"])
-        options["config"].transformers_weights = next(iter(checkpoint.shards))
-    else:
-        options["transformers_weights"] = next(iter(checkpoint.shards))
-    return checkpoint
+        return stock(chosen, *args, **kwargs)
 
 
 # Moonshot's text-only K3 goes by a name that means another model to the Auto classes.
@@ -231,4 +232,4 @@ def outline(name: str | os.PathLike[str], mapped: bool = False) -> tuple[Any, Ch
     model_class = model_class_of(name)
     config = model_class.config_class.from_pretrained(name)
     checkpoint = Checkpoint.open(Source.of(name, {}), mapped=mapped)
-    return model_class._outline(config, checkpoint), checkpoint
+    return outline_of(model_class, config, checkpoint), checkpoint

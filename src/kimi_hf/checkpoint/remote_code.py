@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 _IS_REMOTE = __name__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
 _ROOT, _PACKAGE = Path(__file__).parents[0 if _IS_REMOTE else 1], __name__.rsplit(".", 1 if _IS_REMOTE else 2)[0]
+_VERSIONS = _ROOT / ("upstream_versions.py" if _IS_REMOTE else "upstream/versions.py")
+_VERSION_CHECK = "from .upstream_versions import TRANSFORMERS"
 _RELATIVE_IMPORT = re.compile(r"^(?P<indent>[ ]*)from (?P<dots>\.+)(?P<module>[\w.]+) import", re.MULTILINE)
 
 
@@ -44,6 +46,8 @@ def write_remote_code(cls: type, folder: str | os.PathLike[str]) -> str:
     unlink_links(folder, (f"{_flat_name(path)}.py" for path in sources))
     for path, source in sources.items():
         flat = _RELATIVE_IMPORT.sub(partial(_flat_import, path), source)
+        if _VERSION_CHECK not in flat and path != _VERSIONS:  # after the docstring, before any import can fail
+            flat = flat.replace('"""\n', f'"""\n\n{_VERSION_CHECK}\n', 1)
         Path(folder, f"{_flat_name(path)}.py").write_text(flat, encoding="utf-8")
     return f"{_flat_name(root)}.{ours.__name__}"
 
@@ -64,7 +68,7 @@ def class_for(model: Any, cls: type[T]) -> type[T]:
 
 def _import_closure(root: Path) -> dict[Path, str]:
     sources: dict[Path, str] = {}
-    pending = [root]
+    pending = [root, _VERSIONS]
     while pending:
         path = pending.pop()
         if path not in sources:

@@ -16,14 +16,17 @@ from transformers.utils.hub import create_and_tag_model_card, hf_api
 
 from ..ops.kernel_loader import KERNEL_FOLDER
 from ..parallel.device_maps import parse_size
+from ..upstream.methods import Model
+from ..upstream.transformers_internals import has_injected_adapter
 from .files import Checkpoint, Source, holds_weights
 from .json_files import read_json_object, write_json_object
+from .load import outline_of
 from .remote_code import save_kernels, upload_kernels, write_remote_code
 from .staged_folder import staged_folder
 from .writing import write_weights
 
 
-class CheckpointSaving:
+class CheckpointSaving(PreTrainedModel):
     _auto_classes: tuple[str, ...] = ()  # those that a saved checkpoint's `auto_map` points at this class
     _rotation: Tensor | None = None  # a rotated ModelSlim folder's, kept to be saved again
     _text_end: int | None = None  # the tokenizer's `eos_token_id`
@@ -35,7 +38,7 @@ class CheckpointSaving:
         return tensors
 
     def save_pretrained(
-        self: Any,
+        self,
         save_directory: str | os.PathLike[str],
         is_main_process: bool = True,
         state_dict: dict[str, Tensor] | None = None,
@@ -55,8 +58,8 @@ class CheckpointSaving:
         folder, shard_bytes = Path(save_directory), parse_size(max_shard_size, "`max_shard_size`")
         if folder.is_file():
             raise FileExistsError(f"{folder} is a file, and not a folder")
-        adapter = getattr(self, "_hf_peft_config_loaded", False)
-        if not adapter and getattr(self, "hf_quantizer", None) is not None:
+        adapter = has_injected_adapter(self)
+        if not adapter and "hf_quantizer" in vars(self):
             raise ValueError("A model loaded with `quantization_config=` cannot be saved: use `kimi-hf convert`")
         self._check_files()
         if not adapter:
@@ -67,7 +70,7 @@ class CheckpointSaving:
             state_dict = self._whole_state(dict(self.state_dict() if state_dict is None else state_dict))
 
         if self.should_save_on_this_rank(is_main_process):
-            before = self._get_files_timestamps(folder) if folder.is_dir() else {}
+            before = Model.file_times.of(self)(folder) if folder.is_dir() else {}
             stale = (lambda _: False) if adapter else partial(is_replaced, variant=variant)
             with staged_folder(folder, stale) as stage:
                 if adapter:
@@ -83,20 +86,22 @@ class CheckpointSaving:
                 self._push(folder, before, token, **kwargs)
         self._wait_for_saving()
 
-    def _verify_saved(self: Any, stage: Path, variant: str | None) -> None:
+    def _verify_saved(self, stage: Path, variant: str | None) -> None:
         ours: Any = next(base for base in type(self).__mro__ if not base.__name__.startswith("FSDP"))
         try:
-            ours._outline(self.config_class.from_pretrained(stage), Checkpoint.open(Source(str(stage)), variant, False))
+            outline_of(
+                ours, self.config_class.from_pretrained(stage), Checkpoint.open(Source(str(stage)), variant, False)
+            )
         except (OSError, ValueError) as error:
             raise ValueError(f"{stage.parent} keeps its model, since the new one would not load. {error}") from error
 
-    def _restore_reply_end(self: Any) -> None:
+    def _restore_reply_end(self) -> None:
         """Trainer puts the tokenizer's end of text in its place, at which an engine would not stop a reply."""
         config = self.config.get_text_config()
         if self._reply_end is not None and config.eos_token_id == self._text_end:
             config.eos_token_id = self._reply_end
 
-    def _save_settings(self: Any, folder: Path) -> None:
+    def _save_settings(self, folder: Path) -> None:
         self._restore_reply_end()
         self.config.dtype = self.dtype
         if self.can_generate():
@@ -115,19 +120,25 @@ class CheckpointSaving:
     def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
         """`save_pretrained` always writes the code itself. transformers' own copying would follow links."""
 
-    def _push(self: Any, folder: Path, before: dict[str, float], token: Any, **options: Any) -> None:
+    def _push(self, folder: Path, before: dict[str, float], token: Any, **options: Any) -> None:
         commit = {"commit_message": options.pop("commit_message", None), "create_pr": options.pop("create_pr", False)}
         name = options.pop("repo_id", folder.name)
         repo_id = hf_api().create_repo(name, exist_ok=True, token=token, **options).repo_id
         with staged_folder(folder) as stage:
             create_and_tag_model_card(repo_id, self.model_tags, token=token).save(stage / "README.md")
-        self._upload_modified_files(folder, repo_id, before, token=token, **commit)
+        Model.upload_files.of(self)(folder, repo_id, before, token=token, **commit)
 
-    def _upload_modified_files(
-        self, working_dir: str | os.PathLike[str], repo_id: str, files_timestamps: dict[str, float], **kwargs: Any
+    @Model.upload_files
+    def _upload_with_kernels(
+        self,
+        stock: Any,
+        working_dir: str | os.PathLike[str],
+        repo_id: str,
+        files_timestamps: dict[str, float],
+        **kwargs: Any,
     ) -> Any:
         skipped = files_timestamps | {KERNEL_FOLDER: math.inf}  # transformers cannot upload nested folders
-        commit = PreTrainedModel._upload_modified_files(self, working_dir, repo_id, skipped, **kwargs)
+        commit = stock(working_dir, repo_id, skipped, **kwargs)
         upload_kernels(Path(working_dir), repo_id, commit.pr_revision or kwargs.get("revision"), kwargs.get("token"))
         return commit
 

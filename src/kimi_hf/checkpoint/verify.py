@@ -16,8 +16,7 @@ from ..formats.modelslim import scale_products
 from ..formats.packed_linear import PackedLinear
 from ..formats.stored_tensors import Stored, StoredStack, StoredTensor
 from .files import Checkpoint
-from .naming import ByModule, StackedMatrix, converted, skipped_keys, sort_by_module, stacked_experts
-from .packing import add_rotation, pack_modules
+from .naming import ByModule, StackedMatrix, converted, skipped_keys, stacked_experts
 
 _SHOWN = 5
 
@@ -31,16 +30,13 @@ class Match:
     unread: list[StoredTensor] = field(default_factory=list)  # such as the layers for multi-token prediction
 
 
-def match_checkpoint(model: Any, checkpoint: Checkpoint, mapping: list[Any], check_shapes: bool = True) -> Match:
-    """Fits a model on the meta device to the checkpoint's formats, and pairs their tensors.
+def match_checkpoint(
+    model: Any, checkpoint: Checkpoint, found: ByModule, mapping: list[Any], check_shapes: bool = True
+) -> Match:
+    """Pairs the model's tensors with the checkpoint's, which are `found` by module, and changes neither.
 
     Raises ValueError unless the files hold each of the model's tensors once, in its shape, and nothing else.
     """
-    add_rotation(model, checkpoint)
-    found = sort_by_module(model, checkpoint.tensors.values(), mapping)
-    model._adapt_stored(found)
-    pack_modules(model, checkpoint, found)
-
     pairing, own = _Pairing(found, check_shapes), model.state_dict()
     for path, _, matrices in stacked_experts(model):
         for matrix in matrices:
@@ -53,7 +49,7 @@ def match_checkpoint(model: Any, checkpoint: Checkpoint, mapping: list[Any], che
         path, _, leaf = name.rpartition(".")
         if name in made:
             pairing.pair_converted(name, tensor, *made[name])
-        elif leaf in found.get(path, ()) or name not in model.all_tied_weights_keys:
+        elif leaf in found.get(path, ()) or not (name in model.all_tied_weights_keys or path in model._new_heads):
             module = model.get_submodule(path)
             packed = isinstance(module, PackedLinear) and leaf in module.packed_names
             pairing.pair(path, leaf, tensor, module.format if packed else None)

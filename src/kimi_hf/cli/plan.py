@@ -18,6 +18,7 @@ from ..experts.routed_experts import Experts
 from ..parallel.device_maps import Device, format_size, parse_size
 from ..parallel.estimates import Hardware, HostPlan
 from ..parallel.memory import Workload
+from ..upstream.methods import Model
 
 _LORA_RANK, _MOST_DEVICES = 8, 1024
 _REPLY_TOKENS = 1000  # after a prompt, for weighing the two
@@ -99,7 +100,7 @@ def _on_meta_device(name: str) -> Any:
         with suppress(FileNotFoundError):  # ModelSlim's formats show in the weights' headers, and not in the config
             return outline(name)[0]
     with torch.device("meta"):
-        return model_class._from_config(config, dtype=config.dtype or torch.bfloat16)
+        return Model.from_config.of(model_class)(config, dtype=config.dtype or torch.bfloat16)
 
 
 def _training(arguments: argparse.Namespace) -> Workload:

@@ -14,6 +14,8 @@ from huggingface_hub.utils import validate_repo_id
 
 from ..ops.kernel_loader import own_kernel_repo
 
+_README = "README.md"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("repo", metavar="REPO", help="OWNER/NAME; it is created if it does not exist")
@@ -56,6 +58,9 @@ def _upload(repo: str, branch: str, folder: Path, files: list[str]) -> None:
             'your account needs access to create kernel repos. Ask for it under "Request Kernels Creation" in its '
             f"settings on the Hub, and log in with a token that may write ({error})"
         ) from error
+    if _README not in api.list_repo_files(repo, repo_type="kernel", revision="main"):
+        card = CommitOperationAdd(_README, folder / "build" / "CARD.md")
+        api.create_commit(repo, [card], commit_message="Add the card", repo_type="kernel", revision="main")
     api.create_branch(repo, branch=branch, repo_type="kernel", exist_ok=True)
     # A file left from an earlier upload would fail its build's digest.
     builds = tuple({f"{name.rpartition('/')[0]}/" for name in files})

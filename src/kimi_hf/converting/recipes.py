@@ -9,6 +9,7 @@ from ..formats.base import DiskFormat
 from ..formats.modelslim import W4A8Dynamic, W8A8Dynamic, W8A8Static
 from ..formats.mxfp4 import Mxfp4
 from ..ops.packed_products import GROUP_SIZE
+from ..upstream.methods import Model
 from .source_weights import SourceWeight
 
 TARGETS = ("bf16", "mxfp4", "w4a8")
@@ -50,7 +51,7 @@ def target_format(target: str, model: Any, weight: SourceWeight) -> DiskFormat |
 def float_type(model: Any, weight: SourceWeight) -> torch.dtype:
     """Of a weight that is not to be quantised. What a bfloat16 model holds in float32 stays as it is stored."""
     stored = weight.tensors["weight"].dtype if weight.format is None else torch.bfloat16
-    exact = any(pattern in weight.own_name for pattern in model._get_dtype_plan(torch.bfloat16))
+    exact = any(pattern in weight.own_name for pattern in Model.dtype_plan.of(model)(torch.bfloat16))
     return stored if exact or not stored.is_floating_point else torch.bfloat16
 
 

@@ -14,8 +14,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 
 from ..checkpoint.files import Checkpoint, read_headers
+from ..checkpoint.load import format_finder
 from ..checkpoint.naming import ByModule, experts_on_disk, names_on_disk, sort_by_module, stacked_experts
-from ..checkpoint.packing import format_finder
 from ..checkpoint.verify import where
 from ..experts.spec import MATRICES
 from ..formats.base import DiskFormat

@@ -5,11 +5,14 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from transformers import PreTrainedConfig
 
 from ..formats.packed_linear import PackedModule, in_autocast_type
 from ..layers.moe import activation_of, expert_shape
 from ..ops.self_check.cases import Form
+from ..upstream.methods import Module
+from ..upstream.torch_internals import own_parameters
 from .device_products import Products
 from .device_room import DeviceRoom, experts_lock
 from .hot_experts import HotExperts
@@ -62,7 +65,7 @@ class Experts(PackedModule):
         meanwhile: Callable[[], object] = lambda: None,  # called once, where its work can overlap the host's
     ) -> Tensor:
         """The weighted sum of each token's experts, [tokens, width]."""
-        if self.spec.packed and "parametrizations" in self._modules:
+        if self.spec.packed and is_parametrized(self):
             raise ValueError("PEFT's `target_parameters` cannot adapt packed experts: use `kimi_hf.prepare_lora`")
         adapters = [adapter for name in MATRICES for adapter in getattr(self, name).adapters()]
         products = Products(self.spec, self.kernels_enabled, adapters)
@@ -79,7 +82,7 @@ class Experts(PackedModule):
 
     def offload(self, hot: HotExperts) -> None:
         """`hot` takes the place of the parameters."""
-        for name in list(self._parameters):
+        for name in list(own_parameters(self)):
             delattr(self, name)
         self.hot, self.num_experts = hot, hot.store.count
         hot.room.add(hot)
@@ -101,13 +104,14 @@ class Experts(PackedModule):
                 self._rehouse(self.hot.like, self.hot.room)
             return self.hot.writable_entries()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    @Module.convert
+    def _move_offloaded(self, stock: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if (hot := self.hot) is not None:
             moved = fn(torch.empty(0, dtype=next(iter(hot.like.values())).dtype, device=hot.room.device))
             like = hot.like if self.spec.packed else {name: x.to(moved.dtype) for name, x in hot.like.items()}
             if moved.device != hot.room.device or layout_of(like) != layout_of(hot.like):
                 self._rehouse(like, hot.room.moved_to(moved.device))
-        return super()._apply(fn, recurse)
+        return stock(fn, recurse)
 
     def _rehouse(self, like: Stacks, room: DeviceRoom) -> None:
         """Starts afresh with all experts cold. They take up their slots at the next pass."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from ..ops.dispatch import WITH_KERNELS, OperatorModule, Operators, backends_of
 from ..ops.packed_products import matrix_shape
 from ..ops.self_check.cases import Form, product_form, quantized_form
+from ..upstream.methods import Module
+from ..upstream.torch_internals import own_parameters
 from .base import WeightFormat
 
 
@@ -23,9 +25,10 @@ class PackedModule(OperatorModule):
         self.register_parameter(name, nn.Parameter(torch.zeros(shape, dtype=dtype), requires_grad=False))
         self.packed_names += (name,)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        kept = {id(tensor) for name, tensor in self._parameters.items() if name in self.packed_names}
-        return super()._apply(lambda x: moved_only(fn, x) if id(x) in kept else fn(x), recurse)
+    @Module.convert
+    def _keep_packed_types(self, stock: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        kept = {id(tensor) for name, tensor in own_parameters(self).items() if name in self.packed_names}
+        return stock(lambda x: moved_only(fn, x) if id(x) in kept else fn(x), recurse)
 
 
 def moved_only(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:

@@ -13,8 +13,6 @@ from typing import Any
 import torch
 from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
-from torch.utils._pytree import tree_map_only
 from transformers import Cache
 from transformers.utils import output_capturing
 
@@ -25,6 +23,7 @@ from ..layers.decoder import LayerPass, States, replaying
 from ..layers.documents import Step
 from ..ops.graph_cuts import outside
 from ..ops.self_check.compare import out_of_memory, summary
+from ..upstream.torch_internals import forward_hooks, tree_map_only
 from .step_graphs import GRAPH_CLASSES, Graphs, Trace, cloned, tensors_in
 
 _FEWEST_TOKENS = 6  # a shorter reply is over before capture has paid for itself
@@ -70,7 +69,7 @@ class _Decoding:
         self.decoder, self.cache = model.get_decoder(), cache
         self.placed = [experts.hot for experts in self.decoder._offloaded]
         modules = list(self.decoder.layers.modules())
-        self.hooks = [hooks for module in (*modules, None) for hooks in _hooks_of(module)]
+        self.hooks = [hooks for module in (*modules, None) for hooks in forward_hooks(module)]
         self.captures: dict[Any, _Capture] = {}
         self.setting: Any = None
 
@@ -171,17 +170,10 @@ def _eagerly(layer: Callable[..., States], states: States, arguments: Any, step:
     return layer(*states, layout=Step(step.visible, real), cache=cache, **arguments)
 
 
-def _hooks_of(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, Any]]:
-    """None stands for all modules."""
-    if module is None:
-        return torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks
-    return module._forward_pre_hooks, module._forward_hooks
-
-
 def _graph_device(layer: nn.Module) -> torch.device | None:
     """None for a layer that must run eagerly: it is hooked, random, swapped in, or not on one accelerator."""
     modules = list(layer.modules())
-    hooks = (hook for module in (*modules, None) for hooks in _hooks_of(module) for hook in hooks.values())
+    hooks = (hook for module in (*modules, None) for hooks in forward_hooks(module) for hook in hooks.values())
     # Those for `output_router_logits` stay once they have been used, and do nothing in other calls.
     if any(getattr(hook, "__module__", None) != output_capturing.__name__ for hook in hooks):
         return None

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, GenerationMixin
 from transformers.generation.configuration_utils import GenerationMode
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..cache.interface import cached_tokens
 from ..cache.seen_tokens import generate_from_cache
@@ -20,6 +19,8 @@ from ..layers.decoder import check_ids, check_length, check_media_given
 from ..layers.documents import check_mask, check_mask_values
 from ..parallel.memory import advising_on_memory
 from ..parallel.ranks import share_seed
+from ..upstream.methods import Generation
+from ..upstream.transformers_internals import list_as_causal_lm, meshes_of
 from .captured_decoding import can_capture, capturing
 from .speculation import Reply, StockProposer, speculate
 
@@ -28,40 +29,41 @@ from .speculation import Reply, StockProposer, speculate
 _generate_lock = threading.RLock()
 
 
-class KimiK3GenerationMixin(GenerationMixin):
+class KimiGenerationMixin(GenerationMixin):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # With label smoothing, Trainer shifts the labels only for the classes that are listed here by name.
-        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(f"kimi-hf {cls.__name__}", cls.__name__)
+        list_as_causal_lm(cls.__name__)
 
     @functools.wraps(GenerationMixin.generate)
-    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
         swaps = _swaps_weights(self) or _swaps_weights(kwargs.get("assistant_model"))
-        generate = functools.partial(super().generate, *args, **kwargs)  # type: ignore[misc]
+        generate = functools.partial(super().generate, *args, **kwargs)
         self._check_files()
         with _generate_lock if swaps or can_capture(self) else nullcontext(), advising_on_memory():
             return generate_from_cache(self, generate, dict(zip(["inputs"], args, strict=False)) | kwargs)
 
-    def _prepare_generation_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+    @Generation.prepare_config
+    def _stop_at_text_end(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         """A model that was tuned on plain text ends with the tokenizer's `eos_token`, and not with a reply's."""
-        settings, model_kwargs = super()._prepare_generation_config(*args, **kwargs)  # type: ignore[misc]
+        settings, model_kwargs = stock(*args, **kwargs)
         stops, own = settings.eos_token_id, self.generation_config.eos_token_id
         if self._text_end is not None and stops is not None and stops == own and "eos_token_id" not in kwargs:
             listed = stops if isinstance(stops, list) else [stops]
             settings.eos_token_id = list(dict.fromkeys([*listed, self._text_end]))
         return settings, model_kwargs
 
-    def _valid_auto_compile_criteria(self: Any, model_kwargs: dict[str, Any], generation_config: Any) -> bool:
+    @Generation.may_compile
+    def _compile_only_if_asked(self, stock: Any, model_kwargs: dict[str, Any], generation_config: Any) -> bool:
         """Compiling takes minutes, and gains little over capture. So it needs a `compile_config`."""
         offloaded = self.get_decoder()._offloaded
-        if generation_config.compile_config is None or self._mesh_manager is not None or offloaded:
+        if generation_config.compile_config is None or meshes_of(self) is not None or offloaded:
             return False
-        return super()._valid_auto_compile_criteria(model_kwargs, generation_config)  # type: ignore[misc]
+        return stock(model_kwargs, generation_config)
 
     @contextmanager
-    def _decoding(self: Any, settings: Any, prompt: Tensor, model_kwargs: dict[str, Any]) -> Iterator[None]:
+    def _decoding(self, settings: Any, prompt: Tensor, model_kwargs: dict[str, Any]) -> Iterator[None]:
         """Around a decoding loop, whose steps are then compiled or captured."""
-        if self._valid_auto_compile_criteria(model_kwargs, settings):
+        if Generation.may_compile.of(self)(model_kwargs, settings):
             with _generate_lock:
                 yield
         elif settings.disable_compile or settings.is_assistant:
@@ -70,18 +72,20 @@ class KimiK3GenerationMixin(GenerationMixin):
             with capturing(self, model_kwargs.get("cache"), settings.max_length - prompt.shape[1]):
                 yield
 
-    @functools.wraps(GenerationMixin._sample)
-    def _sample(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    @Generation.sample
+    def _captured_sampling(self, stock: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         with self._decoding(kwargs["generation_config"], input_ids, kwargs):
-            return super()._sample(input_ids, *args, **kwargs)
+            return stock(input_ids, *args, **kwargs)
 
-    @functools.wraps(GenerationMixin._beam_search)
-    def _beam_search(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    @Generation.beam_search
+    def _captured_beam_search(self, stock: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         with self._decoding(kwargs["generation_config"], input_ids, kwargs):
-            return super()._beam_search(input_ids, *args, **kwargs)
+            return stock(input_ids, *args, **kwargs)
 
-    def _assisted_decoding(
+    @Generation.assisted_decoding
+    def _speculative_decoding(
         self,
+        stock: Any,
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
@@ -106,7 +110,8 @@ class KimiK3GenerationMixin(GenerationMixin):
         with self._decoding(generation_config, input_ids, model_kwargs):
             return speculate(self, proposer, reply, model_kwargs)
 
-    def _validate_generation_mode(self: Any, mode: GenerationMode, settings: Any, arguments: dict[str, Any]) -> None:
+    @Generation.validate_mode
+    def _check_speculation(self, stock: Any, mode: GenerationMode, settings: Any, arguments: dict[str, Any]) -> None:
         draft: Any = arguments.get("assistant_model")
         if _is_draft(draft):
             draft.config._check_target(self.config)
@@ -118,22 +123,24 @@ class KimiK3GenerationMixin(GenerationMixin):
             for name in ("assistant_ensemble_weight", "assistant_early_exit", "use_mtp", "speculation_type"):
                 if getattr(settings, name):
                     raise ValueError(f"Kimi K3 does not implement `{name}`")
-            spread = self.config.distributed_config if self._mesh_manager is not None else None
+            spread = self.config.distributed_config if meshes_of(self) is not None else None
             split_states = spread is not None and spread.enable_sequence_parallel and _is_draft(draft)
             if arguments.get("synced_gpus") or split_states or (spread is not None and spread.pp_size > 1):
                 raise ValueError(
                     "Speculative decoding runs with neither pipeline stages nor FSDP, and a draft not with "
                     "sequence parallelism"
                 )
-        super()._validate_generation_mode(mode, settings, arguments)  # type: ignore[misc]
+        stock(mode, settings, arguments)
 
-    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+    @Generation.validate_kwargs
+    def _allow_hidden_states_kind(self, stock: Any, model_kwargs: dict[str, Any]) -> None:
         model_kwargs.pop("hidden_states_kind", None)  # the decoder takes it; this dict is a copy
-        super()._validate_model_kwargs(model_kwargs)
+        stock(model_kwargs)
 
-    def _prepare_model_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
+    @Generation.prepare_inputs
+    def _check_prompt(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         """The prompt is checked before images are encoded and a cache is made for it."""
-        prompt, name, model_kwargs = super()._prepare_model_inputs(*args, **kwargs)  # type: ignore[misc]
+        prompt, name, model_kwargs = stock(*args, **kwargs)
         config, mask = self.config.get_text_config(), model_kwargs.get("attention_mask")
         if not prompt.numel():
             raise ValueError("The prompt has no tokens")
@@ -162,8 +169,9 @@ class KimiK3GenerationMixin(GenerationMixin):
             return None
         return F.pad(attention_mask.bool(), (0, max(0, cache.get_max_length() - attention_mask.shape[1])))
 
-    def _prefill(
-        self: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any], **kwargs: Any
+    @Generation.prefill
+    def _read_prompt(
+        self, stock: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any], **kwargs: Any
     ) -> Any:
         mask, cache = model_kwargs.get("attention_mask"), model_kwargs.get("cache")
         if mask is not None and not mask.any(-1).all():
@@ -178,12 +186,12 @@ class KimiK3GenerationMixin(GenerationMixin):
             if encoded is not None and past:
                 placeholders = input_ids == getattr(self.config, f"{kind}_token_id", -1)
                 encoded.pooler_output = _uncached_features(encoded.pooler_output, placeholders, past)
-        if generation_config.do_sample and self._mesh_manager is not None:
-            share_seed(map(self._mesh_manager.get_mesh, ("tp", "pp")), self.device)
+        if generation_config.do_sample and meshes_of(self) is not None:
+            share_seed(map(meshes_of(self).get_mesh, ("tp", "pp")), self.device)
         # Only decoding is compiled: a chunk of the prompt has shapes that depend on its padding.
         uncompiled = copy.copy(generation_config)
         uncompiled.disable_compile = True
-        return super()._prefill(input_ids, uncompiled, model_kwargs, **kwargs)  # type: ignore[misc]
+        return stock(input_ids, uncompiled, model_kwargs, **kwargs)
 
 
 def _is_draft(assistant: Any) -> bool:

@@ -13,6 +13,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..cache.interface import abandon_step, room_after, start_recording, stop_recording
+from ..upstream.methods import Generation
 
 
 @dataclass
@@ -108,7 +109,7 @@ class StockProposer:
         if self.generator is None:
             # An assistant gets the ids alone, and builds its processors itself: the caller's may have a state.
             inputs = {"attention_mask": torch.ones_like(ids) if mask is None else mask[:, -ids.shape[1] :]}
-            self.generator = self.model._get_candidate_generator(
+            self.generator = Generation.candidate_generator.of(self.model)(
                 self.settings, ids, ids, LogitsProcessorList(), inputs, **self.sources
             )
         candidates, scores = self.generator.get_candidates(ids)
@@ -127,23 +128,24 @@ class StockProposer:
 
 def speculate(model: Any, proposer: Proposer, reply: Reply, model_kwargs: dict[str, Any]) -> Tensor | SpeculativeOutput:
     settings, cache = reply.settings, model_kwargs["cache"]
-    compiles = model._valid_auto_compile_criteria(model_kwargs, settings)
+    update_kwargs = Generation.update_kwargs.of(model)
+    compiles = Generation.may_compile.of(model)(model_kwargs, settings)
     compiled = model.get_compiled_call(settings.compile_config) if compiles else model
 
-    outputs = model._prefill(reply.ids, settings, model_kwargs | proposer.prefill_arguments)
+    outputs = Generation.prefill.of(model)(reply.ids, settings, model_kwargs | proposer.prefill_arguments)
     reply.keep(hidden_states=outputs.hidden_states)
     accepted, steps = reply.extend(outputs.logits[:, -1:], reply.ids[:, :0], None), []
     past = int(cache.get_seq_length())
     try:
         while not reply.finished:
-            model_kwargs = model._update_model_kwargs_for_generation(outputs, model_kwargs, num_new_tokens=accepted)
+            model_kwargs = update_kwargs(outputs, model_kwargs, num_new_tokens=accepted)
             guesses, guess_scores = proposer.propose(reply.ids, model_kwargs.get("attention_mask"))
             # A block also holds the newest token, and yields one of the model's own.
             count = min(guesses.shape[1], room_after(cache, past + 1), settings.max_length - reply.ids.shape[1] - 1)
             guesses = guesses[:, :count].to(reply.ids.device)
             inputs = model.prepare_inputs_for_generation(
                 torch.cat([reply.ids[:, -1:], guesses], 1),
-                **model._update_model_kwargs_for_generation({}, dict(model_kwargs), num_new_tokens=count),
+                **update_kwargs({}, dict(model_kwargs), num_new_tokens=count),
             )
             inputs |= proposer.forward_arguments | {"logits_to_keep": 0, "return_dict": True}
 

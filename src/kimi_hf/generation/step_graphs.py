@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..context_values import holding
 from ..ops.graph_cuts import current_tape
+from ..upstream.torch_internals import TorchDispatchMode, tree_leaves, tree_map_only
 
 GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph"}  # in `torch.cuda` and `torch.npu`, with one interface
 

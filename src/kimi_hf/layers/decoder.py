@@ -8,11 +8,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache, DynamicCache
+from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers.modeling_outputs import MoeModelOutputWithPast
+from transformers.utils.output_capturing import OutputRecorder, capture_outputs, selected_hidden_states
 
 from ..cache.interface import adopt, commit, length_on_host, room_after
 from ..ops.graph_cuts import outside
+from ..ops.norms import mix_residuals
 from .documents import Documents, Step, describe_documents, describe_step
+from .moe import Router
 
 MEDIA_ARGUMENTS = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
 _OFFSETS = ("cu_seq_lens", "cu_seq_lens_q", "cu_seq_lens_k")
@@ -81,62 +85,6 @@ def refuse_media(leftover: Mapping[str, Any]) -> None:
             )
 
 
-class DecoderInputs:
-    config: Any
-    embed_tokens: Any
-    gradient_checkpointing: bool
-    training: bool
-    _offloaded: Sequence[Any] = ()  # the modules of experts that loading has offloaded
-
-    def _check_ids(self, input_ids: Tensor, decoding: bool) -> None:
-        # On an accelerator a bad id would end the process. Decoding steps go unchecked there, so that they never wait.
-        if (input_ids.is_cpu or not decoding) and not torch.compiler.is_compiling() and not input_ids.is_meta:
-            check_ids(input_ids, self.config.vocab_size)
-
-    def _embed(self, input_ids: Any, decoding: bool = False) -> Tensor:
-        self._check_ids(input_ids, decoding)
-        return self.embed_tokens(input_ids)
-
-    def _records(self, options: Mapping[str, Any]) -> bool:
-        return bool(options.get("output_router_logits", getattr(self.config, "output_router_logits", False)))
-
-    def _prepare(
-        self,
-        x: Tensor,
-        attention_mask: Tensor | None,
-        position_ids: Tensor | None,
-        cu_seq_lens: Tensor | None,
-        cache: Cache | None,
-        use_cache: bool | None,
-    ) -> tuple[Documents | Step, Cache | None]:
-        if x.dim() < 2:
-            raise ValueError(f"The input must be [batch, tokens], not {list(x.shape)}")
-        batch, length = x.shape[:2]
-        if not batch or not length:
-            raise ValueError("The input has no tokens")
-        checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
-        if attention_mask is not None:
-            past = 0 if cache is None or checkpointing else length_on_host(adopt(cache, self.config))
-            if past is not None and attention_mask.dim() == 2 and attention_mask.shape[1] > past + length:
-                raise ValueError(f"`attention_mask` is {attention_mask.shape[1]} wide, for {past + length} tokens")
-        if cache is None or checkpointing:
-            documents = describe_documents(batch, length, 0, attention_mask, position_ids, cu_seq_lens)
-            wanted = self.config.use_cache and not self.training if use_cache is None else use_cache
-            possible = not checkpointing and not documents.packed
-            return documents, adopt(DynamicCache(), self.config) if wanted and possible else None
-
-        adopt(cache, self.config)
-        if length == 1 or length <= 1 + cache.get_recurrent_states_to_keep():
-            return describe_step(attention_mask, batch, cache, length), cache
-        commit(cache)
-        past = int(cache.get_seq_length())
-        documents = describe_documents(batch, length, past, attention_mask, position_ids, cu_seq_lens)
-        if documents.packed:
-            raise ValueError("A cache holds one document per row, but `position_ids` or `cu_seq_lens` mark several")
-        room_after(cache, documents.seen.length)
-        return documents, cache
-
-
 States = tuple[Any, ...]  # the stream, its update or None, and any bank, each [batch, length, hidden]
 
 
@@ -171,3 +119,134 @@ replaying = ContextVar("replaying", default=None)
 def run_layers(layers: Iterable[Callable[..., States]], work: LayerPass) -> tuple[States, dict[int, Tensor]]:
     replay = None if torch.compiler.is_compiling() else replaying.get()
     return (replay and replay(work)) or work.run(layers)
+
+
+class Decoder(PreTrainedModel):
+    """The forward pass of a text model that has `embed_tokens`, `layers` and `norm`. It goes first among the bases."""
+
+    _can_record_outputs = {"router_logits": OutputRecorder(Router, index=0)}
+    _offloaded: Sequence[Any] = ()  # the modules of experts that loading has offloaded
+
+    @capture_outputs
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | int | Sequence[int] | None = None,
+        past_key_values: Cache | None = None,
+        hidden_states_kind: str | None = None,
+        _on_hidden_states: Callable[[tuple[Tensor | None, ...]], object] | None = None,
+        **kwargs: Any,
+    ) -> MoeModelOutputWithPast:
+        """A packed document starts where `position_ids` do not increase. `past_key_values` is another name for `cache`.
+
+        `output_hidden_states` may list indices: `i` is the boundary before layer `i`, and those not listed are None.
+        `hidden_states_kind` is "raw", the running sum, or "materialized", the mixture that the next norm reads. Without
+        it they are raw, but for the last, which is the output.
+        """
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`")
+        if kwargs.get("output_attentions"):
+            raise ValueError("Fused attention forms no weights, so `output_attentions` is not available")
+        if not torch.compiler.is_compiling():
+            self._check_files()
+        wanted = self._wanted_states(output_hidden_states, hidden_states_kind)
+        given: Any = input_ids if inputs_embeds is None else inputs_embeds
+        cu_seq_lens = document_offsets(kwargs)
+        cache = past_key_values if cache is None else cache
+        layout, cache = self._describe(given, attention_mask, position_ids, cu_seq_lens, cache, use_cache)
+        stream = self._embed(given, isinstance(layout, Step)) if inputs_embeds is None else given
+
+        last, kind = len(self.layers), hidden_states_kind
+        arguments = self._layer_arguments(stream, position_ids, layout, cache)
+        records = bool(kwargs.get("output_router_logits", getattr(self.config, "output_router_logits", False)))
+        work = LayerPass((stream, None), layout, cache, arguments, wanted, self._hidden_state, kind, records)
+        with self._room_for(work):
+            (stream, update, *bank), states = run_layers(self.layers, work)
+
+        _, out = self.norm(stream, update, bank, *self._scorer(last))
+        if last in wanted:
+            states[last] = self._hidden_state(last, kind, stream, update, *bank) if kind else out
+        hidden_states = tuple(states.get(index) for index in range(last + 1)) if wanted else None
+        if _on_hidden_states is not None and hidden_states:  # `generate` keeps only the output of a prompt's last chunk
+            _on_hidden_states(hidden_states)
+        return MoeModelOutputWithPast(last_hidden_state=out, cache=cache, hidden_states=hidden_states)
+
+    def _layer_arguments(
+        self, stream: Tensor, position_ids: Tensor | None, layout: Documents | Step, cache: Cache | None
+    ) -> dict[str, Any]:
+        """Further tensors for every layer, such as rotations."""
+        return {}
+
+    def _scorer(self, index: int) -> tuple[Tensor, ...]:
+        """The weights of the attention residuals' mixture before layer `index`, or after the last."""
+        return ()
+
+    def _wanted_states(self, selection: bool | int | Sequence[int] | None, kind: str | None) -> Sequence[int]:
+        if kind not in (None, "raw", "materialized"):
+            raise ValueError(f'`hidden_states_kind` is {kind!r}, and must be "raw" or "materialized"')
+        selection = self.config.output_hidden_states if selection is None else selection
+        count, indices = len(self.layers) + 1, selected_hidden_states(selection)
+        if indices is None:
+            return range(count if selection else 0)
+        if not all(-count <= index < count for index in indices):
+            raise ValueError(f"`output_hidden_states` is {indices}, but the model has the states 0 to {count - 1}")
+        return [index % count for index in indices]
+
+    def _hidden_state(
+        self, index: int, kind: str | None, stream: Tensor, update: Tensor | None, *bank: Tensor
+    ) -> Tensor:
+        total = stream if update is None else stream + update
+        if kind != "materialized" or not bank:
+            return total
+        score_norm, score_proj = (weight.to(total.device) for weight in self._scorer(index))
+        return mix_residuals(total, list(bank), score_norm, score_proj, self.config.rms_norm_eps).to(total.dtype)
+
+    def _check_ids(self, input_ids: Tensor, decoding: bool) -> None:
+        # On an accelerator a bad id would end the process. Decoding steps go unchecked there, so that they never wait.
+        if (input_ids.is_cpu or not decoding) and not torch.compiler.is_compiling() and not input_ids.is_meta:
+            check_ids(input_ids, self.config.vocab_size)
+
+    def _embed(self, input_ids: Any, decoding: bool = False) -> Tensor:
+        self._check_ids(input_ids, decoding)
+        return self.embed_tokens(input_ids)
+
+    def _describe(
+        self,
+        x: Tensor,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        cu_seq_lens: Tensor | None,
+        cache: Cache | None,
+        use_cache: bool | None,
+    ) -> tuple[Documents | Step, Cache | None]:
+        if x.dim() < 2:
+            raise ValueError(f"The input must be [batch, tokens], not {list(x.shape)}")
+        batch, length = x.shape[:2]
+        if not batch or not length:
+            raise ValueError("The input has no tokens")
+        checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        if attention_mask is not None:
+            past = 0 if cache is None or checkpointing else length_on_host(adopt(cache, self.config))
+            if past is not None and attention_mask.dim() == 2 and attention_mask.shape[1] > past + length:
+                raise ValueError(f"`attention_mask` is {attention_mask.shape[1]} wide, for {past + length} tokens")
+        if cache is None or checkpointing:
+            documents = describe_documents(batch, length, 0, attention_mask, position_ids, cu_seq_lens)
+            wanted = self.config.use_cache and not self.training if use_cache is None else use_cache
+            possible = not checkpointing and not documents.packed
+            return documents, adopt(DynamicCache(), self.config) if wanted and possible else None
+
+        adopt(cache, self.config)
+        if length == 1 or length <= 1 + cache.get_recurrent_states_to_keep():
+            return describe_step(attention_mask, batch, cache, length), cache
+        commit(cache)
+        past = int(cache.get_seq_length())
+        documents = describe_documents(batch, length, past, attention_mask, position_ids, cu_seq_lens)
+        if documents.packed:
+            raise ValueError("A cache holds one document per row, but `position_ids` or `cu_seq_lens` mark several")
+        room_after(cache, documents.seen.length)
+        return documents, cache

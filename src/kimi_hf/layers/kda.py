@@ -55,7 +55,9 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
         # First, so that after an error in this layer the cache's layers differ in length.
         resumes = layer_cache is not None and layer_cache.advance(x, *shapes)
         if isinstance(layout, Documents):
-            return layout.new.scatter(self._prefill(layout.new.gather(x), layout.new.bounds, layer_cache, resumes))
+            return layout.new.scatter(
+                self._over_documents(layout.new.gather(x), layout.new.bounds, layer_cache, resumes)
+            )
         assert layer_cache is not None
         return self._step(x.squeeze(1), layout.real_on(x.device), layer_cache).view(x.shape)
 
@@ -74,7 +76,7 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
         )
         return self.o_proj(layer_cache.step(inputs))
 
-    def _prefill(self, x: Tensor, bounds: list[int], layer_cache: LayerCache | None, resumes: bool) -> Tensor:
+    def _over_documents(self, x: Tensor, bounds: list[int], layer_cache: LayerCache | None, resumes: bool) -> Tensor:
         heads = (self.heads, self.head_dim)
         windows = [None] * 3 if layer_cache is None else layer_cache.window.chunk(3, 1)
         branches = (self.q_proj, self.q_conv1d), (self.k_proj, self.k_conv1d), (self.v_proj, self.v_conv1d)

@@ -1,15 +1,39 @@
 """The next-token loss, a piece of the tokens at a time. K3 has 163,840 logits a token."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_utils import slice_logits_to_keep
 
 IGNORED = -100
 LOSS_PIECE = 1024  # tokens whose logits exist at once
+
+
+def logits_and_loss(
+    model: PreTrainedModel,
+    hidden: Tensor,  # [batch, length, hidden]
+    labels: Tensor | None,
+    logits_to_keep: int | Tensor,
+    skip_logits: bool,
+    **options: Any,
+) -> dict[str, Tensor | None]:
+    """Of a model with an `lm_head`. With `labels` and `skip_logits`, the loss comes in pieces, without logits."""
+    if isinstance(logits_to_keep, Tensor):  # a device map ends on another device than the inputs'
+        logits_to_keep = logits_to_keep.to(hidden.device)
+    hidden, scale = slice_logits_to_keep(hidden, logits_to_keep), getattr(model.config, "logit_scale", None)
+    if skip_logits and labels is not None:
+        return {
+            "loss": loss_in_pieces(hidden, model.lm_head, model.loss_function, labels, logit_scale=scale, **options)
+        }
+    logits = model.lm_head(hidden) if scale is None else model.lm_head(hidden) * scale
+    loss = None if labels is None else model.loss_function(logits, labels, logits.shape[-1], **options)
+    return {"loss": loss, "logits": logits}
 
 
 def loss_in_pieces(

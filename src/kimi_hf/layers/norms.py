@@ -7,14 +7,17 @@ from typing import Any, Self
 import torch
 from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
+from transformers.integrations import use_kernel_forward_from_hub
 
 from ..ops.dispatch import OperatorModule
 from ..ops.self_check.cases import Form
+from ..upstream.methods import Module
+from ..upstream.transformers_internals import execution_device
 
 
 def running_device(module: Any) -> torch.device:
     """Where a module with a `weight` computes. One that accelerate has offloaded keeps that on the meta device."""
-    return module._hf_hook.execution_device if has_offloaded_params(module) else module.weight.device
+    return execution_device(module) if has_offloaded_params(module) else module.weight.device
 
 
 class Weight(nn.Module):
@@ -39,7 +42,8 @@ class KeepsFloat32(nn.Module):
 
     float32_tensors: tuple[str, ...] = ()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    @Module.convert
+    def _keep_float32(self, stock: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         tensors = chain(self.named_parameters(), self.named_buffers())
         kept = {id(x) for name, tensor in tensors if name in self.float32_tensors for x in (tensor, tensor.grad)}
 
@@ -48,26 +52,28 @@ class KeepsFloat32(nn.Module):
             narrowed = converted.element_size() < tensor.element_size()
             return tensor.to(converted.device) if narrowed and id(tensor) in kept else converted
 
-        return super()._apply(convert, recurse)
+        return stock(convert, recurse)
 
 
-class RMSNorm(OperatorModule):
+class _Norm(OperatorModule):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.eps = eps
+        self.weight, self.variance_epsilon = nn.Parameter(torch.ones(width)), eps
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.ops.rms_norm(x, self.weight, self.eps)
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.variance_epsilon}"
+
+
+@use_kernel_forward_from_hub("RMSNorm")
+class RMSNorm(_Norm):
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.ops.rms_norm(hidden_states, self.weight, self.variance_epsilon)
 
     def calls(self) -> Iterator[tuple[str, Form]]:
         yield "rms_norm", {"width": len(self.weight)}
 
-    def extra_repr(self) -> str:
-        return f"{len(self.weight)}, eps={self.eps}"
 
-
-class ResidualRMSNorm(RMSNorm):
+class ResidualRMSNorm(_Norm):
     """The norm before a sub-layer, fused with the residual add and the mixture of attention residuals before it."""
 
     def forward(  # type: ignore[override]
@@ -79,7 +85,9 @@ class ResidualRMSNorm(RMSNorm):
         score_proj: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """`stream + update`, and the sub-layer's input."""
-        return self.ops.residual_mix(stream, update, list(bank), score_norm, score_proj, self.weight, self.eps)
+        return self.ops.residual_mix(
+            stream, update, list(bank), score_norm, score_proj, self.weight, self.variance_epsilon
+        )
 
     def calls(self) -> Iterator[tuple[str, Form]]:
         yield "residual_mix", {"width": len(self.weight)}

@@ -7,29 +7,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedConfig
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
-from transformers.modeling_utils import slice_logits_to_keep
-from transformers.utils.output_capturing import OutputRecorder, capture_outputs
+from transformers.utils import ModelOutput, can_return_tuple
 
 from ..cache.seen_tokens import remembering
 from ..checkpoint.pretrained import CheckpointModel
 from ..experts.routed_experts import experts_for
 from ..layers.decoder import (
     MEDIA_ARGUMENTS,
-    DecoderInputs,
-    LayerPass,
+    Decoder,
     check_media_given,
-    document_offsets,
     refuse_media,
-    run_layers,
 )
 from ..layers.documents import Documents, Step
-from ..layers.loss import loss_in_pieces
-from ..layers.moe import MLP, MixtureOfExperts, Router
-from ..layers.norms import ResidualRMSNorm, running_device
-from ..parallel.memory import room_for
+from ..layers.loss import logits_and_loss
+from ..layers.moe import MLP, MixtureOfExperts
+from ..layers.norms import ResidualRMSNorm
+from ..upstream.transformers_internals import replace_flash_attention
 
 Positions = tuple[Tensor, ...]  # what an attention module takes after the cache: `cos`, `sin` and any more
 
@@ -72,12 +67,8 @@ class RelativeDecoderLayer(GradientCheckpointingLayer):
         return stream, self.mlp(x)
 
 
-class RelativeDecoder(DecoderInputs):
-    """Goes before the native `PreTrainedModel` in the bases of a text model."""
-
-    _can_record_outputs = {"router_logits": OutputRecorder(Router, index=0)}
-
-    def _assemble(self: Any, layers: Iterable[RelativeDecoderLayer], rotary_emb: nn.Module) -> None:
+class RelativeDecoder(Decoder):
+    def _assemble(self, layers: Iterable[RelativeDecoderLayer], rotary_emb: nn.Module) -> None:
         self.embed_tokens = nn.Embedding(self.config.vocab_size, self.config.hidden_size, self.config.pad_token_id)
         self.rotary_emb = rotary_emb  # before the layers, so that a device map keeps it with the embeddings
         self.layers = nn.ModuleList(layers)
@@ -89,56 +80,14 @@ class RelativeDecoder(DecoderInputs):
         """For each kind of layer. `position_ids` are on the device of the embeddings."""
         raise NotImplementedError
 
-    @capture_outputs
-    def forward(
-        self: Any,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        cache: Cache | None = None,
-        inputs_embeds: Tensor | None = None,
-        use_cache: bool | None = None,
-        output_hidden_states: bool | None = None,
-        past_key_values: Cache | None = None,
-        **kwargs: Any,
-    ) -> MoeModelOutputWithPast:
-        """A packed document starts wherever `position_ids` do not increase, or where `cu_seq_lens` say."""
-        if (input_ids is None) is (inputs_embeds is None):
-            raise ValueError("The decoder takes either `input_ids` or `inputs_embeds`")
-        if kwargs.get("output_attentions"):
-            raise ValueError("Fused attention forms no weights, so `output_attentions` is not available")
-        if not torch.compiler.is_compiling():
-            self._check_files()
-        stream: Any = inputs_embeds if input_ids is None else self._embed(input_ids, decoding=input_ids.shape[-1] == 1)
-        offsets = document_offsets(kwargs)
-        given = past_key_values if cache is None else cache
-        layout, cache = self._prepare(stream, attention_mask, position_ids, offsets, given, use_cache)
-
+    def _layer_arguments(
+        self, stream: Tensor, position_ids: Tensor | None, layout: Documents | Step, cache: Cache | None
+    ) -> dict[str, Any]:
         past = 0 if cache is None else cache.get_seq_length()
         past = past.to(stream.device) if isinstance(past, Tensor) else past
         if position_ids is None:
             position_ids = torch.arange(stream.shape[1], device=stream.device).unsqueeze(0) + past
-        positions = self._positions(position_ids.to(stream.device), past, layout)
-
-        keeps_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        wanted = range(len(self.layers) if keeps_states else 0)
-        work = LayerPass(
-            (stream, None),
-            layout,
-            cache,
-            {"positions": positions},
-            wanted,
-            _hidden_state,
-            records=self._records(kwargs),
-        )
-        with room_for(self, work):
-            (stream, update), states = run_layers(self.layers, work)
-        _, out = self.norm(stream, update, ())
-        return MoeModelOutputWithPast(out, cache=cache, hidden_states=(*states.values(), out) if keeps_states else None)
-
-
-def _hidden_state(index: int, kind: None, stream: Tensor, update: Tensor | None) -> Tensor:
-    return stream if update is None else stream + update
+        return {"positions": self._positions(position_ids.to(stream.device), past, layout)}
 
 
 class RelativeModel(CheckpointModel):
@@ -150,8 +99,7 @@ class RelativeModel(CheckpointModel):
 
 def tower_config(config: Any) -> Any:
     """Scripts written for the makers' code ask for flash-attention, which the native towers would then require."""
-    if (config._attn_implementation or "").startswith("flash_attention"):
-        config._attn_implementation = "sdpa"
+    replace_flash_attention(config)
     return config
 
 
@@ -167,34 +115,22 @@ def checked_grids(pixel_values: Tensor, grid_thw: Tensor | None, window: Sequenc
     return grids
 
 
-def with_skip_logits(native: Callable[..., Any]) -> Callable[..., Any]:
-    """The native `forward` of a model with a head. Given `labels` and `skip_logits`, it finds the loss in pieces."""
+def with_our_head(native: Callable[..., Any], output_class: type[ModelOutput]) -> Callable[..., Any]:
+    """A `forward` with the arguments and the output of a native one, and also `skip_logits`."""
     signature = inspect.signature(native)
     *named, others = signature.parameters.values()
 
+    @can_return_tuple
     @functools.wraps(native)
-    def forward(self: Any, *args: Any, skip_logits: bool = False, **kwargs: Any) -> Any:
-        refuse_media({key: value for key, value in kwargs.items() if key not in signature.parameters})
-        if isinstance(kept := kwargs.get("logits_to_keep"), Tensor):  # a device map ends elsewhere than it starts
-            kwargs["logits_to_keep"] = kept.to(running_device(self.get_decoder().norm))
-        if kwargs.get("labels") is None:
-            return native(self, *args, **kwargs)
+    def forward(self: PreTrainedModel, *args: Any, skip_logits: bool = False, **kwargs: Any) -> ModelOutput:
+        refuse_media(options := {key: value for key, value in kwargs.items() if key not in signature.parameters})
         kwargs |= zip((parameter.name for parameter in named[1:]), args, strict=False)
-        if not kwargs.get("mm_encoder_outputs"):
-            media = {kind: kwargs.get(key) for kind, key in MEDIA_ARGUMENTS.items()}
-            ids = kwargs.get("input_ids")
+        labels, kept = kwargs.pop("labels", None), kwargs.pop("logits_to_keep", 0)
+        if labels is not None and not kwargs.get("mm_encoder_outputs"):
+            media, ids = {kind: kwargs.get(key) for kind, key in MEDIA_ARGUMENTS.items()}, kwargs.get("input_ids")
             check_media_given(kwargs.get("inputs_embeds") if ids is None else ids, self, **media)
-        if not skip_logits:
-            return native(self, **kwargs)
-        labels, kept, as_dict = kwargs.pop("labels"), kwargs.pop("logits_to_keep", 0), kwargs.pop("return_dict", None)
-        decoded = self.model(**kwargs, return_dict=True)
-        hidden = slice_logits_to_keep(decoded.last_hidden_state, kept)
-        options = {key: value for key, value in kwargs.items() if key not in signature.parameters}
-        out = MoeCausalLMOutputWithPast(
-            loss=loss_in_pieces(hidden, self.lm_head, self.loss_function, labels, **options),
-            **{key: decoded.get(key) for key in ("cache", "hidden_states", "router_logits")},
-        )
-        return out.to_tuple() if as_dict is False else out
+        hidden = (decoded := dict(self.model(**kwargs, return_dict=True))).pop("last_hidden_state")
+        return output_class(**logits_and_loss(self, hidden, labels, kept, skip_logits, **options), **decoded)
 
     # `generate` and the trainers read the signature.
     switch = inspect.Parameter("skip_logits", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=bool)

@@ -13,8 +13,8 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from ..upstream.torch_internals import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from .attention import attention, index_scores, mla_decode, sparse_mla
 from .gradients import (
     differentiate,

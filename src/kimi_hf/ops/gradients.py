@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
+from ..upstream.torch_internals import tree_leaves, tree_map
 from .kda import kda_prefill, short_conv
 from .moe import glu
 from .norms import gated_rms_norm, residual_mix, rms_norm

@@ -15,7 +15,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
+from transformers import PreTrainedModel
 
+from ..upstream.torch_internals import after_backward_pass, current_backward_pass
+from ..upstream.transformers_internals import (
+    drop_trainers_averaging,
+    has_injected_adapter,
+    keep_adapters_whole,
+    meshes_of,
+)
 from .ranks import follow_base_layer, local, share_seed, wrap_forward
 
 CANNOT_SAVE_INJECTED = (
@@ -49,7 +57,7 @@ def is_adapter(name: str) -> bool:
 def share_adapters(model: Any, decoder: Any, towers: Iterable[nn.Module]) -> None:
     adapters = _Adapters(model)
     for holder in adapters.holders:
-        holder._tp_plan = {}  # or PEFT would split adapters by the native model's plan
+        keep_adapters_whole(holder)
     # Wherever a pass may start, and ahead of FSDP: ranks with and without images must exchange things in one order.
     for module in dict.fromkeys((model, decoder, *towers)):
         module.register_forward_pre_hook(adapters.before, prepend=True)
@@ -59,8 +67,8 @@ def share_adapters(model: Any, decoder: Any, towers: Iterable[nn.Module]) -> Non
 class _Adapters:
     def __init__(self, model: Any) -> None:
         self.model, self.settings = model, model.config.distributed_config
-        self.holders: list[Any] = [module for module in model.modules() if hasattr(module, "_tp_plan")]
-        mesh = model._mesh_manager.get_mesh
+        self.holders: list[Any] = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+        mesh = meshes_of(model).get_mesh
         self.same_batch = mesh("tp")
         self.other_batches = [mesh("fsdp"), mesh("dp_replicate")]
         self.same_experts = [mesh("efsdp"), mesh("dp_replicate")]
@@ -77,7 +85,7 @@ class _Adapters:
                 check_adapter(config)
             self._adopt()
             self.configs = configs
-        if self.model.training and self.model._hf_peft_config_loaded:
+        if self.model.training and has_injected_adapter(self.model):
             raise ValueError(CANNOT_SAVE_INJECTED)  # now, and not once it has been trained
         if self.model.training and self.same_batch.size() > 1 and any(config.lora_dropout for config in configs):
             share_seed([self.same_batch], self.model.device)  # or what the ranks all compute would come out different
@@ -92,7 +100,9 @@ class _Adapters:
     @torch.no_grad()
     def _adopt(self) -> None:
         """New adapters take the first rank's values, and their place in the split."""
-        layers: list[tuple[str, Any]] = [item for item in self.model.named_modules() if "lora_A" in item[1]._modules]
+        layers: list[tuple[str, Any]] = [
+            item for item in self.model.named_modules() if "lora_A" in dict(item[1].named_children())
+        ]
         for name, layer in layers:
             base = layer.get_base_layer()
             if isinstance(base, nn.Embedding) and "tp" in _mesh_names(base.weight):
@@ -110,16 +120,16 @@ class _Adapters:
 
         self.trained = [weight for weight in weights if weight.requires_grad]
         for weight in self.trained:
-            _drop_trainers_averaging(weight)
+            drop_trainers_averaging(weight)
             if isinstance(weight, DTensor) and not self.known[weight]:
                 # An expert's gradient is a sum over the batches of its group. The groups' are then averaged.
                 weight.register_hook(partial(torch.mul, other=self.settings.efsdp_size / self.settings.fsdp_size))
                 self.known[weight] = True
 
     def _backward_starts(self, _: Tensor) -> None:
-        if (task := torch._C._current_graph_task_id()) != self.last_backward:
+        if (task := current_backward_pass()) != self.last_backward:
             self.last_backward = task
-            torch.autograd.Variable._execution_engine.queue_callback(self._average_gradients)
+            after_backward_pass(self._average_gradients)
 
     @torch.no_grad()
     def _average_gradients(self) -> None:
@@ -145,13 +155,6 @@ def _mesh_names(weight: Tensor) -> Sequence[str]:
 def _by_kind(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """Those that are whole, and those that expert parallelism has split."""
     return [x for x in weights if not isinstance(x, DTensor)], [x for x in weights if isinstance(x, DTensor)]
-
-
-def _drop_trainers_averaging(weight: Any) -> None:
-    """Trainer averages each gradient as it arrives, which pairs the wrong ones if only some ranks have images."""
-    hooks = weight._post_accumulate_grad_hooks or {}
-    for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "") == "transformers.trainer"]:
-        del hooks[key]
 
 
 def _take_first(flat: Tensor, mesh: DeviceMesh) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 from transformers import DistributedConfig
 
+from ..upstream.transformers_internals import meshes_of
 from .adapters import share_adapters
 from .expert import expert_modules, own_experts, split_experts
 from .fsdp import shard_fully
@@ -64,7 +65,7 @@ def all_at_once(model: Any, ranks: int) -> DistributedConfig:
 
 def distribute(model: Any, decoder: Any, offload: Callable[[range | None], object]) -> None:
     """`offload` is called with the rank's experts, or None for all, once the model has only its own dense weights."""
-    settings, meshes = model.config.distributed_config, model._mesh_manager
+    settings, meshes = model.config.distributed_config, meshes_of(model)
     shares, served = TokenShares(meshes.get_mesh("tp")), None
     if settings.ep_size > 1:
         served = own_experts(decoder.config.num_experts, meshes.get_mesh("ep"))
@@ -99,7 +100,7 @@ def gather_tensors(model: Any, state_dict: dict[str, Tensor]) -> dict[str, Tenso
         if name not in model.all_tied_weights_keys:  # a copy would no longer be seen as tied
             gather(name, tensor)
     if model.config.distributed_config.ep_size > 1:
-        mesh = model._mesh_manager.get_mesh("ep")
+        mesh = meshes_of(model).get_mesh("ep")
         for path, experts in expert_modules(model).items():
             for name, stack in offloaded_tensors(experts).items():
                 gather(path + name, DTensor.from_local(stack.to(model.device), mesh, [Shard(0)]))

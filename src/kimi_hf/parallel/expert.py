@@ -13,6 +13,7 @@ from transformers.distributed.expert_parallel import AllToAllEP, apply_expert_pa
 from ..experts.split_products import FEW_TOKENS
 from ..layers.moe import MixtureOfExperts
 from ..ops.graph_cuts import outside
+from ..upstream.torch_internals import own_parameters
 from .ranks import compute_locally, sum_over_ranks, wrap_forward
 from .sequence import TokenShares
 
@@ -47,7 +48,7 @@ def split_experts(model: nn.Module, meshes: Any, served: range, implementation: 
     # Where every rank has all the tokens, inference needs no exchange: each adds its own experts' part to the sum.
     sums = mesh.size() == same_batch.size() and implementation in ("auto", "all_reduce")
     for name, module in expert_modules(model).items():
-        stacks = {f"{name}.{stack}": "grouped_gemm" for stack in module._parameters}
+        stacks = {f"{name}.{stack}": "grouped_gemm" for stack in own_parameters(module)}
         apply_expert_parallelism(model, mesh, same_batch, stacks)
         module.num_experts, module._expert_mesh = len(served), mesh
         wrap_forward(module, partial(_serve, module))

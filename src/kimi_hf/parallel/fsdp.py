@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..formats.packed_linear import PackedLinear
 from ..layers.kda import DeltaAttention
+from ..upstream.transformers_internals import mark_fully_sharded
 from .adapters import is_adapter
 from .expert import expert_modules
 from .ranks import local, wrap_forward
@@ -63,7 +64,7 @@ def shard_fully(model: Any, decoder: Any, towers: list[nn.Module], meshes: Any, 
     shard(decoder.embed_tokens)
     # The head is in the root unit: the loss calls it once for each piece, and TRL reads its weight without a call.
     shard(model, ignored_params=left_alone)
-    model._is_fsdp_managed_module = True  # `generate` then runs until every rank has finished
+    mark_fully_sharded(model)
     if towers:
         _keep_towers_in_step(model, decoder, towers)
 

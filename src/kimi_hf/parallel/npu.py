@@ -1,7 +1,6 @@
 """What loading does for an NPU: it checks the model's operators before any weight is read, and repacks 4-bit
 integers afterwards into the order that torch_npu's products take."""
 
-import copy
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
@@ -16,6 +15,8 @@ from ..formats.int4 import Int4, RepackedInt4
 from ..formats.packed_linear import PackedModule
 from ..ops.dispatch import OperatorModule, backends_of
 from ..ops.self_check.cases import Form
+from ..upstream.torch_internals import own_parameters, with_parameters
+from ..upstream.transformers_internals import meshes_of
 from .ranks import local
 
 Call = tuple[str, Form]
@@ -26,7 +27,7 @@ _AT_ONCE = 1 << 26  # bytes that are repacked in a step
 def check_operators(model: Any, device: torch.device, offloaded: Collection[Experts] = ()) -> None:
     """A fault then costs no load. The model is on the meta device, and its offloaded experts are still its own."""
     # torch_npu reads integers in place only for bfloat16, and FSDP takes only contiguous tensors.
-    sharded = model._mesh_manager is not None and model.config.distributed_config.dp_size > 1
+    sharded = meshes_of(model) is not None and model.config.distributed_config.dp_size > 1
     modules = [module for module in model.modules() if isinstance(module, OperatorModule)]
     candidates = modules if model.dtype == torch.bfloat16 and not sharded else []
     twins: dict[Any, Any] = {x: twin for x in candidates if (twin := _repacked_twin(x, x in offloaded))}
@@ -81,9 +82,7 @@ def _on_one_rank(module: Any) -> Any:
     """A packed module with the tensors that it computes with."""
     if not isinstance(module, PackedModule):
         return module
-    twin = copy.copy(module)
-    twin._parameters = {name: local(tensor) for name, tensor in module._parameters.items()}  # type: ignore[misc]
-    return twin
+    return with_parameters(module, {name: local(tensor) for name, tensor in own_parameters(module).items()})
 
 
 def _repacked_twin(module: Any, offloaded: bool) -> Any:
@@ -135,4 +134,4 @@ def _turn(module: nn.Module, name: str, convert: Callable[[Tensor], Tensor]) -> 
     turned = turned.mT if held.dim() == 3 else turned[0].T
     if isinstance(parameter, DTensor):
         turned = DTensor.from_local(turned, parameter.device_mesh, parameter.placements)
-    module._parameters[name] = nn.Parameter(turned, requires_grad=False)
+    own_parameters(module)[name] = nn.Parameter(turned, requires_grad=False)

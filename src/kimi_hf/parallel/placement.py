@@ -8,8 +8,6 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +17,13 @@ from torch import Tensor, nn
 from transformers.integrations.accelerate import get_max_memory
 from transformers.utils import logging
 
-from ..context_values import holding
 from ..experts.device_room import USABLE, DeviceRoom, free_memory
 from ..experts.hot_experts import HotExperts
 from ..experts.routed_experts import Experts, routed_experts
 from ..experts.spec import Parts, Stacks, expert_bytes
 from ..experts.store import ExpertStore, HostMemory
 from ..formats.stored_tensors import StoredByName, StoredStack
+from ..upstream.transformers_internals import meshes_of
 from .device_maps import STRATEGIES, Device, blocks_of, format_size, host_or_disk, lay_out, least_cache, parse_size
 from .memory import available_on_host
 from .npu import check_operators
@@ -63,11 +61,9 @@ def offloaded_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 PLACES = ("cpu", "disk")
 
-_current: ContextVar["Placement | None"] = ContextVar("placement", default=None)
 
-
-def placement_from(kwargs: dict[str, Any]) -> AbstractContextManager[None]:
-    """Takes our arguments out of `from_pretrained`'s, and keeps them for `current_placement`."""
+def pop_placement(kwargs: dict[str, Any]) -> "Placement":
+    """Takes our arguments out of `from_pretrained`'s."""
     offload, cache = kwargs.pop("expert_offload", None), kwargs.pop("expert_cache", None)
     if offload not in (None, *PLACES):
         raise ValueError(f'`expert_offload` is {offload!r}; it must be "cpu", "disk" or None')
@@ -80,11 +76,7 @@ def placement_from(kwargs: dict[str, Any]) -> AbstractContextManager[None]:
         limits = {key: parse_size(size, f"`max_memory[{key!r}]`") for key, size in limits.items()}
     cache = None if cache is None else parse_size(cache, "`expert_cache`")
     strategy, kernels = device_map if device_map in STRATEGIES else None, kwargs.get("use_kernels") is not False
-    return holding(_current, Placement(strategy, limits, offload, cache, kernels))
-
-
-def current_placement() -> "Placement":
-    return _current.get() or Placement()
+    return Placement(strategy, limits, offload, cache, kernels)
 
 
 @dataclass(frozen=True)
@@ -110,7 +102,7 @@ class Placement:
             given = given if isinstance(given, dict) else {"": given or torch.get_default_device()}
             _check_coverage(model, given)
             places = self._take_places(modules, given)
-            on_ranks = model._mesh_manager is not None
+            on_ranks = meshes_of(model) is not None
             if on_ranks and not self.offload and self._rank_overflows(model, given[""], served):
                 places = dict.fromkeys(modules)
         computing = (_device_of(name, given) for name in given)
@@ -243,7 +235,7 @@ def _weights_by_device(model: Any, device_map: dict[str, Any]) -> Counter[torch.
     by_place: Counter[Any] = Counter()
     for name, parameter in model.named_parameters():
         by_place[_place_of(name, device_map)] += local(parameter).nbytes
-    shards = 1 if model._mesh_manager is None else model.config.distributed_config.fsdp_size
+    shards = 1 if meshes_of(model) is None else model.config.distributed_config.fsdp_size
     weights: Counter[torch.device] = Counter()
     for place, size in by_place.items():
         device = _device_of("", {"": place} | {key: x for key, x in device_map.items() if key})

@@ -16,6 +16,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from ..ops.graph_cuts import outside
+from ..upstream.torch_internals import own_parameters
+from ..upstream.transformers_internals import keep_adapters_whole
 
 _TIMEOUT = timedelta(hours=2)  # ranks finish loading at different times
 
@@ -91,7 +93,7 @@ def compute_locally(module: nn.Module, mesh: DeviceMesh, divided: Callable[[], b
     """
 
     def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        held = [(owner, *item) for owner in module.modules() for item in owner._parameters.items()]
+        held = [(owner, *item) for owner in module.modules() for item in own_parameters(owner).items()]
         try:
             for owner, name, parameter in held:  # an instance attribute hides the parameter of its name
                 if isinstance(parameter, DTensor):
@@ -115,8 +117,8 @@ def slice_when_run(owner: nn.Module, name: str, dim: int) -> None:
 
 def mark_split(linear: nn.Module, dim: int) -> None:
     """Says that a rank computes only a slice of this layer's outputs, for `dim` 0, or from a slice of its inputs."""
-    # Under this plan PEFT makes a whole adapter, and leaves it alone.
-    vars(linear).update(_split_dim=dim, _hf_tp_plan="colwise_gather_output")
+    vars(linear).update(_split_dim=dim)
+    keep_adapters_whole(linear)
 
 
 def follow_base_layer(factor: nn.Module, base: nn.Module, dim: int) -> None:

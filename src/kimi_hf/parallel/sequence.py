@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from ..layers.documents import Documents, Step
+from ..upstream.torch_internals import own_parameters
 from .ranks import compute_locally, redistribute, sum_gradient, sum_over_ranks, wrap_forward
 
 
@@ -62,7 +63,7 @@ def share_tokens(decoder: Any, shares: TokenShares, split: Iterable[nn.Module]) 
 
     skipped = {module for parent in (*split, decoder.embed_tokens) for module in parent.modules()}
     for module in decoder.modules():
-        if module._parameters and module not in skipped:
+        if own_parameters(module) and module not in skipped:
             compute_locally(module, shares.mesh, shares.divided)
     for layer in decoder.layers:
         wrap_forward(layer, run_layer)
@@ -91,7 +92,7 @@ def share_images(tower: Any, mesh: DeviceMesh) -> None:
         return [features[item] for item in range(len(grids))]
 
     for module in tower.modules():
-        if module._parameters:
+        if own_parameters(module):
             compute_locally(module, mesh)
     wrap_forward(tower, run)
 

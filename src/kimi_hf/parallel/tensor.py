@@ -20,6 +20,7 @@ from ..layers.kda import DeltaAttention
 from ..layers.mla import LatentAttention
 from ..layers.moe import MLP
 from ..ops.packed_products import matrix_shape
+from ..upstream.transformers_internals import keep_adapters_whole
 from .ranks import compute_locally, mark_split, slice_when_run, wrap_forward
 from .sequence import TokenShares
 
@@ -165,5 +166,6 @@ def _split_embeddings(model: Any, mesh: DeviceMesh, fsdp_size: int) -> None:
         if (leaf := name.rpartition(".")[2]) == "embed_tokens":
             plan[name] = "embedding_colwise"
         elif leaf == "lm_head" and isinstance(module, nn.Linear) and module.out_features % pieces == 0:
-            plan[name] = vars(module)["_hf_tp_plan"] = "colwise_gather_output"  # PEFT reads it there
+            plan[name] = "colwise_gather_output"
+            keep_adapters_whole(module)
     apply_tensor_parallelism(model, mesh, {f"{name}.weight": style for name, style in plan.items()} | plan)

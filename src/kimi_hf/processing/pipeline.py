@@ -10,6 +10,8 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+from ..upstream.methods import Pipeline
+from ..upstream.transformers_internals import is_constructed
 from .limits import pop_limits
 from .requests import FOR_DECODING
 
@@ -21,7 +23,7 @@ def guard_pipeline() -> None:
     """Safe to repeat, also from a checkpoint's copy of this code."""
     from transformers import ImageTextToTextPipeline  # here, since it would slow `import kimi_hf`
 
-    for name, wrap in (("_sanitize_parameters", _sorting_options), ("preprocess", _leaving_images_closed)):
+    for name, wrap in ((Pipeline.sort_options.name, _sorting_options), ("preprocess", _leaving_images_closed)):
         if not hasattr(method := getattr(ImageTextToTextPipeline, name), "guards_kimi_hf"):
             wrapped = functools.wraps(method)(wrap(method))
             wrapped.guards_kimi_hf = True  # type: ignore[attr-defined]
@@ -35,7 +37,7 @@ def _is_ours(pipe: Any) -> bool:
 def _sorting_options(sanitize: Callable[..., Any]) -> Callable[..., Any]:
     def run(pipe: Any, **options: Any) -> Any:
         if _is_ours(pipe):
-            if (limits := pop_limits(options)) and hasattr(pipe, "_preprocess_params"):
+            if (limits := pop_limits(options)) and is_constructed(pipe):
                 raise ValueError(f"A call cannot set `{min(limits)}`. Give it to `pipeline`, or to the processor.")
             for name, value in limits.items():
                 setattr(pipe.processor, name, value)

@@ -6,8 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from transformers.utils.chat_template_utils import _get_template_variables as template_variables
-
+from ..upstream.transformers_internals import template_variables
 from .limits import pop_limits
 
 MAX_JSON_DEPTH = 100

@@ -16,13 +16,13 @@ from transformers import BatchFeature, ProcessorMixin
 from transformers.utils import PROCESSOR_NAME, to_py_obj
 from transformers.video_processing_utils import VideoProcessorMixin
 
-from ..checkpoint.json_files import VOCABULARIES, check_processor_files
 from ..checkpoint.remote_code import write_remote_code
+from ..upstream.methods import Processing
+from ..upstream.transformers_internals import template_variables
 from .audio import flatten_audio, load_audio
+from .base import Processor, as_prompts, check_counts
 from .images import flatten_images
-from .limits import SharesMediaLimits, without_limits
-from .pipeline import guard_pipeline
-from .requests import check_depth, for_template, refuse_unread, split_batch, template_variables
+from .requests import check_depth, for_template, refuse_unread, split_batch
 from .templates import (
     AssistantTurns,
     PlainText,
@@ -39,21 +39,18 @@ _FLATTEN: dict[str, Any] = {"image": flatten_images, "video": flatten_videos, "a
 _GENERATION_BLOCK = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
-class TemplatedProcessor(SharesMediaLimits, ProcessorMixin):
+class TemplatedProcessor(Processor):
     """A processor whose prompts come from the checkpoint's chat template. It goes before the native class."""
 
     media_kinds: tuple[str, ...]
-    part_classes: dict[str, Any]
 
     def _adopt_parts(self) -> None:
         self.video_processor._limits = self.image_processor._limits  # one set of switches closes every way in
-        guard_pipeline()
+        super()._adopt_parts()
         # For those who use the tokenizer alone. It may be of transformers' own class.
         self.tokenizer.sanitize_control_tokens = True
         self.tokenizer.apply_chat_template = partial(apply_chat_template, self.tokenizer)
         self.tokenizer.init_kwargs.pop("sanitize_control_tokens", None)  # would reach every call, and drop its offsets
-        if "padding_side" not in self.tokenizer.init_kwargs:
-            self.tokenizer.padding_side = "left"
         if self.chat_template is None:
             self.chat_template: Any = self.tokenizer.chat_template
         if isinstance(self.chat_template, str):  # a byte-order mark would start every prompt
@@ -85,7 +82,10 @@ class TemplatedProcessor(SharesMediaLimits, ProcessorMixin):
         **kwargs: Any,
     ) -> Any:
         """As in transformers, but no text becomes a control token unless `sanitize_control_tokens` is False."""
-        (conversations, is_batch), template = split_batch(conversation), self._resolve_chat_template(chat_template)
+        (conversations, is_batch), template = (
+            split_batch(conversation),
+            Processing.choose_template.of(self)(chat_template),
+        )
         with_soundtracks = bool(kwargs.pop("load_audio_from_video", False)) and "audio" in self.media_kinds
         chats = [
             template_messages(messages, template, self.media_kinds, with_soundtracks) for messages in conversations
@@ -155,7 +155,8 @@ class TemplatedProcessor(SharesMediaLimits, ProcessorMixin):
             return masks
         return np.array(masks) if isinstance(input_ids, np.ndarray) else input_ids.new_tensor(masks)
 
-    def _multimodal_inputs_from_conversations(self, conversations: Any, *args: Any) -> tuple[Any, ...]:
+    @Processing.find_media
+    def _media_sources(self, stock: Any, conversations: Any, *args: Any) -> tuple[Any, ...]:
         """Nothing is opened yet."""
         images, videos, audio = ([media_in(messages, kind) for messages in conversations] for kind in _FLATTEN)
         return images, videos, audio if any(audio) else [], {}
@@ -164,11 +165,7 @@ class TemplatedProcessor(SharesMediaLimits, ProcessorMixin):
         self, images: Any = None, text: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any
     ) -> tuple[Any, ...]:
         """Flat lists of sources, which are checked against the prompts before any is opened."""
-        texts = [text] if isinstance(text, str) else text
-        if texts is not None and not (isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)):
-            raise ValueError("`text` must be a string or a list of strings. Pass a conversation as `messages`.")
-        if texts is not None and not (texts and all(texts)):
-            raise ValueError("The prompt is empty.")
+        texts = None if text is None else as_prompts(text)
         flat = {}
         for kind, given in zip(_FLATTEN, (images, videos, audio), strict=True):
             flat[kind] = _FLATTEN[kind](given) or None
@@ -176,25 +173,26 @@ class TemplatedProcessor(SharesMediaLimits, ProcessorMixin):
                 raise ValueError(f"This model takes text and {', '.join(self.media_kinds)}, not {kind}.")
             if kind in self.media_kinds and texts is not None:
                 _check_placeholders(kind, getattr(self, f"{kind}_token"), texts, given)
-        return flat["image"], texts and list(texts), flat["video"], flat["audio"]
+        return flat["image"], texts, flat["video"], flat["audio"]
 
     def validate_inputs(self, **kwargs: Any) -> None:
         if all(kwargs[name] is None for name in ("images", "text", "videos", "audio")):
             raise ValueError("Pass `messages`, or `text` with any media.")
 
-    def _process_images(self, images: list[Any], **kwargs: Any) -> tuple[Any, list[str]]:
+    @Processing.images
+    def _encode_images(self, stock: Any, images: list[Any], **kwargs: Any) -> tuple[Any, list[str]]:
         inputs = self.image_processor(images, **kwargs)
         return inputs, [self.replace_image_token(inputs, index) for index in range(len(images))]
 
-    def _process_videos(self, videos: list[Any], **kwargs: Any) -> tuple[Any, list[str]]:
+    @Processing.videos
+    def _encode_videos(self, stock: Any, videos: list[Any], **kwargs: Any) -> tuple[Any, list[str]]:
         inputs = self.video_processor(videos, **kwargs | {"return_tensors": None})
         return inputs, [self.replace_video_token(inputs, index) for index in range(len(videos))]
 
-    def _process_audio(self, audio: list[Any], **kwargs: Any) -> tuple[Any, list[str]]:
+    @Processing.audio
+    def _encode_audio(self, stock: Any, audio: list[Any], **kwargs: Any) -> tuple[Any, list[str]]:
         rate = self.feature_extractor.sampling_rate
-        return super()._process_audio(
-            [load_audio(item, rate, self.image_processor._limits) for item in audio], **kwargs
-        )
+        return stock([load_audio(item, rate, self.image_processor._limits) for item in audio], **kwargs)
 
     def check_argument_for_proper_class(self, argument_name: str, argument: Any) -> Any:
         if argument_name == "video_processor" and isinstance(argument, VideoProcessorMixin):
@@ -223,34 +221,6 @@ class TemplatedProcessor(SharesMediaLimits, ProcessorMixin):
             self.push_to_hub(kwargs.pop("repo_id", folder.name), **kwargs)
         return [str(folder / file) for file in files]
 
-    @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
-        check_processor_files(folder := Path(pretrained_model_name_or_path, kwargs.get("subfolder") or ""))
-        # Without one, transformers would make a tokenizer that knows only its special tokens.
-        if folder.is_dir() and "tokenizer" not in kwargs and not any((folder / x).is_file() for x in VOCABULARIES):
-            raise FileNotFoundError(f"{folder} has no vocabulary: none of {', '.join(VOCABULARIES)}")
-        return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
-
-    @classmethod
-    def register_for_auto_class(cls, auto_class: Any = None) -> None:
-        """`save_pretrained` always writes the code."""
-
-    @classmethod
-    def _resolve_subprocessors(
-        cls, pretrained_model_name_or_path: str | os.PathLike[str], processor_dict: dict[str, Any], **kwargs: Any
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Load the parts by class. The Auto classes would give ones that need torchvision, or a release's own code."""
-        outer = {"return_unused_kwargs": kwargs.pop("return_unused_kwargs", False)}
-        if "chat_template" in kwargs:
-            outer["chat_template"] = kwargs.pop("chat_template")
-        kwargs.pop("trust_remote_code", None)
-        parts = {name: kwargs.pop(name, None) for name in cls.part_classes}
-        for name, part_class in cls.part_classes.items():
-            if parts[name] is None:
-                own = kwargs if name == "image_processor" else without_limits(kwargs)
-                parts[name] = part_class.from_pretrained(pretrained_model_name_or_path, **own)
-        return processor_dict | parts, outer
-
 
 @contextmanager
 def _editing(path: Path) -> Iterator[dict[str, Any]]:
@@ -265,12 +235,7 @@ def _check_placeholders(kind: str, token: str, texts: Sequence[str], given: Any)
     # A plain list may hold one video's frames or one sound's samples, and then says nothing of the prompts.
     per_prompt = bool(rows) and all(isinstance(row, list) and _is_row(kind, row) for row in rows)
     counts = [len(row) for row in rows] if per_prompt else [total]
-    for row, (num_wanted, count) in enumerate(zip(wanted if per_prompt else [sum(wanted)], counts, strict=True)):
-        if num_wanted != count:
-            raise ValueError(
-                f"{f'Prompt {row}' if len(counts) > 1 else 'The input'} has {num_wanted} {kind} placeholders, but "
-                f"{count} were given. Mark each {kind} with {token} in raw text, or give it a part in a message."
-            )
+    check_counts(kind, token, wanted, counts)
 
 
 def _is_row(kind: str, items: list[Any]) -> bool:

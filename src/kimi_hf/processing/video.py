@@ -11,6 +11,7 @@ from transformers import BatchFeature
 from transformers.video_processing_utils import VideoProcessorMixin
 from transformers.video_utils import VideoMetadata
 
+from ..upstream.methods import ImageProcessing
 from .images import check_pixels, load_rgb, mean_and_std, resized_pixels
 from .limits import MediaLimits, WithMediaLimits
 from .sources import FileSource, open_source
@@ -161,7 +162,7 @@ class FrameProcessor(WithMediaLimits, VideoProcessorMixin):
     def preprocess(self, videos: Any, **kwargs: Any) -> BatchFeature:
         if kwargs.get("num_frames") is not None:
             kwargs.setdefault("fps", None)
-        options = self._merge_and_standardize_kwargs(**kwargs)
+        options = ImageProcessing.with_defaults.of(self)(**kwargs)
         for name in ("fps", "num_frames"):
             if options[name] is not None and not options[name] > 0:
                 raise ValueError(f"`{name}` must be positive, not {options[name]!r}.")

@@ -1,19 +1,23 @@
-"""K3's byte-level BPE: the ranks of a `tiktoken.model` file, followed by 256 special ids."""
+"""Kimi's byte-level BPE: the ranks of a `tiktoken.model` file, followed by 256 special ids."""
 
 import base64
 import itertools
+import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-import tiktoken
+from tokenizers import AddedToken, Encoding, Tokenizer
+from transformers.convert_slow_tokenizer import TikTokenConverter, bytes_to_unicode
 
 from .segments import Segment
 
 NUM_SPECIAL_IDS = 256
 _WINDOW_LENGTH = 400_000
-_RUN_LENGTH = 25_000
+RUN_LENGTH = 25_000
+_ENCODED = ("ids", "tokens", "words", "offsets")
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -32,34 +36,83 @@ PRE_TOKENIZER_PATTERN = "|".join(
 )
 
 
+# Tokens are bytes. As strings they are spelled in GPT-2's alphabet, which has a printable character for each byte.
+_CHARACTER_TO_BYTE = {ord(character): byte for byte, character in bytes_to_unicode().items()}
+
+
+class _Converter(TikTokenConverter):
+    @staticmethod
+    def load_tiktoken_bpe(tiktoken_url: str) -> dict[bytes, int]:
+        return read_ranks(Path(tiktoken_url))
+
+
+def read_bpe(path: str | os.PathLike[str]) -> Tokenizer:
+    """Without special tokens. transformers would split by GPT-4's pattern, which gives other ids than Kimi's."""
+    return _Converter(os.fspath(path), PRE_TOKENIZER_PATTERN).converted()
+
+
+def add_special_ids(backend: Tokenizer, named: Mapping[int, AddedToken], reserved_are_special: bool) -> None:
+    """Fills the ids after the ranks. Those that are not `named` are reserved."""
+    ids = range(first := backend.get_vocab_size(), first + NUM_SPECIAL_IDS)
+    reserved = {
+        index: AddedToken(reserved_name(index), special=reserved_are_special, normalized=False) for index in ids
+    }
+    backend.add_tokens([token for _, token in sorted((reserved | dict(named)).items())])
+
+
+def reserved_name(index: int) -> str:
+    return f"<|reserved_token_{index}|>"
+
+
 class Vocabulary:
-    """Turns segments into ids and back."""
+    """Turns segments into ids and back, with a backend's BPE. The backend itself would find markers in any text."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.ranks = read_ranks(Path(path))
-        self.special_range = range(len(self.ranks), len(self.ranks) + NUM_SPECIAL_IDS)
-        self._pieces = sorted(self.ranks, key=self.ranks.__getitem__)
-        self._bpe = tiktoken.Encoding(
-            "kimi_k3", pat_str=PRE_TOKENIZER_PATTERN, mergeable_ranks=self.ranks, special_tokens={}
-        )
-        self.name_special_ids({})
+    def __init__(self, backend: Tokenizer) -> None:
+        self._plain: Any = Tokenizer(backend.model)
+        self._plain.pre_tokenizer = backend.pre_tokenizer
+        self.special_range = range(ranks := self._plain.get_vocab_size(), ranks + NUM_SPECIAL_IDS)
+        self.follow(backend)
 
-    def name_special_ids(self, names: Mapping[int, str], words: Collection[str] = ()) -> None:
-        """Set the spellings of the ids beyond the ranks. The special ids left out are reserved.
-
-        `words` are those that were added as ordinary tokens, and so count in anyone's text.
-        """
-        self.spellings = {index: f"<|reserved_token_{index}|>" for index in self.special_range} | dict(names)
+    def follow(self, backend: Tokenizer) -> None:
+        """Takes over its added tokens. Those that a user added as ordinary ones count in anyone's text."""
+        added = backend.get_added_tokens_decoder()
+        self.spellings = {index: token.content for index, token in added.items() if index >= self.special_range.start}
         self.special_ids = {spelling: index for index, spelling in self.spellings.items()}
+        words = [x.content for index, x in added.items() if index >= self.special_range.stop and not x.special]
         self._special_pattern, self._word_pattern = _any_of(self.special_ids), _any_of(words)
 
     def encode(self, segments: Iterable[Segment]) -> list[int]:
         ids: list[int] = []
-        for segment in segments:
-            for text in _cut_long_text(segment.text):
-                for part in self.isolate_specials([Segment(text, segment.control)]):
-                    ids += [self.special_ids[part.text]] if part.control else self._bpe.encode_ordinary(part.text)
+        for part in self._parts(segments):
+            ids += [self.special_ids[part.text]] if part.control else self._plain.encode(part.text).ids
         return ids
+
+    def encoding(self, segments: Iterable[Segment]) -> Encoding:
+        """The same with offsets and words, which count through all segments."""
+        rows: list[tuple[int, str, int, tuple[int, int]]] = []
+        start = 0
+        for part in self._parts(segments):
+            first = rows[-1][2] + 1 if rows else 0
+            if part.control:
+                rows.append((self.special_ids[part.text], part.text, first, (start, start + len(part.text))))
+            else:
+                own = self._plain.encode(part.text)
+                found = zip(own.ids, own.tokens, own.word_ids, own.offsets, strict=True)
+                rows += [(index, token, first + word, (start + a, start + b)) for index, token, word, (a, b) in found]
+            start += len(part.text)
+        state: dict[str, object] = {key: [row[at] for row in rows] for at, key in enumerate(_ENCODED)}
+        state |= {
+            "type_ids": [0] * len(rows),
+            "special_tokens_mask": [0] * len(rows),
+            "attention_mask": [1] * len(rows),
+        }
+        encoding = Encoding()  # `Encoding.merge` would count each part's words from 0
+        encoding.__setstate__(json.dumps(state | {"overflowing": [], "sequence_ranges": {}}).encode())
+        return encoding
+
+    def _parts(self, segments: Iterable[Segment]) -> Iterator[Segment]:
+        cut = (Segment(text, segment.control) for segment in segments for text in _cut_long_text(segment.text))
+        return self.isolate_specials(cut)
 
     def isolate_specials(self, segments: Iterable[Segment]) -> Iterator[Segment]:
         """Split segments, so that each control segment that is left is a single added token."""
@@ -70,18 +123,19 @@ class Vocabulary:
     def decode(self, ids: Iterable[int]) -> list[Segment]:
         return [
             Segment(b"".join(map(self.bytes_of, run)).decode(errors="replace"), control)
-            for control, run in itertools.groupby(ids, key=lambda index: index >= len(self.ranks))
+            for control, run in itertools.groupby(ids, key=lambda index: index >= self.special_range.start)
         ]
 
     def bytes_of(self, index: int) -> bytes:
-        if 0 <= index < len(self._pieces):
-            return self._pieces[index]
+        if 0 <= index < self.special_range.start:
+            return self._plain.id_to_token(index).translate(_CHARACTER_TO_BYTE).encode("latin-1")
         if index not in self.spellings:
             raise ValueError(f"Token id {index} is outside the vocabulary, whose ids are 0 to {max(self.spellings)}.")
         return self.spellings[index].encode()
 
     def write(self, path: Path) -> None:
-        path.write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(p), rank) for rank, p in enumerate(self._pieces)))
+        ranks = range(self.special_range.start)
+        path.write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(self.bytes_of(rank)), rank) for rank in ranks))
 
 
 def _any_of(spellings: Collection[str]) -> re.Pattern[str]:
@@ -89,7 +143,6 @@ def _any_of(spellings: Collection[str]) -> re.Pattern[str]:
 
 
 def read_ranks(path: Path) -> dict[bytes, int]:
-    # tiktoken's own reader caches by path, and so returns stale ranks for a file that was rewritten.
     contents = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
     if contents.startswith(b"version https://git-lfs"):
         raise ValueError(f"{path} is a Git LFS pointer, not a vocabulary. Run `git lfs pull`.")
@@ -111,13 +164,13 @@ def read_ranks(path: Path) -> dict[bytes, int]:
 
 def _cut_long_text(text: str) -> Iterator[str]:
     """Cut where Moonshot's tokenizer does. The cuts change the ids, and keep the pre-tokenizer within its stack."""
-    if len(text) <= _RUN_LENGTH:
+    if len(text) <= RUN_LENGTH:
         yield text
         return
     for offset in range(0, len(text), _WINDOW_LENGTH):
         window, start = text[offset : offset + _WINDOW_LENGTH], 0
         for run in re.finditer(r"\s+|\S+", window):
-            for cut in range(run.start() + _RUN_LENGTH, run.end(), _RUN_LENGTH):
+            for cut in range(run.start() + RUN_LENGTH, run.end(), RUN_LENGTH):
                 yield window[start:cut]
                 start = cut
         yield window[start:]

@@ -29,6 +29,8 @@ from ..experts.spec import MATRICES
 from ..formats.packed_linear import PackedLinear
 from ..layers.norms import running_device
 from ..parallel.adapters import check_adapter
+from ..upstream.methods import LoraSettings
+from ..upstream.transformers_internals import meshes_of
 
 _KEY = re.compile(r"base_model\.model\.(?P<module>.+?)\.(?P<tensor>lora_\w+(?:\.weight|\.bias)?|(?:base_layer\.)?\w+)")
 _OF_ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<matrix>\w+)")
@@ -111,7 +113,7 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
 
     if not isinstance(config, LoraConfig):
         raise TypeError(f"`config` must be a peft.LoraConfig, not {type(config).__name__}")
-    if getattr(model, "_mesh_manager", None) is not None:
+    if meshes_of(model) is not None:
         check_adapter(config)
     config, base = copy.deepcopy(config), _without_wrapper(model)
     if hasattr(base, "_base_record"):
@@ -122,7 +124,7 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
     for module in model.modules():
         if isinstance(module, expert_matrix | packed_linear):
             together = vars(module).setdefault("adapted_together", together)
-    config._register_custom_module(layers)
+    LoraSettings.register_layers.of(config)(layers)
     if config.target_modules == "all-linear":
         config.target_modules = _linear_layers(model, packed_linear)
     if _bind_expert_matrices(model, expert_matrix) and routed_experts:
@@ -162,7 +164,7 @@ def export_adapter(model: "PeftModel", folder: str | os.PathLike[str], adapter_n
     from peft import get_peft_model_state_dict
 
     base, config = model.get_base_model(), model.peft_config[adapter_name]
-    if base._mesh_manager is not None:
+    if meshes_of(base) is not None:
         raise ValueError("Export from one process: save the adapter, and load it there with `kimi_hf.load_adapter`")
     tensors = get_peft_model_state_dict(model, adapter_name=adapter_name)
     if config.rank_pattern or config.alpha_pattern:

@@ -10,6 +10,7 @@ from ..checkpoint.remote_code import class_for
 from ..experts.routed_experts import Experts
 from ..experts.spec import MATRICES, entries_of, read_matrix, write_matrix
 from ..formats.packed_linear import PackedLinear, PackedModule
+from ..upstream.transformers_internals import meshes_of
 
 
 @torch.no_grad()
@@ -19,7 +20,7 @@ def expand_experts(model: Any) -> None:
         raise ValueError("Expand the experts before adding adapters, or after merging them")
     experts, packed_module = class_for(model, Experts), class_for(model, PackedModule)
     offloaded = any(isinstance(module, experts) and module.hot for module in model.modules())
-    if offloaded or model._mesh_manager is not None or any(weight.is_meta for weight in model.parameters()):
+    if offloaded or meshes_of(model) is not None or any(weight.is_meta for weight in model.parameters()):
         raise ValueError(
             "Experts that are offloaded or shared between processes cannot be expanded in memory. "
             "Run `kimi-hf convert --to bf16`, and load its output"

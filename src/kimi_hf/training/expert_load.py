@@ -18,7 +18,7 @@ class ExpertLoad:
 
     def __init__(self, model: Any) -> None:
         decoder, config = model.get_decoder(), model.config.get_text_config()
-        self._modules = modules = [module for name, module in decoder.named_modules() if name.endswith(".experts")]
+        self._experts = modules = [module for name, module in decoder.named_modules() if name.endswith(".experts")]
         experts = next((count for key in _COUNT_KEYS if (count := getattr(config, key, None))), 0)
         self._device = model.device
         self._counts = [torch.zeros(experts, dtype=torch.int64) for _ in modules]
@@ -54,7 +54,7 @@ class ExpertLoad:
     def _start(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if decoder.training and torch.is_grad_enabled():
             counters = (partial(self._count, index, kwargs.get("attention_mask")) for index in range(len(self._counts)))
-            self._counting += map(nn.Module.register_forward_pre_hook, self._modules, counters)
+            self._counting += map(nn.Module.register_forward_pre_hook, self._experts, counters)
 
     def _stop(self, *_: Any) -> None:
         while self._counting:

@@ -17,6 +17,8 @@ from ..formats.merging import Tally, merge_quantized
 from ..layers.norms import Weight
 from ..parallel.adapters import PLAIN_INITIALIZATIONS
 from ..parallel.expert import count_experts, keep_own_entries
+from ..upstream.methods import Lora
+from ..upstream.torch_internals import forward_hooks, has_hooks
 
 
 class LinearLora(lora.Linear):
@@ -37,7 +39,7 @@ class LinearLora(lora.Linear):
         total = plain = self.base_layer(x)
         for name in names:
             reduce, expand = self.lora_A[name], self.lora_B[name]
-            inputs = x if torch.is_autocast_enabled(x.device.type) else self._cast_input_dtype(x, reduce.weight.dtype)
+            inputs = x if torch.is_autocast_enabled(x.device.type) else Lora.cast_input.of(self)(x, reduce.weight.dtype)
             total = total + expand(reduce(self.lora_dropout[name](inputs)) * self.scaling[name])
         return total.to(plain.dtype)
 
@@ -74,8 +76,7 @@ class _Update(torch.autograd.Function):
 
 def _is_bare(layer: nn.Module) -> bool:
     """A product and no more: nothing observes, moves or shards it."""
-    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
-    wrapped = any(hooks) or "forward" in vars(layer)
+    wrapped = has_hooks(layer) or "forward" in vars(layer)
     return type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and layer.bias is None and not wrapped
 
 
@@ -166,10 +167,12 @@ def _check_mergeable(layers: list[_Requantizing], names: list[str]) -> None:
 
 
 class PackedLinearLora(_Requantizing):
-    def _get_in_out_features(self, module: Any) -> tuple[int, int]:
+    @Lora.features
+    def _features(self, stock: Any, module: Any) -> tuple[int, int]:
         return module.in_features, module.out_features
 
-    def _get_base_layer_device_and_dtype(self, base_layer: Any) -> tuple[torch.device, None]:
+    @Lora.device_and_dtype
+    def _place(self, stock: Any, base_layer: Any) -> tuple[torch.device, None]:
         return next(base_layer.parameters()).device, None
 
     def _merge(self, names: list[str], write: bool) -> Tally:
@@ -194,7 +197,8 @@ class ExpertLora(_Requantizing):
     def _experts(self) -> Any:
         return self.get_base_layer().experts
 
-    def _get_in_out_features(self, module: nn.Module) -> tuple[int, int]:
+    @Lora.features
+    def _features(self, stock: Any, module: nn.Module) -> tuple[int, int]:
         outputs, inputs = matrix_features(self._experts.spec, self.matrix)
         return inputs, outputs
 
@@ -227,7 +231,7 @@ class ExpertLora(_Requantizing):
             factors[name].weight = keep_own_entries(self._experts, factors[name].weight)
 
     def adapters(self) -> list[Adapter]:
-        if self._forward_pre_hooks:  # through which PEFT hands over `adapter_names`
+        if forward_hooks(self)[0]:  # through which PEFT hands over `adapter_names`
             raise ValueError("Routed experts cannot take a different adapter for each row of a batch")
         if self.disable_adapters:
             self.unmerge()

@@ -10,12 +10,13 @@ import torch.distributed as dist
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 
 from ..checkpoint.adapter_base import BASE_RECORD, check_base
 from ..checkpoint.files import Source
 from ..checkpoint.json_files import read_json_object
 from ..parallel.ranks import local
+from ..upstream.methods import Training
+from ..upstream.torch_internals import tree_map_only
 from .expert_load import ExpertLoad
 
 _VERSION = 1
@@ -138,17 +139,20 @@ class TrainerMixin(_Trainer):
             logs.update(self._expert_load.summary())
         super().log(logs, *args, **kwargs)
 
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+    @Training.run_epoch
+    def _stop_at_last_step(self, stock: Any, *args: Any, **kwargs: Any) -> None:
         if self.state.global_step < self.state.max_steps:  # resumed at its last step, Trainer would take one more
-            super()._run_epoch(*args, **kwargs)
+            stock(*args, **kwargs)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    @Training.load_checkpoint
+    def _resume_weights(self, stock: Any, resume_from_checkpoint: str, model: Any = None) -> None:
         if not self._load_weights(resume_from_checkpoint):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+            stock(resume_from_checkpoint, model)
 
-    def _load_best_model(self) -> None:
+    @Training.load_best
+    def _restore_best_weights(self, stock: Any) -> None:
         if not self._load_weights(self.state.best_model_checkpoint):
-            super()._load_best_model()
+            stock()
 
     def _load_weights(self, folder: str) -> bool:
         """Returns false where Trainer's own way serves."""
@@ -166,20 +170,23 @@ class TrainerMixin(_Trainer):
         self.model.load_adapter(folder, "default", is_trainable=True, torch_device="cpu", strict_adapter_check="error")
         return True
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+    @Training.save_optimizer
+    def _save_by_rank(self, stock: Any, output_dir: str) -> None:
         if self._sharded:
             save_rank_state(output_dir, self.model, self.optimizer, self.lr_scheduler)
         else:
-            super()._save_optimizer_and_scheduler(output_dir)
+            stock(output_dir)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+    @Training.load_optimizer
+    def _load_by_rank(self, stock: Any, checkpoint: str | None) -> None:
         if self._sharded and checkpoint is not None:
             load_rank_optimizer(checkpoint, self.model, self.optimizer, self.lr_scheduler)
         else:
-            super()._load_optimizer_and_scheduler(checkpoint)
+            stock(checkpoint)
 
-    def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
+    @Training.save_random_state
+    def _wait_for_all_ranks(self, stock: Any, output_dir: str) -> None:
+        stock(output_dir)
         self.accelerator.wait_for_everyone()  # the next file marks the checkpoint as complete
 
 

@@ -30,7 +30,7 @@ class GatedLatentAttention(LatentAttention):
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
         """`config` is this layer's own."""
         super().__init__(config, layer_idx)
-        self.q_a_layernorm.eps = self.kv_a_layernorm.eps = config.rms_norm_eps
+        self.q_a_layernorm.variance_epsilon = self.kv_a_layernorm.variance_epsilon = config.rms_norm_eps
         self.query_gain = (config.hidden_size / config.q_lora_rank) ** 0.5
         self.latent_gain = (config.hidden_size / self.rank) ** 0.5
         self.k_rope_only_layernorm = RMSNorm(self.shared_dim, config.rms_norm_eps)

@@ -15,13 +15,15 @@ from transformers import (
     AutoModelForMultimodalLM,
 )
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MultimodalMoeCausalLMOutputWithPast
 
 from ...checkpoint.remote_code import write_remote_code
 from ...experts.routed_experts import Experts
 from ...experts.spec import ExpertSpec
-from ...generation.mixin import KimiK3GenerationMixin
+from ...generation.mixin import KimiGenerationMixin
 from ...layers.documents import Documents, Step
 from ...layers.norms import KeepsFloat32
+from ...upstream.methods import Generation
 from ..modeling_relatives import (
     Positions,
     RelativeDecoder,
@@ -31,7 +33,7 @@ from ..modeling_relatives import (
     half_rotation,
     mixture_of_experts,
     tower_config,
-    with_skip_logits,
+    with_our_head,
 )
 from .attention_dots3_note import GatedLatentAttention, SparseAttention, WindowAttention, window_span
 from .configuration_dots3_note import Dots3NoteConfig, Dots3NoteTextConfig
@@ -79,7 +81,7 @@ class Dots3NoteTextModel(RelativeDecoder, RelativeModel, native.Dots3NotePreTrai
         return by_kind
 
 
-class Dots3NoteForCausalLM(RelativeModel, KimiK3GenerationMixin, native.Dots3NoteForCausalLM):
+class Dots3NoteForCausalLM(RelativeModel, KimiGenerationMixin, native.Dots3NoteForCausalLM):
     """The language model alone. It also reads a whole checkpoint, leaving the towers on disk."""
 
     config_class = Dots3NoteTextConfig
@@ -102,7 +104,7 @@ class Dots3NoteForCausalLM(RelativeModel, KimiK3GenerationMixin, native.Dots3Not
             kwargs["config"] = kwargs["config"].text_config
         return super().from_pretrained(*args, **kwargs)
 
-    forward = with_skip_logits(native.Dots3NoteForCausalLM.forward)
+    forward = with_our_head(native.Dots3NoteForCausalLM.forward, MoeCausalLMOutputWithPast)
 
 
 class _WithTowers(RelativeModel):
@@ -147,7 +149,7 @@ class Dots3NoteModel(_WithTowers, native.Dots3NoteModel):
         return super().get_audio_features(input_features.to(self.audio_tower.dtype), chunk_sample_lengths, **kwargs)
 
 
-class Dots3NoteForConditionalGeneration(_WithTowers, KimiK3GenerationMixin, native.Dots3NoteForConditionalGeneration):
+class Dots3NoteForConditionalGeneration(_WithTowers, KimiGenerationMixin, native.Dots3NoteForConditionalGeneration):
     config_class = Dots3NoteConfig
     _auto_classes = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 
@@ -157,9 +159,12 @@ class Dots3NoteForConditionalGeneration(_WithTowers, KimiK3GenerationMixin, nati
         self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
         self.post_init()
 
-    forward = with_skip_logits(native.Dots3NoteForConditionalGeneration.forward)
+    forward = with_our_head(native.Dots3NoteForConditionalGeneration.forward, MultimodalMoeCausalLMOutputWithPast)
 
-    def _prefill(self, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
+    @Generation.prefill
+    def _skip_cached_sounds(
+        self, stock: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any], **kwargs: Any
+    ) -> Any:
         """A later turn comes with all of the conversation's sounds, including those that the cache has seen."""
         cache, samples = model_kwargs.get("cache"), model_kwargs.get("chunk_sample_lengths")
         if cache is not None and samples is not None and (past := int(cache.get_seq_length())):
@@ -169,7 +174,7 @@ class Dots3NoteForConditionalGeneration(_WithTowers, KimiK3GenerationMixin, nati
                 new = (places[tokens.cumsum(0) - 1] >= past).nonzero().flatten().tolist()
                 for key in ("input_features", "chunk_sample_lengths"):
                     model_kwargs[key] = model_kwargs[key][new] if new else None
-        return super()._prefill(input_ids, generation_config, model_kwargs, **kwargs)
+        return stock(input_ids, generation_config, model_kwargs, **kwargs)
 
     @classmethod
     def _save_config(cls, config: Any, folder: Path) -> None:

@@ -18,6 +18,7 @@ from ...processing.images import flatten_images, load_rgb, mean_and_std, normali
 from ...processing.limits import WithMediaLimits
 from ...processing.templated_processor import TemplatedProcessor
 from ...processing.video import FrameProcessor
+from ...upstream.methods import ImageProcessing, SoundProcessing
 
 
 class _Resizing(PilBackend):
@@ -29,7 +30,8 @@ class _Resizing(PilBackend):
 
 
 class Dots3NoteImageProcessor(WithMediaLimits, Qwen2VLImageProcessorPil, _Resizing):
-    def _prepare_image_like_inputs(self, images: Any, **kwargs: Any) -> Iterator[np.ndarray]:
+    @ImageProcessing.prepare_images
+    def _open_images(self, stock: Any, images: Any, **kwargs: Any) -> Iterator[np.ndarray]:
         """[3, height, width] arrays, one at a time, so that only the shrunk images add up."""
         mean_and_std(kwargs)
         if not (sources := flatten_images(images)):
@@ -70,10 +72,10 @@ class Dots3NoteVideoProcessor(FrameProcessor, Qwen3VLVideoProcessor):
 
 
 class Dots3NoteFeatureExtractor(NativeExtractor):
-    def _torch_extract_fbank_features(self, waveform: np.ndarray, device: str = "cpu") -> np.ndarray:
+    @SoundProcessing.spectra
+    def _by_chunk(self, stock: Any, waveform: np.ndarray, device: str = "cpu") -> np.ndarray:
         """[chunks, samples], a chunk at a time: the spectra of a long sound, all at once, take gigabytes."""
-        extract = super()._torch_extract_fbank_features
-        return np.concatenate([extract(chunk[None], device) for chunk in waveform])
+        return np.concatenate([stock(chunk[None], device) for chunk in waveform])
 
 
 class Dots3NoteProcessor(TemplatedProcessor, NativeProcessor):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
+from transformers import Cache
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, yarn_apply_mscale, yarn_get_mscale
 from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
@@ -174,7 +174,7 @@ class MarkovHead(nn.Module):
         return self.markov_w2(self.markov_w1(previous))
 
 
-class DraftModel(KernelSwitch, PreTrainedModel):
+class DraftModel(KernelSwitch):
     """It has neither embeddings nor, as a rule, a head: it borrows the target's."""
 
     main_input_name = "target_states"

@@ -20,6 +20,7 @@ from ...processing.images import (
     resized_pixels,
 )
 from ...processing.limits import WithMediaLimits
+from ...upstream.methods import ImageProcessing
 
 _SHARED_RELEASE_KEYS = {name: name for name in ("patch_size", "image_mean", "image_std")} | {
     "merge_kernel_size": "merge_size"
@@ -54,7 +55,7 @@ class Kimi_K25ImageProcessor(K25Defaults, WithMediaLimits, PilBackend):
         super().__init__(**(from_release(media_proc_cfg or {}, {"in_patch_limit": "max_patches"}) | kwargs))
 
     def preprocess(self, images: Any, **kwargs: Any) -> BatchFeature:
-        options = self._merge_and_standardize_kwargs(**kwargs)
+        options = ImageProcessing.with_defaults.of(self)(**kwargs)
         layout, (mean, std) = layout_of(options), mean_and_std(options)
         patches, grids = [], []
         for source in flatten_images(images):
@@ -68,7 +69,7 @@ class Kimi_K25ImageProcessor(K25Defaults, WithMediaLimits, PilBackend):
         return BatchFeature(inputs, options.get("return_tensors"))
 
     def get_number_of_image_patches(self, height: int, width: int, images_kwargs: dict[str, Any] | None = None) -> int:
-        layout = layout_of(self._merge_and_standardize_kwargs(**(images_kwargs or {})))
+        layout = layout_of(ImageProcessing.with_defaults.of(self)(**(images_kwargs or {})))
         return math.prod(layout.grid(layout.shrink((width, height))))
 
 

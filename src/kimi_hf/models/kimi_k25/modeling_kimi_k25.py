@@ -21,12 +21,13 @@ from transformers import (
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3RotaryEmbedding
-from transformers.models.kimi_k25.modeling_kimi_k25 import Kimi_K25MultimodalProjection
+from transformers.models.kimi_k25.modeling_kimi_k25 import Kimi_K25CausalLMOutputWithPast, Kimi_K25MultimodalProjection
 
-from ...generation.mixin import KimiK3GenerationMixin
+from ...generation.mixin import KimiGenerationMixin
 from ...layers.documents import Documents, Step
 from ...layers.mla import RotaryLatentAttention
 from ...layers.norms import KeepsFloat32
+from ...upstream.methods import Model
 from ..modeling_relatives import (
     Positions,
     RelativeDecoder,
@@ -36,7 +37,7 @@ from ..modeling_relatives import (
     half_rotation,
     mixture_of_experts,
     tower_config,
-    with_skip_logits,
+    with_our_head,
 )
 from .configuration_kimi_k25 import KimiK25Config, KimiK25TextConfig
 from .vision_kimi_k25 import PositionEmbeddings
@@ -120,11 +121,11 @@ class KimiK25Model(RelativeModel, Kimi_K25Model):
 
     def __init__(self, config: KimiK25Config) -> None:
         Kimi_K25PreTrainedModel.__init__(self, config)  # the native constructor would build DeepSeek-V3's decoder
-        self.vision_tower = Kimi_K25VisionModel._from_config(tower_config(config.vision_config))
+        self.vision_tower = Model.from_config.of(Kimi_K25VisionModel)(tower_config(config.vision_config))
         self.vision_tower.patch_embed.pos_emb = PositionEmbeddings(config.vision_config)
         self.vision_tower._init_weights(self.vision_tower.patch_embed.pos_emb)
         self.mm_projector = Kimi_K25MultimodalProjection(config)
-        self.language_model = KimiK25TextModel._from_config(config.text_config)
+        self.language_model = Model.from_config.of(KimiK25TextModel)(config.text_config)
         self.post_init()
 
     def get_image_features(self, pixel_values: Tensor, image_grid_thw: Tensor | None = None, **kwargs: Any) -> Any:
@@ -144,7 +145,7 @@ class KimiK25Model(RelativeModel, Kimi_K25Model):
         return super().forward(input_ids, *args, **kwargs)
 
 
-class KimiK25ForConditionalGeneration(RelativeModel, KimiK3GenerationMixin, Kimi_K25ForConditionalGeneration):
+class KimiK25ForConditionalGeneration(RelativeModel, KimiGenerationMixin, Kimi_K25ForConditionalGeneration):
     config_class = KimiK25Config
     _auto_classes = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
 
@@ -154,7 +155,7 @@ class KimiK25ForConditionalGeneration(RelativeModel, KimiK3GenerationMixin, Kimi
         self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
         self.post_init()
 
-    forward = with_skip_logits(Kimi_K25ForConditionalGeneration.forward)
+    forward = with_our_head(Kimi_K25ForConditionalGeneration.forward, Kimi_K25CausalLMOutputWithPast)
 
 
 def register_kimi_k25() -> None:

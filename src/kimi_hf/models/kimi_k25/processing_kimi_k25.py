@@ -12,6 +12,7 @@ from transformers.video_utils import VideoMetadata, default_sample_indices_fn
 from ...processing.images import normalized, positive
 from ...processing.templated_processor import TemplatedProcessor
 from ...processing.video import FrameProcessor
+from ...upstream.methods import ImageProcessing
 from .chat_kimi_k25 import add_tools, keep_reasoning
 from .image_processing_kimi_k25 import K25Defaults, Kimi_K25ImageProcessor, from_release, layout_of
 from .tokenization_kimi_k25 import KimiK25Tokenizer
@@ -46,7 +47,7 @@ class Kimi_K25VideoProcessor(K25Defaults, FrameProcessor):
     def __init__(self, media_proc_cfg: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         settings = from_release(media_proc_cfg or {}, _RELEASE_KEYS) | kwargs
         super().__init__(**settings)
-        self._set_attributes(**settings)
+        ImageProcessing.set_attributes.of(self)(**settings)
 
     def sample_frames(self, metadata: VideoMetadata, num_frames: int | None = None, fps: float | None = None) -> Any:
         """Evenly spaced frames. A video that has fewer than were asked for gives all of them."""
@@ -57,7 +58,7 @@ class Kimi_K25VideoProcessor(K25Defaults, FrameProcessor):
     def get_num_of_video_patches(
         self, num_frames: int, height: int, width: int, videos_kwargs: dict[str, Any] | None = None
     ) -> int:
-        options = self._merge_and_standardize_kwargs(**(videos_kwargs or {}))
+        options = ImageProcessing.with_defaults.of(self)(**(videos_kwargs or {}))
         return num_frames * self._frame_size(VideoMetadata(num_frames, None, width, height), num_frames, options)[1]
 
     def _frame_size(

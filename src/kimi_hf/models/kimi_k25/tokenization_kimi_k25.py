@@ -1,25 +1,16 @@
 """Loads Kimi K2.5's tokenizer, from `tokenizer.json` or from the release's `tiktoken.model`."""
 
-from pathlib import Path
 from typing import Any
 
-from transformers import AddedToken, TokenizersBackend
-from transformers.convert_slow_tokenizer import TikTokenConverter
+from transformers import TokenizersBackend
 
 from ...processing.templates import apply_chat_template
-from ...processing.vocabulary import NUM_SPECIAL_IDS, PRE_TOKENIZER_PATTERN, read_ranks
+from ...processing.vocabulary import NUM_SPECIAL_IDS, add_special_ids, read_bpe
+from ...upstream.methods import Tokenizing
 from .chat_kimi_k25 import add_tools, keep_reasoning
 
 
-class _Converter(TikTokenConverter):
-    @staticmethod
-    def load_tiktoken_bpe(tiktoken_url: str) -> dict[bytes, int]:
-        return read_ranks(Path(tiktoken_url))
-
-
 class KimiK25Tokenizer(TokenizersBackend):
-    """transformers would split the release's vocabulary by GPT-4's pattern, which gives other ids than Kimi's."""
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.pop("auto_map", None)  # it names Moonshot's code, which is not saved along
         super().__init__(*args, **kwargs)
@@ -32,9 +23,9 @@ class KimiK25Tokenizer(TokenizersBackend):
     def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> dict[str, Any]:
         return super().convert_to_native_format(trust_remote_code=True, **kwargs)  # takes `tokenizer.json` as it is
 
-    @classmethod
-    def _convert_from_tiktoken(cls, vocab_file: str, local_kwargs: dict[str, Any]) -> dict[str, Any]:
-        backend = _Converter(vocab_file, PRE_TOKENIZER_PATTERN).converted()
+    @Tokenizing.from_tiktoken.on_class
+    def _read_ranks(cls, stock: Any, vocab_file: str, local_kwargs: dict[str, Any]) -> dict[str, Any]:
+        backend = read_bpe(vocab_file)
         special_ids = range(first := backend.get_vocab_size(), first + NUM_SPECIAL_IDS)
         named = {int(index): token for index, token in local_kwargs.get("added_tokens_decoder", {}).items()}
         if outside := [index for index in named if index not in special_ids]:
@@ -42,6 +33,5 @@ class KimiK25Tokenizer(TokenizersBackend):
                 f"tokenizer_config.json gives {named[outside[0]]} the id {outside[0]}, but {vocab_file} has "
                 f"{first} ranks. The vocabulary is truncated, or the two files do not belong together."
             )
-        reserved = {i: AddedToken(f"<|reserved_token_{i}|>", special=True, normalized=False) for i in special_ids}
-        backend.add_tokens(list((reserved | named).values()))
+        add_special_ids(backend, named, reserved_are_special=True)
         return local_kwargs | {"tokenizer_object": backend}

@@ -15,7 +15,7 @@ from ...ops.packed_products import GROUP_SIZE
 
 _ARGUMENTS = (
     *("name_or_path", "attn_implementation", "experts_implementation", "torch_dtype", "num_labels"),
-    *("quantization_config", "transformers_weights"),
+    *("quantization_config", "transformers_weights", "load_plan"),
 )
 _KDA_KEYS = {
     **dict.fromkeys(("kda_layers", "full_attn_layers"), list | tuple | None),

@@ -60,7 +60,7 @@ class KimiK3ImageProcessor(SavedWithCode, WithMediaLimits, PilBackend):
         kwargs: Also the fields of `MediaLimits`, such as `allow_urls=False`, which are attributes too.
     """
 
-    model_input_names = ["pixel_values", "grid_thws"]
+    model_input_names = ["pixel_values", "image_grid_thw"]
     valid_kwargs = _LoadingKwargs  # type: ignore[assignment]
 
     in_patch_limit: int
@@ -99,7 +99,7 @@ class KimiK3ImageProcessor(SavedWithCode, WithMediaLimits, PilBackend):
         patch_limit_on_one_side: int | None = None,
         return_tensors: str | None = None,
     ) -> BatchFeature:
-        """Return `pixel_values` [patches of all images, 3, patch, patch] and `grid_thws` [images, 3]."""
+        """Return `pixel_values` [patches of all images, 3, patch, patch] and `image_grid_thw` [images, 3]."""
         layout = self._layout(in_patch_limit, patch_limit_on_one_side)
         patches, grids = [], []
         for source in flatten_images(images):
@@ -111,7 +111,7 @@ class KimiK3ImageProcessor(SavedWithCode, WithMediaLimits, PilBackend):
         if not patches:
             raise ValueError("No images were given.")
         pixel_values = normalized(patches, self.image_mean, self.image_std)
-        return BatchFeature({"pixel_values": pixel_values, "grid_thws": np.array(grids, np.int64)}, return_tensors)
+        return BatchFeature({"pixel_values": pixel_values, "image_grid_thw": np.array(grids, np.int64)}, return_tensors)
 
     def get_number_of_image_patches(self, height: int, width: int, images_kwargs: dict[str, Any] | None = None) -> int:
         """How many patches an image of this size gives. It takes one token for each `merge_kernel_size ** 2`."""

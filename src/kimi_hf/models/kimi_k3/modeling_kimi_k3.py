@@ -4,46 +4,54 @@ Its layers have KDA or MLA, and a mixture of experts, and are joined by attentio
 """
 
 import math
-from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
+from transformers import Cache
 from transformers import initialization as init
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
-from transformers.core_model_loading import PrefixChange
+from transformers.core_model_loading import PrefixChange, WeightRenaming
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_outputs import BaseModelOutputWithPooling, MoeCausalLMOutputWithPast, MoeModelOutputWithPast
-from transformers.modeling_utils import slice_logits_to_keep
+from transformers.modeling_outputs import (
+    BaseModelOutputWithPooling,
+    MoeCausalLMOutputWithPast,
+    MoeModelOutputWithPast,
+    SequenceClassifierOutputWithPast,
+)
 from transformers.utils import can_return_tuple
-from transformers.utils.output_capturing import OutputRecorder, capture_outputs, selected_hidden_states
 
 from ...cache.seen_tokens import remembering
 from ...checkpoint.naming import ByModule
 from ...checkpoint.pretrained import CheckpointModel
+from ...checkpoint.remote_code import write_remote_code
 from ...experts.routed_experts import experts_for
 from ...formats.stored_tensors import StoredTensor
-from ...generation.mixin import KimiK3GenerationMixin
-from ...layers.decoder import DecoderInputs, LayerPass, check_media_given, document_offsets, refuse_media, run_layers
+from ...generation.mixin import KimiGenerationMixin
+from ...layers.decoder import (
+    Decoder,
+    check_media_given,
+    refuse_media,
+)
 from ...layers.documents import Documents, Step
 from ...layers.kda import DeltaAttention
-from ...layers.loss import loss_in_pieces
+from ...layers.loss import logits_and_loss
 from ...layers.mla import LatentAttention
 from ...layers.moe import MLP, MixtureOfExperts, Router
 from ...layers.norms import ResidualRMSNorm, Weight
-from ...ops.norms import mix_residuals
-from ...parallel.memory import room_for
 from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
 from .vision_kimi_k3 import Projector, VisionTower
 
 # The text-only classes also read the language model out of a whole checkpoint.
-for _name in ("KimiK3TextModel", "KimiK3ForCausalLM"):
+for _name in ("KimiK3TextModel", "KimiK3ForCausalLM", "KimiK3TextForSequenceClassification"):
     register_checkpoint_conversion_mapping(_name, [PrefixChange(prefix_to_remove="language_model")], overwrite=True)
+_WITHOUT_HEAD = WeightRenaming(r"^language_model\.model\.", "language_model.")
+register_checkpoint_conversion_mapping("KimiK3Model", [_WITHOUT_HEAD], overwrite=True)
 
 
-class KimiK3PreTrainedModel(CheckpointModel, PreTrainedModel):
+class KimiK3PreTrainedModel(CheckpointModel):
     supports_gradient_checkpointing = True
     _no_split_modules = ["KimiK3DecoderLayer", "KimiK3VisionBlock", "PatchEmbedding"]
     _skip_keys_device_placement = ["cache", "past_key_values"]
@@ -129,14 +137,13 @@ class KimiK3DecoderLayer(GradientCheckpointingLayer):
         return stream, self.block_sparse_moe(x) if self.sparse else self.mlp(x), *bank
 
 
-class KimiK3TextModel(DecoderInputs, KimiK3PreTrainedModel):
-    """The decoder, without a head."""
+class KimiK3TextModel(Decoder, KimiK3PreTrainedModel):
+    """The decoder, without a head. `Decoder.forward` embeds the tokens, runs the layers in turn, and normalises."""
 
     config_class = KimiK3TextConfig
     base_model_prefix = "model"
     _auto_classes = ("AutoModel",)
     _keys_to_ignore_on_load_unexpected = [r"^(language_model\.)?lm_head\.", r"^vision_tower\.", r"^mm_projector\."]
-    _can_record_outputs = {"router_logits": OutputRecorder(Router, index=0)}
 
     def __init__(self, config: KimiK3TextConfig) -> None:
         config.check()  # `from_pretrained` may have changed it since it was read
@@ -151,75 +158,7 @@ class KimiK3TextModel(DecoderInputs, KimiK3PreTrainedModel):
         self.gradient_checkpointing = False
         self.post_init()
 
-    @capture_outputs
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        cache: Cache | None = None,
-        inputs_embeds: Tensor | None = None,
-        use_cache: bool | None = None,
-        output_hidden_states: bool | int | Sequence[int] | None = None,
-        past_key_values: Cache | None = None,
-        hidden_states_kind: str | None = None,
-        _on_hidden_states: Callable[[tuple[Tensor | None, ...]], object] | None = None,
-        **kwargs: Any,
-    ) -> MoeModelOutputWithPast:
-        """`position_ids` only mark where packed documents start. `past_key_values` is another name for `cache`.
-
-        `output_hidden_states` may list indices: `i` is the boundary before layer `i`, and those not listed are None.
-        `hidden_states_kind` is "raw", the running sum, or "materialized", the mixture that the next norm reads. Without
-        it they are raw, but for the last, which is the output.
-        """
-        if (input_ids is None) == (inputs_embeds is None):
-            raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`")
-        if kwargs.get("output_attentions"):
-            raise ValueError("Kimi K3 never forms attention weights, so `output_attentions` is not available")
-        if not torch.compiler.is_compiling():
-            self._check_files()
-        wanted = self._wanted_states(output_hidden_states, hidden_states_kind)
-        given: Any = input_ids if inputs_embeds is None else inputs_embeds
-        cu_seq_lens = document_offsets(kwargs)
-        cache = past_key_values if cache is None else cache
-        layout, cache = self._prepare(given, attention_mask, position_ids, cu_seq_lens, cache, use_cache)
-        stream = self._embed(given, isinstance(layout, Step)) if inputs_embeds is None else given
-
-        last, kind = len(self.layers), hidden_states_kind
-        work = LayerPass((stream, None), layout, cache, {}, wanted, self._hidden_state, kind, self._records(kwargs))
-        with room_for(self, work):
-            (stream, update, *bank), states = run_layers(self.layers, work)
-
-        _, out = self.norm(stream, update, bank, *self._scorer(last))
-        if last in wanted:
-            states[last] = self._hidden_state(last, kind, stream, update, *bank) if kind else out
-        hidden_states = tuple(states.get(index) for index in range(last + 1)) if wanted else None
-        if _on_hidden_states is not None and hidden_states:  # `generate` keeps only the output of a prompt's last chunk
-            _on_hidden_states(hidden_states)
-        return MoeModelOutputWithPast(last_hidden_state=out, cache=cache, hidden_states=hidden_states)
-
-    def _wanted_states(self, selection: bool | int | Sequence[int] | None, kind: str | None) -> Sequence[int]:
-        if kind not in (None, "raw", "materialized"):
-            raise ValueError(f'`hidden_states_kind` is {kind!r}, and must be "raw" or "materialized"')
-        selection = self.config.output_hidden_states if selection is None else selection
-        count, indices = len(self.layers) + 1, selected_hidden_states(selection)
-        if indices is None:
-            return range(count if selection else 0)
-        if not all(-count <= index < count for index in indices):
-            raise ValueError(f"`output_hidden_states` is {indices}, but the model has the states 0 to {count - 1}")
-        return [index % count for index in indices]
-
-    def _hidden_state(
-        self, index: int, kind: str | None, stream: Tensor, update: Tensor | None, *bank: Tensor
-    ) -> Tensor:
-        total = stream if update is None else stream + update
-        if kind != "materialized" or not bank:
-            return total
-        score_norm, score_proj = (weight.to(total.device) for weight in self._scorer(index))
-        return mix_residuals(total, list(bank), score_norm, score_proj, self.config.rms_norm_eps).to(total.dtype)
-
     def _scorer(self, index: int) -> tuple[Tensor, ...]:
-        """The weights of the mixture before layer `index`, or after the last."""
         if not self.mixes:
             return ()
         if index == len(self.layers):
@@ -228,10 +167,7 @@ class KimiK3TextModel(DecoderInputs, KimiK3PreTrainedModel):
         return layer.self_attention_res_norm(), layer.self_attention_res_proj()
 
 
-__all__ = ["KimiK3ForCausalLM", "KimiK3ForConditionalGeneration", "KimiK3TextModel"]
-
-
-class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiK3GenerationMixin):
+class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiGenerationMixin):
     """The language model alone. It also reads a whole checkpoint, leaving the vision side on disk."""
 
     config_class = KimiK3TextConfig
@@ -271,123 +207,89 @@ class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiK3GenerationMixin):
             use_cache=use_cache,
             **kwargs,
         )
-        if isinstance(logits_to_keep, Tensor):  # a device map ends on another device than the inputs'
-            logits_to_keep = logits_to_keep.to(decoded.last_hidden_state.device)
-        hidden, scale = slice_logits_to_keep(decoded.last_hidden_state, logits_to_keep), self.config.logit_scale
-        loss = logits = None
-        if skip_logits and labels is not None:
-            loss = loss_in_pieces(hidden, self.lm_head, self.loss_function, labels, logit_scale=scale, **kwargs)
-        else:
-            logits = self.lm_head(hidden) if scale is None else self.lm_head(hidden) * scale
-            if labels is not None:
-                loss = self.loss_function(logits, labels, logits.shape[-1], **kwargs)
         return MoeCausalLMOutputWithPast(
-            loss=loss,
-            logits=logits,
+            **logits_and_loss(self, decoded.last_hidden_state, labels, logits_to_keep, skip_logits, **kwargs),
             cache=decoded.cache,
             hidden_states=decoded.hidden_states,
             router_logits=decoded.router_logits,
         )
 
 
-class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixin):
-    """The whole model. Image features take the places of the placeholder tokens, one for one."""
+class _WithVision(KimiK3PreTrainedModel):
+    """Image features take the places of the placeholder tokens, one for one."""
 
     config_class = KimiK3Config
     base_model_prefix = "language_model"
     input_modalities = ("image", "text")
-    _auto_classes = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText")
 
-    def __init__(self, config: KimiK3Config) -> None:
+    def __init__(self, config: KimiK3Config, with_tower: bool = True) -> None:
         super().__init__(config)
-        if config.vision_config is not None:
+        if with_tower and config.vision_config is not None:
             self.vision_tower = VisionTower(config.vision_config)
             self.mm_projector = Projector(config.vision_config, config.text_config.hidden_size)
-        self.language_model = KimiK3ForCausalLM(config.text_config)
-        self.post_init()
-        self._keys_to_ignore_on_load_unexpected: set[str] = set()  # unlike its parts, this class reads every tensor
 
     @property
-    def base_model(self) -> nn.Module:
-        return _WithoutHead(self)
+    def base_model(self) -> "KimiK3Model":
+        """The same modules, without the head. It is no sub-module, since the release's names have no place for it."""
+        parts = dict(self.named_children()) | {"language_model": self.get_decoder()}
+        parts.pop("score", None)
+        if (body := vars(self).get("_body")) is None or dict(body.named_children()) != parts:
+            body = self.__dict__["_body"] = KimiK3Model(self.config, parts)
+        body.training = self.training
+        return body
 
-    def get_decoder(self) -> nn.Module:
+    def get_decoder(self) -> KimiK3TextModel:
         return self.language_model.model
 
+    def get_input_embeddings(self) -> nn.Module:
+        return self.get_decoder().embed_tokens
+
     def set_input_embeddings(self, value: nn.Module) -> None:
-        self.language_model.set_input_embeddings(value)
-
-    def get_output_embeddings(self) -> nn.Module:
-        return self.language_model.lm_head
-
-    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
-        self.language_model.set_output_embeddings(new_embeddings)
+        self.get_decoder().set_input_embeddings(value)
 
     @can_return_tuple
     def get_image_features(
-        self, pixel_values: Tensor | None, grid_thws: Tensor | None = None, **kwargs: Any
+        self,
+        pixel_values: Tensor | None,
+        image_grid_thw: Tensor | None = None,
+        grid_thws: Tensor | None = None,
+        **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
-        """`pooler_output` has each item's features, [rows * columns / 4, hidden]; `last_hidden_state` joins them."""
+        """`pooler_output` has each item's features, [rows * columns / 4, hidden]; `last_hidden_state` joins them.
+
+        `grid_thws` is Moonshot's name for `image_grid_thw`.
+        """
         if self.config.vision_config is None:
             raise ValueError("This checkpoint has no vision tower, and cannot take images")
-        if pixel_values is None or grid_thws is None or grid_thws.dim() != 2 or grid_thws.shape[1] != 3:
-            raise ValueError("Images need `pixel_values` [patches, 3, size, size] and `grid_thws` [items, 3]")
+        grids = grid_thws if image_grid_thw is None else image_grid_thw
+        if pixel_values is None or grids is None or grids.dim() != 2 or grids.shape[1] != 3:
+            raise ValueError("Images need `pixel_values` [patches, 3, size, size] and `image_grid_thw` [items, 3]")
+        if grid_thws is not None and grid_thws is not grids and grid_thws.tolist() != grids.tolist():
+            raise ValueError("`image_grid_thw` and `grid_thws` are two names for one argument, but they differ")
         if self.is_activation_checkpointing and any(weight.requires_grad for weight in self.vision_tower.parameters()):
             # Reentrant checkpointing gives a block no gradients unless its input asks for one.
             pixel_values = pixel_values if pixel_values.requires_grad else pixel_values.detach().requires_grad_()
-        items = self.vision_tower(pixel_values, grid_thws.tolist())
+        items = self.vision_tower(pixel_values, grids.tolist())
         features = self.mm_projector(torch.cat(items))
-        return BaseModelOutputWithPooling(features, list(features.split([len(item) for item in items])))
-
-    @remembering
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        pixel_values: Tensor | None = None,
-        grid_thws: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        cache: Cache | None = None,
-        inputs_embeds: Tensor | None = None,
-        labels: Tensor | None = None,
-        use_cache: bool | None = None,
-        logits_to_keep: int | Tensor = 0,
-        skip_logits: bool = False,
-        mm_encoder_outputs: dict[str, BaseModelOutputWithPooling] | None = None,
-        **kwargs: Any,
-    ) -> MoeCausalLMOutputWithPast:
-        """`generate` runs the vision side once, and passes its result as `mm_encoder_outputs`."""
-        if labels is not None and self.config.vision_config is not None and not mm_encoder_outputs:
-            check_media_given(inputs_embeds if input_ids is None else input_ids, self, image=pixel_values)
-        return self.language_model(
-            **self._decoder_inputs(input_ids, inputs_embeds, pixel_values, grid_thws, mm_encoder_outputs),
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            cache=cache,
-            labels=labels,
-            use_cache=use_cache,
-            logits_to_keep=logits_to_keep,
-            skip_logits=skip_logits,
-            **kwargs,
-        )
+        return BaseModelOutputWithPooling(features, tuple(features.split([len(item) for item in items])))
 
     def _decoder_inputs(
         self,
         input_ids: Tensor | None,
         inputs_embeds: Tensor | None,
-        pixel_values: Tensor | None,
-        grid_thws: Tensor | None,
         mm_encoder_outputs: dict[str, BaseModelOutputWithPooling] | None,
+        pixel_values: Tensor | None,
+        *grids: Tensor | None,
     ) -> dict[str, Tensor | None]:
         images = (mm_encoder_outputs or {}).get("image")
         if pixel_values is not None and len(pixel_values):
-            images = self.get_image_features(pixel_values, grid_thws, return_dict=True)
+            images = self.get_image_features(pixel_values, *grids, return_dict=True)
         if images is None:
             return {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
         return {"inputs_embeds": self._with_images(input_ids, inputs_embeds, torch.cat(list(images.pooler_output)))}
 
     def _with_images(self, input_ids: Tensor | None, inputs_embeds: Tensor | None, features: Tensor) -> Tensor:
-        embed, placeholder = self.language_model.model._embed, self.config.media_placeholder_token_id
+        embed, placeholder = self.get_decoder()._embed, self.config.media_placeholder_token_id
         x = embed(input_ids) if inputs_embeds is None else inputs_embeds
         if input_ids is None:
             slots = (x == embed(torch.tensor([placeholder], device=x.device)).to(x.device)).all(-1)
@@ -398,29 +300,180 @@ class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, KimiK3GenerationMixi
         return x.masked_scatter(slots.unsqueeze(-1), features.to(x.device, x.dtype))
 
 
-class _WithoutHead(nn.Module):
-    """A view of the whole model that ends at `last_hidden_state`. TRL calls it, and `generate` encodes images by it.
+class KimiK3Model(_WithVision):
+    """The vision tower and the decoder, without a head."""
 
-    It cannot be a sub-module, because the release's names put the head inside `language_model`.
-    """
+    _keys_to_ignore_on_load_unexpected = [r"^language_model\.lm_head\."]
 
-    _tp_plan = _pp_plan = None
+    def __init__(self, config: KimiK3Config, parts: dict[str, nn.Module] | None = None) -> None:
+        """`parts` are another model's modules, which it then shares."""
+        super().__init__(config, with_tower=parts is None)
+        self._shares_parts = parts is not None
+        for name, part in (parts or {"language_model": KimiK3TextModel(config.text_config)}).items():
+            self.add_module(name, part)
+        self.post_init()
+        self._keys_to_ignore_on_load_unexpected = KimiK3Model._keys_to_ignore_on_load_unexpected
 
-    def __init__(self, whole: KimiK3ForConditionalGeneration) -> None:
-        super().__init__()
-        for name, child in whole.named_children():
-            self.add_module(name, whole.get_decoder() if child is whole.language_model else child)
-        self.config, self.training = whole.config, whole.training
-        self.get_image_features, self._decoder_inputs = whole.get_image_features, whole._decoder_inputs
+    def init_weights(self) -> None:
+        if not self._shares_parts:
+            super().init_weights()
+
+    @property
+    def base_model(self) -> "KimiK3Model":
+        return self
+
+    def get_decoder(self) -> KimiK3TextModel:
+        return self.language_model
 
     def forward(
         self,
         input_ids: Tensor | None = None,
         pixel_values: Tensor | None = None,
-        grid_thws: Tensor | None = None,
+        image_grid_thw: Tensor | None = None,
+        attention_mask: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         mm_encoder_outputs: dict[str, BaseModelOutputWithPooling] | None = None,
+        grid_thws: Tensor | None = None,
         **kwargs: Any,
     ) -> MoeModelOutputWithPast:
-        inputs = self._decoder_inputs(input_ids, inputs_embeds, pixel_values, grid_thws, mm_encoder_outputs)
-        return self.get_submodule("language_model")(**inputs, **kwargs)
+        inputs = self._decoder_inputs(
+            input_ids, inputs_embeds, mm_encoder_outputs, pixel_values, image_grid_thw, grid_thws
+        )
+        return self.language_model(**inputs, attention_mask=attention_mask, **kwargs)
+
+
+class KimiK3ForConditionalGeneration(_WithVision, KimiGenerationMixin):
+    """The whole model."""
+
+    _auto_classes = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText")
+
+    def __init__(self, config: KimiK3Config) -> None:
+        super().__init__(config)
+        self.language_model = KimiK3ForCausalLM(config.text_config)
+        self.post_init()
+        self._keys_to_ignore_on_load_unexpected: set[str] = set()  # unlike its parts, this class reads every tensor
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.language_model.lm_head
+
+    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
+        self.language_model.set_output_embeddings(new_embeddings)
+
+    @remembering
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        image_grid_thw: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        skip_logits: bool = False,
+        mm_encoder_outputs: dict[str, BaseModelOutputWithPooling] | None = None,
+        grid_thws: Tensor | None = None,
+        **kwargs: Any,
+    ) -> MoeCausalLMOutputWithPast:
+        """`generate` runs the vision side once, and passes its result as `mm_encoder_outputs`."""
+        if labels is not None and self.config.vision_config is not None and not mm_encoder_outputs:
+            check_media_given(inputs_embeds if input_ids is None else input_ids, self, image=pixel_values)
+        return self.language_model(
+            **self._decoder_inputs(
+                input_ids, inputs_embeds, mm_encoder_outputs, pixel_values, image_grid_thw, grid_thws
+            ),
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            labels=labels,
+            use_cache=use_cache,
+            logits_to_keep=logits_to_keep,
+            skip_logits=skip_logits,
+            **kwargs,
+        )
+
+    @classmethod
+    def _save_config(cls, config: KimiK3Config, folder: Path) -> None:
+        """The classifier reads the same folder."""
+        super()._save_config(config, folder)
+        config.auto_map["AutoModelForSequenceClassification"] = write_remote_code(
+            KimiK3ForSequenceClassification, folder
+        )
+        config.save_pretrained(folder)
+
+
+class _Classifier(KimiK3PreTrainedModel):
+    """Scores the last real token of each row. From a language model's checkpoint, `score` starts at random."""
+
+    _auto_classes = ("AutoModelForSequenceClassification",)
+    _new_heads = ("score",)
+
+    def _add_head(self) -> None:
+        self.num_labels = self.config.num_labels
+        self.score = nn.Linear(self.config.get_text_config().hidden_size, self.num_labels, bias=False)
+        self.post_init()
+
+    def _classify(
+        self, decoded: MoeModelOutputWithPast, input_ids: Tensor | None, mask: Tensor | None, labels: Tensor | None
+    ) -> SequenceClassifierOutputWithPast:
+        scores, pad = self.score(decoded.last_hidden_state), self.config.get_text_config().pad_token_id
+        places = torch.arange(1, scores.shape[1] + 1, device=scores.device).expand(scores.shape[:2])
+        if mask is not None:
+            places = places * mask[:, -scores.shape[1] :].to(places)
+        elif input_ids is not None and pad is not None:
+            places = places * (input_ids != pad).to(places)
+        pooled = scores[torch.arange(len(scores), device=scores.device), places.argmax(1)]
+        loss = None if labels is None else self.loss_function(labels=labels, pooled_logits=pooled, config=self.config)
+        return SequenceClassifierOutputWithPast(loss, pooled, cache=decoded.cache, hidden_states=decoded.hidden_states)
+
+
+class KimiK3TextForSequenceClassification(_Classifier):
+    config_class = KimiK3TextConfig
+    base_model_prefix = "model"
+
+    def __init__(self, config: KimiK3TextConfig) -> None:
+        super().__init__(config)
+        self.model = KimiK3TextModel(config)
+        self._add_head()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> SequenceClassifierOutputWithPast:
+        decoded = self.model(input_ids, attention_mask, inputs_embeds=inputs_embeds, return_dict=True, **kwargs)
+        return self._classify(decoded, input_ids, attention_mask, labels)
+
+
+class KimiK3ForSequenceClassification(_Classifier, _WithVision):
+    config_class = KimiK3Config
+
+    def __init__(self, config: KimiK3Config) -> None:
+        super().__init__(config)
+        self.language_model = nn.ModuleDict({"model": KimiK3TextModel(config.text_config)})  # the release's names
+        self._add_head()
+        self._keys_to_ignore_on_load_unexpected = KimiK3Model._keys_to_ignore_on_load_unexpected
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        image_grid_thw: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        grid_thws: Tensor | None = None,
+        **kwargs: Any,
+    ) -> SequenceClassifierOutputWithPast:
+        if self.config.vision_config is not None:
+            check_media_given(inputs_embeds if input_ids is None else input_ids, self, image=pixel_values)
+        inputs = self._decoder_inputs(input_ids, inputs_embeds, None, pixel_values, image_grid_thw, grid_thws)
+        decoded = self.get_decoder()(**inputs, attention_mask=attention_mask, return_dict=True, **kwargs)
+        return self._classify(decoded, input_ids, attention_mask, labels)

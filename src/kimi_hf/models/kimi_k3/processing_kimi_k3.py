@@ -1,6 +1,5 @@
 """Kimi K3's processor: conversations and images become model inputs."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -8,14 +7,12 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from transformers import BatchFeature, ProcessorMixin
+from transformers import BatchFeature
 from transformers.utils import to_py_obj
 
 from ...checkpoint.remote_code import write_remote_code
-from ...processing.base import SavedWithCode, write_json
+from ...processing.base import Processor, SavedWithCode, as_prompts, check_counts, write_json
 from ...processing.images import flatten_images
-from ...processing.limits import SharesMediaLimits
-from ...processing.pipeline import guard_pipeline
 from ...processing.requests import split_batch
 from ...processing.segments import (
     CLOSE,
@@ -73,29 +70,28 @@ def _pieces(segments: Iterable[Segment], vocabulary: Vocabulary) -> Iterator[int
             yield from [_IMAGE] * bool(index) + vocabulary.encode([Segment(text, segment.control)])
 
 
-# In raw text an image is marked by the placeholder, or by a finished block, as in a decoded prompt.
+# In raw text an image is marked by the placeholder, by one pad, or by a finished block, as in a decoded prompt.
 _IMAGE_MARK = re.compile(
     f"{re.escape(IMAGE_PLACEHOLDER)}|{re.escape(MEDIA_BEGIN)}image \\d+x\\d+{re.escape(MEDIA_CONTENT)}"
-    f"(?:{re.escape(MEDIA_PAD)})+{re.escape(MEDIA_END)}"
+    f"(?:{re.escape(MEDIA_PAD)})+{re.escape(MEDIA_END)}|{re.escape(MEDIA_PAD)}"
 )
 _OPTION_GROUPS = ("processor_kwargs", "text_kwargs", "images_kwargs", "common_kwargs", "tokenizer_kwargs")
 
 
-class KimiK3Processor(SharesMediaLimits, SavedWithCode, ProcessorMixin):
-    """Makes `input_ids`, `attention_mask` and, with images, `pixel_values` and `grid_thws`.
+class KimiK3Processor(SavedWithCode, Processor):
+    """Makes `input_ids`, `attention_mask` and, with images, `pixel_values` and `image_grid_thw`.
 
     An image takes one `<|media_pad|>` for each of its features. The tokenizer is switched to padding on the left, as
     batched generation needs, unless it was made with a `padding_side`.
     """
 
-    image_token = IMAGE_PLACEHOLDER
+    image_token = MEDIA_PAD
+    part_classes = {"image_processor": KimiK3ImageProcessor, "tokenizer": KimiK3Tokenizer}
 
     def __init__(self, image_processor: KimiK3ImageProcessor, tokenizer: KimiK3Tokenizer) -> None:
         super().__init__(image_processor, tokenizer, chat_template=CHAT_TEMPLATE)
-        guard_pipeline()
+        self._adopt_parts()
         self.image_token_id = tokenizer.convert_tokens_to_ids(MEDIA_PAD)
-        if "padding_side" not in tokenizer.init_kwargs:
-            tokenizer.padding_side = "left"
 
     def __call__(  # type: ignore[override]
         self,
@@ -107,7 +103,7 @@ class KimiK3Processor(SharesMediaLimits, SavedWithCode, ProcessorMixin):
         messages: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> BatchFeature:
-        """Encode raw `text`, in which `<|kimi_image_placeholder|>` marks each of `images`, or encode `messages`.
+        """Encode raw `text`, in which `image_token` marks each of `images`, or encode `messages`.
 
         Special spellings in raw text become control tokens. Pass other people's text as messages.
         """
@@ -124,12 +120,7 @@ class KimiK3Processor(SharesMediaLimits, SavedWithCode, ProcessorMixin):
             if images is None:
                 raise ValueError("Pass `messages`, or `text` with any `images`.")
             return self.image_processor(images, **_ungroup(kwargs))
-        texts = [text] if isinstance(text, str) else text
-        if not isinstance(texts, list | tuple) or not texts or not all(isinstance(item, str) for item in texts):
-            raise ValueError("`text` must be a string or a list of strings. Pass a conversation as `messages`.")
-        if not all(texts):
-            raise ValueError("The prompt is empty.")
-        return self._encode([_mark_images(item) for item in texts], images, _ungroup(kwargs))
+        return self._encode([_mark_images(item) for item in as_prompts(text)], images, _ungroup(kwargs))
 
     def apply_chat_template(  # type: ignore[override]
         self,
@@ -219,19 +210,6 @@ class KimiK3Processor(SharesMediaLimits, SavedWithCode, ProcessorMixin):
         settings = {"processor_class": type(self).__name__, "auto_map": auto_map}
         return [*map(Path, files), write_json(folder / "processor_config.json", settings)]
 
-    @classmethod
-    def _resolve_subprocessors(
-        cls, pretrained_model_name_or_path: str | os.PathLike[str], processor_dict: dict[str, Any], **kwargs: Any
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Load the parts by class. The Auto classes would follow the release's `auto_map` to Moonshot's code."""
-        outer_kwargs = {"return_unused_kwargs": kwargs.pop("return_unused_kwargs", False)}
-        parts = {name: kwargs.pop(name, None) for name in ("image_processor", "tokenizer")}
-        if parts["image_processor"] is None:
-            parts["image_processor"] = KimiK3ImageProcessor.from_pretrained(pretrained_model_name_or_path, **kwargs)
-        if parts["tokenizer"] is None:
-            parts["tokenizer"] = KimiK3Tokenizer.from_pretrained(pretrained_model_name_or_path, **kwargs)
-        return processor_dict | parts, outer_kwargs
-
 
 def _ungroup(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """transformers lets options be given directly or in groups such as `text_kwargs`."""
@@ -249,8 +227,6 @@ def _mark_images(text: str) -> list[Segment]:
         segments.append(Segment(first, segment.control))
         for other in others:
             segments += [Segment(IMAGE_PLACEHOLDER, control=True, image_part={}), Segment(other, control=True)]
-    if any(segment.control and MEDIA_PAD in segment.text for segment in segments):
-        raise ValueError(f"The text has a {MEDIA_PAD} outside an image block. Mark images with {IMAGE_PLACEHOLDER}.")
     return segments
 
 
@@ -264,15 +240,6 @@ def _image_sources(prompts: list[list[Segment]], images: Any) -> list[Any]:
 
     wanted = [len(sources) for sources in held]
     is_nested = isinstance(images, list | tuple) and any(isinstance(item, list | tuple) for item in images)
-    if is_nested and len(images) == len(prompts):
-        given = [len(flatten_images(item)) for item in images]
-    else:
-        wanted, given = [sum(wanted)], [len(flatten_images(images))]
-    for row, (num_wanted, num_given) in enumerate(zip(wanted, given, strict=True)):
-        if num_wanted != num_given:
-            raise ValueError(
-                f"{f'Prompt {row}' if len(wanted) > 1 else 'The input'} has {num_wanted} image placeholders, but "
-                f"{num_given} images were given. Mark each image with {IMAGE_PLACEHOLDER} in raw text, or give it an "
-                "image part in a message."
-            )
+    rows = images if is_nested and len(images) == len(prompts) else [images]
+    check_counts("image", IMAGE_PLACEHOLDER, wanted, [len(flatten_images(row)) for row in rows])
     return flatten_images(images)

@@ -4,10 +4,10 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from transformers import AddedToken, BatchEncoding, PreTrainedTokenizer, PreTrainedTokenizerBase
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+from tokenizers import Encoding, Tokenizer
+from transformers import AddedToken, BatchEncoding, PreTrainedTokenizerBase, TokenizersBackend
 from transformers.utils import to_py_obj
 
 from ...checkpoint.remote_code import unlink_links, write_remote_code
@@ -26,7 +26,10 @@ from ...processing.segments import (
     SegmentedText,
     segments_of,
 )
-from ...processing.vocabulary import Vocabulary
+from ...processing.vocabulary import NUM_SPECIAL_IDS, RUN_LENGTH, Vocabulary, add_special_ids, read_bpe, reserved_name
+from ...upstream.methods import Tokenizing
+from ...upstream.torch_internals import tree_leaves
+from ...upstream.transformers_internals import with_backend
 from .chat_kimi_k3 import CHAT_TEMPLATE, ChatOptions, check_chat_template, render_chat
 from .reply_kimi_k3 import RESPONSE_TEMPLATE, ReplyParser, ReplyStreamer
 
@@ -116,9 +119,10 @@ def _kept_span(
 
 
 _VOCAB_FILE = "tiktoken.model"
+_END_OF_TEXT = "[EOS]"
 _RELEASE_SPECIALS = {  # by offset from the end of the ranks
     0: "[BOS]",
-    1: "[EOS]",
+    1: _END_OF_TEXT,
     2: END_OF_MESSAGE,
     3: OPEN,
     4: CLOSE,
@@ -134,17 +138,41 @@ _RELEASE_SPECIALS = {  # by offset from the end of the ranks
     254: "[UNK]",
     255: "[PAD]",
 }
-_RELEASE_ROLES = {"bos_token": "[BOS]", "eos_token": "[EOS]", "unk_token": "[UNK]", "pad_token": "[PAD]"}
+_ROLES = {"bos_token": "[BOS]", "eos_token": END_OF_MESSAGE, "unk_token": "[UNK]", "pad_token": "[PAD]"}
 _TAG_MARKERS = (OPEN, CLOSE, SEP)  # the release does not flag these as special, so `skip_special_tokens` keeps them
 _OPTIONAL_SETTINGS = ("padding_side", "truncation_side", "split_special_tokens")
 
-# Tokens are bytes. As strings they are spelled in GPT-2's alphabet, which has a printable character for each byte.
-_BYTE_TO_CHARACTER = bytes_to_unicode()
-_CHARACTER_TO_BYTE = {character: byte for byte, character in _BYTE_TO_CHARACTER.items()}
+
+class _BySegments:
+    """A backend for text that has segments, or is long enough to be cut."""
+
+    def __init__(self, backend: Tokenizer, vocabulary: Vocabulary, plain: bool) -> None:
+        vars(self).update(backend=backend, vocabulary=vocabulary, plain=plain)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.backend, name)
+
+    def encode_batch(self, inputs: Sequence[Any], add_special_tokens: bool, is_pretokenized: bool) -> list[Encoding]:
+        def encode(text: Any) -> Encoding:
+            if is_pretokenized:
+                return self.vocabulary.encoding(Segment(word, not self.plain) for word in text)
+            return self.vocabulary.encoding([Segment(text)] if self.plain else segments_of(text))
+
+        is_pair = (not isinstance(x, str) and not (is_pretokenized and isinstance(x[0], str)) for x in inputs)
+        rows = (map(encode, x if pair else [x]) for x, pair in zip(inputs, is_pair, strict=True))
+        encodings = [self.backend.post_process(*row, add_special_tokens=add_special_tokens) for row in rows]
+        if padding := self.backend.padding:  # each is truncated, and padded as if it were alone
+            options = {key: padding[key] for key in ("direction", "pad_id", "pad_type_id", "pad_token")}
+            length = padding["length"] or max(map(len, encodings))
+            for encoding in encodings:
+                encoding.pad(length, **options)
+        return encodings
 
 
-class KimiK3Tokenizer(SavedWithCode, PreTrainedTokenizer):  # type: ignore[misc]
+class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
     """Byte-level BPE with K3's chat format. It never adds a BOS or EOS token.
+
+    Special spellings become special tokens, unless `split_special_tokens` is set or they are a chat's text.
 
     Args:
         vocab_file: A `tiktoken.model` of any size. The 256 ids that follow its ranks are the special tokens.
@@ -156,40 +184,61 @@ class KimiK3Tokenizer(SavedWithCode, PreTrainedTokenizer):  # type: ignore[misc]
 
     def __init__(
         self,
-        vocab_file: str | os.PathLike[str] | None,
+        vocab_file: str | os.PathLike[str] | None = None,
         added_tokens_decoder: dict[int, AddedToken] | None = None,
         **kwargs: Any,
     ) -> None:
         if vocab_file is None:
             raise ValueError(f"There is no {_VOCAB_FILE} in {kwargs.get('name_or_path') or 'the arguments'}.")
-        self._vocabulary = Vocabulary(vocab_file)
-        named = added_tokens_decoder or _release_specials(self._vocabulary)
-        _check_specials(named, self._vocabulary)
-        self._vocabulary.name_special_ids({index: token.content for index, token in named.items()})
+        backend = read_bpe(vocab_file)
+        special_range = range(ranks := backend.get_vocab_size(), ranks + NUM_SPECIAL_IDS)
+        named = added_tokens_decoder or _release_specials(special_range)
+        _check_specials(named, special_range)
+        add_special_ids(backend, named, reserved_are_special=False)
+        self._vocabulary = Vocabulary(backend)
 
-        settings = _RELEASE_ROLES | kwargs
+        settings = _ROLES | kwargs
         if not settings.get("extra_special_tokens"):
-            roles = {str(settings[role]) for role in _RELEASE_ROLES}
+            roles = {str(settings[role]) for role in _ROLES}
             others = [token.content for token in named.values() if token.special and token.content not in roles]
             settings["extra_special_tokens"] = settings.pop("additional_special_tokens", others)
         settings |= {"chat_template": CHAT_TEMPLATE, "response_template": RESPONSE_TEMPLATE}
-        super().__init__(added_tokens_decoder=named, **settings)
+        super().__init__(tokenizer_object=backend, added_tokens_decoder=named, **settings)
+        self.image_token, self.image_token_id = MEDIA_PAD, self._vocabulary.special_ids[MEDIA_PAD]
+
+    @classmethod
+    def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> dict[str, Any]:
+        return {key: value for key, value in kwargs.items() if key != "tokenizer_file"}  # the ranks decide
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Self:
+        """The release's `eos_token` is `[EOS]`, at which no reply ends. Trainers and servers stop at this one."""
+        tokenizer = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        if "eos_token" not in kwargs and tokenizer.eos_token == _END_OF_TEXT:
+            tokenizer.eos_token = END_OF_MESSAGE
+            tokenizer.extra_special_tokens = list(dict.fromkeys([*tokenizer.extra_special_tokens, _END_OF_TEXT]))
+        return tokenizer
 
     @property
     def vocab_size(self) -> int:
         return self._vocabulary.special_range.stop
 
-    def get_vocab(self) -> dict[str, int]:
-        return {_spell(piece): rank for piece, rank in self._vocabulary.ranks.items()} | self._vocabulary.special_ids
+    def add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> int:
+        added = super().add_tokens(new_tokens, special_tokens)
+        self._vocabulary.follow(self.backend_tokenizer)
+        return added
 
-    def tokenize(self, text: str, **kwargs: Any) -> list[str]:  # type: ignore[override]
-        """Special spellings become special tokens, unless `split_special_tokens` is set or they are a chat's text."""
-        plain = kwargs.get("split_special_tokens", self.split_special_tokens)
-        ids = self._vocabulary.encode([Segment(text)] if plain else segments_of(text))
-        return [self._convert_id_to_token(index) for index in ids]
+    @Tokenizing.encode
+    def _encode_by_segments(self, stock: Any, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> Any:
+        plain = self.split_special_tokens if (given := kwargs.get("split_special_tokens")) is None else given
+        strings = (x for x in tree_leaves([text, text_pair]) if isinstance(x, str))
+        if not plain and not any(hasattr(x, "segments") or len(x) > RUN_LENGTH for x in strings):
+            return stock(text, text_pair, *args, **kwargs)
+        twin = with_backend(self, _BySegments(self.backend_tokenizer, self._vocabulary, plain))
+        return stock.__func__(twin, text, text_pair, *args, **kwargs)
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
-        return self._decode([self._convert_token_to_id(token) for token in tokens])
+        return self.decode(self.convert_tokens_to_ids(tokens))
 
     def apply_chat_template(  # type: ignore[override]
         self,
@@ -265,7 +314,7 @@ class KimiK3Tokenizer(SavedWithCode, PreTrainedTokenizer):  # type: ignore[misc]
         return (str(path),)
 
     def _write_files(self, folder: Path) -> list[Path]:
-        tokens = self.added_tokens_decoder
+        tokens = {index: x for index, x in self.added_tokens_decoder.items() if x.content != reserved_name(index)}
         settings = {
             "added_tokens_decoder": {index: token.__getstate__() for index, token in tokens.items()},
             "additional_special_tokens": self.extra_special_tokens,
@@ -278,30 +327,16 @@ class KimiK3Tokenizer(SavedWithCode, PreTrainedTokenizer):  # type: ignore[misc]
         }
         return [*map(Path, self.save_vocabulary(str(folder))), write_json(folder / "tokenizer_config.json", settings)]
 
-    def _update_trie(self, unique_no_split_tokens: list[str] | None = None) -> None:
-        """Called whenever tokens are added. The vocabulary finds them in text, so there is no trie."""
-        tokens = self._added_tokens_decoder
-        words = [x.content for index, x in tokens.items() if index >= self.vocab_size and not x.special]
-        self._vocabulary.name_special_ids({index: token.content for index, token in tokens.items()}, words)
-
-    def _convert_id_to_token(self, index: int) -> str:
-        return self._vocabulary.spellings.get(index) or _spell(self._vocabulary.bytes_of(index))
-
-    def _convert_token_to_id(self, token: str) -> int:
-        if token in self._vocabulary.special_ids:
-            return self._vocabulary.special_ids[token]
-        try:
-            return self._vocabulary.ranks[bytes(_CHARACTER_TO_BYTE[character] for character in token)]
-        except KeyError:
-            return self.unk_token_id
-
-    def _decode(
+    @Tokenizing.decode
+    def _decode_or_refuse(
         self,
+        stock: Any,
         token_ids: int | list[int],
         skip_special_tokens: bool = False,
         clean_up_tokenization_spaces: bool | None = None,
         **kwargs: Any,
     ) -> str:
+        """The backend would drop an id that it lacks, and take the letters of an added word for bytes."""
         ids = [token_ids] if isinstance(token_ids, int) else token_ids
         skipped = set(self.all_special_ids) if skip_special_tokens else set()
         text = "".join(segment.text for segment in self._vocabulary.decode(i for i in ids if i not in skipped))
@@ -320,25 +355,21 @@ class KimiK3Tokenizer(SavedWithCode, PreTrainedTokenizer):  # type: ignore[misc]
         return [list(value)], False
 
 
-def _spell(piece: bytes) -> str:
-    return piece.decode("latin-1").translate(_BYTE_TO_CHARACTER)
-
-
-def _release_specials(vocabulary: Vocabulary) -> dict[int, AddedToken]:
+def _release_specials(special_range: range) -> dict[int, AddedToken]:
     return {
-        vocabulary.special_range[offset]: AddedToken(name, normalized=False, special=name not in _TAG_MARKERS)
+        special_range[offset]: AddedToken(name, normalized=False, special=name not in _TAG_MARKERS)
         for offset, name in _RELEASE_SPECIALS.items()
     }
 
 
-def _check_specials(named: dict[int, AddedToken], vocabulary: Vocabulary) -> None:
+def _check_specials(named: dict[int, AddedToken], special_range: range) -> None:
     ids = {token.content: index for index, token in named.items()}
     for marker in (*_TAG_MARKERS, END_OF_MESSAGE, MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_END, MEDIA_PAD):
         if marker not in ids:
             raise ValueError(f"tokenizer_config.json does not name {marker}, so it is not Kimi K3's.")
-    first = vocabulary.special_range.start
+    first = special_range.start
     for name in _RELEASE_SPECIALS.values():
-        if ids.get(name, first) not in vocabulary.special_range:
+        if ids.get(name, first) not in special_range:
             raise ValueError(
                 f"tokenizer_config.json gives {name} the id {ids[name]}, but {_VOCAB_FILE} has {first} ranks. "
                 "The vocabulary is truncated, or the two files do not belong together."

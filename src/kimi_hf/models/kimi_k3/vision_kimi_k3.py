@@ -129,12 +129,12 @@ class VisionTower(nn.Module):
         for t, h, w in grids:
             if not 1 <= t <= self.max_frames or min(h, w) < 1 or h % self.window[0] or w % self.window[1]:
                 raise ValueError(
-                    f"`grid_thws` has the row {[t, h, w]}; it needs 1 to {self.max_frames} frames, "
+                    f"`image_grid_thw` has the row {[t, h, w]}; it needs 1 to {self.max_frames} frames, "
                     f"and rows and columns that are multiples of {self.window}"
                 )
         expected = [sum(t * h * w for t, h, w in grids), 3, self.patch_size, self.patch_size]
         if list(pixel_values.shape) != expected:
-            raise ValueError(f"`pixel_values` is {list(pixel_values.shape)}, but `grid_thws` calls for {expected}")
+            raise ValueError(f"`pixel_values` is {list(pixel_values.shape)}, but `image_grid_thw` calls for {expected}")
 
 
 class _Activation(nn.Module):

@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...upstream.torch_internals import tree_leaves, tree_map_only
 from .cases import CASES, PHASES, Form
 from .samples import Arguments, Samples
 

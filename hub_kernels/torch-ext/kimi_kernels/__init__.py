@@ -1,0 +1,18 @@
+"""Kernels for Kimi K3 and its relatives. Each has the name and signature of its torch reference in `reference.ops`."""
+
+from . import layers as layers
+from .backend import NAME
+
+if NAME == "cann":
+    from .cann import packages as packages
+    from .cann import vendor as vendor
+    from .cann.operators import *  # noqa: F403
+    from .cann.operators import __all__ as __all__
+    from .cann.operators import triton_failure as triton_failure
+elif NAME == "cuda":
+    from .cuda.operators import *  # noqa: F403
+    from .cuda.operators import __all__ as __all__
+    from .cuda.wide_experts import trainable_experts as trainable_experts
+else:
+    from .cpu import *  # noqa: F403
+    from .cpu import __all__ as __all__

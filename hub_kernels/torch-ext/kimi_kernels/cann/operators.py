@@ -1,0 +1,49 @@
+"""The Triton kernels for Ascend. A kernel raises NotImplementedError, before it changes anything, for arguments that it
+does not cover.
+
+Those built on torch_npu's operators are in `vendor`, and on optional libraries in `packages`.
+Both still load where Triton does not, and `triton_failure` then says why.
+"""
+
+__all__ = [
+    "gated_rms_norm",
+    "gated_rms_norm_backward",
+    "glu",
+    "glu_backward",
+    "grouped_linear",
+    "grouped_outer",
+    "index_scores",
+    "int4_experts",
+    "kda_prefill",
+    "kda_step",
+    "mla_decode",
+    "mxfp4_experts",
+    "packed_linear",
+    "residual_mix",
+    "residual_mix_backward",
+    "rms_norm",
+    "rms_norm_backward",
+    "route",
+    "short_conv",
+    "short_conv_backward",
+    "sparse_mla",
+]
+
+try:
+    from ..common.activations import glu, glu_backward
+    from ..common.convolution import short_conv, short_conv_backward
+    from ..common.grouped_products import grouped_linear, grouped_outer
+    from ..common.kda_prefill import kda_prefill
+    from ..common.kda_step import kda_step
+    from ..common.mix_gradients import residual_mix_backward
+    from ..common.norm_gradients import gated_rms_norm_backward, rms_norm_backward
+    from ..common.normalization import gated_rms_norm, rms_norm
+    from ..common.residual_mix import residual_mix
+    from ..common.routing import route
+    from ..common.sparse_attention import index_scores, sparse_mla
+    from .experts import int4_experts, mxfp4_experts, packed_linear
+    from .mla_decode import mla_decode
+
+    triton_failure = None
+except Exception as error:  # a Triton that is present may still fail, in any way, to find CANN
+    triton_failure, __all__ = error, []

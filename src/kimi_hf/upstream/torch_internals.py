@@ -1,0 +1,52 @@
+"""What kimi-hf uses of torch's private modules and attributes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as _module
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+__all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, which may be changed. An attribute of the same name does not hide an entry."""
+    return module._parameters
+
+
+def with_parameters(module: nn.Module, parameters: dict[str, Any]) -> Any:
+    """A shallow copy that has these."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _parameters=parameters)
+    return twin
+
+
+def forward_hooks(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Those that run before it, and after. None stands for all modules."""
+    if module is None:
+        return _module._global_forward_pre_hooks, _module._global_forward_hooks
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any((*forward_hooks(module), module._backward_pre_hooks, module._backward_hooks))
+
+
+def changes_in_place(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def storage_address(tensor: Tensor) -> int:
+    """Of a DTensor's local part too."""
+    return getattr(tensor, "_local_tensor", tensor).untyped_storage().data_ptr()
+
+
+def current_backward_pass() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,0 +1,93 @@
+"""What kimi-hf uses of the private functions, attributes and tables of transformers and accelerate."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, TokenizersBackend
+from transformers.modeling_utils import _is_on_hf_mount as is_on_hub_mount
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+from transformers.utils.chat_template_utils import _get_template_variables as template_variables
+from transformers.utils.hub import cached_file
+
+__all__ = ["is_on_hub_mount", "template_variables"]
+
+
+def meshes_of(model: object) -> Any:
+    """transformers' `MeshManager` for a model that several processes hold, or None."""
+    return getattr(model, "_mesh_manager", None)
+
+
+def mark_distributed(model: nn.Module, meshes: Any, settings: Any) -> None:
+    """As transformers does when it splits a model itself."""
+    vars(model).update(_mesh_manager=meshes, _device_mesh=meshes.get_mesh(("pp", "fsdp", "tp")))
+    vars(model).update(_tp_size=settings.tp_size, _fsdp_size=settings.fsdp_size)
+    vars(model).update(_is_distributed_loading_by_transformers=True)
+
+
+def mark_fully_sharded(model: nn.Module) -> None:
+    """`generate` then runs until every rank has finished."""
+    vars(model).update(_is_fsdp_managed_module=True)
+
+
+def keep_adapters_whole(module: nn.Module) -> None:
+    """PEFT then neither splits this layer's adapter, nor, for a model, any by its native plan."""
+    if hasattr(module, "_tp_plan"):
+        vars(module).update(_tp_plan={})
+    else:
+        vars(module).update(_hf_tp_plan="colwise_gather_output")
+
+
+def has_injected_adapter(model: object) -> bool:
+    """One from transformers' `load_adapter` or `add_adapter`, with no `PeftModel` around it."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def drop_trainers_averaging(weight: Any) -> None:
+    """Trainer averages each gradient as it arrives, which pairs the wrong ones if only some ranks have images."""
+    hooks = weight._post_accumulate_grad_hooks or {}
+    for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "") == "transformers.trainer"]:
+        del hooks[key]
+
+
+def execution_device(module: Any) -> torch.device:
+    """Of a module that accelerate has offloaded."""
+    return module._hf_hook.execution_device
+
+
+def replace_flash_attention(config: PreTrainedConfig) -> None:
+    if (config._attn_implementation or "").startswith("flash_attention"):
+        config._attn_implementation = "sdpa"
+
+
+def find_on_hub(repo: str, name: str, **options: Any) -> Path | None:
+    found = cached_file(repo, name, _raise_exceptions_for_missing_entries=False, **options)
+    return None if found is None else Path(found)
+
+
+def with_backend(tokenizer: TokenizersBackend, backend: object) -> Any:
+    """A shallow copy that encodes with `backend`."""
+    twin = object.__new__(type(tokenizer))
+    vars(twin).update(vars(tokenizer), _tokenizer=backend)
+    return twin
+
+
+def is_constructed(pipeline: object) -> bool:
+    return hasattr(pipeline, "_preprocess_params")
+
+
+def list_as_causal_lm(name: str) -> None:
+    """With label smoothing, Trainer shifts the labels only for the classes that this table names."""
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(f"kimi-hf {name}", name)
+
+
+def unlist_native_processor(model_type: str) -> None:
+    """A folder that names its processor is looked up in this table first, and only then among registered classes."""
+    PROCESSOR_MAPPING_NAMES.pop(model_type, None)
+
+
+def count_as_native(tokenizer_class: type) -> None:
+    """AutoTokenizer prefers a class from outside transformers to a checkpoint's own code, even when that is trusted."""
+    tokenizer_class.__module__ = TokenizersBackend.__module__
