@@ -13,7 +13,7 @@ Call = Callable[[], object]
 _FUSED = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
 
 
-def chunk_kda(q, k, v, forget, beta, a_log, dt_bias, state, bounds, lower_bound) -> Call:
+def chunk_kda(q, k, v, forget, beta, a_log, dt_bias, state, cu_seqlens, lower_bound) -> Call:
     from fla.ops.kda import chunk_kda
 
     inputs = [x[None] for x in (q, k, v, forget, beta)]

@@ -24,9 +24,15 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration, KimiK3ImageProcessor, KimiK3Processor, KimiK3Tokenizer
-from kimi_hf.demo.pictures import COLOURS, SHAPES, SIZE, draw_picture
-from kimi_hf.formats.mxfp4 import mxfp4_settings, pack_mxfp4
+from kimi_hf import (
+    KimiK3Config,
+    KimiK3ForConditionalGeneration,
+    KimiK3ImageProcessor,
+    KimiK3Processor,
+    KimiK3Tokenizer,
+    pack_experts,
+    toy,
+)
 
 REASONING = "I see a {colour} {shape}."
 ANSWERS = {
@@ -43,7 +49,7 @@ WIDTH = 128
 
 
 def conversation(question: str, colour: str, shape: str) -> list[dict]:
-    blank = Image.new("RGB", (SIZE, SIZE))  # all pictures are one size, so all give the same tokens
+    blank = Image.new("RGB", (toy.SIZE, toy.SIZE))  # all pictures are one size, so all give the same tokens
     reasoning, answer = (text.format(colour=colour, shape=shape) for text in (REASONING, ANSWERS[question]))
     return [
         {"role": "user", "content": [{"type": "image", "image": blank}, {"type": "text", "text": question}]},
@@ -60,7 +66,9 @@ def make_processor(folder: Path) -> KimiK3Processor:
         return KimiK3Tokenizer(vocab_file=str(path))
 
     single_bytes = [bytes([byte]) for byte in range(256)]
-    chats = [conversation(question, colour, shape) for question in ANSWERS for colour in COLOURS for shape in SHAPES]
+    chats = [
+        conversation(question, colour, shape) for question in ANSWERS for colour in toy.COLOURS for shape in toy.SHAPES
+    ]
     text = "\n".join(tokenizer(single_bytes).apply_chat_template(chats, tokenize=False))
     words = set(re.findall(rb"[ _]?[A-Za-z]+", re.sub(r"<\|.*?\|>", "\n", text).encode()))
     prefixes = {word[:end] for word in words for end in range(2, len(word) + 1)}
@@ -108,15 +116,15 @@ def optimise(name: str, parameters: Iterable[Tensor], loss: Callable[[], Tensor]
 
 
 def train_vision(model: nn.Module, processor: KimiK3Processor, rng: random.Random, steps: int) -> None:
-    classifier = nn.Linear(WIDTH, len(COLOURS) + len(SHAPES))
+    classifier = nn.Linear(WIDTH, len(toy.COLOURS) + len(toy.SHAPES))
 
     def loss() -> Tensor:
-        pictures = [draw_picture(rng) for _ in range(64)]
+        pictures = [toy.draw_picture(rng) for _ in range(64)]
         inputs = processor.image_processor([picture.image for picture in pictures], return_tensors="pt")
         features = torch.stack(model.get_image_features(**inputs).pooler_output).mean(1)
-        colour_logits, shape_logits = classifier(features).split([len(COLOURS), len(SHAPES)], -1)
-        colours = torch.tensor([list(COLOURS).index(picture.colour) for picture in pictures])
-        shapes = torch.tensor([SHAPES.index(picture.shape) for picture in pictures])
+        colour_logits, shape_logits = classifier(features).split([len(toy.COLOURS), len(toy.SHAPES)], -1)
+        colours = torch.tensor([list(toy.COLOURS).index(picture.colour) for picture in pictures])
+        shapes = torch.tensor([toy.SHAPES.index(picture.shape) for picture in pictures])
         return F.cross_entropy(colour_logits, colours) + F.cross_entropy(shape_logits, shapes)
 
     parts = nn.ModuleList([model.vision_tower, model.mm_projector, classifier])
@@ -132,7 +140,7 @@ def train_language(model: nn.Module, processor: KimiK3Processor, rng: random.Ran
         return encoded["input_ids"][0], encoded["input_ids"][0].masked_fill(encoded["assistant_masks"][0] == 0, -100)
 
     def loss() -> Tensor:
-        pictures, thinking = [draw_picture(rng) for _ in range(16)], rng.random() < 0.5
+        pictures, thinking = [toy.draw_picture(rng) for _ in range(16)], rng.random() < 0.5
         ids, labels = zip(
             *(encode(rng.choice(list(ANSWERS)), *picture[1:], thinking) for picture in pictures), strict=True
         )
@@ -141,16 +149,6 @@ def train_language(model: nn.Module, processor: KimiK3Processor, rng: random.Ran
         return model(pad_sequence(list(ids), True), labels=pad_sequence(list(labels), True, -100), **images).loss
 
     optimise("language", model.language_model.parameters(), loss, steps, rate)
-
-
-def with_packed_experts(model: nn.Module, tokenizer: KimiK3Tokenizer) -> KimiK3ForConditionalGeneration:
-    tensors = model.state_dict()
-    for name in [name for name in tensors if ".experts." in name]:
-        stem = name.removesuffix("_proj")
-        tensors[f"{stem}_packed"], tensors[f"{stem}_scale"] = pack_mxfp4(tensors.pop(name))
-    packed = KimiK3ForConditionalGeneration(make_config(tokenizer, quantization_config=mxfp4_settings()))
-    packed.load_state_dict(tensors)
-    return packed
 
 
 def save_without_code(
@@ -183,7 +181,7 @@ def main() -> None:
         model = KimiK3ForConditionalGeneration(make_config(processor.tokenizer)).train()
         train_vision(model, processor, rng, arguments.vision_steps)
         train_language(model, processor, rng, arguments.language_steps, 2e-3)
-        model = with_packed_experts(model, processor.tokenizer).train()
+        pack_experts(model).train()
         train_language(model, processor, rng, max(2, arguments.language_steps // 10), 1e-4)
         save_without_code(model, processor, Path(scratch), arguments.out)
 

@@ -19,18 +19,22 @@ from torch import Tensor, nn
 from train_demo import ANSWERS, conversation, optimise
 from transformers import AutoProcessor, AutoTokenizer
 
-from kimi_hf import load_draft
-from kimi_hf.checkpoint.pretrained import outline
-from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
-from kimi_hf.models.dspark.configuration_dspark import DSparkDraftConfig, K3DSparkConfig
-from kimi_hf.models.dspark.modeling_dspark import DraftModel, DSparkDraftModel, K3DSparkModel
-from kimi_hf.training.collator import ConversationCollator
-from kimi_hf.training.data import read_conversations
+from kimi_hf import (
+    ConversationCollator,
+    DSparkDraftConfig,
+    DSparkDraftModel,
+    K3DSparkConfig,
+    K3DSparkModel,
+    empty_model,
+    load_draft,
+    read_conversations,
+    toy,
+)
 
 ROW_DECAY = 4  # a block's later rows count less: they only matter if the earlier ones were right
 
 
-def new_draft(target_config, arguments: argparse.Namespace) -> DraftModel:
+def new_draft(target_config, arguments: argparse.Namespace) -> DSparkDraftModel | K3DSparkModel:
     """With the proportions and the keys of the published drafts."""
     target = target_config.get_text_config()
     depth, heads = target.num_hidden_layers, min(64, target.num_attention_heads)
@@ -71,9 +75,11 @@ def block_mask(starts: Tensor, length: int, size: int, causal: bool) -> Tensor:
     return torch.cat([context, (own.tril() if causal else own).expand(len(starts), -1, -1)], -1)
 
 
-def draft_loss(target: nn.Module, draft: DraftModel, batch: dict[str, Tensor], blocks: int) -> Tensor:
+def draft_loss(
+    target: nn.Module, draft: DSparkDraftModel | K3DSparkModel, batch: dict[str, Tensor], blocks: int
+) -> Tensor:
     """Cross-entropy to the target, over `blocks` blocks in each row that start at random tokens of the assistant."""
-    config, device, size = draft.config, draft.device, draft.config._block_size
+    config, device, size = draft.config, draft.device, draft.config.tokens_per_block
     ids, written = batch["input_ids"].to(device), batch.pop("labels").to(device) >= 0
     counts = F.pad(written[:, 1:] & written[:, :-1], (0, size))  # true where the assistant also wrote the next token
     starts = (
@@ -88,28 +94,28 @@ def draft_loss(target: nn.Module, draft: DraftModel, batch: dict[str, Tensor], b
     with torch.no_grad():
         columns, where = places.unique(return_inverse=True)
         inputs = {name: x.to(target.device) for name, x in batch.items()}
-        out = target(**inputs, **config._target_arguments, logits_to_keep=columns.cpu(), use_cache=False)
+        out = target(**inputs, **config.target_arguments, logits_to_keep=columns.cpu(), use_cache=False)
         states = torch.cat([x.to(device, draft.dtype) for x in out.hidden_states if x is not None], -1)
         wanted = out.logits.to(device)[torch.arange(len(ids), device=device)[:, None], where].float()
         tokens = previous.masked_fill(
-            torch.arange(places.shape[1], device=device) % size > 0, config._setting("mask_token_id")
+            torch.arange(places.shape[1], device=device) % size > 0, config.setting("mask_token_id")
         )
         embeds = target.get_input_embeddings()(tokens.to(target.device)).to(states)
 
-    mask = block_mask(starts, ids.shape[1], size, config._setting("causal", False))
+    mask = block_mask(starts, ids.shape[1], size, config.setting("causal", False))
     with torch.autocast(device.type, torch.bfloat16, enabled=device.type != "cpu"):
         hidden = draft(states, embeds, position_ids=places, attention_mask=mask)
-    logits = draft._logits(hidden, target).float()
+    logits = draft.block_logits(hidden, target).float()
     if draft.markov_head is not None:
         logits = logits + draft.markov_head(previous)
     if draft.d2t is not None:
-        wanted = wanted[..., draft._target_ids]
+        wanted = wanted[..., draft.target_ids]
     losses = F.cross_entropy(logits.flatten(0, 1), wanted.softmax(-1).flatten(0, 1), reduction="none")
     return losses @ weights.flatten() / weights.sum().clamp_min(1)
 
 
 def demo_record(rng: random.Random) -> dict:
-    picture = draw_picture(rng)
+    picture = toy.draw_picture(rng)
     messages = conversation(rng.choice(list(ANSWERS)), picture.colour, picture.shape)
     messages[0]["content"][0]["image"] = picture.image
     return {"messages": messages, "chat_template_kwargs": {"thinking": rng.random() < 0.5}}
@@ -153,11 +159,11 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     torch.manual_seed(arguments.seed)
-    path = str(MODEL_FOLDER) if arguments.model == "demo" else arguments.model
-    shell = outline(path)[0]  # a bad record or a draft that does not fit is named before the weights are read
+    path = str(toy.MODEL_FOLDER) if arguments.model == "demo" else arguments.model
+    shell = empty_model(path)  # a bad record or a draft that does not fit is named before the weights are read
     next_batch = batches(path, shell.config, arguments)
     draft = load_draft(arguments.start_from) if arguments.start_from else new_draft(shell.config, arguments)
-    draft.config._check_target(shell.config)
+    draft.config.check_target(shell.config)
 
     dtype = "auto" if torch.accelerator.is_available() else torch.float32
     target = type(shell).from_pretrained(path, device_map="auto", dtype=dtype).requires_grad_(False)

@@ -12,7 +12,10 @@ from .upstream import versions as _versions  # noqa: F401
 
 # isort: split
 from .auto import register as _register
-from .models.dspark.modeling_dspark import load_draft
+from .checkpoint.pretrained import empty_model
+from .demo import pictures as toy
+from .models.dspark.configuration_dspark import DSparkDraftConfig, K3DSparkConfig
+from .models.dspark.modeling_dspark import DSparkDraftModel, K3DSparkModel, load_draft
 from .models.kimi_k3.configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig, KimiK3VisionConfig
 from .models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor
 from .models.kimi_k3.modeling_kimi_k3 import (
@@ -28,13 +31,17 @@ from .models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
 from .training.adapters import export_adapter, load_adapter, prepare_lora
 from .training.collator import ConversationCollator
 from .training.data import read_conversations
-from .training.expansion import expand_experts
+from .training.expansion import expand_experts, pack_experts
 from .training.expert_load import ExpertLoad
 from .training.trainer import TrainerMixin
 
 __all__ = [
     "ConversationCollator",
+    "DSparkDraftConfig",
+    "DSparkDraftModel",
     "ExpertLoad",
+    "K3DSparkConfig",
+    "K3DSparkModel",
     "KimiK3Config",
     "KimiK3ForCausalLM",
     "KimiK3ForConditionalGeneration",
@@ -48,12 +55,15 @@ __all__ = [
     "KimiK3Tokenizer",
     "KimiK3VisionConfig",
     "TrainerMixin",
+    "empty_model",
     "expand_experts",
     "export_adapter",
     "load_adapter",
     "load_draft",
+    "pack_experts",
     "prepare_lora",
     "read_conversations",
+    "toy",
 ]
 
 _register()

@@ -88,7 +88,7 @@ def reads_past_the_end(gate, *arguments):
     return glu(gate, *arguments) + 0 * gate.as_strided((1,), (1,), gate.storage_offset() + gate.numel())
 
 
-def leaks_between_documents(x, weight, window, bounds):
+def leaks_between_documents(x, weight, window, cu_seqlens):
     return short_conv(x, weight, None if window is None else window[:1], [0, len(x)])
 
 

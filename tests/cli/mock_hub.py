@@ -37,6 +37,8 @@ class MockHub(ThreadingHTTPServer):
                 return None
             self.branches.setdefault("main", {})
             return {"url": f"{self.url}/kernels/{REPO}"}
+        if (method, path) == ("POST", "/api/validate-yaml"):
+            return {}
         match method, path.removeprefix(f"/api/kernels/{REPO}/").split("/"):
             case "POST", ["branch", name]:
                 self.branches.setdefault(name, dict(self.branches["main"]))
@@ -62,7 +64,9 @@ class MockHub(ThreadingHTTPServer):
             case "GET", ["tree", revision, *folder]:
                 files = self.branches[self.branch_of(revision)]
                 if folder:
-                    folders = sorted({name.rpartition("/")[0] for name in files if name.startswith(f"{folder[0]}/")})
+                    folders = sorted(
+                        {"/".join(name.split("/")[:2]) for name in files if name.startswith(f"{folder[0]}/")}
+                    )
                     return [{"type": "directory", "path": name, "oid": digest(name.encode())} for name in folders]
                 return [{"type": "file", "path": n, "size": len(x), "oid": digest(x)} for n, x in files.items()]
 

@@ -31,9 +31,12 @@ sys.exit(command.load()(["demo", "--seed", "7"]))
 
 def assert_has_the_kernels(site, source):
     for target in ("cuda", "cann"):
-        sources = [path.name for part in ("common", target) for path in Path(source, "hub_kernels", part).glob("*.py")]
-        built = {path.name for path in (site / "kimi_hf/ops/kernel_repo/build" / f"torch-{target}").iterdir()}
-        assert built >= {"metadata.json", "target.py", *sources}
+        package = Path(source, "hub_kernels", "torch-ext", "kimi_kernels")
+        sources = {path.relative_to(package) for part in ("common", target) for path in (package / part).glob("*.py")}
+        build = site / "kimi_hf/ops/kernel_repo/build" / f"torch-{target}"
+        wanted = {*map(Path, ("metadata.json", f"{target}/target.py", "reference/ops/self_check/compare.py")), *sources}
+        assert {path.relative_to(build) for path in build.rglob("*")} >= wanted
+        assert build.with_name("CARD.md").is_file()
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")

@@ -85,7 +85,7 @@ def test_the_room_for_attention_is_what_the_cache_takes(checkpoints):
 
 
 def test_the_room_for_the_loss_is_what_it_takes(monkeypatch):
-    for module in ("layers.next_token_loss", "placement.memory_needs"):
+    for module in ("layers.loss", "parallel.memory"):
         monkeypatch.setattr(f"kimi_hf.{module}.LOSS_PIECE", 64)
     model = tiny_model(vocab_size=2000).to(torch.bfloat16).requires_grad_(False)
     hidden, labels = torch.randn(1, 256, 96, dtype=torch.bfloat16, requires_grad=True), random_ids(1, 256)

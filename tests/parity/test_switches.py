@@ -88,10 +88,10 @@ def test_padded_batched_chunked_and_cached_runs_agree(seed):
 
     for cache in (DynamicCache(config=model.config), StaticCache(model.config, length + 7)):
         cuts = {cut + step for cut in rng.sample(range(length - 1), 4) for step in (0, 1, 2)}  # single tokens too
-        bounds = sorted({0, *cuts, length})
+        cu_seqlens = sorted({0, *cuts, length})
         pieces = [
             model(ids[:, start:end], attention_mask=mask[:, :end], cache=cache).logits
-            for start, end in pairwise(bounds)
+            for start, end in pairwise(cu_seqlens)
         ]
         assert error(torch.cat(pieces, 1)[mask], alone) < OUTPUT_TOLERANCE
 

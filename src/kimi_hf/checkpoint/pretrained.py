@@ -233,3 +233,8 @@ def outline(name: str | os.PathLike[str], mapped: bool = False) -> tuple[Any, Ch
     config = model_class.config_class.from_pretrained(name)
     checkpoint = Checkpoint.open(Source.of(name, {}), mapped=mapped)
     return outline_of(model_class, config, checkpoint), checkpoint
+
+
+def empty_model(name: str | os.PathLike[str]) -> PreTrainedModel:
+    """A checkpoint's model on the meta device. It has passed the checks of `from_pretrained`, and no weight is read."""
+    return outline(name)[0]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.pretrained import outline
+from ..checkpoint.pretrained import empty_model
 from ..ops.ascend_host import installation_problems, package_version, software_versions, speed_problems
 from ..ops.dispatch import TORCH_ONLY
 from ..ops.host_kernel import require_host_kernel
@@ -100,7 +100,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _calls(model: str | None) -> list[tuple[str, Form]]:
     if model is not None:
-        return calls_of(outline(model)[0])
+        return calls_of(empty_model(model))
     return [(name, form) for name in CASES for form in COMMON_FORMS.get(name, [{}])]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import PROCESSOR_MAPPING, AutoTokenizer
 
-from ..checkpoint.pretrained import model_class_of, outline
+from ..checkpoint.pretrained import empty_model, model_class_of
 from ..layers.decoder import check_length
 from ..models.dspark.modeling_dspark import load_draft, read_draft_config
 from ..models.kimi_k3.processing_kimi_k3 import KimiK3Processor
@@ -89,14 +89,14 @@ def run(arguments: argparse.Namespace) -> None:
     inputs = _encode(arguments, encoder, isinstance(getattr(encoder, "tokenizer", encoder), KimiK3Tokenizer))
     check_length(inputs["input_ids"].shape[1], config.get_text_config())
     if arguments.draft is not None:
-        read_draft_config(arguments.draft)[1]._check_target(outline(arguments.model)[0].config)
+        read_draft_config(arguments.draft)[1].check_target(empty_model(arguments.model).config)
 
     if arguments.devices is None:
         device_map = _read_device_map(arguments.device_map) if arguments.device_map else "auto"
         _reply(arguments, inputs, {"device_map": device_map})
     else:
         check_device_count(arguments.devices)
-        settings = all_at_once(outline(arguments.model)[0], arguments.devices)
+        settings = all_at_once(empty_model(arguments.model), arguments.devices)
         run_on_ranks(arguments.devices, _reply, arguments, inputs, {"distributed_config": settings})
 
 

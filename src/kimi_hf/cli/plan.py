@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..checkpoint.pretrained import model_class_of, outline
+from ..checkpoint.pretrained import empty_model, model_class_of
 from ..experts.routed_experts import Experts
 from ..parallel.device_maps import Device, format_size, parse_size
 from ..parallel.estimates import Hardware, HostPlan
@@ -98,7 +98,7 @@ def _on_meta_device(name: str) -> Any:
     config = model_class.config_class.from_pretrained(name)
     if Path(name).is_dir():
         with suppress(FileNotFoundError):  # ModelSlim's formats show in the weights' headers, and not in the config
-            return outline(name)[0]
+            return empty_model(name)
     with torch.device("meta"):
         return Model.from_config.of(model_class)(config, dtype=config.dtype or torch.bfloat16)
 

@@ -43,7 +43,7 @@ def _contents(folder: Path) -> tuple[str, list[str]]:
     builds = {file: json.loads(file.read_text()) for file in folder.glob("build/*/metadata.json")}
     if len(versions := {metadata["version"] for metadata in builds.values()}) != 1:
         raise FileNotFoundError(f"{folder} holds no builds of one version; run `python hub_kernels/build.py`")
-    paths = [file.with_name(name) for file, data in builds.items() for name in (file.name, *data["digest"]["files"])]
+    paths = [file.parent / name for file, data in builds.items() for name in (file.name, *data["digest"]["files"])]
     return f"v{versions.pop()}", sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
@@ -63,7 +63,7 @@ def _upload(repo: str, branch: str, folder: Path, files: list[str]) -> None:
         api.create_commit(repo, [card], commit_message="Add the card", repo_type="kernel", revision="main")
     api.create_branch(repo, branch=branch, repo_type="kernel", exist_ok=True)
     # A file left from an earlier upload would fail its build's digest.
-    builds = tuple({f"{name.rpartition('/')[0]}/" for name in files})
+    builds = tuple({f"build/{name.split('/')[1]}/" for name in files})
     present = api.list_repo_files(repo, repo_type="kernel", revision=branch)
     operations: list[CommitOperationAdd | CommitOperationDelete] = [
         *(CommitOperationDelete(name) for name in present if name.startswith(builds) and name not in files),

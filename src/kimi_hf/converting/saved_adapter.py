@@ -100,7 +100,7 @@ class SavedAdapter:
             if len(shape) != 2:
                 raise ValueError(f"{factor.key} adapts a weight of {list(shape)}; only matrices can be merged")
             module = _path_of(factor.key).rpartition(".lora_")[0]
-            rank, alpha = (self._setting(key, module) for key in _OVERRIDES)
+            rank, alpha = (self.setting(key, module) for key in _OVERRIDES)
             if "embedding_A" in tensors and not self._settings.get("use_dora"):
                 shapes |= {"embedding_A": (rank, shape[0]), "embedding_B": (shape[1], rank)}
             else:
@@ -117,7 +117,7 @@ class SavedAdapter:
             raise ValueError(f"The adapter has {next(iter(tensors.values())).key}, but no `lora_{kind}` beside it")
         return scale
 
-    def _setting(self, key: str, module: str) -> Any:
+    def setting(self, key: str, module: str) -> Any:
         """As in PEFT, the first pattern that matches the end of the module's name overrides the setting."""
         overrides = (self._settings.get(_OVERRIDES[key]) or {}).items()
         return next((x for end, x in overrides if re.fullmatch(rf"(.*\.)?({end})", module)), self._settings[key])

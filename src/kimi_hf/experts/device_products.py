@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..formats.packed_linear import packed_product, product_calls, rounding_form, rounds_inputs
-from ..layers.checkpointing import once
+from ..layers.checkpointing import kept_for_backward
 from ..ops.dispatch import TORCH_ONLY, WITH_KERNELS, Operators
 from ..ops.graph_cuts import outside
 from ..ops.kernel_loader import interpreting, trusted_build
@@ -110,7 +110,9 @@ class Products:
         if fusable and spec.down and (kernel := getattr(trusted_build(x), "trainable_experts", None)):
             with suppress(NotImplementedError):  # the general path runs on kernels too
                 operands = self._operands(stacks)
-                return kernel(x, experts, weights, operands, spec.down.coding, spec.activation, self.adapters, once)
+                return kernel(
+                    x, experts, weights, operands, spec.down.coding, spec.activation, self.adapters, kept_for_backward
+                )
 
         if partial:  # every row needs a group
             weights, experts = weights.masked_fill(experts >= count, 0), experts.clamp_max(count - 1)

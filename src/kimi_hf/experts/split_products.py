@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..layers.checkpointing import once
+from ..layers.checkpointing import kept_for_backward
 from ..ops.graph_cuts import outside
 from .device_products import Products
 from .device_room import MOST_SWAPS, WaveBuffer, experts_lock
@@ -219,7 +219,7 @@ class _InWaves(torch.autograd.Function):
             call.fetch_ahead(x, experts, trains)
             return call.finish(x, weights, with_hot=True, trains=trains).to(x.dtype)
 
-        return once(compute)
+        return kept_for_backward(compute)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

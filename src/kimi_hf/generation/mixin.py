@@ -114,7 +114,7 @@ class KimiGenerationMixin(GenerationMixin):
     def _check_speculation(self, stock: Any, mode: GenerationMode, settings: Any, arguments: dict[str, Any]) -> None:
         draft: Any = arguments.get("assistant_model")
         if _is_draft(draft):
-            draft.config._check_target(self.config)
+            draft.config.check_target(self.config)
             if settings.num_beams > 1 or settings.prompt_lookup_num_tokens or settings.output_hidden_states:
                 raise ValueError(
                     "A draft goes with none of `num_beams`, `prompt_lookup_num_tokens` and `output_hidden_states`"

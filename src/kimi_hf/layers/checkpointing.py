@@ -14,7 +14,7 @@ _current: ContextVar[_Pass | None] = ContextVar("kept_results", default=None)
 
 
 def checkpoint_keeping(checkpoint: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`checkpoint(function, ...)`, within which `once` holds."""
+    """Runs `function` under `checkpoint`. What it gets from `kept_for_backward` is not computed again."""
     if torch.compiler.is_compiling():
         return checkpoint(function, *args, **kwargs)
     kept: list[Tensor] = []
@@ -26,7 +26,7 @@ def checkpoint_keeping(checkpoint: Callable[..., Any], function: Callable[..., A
     return checkpoint(run, *args, **kwargs)
 
 
-def once(compute: Callable[[], Tensor]) -> Tensor:
+def kept_for_backward(compute: Callable[[], Tensor]) -> Tensor:
     """For the forward pass of an autograd function whose backward needs nothing that `compute` makes."""
     if (current := _current.get()) is None:
         return compute()

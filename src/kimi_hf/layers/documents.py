@@ -33,7 +33,7 @@ class Tokens:
 
     batch: int
     length: int
-    bounds: list[int]  # document d is the tokens from bounds[d] up to bounds[d + 1]
+    cu_seqlens: list[int]  # document d is the tokens from entry d up to entry d + 1
     places: Tensor | None  # their places in the flattened grid; None if there is no padding
 
     def gather(self, x: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class Documents:
 
     @property
     def packed(self) -> bool:
-        return len(self.new.bounds) - 1 > self.new.batch
+        return len(self.new.cu_seqlens) - 1 > self.new.batch
 
 
 def check_mask(attention_mask: Tensor, batch: int, tokens: int) -> None:
@@ -131,6 +131,6 @@ def _document_starts(real: Tensor, position_ids: Tensor | None, cu_seq_lens: Ten
 
 
 def _tokens(real: Tensor, device: torch.device | None, starts: list[int]) -> Tokens:
-    bounds = sorted([0, *starts, *real.sum(1).cumsum(0).tolist()])
+    cu_seqlens = sorted([0, *starts, *real.sum(1).cumsum(0).tolist()])
     places = None if real.all() else real.flatten().nonzero().flatten().to(device)
-    return Tokens(len(real), real.shape[1], bounds, places)
+    return Tokens(len(real), real.shape[1], cu_seqlens, places)

@@ -56,7 +56,7 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
         resumes = layer_cache is not None and layer_cache.advance(x, *shapes)
         if isinstance(layout, Documents):
             return layout.new.scatter(
-                self._over_documents(layout.new.gather(x), layout.new.bounds, layer_cache, resumes)
+                self._over_documents(layout.new.gather(x), layout.new.cu_seqlens, layer_cache, resumes)
             )
         assert layer_cache is not None
         return self._step(x.squeeze(1), layout.real_on(x.device), layer_cache).view(x.shape)
@@ -76,7 +76,9 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
         )
         return self.o_proj(layer_cache.step(inputs))
 
-    def _over_documents(self, x: Tensor, bounds: list[int], layer_cache: LayerCache | None, resumes: bool) -> Tensor:
+    def _over_documents(
+        self, x: Tensor, cu_seqlens: list[int], layer_cache: LayerCache | None, resumes: bool
+    ) -> Tensor:
         heads = (self.heads, self.head_dim)
         windows = [None] * 3 if layer_cache is None else layer_cache.window.chunk(3, 1)
         branches = (self.q_proj, self.q_conv1d), (self.k_proj, self.k_conv1d), (self.v_proj, self.v_conv1d)
@@ -85,15 +87,15 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
             projected = projection(x)
             # The cache is overwritten in place, so backward needs copies of what it held.
             before = window.clone() if resumes and window is not None else None
-            convolved.append(self.ops.short_conv(projected, taps(), before, bounds).unflatten(-1, heads))
+            convolved.append(self.ops.short_conv(projected, taps(), before, cu_seqlens).unflatten(-1, heads))
             if window is not None:
-                window.copy_(advance_window(projected.detach(), window, bounds))
+                window.copy_(advance_window(projected.detach(), window, cu_seqlens))
 
         q, k, v = convolved
         state = layer_cache.state.clone() if resumes and layer_cache is not None else None
         forget, beta = self._forget(x).unflatten(-1, heads), self.b_proj(x)
         out, state = self.ops.kda_prefill(
-            q, k, v, forget, beta, self.A_log, self.dt_bias, state, bounds, self.lower_bound
+            q, k, v, forget, beta, self.A_log, self.dt_bias, state, cu_seqlens, self.lower_bound
         )
         if layer_cache is not None:
             layer_cache.state.copy_(state.detach())

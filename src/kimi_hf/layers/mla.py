@@ -116,7 +116,7 @@ class LatentAttention(OperatorModule):
         def attend(q: Tensor, expanded: Tensor) -> Tensor:
             k, v = self._by_head(expanded)
             k = torch.cat([k, shared_keys.expand(-1, k.shape[1], -1)], -1)
-            return self.ops.attention(q, k, v, new.bounds, seen.bounds, self.scale, True)
+            return self.ops.attention(q, k, v, new.cu_seqlens, seen.cu_seqlens, self.scale, True)
 
         heads = max(1, KEYS_AT_ONCE // max(1, len(latents)))
         if heads >= q.shape[1] or self.training:  # backward would keep every group, and adapters may drop inputs

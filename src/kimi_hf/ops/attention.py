@@ -12,8 +12,8 @@ def attention(
     q: Tensor,  # [queries, heads, dim]
     k: Tensor,  # [keys, heads, dim]
     v: Tensor,  # [keys, heads, value dim]
-    query_bounds: list[int],
-    key_bounds: list[int],
+    cu_seqlens_q: list[int],
+    cu_seqlens_k: list[int],
     scale: float,
     causal: bool,
 ) -> Tensor:
@@ -21,11 +21,11 @@ def attention(
     value_dim = v.shape[-1]
     # Fused attention wants one head size, and a multiple of 8. Otherwise torch forms the whole score matrix.
     dim = -(-max(q.shape[-1], value_dim) // 8) * 8
-    if not (query_bounds == key_bounds and _takes_narrow_values(q, v)):
+    if not (cu_seqlens_q == cu_seqlens_k and _takes_narrow_values(q, v)):
         q, k, v = (x if x.shape[-1] == dim else F.pad(x, (0, dim - x.shape[-1])) for x in (q, k, v))
 
     # Neighbouring documents of one size go as a batch.
-    sizes = [(b - a, d - c) for (a, b), (c, d) in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True)]
+    sizes = [(b - a, d - c) for (a, b), (c, d) in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True)]
     runs = [(len(list(run)), queries, keys) for (queries, keys), run in groupby(sizes)]
     q_runs = q.split([count * queries for count, queries, _ in runs])
     k_runs, v_runs = (x.split([count * keys for count, _, keys in runs]) for x in (k, v))

@@ -169,8 +169,8 @@ def _fake_sum(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
 
 
 def _fake_prefill(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    bounds, (_, heads, dim) = args[-2], q.shape
-    return _like_first(q), q.new_empty(len(bounds) - 1, heads, dim, dim, dtype=torch.float32)
+    cu_seqlens, (_, heads, dim) = args[-2], q.shape
+    return _like_first(q), q.new_empty(len(cu_seqlens) - 1, heads, dim, dim, dtype=torch.float32)
 
 
 def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:

@@ -24,9 +24,9 @@ def kda_prefill_backward(grad: Tensor, state_grad: Tensor, *arguments: Any) -> l
 
 
 @lru_cache(maxsize=8)
-def _offsets(bounds: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+def _offsets(cu_seqlens: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
     """Shared by all layers: each copy to the device, ours or of the tables that fla caches, would wait for it."""
-    on_host = torch.tensor(bounds, device="cpu")
+    on_host = torch.tensor(cu_seqlens, device="cpu")
     return on_host, on_host.to(device)
 
 
@@ -39,7 +39,7 @@ def _chunk_kda(
     a_log: Tensor,
     dt_bias: Tensor,
     state: Tensor | None,
-    bounds: list[int],
+    cu_seqlens: list[int],
     lower_bound: float | None,
 ) -> tuple[Tensor, Tensor]:
     try:  # here, because it takes seconds
@@ -47,7 +47,7 @@ def _chunk_kda(
     except ImportError as error:
         raise ImportError(f"fla-core is installed, but does not load ({error})") from error
 
-    on_host, on_device = _offsets(tuple(bounds), q.device)
+    on_host, on_device = _offsets(tuple(cu_seqlens), q.device)
     out, state = chunk_kda(
         *(x.unsqueeze(0) for x in (q, k, v, forget, beta)),
         A_log=a_log,

@@ -61,9 +61,9 @@ def glu_backward(
 
 
 def short_conv_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, window: Tensor | None, bounds: list[int]
+    grad: Tensor, x: Tensor, weight: Tensor, window: Tensor | None, cu_seqlens: list[int]
 ) -> list[Tensor]:
-    return differentiate(short_conv, [grad], x, weight, window, bounds)
+    return differentiate(short_conv, [grad], x, weight, window, cu_seqlens)
 
 
 def kda_prefill_backward(grad: Tensor, state_grad: Tensor, *arguments: Any) -> list[Tensor]:

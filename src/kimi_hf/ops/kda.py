@@ -22,13 +22,13 @@ def short_conv(
     x: Tensor,  # [tokens, channels]
     weight: Tensor,  # [channels, 1, taps]; the last tap meets the current token
     window: Tensor | None,  # [documents, channels, taps]; None is zeros
-    bounds: list[int],
+    cu_seqlens: list[int],
 ) -> Tensor:
     """SiLU of the convolution, [tokens, channels]."""
-    documents, taps = len(bounds) - 1, weight.shape[-1]
+    documents, taps = len(cu_seqlens) - 1, weight.shape[-1]
     if window is None:
         window = x.new_zeros(documents, x.shape[1], taps)
-    lengths = torch.tensor(bounds).diff()
+    lengths = torch.tensor(cu_seqlens).diff()
     # One long sequence in which each document follows its own window.
     pieces = zip(window.mT, x.split(lengths.tolist()), strict=True)
     joined = torch.cat([piece for pair in pieces for piece in pair]).float()
@@ -40,10 +40,10 @@ def short_conv(
     return F.silu(out.index_select(0, tokens.to(x.device))).to(x.dtype)
 
 
-def advance_window(x: Tensor, window: Tensor, bounds: list[int]) -> Tensor:
+def advance_window(x: Tensor, window: Tensor, cu_seqlens: list[int]) -> Tensor:
     """The windows after the tokens of `x`."""
     taps = window.shape[-1]
-    latest = [x[max(start, end - taps) : end] for start, end in pairwise(bounds)]
+    latest = [x[max(start, end - taps) : end] for start, end in pairwise(cu_seqlens)]
     return torch.stack([torch.cat([old, new.T], -1)[:, -taps:] for old, new in zip(window, latest, strict=True)])
 
 
@@ -109,11 +109,11 @@ def kda_prefill(
     a_log: Tensor,  # [heads]
     dt_bias: Tensor,  # [heads * dim]
     state: Tensor | None,  # [documents, heads, dim, dim]; None is zeros
-    bounds: list[int],
+    cu_seqlens: list[int],
     lower_bound: float | None,
 ) -> tuple[Tensor, Tensor]:
     """The output [tokens, heads, dim], and each document's final state."""
-    lengths = [end - start for start, end in pairwise(bounds)]
+    lengths = [end - start for start, end in pairwise(cu_seqlens)]
     if state is None:
         state = q.new_zeros(len(lengths), *q.shape[1:], q.shape[-1], dtype=torch.float32)
     real = q.new_ones(len(q), 1, 1, dtype=torch.float32)

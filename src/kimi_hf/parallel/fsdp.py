@@ -37,7 +37,7 @@ def shard_fully(model: Any, decoder: Any, towers: list[nn.Module], meshes: Any, 
     replicas = ("dp_replicate",) if settings.dp_replicate_size > 1 else ()
     shard = partial(_fully_shard, mesh=meshes.get_mesh((*replicas, "fsdp")), reshard_after_forward=True)
     packed = [tensor for layer in model.modules() if isinstance(layer, PackedLinear) for tensor in layer.parameters()]
-    # Such as a matrix's one input scale.
+    # Frozen tensors that do not divide among the ranks, like a matrix's one input scale, stay whole.
     left_alone = {tensor for tensor in packed if not tensor.requires_grad and len(local(tensor)) % settings.fsdp_size}
     for experts in expert_modules(decoder).values():
         if not (stacks := set(experts.parameters())):  # offloaded

@@ -104,7 +104,7 @@ def _repack(module: Any) -> bool:
             module.spec.stack_names(x)["weight"] for x, form in forms.items() if form and form.coding == "int4_rows"
         ]
     for name in codes:
-        _turn(module, name, lambda x: x)
+        _transpose_in_place(module, name, lambda x: x)
     return bool(codes)
 
 
@@ -116,12 +116,12 @@ def _repack_int4(module: Experts, form: RepackedInt4) -> bool:
     if form.scale_type.itemsize != 2 or module.spec.gate_up != module.spec.down or not exact:
         return False
     for leaf, name in names:
-        _turn(module, name, lambda x, leaf=leaf: form.as_read(leaf, x))  # type: ignore[misc]
+        _transpose_in_place(module, name, lambda x, leaf=leaf: form.as_read(leaf, x))  # type: ignore[misc]
     module.spec = replace(module.spec, gate_up=form, down=form)
     return True
 
 
-def _turn(module: nn.Module, name: str, convert: Callable[[Tensor], Tensor]) -> None:
+def _transpose_in_place(module: nn.Module, name: str, convert: Callable[[Tensor], Tensor]) -> None:
     """Converts each matrix of a parameter, within its own bytes, and puts its rows last in memory."""
     parameter = getattr(module, name)
     held = local(parameter).detach().contiguous()

@@ -77,18 +77,18 @@ def share_images(tower: Any, mesh: DeviceMesh) -> None:
     def run(forward: Callable[..., list[Tensor]], pixel_values: Tensor, grids: list[list[int]]) -> list[Tensor]:
         tower._check(pixel_values, grids)  # on every rank, so that none is left waiting
         sizes = [prod(grid) for grid in grids]
-        items, patches = _deal(sizes, ranks), pixel_values.split(sizes)
-        if mine := items[rank]:
+        by_rank, patches = assign_to_ranks(sizes, ranks), pixel_values.split(sizes)
+        if mine := by_rank[rank]:
             encoded = forward(torch.cat([patches[item] for item in mine]), [grids[item] for item in mine])
         else:  # the smallest item there is, so that this rank takes part in the backward pass
             encoded = forward(pixel_values[: prod(tower.window)], [[1, *tower.window]])
 
-        rows = [[prod(grids[item][1:]) // prod(tower.window) for item in hand] for hand in items]
+        rows = [[prod(grids[item][1:]) // prod(tower.window) for item in items] for items in by_rank]
         local, longest = torch.cat(encoded), max(map(sum, rows))
         gathered = redistribute(F.pad(local, (0, 0, 0, longest - len(local))), mesh, Shard(0), Replicate())
         features: dict[int, Tensor] = {}
-        for hand, counts, block in zip(items, rows, gathered.split(longest), strict=True):
-            features.update(zip(hand, block[: sum(counts)].split(counts) if hand else (), strict=True))
+        for items, counts, block in zip(by_rank, rows, gathered.split(longest), strict=True):
+            features.update(zip(items, block[: sum(counts)].split(counts) if items else (), strict=True))
         return [features[item] for item in range(len(grids))]
 
     for module in tower.modules():
@@ -97,9 +97,9 @@ def share_images(tower: Any, mesh: DeviceMesh) -> None:
     wrap_forward(tower, run)
 
 
-def _deal(sizes: list[int], ranks: int) -> list[list[int]]:
+def assign_to_ranks(sizes: list[int], ranks: int) -> list[list[int]]:
     """Each rank's items: the largest that is left goes to the rank that has least."""
-    hands: list[list[int]] = [[] for _ in range(ranks)]
+    by_rank: list[list[int]] = [[] for _ in range(ranks)]
     for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
-        min(hands, key=lambda hand: sum(sizes[held] for held in hand)).append(item)
-    return hands
+        min(by_rank, key=lambda items: sum(sizes[held] for held in items)).append(item)
+    return by_rank

@@ -117,7 +117,7 @@ def split_tensors(model: Any, mesh: DeviceMesh, shares: TokenShares, fsdp_size: 
                     shrunk.append((part, "in_features" if dim else "out_features"))
             elif part is not None:
                 owner, leaf = (part, "weight") if isinstance(part, nn.Module) else (module, name)
-                # Such as a row for each head. transformers cannot load a slice that FSDP then cuts unevenly.
+                # A tensor with few rows, one a head, stays whole: transformers cannot load what FSDP cuts unevenly.
                 if dim == 0 and len(owner.get_parameter(leaf)) % (mesh.size() * fsdp_size):
                     slice_when_run(owner, leaf, dim)
                 else:

@@ -37,7 +37,7 @@ def load_image(source: Any, limits: MediaLimits) -> Image.Image:
     if isinstance(source, FileSource):
         file, name = open_source(source, "image", limits)
         with file:
-            return _decode(file, name, limits)
+            return _decode_image(file, name, limits)
     if is_valid_image(source):  # a NumPy array or a tensor
         return load_image(_array_to_image(source), limits)
     raise ValueError(
@@ -81,7 +81,7 @@ def check_pixels(size: tuple[int, int], name: str, limits: MediaLimits) -> None:
         )
 
 
-def _decode(file: IO[bytes], name: str, limits: MediaLimits) -> Image.Image:
+def _decode_image(file: IO[bytes], name: str, limits: MediaLimits) -> Image.Image:
     Image.init()
     if b"ftyphei" in file.read(12) and "HEIF" not in Image.OPEN:
         raise ValueError(f"{name} is a HEIC photo. Install pillow-heif and call `pillow_heif.register_heif_opener()`.")

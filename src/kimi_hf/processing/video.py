@@ -104,7 +104,7 @@ def open_video(source: Any, limits: MediaLimits, metadata: Mapping[str, Any] | N
     if isinstance(source, FileSource):
         file, name = open_source(source, "video", limits)
         with file:
-            yield Video(name, _read_metadata(file, name, limits), functools.partial(_decode, file, name, limits))
+            yield Video(name, _read_metadata(file, name, limits), functools.partial(_decode_frames, file, name, limits))
         return
     if not (isinstance(source, Frames) or getattr(source, "ndim", 0) == 4) or not len(source):
         raise ValueError("A video must be bytes, a path, a URL, a data URL, or a list or an array of frames.")
@@ -139,11 +139,11 @@ def _read_metadata(file: IO[bytes], name: str, limits: MediaLimits) -> VideoMeta
             raise ValueError(f"{name} is cut short: it holds {stored} of {stream.frames} frames.")
         if stream.codec_context.width:
             check_pixels((stream.codec_context.width, stream.codec_context.height), name, limits)
-    [first] = _decode(file, name, limits, [0])  # its size tells whether the video is turned
+    [first] = _decode_frames(file, name, limits, [0])  # its size tells whether the video is turned
     return _Metadata(shown, fps, *first.size, duration=shown / fps, video_backend="pyav")
 
 
-def _decode(file: IO[bytes], name: str, limits: MediaLimits, indices: Sequence[int]) -> Iterator[Image.Image]:
+def _decode_frames(file: IO[bytes], name: str, limits: MediaLimits, indices: Sequence[int]) -> Iterator[Image.Image]:
     with first_stream(file, name, "video", limits.max_image_pixels) as stream:
         decoded = enumerate(stream.container.decode(stream))
         position, frame = -1, None

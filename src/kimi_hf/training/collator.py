@@ -49,7 +49,7 @@ class ConversationCollator:
     def __call__(self, records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if not records:
             raise ValueError("A batch needs at least one record.")
-        samples = [self._sample(record) for record in records]
+        samples = [self._encode_record(record) for record in records]
         batch: dict[str, Any] = self._joined(samples) if self.padding_free else self._padded(samples)
         for name in dict.fromkeys(name for sample in samples for name in sample.media):
             batch[name] = _join_media([sample.media[name] for sample in samples if name in sample.media])
@@ -68,7 +68,7 @@ class ConversationCollator:
             for name in rows[0]
         }
 
-    def _sample(self, record: Mapping[str, Any]) -> Sample:
+    def _encode_record(self, record: Mapping[str, Any]) -> Sample:
         try:
             messages, own = messages_of(record), options_of(record)
             replaced = _THINKING_OPTIONS if own.keys() & _THINKING_OPTIONS else ()

@@ -78,7 +78,7 @@ def read_conversations(
     for line, value in logging.tqdm(list(numbered_values(path)), desc=f"Checking {path.name}", unit=" records"):
         try:
             records.append(record := Record(_with_full_paths(value, locate), f"{path}:{line}"))
-            truncated += [line] * collator._sample(record.data).truncated
+            truncated += [line] * collator._encode_record(record.data).truncated
         except (ValueError, TypeError, OSError) as error:
             problems.append(f"{path}:{line}: {error}")
             if len(problems) == _MOST_PROBLEMS:

@@ -1,30 +1,25 @@
-"""Turns quantised weights into floating-point ones, which full fine-tuning can update."""
+"""Turns quantised weights into floating-point ones, which full fine-tuning can update, and experts back into MXFP4."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..checkpoint.remote_code import class_for
 from ..experts.routed_experts import Experts
 from ..experts.spec import MATRICES, entries_of, read_matrix, write_matrix
+from ..formats.mxfp4 import Mxfp4
 from ..formats.packed_linear import PackedLinear, PackedModule
+from ..ops.packed_products import GROUP_SIZE
 from ..upstream.transformers_internals import meshes_of
 
 
 @torch.no_grad()
-def expand_experts(model: Any) -> None:
+def expand_experts(model: PreTrainedModel) -> None:
     """Replace quantised experts, and any quantised linear layers, by trainable ones in the model's type."""
-    if hasattr(model, "peft_config"):
-        raise ValueError("Expand the experts before adding adapters, or after merging them")
+    _check_in_memory(model, "Expand", "bf16")
     experts, packed_module = class_for(model, Experts), class_for(model, PackedModule)
-    offloaded = any(isinstance(module, experts) and module.hot for module in model.modules())
-    if offloaded or meshes_of(model) is not None or any(weight.is_meta for weight in model.parameters()):
-        raise ValueError(
-            "Experts that are offloaded or shared between processes cannot be expanded in memory. "
-            "Run `kimi-hf convert --to bf16`, and load its output"
-        )
     # By name, so that each packed module is freed as soon as it has been replaced.
     for path in [path for path, x in model.named_modules() if isinstance(x, packed_module) and x.packed_names]:
         packed = model.get_submodule(path)
@@ -32,7 +27,44 @@ def expand_experts(model: Any) -> None:
         model.set_submodule(path, expanded.train(packed.training))
 
 
-def _float_experts(packed: Experts, model: Any) -> nn.Module:
+@torch.no_grad()
+def pack_experts(model: PreTrainedModel) -> None:
+    """Replace floating-point routed experts by the nearest in MXFP4, the release's format."""
+    _check_in_memory(model, "Pack", "mxfp4")
+    if model.is_quantized:
+        raise ValueError("This model is quantised already. To change its format, call `expand_experts` first")
+    form, experts = class_for(model, Mxfp4)(), class_for(model, Experts)
+    inside = set(model.get_decoder().modules())
+    paths = [path for path, module in model.named_modules() if isinstance(module, experts) and module in inside]
+    if any(size % GROUP_SIZE for path in paths for size in model.get_submodule(path).spec.features("down")):
+        raise ValueError(f"MXFP4 needs experts whose widths are multiples of {GROUP_SIZE}")
+    for path in paths:
+        floats = model.get_submodule(path)
+        with torch.device(next(floats.parameters()).device):
+            packed = experts(floats.num_experts, replace(floats.spec, gate_up=form, down=form))
+        for source, target in zip(entries_of(floats.stacks), entries_of(packed.stacks), strict=True):
+            for matrix in MATRICES:
+                write_matrix(
+                    packed.spec, target, matrix, form.quantize(read_matrix(floats.spec, source, matrix, torch.float32))
+                )
+        packed.kernels_enabled = floats.kernels_enabled
+        model.set_submodule(path, packed.train(floats.training))
+    model.config.get_text_config()._quantization = form.settings()
+
+
+def _check_in_memory(model: PreTrainedModel, verb: str, target: str) -> None:
+    if hasattr(model, "peft_config"):
+        raise ValueError(f"{verb} the experts before adding adapters, or after merging them")
+    experts = class_for(model, Experts)
+    offloaded = any(isinstance(module, experts) and module.hot for module in model.modules())
+    if offloaded or meshes_of(model) is not None or any(weight.is_meta for weight in model.parameters()):
+        raise ValueError(
+            f"Experts that are offloaded or shared between processes cannot be {verb.lower()}ed in memory. "
+            f"Run `kimi-hf convert --to {target}`, and load its output"
+        )
+
+
+def _float_experts(packed: Experts, model: PreTrainedModel) -> nn.Module:
     with torch.device("meta"):
         experts = type(packed)(packed.num_experts, replace(packed.spec, gate_up=None, down=None)).to(model.dtype)
     experts.to_empty(device=next(packed.parameters()).device).kernels_enabled = packed.kernels_enabled
@@ -44,7 +76,7 @@ def _float_experts(packed: Experts, model: Any) -> nn.Module:
     return experts
 
 
-def _float_linear(packed: PackedLinear, model: Any) -> nn.Module:
+def _float_linear(packed: PackedLinear, model: PreTrainedModel) -> nn.Module:
     linear = nn.Linear(packed.in_features, packed.out_features, bias=False, device="meta")
     linear.weight, linear.bias = nn.Parameter(packed.expanded(model.dtype)), packed.bias  # type: ignore[assignment]
     return linear

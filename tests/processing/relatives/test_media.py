@@ -174,8 +174,8 @@ def test_a_video_with_fewer_frames_than_asked_for(processors):
     [({"max_video_seconds": 4}, 0), ({"max_image_pixels": 4499}, 0), ({"max_video_patches": 10}, 1)],
 )
 def test_video_limits_refuse_before_decoding(load, monkeypatch, limit, decoded):
-    asked, decode = [], video_loading._decode
-    monkeypatch.setattr(video_loading, "_decode", lambda *args: asked.extend(args[-1]) or decode(*args))
+    asked, decode = [], video_loading._decode_frames
+    monkeypatch.setattr(video_loading, "_decode_frames", lambda *args: asked.extend(args[-1]) or decode(*args))
     with pytest.raises(ValueError, match=next(iter(limit))):
         send(load(**limit), "video", CLIP)
     assert len(asked) == decoded

@@ -49,12 +49,12 @@ def _kda_prefill(
     a_log: Tensor,
     dt_bias: Tensor,
     state: Tensor | None,
-    bounds: list[int],
+    cu_seqlens: list[int],
     lower_bound: float | None,
 ) -> tuple[Tensor, Tensor]:
-    (_, heads, dim), documents = q.shape, len(bounds) - 1
+    (_, heads, dim), documents = q.shape, len(cu_seqlens) - 1
     require(q.dtype in _HALVES and heads <= 128 and dim == 128, "16-bit inputs, and at most 128 heads of 128")
-    require(len(set(bounds)) == len(bounds) <= 1025, "at most 1,024 documents, none of them empty")
+    require(len(set(cu_seqlens)) == len(cu_seqlens) <= 1025, "at most 1,024 documents, none of them empty")
     q, k = (x.float() * (x.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
     out, state, *_ = import_module(package).chunk_kda_fwd(
         *(x.to(v.dtype).contiguous()[None] for x in (q, k, v, forget)),
@@ -64,7 +64,7 @@ def _kda_prefill(
         layout="BSND",
         initial_state=q.new_zeros(documents, heads, dim, dim) if state is None else state.contiguous(),
         output_final_state=True,
-        cu_seqlens=list(bounds),
+        cu_seqlens=list(cu_seqlens),
         **_gate(a_log, dt_bias, lower_bound),
     )
     return out[0], state
@@ -114,11 +114,11 @@ def _kda_step(
     return (out.flatten(1) * gate.float().sigmoid()).to(dtype)
 
 
-def _short_conv(x: Tensor, weight: Tensor, window: Tensor | None, bounds: list[int]) -> Tensor:
+def _short_conv(x: Tensor, weight: Tensor, window: Tensor | None, cu_seqlens: list[int]) -> Tensor:
     require(x.dtype in _HALVES and weight.shape[-1] == 4, "16-bit inputs and four taps")
-    require(len(set(bounds)) == len(bounds), "a token in every document")
-    starts, rows = _documents(tuple(bounds), x.device)
-    states = x.new_zeros(len(bounds), 3, x.shape[1])  # it overwrites them, and takes row 0 for no document
+    require(len(set(cu_seqlens)) == len(cu_seqlens), "a token in every document")
+    starts, rows = _documents(tuple(cu_seqlens), x.device)
+    states = x.new_zeros(len(cu_seqlens), 3, x.shape[1])  # it overwrites them, and takes row 0 for no document
     if window is not None:
         states[1:] = window[..., 1:].mT
     return import_module(_FLA_NPU).causal_conv1d_fn(
@@ -135,10 +135,10 @@ def _short_conv(x: Tensor, weight: Tensor, window: Tensor | None, bounds: list[i
 
 
 @lru_cache(maxsize=8)
-def _documents(bounds: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+def _documents(cu_seqlens: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
     """Shared by all layers, since each copy to the device would wait for it."""
-    starts = torch.tensor(bounds, dtype=torch.int32, device=device)
-    return starts, torch.arange(1, len(bounds), dtype=torch.int32, device=device)
+    starts = torch.tensor(cu_seqlens, dtype=torch.int32, device=device)
+    return starts, torch.arange(1, len(cu_seqlens), dtype=torch.int32, device=device)
 
 
 def _glu(gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_beta: float | None) -> Tensor:

@@ -88,13 +88,13 @@ def route(
 
 @on_its_device
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, query_bounds: list[int], key_bounds: list[int], scale: float, causal: bool
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: list[int], cu_seqlens_k: list[int], scale: float, causal: bool
 ) -> Tensor:
     _require_one_type(_FLOATS, q, k, v)
     heads, value_dim = v.shape[1:]
     dim = max(q.shape[-1], value_dim)  # values may be narrower than keys, but not wider
     require(heads <= 256 and dim <= 768, "at most 256 heads of at most 768")
-    calls = list(_calls(query_bounds, key_bounds))
+    calls = list(_calls(cu_seqlens_q, cu_seqlens_k))
     require(all(max(q_at[-1] - q_at[0], k_at[-1] - k_at[0]) <= 2**20 for q_at, k_at in calls), "at most 2^20 tokens")
 
     q, k, v = _padded(q, -1, dim), _padded(k, -1, dim), v.contiguous()
@@ -116,14 +116,14 @@ def attention(
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-def _calls(query_bounds: list[int], key_bounds: list[int]) -> Iterator[tuple[list[int], list[int]]]:
+def _calls(cu_seqlens_q: list[int], cu_seqlens_k: list[int]) -> Iterator[tuple[list[int], list[int]]]:
     """The bounds of each run of documents that one call takes. Documents with no queries are left out."""
-    first, documents = 0, len(query_bounds) - 1
+    first, documents = 0, len(cu_seqlens_q) - 1
     for end in range(documents + 1):
-        gap = end == documents or query_bounds[end] == query_bounds[end + 1]
+        gap = end == documents or cu_seqlens_q[end] == cu_seqlens_q[end + 1]
         if gap or end - first == _MAX_DOCUMENTS:
             if end > first:
-                yield query_bounds[first : end + 1], key_bounds[first : end + 1]
+                yield cu_seqlens_q[first : end + 1], cu_seqlens_k[first : end + 1]
             first = end + 1 if gap else end
 
 

@@ -56,12 +56,12 @@ def _short_conv(tasks, X, WEIGHT, WINDOW, CHUNKS, OUT, WIDTH: tl.constexpr, BLOC
             x0, x1, x2 = x1, x2, x3
 
 
-def short_conv(x: Tensor, weight: Tensor, window: Tensor | None, bounds: list[int]) -> Tensor:
+def short_conv(x: Tensor, weight: Tensor, window: Tensor | None, cu_seqlens: list[int]) -> Tensor:
     require_float(x)
     require(weight.shape[-1] == 4, "a convolution of four taps")
     width, out = x.shape[1], empty_like(x)
     tiles = target.conv_tiles(block_for(width))
-    chunks, _ = chunk_tables(tuple(bounds), target.CONV_CHUNK, x.device)
+    chunks, _ = chunk_tables(tuple(cu_seqlens), target.CONV_CHUNK, x.device)
     window = None if window is None else window.contiguous()
     tasks = len(chunks) * cdiv(width, tiles["BLOCK"])
     launch(_short_conv, tasks, x.contiguous(), weight.contiguous(), window, chunks, out, width, **tiles)
@@ -126,13 +126,13 @@ def _short_conv_backward(
 
 
 def short_conv_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, window: Tensor | None, bounds: list[int]
+    grad: Tensor, x: Tensor, weight: Tensor, window: Tensor | None, cu_seqlens: list[int]
 ) -> list[Tensor]:
     require_float(x)
     require(weight.shape[-1] == 4 and window is None, "a convolution of four taps, with no cache before it")
     width, x_grad = x.shape[1], empty_like(x)
     tiles = target.conv_tiles(block_for(width))
-    chunks, _ = chunk_tables(tuple(bounds), target.CONV_CHUNK, x.device)
+    chunks, _ = chunk_tables(tuple(cu_seqlens), target.CONV_CHUNK, x.device)
     shares = x.new_empty(len(chunks), 4, width, dtype=torch.float32)  # of the weight's gradient
     launch(
         _short_conv_backward, len(chunks) * cdiv(width, tiles["BLOCK"]),

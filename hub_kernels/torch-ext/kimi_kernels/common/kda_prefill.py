@@ -141,15 +141,15 @@ def kda_prefill(
     a_log: Tensor,
     dt_bias: Tensor,
     state: Tensor | None,
-    bounds: list[int],
+    cu_seqlens: list[int],
     lower_bound: float | None,
 ) -> tuple[Tensor, Tensor]:
     require_float(q)
     _, heads, dim = q.shape
     require(dim <= 128, "heads of at most 128")
     q, k, v, forget, beta = (x.contiguous() for x in (q, k, v, forget, beta))
-    chunks, offsets = chunk_tables(tuple(bounds), _CHUNK, q.device)
-    documents, slots, block = len(bounds) - 1, len(chunks) * heads, block_for(dim)
+    chunks, offsets = chunk_tables(tuple(cu_seqlens), _CHUNK, q.device)
+    documents, slots, block = len(cu_seqlens) - 1, len(chunks) * heads, block_for(dim)
     stored = torch.float32 if q.dtype == torch.float32 else torch.float16
     wide = q.new_empty(slots, 3, _CHUNK, block, dtype=stored)  # decayed queries, keys that recall, keys that write
     square = q.new_empty(slots, 2, _CHUNK, _CHUNK, dtype=stored)  # query-key scores, and the corrections' solver

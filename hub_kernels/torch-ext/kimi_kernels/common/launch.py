@@ -88,14 +88,14 @@ def require_float(x: Tensor) -> None:
 
 
 @lru_cache(maxsize=32)
-def chunk_tables(bounds: tuple[int, ...], size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def chunk_tables(cu_seqlens: tuple[int, ...], size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Cuts documents into chunks of `size` tokens. All layers of a forward pass share the result.
 
     Returns (first token, tokens, document, place in the document) for each chunk, and each document's range of chunks
     as offsets.
     """
     chunks, offsets = [], [0]
-    for document, (start, end) in enumerate(zip(bounds, bounds[1:])):
+    for document, (start, end) in enumerate(zip(cu_seqlens, cu_seqlens[1:])):
         chunks += [(token, min(size, end - token), document, token - start) for token in range(start, end, size)]
         offsets.append(len(chunks))
     return torch.tensor(chunks, dtype=torch.int32, device=device), torch.tensor(

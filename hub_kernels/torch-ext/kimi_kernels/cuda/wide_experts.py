@@ -97,7 +97,7 @@ class _Trainable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, settings: Any, x: Tensor, experts: Tensor, weights: Tensor, *tensors: Any) -> Tensor:
-        (coding, activation, once), (*matrices, a1, b1, a2, b2) = settings, tensors
+        (coding, activation, kept_for_backward), (*matrices, a1, b1, a2, b2) = settings, tensors
         first, second, pairs = _prepare(x, experts, matrices, coding)
         numbers = torch.arange(len(first.codes), dtype=experts.dtype, device=x.device)
         ends = torch.searchsorted(experts.flatten()[pairs.order], numbers, right=True)
@@ -115,7 +115,7 @@ class _Trainable(torch.autograd.Function):
             None if a1 is None else rows, reduced1, a1, b1, None if a2 is None else hidden, reduced2, a2, b2,
         )  # fmt: skip
         down = partial(wide_product, hidden, second, pairs, low_rank=None if a2 is None else (reduced2, b2))
-        return once(lambda: weighted_sum(down(torch.empty_like(rows)), weights))
+        return kept_for_backward(lambda: weighted_sum(down(torch.empty_like(rows)), weights))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -179,13 +179,13 @@ def trainable_experts(
     coding: str,
     activation: tuple[str, float | None, float | None],
     adapters: Sequence[Adapter],
-    once: Callable[[Callable[[], Tensor]], Tensor],
+    kept_for_backward: Callable[[Callable[[], Tensor]], Tensor],
 ) -> Tensor:
     """`Products.multiply` for the 4-bit `matrices` of `mxfp4_experts` or `int4_experts`. Differentiable.
 
-    Backward does not need the second product, so that is run through `once`, which may know its result.
+    Backward does not need the second product, so that is run through `kept_for_backward`, which may know its result.
     """
     require(_suits(x, experts, matrices) and x.dtype != torch.float64, f"many rows, and widths in whole {SIDE}s")
     factors = *_joined(adapters, ("w1", "w3"), x.dtype), *_joined(adapters, ("w2",), x.dtype)
     tensors = x, experts.int().contiguous(), weights.contiguous(), *(matrix.contiguous() for matrix in matrices)
-    return _Trainable.apply((coding, situ_constants(x, *activation), once), *tensors, *factors)
+    return _Trainable.apply((coding, situ_constants(x, *activation), kept_for_backward), *tensors, *factors)

@@ -80,7 +80,7 @@ class GatedLatentAttention(LatentAttention):
 
 
 def _longest(tokens: Tokens) -> int:
-    return max(end - start for start, end in pairwise(tokens.bounds))
+    return max(end - start for start, end in pairwise(tokens.cu_seqlens))
 
 
 def window_span(layout: Documents | Step, past: int | Tensor, window: int, like: Tensor) -> Tensor:
@@ -91,8 +91,8 @@ def window_span(layout: Documents | Step, past: int | Tensor, window: int, like:
     """
     if isinstance(layout, Documents):
         seen = layout.seen
-        numbers = torch.arange(1, len(seen.bounds), dtype=torch.int32).repeat_interleave(
-            torch.tensor(seen.bounds).diff()
+        numbers = torch.arange(1, len(seen.cu_seqlens), dtype=torch.int32).repeat_interleave(
+            torch.tensor(seen.cu_seqlens).diff()
         )
         return seen.scatter(numbers.to(like.device))[:, -(window - 1 + layout.new.length) :]
     slots = torch.arange(window, device=like.device).unsqueeze(0)
@@ -216,7 +216,7 @@ class SparseAttention(GatedLatentAttention):
         """All tensors are [1, real tokens, ...]. A block of queries gets the keys of its document up to its last."""
         sizes, key_ranges = [], []
         for (first, last), (start, end) in zip(
-            pairwise(documents.new.bounds), pairwise(documents.seen.bounds), strict=True
+            pairwise(documents.new.cu_seqlens), pairwise(documents.seen.cu_seqlens), strict=True
         ):
             size = max(1, min(_QUERIES_AT_ONCE, _INDEX_SCORES_AT_ONCE // max(1, end - start)))
             for at in range(end - (last - first), end, size):

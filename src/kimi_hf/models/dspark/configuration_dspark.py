@@ -13,35 +13,35 @@ class DraftSettings:
     _usual_states: ClassVar[str]
     _target_depth_key: ClassVar[str]
 
-    def _setting(self, key: str, default: Any = None) -> Any:
+    def setting(self, key: str, default: Any = None) -> Any:
         found = (getattr(self, "dflash_config", None) or {}).get(key, getattr(self, key, None))
         return default if found is None else found
 
     @property
     def _layer_ids(self) -> list[int]:
-        return sorted(self._setting("target_layer_ids", ()))
+        return sorted(self.setting("target_layer_ids", ()))
 
     @property
-    def _block_size(self) -> int:
-        return self._setting("block_size", 7)
+    def tokens_per_block(self) -> int:
+        return self.setting("block_size", 7)
 
     @property
     def _state_kind(self) -> str:
-        return self._setting("hidden_states_kind", self._usual_states)
+        return self.setting("hidden_states_kind", self._usual_states)
 
     @property
-    def _target_arguments(self) -> dict[str, Any]:
+    def target_arguments(self) -> dict[str, Any]:
         """For the target's `forward`. Its state `i + 1` is the boundary after layer `i`."""
         return {"output_hidden_states": [i + 1 for i in self._layer_ids], "hidden_states_kind": self._state_kind}
 
     def _check(self: Any) -> None:
-        ids, mask = self._layer_ids, self._setting("mask_token_id")
+        ids, mask = self._layer_ids, self.setting("mask_token_id")
         if not ids or ids[0] < 0 or len(set(ids)) < len(ids):
             raise ValueError(f"`target_layer_ids` is {ids}; it must list different layers, counted from 0")
         if mask is None or not 0 <= mask < self.vocab_size:
             raise ValueError(f"`mask_token_id` is {mask}; it must be in the vocabulary of {self.vocab_size}")
-        if self._block_size < 1:
-            raise ValueError(f"`block_size` is {self._block_size}; it must be positive")
+        if self.tokens_per_block < 1:
+            raise ValueError(f"`block_size` is {self.tokens_per_block}; it must be positive")
         implemented = {
             "hidden_states_kind": STATE_KINDS,
             "hidden_act": ("silu",),
@@ -51,19 +51,19 @@ class DraftSettings:
             "use_sliding_window": (False,),
             "quantization_config": (None,),
         }
-        found = {key: (self._setting(key, values[0]), values) for key, values in implemented.items()}
+        found = {key: (self.setting(key, values[0]), values) for key, values in implemented.items()}
         found["rope_type"] = self.rope_parameters["rope_type"], ("default", "yarn")
         for key, (value, values) in found.items():
             if value not in values:
                 raise ValueError(f"`{key}` is {value!r}; kimi-hf's drafts implement {' or '.join(map(repr, values))}")
 
-    def _check_target(self: Any, target: PreTrainedConfig) -> None:
+    def check_target(self: Any, target: PreTrainedConfig) -> None:
         """Raise ValueError, with the reason, if this draft was made for another model."""
         text = target.get_text_config()
         if text.model_type != "kimi_k3_text":
             raise ValueError(f"DSpark drafts run with Kimi K3, and this model is a {target.model_type!r}")
         sizes = {
-            "a width": ({self.hidden_size, self._setting("target_hidden_size", self.hidden_size)}, text.hidden_size),
+            "a width": ({self.hidden_size, self.setting("target_hidden_size", self.hidden_size)}, text.hidden_size),
             "a vocabulary": ({self.vocab_size}, text.vocab_size),
         }
         for what, (needed, found) in sizes.items():
@@ -73,11 +73,11 @@ class DraftSettings:
             raise ValueError(
                 f"The draft reads layer {highest} (`target_layer_ids`), but the model has 0 to {depth - 1}"
             )
-        if (expected := self._setting(self._target_depth_key, depth)) != depth:
+        if (expected := self.setting(self._target_depth_key, depth)) != depth:
             raise ValueError(
                 f"The draft is for {expected} layers (`{self._target_depth_key}`), but the model has {depth}"
             )
-        if (rotated := text.quarot) != self._setting("target_rotated", False):
+        if (rotated := text.quarot) != self.setting("target_rotated", False):
             raise ValueError(
                 f"The model is {'' if rotated else 'not '}rotated (QuaRot), and the draft is for one that is"
                 f"{' not' if rotated else ''}, so their hidden states differ. Train a draft for this model"

@@ -66,7 +66,7 @@ class DraftLatentAttention(OperatorModule):
         self.rank, self.shared_dim = config.kv_lora_rank, config.qk_rope_head_dim
         self.key_dim, self.value_dim = config.qk_nope_head_dim, config.v_head_dim
         self.scale = yarn_apply_mscale(config.rope_parameters, (self.key_dim + self.shared_dim) ** -0.5)
-        self.causal = config._setting("causal", False)
+        self.causal = config.setting("causal", False)
 
         hidden, heads = config.hidden_size, config.num_attention_heads
         self.q_a_proj = nn.Linear(hidden, config.q_lora_rank, bias=False)
@@ -104,7 +104,7 @@ class DraftLatentAttention(OperatorModule):
 class DraftGroupedAttention(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.dim, self.causal = config.head_dim, config._setting("causal", False)
+        self.dim, self.causal = config.head_dim, config.setting("causal", False)
         self.group = config.num_attention_heads // config.num_key_value_heads
 
         hidden, inner, bias = config.hidden_size, config.num_attention_heads * self.dim, config.attention_bias
@@ -190,19 +190,19 @@ class DraftModel(KernelSwitch):
     def __init__(self, config: Any) -> None:
         config._check()
         super().__init__(config)
-        hidden, outputs = config.hidden_size, config._setting("draft_vocab_size", config.vocab_size)
-        projection = nn.Linear(len(config._layer_ids) * config._setting("target_hidden_size", hidden), hidden, False)
+        hidden, outputs = config.hidden_size, config.setting("draft_vocab_size", config.vocab_size)
+        projection = nn.Linear(len(config._layer_ids) * config.setting("target_hidden_size", hidden), hidden, False)
         norms = RMSNorm(hidden, config.rms_norm_eps), RMSNorm(hidden, config.rms_norm_eps)
         for name, module in zip(self._names, (projection, *norms), strict=True):
             self.add_module(name, module)
         self.layers = nn.ModuleList(DraftLayer(config, i, self._attention) for i in range(config.num_hidden_layers))
         self.rope = Rope(config)
 
-        rank = config._setting("markov_rank")
+        rank = config.setting("markov_rank")
         self.markov_head = MarkovHead(config.vocab_size, rank, outputs) if rank else None
-        self.lm_head = nn.Linear(hidden, outputs, bias=False) if config._setting("has_lm_head") else None
+        self.lm_head = nn.Linear(hidden, outputs, bias=False) if config.setting("has_lm_head") else None
         # Output `i` of a reduced vocabulary stands for the target's id `i + d2t[i]`.
-        reduced = config._setting("has_d2t", outputs != config.vocab_size)
+        reduced = config.setting("has_d2t", outputs != config.vocab_size)
         self.register_buffer("d2t", torch.zeros(outputs, dtype=torch.long) if reduced else None)
         self.post_init()
 
@@ -229,16 +229,16 @@ class DraftModel(KernelSwitch):
         return None if block is None else final_norm(block[0])
 
     @property
-    def _target_ids(self) -> Tensor:
+    def target_ids(self) -> Tensor:
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
-    def _logits(self, hidden: Tensor, target: Any) -> Tensor:
+    def block_logits(self, hidden: Tensor, target: Any) -> Tensor:
         """Before the Markov bias, over the draft's vocabulary."""
         if self.lm_head is not None:
             return self.lm_head(hidden).to(hidden.device)
         head = target.get_output_embeddings()  # which may be quantised
         logits = head(moved(hidden, next(head.parameters()).device).to(target.dtype)).to(hidden.device)
-        return logits if self.d2t is None else logits[..., self._target_ids.to(hidden.device)]
+        return logits if self.d2t is None else logits[..., self.target_ids.to(hidden.device)]
 
     def _proposer(self, *arguments: Any) -> DraftProposer:
         return DraftProposer(self, *arguments)

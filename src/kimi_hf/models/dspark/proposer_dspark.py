@@ -32,9 +32,9 @@ class DraftProposer:
         self.draft, self.samples = draft, settings.do_sample
         self.target, self.embed = target, target.get_input_embeddings()
         self.processors = LogitsProcessorList(step for step in processors if type(step) in _STATELESS)
-        self.block_size = draft.config._block_size
-        self.mask_id = draft.config._setting("mask_token_id")
-        self.target_ids = None if draft.d2t is None else draft._target_ids
+        self.block_size = draft.config.tokens_per_block
+        self.mask_id = draft.config.setting("mask_token_id")
+        self.target_ids = None if draft.d2t is None else draft.target_ids
 
         self.target_cache, self.mask = model_kwargs["cache"], model_kwargs.get("attention_mask")
         self.read = int(self.target_cache.get_seq_length())  # the target's tokens so far, with padding
@@ -46,7 +46,7 @@ class DraftProposer:
 
     @property
     def forward_arguments(self) -> dict[str, Any]:
-        return self.draft.config._target_arguments
+        return self.draft.config.target_arguments
 
     @property
     def prefill_arguments(self) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class DraftProposer:
         block = self.embed(moved(block, self.embed.weight.device))
         hidden = self.draft(self.fresh, block.to(self.fresh), cache=self.cache)
         self.fresh, start, all_scores = None, ids.shape[1], []
-        for logits in self.draft._logits(hidden, self.target).unbind(1):  # row 0 is for the token after the newest
+        for logits in self.draft.block_logits(hidden, self.target).unbind(1):  # row 0 is for the token after the newest
             scores = self._scores(logits, ids)
             guess = scores.softmax(-1).multinomial(1) if self.samples else scores.argmax(-1, keepdim=True)
             ids = torch.cat([ids, guess], 1)

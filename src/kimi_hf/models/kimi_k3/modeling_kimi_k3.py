@@ -4,6 +4,7 @@ Its layers have KDA or MLA, and a mixture of experts, and are joined by attentio
 """
 
 import math
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,8 @@ from ...layers.moe import MLP, MixtureOfExperts, Router
 from ...layers.norms import ResidualRMSNorm, Weight
 from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
 from .vision_kimi_k3 import Projector, VisionTower
+
+_HEAD = r"^(language_model\.)?lm_head\."
 
 # The text-only classes also read the language model out of a whole checkpoint.
 for _name in ("KimiK3TextModel", "KimiK3ForCausalLM", "KimiK3TextForSequenceClassification"):
@@ -143,7 +146,7 @@ class KimiK3TextModel(Decoder, KimiK3PreTrainedModel):
     config_class = KimiK3TextConfig
     base_model_prefix = "model"
     _auto_classes = ("AutoModel",)
-    _keys_to_ignore_on_load_unexpected = [r"^(language_model\.)?lm_head\.", r"^vision_tower\.", r"^mm_projector\."]
+    _keys_to_ignore_on_load_unexpected = [_HEAD, r"^vision_tower\.", r"^mm_projector\."]
 
     def __init__(self, config: KimiK3TextConfig) -> None:
         config.check()  # `from_pretrained` may have changed it since it was read
@@ -218,6 +221,7 @@ class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiGenerationMixin):
 class _WithVision(KimiK3PreTrainedModel):
     """Image features take the places of the placeholder tokens, one for one."""
 
+    _keys_to_ignore_on_load_unexpected: set[str]
     config_class = KimiK3Config
     base_model_prefix = "language_model"
     input_modalities = ("image", "text")
@@ -269,9 +273,14 @@ class _WithVision(KimiK3PreTrainedModel):
         if self.is_activation_checkpointing and any(weight.requires_grad for weight in self.vision_tower.parameters()):
             # Reentrant checkpointing gives a block no gradients unless its input asks for one.
             pixel_values = pixel_values if pixel_values.requires_grad else pixel_values.detach().requires_grad_()
-        items = self.vision_tower(pixel_values, grids.tolist())
+        wanted = kwargs.get("output_hidden_states")
+        wanted = self.config.vision_config.output_hidden_states if wanted is None else wanted
+        with self.vision_tower.recording() if wanted else nullcontext() as states:
+            items = self.vision_tower(pixel_values, grids.tolist())
         features = self.mm_projector(torch.cat(items))
-        return BaseModelOutputWithPooling(features, tuple(features.split([len(item) for item in items])))
+        return BaseModelOutputWithPooling(
+            features, tuple(features.split([len(item) for item in items])), states and tuple(states)
+        )
 
     def _decoder_inputs(
         self,
@@ -303,8 +312,6 @@ class _WithVision(KimiK3PreTrainedModel):
 class KimiK3Model(_WithVision):
     """The vision tower and the decoder, without a head."""
 
-    _keys_to_ignore_on_load_unexpected = [r"^language_model\.lm_head\."]
-
     def __init__(self, config: KimiK3Config, parts: dict[str, nn.Module] | None = None) -> None:
         """`parts` are another model's modules, which it then shares."""
         super().__init__(config, with_tower=parts is None)
@@ -312,7 +319,7 @@ class KimiK3Model(_WithVision):
         for name, part in (parts or {"language_model": KimiK3TextModel(config.text_config)}).items():
             self.add_module(name, part)
         self.post_init()
-        self._keys_to_ignore_on_load_unexpected = KimiK3Model._keys_to_ignore_on_load_unexpected
+        self._keys_to_ignore_on_load_unexpected = {_HEAD}  # unlike its decoder, it reads the vision side
 
     def init_weights(self) -> None:
         if not self._shares_parts:
@@ -351,7 +358,7 @@ class KimiK3ForConditionalGeneration(_WithVision, KimiGenerationMixin):
         super().__init__(config)
         self.language_model = KimiK3ForCausalLM(config.text_config)
         self.post_init()
-        self._keys_to_ignore_on_load_unexpected: set[str] = set()  # unlike its parts, this class reads every tensor
+        self._keys_to_ignore_on_load_unexpected = set()  # unlike its parts, this class reads every tensor
 
     def get_output_embeddings(self) -> nn.Module:
         return self.language_model.lm_head
@@ -458,7 +465,7 @@ class KimiK3ForSequenceClassification(_Classifier, _WithVision):
         super().__init__(config)
         self.language_model = nn.ModuleDict({"model": KimiK3TextModel(config.text_config)})  # the release's names
         self._add_head()
-        self._keys_to_ignore_on_load_unexpected = KimiK3Model._keys_to_ignore_on_load_unexpected
+        self._keys_to_ignore_on_load_unexpected = {_HEAD}  # unlike its decoder, it reads the vision side
 
     @can_return_tuple
     def forward(

@@ -97,8 +97,6 @@ class KimiK3Processor(SavedWithCode, Processor):
         self,
         images: Any = None,
         text: str | Sequence[str] | None = None,
-        videos: Any = None,
-        audio: Any = None,
         *,
         messages: Sequence[Any] | None = None,
         **kwargs: Any,
@@ -107,9 +105,9 @@ class KimiK3Processor(SavedWithCode, Processor):
 
         Special spellings in raw text become control tokens. Pass other people's text as messages.
         """
-        if videos is not None:
+        if kwargs.pop("videos", None) is not None:
             raise ValueError("Kimi K3 takes text and images, not video. Pass some of the frames as images instead.")
-        if audio is not None:
+        if kwargs.pop("audio", None) is not None:
             raise ValueError("Kimi K3 takes text and images, not audio.")
         if messages is not None:
             if text is not None:
@@ -208,14 +206,17 @@ class KimiK3Processor(SavedWithCode, Processor):
         # The image processor's settings stay in preprocessor_config.json, where the release has them.
         auto_map = {"AutoProcessor": write_remote_code(type(self), folder)}
         settings = {"processor_class": type(self).__name__, "auto_map": auto_map}
-        return [*map(Path, files), write_json(folder / "processor_config.json", settings)]
+        return [write_json(folder / "processor_config.json", settings), *map(Path, files)]
 
 
 def _ungroup(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """transformers lets options be given directly or in groups such as `text_kwargs`."""
     options = {name: value for name, value in kwargs.items() if name not in _OPTION_GROUPS}
-    for group in _OPTION_GROUPS:
-        options |= _ungroup(kwargs[group]) if kwargs.get(group) else {}
+    for group in filter(kwargs.get, _OPTION_GROUPS):
+        for name, value in _ungroup(kwargs[group]).items():
+            if options.get(name) is not None and value is not None and options[name] != value:
+                raise ValueError(f"`{name}` is given twice, as {options[name]!r} and in `{group}` as {value!r}.")
+            options[name] = options.get(name) if value is None else value
     return options
 
 

@@ -33,9 +33,9 @@ from ...upstream.transformers_internals import with_backend
 from .chat_kimi_k3 import CHAT_TEMPLATE, ChatOptions, check_chat_template, render_chat
 from .reply_kimi_k3 import RESPONSE_TEMPLATE, ReplyParser, ReplyStreamer
 
-# transformers passes these on its own, and there is nothing for them to change: no token is ever added, and text in
-# a message is always kept apart from control tokens.
-_WITHOUT_EFFECT = ("add_special_tokens", "sanitize_control_tokens", "return_token_type_ids")
+# transformers passes these on its own, and there is nothing for them to change: no token is ever added, text in a
+# message is always kept apart from control tokens, and a video is refused.
+_WITHOUT_EFFECT = ("add_special_tokens", "sanitize_control_tokens", "return_token_type_ids", "num_frames", "fps")
 
 
 @dataclasses.dataclass(frozen=True)

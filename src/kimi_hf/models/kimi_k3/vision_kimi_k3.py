@@ -1,6 +1,7 @@
 """The vision tower and the projector. An item is an image or a clip; its patches run by frame, row and column."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 
 import torch
@@ -79,10 +80,10 @@ class KimiK3VisionBlock(GradientCheckpointingLayer, OperatorModule):
         self.norm1 = RMSNorm(hidden, _NORM_EPS)
         self.mlp = VisionMLP(config)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, bounds: list[int]) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: list[int]) -> Tensor:
         q, k, v = self.wqkv(self.norm0(x)).unflatten(-1, (3, -1, self.head_dim)).unbind(1)
         q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
-        x = x + self.wo(self.ops.attention(q, k, v, bounds, bounds, self.head_dim**-0.5, False).flatten(1))
+        x = x + self.wo(self.ops.attention(q, k, v, cu_seqlens, cu_seqlens, self.head_dim**-0.5, False).flatten(1))
         return x + self.mlp(self.norm1(x))
 
     def calls(self) -> Iterator[tuple[str, Form]]:
@@ -101,9 +102,9 @@ class VisionEncoder(nn.Module):
     def forward(self, x: Tensor, grids: Grids) -> Tensor:
         angles = _rotation_angles(grids, self.head_dim).to(x.device)
         cos, sin = angles.cos(), angles.sin()
-        bounds = [0, *accumulate(t * h * w for t, h, w in grids)]
+        cu_seqlens = [0, *accumulate(t * h * w for t, h, w in grids)]
         for block in self.blocks:
-            x = block(x, cos, sin, bounds)
+            x = block(x, cos, sin, cu_seqlens)
         return self.final_layernorm(x)
 
 
@@ -124,6 +125,15 @@ class VisionTower(nn.Module):
             item.view(t, h // high, high, w // wide, wide, -1).mean(0).transpose(1, 2).flatten(2).flatten(0, 1)
             for item, (t, h, w) in zip(x.split([t * h * w for t, h, w in grids]), grids, strict=True)
         ]
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Tensor]]:
+        """Collects the first block's input and each block's output, [patches, width]."""
+        states: list[Tensor] = []
+        with ExitStack() as hooks:
+            for module in (self.patch_embed, *self.encoder.blocks):
+                hooks.enter_context(module.register_forward_hook(lambda _, __, out: states.append(out)))
+            yield states
 
     def _check(self, pixel_values: Tensor, grids: Grids) -> None:
         for t, h, w in grids:

@@ -166,7 +166,7 @@ class Samples:
         resumed: bool = True,
         saturated: bool = False,
     ) -> Arguments:
-        tokens, bounds = sum(lengths), [0, *accumulate(lengths)]
+        tokens, cu_seqlens = sum(lengths), [0, *accumulate(lengths)]
         q, k, v, forget = (self._normal(tokens, heads, dim, mean=0.3) for _ in range(4))
         state = self._normal(len(lengths), heads, dim, dim, std=0.3, wide=True) if resumed else None
         return (
@@ -177,7 +177,7 @@ class Samples:
             self._normal(tokens, heads),
             *self._decay(heads, dim, saturated),
             state,
-            bounds,
+            cu_seqlens,
             lower_bound,
         )
 

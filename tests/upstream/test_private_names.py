@@ -1,0 +1,121 @@
+"""Each private name of another library that we use is still what we take it for, and is used in `upstream/` alone."""
+
+import ast
+import inspect
+import pydoc
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from accelerate import cpu_offload
+from torch import nn
+
+import kimi_hf
+from kimi_hf.upstream import methods, torch_internals, transformers_internals, versions
+from tests.support import ROOT
+
+SOURCE = Path(kimi_hf.__file__).parent
+GROUPS = [group for group in vars(methods).values() if isinstance(getattr(group, "owner", None), str)]
+METHODS = [(group.owner, x) for group in GROUPS for x in vars(group).values() if isinstance(x, methods.Method)]
+# The guide to adding a model tells each one to define these.
+FOR_SUBCLASSES = {"_init_weights", "_keys_to_ignore_on_load_unexpected"}
+# A library's file, and the attributes that `upstream/` reads or sets for it.
+ATTRIBUTES = {
+    "transformers.distributed.mixin": "_mesh_manager _device_mesh _tp_size _fsdp_size _tp_plan "
+    "_is_distributed_loading_by_transformers",
+    "transformers.distributed.fsdp": "_is_fsdp_managed_module",
+    "transformers.integrations.peft": "_hf_peft_config_loaded",
+    "transformers.configuration_utils": "_attn_implementation",
+    "transformers.pipelines.base": "_preprocess_params",
+    "transformers.tokenization_utils_tokenizers": "_tokenizer",
+    "transformers.utils.hub": "_raise_exceptions_for_missing_entries",
+    "peft.tuners.lora.model": "_hf_tp_plan",
+    "torch.distributed.tensor._api": "_local_tensor",
+}
+
+
+@pytest.mark.parametrize(("owner", "method"), METHODS, ids=[method.name for _, method in METHODS])
+def test_a_private_method_has_the_parameters_that_we_know(owner, method):
+    parameters = inspect.signature(getattr(pydoc.locate(owner), method.name)).parameters
+    assert [name for name in parameters if name != "self"] == method.parameters.split()
+
+
+@pytest.mark.parametrize(("module", "names"), ATTRIBUTES.items())
+def test_a_library_still_has_a_private_attribute(module, names):
+    assert set(names.split()) <= set(re.findall(r"\w+", inspect.getsource(pydoc.locate(module))))
+
+
+def test_torchs_internals_do_what_we_need():
+    layer, x, seen = nn.Linear(2, 2), torch.ones(2), []
+    assert not torch_internals.has_hooks(layer)
+    for register in (layer.register_full_backward_hook, layer.register_full_backward_pre_hook):
+        with register(print):
+            assert torch_internals.has_hooks(layer)
+    with layer.register_forward_pre_hook(print), nn.modules.module.register_module_forward_hook(repr):
+        found = [[list(hooks.values()) for hooks in torch_internals.forward_hooks(at)] for at in (layer, None)]
+    assert found == [[[print], []], [[], [repr]]]
+    assert torch_internals.with_parameters(layer, {"weight": x}).weight is x
+    assert torch_internals.own_parameters(layer) == dict(layer.named_parameters())
+    assert torch_internals.changes_in_place(x.add_(1)) == 1
+
+    layer.weight.register_hook(lambda _: torch_internals.after_backward_pass(lambda: seen.append("after")))
+    layer.bias.register_hook(lambda _: seen.append(torch_internals.current_backward_pass() >= 0))
+    layer(x).sum().backward()
+    assert seen == [True, "after"]
+
+
+def test_the_other_internals_do_what_we_need():
+    (layer,) = cpu_offload(nn.Sequential(nn.Linear(2, 2)), execution_device=torch.device("cpu"))
+    assert transformers_internals.execution_device(layer) == torch.device("cpu")
+    assert transformers_internals.template_variables("{{ a }}{% set b = 1 %}") == {"a"}
+    assert transformers_internals.is_on_hub_mount(ROOT) is False
+
+    weight, trainers = nn.Parameter(torch.ones(1)), mock.Mock(__module__=transformers.Trainer.__module__)
+    for hook in (trainers, print):
+        weight.register_post_accumulate_grad_hook(hook)
+    transformers_internals.drop_trainers_averaging(weight)
+    assert list(weight._post_accumulate_grad_hooks.values()) == [print]
+    assert "register_post_accumulate_grad_hook" in inspect.getsource(transformers.Trainer)
+
+
+def private_names(tree):
+    """Those that a file defines, and those that it reads or imports."""
+    defined, used = set(), set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(getattr(node, "attr", None) or node.id)
+        elif isinstance(node, ast.Attribute):
+            used.add(node.attr)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            used |= {*node.module.split("."), *(alias.name for alias in node.names)}
+    return ({name for name in names if re.match(r"_[a-zA-Z]", name)} for names in (defined, used))
+
+
+def test_no_other_file_uses_or_overrides_one():
+    files = [path for path in SOURCE.rglob("*.py") if not {"upstream", "kernel_repo"} & {*path.parts}]
+    defined, used = (
+        set().union(*names) for names in zip(*(private_names(ast.parse(x.read_text())) for x in files), strict=True)
+    )
+    assert used - defined - FOR_SUBCLASSES == {"_replace"}  # a named tuple's is public
+    inherited = {
+        name for owner, _ in METHODS for name, member in inspect.getmembers(pydoc.locate(owner)) if callable(member)
+    }
+    assert defined & inherited <= FOR_SUBCLASSES
+
+
+def test_the_examples_use_public_names_only():
+    for path in (ROOT / "examples").glob("*.py"):
+        defined, used = private_names(tree := ast.parse(text := path.read_text()))
+        imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "kimi_hf" in node.module]
+        assert {node.module for node in imports} <= {"kimi_hf"}, path
+        named = {alias.name for node in imports for alias in node.names} | set(re.findall(r"kimi_hf\.(\w+)", text))
+        assert (named - set(kimi_hf.__all__), used - defined) == (set(), set()), path
+
+
+def test_the_version_check_is_the_packages_requirement():
+    assert f'"transformers{versions.TRANSFORMERS}"' in (ROOT / "pyproject.toml").read_text()
