@@ -181,7 +181,7 @@ def main() -> None:
         model = KimiK3ForConditionalGeneration(make_config(processor.tokenizer)).train()
         train_vision(model, processor, rng, arguments.vision_steps)
         train_language(model, processor, rng, arguments.language_steps, 2e-3)
-        pack_experts(model).train()
+        pack_experts(model)
         train_language(model, processor, rng, max(2, arguments.language_steps // 10), 1e-4)
         save_without_code(model, processor, Path(scratch), arguments.out)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, DynamicLayer
+from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedConfig
 from transformers.cache_utils import LinearAttentionLayer, StaticLayer, StaticSlidingWindowLayer
 
 from ..ops.graph_cuts import overwrites
@@ -19,7 +19,7 @@ _OWN_LAYERS: dict[type, Any] = {
 }
 
 
-def adopt(cache: Cache, config: Any) -> Cache:
+def adopt(cache: Cache, config: PreTrainedConfig) -> Cache:
     """Replaces transformers' layers that copy themselves, or cannot roll back or be captured."""
     if not cache.layers:  # a `DynamicCache()`, which cannot know the layers' kinds
         cache.layers = DynamicCache(config=config).layers

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache, DynamicCache, DynamicLayer
+from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedConfig, PreTrainedModel
 
 from ..context_values import holding
 from ..upstream.torch_internals import changes_in_place
@@ -35,7 +35,7 @@ class _Seen(NamedTuple):
     marks: Tensor | None  # the same, sampled from the cache, which shows if others have since reordered or refilled it
 
 
-def token_keys(config: Any, tokens: Tensor, inputs: Mapping[str, Any]) -> Tensor:
+def token_keys(config: PreTrainedConfig, tokens: Tensor, inputs: Mapping[str, Any]) -> Tensor:
     """`tokens` are ids or embeddings, and `inputs` the call's other arguments."""
     keys = tokens.cpu().long().clone() if tokens.dim() == 2 else _embedding_keys(tokens)
     for kind in _MEDIA:
@@ -74,7 +74,7 @@ def seen_keys(cache: Cache, batch: int) -> Tensor:
     return seen.keys[:, :length]
 
 
-def keep_shared_start(cache: Cache, keys: Tensor, config: Any) -> Tensor:
+def keep_shared_start(cache: Cache, keys: Tensor, config: PreTrainedConfig) -> Tensor:
     """Drops what the cache has read, unless the prompt with these `keys` goes on from it. Gives the complete keys."""
     past, known = cached_tokens(cache), seen_keys(cache, len(keys))[:, : keys.shape[1] - 1]
     start = keys[:, : known.shape[1]]
@@ -143,7 +143,7 @@ def _embedding_keys(embeddings: Tensor) -> Tensor:
 _recording: ContextVar[bool] = ContextVar("recording", default=False)  # an outer call sees to it
 
 
-def generate_from_cache(model: Any, generate: Callable[[], Any], inputs: Mapping[str, Any]) -> Any:
+def generate_from_cache(model: PreTrainedModel, generate: Callable[[], Any], inputs: Mapping[str, Any]) -> Any:
     """A cache that has read anything but the start of this prompt is taken back to where the two agree."""
     cache, tokens, mask = _cache_in(inputs), _tokens_in(inputs), inputs.get("attention_mask")
     if _recording.get() or tokens is None or not tokens.numel():
@@ -200,7 +200,7 @@ def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _adapters_of(model: Any) -> list[Any]:
+def _adapters_of(model: PreTrainedModel) -> list[Any]:
     """Changes when one is added, switched or trained."""
     if not hasattr(model, "peft_config"):
         return []

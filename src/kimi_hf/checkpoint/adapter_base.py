@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from ..experts.routed_experts import Experts
@@ -49,7 +50,7 @@ def check_base(own: Mapping[str, Any] | None, name: str, find: Callable[[str], P
     return None
 
 
-def adopt_adapter(model: Any, config: Any) -> None:
+def adopt_adapter(model: PreTrainedModel, config: Any) -> None:
     """For a PEFT config that is given to the model. It will be saved with the record."""
     packed = any(isinstance(module, Experts) and (module.spec.packed or module.hot) for module in model.modules())
     for target in getattr(config, "target_parameters", None) or ():

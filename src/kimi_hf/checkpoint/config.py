@@ -8,7 +8,7 @@ from transformers.utils import CONFIG_NAME
 
 from ..formats.base import ConfiguredFormat
 from ..formats.settings import configured_format
-from ..upstream.methods import Config
+from ..upstream.methods import Config, Stock
 from .json_files import read_json_object
 from .remote_code import unlink_links, write_remote_code
 
@@ -107,7 +107,7 @@ class CheckpointConfig:
         return super().from_dict(_without_code_choices(config_dict), **kwargs)  # type: ignore[misc]
 
     @Config.read_file.on_class
-    def _read_as_users_save_it(cls: Any, stock: Any, json_file: str | os.PathLike[str]) -> dict[str, Any]:
+    def _read_as_users_save_it(cls: Any, stock: Stock, json_file: str | os.PathLike[str]) -> dict[str, Any]:
         return Config.decode_floats.of(cls)(read_json_object(json_file))
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:

@@ -4,16 +4,16 @@ from functools import partial
 from typing import Any, NoReturn
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import DistributedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-from transformers.distributed import DistributedConfig
+from transformers.modeling_utils import LoadStateDictConfig
 
 from ..formats.stored_tensors import StoredTensor
 from ..parallel.adapters import CANNOT_SAVE_INJECTED
 from ..parallel.distribution import check_settings, distribute, gather_tensors
 from ..parallel.placement import ExpertFiles, Placement
 from ..parallel.ranks import start_process_group
-from ..upstream.methods import Model
+from ..upstream.methods import Model, Stock
 from ..upstream.transformers_internals import has_injected_adapter, mark_distributed, meshes_of
 from .naming import converted
 from .verify import Match
@@ -23,7 +23,7 @@ class DistributedLoading(PreTrainedModel):
     """Overrides the methods of transformers' `DistributedMixin`."""
 
     @classmethod
-    def prepare_distribute_model(cls, distributed_config: Any, device_map: Any = None) -> Any:
+    def prepare_distribute_model(cls, distributed_config: DistributedConfig, device_map: Any = None) -> Any:
         settings = distributed_config
         if isinstance(settings, dict):
             settings = DistributedConfig.from_dict(settings)
@@ -34,7 +34,9 @@ class DistributedLoading(PreTrainedModel):
         return PreTrainedModel.prepare_distribute_model(settings, device_map)
 
     @classmethod
-    def maybe_distribute_model(cls, model: Any, distributed_config: Any, mesh_manager: Any) -> Any:
+    def maybe_distribute_model(
+        cls, model: PreTrainedModel, distributed_config: DistributedConfig, mesh_manager: Any
+    ) -> Any:
         """The model stays whole until it has been compared with the checkpoint. `split_model` comes after that."""
         if mesh_manager is not None:
             model.config.distributed_config = distributed_config
@@ -42,7 +44,7 @@ class DistributedLoading(PreTrainedModel):
         return model
 
     @Model.load_distributed
-    def _refuse_distributed_checkpoint(self, stock: Any, *args: Any) -> NoReturn:
+    def _refuse_distributed_checkpoint(self, stock: Stock, *args: Any) -> NoReturn:
         raise ValueError("kimi-hf loads whole safetensors files: consolidate this distributed checkpoint first")
 
     def _check_saving(self, options: dict[str, Any]) -> None:
@@ -60,11 +62,13 @@ class DistributedLoading(PreTrainedModel):
         if meshes_of(self) is not None:
             PreTrainedModel.barrier_after_gathered_checkpoint_save(self, self.config.distributed_config)
 
-    def barrier_after_gathered_checkpoint_save(self, distributed_config: Any) -> None:
+    def barrier_after_gathered_checkpoint_save(self, distributed_config: DistributedConfig) -> None:
         """transformers would let the other ranks go on before the files are in their place."""
 
 
-def split_model(model: Any, placement: Placement, load_config: Any, files: ExpertFiles | None) -> None:
+def split_model(
+    model: PreTrainedModel, placement: Placement, load_config: LoadStateDictConfig, files: ExpertFiles | None
+) -> None:
     """Leaves this rank its part of a model that has been fitted to its checkpoint, and is still on the meta device."""
     check_settings(model, model.config.distributed_config)
     if files is None:
@@ -73,7 +77,7 @@ def split_model(model: Any, placement: Placement, load_config: Any, files: Exper
     distribute(model, decoder, partial(placement.apply, model, load_config, files))
 
 
-def convert_whole(model: Any, match: Match, mapping: list[Any]) -> None:
+def convert_whole(model: PreTrainedModel, match: Match, mapping: list[Any]) -> None:
     """transformers would cut out a rank's rows first, and convert them as if they were all: K2.5's fused `wqkv`."""
     sources: dict[str, Any] = {}
     for name in match.sources.keys() - match.stored.keys():

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations.peft import maybe_load_adapters
 from transformers.modeling_utils import LoadStateDictConfig
@@ -73,7 +73,9 @@ def _open(name: str | os.PathLike[str] | None, options: dict[str, Any]) -> Check
     return Checkpoint.open(source, options.get("variant"), mapped=not unmapped)
 
 
-def load_weights(model: Any, plan: LoadPlan, load_config: LoadStateDictConfig, read_tensors: Callable[..., Any]) -> Any:
+def load_weights(
+    model: PreTrainedModel, plan: LoadPlan, load_config: LoadStateDictConfig, read_tensors: Callable[..., Any]
+) -> Any:
     """The model is on the meta device. `read_tensors` is transformers' loader, whose result is returned."""
     checkpoint, mapping, config = plan.checkpoint, load_config.weight_mapping, model.config.get_text_config()
     model._rotation = checkpoint.rotation and checkpoint.rotation.read()
@@ -126,7 +128,7 @@ def outline_of(model_class: type, config: PreTrainedConfig, checkpoint: Checkpoi
     return model
 
 
-def fit_modules(model: Any, checkpoint: Checkpoint, mapping: list[Any]) -> ByModule:
+def fit_modules(model: PreTrainedModel, checkpoint: Checkpoint, mapping: list[Any]) -> ByModule:
     """Gives a model on the meta device the modules that the files call for. Returns their tensors by module."""
     _add_rotation(model, checkpoint)
     found = sort_by_module(model, checkpoint.tensors.values(), mapping)
@@ -135,7 +137,7 @@ def fit_modules(model: Any, checkpoint: Checkpoint, mapping: list[Any]) -> ByMod
     return found
 
 
-def _add_rotation(model: Any, checkpoint: Checkpoint) -> None:
+def _add_rotation(model: PreTrainedModel, checkpoint: Checkpoint) -> None:
     """QuaRot turns the residual stream. The weights absorb that, but for the image features that enter it."""
     config = model.config.get_text_config()
     if not (checkpoint.rotated or config.quarot):
@@ -151,7 +153,7 @@ def _rotate(projector: Any, inputs: Any, features: Tensor) -> Tensor:
     return projector.rot_proj(features)
 
 
-def _pack_modules(model: Any, checkpoint: Checkpoint, found: ByModule) -> None:
+def _pack_modules(model: PreTrainedModel, checkpoint: Checkpoint, found: ByModule) -> None:
     """Swaps in a packed module wherever the files hold quantised tensors."""
     if (format_of := format_finder(model, checkpoint)) is None:
         return
@@ -172,7 +174,7 @@ def _pack_modules(model: Any, checkpoint: Checkpoint, found: ByModule) -> None:
             model.set_submodule(path, Experts(count, replace(module.spec, gate_up=gate_up, down=down)).to(model.dtype))
 
 
-def format_finder(model: Any, checkpoint: Checkpoint) -> _FormatOf | None:
+def format_finder(model: PreTrainedModel, checkpoint: Checkpoint) -> _FormatOf | None:
     config = model.config.get_text_config()
     if (description := checkpoint.description) is not None:
         config._quantization = None  # it would be the source's, left behind

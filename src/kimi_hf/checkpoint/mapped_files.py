@@ -3,7 +3,8 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from ..experts.routed_experts import routed_experts
 from ..formats.stored_tensors import Stored, StoredStack, StoredTensor
@@ -27,7 +28,7 @@ class MappedFiles:
         self._reopened: set[str] = set()  # by accelerate, at each call
         self._with_experts: set[str] = set()
 
-    def keep_those_of(self, model: Any, stored: Mapping[str, Stored]) -> None:
+    def keep_those_of(self, model: PreTrainedModel, stored: Mapping[str, Stored]) -> None:
         """After loading. A file of which the model has a copy may change."""
         own = model.state_dict()
         for name, source in stored.items():
@@ -42,7 +43,7 @@ class MappedFiles:
         used = {file for file, views in self._views.items() if views} | self._reopened | self._with_experts
         self._states = {file: state for file, state in self._states.items() if file in used}
 
-    def check(self, model: Any) -> None:
+    def check(self, model: PreTrainedModel) -> None:
         for file, before in self._states.items():
             if (now := _state(file)) == before:
                 continue
@@ -50,7 +51,7 @@ class MappedFiles:
             if file in self._reopened or (in_place and self._is_read(file, model)):
                 raise OSError(f"{file} has changed since this model was loaded from it. Load the model again")
 
-    def _is_read(self, file: str, model: Any) -> bool:
+    def _is_read(self, file: str, model: PreTrainedModel) -> bool:
         stores = (module.hot.store for module in routed_experts(model).values() if module.hot)
         if file in self._with_experts and any(store.read_file for store in stores):
             return True

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
@@ -32,7 +33,7 @@ _PREDICTOR = re.compile(r"(?:(?:language_)?model\.)*mtp\.")
 _PREDICTORS_OWN = ("eh_proj", "enorm", "hnorm", "shared_head")
 
 
-def sort_by_module(model: Any, tensors: Iterable[StoredTensor], mapping: list[Any]) -> ByModule:
+def sort_by_module(model: PreTrainedModel, tensors: Iterable[StoredTensor], mapping: list[Any]) -> ByModule:
     mapping = copy.deepcopy(mapping)  # its entries remember what they have matched
     renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
     modules, base = dict(model.named_modules(remove_duplicate=False)), f"{model.base_model_prefix}."
@@ -64,7 +65,7 @@ def sort_by_module(model: Any, tensors: Iterable[StoredTensor], mapping: list[An
 
 
 def converted(
-    model: Any, tensors: Iterable[StoredTensor], mapping: list[Any], read: Callable[[StoredTensor], Tensor]
+    model: PreTrainedModel, tensors: Iterable[StoredTensor], mapping: list[Any], read: Callable[[StoredTensor], Tensor]
 ) -> dict[str, tuple[Tensor, list[StoredTensor]]]:
     """What the mapping's converters make of the tensors that they take. Each result comes with its sources."""
     mapping, own = copy.deepcopy(mapping), model.state_dict()
@@ -90,19 +91,19 @@ def converted(
     return results
 
 
-def names_on_disk(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
+def names_on_disk(model: PreTrainedModel, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
     """The name under which each of these tensors is saved. One that is saved fused with others has none."""
     probes = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
     saved = {id(probe): name for name, probe in revert_weight_conversion(model, dict(probes)).items()}
     return {name: saved[id(probe)] for name, probe in probes.items() if id(probe) in saved}  # renaming keeps identity
 
 
-def experts_on_disk(model: Any, path: str) -> str:
+def experts_on_disk(model: PreTrainedModel, path: str) -> str:
     """The saved name of a module of experts. The mapping renames tensors, so a made-up one reveals it."""
     return names_on_disk(model, {f"{path}.0": (0,)})[f"{path}.0"].removesuffix(".0")
 
 
-def skipped_keys(model: Any, tensors: Mapping[str, StoredTensor]) -> Callable[[str], bool]:
+def skipped_keys(model: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> Callable[[str], bool]:
     """Tells the tensors that a model has no use for: other classes' parts, and multi-token prediction's layers.
 
     Those follow the decoder's. Any other layer beyond the config's count means that the config is wrong.
@@ -133,7 +134,7 @@ class StackedMatrix:
     stacks: dict[str, str]  # the parameter that holds each of a part's tensors
 
 
-def stacked_experts(model: Any) -> Iterator[tuple[str, Experts, tuple[StackedMatrix, StackedMatrix]]]:
+def stacked_experts(model: PreTrainedModel) -> Iterator[tuple[str, Experts, tuple[StackedMatrix, StackedMatrix]]]:
     """Each module of experts, whether packed, float or offloaded, with its path and its two matrices."""
     for path, module in list(model.named_modules()):
         if isinstance(module, Experts):

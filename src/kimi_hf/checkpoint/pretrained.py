@@ -17,6 +17,7 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers import initialization as init
+from transformers.modeling_utils import LoadStateDictConfig
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -29,7 +30,7 @@ from ..ops.dispatch import OperatorModule
 from ..ops.kernel_loader import require_build
 from ..parallel.memory import advising_on_memory, room_for
 from ..parallel.npu import repack_weights
-from ..upstream.methods import Model
+from ..upstream.methods import Model, Stock
 from .adapter_base import adopt_adapter, check_base
 from .distributed import DistributedLoading
 from .files import Checkpoint, Source, read_settings
@@ -85,7 +86,7 @@ class _IfPacked:
     def __init__(self, value: Callable[[Mapping[str, Any] | None], object]) -> None:
         self.value = value
 
-    def __get__(self, model: Any, owner: type) -> Any:
+    def __get__(self, model: PreTrainedModel, owner: type) -> Any:
         if model is None:
             return self
         packed = any(isinstance(module, PackedModule) and module.packed_names for module in model.modules())
@@ -159,7 +160,13 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
 
     @Model.load_weights.on_class
     def _follow_plan(
-        cls, stock: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **rest: Any
+        cls,
+        stock: Stock,
+        model: PreTrainedModel,
+        state_dict: Any,
+        checkpoint_files: Any,
+        load_config: LoadStateDictConfig,
+        **rest: Any,
     ) -> Any:
         if (plan := vars(model.config).pop("load_plan", None)) is None:  # an adapter
             return stock(model, state_dict, checkpoint_files, load_config, **rest)
@@ -182,7 +189,7 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
     @Model.set_checkpointing
     def _keep_experts_output(
         self,
-        stock: Any,
+        stock: Stock,
         enable: bool = True,
         gradient_checkpointing_func: Callable[..., Any] = recompute,
         **options: Any,
@@ -203,11 +210,11 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
             super()._init_weights(module)
 
     @Model.takes_experts_implementation.on_class
-    def _accept_any(cls, stock: Any) -> bool:
+    def _accept_any(cls, stock: Stock) -> bool:
         return True  # so that the argument is accepted; every choice gives the same results
 
     @Model.choose_attention
-    def _without_flash_attention(self, stock: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+    def _without_flash_attention(self, stock: Stock, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
         """Scripts written for the makers' code ask for flash-attention. Attention here is fused without it."""
         chosen = "sdpa" if (attn_implementation or "").startswith("flash_attention") else attn_implementation
         return stock(chosen, *args, **kwargs)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from huggingface_hub import snapshot_download, upload_folder
+from transformers import PreTrainedModel
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from ..ops.kernel_loader import KERNEL_FOLDER, adopt_kernel_repo, own_kernel_repo
@@ -52,7 +53,7 @@ def write_remote_code(cls: type, folder: str | os.PathLike[str]) -> str:
     return f"{_flat_name(root)}.{ours.__name__}"
 
 
-def class_for(model: Any, cls: type[T]) -> type[T]:
+def class_for(model: PreTrainedModel, cls: type[T]) -> type[T]:
     """The `cls` of the code that `model` runs on, which for remote code is the checkpoint's copy of this package."""
     base = next((x for x in type(model).__mro__ if x.__name__ == "CheckpointModel"), None)
     if base is None or base.__module__.startswith(f"{_PACKAGE}."):

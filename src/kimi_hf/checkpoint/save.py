@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import PROCESSOR_MAPPING, TOKENIZER_MAPPING, PreTrainedModel
+from transformers import PROCESSOR_MAPPING, TOKENIZER_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME, IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 from transformers.utils.hub import create_and_tag_model_card, hf_api
 
 from ..ops.kernel_loader import KERNEL_FOLDER
 from ..parallel.device_maps import parse_size
-from ..upstream.methods import Model
+from ..upstream.methods import Model, Stock
 from ..upstream.transformers_internals import has_injected_adapter
 from .files import Checkpoint, Source, holds_weights
 from .json_files import read_json_object, write_json_object
@@ -109,7 +109,7 @@ class CheckpointSaving(PreTrainedModel):
         self._save_config(self.config, folder)
 
     @classmethod
-    def _save_config(cls, config: Any, folder: Path) -> None:
+    def _save_config(cls, config: PreTrainedConfig, folder: Path) -> None:
         """With the code and the kernels that it points at."""
         config.architectures = [cls.__name__.removeprefix("FSDP")]
         config.auto_map = dict.fromkeys(cls._auto_classes, write_remote_code(cls, folder))
@@ -131,7 +131,7 @@ class CheckpointSaving(PreTrainedModel):
     @Model.upload_files
     def _upload_with_kernels(
         self,
-        stock: Any,
+        stock: Stock,
         working_dir: str | os.PathLike[str],
         repo_id: str,
         files_timestamps: dict[str, float],
@@ -143,7 +143,7 @@ class CheckpointSaving(PreTrainedModel):
         return commit
 
 
-def _refuse_adapters(model: Any, folder: Path) -> None:
+def _refuse_adapters(model: PreTrainedModel, folder: Path) -> None:
     if any(hasattr(module, "base_layer") or hasattr(module, "modules_to_save") for module in model.modules()):
         raise ValueError(
             "This model has PEFT's layers in it, and would not load again. Save the adapter through the model that "
@@ -162,7 +162,7 @@ def is_replaced(name: str, variant: str | None = None) -> bool:
     return name == KERNEL_FOLDER or holds_weights(name, variant)
 
 
-def write_companions(model_class: Any, config: Any, source: Path, folder: Path) -> None:
+def write_companions(model_class: Any, config: PreTrainedConfig, source: Path, folder: Path) -> None:
     """None of the source's code is run or copied."""
     if (source / GENERATION_CONFIG_NAME).is_file():
         write_json_object(folder / GENERATION_CONFIG_NAME, read_json_object(source / GENERATION_CONFIG_NAME))

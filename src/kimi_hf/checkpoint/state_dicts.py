@@ -4,10 +4,10 @@ Trainer is not strict, and would pass over each tensor whose name on disk is not
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ..formats.base import SHAPE_SUFFIX
@@ -15,7 +15,7 @@ from ..formats.stored_tensors import StoredTensor
 from .naming import ByModule, StackedMatrix, converted, sort_by_module, stacked_experts
 
 
-def as_held(model: Any, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+def as_held(model: PreTrainedModel, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     """`state` under the model's names. A shard may have only some of a stack's experts, so those are copied in now."""
     own = model.state_dict()
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ..formats.base import FLOAT_TYPES, SHAPE_SUFFIX, DiskFormat
 from ..formats.modelslim import scale_products
@@ -31,7 +32,7 @@ class Match:
 
 
 def match_checkpoint(
-    model: Any, checkpoint: Checkpoint, found: ByModule, mapping: list[Any], check_shapes: bool = True
+    model: PreTrainedModel, checkpoint: Checkpoint, found: ByModule, mapping: list[Any], check_shapes: bool = True
 ) -> Match:
     """Pairs the model's tensors with the checkpoint's, which are `found` by module, and changes neither.
 

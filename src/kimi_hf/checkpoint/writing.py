@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.utils import logging
@@ -91,7 +92,12 @@ _BLOCK = re.compile(r".*?\.\d+\.")
 
 
 def write_weights(
-    model: Any, state: dict[str, Tensor], folder: Path, shard_bytes: int, variant: str | None, original: bool
+    model: PreTrainedModel,
+    state: dict[str, Tensor],
+    folder: Path,
+    shard_bytes: int,
+    variant: str | None,
+    original: bool,
 ) -> None:
     """Also leaves the model's config with the `quantization_config` that the files call for."""
     formats = formats_in(model)
@@ -114,7 +120,7 @@ def write_weights(
         write_description(folder, described, model._rotation)
 
 
-def as_stored(model: Any, state: Mapping[str, Tensor]) -> Iterator[Entry]:
+def as_stored(model: PreTrainedModel, state: Mapping[str, Tensor]) -> Iterator[Entry]:
     """Those in `state`, and offloaded experts. They are taken a layer at a time."""
     blocks: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in state.items():
@@ -153,7 +159,7 @@ def _experts_as_stored(path: str, module: Any, matrix: StackedMatrix, stacks: di
                 yield f"{path}.{expert}.{part}.{leaf}", tensor, form
 
 
-def _dense_as_stored(model: Any, tensors: dict[str, Tensor]) -> Iterator[Entry]:
+def _dense_as_stored(model: PreTrainedModel, tensors: dict[str, Tensor]) -> Iterator[Entry]:
     formats, modules = {}, {name.rpartition(".")[0] for name in tensors}
     for path, module in model.named_modules():
         if path in modules and isinstance(module, PackedLinear):
@@ -165,7 +171,7 @@ def _dense_as_stored(model: Any, tensors: dict[str, Tensor]) -> Iterator[Entry]:
         yield name, tensor, formats.get(id(tensor))
 
 
-def _as_held(model: Any, state: dict[str, Tensor]) -> Iterator[Entry]:
+def _as_held(model: PreTrainedModel, state: dict[str, Tensor]) -> Iterator[Entry]:
     """Under the model's own names, with the experts stacked."""
     formats = {f"{path}.{leaf}": (x.format, leaf) for path, x in _packed_linears(model) for leaf in x.packed_names}
     for path, _, matrices in stacked_experts(model):
@@ -175,16 +181,16 @@ def _as_held(model: Any, state: dict[str, Tensor]) -> Iterator[Entry]:
         yield name, form.as_written(leaf, tensor) if form else tensor, form
 
 
-def formats_in(model: Any) -> set[DiskFormat]:
+def formats_in(model: PreTrainedModel) -> set[DiskFormat]:
     experts = (matrix.format for _, _, matrices in stacked_experts(model) for matrix in matrices)
     return {form.on_disk for form in (*experts, *(module.format for _, module in _packed_linears(model))) if form}
 
 
-def _packed_linears(model: Any) -> list[tuple[str, Any]]:
+def _packed_linears(model: PreTrainedModel) -> list[tuple[str, Any]]:
     return [(path, module) for path, module in model.named_modules() if isinstance(module, PackedLinear)]
 
 
-def _present(model: Any, name: str, tensor: Tensor) -> Tensor:
+def _present(model: PreTrainedModel, name: str, tensor: Tensor) -> Tensor:
     """Fetches what accelerate has offloaded."""
     return load_offloaded_parameter(model, name) if tensor.is_meta and hasattr(model, "hf_device_map") else tensor
 

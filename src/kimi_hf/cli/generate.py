@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PROCESSOR_MAPPING, AutoTokenizer
+from transformers import PROCESSOR_MAPPING, AutoTokenizer, PreTrainedConfig
 
 from ..checkpoint.pretrained import empty_model, model_class_of
 from ..layers.decoder import check_length
@@ -50,7 +50,7 @@ def _read_device_map(file: Path) -> dict[str, int | str]:
     return device_map
 
 
-def _encoder(arguments: argparse.Namespace, config: Any) -> Any:
+def _encoder(arguments: argparse.Namespace, config: PreTrainedConfig) -> Any:
     if arguments.image and getattr(config, "vision_config", None) is None:
         raise ValueError(f"{arguments.model} has no vision tower, and cannot take images")
     if config.get_text_config().model_type == "kimi_k3_text":

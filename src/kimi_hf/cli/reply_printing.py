@@ -1,10 +1,9 @@
 """Prints a reply as it is written: the reasoning to standard error, and the answer to standard output."""
 
 import sys
-from typing import Any
 
 from torch import Tensor
-from transformers import TextStreamer
+from transformers import PreTrainedTokenizerBase, TextStreamer
 
 
 class Printer:
@@ -24,7 +23,7 @@ class Printer:
 class ThinkStreamer(TextStreamer):
     """For K3's relatives, which reason between `<think>` and `</think>`. The prompt may have opened that."""
 
-    def __init__(self, tokenizer: Any, printer: Printer) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, printer: Printer) -> None:
         super().__init__(tokenizer, skip_special_tokens=True)
         added, after = tokenizer.get_added_vocab(), {"<think>": "reasoning", "</think>": "content"}
         self._channel_after = {added[marker]: channel for marker, channel in after.items() if marker in added}

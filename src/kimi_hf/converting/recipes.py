@@ -1,9 +1,9 @@
 """Which weights each target quantises, and how. The rest are bfloat16."""
 
 import re
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ..formats.base import DiskFormat
 from ..formats.modelslim import W4A8Dynamic, W8A8Dynamic, W8A8Static
@@ -30,7 +30,7 @@ _K25_EIGHT_BIT = _in_decoder(_MLA, r"self_attn\.o_proj", rf"mlp\.(?:shared_exper
 _INPUT_RUNS = 16  # engines split a down projection along its inputs, so its `scale_bias` has a column for each run
 
 
-def target_format(target: str, model: Any, weight: SourceWeight) -> DiskFormat | None:
+def target_format(target: str, model: PreTrainedModel, weight: SourceWeight) -> DiskFormat | None:
     if target == "bf16":
         return None
     routed = _ROUTED.fullmatch(weight.name)
@@ -48,7 +48,7 @@ def target_format(target: str, model: Any, weight: SourceWeight) -> DiskFormat |
     return weight.format if calibrated else W8A8Dynamic()
 
 
-def float_type(model: Any, weight: SourceWeight) -> torch.dtype:
+def float_type(model: PreTrainedModel, weight: SourceWeight) -> torch.dtype:
     """Of a weight that is not to be quantised. What a bfloat16 model holds in float32 stays as it is stored."""
     stored = weight.tensors["weight"].dtype if weight.format is None else torch.bfloat16
     exact = any(pattern in weight.own_name for pattern in Model.dtype_plan.of(model)(torch.bfloat16))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 
@@ -35,7 +36,7 @@ class SourceWeight:
     parts: Mapping[str, Tensor] = field(default_factory=dict)  # where the model splits it: each part's rows
 
 
-def list_weights(model: Any, checkpoint: Checkpoint) -> list[SourceWeight]:
+def list_weights(model: PreTrainedModel, checkpoint: Checkpoint) -> list[SourceWeight]:
     """Includes what the model passes over and serving engines read: multi-token prediction's layers."""
     description = checkpoint.description
     kept = [x for x in checkpoint.tensors.values() if not (description and description.is_for_cache(x.key))]
@@ -68,7 +69,7 @@ def _grouped(format_of: Any, tensors: dict[str, StoredTensor]) -> Iterator[tuple
         yield leaf, SourceWeight(stored.key, stored.key, stored.shape, {"weight": stored})
 
 
-def _release_names(model: Any) -> tuple[dict[str, str], dict[str, tuple[int, ...]]]:
+def _release_names(model: PreTrainedModel) -> tuple[dict[str, str], dict[str, tuple[int, ...]]]:
     """The release's name for each of the model's, and the shapes of the tensors that it stores only fused."""
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items() if ".experts." not in name}
     for path, module in model.named_modules():
@@ -78,7 +79,7 @@ def _release_names(model: Any) -> tuple[dict[str, str], dict[str, tuple[int, ...
     return names, {name: shape for name, shape in shapes.items() if name not in names}
 
 
-def _expert_weights(model: Any, found: ByModule, group: Any) -> Iterator[SourceWeight]:
+def _expert_weights(model: PreTrainedModel, found: ByModule, group: Any) -> Iterator[SourceWeight]:
     """Takes them out of `found`."""
     for path, module, matrices in stacked_experts(model):
         count, stacks = module.num_experts, found.pop(path, None)
@@ -103,7 +104,9 @@ def _part_of(stack: StoredTensor, expert: int, index: int, parts: int) -> Stored
     return _deferred(stack, shape, lambda: stack.read()[expert].chunk(parts)[index].clone())
 
 
-def _fused_weights(model: Any, found: ByModule, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[SourceWeight]:
+def _fused_weights(
+    model: PreTrainedModel, found: ByModule, shapes: Mapping[str, tuple[int, ...]]
+) -> Iterator[SourceWeight]:
     """K2.5's tower stores q, k and v as one matrix, with the rows in another order. Takes them out of `found`."""
     if not shapes:
         return

@@ -1,17 +1,17 @@
 """A layer's routed experts: one module, in any format and any place."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..formats.packed_linear import PackedModule, in_autocast_type
 from ..layers.moe import activation_of, expert_shape
 from ..ops.self_check.cases import Form
-from ..upstream.methods import Module
+from ..upstream.methods import Module, Stock
 from ..upstream.torch_internals import own_parameters
 from .device_products import Products
 from .device_room import DeviceRoom, experts_lock
@@ -105,7 +105,7 @@ class Experts(PackedModule):
             return self.hot.writable_entries()
 
     @Module.convert
-    def _move_offloaded(self, stock: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _move_offloaded(self, stock: Stock, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if (hot := self.hot) is not None:
             moved = fn(torch.empty(0, dtype=next(iter(hot.like.values())).dtype, device=hot.room.device))
             like = hot.like if self.spec.packed else {name: x.to(moved.dtype) for name, x in hot.like.items()}
@@ -143,7 +143,7 @@ def experts_for(config: PreTrainedConfig) -> Experts:
     return Experts(count, ExpertSpec(width, inner, activation_of(config), form, form))
 
 
-def routed_experts(model: Any) -> dict[str, Experts]:
+def routed_experts(model: PreTrainedModel) -> dict[str, Experts]:
     """The decoder's, which can be offloaded, by their names in `model`."""
     inside = set(model.get_decoder().modules())
     return {name: module for name, module in model.named_modules() if isinstance(module, Experts) and module in inside}

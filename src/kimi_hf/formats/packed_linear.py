@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..ops.dispatch import WITH_KERNELS, OperatorModule, Operators, backends_of
 from ..ops.packed_products import matrix_shape
 from ..ops.self_check.cases import Form, product_form, quantized_form
-from ..upstream.methods import Module
+from ..upstream.methods import Module, Stock
 from ..upstream.torch_internals import own_parameters
 from .base import WeightFormat
 
@@ -26,7 +26,7 @@ class PackedModule(OperatorModule):
         self.packed_names += (name,)
 
     @Module.convert
-    def _keep_packed_types(self, stock: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _keep_packed_types(self, stock: Stock, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         kept = {id(tensor) for name, tensor in own_parameters(self).items() if name in self.packed_names}
         return stock(lambda x: moved_only(fn, x) if id(x) in kept else fn(x), recurse)
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 from transformers.utils import output_capturing
 
 from ..cache.interface import has_uncommitted, is_recording, recurrent_states
@@ -32,7 +32,7 @@ _MOST_SHAPES = 4  # of steps; each takes a set of graphs, of which an NPU can ho
 _Result = tuple[States, dict[int, Tensor]]
 
 
-def can_capture(model: Any) -> bool:
+def can_capture(model: PreTrainedModel) -> bool:
     decoder = model.get_decoder()
     return not vars(decoder).get("_capture_failed") and any(
         x.device.type in GRAPH_CLASSES for x in decoder.parameters()
@@ -40,7 +40,7 @@ def can_capture(model: Any) -> bool:
 
 
 @contextmanager
-def capturing(model: Any, cache: Cache | None, new_tokens: int) -> Iterator[None]:
+def capturing(model: PreTrainedModel, cache: Cache | None, new_tokens: int) -> Iterator[None]:
     """Within it, the model's steps on `cache` are captured."""
     if cache is None or new_tokens < _FEWEST_TOKENS or not can_capture(model):
         yield
@@ -65,7 +65,7 @@ class _Capture:
 
 
 class _Decoding:
-    def __init__(self, model: Any, cache: Cache) -> None:
+    def __init__(self, model: PreTrainedModel, cache: Cache) -> None:
         self.decoder, self.cache = model.get_decoder(), cache
         self.placed = [experts.hot for experts in self.decoder._offloaded]
         modules = list(self.decoder.layers.modules())

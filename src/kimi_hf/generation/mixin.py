@@ -10,8 +10,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache, GenerationMixin
+from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedTokenizerBase
 from transformers.generation.configuration_utils import GenerationMode
+from transformers.generation.streamers import BaseStreamer
 
 from ..cache.interface import cached_tokens
 from ..cache.seen_tokens import generate_from_cache
@@ -19,7 +20,7 @@ from ..layers.decoder import check_ids, check_length, check_media_given
 from ..layers.documents import check_mask, check_mask_values
 from ..parallel.memory import advising_on_memory
 from ..parallel.ranks import share_seed
-from ..upstream.methods import Generation
+from ..upstream.methods import Generation, Stock
 from ..upstream.transformers_internals import list_as_causal_lm, meshes_of
 from .captured_decoding import can_capture, capturing
 from .speculation import Reply, StockProposer, speculate
@@ -43,7 +44,7 @@ class KimiGenerationMixin(GenerationMixin):
             return generate_from_cache(self, generate, dict(zip(["inputs"], args, strict=False)) | kwargs)
 
     @Generation.prepare_config
-    def _stop_at_text_end(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    def _stop_at_text_end(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         """A model that was tuned on plain text ends with the tokenizer's `eos_token`, and not with a reply's."""
         settings, model_kwargs = stock(*args, **kwargs)
         stops, own = settings.eos_token_id, self.generation_config.eos_token_id
@@ -53,7 +54,9 @@ class KimiGenerationMixin(GenerationMixin):
         return settings, model_kwargs
 
     @Generation.may_compile
-    def _compile_only_if_asked(self, stock: Any, model_kwargs: dict[str, Any], generation_config: Any) -> bool:
+    def _compile_only_if_asked(
+        self, stock: Stock, model_kwargs: dict[str, Any], generation_config: GenerationConfig
+    ) -> bool:
         """Compiling takes minutes, and gains little over capture. So it needs a `compile_config`."""
         offloaded = self.get_decoder()._offloaded
         if generation_config.compile_config is None or meshes_of(self) is not None or offloaded:
@@ -61,7 +64,7 @@ class KimiGenerationMixin(GenerationMixin):
         return stock(model_kwargs, generation_config)
 
     @contextmanager
-    def _decoding(self, settings: Any, prompt: Tensor, model_kwargs: dict[str, Any]) -> Iterator[None]:
+    def _decoding(self, settings: GenerationConfig, prompt: Tensor, model_kwargs: dict[str, Any]) -> Iterator[None]:
         """Around a decoding loop, whose steps are then compiled or captured."""
         if Generation.may_compile.of(self)(model_kwargs, settings):
             with _generate_lock:
@@ -73,28 +76,28 @@ class KimiGenerationMixin(GenerationMixin):
                 yield
 
     @Generation.sample
-    def _captured_sampling(self, stock: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _captured_sampling(self, stock: Stock, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         with self._decoding(kwargs["generation_config"], input_ids, kwargs):
             return stock(input_ids, *args, **kwargs)
 
     @Generation.beam_search
-    def _captured_beam_search(self, stock: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _captured_beam_search(self, stock: Stock, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         with self._decoding(kwargs["generation_config"], input_ids, kwargs):
             return stock(input_ids, *args, **kwargs)
 
     @Generation.assisted_decoding
     def _speculative_decoding(
         self,
-        stock: Any,
+        stock: Stock,
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
-        generation_config: Any,
+        generation_config: GenerationConfig,
         synced_gpus: bool = False,
-        streamer: Any = None,
+        streamer: BaseStreamer | None = None,
         assistant_model: Any = None,
         assistant_tokenizer: Any = None,
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         **model_kwargs: Any,
     ) -> Any:
         if len(input_ids) > 1:
@@ -111,7 +114,9 @@ class KimiGenerationMixin(GenerationMixin):
             return speculate(self, proposer, reply, model_kwargs)
 
     @Generation.validate_mode
-    def _check_speculation(self, stock: Any, mode: GenerationMode, settings: Any, arguments: dict[str, Any]) -> None:
+    def _check_speculation(
+        self, stock: Stock, mode: GenerationMode, settings: GenerationConfig, arguments: dict[str, Any]
+    ) -> None:
         draft: Any = arguments.get("assistant_model")
         if _is_draft(draft):
             draft.config.check_target(self.config)
@@ -133,12 +138,12 @@ class KimiGenerationMixin(GenerationMixin):
         stock(mode, settings, arguments)
 
     @Generation.validate_kwargs
-    def _allow_hidden_states_kind(self, stock: Any, model_kwargs: dict[str, Any]) -> None:
+    def _allow_hidden_states_kind(self, stock: Stock, model_kwargs: dict[str, Any]) -> None:
         model_kwargs.pop("hidden_states_kind", None)  # the decoder takes it; this dict is a copy
         stock(model_kwargs)
 
     @Generation.prepare_inputs
-    def _check_prompt(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    def _check_prompt(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         """The prompt is checked before images are encoded and a cache is made for it."""
         prompt, name, model_kwargs = stock(*args, **kwargs)
         config, mask = self.config.get_text_config(), model_kwargs.get("attention_mask")
@@ -171,7 +176,12 @@ class KimiGenerationMixin(GenerationMixin):
 
     @Generation.prefill
     def _read_prompt(
-        self, stock: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any], **kwargs: Any
+        self,
+        stock: Stock,
+        input_ids: Tensor,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        **kwargs: Any,
     ) -> Any:
         mask, cache = model_kwargs.get("attention_mask"), model_kwargs.get("cache")
         if mask is not None and not mask.any(-1).all():

@@ -9,8 +9,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation.streamers import BaseStreamer
 
 from ..cache.interface import abandon_step, room_after, start_recording, stop_recording
 from ..upstream.methods import Generation
@@ -31,7 +32,7 @@ class Reply:
     settings: GenerationConfig
     processors: LogitsProcessorList
     criteria: StoppingCriteriaList
-    streamer: Any
+    streamer: BaseStreamer
     finished: bool = False
     kept: dict[str, tuple[Any, ...]] = field(init=False)  # what the caller asked to be returned, by token
 
@@ -101,7 +102,7 @@ class StockProposer:
     forward_arguments: dict[str, Any] = {}
     prefill_arguments: dict[str, Any] = {}
 
-    def __init__(self, model: Any, settings: GenerationConfig, **sources: Any) -> None:
+    def __init__(self, model: PreTrainedModel, settings: GenerationConfig, **sources: Any) -> None:
         self.model, self.settings, self.sources = model, settings, sources
         self.generator: Any = None
 
@@ -126,7 +127,9 @@ class StockProposer:
         pass
 
 
-def speculate(model: Any, proposer: Proposer, reply: Reply, model_kwargs: dict[str, Any]) -> Tensor | SpeculativeOutput:
+def speculate(
+    model: PreTrainedModel, proposer: Proposer, reply: Reply, model_kwargs: dict[str, Any]
+) -> Tensor | SpeculativeOutput:
     settings, cache = reply.settings, model_kwargs["cache"]
     update_kwargs = Generation.update_kwargs.of(model)
     compiles = Generation.may_compile.of(model)(model_kwargs, settings)

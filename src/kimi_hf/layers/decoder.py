@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs, selected_hidden_states
 
@@ -34,12 +34,12 @@ def check_ids(input_ids: Tensor, vocab_size: int) -> None:
         raise ValueError(f"`input_ids` has the id {int(input_ids[outside][0])}, outside the vocabulary of {vocab_size}")
 
 
-def check_length(tokens: int, config: Any) -> None:
+def check_length(tokens: int, config: PreTrainedConfig) -> None:
     if tokens > config.max_position_embeddings:
         raise ValueError(f"The prompt has {tokens} tokens, and the model's context is {config.max_position_embeddings}")
 
 
-def check_media_given(tokens: Tensor | None, model: Any, **given: Any) -> None:
+def check_media_given(tokens: Tensor | None, model: PreTrainedModel, **given: Any) -> None:
     """`given` has each kind's tensors, or None. Without them the model would read the placeholders as text.
 
     `tokens` are ids or embeddings.

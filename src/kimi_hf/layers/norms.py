@@ -11,7 +11,7 @@ from transformers.integrations import use_kernel_forward_from_hub
 
 from ..ops.dispatch import OperatorModule
 from ..ops.self_check.cases import Form
-from ..upstream.methods import Module
+from ..upstream.methods import Module, Stock
 from ..upstream.transformers_internals import execution_device
 
 
@@ -43,7 +43,7 @@ class KeepsFloat32(nn.Module):
     float32_tensors: tuple[str, ...] = ()
 
     @Module.convert
-    def _keep_float32(self, stock: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _keep_float32(self, stock: Stock, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         tensors = chain(self.named_parameters(), self.named_buffers())
         kept = {id(x) for name, tensor in tensors if name in self.float32_tensors for x in (tensor, tensor.grad)}
 

@@ -97,7 +97,7 @@ class RelativeModel(CheckpointModel):
     _skip_keys_device_placement = ["cache", "past_key_values"]
 
 
-def tower_config(config: Any) -> Any:
+def tower_config(config: PreTrainedConfig) -> Any:
     """Scripts written for the makers' code ask for flash-attention, which the native towers would then require."""
     replace_flash_attention(config)
     return config

@@ -54,7 +54,7 @@ def is_adapter(name: str) -> bool:
     return "lora_" in name
 
 
-def share_adapters(model: Any, decoder: Any, towers: Iterable[nn.Module]) -> None:
+def share_adapters(model: PreTrainedModel, decoder: PreTrainedModel, towers: Iterable[nn.Module]) -> None:
     adapters = _Adapters(model)
     for holder in adapters.holders:
         keep_adapters_whole(holder)
@@ -65,7 +65,7 @@ def share_adapters(model: Any, decoder: Any, towers: Iterable[nn.Module]) -> Non
 
 
 class _Adapters:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.settings = model, model.config.distributed_config
         self.holders: list[Any] = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
         mesh = meshes_of(model).get_mesh

@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.integrations.accelerate import compute_module_sizes
 
 from ..experts.device_room import transit_bytes
@@ -72,7 +73,7 @@ class Layout:
         return cold
 
 
-def blocks_of(model: Any, quantizer: Any = None) -> list[Block]:
+def blocks_of(model: PreTrainedModel, quantizer: Any = None) -> list[Block]:
     """The decoder's layers and the modules around them, in the order in which they run."""
     sizes, experts = compute_module_sizes(model, quantizer)[0], routed_experts(model)
     layers = model.get_decoder().layers
@@ -97,7 +98,7 @@ def _owner(parameter: str) -> str:
     return parameter.rpartition(".")[0]
 
 
-def least_cache(model: Any, requested: int | None) -> int:
+def least_cache(model: PreTrainedModel, requested: int | None) -> int:
     """What a device needs for its offloaded layers: as much as was requested, or else room for two tokens' experts."""
     if not (modules := routed_experts(model)):
         return 0

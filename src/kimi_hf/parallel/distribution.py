@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
-from transformers import DistributedConfig
+from transformers import DistributedConfig, PreTrainedModel
 
 from ..upstream.transformers_internals import meshes_of
 from .adapters import share_adapters
@@ -21,7 +21,7 @@ from .tensor import check_tensor_parallel, split_modules, split_tensors
 _TOWERS = ("vision_tower", "mm_projector", "audio_tower")
 
 
-def check_settings(model: Any, settings: Any) -> None:
+def check_settings(model: PreTrainedModel, settings: DistributedConfig) -> None:
     """Raise ValueError for what cannot be carried out. Every rank comes to the same verdict."""
     config = model.config.get_text_config()
     for option in ("tp_plan", "ep_plan", "fsdp_plan"):
@@ -47,7 +47,7 @@ def check_settings(model: Any, settings: Any) -> None:
         raise ValueError("`enable_sequence_parallel` needs tensor and expert parallelism: set `tp_size` and `ep_size`")
 
 
-def all_at_once(model: Any, ranks: int) -> DistributedConfig:
+def all_at_once(model: PreTrainedModel, ranks: int) -> DistributedConfig:
     """Puts every device and link of a host to work on each token. Raises if the experts cannot be shared equally.
 
     Where the heads cannot, each rank has all of the dense weights.
@@ -63,7 +63,7 @@ def all_at_once(model: Any, ranks: int) -> DistributedConfig:
     return settings
 
 
-def distribute(model: Any, decoder: Any, offload: Callable[[range | None], object]) -> None:
+def distribute(model: PreTrainedModel, decoder: PreTrainedModel, offload: Callable[[range | None], object]) -> None:
     """`offload` is called with the rank's experts, or None for all, once the model has only its own dense weights."""
     settings, meshes = model.config.distributed_config, meshes_of(model)
     shares, served = TokenShares(meshes.get_mesh("tp")), None
@@ -87,7 +87,7 @@ def distribute(model: Any, decoder: Any, offload: Callable[[range | None], objec
     _guard(decoder, settings)
 
 
-def gather_tensors(model: Any, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+def gather_tensors(model: PreTrainedModel, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
     """The whole tensors, in rank 0's host memory. The other ranks take part, and are left with none."""
     gathered: dict[str, Tensor] = {}
 
@@ -107,11 +107,11 @@ def gather_tensors(model: Any, state_dict: dict[str, Tensor]) -> dict[str, Tenso
     return gathered
 
 
-def _splits_tensors(settings: Any) -> bool:
+def _splits_tensors(settings: DistributedConfig) -> bool:
     return settings.tp_size > 1 and settings.tp_plan != {}
 
 
-def _guard(decoder: Any, settings: Any) -> None:
+def _guard(decoder: PreTrainedModel, settings: DistributedConfig) -> None:
     """Refuses the calls whose results would be one rank's part, passed off as the whole."""
 
     def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

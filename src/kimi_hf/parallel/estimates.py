@@ -17,6 +17,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..experts.device_room import MOST_IN_TRANSIT
 from ..experts.host_products import NPU_LINK_BANDWIDTH, Rates
@@ -98,7 +99,7 @@ _COLLECTIVES = 3  # in a layer: after attention, the shared experts and the rout
 class Estimator:
     """With one rank, the devices take turns. With more, each has a share of every layer."""
 
-    model: Any  # on the meta device
+    model: PreTrainedModel  # on the meta device
     hardware: Hardware
     cold: float  # the share of the routed experts that is off the devices
     on_disk: float = 0.0  # the share that is not in host memory either

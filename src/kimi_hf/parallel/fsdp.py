@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.overrides import TorchFunctionMode
+from transformers import DistributedConfig, PreTrainedModel
 
 from ..formats.packed_linear import PackedLinear
 from ..layers.kda import DeltaAttention
@@ -33,7 +34,9 @@ def _fully_shard(module: nn.Module, **options: Any) -> None:
         fully_shard(module, **options)
 
 
-def shard_fully(model: Any, decoder: Any, towers: list[nn.Module], meshes: Any, settings: Any) -> None:
+def shard_fully(
+    model: PreTrainedModel, decoder: PreTrainedModel, towers: list[nn.Module], meshes: Any, settings: DistributedConfig
+) -> None:
     replicas = ("dp_replicate",) if settings.dp_replicate_size > 1 else ()
     shard = partial(_fully_shard, mesh=meshes.get_mesh((*replicas, "fsdp")), reshard_after_forward=True)
     packed = [tensor for layer in model.modules() if isinstance(layer, PackedLinear) for tensor in layer.parameters()]
@@ -69,7 +72,7 @@ def shard_fully(model: Any, decoder: Any, towers: list[nn.Module], meshes: Any, 
         _keep_towers_in_step(model, decoder, towers)
 
 
-def _keep_towers_in_step(model: Any, decoder: Any, towers: list[nn.Module]) -> None:
+def _keep_towers_in_step(model: PreTrainedModel, decoder: PreTrainedModel, towers: list[nn.Module]) -> None:
     """Some ranks' batches may have no image. So the towers are in the root unit, which all gather and reduce."""
 
     def trained() -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..cache.interface import length_on_host
 from ..experts.device_room import DeviceRoom, experts_lock
@@ -36,7 +37,7 @@ _BACKWARD_FACTOR = 3  # a layer's recomputed activations and their gradients, ag
 
 @dataclass(frozen=True)
 class Workload:
-    model: Any  # or its decoder
+    model: PreTrainedModel  # or its decoder
     context: int
     batch: int
     lora_rank: int | None = None  # None for inference, and 0 for training that adds no adapters
@@ -176,13 +177,13 @@ def advising_on_memory(loading: bool = False) -> Iterator[None]:
         raise
 
 
-def room_for(decoder: Any, work: LayerPass) -> AbstractContextManager[None]:
+def room_for(decoder: PreTrainedModel, work: LayerPass) -> AbstractContextManager[None]:
     """Around a pass. Threads take turns with offloaded experts."""
     return nullcontext() if torch.compiler.is_compiling() else _room_for(decoder, work)
 
 
 @contextmanager
-def _room_for(decoder: Any, work: LayerPass) -> Iterator[None]:
+def _room_for(decoder: PreTrainedModel, work: LayerPass) -> Iterator[None]:
     with advising_on_memory(), experts_lock if decoder._offloaded else nullcontext():
         rooms = dict.fromkeys(experts.hot.room for experts in decoder._offloaded)
         stream: Any = work.states[0]
@@ -193,7 +194,7 @@ def _room_for(decoder: Any, work: LayerPass) -> Iterator[None]:
         yield
 
 
-def _fit(decoder: Any, work: LayerPass, rooms: list[DeviceRoom], batch: int, length: int) -> None:
+def _fit(decoder: PreTrainedModel, work: LayerPass, rooms: list[DeviceRoom], batch: int, length: int) -> None:
     trains, cache = decoder.training and torch.is_grad_enabled(), work.cache
     past = 0 if cache is None else length_on_host(cache)
     context = cache.get_max_length() if cache is not None and past is None else (past or 0) + length

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from ..experts.routed_experts import Experts
@@ -24,7 +25,7 @@ Call = tuple[str, Form]
 _AT_ONCE = 1 << 26  # bytes that are repacked in a step
 
 
-def check_operators(model: Any, device: torch.device, offloaded: Collection[Experts] = ()) -> None:
+def check_operators(model: PreTrainedModel, device: torch.device, offloaded: Collection[Experts] = ()) -> None:
     """A fault then costs no load. The model is on the meta device, and its offloaded experts are still its own."""
     # torch_npu reads integers in place only for bfloat16, and FSDP takes only contiguous tensors.
     sharded = meshes_of(model) is not None and model.config.distributed_config.dp_size > 1

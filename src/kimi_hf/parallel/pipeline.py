@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
 from ..cache.interface import LayerCache
 from ..layers.documents import Documents, Step
@@ -49,7 +49,7 @@ def stage_layers(layers: int, stages: int, stage: int) -> range:
     return range(stage * each + min(stage, extra), (stage + 1) * each + min(stage + 1, extra))
 
 
-def keep_stage(model: nn.Module, decoder: Any, mesh: DeviceMesh) -> None:
+def keep_stage(model: nn.Module, decoder: PreTrainedModel, mesh: DeviceMesh) -> None:
     group, stage, last = mesh.get_group(), mesh.get_local_rank(), mesh.size() - 1
     own = stage_layers(len(decoder.layers), mesh.size(), stage)
     banked = sum(layer.opens_block for layer in decoder.layers[: own.start])

@@ -14,7 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.integrations.accelerate import get_max_memory
+from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import logging
 
 from ..experts.device_room import USABLE, DeviceRoom, free_memory
@@ -87,7 +89,13 @@ class Placement:
     cache: int | None = None
     kernels: bool = True
 
-    def apply(self, model: Any, load_config: Any, files: ExpertFiles | None, served: range | None = None) -> None:
+    def apply(
+        self,
+        model: PreTrainedModel,
+        load_config: LoadStateDictConfig,
+        files: ExpertFiles | None,
+        served: range | None = None,
+    ) -> None:
         """Complete the device map, and offload experts: of each layer, those in `served`, by default all.
 
         The model is still on the meta device.
@@ -159,7 +167,7 @@ class Placement:
             return dict.fromkeys(modules, self.offload) if self.offload else {}
         return {name: str(device_map.pop(name)) for name in named if str(device_map[name]) in PLACES}
 
-    def _rank_overflows(self, model: Any, device: Any, served: range | None) -> bool:
+    def _rank_overflows(self, model: PreTrainedModel, device: Any, served: range | None) -> bool:
         """Whether any rank's weights exceed its device. All must agree, since they save together."""
         device, modules = _device_of("", {"": device}), routed_experts(model).values()
         limit = self._limit(device) or int(USABLE * (free_memory(device) or sys.maxsize))
@@ -171,7 +179,9 @@ class Placement:
         dist.all_reduce(overflows, dist.ReduceOp.MAX)
         return bool(overflows)
 
-    def _plan(self, model: Any, load_config: Any, least: int, host: int) -> tuple[dict[str, str | None], int]:
+    def _plan(
+        self, model: PreTrainedModel, load_config: LoadStateDictConfig, least: int, host: int
+    ) -> tuple[dict[str, str | None], int]:
         """Fills in the device map. Returns the offloaded layers' places, if the user has said, and the host's room."""
         free = get_max_memory(None if self.max_memory is None else dict(self.max_memory))
         share = USABLE if self.max_memory is None else 1
@@ -228,7 +238,7 @@ def _device_of(name: str, device_map: dict[str, Any]) -> torch.device:
     return torch.empty(0, device=place).device  # with its index
 
 
-def _weights_by_device(model: Any, device_map: dict[str, Any]) -> Counter[torch.device]:
+def _weights_by_device(model: PreTrainedModel, device_map: dict[str, Any]) -> Counter[torch.device]:
     """Bytes. Where layers are swapped in or gathered, the two largest count as well."""
     layers = model.get_decoder().layers
     largest = max(sum(x.nbytes for name, x in layer.named_parameters() if ".experts." not in name) for layer in layers)
@@ -244,7 +254,7 @@ def _weights_by_device(model: Any, device_map: dict[str, Any]) -> Counter[torch.
     return weights
 
 
-def _check_coverage(model: Any, device_map: dict[str, Any]) -> None:
+def _check_coverage(model: PreTrainedModel, device_map: dict[str, Any]) -> None:
     """accelerate checks this too, but only once the weights have been read into host memory."""
     prefixes = tuple(f"{key}." if key else "" for key in device_map)
     for name in model.state_dict():

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+from transformers import PreTrainedModel
 
 from ..layers.documents import Documents, Step
 from ..upstream.torch_internals import own_parameters
@@ -46,7 +47,7 @@ class TokenShares:
         return redistribute(x[0], self.mesh, Shard(0), Replicate(), gradient)[: prod(self.grid)].unflatten(0, self.grid)
 
 
-def share_tokens(decoder: Any, shares: TokenShares, split: Iterable[nn.Module]) -> None:
+def share_tokens(decoder: PreTrainedModel, shares: TokenShares, split: Iterable[nn.Module]) -> None:
     """`split` are the modules that see to their own gradients. A decoding step is too short to share out."""
 
     def run_layer(forward: Callable[..., Any], *states: Any, layout: Documents | Step, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
+from transformers import PreTrainedModel
 from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 from transformers.utils import logging
 
@@ -102,7 +103,7 @@ def check_tensor_parallel(model: nn.Module, size: int) -> None:
             raise ValueError(f"`tp_size` ({size}) must divide the {count} {what}")
 
 
-def split_tensors(model: Any, mesh: DeviceMesh, shares: TokenShares, fsdp_size: int) -> None:
+def split_tensors(model: PreTrainedModel, mesh: DeviceMesh, shares: TokenShares, fsdp_size: int) -> None:
     paths, whole = {module: path for path, module in model.named_modules()}, []
     for module in split_modules(model):
         shrunk = []
@@ -159,7 +160,7 @@ def _run(
             attributes[key] = size
 
 
-def _split_embeddings(model: Any, mesh: DeviceMesh, fsdp_size: int) -> None:
+def _split_embeddings(model: PreTrainedModel, mesh: DeviceMesh, fsdp_size: int) -> None:
     """A head stays whole if it is quantised, or if FSDP would cut its slices unevenly."""
     plan, pieces = {}, mesh.size() * fsdp_size if fsdp_size > 1 else 1
     for name, module in model.named_modules():

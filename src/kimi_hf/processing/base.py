@@ -10,7 +10,7 @@ from transformers.utils import PushToHubMixin
 
 from ..checkpoint.json_files import VOCABULARIES, check_processor_files
 from ..checkpoint.remote_code import unlink_links
-from ..upstream.methods import Processing
+from ..upstream.methods import Processing, Stock
 from .limits import SharesMediaLimits, without_limits
 from .pipeline import guard_pipeline
 
@@ -62,7 +62,7 @@ class Processor(SharesMediaLimits, ProcessorMixin):
 
     @Processing.load_parts.on_class
     def _load_by_class(
-        cls, stock: Any, pretrained_model_name_or_path: str, processor_dict: dict[str, Any], **kwargs: Any
+        cls, stock: Stock, pretrained_model_name_or_path: str, processor_dict: dict[str, Any], **kwargs: Any
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The Auto classes would give parts that need torchvision, or follow a release to its own code."""
         outer = {"return_unused_kwargs": kwargs.pop("return_unused_kwargs", False)}

@@ -17,7 +17,7 @@ from transformers.utils import PROCESSOR_NAME, to_py_obj
 from transformers.video_processing_utils import VideoProcessorMixin
 
 from ..checkpoint.remote_code import write_remote_code
-from ..upstream.methods import Processing
+from ..upstream.methods import Processing, Stock
 from ..upstream.transformers_internals import template_variables
 from .audio import flatten_audio, load_audio
 from .base import Processor, as_prompts, check_counts
@@ -156,7 +156,7 @@ class TemplatedProcessor(Processor):
         return np.array(masks) if isinstance(input_ids, np.ndarray) else input_ids.new_tensor(masks)
 
     @Processing.find_media
-    def _media_sources(self, stock: Any, conversations: Any, *args: Any) -> tuple[Any, ...]:
+    def _media_sources(self, stock: Stock, conversations: Any, *args: Any) -> tuple[Any, ...]:
         """Nothing is opened yet."""
         images, videos, audio = ([media_in(messages, kind) for messages in conversations] for kind in _FLATTEN)
         return images, videos, audio if any(audio) else [], {}
@@ -180,17 +180,17 @@ class TemplatedProcessor(Processor):
             raise ValueError("Pass `messages`, or `text` with any media.")
 
     @Processing.images
-    def _encode_images(self, stock: Any, images: list[Any], **kwargs: Any) -> tuple[Any, list[str]]:
+    def _encode_images(self, stock: Stock, images: list[Any], **kwargs: Any) -> tuple[Any, list[str]]:
         inputs = self.image_processor(images, **kwargs)
         return inputs, [self.replace_image_token(inputs, index) for index in range(len(images))]
 
     @Processing.videos
-    def _encode_videos(self, stock: Any, videos: list[Any], **kwargs: Any) -> tuple[Any, list[str]]:
+    def _encode_videos(self, stock: Stock, videos: list[Any], **kwargs: Any) -> tuple[Any, list[str]]:
         inputs = self.video_processor(videos, **kwargs | {"return_tensors": None})
         return inputs, [self.replace_video_token(inputs, index) for index in range(len(videos))]
 
     @Processing.audio
-    def _encode_audio(self, stock: Any, audio: list[Any], **kwargs: Any) -> tuple[Any, list[str]]:
+    def _encode_audio(self, stock: Stock, audio: list[Any], **kwargs: Any) -> tuple[Any, list[str]]:
         rate = self.feature_extractor.sampling_rate
         return stock([load_audio(item, rate, self.image_processor._limits) for item in audio], **kwargs)
 

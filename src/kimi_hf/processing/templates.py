@@ -34,7 +34,7 @@ from .video import Frames
 _BREAKER = "\ufdd0"  # a noncharacter: Unicode reserves it for a program's internal use
 
 
-def drop_breakers_when_encoding(tokenizer: Any) -> None:
+def drop_breakers_when_encoding(tokenizer: PreTrainedTokenizerBase) -> None:
     """Safe to repeat."""
     if not getattr(tokenizer, "is_fast", False):
         raise ValueError(f"This processor needs a tokenizer from the `tokenizers` library, not {type(tokenizer)}.")
@@ -52,7 +52,7 @@ def drop_breakers_when_encoding(tokenizer: Any) -> None:
 class PlainText:
     """Puts breakers into every string of a message, a tool or a template's option, keys included."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._pattern = _spelling_starts(tuple(token.content for token in _control_tokens(tokenizer)))
 
     def __call__(self, value: Any) -> Any:
@@ -67,7 +67,7 @@ class PlainText:
         return value
 
 
-def _control_tokens(tokenizer: Any) -> list[AddedToken]:
+def _control_tokens(tokenizer: PreTrainedTokenizerBase) -> list[AddedToken]:
     """Tags such as `<think>` are often not flagged as special. What users add comes after them, and stays a word."""
     tokens, template = tokenizer.added_tokens_decoder, f"{tokenizer.chat_template}<think></think>"
     tags = {index for index, token in tokens.items() if token.content.startswith(("<", "["))}
@@ -200,7 +200,7 @@ class AssistantTurns:
     end: int
 
     @classmethod
-    def learn(cls, render: Callable[[list[Any], bool], str], tokenizer: Any) -> "AssistantTurns":
+    def learn(cls, render: Callable[[list[Any], bool], str], tokenizer: PreTrainedTokenizerBase) -> "AssistantTurns":
         """`render(messages, add_generation_prompt)` is the template."""
 
         def encode(text: str) -> list[int]:
@@ -239,7 +239,7 @@ def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def apply_chat_template(
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     conversation: Any,
     tools: Any = None,
     documents: Any = None,

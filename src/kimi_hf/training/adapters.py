@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME as _WEIGHTS
 
 from ..checkpoint.adapter_base import check_base
@@ -43,7 +44,7 @@ def split_key(key: str) -> tuple[str, str]:
     return match["module"], match["tensor"]
 
 
-def to_release_names(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def to_release_names(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """`model` is without PEFT's own wrapper. The experts' tensors are views."""
     renamed, names = {}, _release_modules(model)
     for key, tensor in tensors.items():
@@ -55,7 +56,7 @@ def to_release_names(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Ten
     return renamed
 
 
-def from_release_names(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def from_release_names(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     modules = {release: own for own, release in _release_modules(model).items()}
     renamed: dict[str, Tensor] = {}
     stacks: dict[str, dict[int, Tensor]] = {}
@@ -75,7 +76,7 @@ def from_release_names(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, T
     return renamed
 
 
-def _release_modules(model: Any) -> dict[str, str]:
+def _release_modules(model: PreTrainedModel) -> dict[str, str]:
     """Each module's name on disk, with `*` for an expert's number. Modules that are converted on saving have none."""
     shapes, matrices, expert_matrix = {}, {}, class_for(model, ExpertMatrix)
     for path, module in model.named_modules():
@@ -199,11 +200,11 @@ def _make_uniform(model: nn.Module, config: "LoraConfig", tensors: dict[str, Ten
     return replace(config, r=rank, lora_alpha=rank, use_rslora=False, rank_pattern={}, alpha_pattern={})
 
 
-def _without_wrapper(model: Any) -> Any:
+def _without_wrapper(model: PreTrainedModel) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def _linear_layers(model: Any, packed_linear: type) -> set[str]:
+def _linear_layers(model: PreTrainedModel, packed_linear: type) -> set[str]:
     head = model.get_output_embeddings()
     return {
         name.removesuffix(".base_layer")

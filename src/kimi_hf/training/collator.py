@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import ProcessorMixin
 
 from ..layers.loss import IGNORED
 from .records import Message, is_image, is_learnt, media_parts_of, messages_of, options_of
@@ -33,7 +34,7 @@ class ConversationCollator:
 
     def __init__(
         self,
-        processor: Any,
+        processor: ProcessorMixin,
         *,
         max_length: int | None = None,
         padding_free: bool = False,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 _COUNT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
 
@@ -16,7 +17,7 @@ class ExpertLoad:
     Padding is left out, and so is what gradient checkpointing runs a second time. Counting never waits for a device.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         decoder, config = model.get_decoder(), model.config.get_text_config()
         self._experts = modules = [module for name, module in decoder.named_modules() if name.endswith(".experts")]
         experts = next((count for key in _COUNT_KEYS if (count := getattr(config, key, None))), 0)

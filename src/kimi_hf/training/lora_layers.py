@@ -17,7 +17,7 @@ from ..formats.merging import Tally, merge_quantized
 from ..layers.norms import Weight
 from ..parallel.adapters import PLAIN_INITIALIZATIONS
 from ..parallel.expert import count_experts, keep_own_entries
-from ..upstream.methods import Lora
+from ..upstream.methods import Lora, Stock
 from ..upstream.torch_internals import forward_hooks, has_hooks
 
 
@@ -168,11 +168,11 @@ def _check_mergeable(layers: list[_Requantizing], names: list[str]) -> None:
 
 class PackedLinearLora(_Requantizing):
     @Lora.features
-    def _features(self, stock: Any, module: Any) -> tuple[int, int]:
+    def _features(self, stock: Stock, module: Any) -> tuple[int, int]:
         return module.in_features, module.out_features
 
     @Lora.device_and_dtype
-    def _place(self, stock: Any, base_layer: Any) -> tuple[torch.device, None]:
+    def _place(self, stock: Stock, base_layer: Any) -> tuple[torch.device, None]:
         return next(base_layer.parameters()).device, None
 
     def _merge(self, names: list[str], write: bool) -> Tally:
@@ -198,7 +198,7 @@ class ExpertLora(_Requantizing):
         return self.get_base_layer().experts
 
     @Lora.features
-    def _features(self, stock: Any, module: nn.Module) -> tuple[int, int]:
+    def _features(self, stock: Stock, module: nn.Module) -> tuple[int, int]:
         outputs, inputs = matrix_features(self._experts.spec, self.matrix)
         return inputs, outputs
 

@@ -10,12 +10,13 @@ import torch.distributed as dist
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
 from ..checkpoint.adapter_base import BASE_RECORD, check_base
 from ..checkpoint.files import Source
 from ..checkpoint.json_files import read_json_object
 from ..parallel.ranks import local
-from ..upstream.methods import Training
+from ..upstream.methods import Stock, Training
 from ..upstream.torch_internals import tree_map_only
 from .expert_load import ExpertLoad
 
@@ -51,7 +52,7 @@ def _file(folder: str) -> Path:
     return Path(folder, f"rank_{dist.get_rank()}.pt")
 
 
-def _layout(model: Any) -> dict[str, int]:
+def _layout(model: PreTrainedModel) -> dict[str, int]:
     settings = model.config.distributed_config
     return {name: getattr(settings, name) for name in ("dp_replicate_size", "fsdp_size", "tp_size", "ep_size")}
 
@@ -101,7 +102,7 @@ class TrainerMixin(_Trainer):
     - TRL's trainers run under a device map whose head is not on the first device.
     """
 
-    def __init__(self, model: Any = None, *others: Any, **kwargs: Any) -> None:
+    def __init__(self, model: PreTrainedModel | None = None, *others: Any, **kwargs: Any) -> None:
         args = next((given for given in (kwargs.get("args"), *others) if hasattr(given, "save_only_model")), None)
         if args is None:
             raise ValueError("Pass the trainer its `args`")
@@ -140,17 +141,17 @@ class TrainerMixin(_Trainer):
         super().log(logs, *args, **kwargs)
 
     @Training.run_epoch
-    def _stop_at_last_step(self, stock: Any, *args: Any, **kwargs: Any) -> None:
+    def _stop_at_last_step(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
         if self.state.global_step < self.state.max_steps:  # resumed at its last step, Trainer would take one more
             stock(*args, **kwargs)
 
     @Training.load_checkpoint
-    def _resume_weights(self, stock: Any, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _resume_weights(self, stock: Stock, resume_from_checkpoint: str, model: PreTrainedModel | None = None) -> None:
         if not self._load_weights(resume_from_checkpoint):
             stock(resume_from_checkpoint, model)
 
     @Training.load_best
-    def _restore_best_weights(self, stock: Any) -> None:
+    def _restore_best_weights(self, stock: Stock) -> None:
         if not self._load_weights(self.state.best_model_checkpoint):
             stock()
 
@@ -171,21 +172,21 @@ class TrainerMixin(_Trainer):
         return True
 
     @Training.save_optimizer
-    def _save_by_rank(self, stock: Any, output_dir: str) -> None:
+    def _save_by_rank(self, stock: Stock, output_dir: str) -> None:
         if self._sharded:
             save_rank_state(output_dir, self.model, self.optimizer, self.lr_scheduler)
         else:
             stock(output_dir)
 
     @Training.load_optimizer
-    def _load_by_rank(self, stock: Any, checkpoint: str | None) -> None:
+    def _load_by_rank(self, stock: Stock, checkpoint: str | None) -> None:
         if self._sharded and checkpoint is not None:
             load_rank_optimizer(checkpoint, self.model, self.optimizer, self.lr_scheduler)
         else:
             stock(checkpoint)
 
     @Training.save_random_state
-    def _wait_for_all_ranks(self, stock: Any, output_dir: str) -> None:
+    def _wait_for_all_ranks(self, stock: Stock, output_dir: str) -> None:
         stock(output_dir)
         self.accelerator.wait_for_everyone()  # the next file marks the checkpoint as complete
 

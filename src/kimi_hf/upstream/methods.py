@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+Stock = Callable[..., Any]  # the method that an override replaces, bound
+
 
 @dataclass(frozen=True)
 class Method:

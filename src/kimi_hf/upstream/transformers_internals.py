@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, TokenizersBackend
+from transformers import DistributedConfig, PreTrainedConfig, TokenizersBackend
 from transformers.modeling_utils import _is_on_hf_mount as is_on_hub_mount
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
@@ -20,7 +20,7 @@ def meshes_of(model: object) -> Any:
     return getattr(model, "_mesh_manager", None)
 
 
-def mark_distributed(model: nn.Module, meshes: Any, settings: Any) -> None:
+def mark_distributed(model: nn.Module, meshes: Any, settings: DistributedConfig) -> None:
     """As transformers does when it splits a model itself."""
     vars(model).update(_mesh_manager=meshes, _device_mesh=meshes.get_mesh(("pp", "fsdp", "tp")))
     vars(model).update(_tp_size=settings.tp_size, _fsdp_size=settings.fsdp_size)

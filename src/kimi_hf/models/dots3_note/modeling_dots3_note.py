@@ -13,6 +13,8 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForMultimodalLM,
+    GenerationConfig,
+    PreTrainedConfig,
 )
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MultimodalMoeCausalLMOutputWithPast
@@ -23,7 +25,7 @@ from ...experts.spec import ExpertSpec
 from ...generation.mixin import KimiGenerationMixin
 from ...layers.documents import Documents, Step
 from ...layers.norms import KeepsFloat32
-from ...upstream.methods import Generation
+from ...upstream.methods import Generation, Stock
 from ..modeling_relatives import (
     Positions,
     RelativeDecoder,
@@ -163,7 +165,12 @@ class Dots3NoteForConditionalGeneration(_WithTowers, KimiGenerationMixin, native
 
     @Generation.prefill
     def _skip_cached_sounds(
-        self, stock: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any], **kwargs: Any
+        self,
+        stock: Stock,
+        input_ids: Tensor,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        **kwargs: Any,
     ) -> Any:
         """A later turn comes with all of the conversation's sounds, including those that the cache has seen."""
         cache, samples = model_kwargs.get("cache"), model_kwargs.get("chunk_sample_lengths")
@@ -177,7 +184,7 @@ class Dots3NoteForConditionalGeneration(_WithTowers, KimiGenerationMixin, native
         return stock(input_ids, generation_config, model_kwargs, **kwargs)
 
     @classmethod
-    def _save_config(cls, config: Any, folder: Path) -> None:
+    def _save_config(cls, config: PreTrainedConfig, folder: Path) -> None:
         """The text model reads the same folder."""
         super()._save_config(config, folder)
         config.auto_map["AutoModelForCausalLM"] = write_remote_code(Dots3NoteForCausalLM, folder)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.image_processing_backends import PilBackend
 from transformers.models.dots3_note.feature_extraction_dots3_note import Dots3NoteFeatureExtractor as NativeExtractor
 from transformers.models.dots3_note.processing_dots3_note import Dots3NoteProcessor as NativeProcessor
@@ -18,7 +18,7 @@ from ...processing.images import flatten_images, load_rgb, mean_and_std, normali
 from ...processing.limits import WithMediaLimits
 from ...processing.templated_processor import TemplatedProcessor
 from ...processing.video import FrameProcessor
-from ...upstream.methods import ImageProcessing, SoundProcessing
+from ...upstream.methods import ImageProcessing, SoundProcessing, Stock
 
 
 class _Resizing(PilBackend):
@@ -31,7 +31,7 @@ class _Resizing(PilBackend):
 
 class Dots3NoteImageProcessor(WithMediaLimits, Qwen2VLImageProcessorPil, _Resizing):
     @ImageProcessing.prepare_images
-    def _open_images(self, stock: Any, images: Any, **kwargs: Any) -> Iterator[np.ndarray]:
+    def _open_images(self, stock: Stock, images: Any, **kwargs: Any) -> Iterator[np.ndarray]:
         """[3, height, width] arrays, one at a time, so that only the shrunk images add up."""
         mean_and_std(kwargs)
         if not (sources := flatten_images(images)):
@@ -73,7 +73,7 @@ class Dots3NoteVideoProcessor(FrameProcessor, Qwen3VLVideoProcessor):
 
 class Dots3NoteFeatureExtractor(NativeExtractor):
     @SoundProcessing.spectra
-    def _by_chunk(self, stock: Any, waveform: np.ndarray, device: str = "cpu") -> np.ndarray:
+    def _by_chunk(self, stock: Stock, waveform: np.ndarray, device: str = "cpu") -> np.ndarray:
         """[chunks, samples], a chunk at a time: the spectra of a long sound, all at once, take gigabytes."""
         return np.concatenate([stock(chunk[None], device) for chunk in waveform])
 
@@ -92,7 +92,7 @@ class Dots3NoteProcessor(TemplatedProcessor, NativeProcessor):
     def __init__(
         self,
         image_processor: Any,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         video_processor: Any,
         feature_extractor: Any,
         chat_template: Any = None,

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, yarn_apply_mscale, yarn_get_mscale
 from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
@@ -36,7 +36,7 @@ class Rotation(NamedTuple):
 class Rope:
     """No module, so that `.to(torch.bfloat16)` cannot round the frequencies."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         settings = config.rope_parameters
         with torch.device("cpu"):
             if settings["rope_type"] == "yarn":
@@ -61,7 +61,7 @@ def _masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tens
 
 
 class DraftLatentAttention(OperatorModule):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.rank, self.shared_dim = config.kv_lora_rank, config.qk_rope_head_dim
         self.key_dim, self.value_dim = config.qk_nope_head_dim, config.v_head_dim
@@ -102,7 +102,7 @@ class DraftLatentAttention(OperatorModule):
 
 
 class DraftGroupedAttention(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.dim, self.causal = config.head_dim, config.setting("causal", False)
         self.group = config.num_attention_heads // config.num_key_value_heads
@@ -141,7 +141,9 @@ _Part = tuple[Tensor, Rotation]  # tokens [batch, tokens, hidden], and the rotat
 
 
 class DraftLayer(nn.Module):
-    def __init__(self, config: Any, index: int, attention: type[DraftLatentAttention | DraftGroupedAttention]) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, index: int, attention: type[DraftLatentAttention | DraftGroupedAttention]
+    ) -> None:
         super().__init__()
         self.index = index
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -187,7 +189,7 @@ class DraftModel(KernelSwitch):
     _attention: ClassVar[type[DraftLatentAttention | DraftGroupedAttention]]
     _names: ClassVar[tuple[str, str, str]]  # of the context's projection, its norm and the final norm
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         config._check()
         super().__init__(config)
         hidden, outputs = config.hidden_size, config.setting("draft_vocab_size", config.vocab_size)
@@ -232,7 +234,7 @@ class DraftModel(KernelSwitch):
     def target_ids(self) -> Tensor:
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
-    def block_logits(self, hidden: Tensor, target: Any) -> Tensor:
+    def block_logits(self, hidden: Tensor, target: PreTrainedModel) -> Tensor:
         """Before the Markov bias, over the draft's vocabulary."""
         if self.lm_head is not None:
             return self.lm_head(hidden).to(hidden.device)

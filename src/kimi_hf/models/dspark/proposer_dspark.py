@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import DynamicCache, LogitsProcessorList
+from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, PreTrainedModel
 from transformers.generation import logits_process
 
 # The draft's guesses go through these too. Others may have a state, which must not see a token that is then rejected.
@@ -27,7 +27,12 @@ class DraftProposer:
     """A `Proposer` for the target's speculative loop."""
 
     def __init__(
-        self, draft: Any, target: Any, settings: Any, processors: LogitsProcessorList, model_kwargs: dict[str, Any]
+        self,
+        draft: Any,
+        target: PreTrainedModel,
+        settings: GenerationConfig,
+        processors: LogitsProcessorList,
+        model_kwargs: dict[str, Any],
     ) -> None:
         self.draft, self.samples = draft, settings.do_sample
         self.target, self.embed = target, target.get_input_embeddings()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 from transformers.models.kimi_k25.processing_kimi_k25 import Kimi_K25Processor as NativeProcessor
 from transformers.processing_utils import VideosKwargs
 from transformers.video_utils import VideoMetadata, default_sample_indices_fn
@@ -101,7 +102,9 @@ class Kimi_K25Processor(TemplatedProcessor, NativeProcessor):
 
     _before_escaping, _after_escaping = staticmethod(add_tools), staticmethod(keep_reasoning)  # type: ignore[assignment]
 
-    def __init__(self, image_processor: Any, tokenizer: Any, video_processor: Any, chat_template: Any = None) -> None:
+    def __init__(
+        self, image_processor: Any, tokenizer: PreTrainedTokenizerBase, video_processor: Any, chat_template: Any = None
+    ) -> None:
         # No token in the release. Here it takes the first id after the vocabulary, where the model expects it.
         if not hasattr(tokenizer, "video_token") and _VIDEO_PLACEHOLDER not in tokenizer.added_tokens_encoder:
             tokenizer.add_tokens([_VIDEO_PLACEHOLDER], special_tokens=True)

@@ -6,7 +6,7 @@ from transformers import TokenizersBackend
 
 from ...processing.templates import apply_chat_template
 from ...processing.vocabulary import NUM_SPECIAL_IDS, add_special_ids, read_bpe
-from ...upstream.methods import Tokenizing
+from ...upstream.methods import Stock, Tokenizing
 from .chat_kimi_k25 import add_tools, keep_reasoning
 
 
@@ -24,7 +24,7 @@ class KimiK25Tokenizer(TokenizersBackend):
         return super().convert_to_native_format(trust_remote_code=True, **kwargs)  # takes `tokenizer.json` as it is
 
     @Tokenizing.from_tiktoken.on_class
-    def _read_ranks(cls, stock: Any, vocab_file: str, local_kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _read_ranks(cls, stock: Stock, vocab_file: str, local_kwargs: dict[str, Any]) -> dict[str, Any]:
         backend = read_bpe(vocab_file)
         special_ids = range(first := backend.get_vocab_size(), first + NUM_SPECIAL_IDS)
         named = {int(index): token for index, token in local_kwargs.get("added_tokens_decoder", {}).items()}

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MethodType
 from typing import Any, Self
 
 from tokenizers import Encoding, Tokenizer
@@ -27,7 +28,7 @@ from ...processing.segments import (
     segments_of,
 )
 from ...processing.vocabulary import NUM_SPECIAL_IDS, RUN_LENGTH, Vocabulary, add_special_ids, read_bpe, reserved_name
-from ...upstream.methods import Tokenizing
+from ...upstream.methods import Stock, Tokenizing
 from ...upstream.torch_internals import tree_leaves
 from ...upstream.transformers_internals import with_backend
 from .chat_kimi_k3 import CHAT_TEMPLATE, ChatOptions, check_chat_template, render_chat
@@ -229,7 +230,9 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
         return added
 
     @Tokenizing.encode
-    def _encode_by_segments(self, stock: Any, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _encode_by_segments(
+        self, stock: MethodType, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         plain = self.split_special_tokens if (given := kwargs.get("split_special_tokens")) is None else given
         strings = (x for x in tree_leaves([text, text_pair]) if isinstance(x, str))
         if not plain and not any(hasattr(x, "segments") or len(x) > RUN_LENGTH for x in strings):
@@ -330,7 +333,7 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
     @Tokenizing.decode
     def _decode_or_refuse(
         self,
-        stock: Any,
+        stock: Stock,
         token_ids: int | list[int],
         skip_special_tokens: bool = False,
         clean_up_tokenization_spaces: bool | None = None,
