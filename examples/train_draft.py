@@ -102,7 +102,7 @@ def draft_loss(
         )
         embeds = target.get_input_embeddings()(tokens.to(target.device)).to(states)
 
-    mask = block_mask(starts, ids.shape[1], size, config.setting("causal", False))
+    mask = block_mask(starts, ids.shape[1], size, config.is_causal_in(0))
     with torch.autocast(device.type, torch.bfloat16, enabled=device.type != "cpu"):
         hidden = draft(states, embeds, position_ids=places, attention_mask=mask)
     logits = draft.block_logits(hidden, target).float()
@@ -164,6 +164,8 @@ def main(argv: list[str] | None = None) -> None:
     next_batch = batches(path, shell.config, arguments)
     draft = load_draft(arguments.start_from) if arguments.start_from else new_draft(shell.config, arguments)
     draft.config.check_target(shell.config)
+    if draft.config.first_row:
+        raise SystemExit("This script trains drafts whose first row guesses too: `sample_from_anchor` must be true")
 
     dtype = "auto" if torch.accelerator.is_available() else torch.float32
     target = type(shell).from_pretrained(path, device_map="auto", dtype=dtype).requires_grad_(False)

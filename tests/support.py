@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration
+from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration, KimiK31Config
 from kimi_hf.formats.mxfp4 import mxfp4_settings
 
 ROOT = Path(__file__).parents[1]
@@ -58,8 +58,8 @@ def read_tensors(folder):
     }
 
 
-def tiny_config(packed=True, vision=True, kda=None, **changes):
-    """The golden config with all of K3's features, cut to four layers."""
+def tiny_config(packed=True, vision=True, kda=None, top_k=None, **changes):
+    """The golden config with all of K3's features, cut to four layers. With `top_k` it is K3.1's."""
     settings = json.loads((GOLDEN / "k3-mxfp4" / "config.json").read_text())
     text = settings["text_config"]
     text |= {"num_hidden_layers": 4, "attn_res_block_size": 2, "quantization_config": mxfp4_settings()}
@@ -69,6 +69,13 @@ def tiny_config(packed=True, vision=True, kda=None, **changes):
         del text["quantization_config"]
     if not vision:
         del settings["vision_config"]
+    if top_k:
+        indexers = json.loads((GOLDEN / "k31-mxfp4" / "config.json").read_text())["text_config"]["dsa_config"]
+        text["dsa_config"] = indexers | {
+            "dsa_layers": text["linear_attn_config"]["full_attn_layers"],
+            "index_topk": top_k,
+        }
+        return KimiK31Config(**settings | {"model_type": "kimi_k31"})
     return KimiK3Config(**settings)
 
 

@@ -12,11 +12,12 @@ from .upstream import versions as _versions  # noqa: F401
 
 # isort: split
 from .auto import register as _register
+from .cache.prefixes import PrefixCache
 from .checkpoint.pretrained import empty_model
 from .demo import pictures as toy
 from .models.dspark.configuration_dspark import DSparkDraftConfig, K3DSparkConfig
 from .models.dspark.modeling_dspark import DSparkDraftModel, K3DSparkModel, load_draft
-from .models.kimi_k3.configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig, KimiK3VisionConfig
+from .models.kimi_k3.configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig, KimiK3VisionConfig, KimiK31Config
 from .models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor
 from .models.kimi_k3.modeling_kimi_k3 import (
     KimiK3ForCausalLM,
@@ -25,6 +26,8 @@ from .models.kimi_k3.modeling_kimi_k3 import (
     KimiK3Model,
     KimiK3TextForSequenceClassification,
     KimiK3TextModel,
+    KimiK31ForConditionalGeneration,
+    KimiK31ForSequenceClassification,
 )
 from .models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from .models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
@@ -54,6 +57,10 @@ __all__ = [
     "KimiK3TextModel",
     "KimiK3Tokenizer",
     "KimiK3VisionConfig",
+    "KimiK31Config",
+    "KimiK31ForConditionalGeneration",
+    "KimiK31ForSequenceClassification",
+    "PrefixCache",
     "TrainerMixin",
     "empty_model",
     "expand_experts",

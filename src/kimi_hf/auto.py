@@ -30,7 +30,7 @@ from .models.dots3_note.modeling_dots3_note import register_dots3_note
 from .models.dots3_note.processing_dots3_note import Dots3NoteProcessor
 from .models.dspark.configuration_dspark import K3DSparkConfig
 from .models.dspark.modeling_dspark import K3DSparkModel
-from .models.kimi_k3.configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
+from .models.kimi_k3.configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig, KimiK31Config
 from .models.kimi_k3.image_processing_kimi_k3 import KimiK3ImageProcessor
 from .models.kimi_k3.modeling_kimi_k3 import (
     KimiK3ForCausalLM,
@@ -38,6 +38,8 @@ from .models.kimi_k3.modeling_kimi_k3 import (
     KimiK3ForSequenceClassification,
     KimiK3TextForSequenceClassification,
     KimiK3TextModel,
+    KimiK31ForConditionalGeneration,
+    KimiK31ForSequenceClassification,
 )
 from .models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from .models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
@@ -136,17 +138,19 @@ def _kimi_linear_or_k3(cls: type[PreTrainedConfig], config_dict: dict[str, Any],
 
 def register() -> None:
     """Safe to repeat."""
-    for config in (KimiK3Config, KimiK3TextConfig, K3DSparkConfig):
+    for config in (KimiK3Config, KimiK31Config, KimiK3TextConfig, K3DSparkConfig):
         AutoConfig.register(config.model_type, config, exist_ok=True)
     for auto_class in (AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText):
         auto_class.register(KimiK3Config, KimiK3ForConditionalGeneration, exist_ok=True)
+        auto_class.register(KimiK31Config, KimiK31ForConditionalGeneration, exist_ok=True)
     AutoModel.register(KimiK3TextConfig, KimiK3TextModel, exist_ok=True)
     AutoModelForCausalLM.register(KimiK3TextConfig, KimiK3ForCausalLM, exist_ok=True)
     AutoModelForSequenceClassification.register(KimiK3Config, KimiK3ForSequenceClassification, exist_ok=True)
+    AutoModelForSequenceClassification.register(KimiK31Config, KimiK31ForSequenceClassification, exist_ok=True)
     AutoModelForSequenceClassification.register(KimiK3TextConfig, KimiK3TextForSequenceClassification, exist_ok=True)
     KimiLinearConfig.from_dict = classmethod(_kimi_linear_or_k3)
     AutoModel.register(K3DSparkConfig, K3DSparkModel, exist_ok=True)
     register_kimi_k25()
     register_dots3_note()
-    register_processing((KimiK3Config, KimiK3TextConfig))
+    register_processing((KimiK3Config, KimiK31Config, KimiK3TextConfig))
     register_relatives_processing()

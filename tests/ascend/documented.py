@@ -375,3 +375,26 @@ def npu_fused_infer_attention_score_v2(
         return torch.stack(outputs).to(query.dtype), torch.zeros(1)
 
     return compute
+
+
+@documented
+def npu_lightning_indexer(query, key, weights, *, actual_seq_lengths_key=None, sparse_count=2048, sparse_mode=3):
+    batch, queries = query.shape[:2]
+    assert one_type(HALVES, query, key, weights)
+    assert all(x.is_contiguous() for x in (query, key, weights))
+    assert (query.shape[2:], key.shape[2:], weights.shape) == ((64, 128), (1, 128), query.shape[:3])
+    assert (1 <= sparse_count <= 2048, sparse_mode) == (True, 3)
+    if (lengths := actual_seq_lengths_key) is not None:
+        assert (lengths.dtype, lengths.shape) == (torch.int32, (batch,))
+
+    def compute():
+        chosen = torch.full((batch, queries, 1, sparse_count), -1, dtype=torch.int32)
+        for row in range(batch):
+            for place in range(queries):
+                seen = key[row, : (key.shape[1] if lengths is None else lengths[row]) - queries + place + 1, 0]
+                scores = weights[row, place].float() @ (query[row, place].float() @ seen.float().T).relu()
+                best = scores.argsort(descending=True)[:sparse_count]
+                chosen[row, place, 0, : len(best)] = best
+        return chosen, query.new_empty(0)
+
+    return compute

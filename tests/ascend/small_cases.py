@@ -21,7 +21,7 @@ _NARROW = {
     "kda_step": {"heads": 1, "dim": 16},
     "attention": {"heads": 2, "dim": 24, "value_dim": 16},
     "mla_decode": {"heads": 3, "rank": 32, "dim": 16},
-    "index_scores": {"heads": 3, "dim": 16},
+    "choose_tokens": {"heads": 3, "dim": 16},
     "sparse_mla": {"heads": 3, "rank": 32, "dim": 16},
 }
 SMALL_CASES = {
@@ -29,4 +29,6 @@ SMALL_CASES = {
 }
 for case in SMALL_CASES["mla_decode"][:2]:
     case["used"] = 40
-SMALL_CASES["index_scores"][0]["used"] = SMALL_CASES["sparse_mla"][0]["count"] = 40
+for name in ("choose_tokens", "sparse_mla", "sparse_mla_backward"):
+    for case in SMALL_CASES[name][:2]:
+        case |= {"queries": min(case["queries"], 3), "count": 9, "used" if name == "choose_tokens" else "slots": 40}

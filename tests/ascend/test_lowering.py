@@ -38,7 +38,9 @@ BUDGETS = {
     "mla_decode._share_out": (16, 8, 0),
     "mla_decode._mix": (0, 2, 0),
     "_index": (9, 6, 1),
-    "sparse_mla._score": (10, 8, 2),
+    **dict.fromkeys(("sparse_mla._score", "sparse_mla_backward._score"), (10, 8, 2)),
+    "_weigh": (10, 8, 2),
+    "_sum_by_slot": (6, 6, 0),
     "sparse_mla._mix": (36, 22, 3),
 }
 

@@ -40,7 +40,7 @@ LARGE = {
     "kda_step": {"batch": 33, "padded": True},
     "attention": {"lengths": [2100, 5], "cached": [1000, 0]},
     "mla_decode": {"batch": 5, "used": 32769, "padded": True},
-    "index_scores": {"batch": 2, "queries": 65, "used": 32769},
+    "choose_tokens": {"batch": 2, "queries": 65, "used": 32769},
     "sparse_mla": {"batch": 2, "queries": 33, "slots": 32769, "count": 2048},
 }
 

@@ -51,6 +51,8 @@ VALUES = [
     *[("mla_decode", {"batch": 2, "used": n}) for n in (1, 127, 128, 129)],
     *[("mla_decode", {"batch": 2, "used": 131, "heads": 3, "tokens": n}) for n in (1, 8, 16)],
     *[("mla_decode", {"batch": 3, "used": 300, "heads": heads}) for heads in (1, 12, 128)],
+    ("choose_tokens", {"batch": 2, "queries": 9, "used": 9, "count": 5}),
+    ("choose_tokens", {"batch": 2, "queries": 3, "used": 40, "slots": 70, "count": 50, "heads": 64}),
 ]
 BEYOND_LIMITS = [
     ("route", {**SMALL_ROUTER, "experts": 2049}),
@@ -74,6 +76,10 @@ BEYOND_LIMITS = [
     ],
     ("mla_decode", {"batch": 1, "used": 2**18 + 1}),
     ("mla_decode", {"batch": 32, "used": 2**17}),
+    *[
+        ("choose_tokens", {"batch": 1, "queries": 1, "used": 5000, **change})
+        for change in ({"heads": 65}, {"dim": 64}, {"count": 2049}, {"padded": True})
+    ],
 ]
 STEP, GMM, MATMUL = [1] * 16 + [0] * 880, "npu_grouped_matmul", "npu_weight_quant_batchmatmul"
 # With the operators that each must call.
@@ -112,6 +118,7 @@ K3 = [
         )
     ],
     *[("mla_decode", {"batch": n, "used": 32769 // n}, {"npu_fused_infer_attention_score_v2"}) for n in (1, 32)],
+    *[("choose_tokens", {"batch": 1, "queries": n, "used": 32768}, {"npu_lightning_indexer"}) for n in (1, 256)],
 ]
 
 

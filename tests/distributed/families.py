@@ -2,6 +2,7 @@
 
 from functools import partial
 from operator import itemgetter
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,9 @@ _TP_EP, _FSDP_EP = {"tp_size": 2, "ep_size": 2}, {"fsdp_size": 2, "ep_size": 2}
 CASES = {
     2: {
         "k3 w4a8 sequence": ("k3 w4a8", _TP_EP | SEQUENCE, None),
+        "k31 eco sequence": ("k31 eco", _TP_EP | SEQUENCE, "cpu"),
+        "k31 eco fsdp ep": ("k31 eco", _FSDP_EP, None),
+        "k31 eco pp": ("k31 eco", {"pp_size": 2}, None),
         "k25 int4 sequence": ("k25 int4", _TP_EP | SEQUENCE, None),
         "k25 int4 fsdp ep": ("k25 int4", _FSDP_EP, None),
         "k25 w4a8 tp ep": ("k25 w4a8_static", _TP_EP, "cpu"),
@@ -42,6 +46,9 @@ def write_checkpoints(folder):
     kda = {"num_heads": 2, "kda_layers": [1], "full_attn_layers": [2]}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     tiny_model(packed=False, num_hidden_layers=2, num_experts=8, kda=kda, **heads).save_pretrained(folder / "k3")
+    pruned = {"num_hidden_layers": 3, "n_routed_experts_per_layer": [0, 6, 8], "top_k": 4}
+    kda |= {"full_attn_layers": [2, 3]}
+    tiny_model(packed=False, kda=kda, **pruned, **heads).save_pretrained(folder / "k31")
     WRITERS["k25"](folder / "k25")
     WRITERS["dots"](folder / "dots", num_hidden_layers=3)
     for name in {case[0] for cases in CASES.values() for case in cases.values()}:
@@ -55,7 +62,7 @@ def load(folder, settings=None, **options):
 
 def batch(checkpoint, index):
     """Even batches have media, and odd ones have none. They are longer than Dots3-Note's window and top-k."""
-    if (family := checkpoint.split()[0]) == "k3":
+    if (family := checkpoint.split()[0]) in ("k3", "k31"):
         return k3.batch(index)
     return {"input_ids": random_ids(1, 15, seed=index)} if index % 2 else media_inputs(family)
 
@@ -69,7 +76,10 @@ def one_pass(model, inputs, backward=True):
     return {"logits": output.logits.detach(), "gradients": gradients}
 
 
+@patch("kimi_hf.layers.sparse_mla.QUERIES_AT_ONCE", 5)
+@patch("kimi_hf.parallel.memory.PROMPT_PIECE", 9)
 def behaviour(model, inputs, backward=True):
+    """Prompts are read in pieces, of which ranks with other batches have other numbers."""
     generated = model.generate(**inputs, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
     return one_pass(model, inputs, backward) | {"decoded": torch.stack(generated.logits)}
 

@@ -173,12 +173,19 @@ RECIPES = {
 }
 
 
+_EIGHT_BITS = f"{_SHARED}|{_MLP}|{_INTO_ATTENTION}|indexer.wq_b"
+K31_RECIPES = {
+    "eco": (_V1, [(EXPERTS, *_W4A8), (_EIGHT_BITS, *_W8A8)]),
+    "eco_mxfp": (_V1 | {"group_size": 32}, [(EXPERTS, "W4A8_MXFP", _mxfp4), (_EIGHT_BITS, "W8A8_MXFP8", _mxfp8)]),
+}
+
+
 def quantize_checkpoint(source, folder, recipe, rotation=None):
     """Writes `folder` in the recipe's format, and beside it the same model in floats, whose folder it returns.
 
     `rotation` is for a source that `rotate_checkpoint` has made.
     """
-    (settings, rules), folder = RECIPES[recipe], Path(folder)
+    (settings, rules), folder = (RECIPES | K31_RECIPES)[recipe], Path(folder)
     stored, expanded, tags = {}, {}, {}
     for key, tensor in read_weights(source).items():
         name = key.removesuffix(".weight")

@@ -11,6 +11,7 @@ def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("capture")
     for kind in ("packed", "float"):
         tiny_model(packed=kind == "packed").save_pretrained(root / kind)
+    tiny_model(top_k=8).save_pretrained(root / "k31")
     for family, write in WRITERS.items():
         write(root / family)
     quantize_checkpoint(root / "k25", root / "k25 int4", "int4")

@@ -45,6 +45,9 @@ CASES = {
     "draft offloaded": Case(loading=HALF, generation=_DRAFT),
     "device map": Case(spread=True, rows=2),
     "device map offloaded": Case(loading=_COLD, spread=True),
+    "k31": Case("k31", rows=2, spread=True),  # the reply outgrows its top-k
+    "k31 static": Case("k31", generation={"cache_implementation": "static"}),
+    "k31 draft offloaded": Case("k31", HALF, _DRAFT),
     "k25": Case("k25 int4", rows=2, spread=True),
     "k25 offloaded": Case("k25 int4", _COLD),
     "dots": Case("dots", rows=2, spread=True),  # the reply outgrows its window and its top-k

@@ -18,6 +18,7 @@ from kimi_hf import toy
 from kimi_hf.checkpoint.files import Checkpoint, Source
 from kimi_hf.checkpoint.load import fit_modules
 from kimi_hf.checkpoint.verify import match_checkpoint
+from tests.interpreter import stock_kimi_linear
 from tests.support import GOLDEN, OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
 
@@ -128,7 +129,7 @@ def test_k3_under_kimi_linears_type_loads_and_kimi_linear_stays_its_own(tmp_path
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "k3")
     assert torch.equal(loaded(ids := random_ids(1, 5)).logits, source(ids).logits)
     with pytest.raises(ValueError, match=r"kimi_hf\.KimiK3ForCausalLM"):
-        transformers.KimiLinearForCausalLM.from_pretrained(tmp_path / "k3")
+        stock_kimi_linear().from_pretrained(tmp_path / "k3")
     transformers.KimiLinearConfig().save_pretrained(tmp_path / "stock")
     assert type(AutoConfig.from_pretrained(tmp_path / "stock")) is transformers.KimiLinearConfig
 

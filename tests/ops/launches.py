@@ -49,8 +49,9 @@ CALLS = [
     ("mla_decode", {"batch": 1, "used": 1024, "slots": 4096, "padded": True, "tokens": 8}),
     ("mla_decode", {"batch": 1, "used": 32768}),
     ("mla_decode", {"batch": 32, "used": 1024, "slots": 4096, "padded": True}),
-    ("index_scores", {"batch": 1, "queries": 1, "used": 30000, "slots": 32768}),
-    ("index_scores", {"batch": 1, "queries": 256, "used": 32768}),
+    ("choose_tokens", {"batch": 1, "queries": 1, "used": 30000, "slots": 32768}),
+    ("choose_tokens", {"batch": 1, "queries": 256, "used": 32768, "heads": 64}),
+    ("sparse_mla_backward", {"batch": 1, "queries": 256, "slots": 32768, "count": 2048, "heads": 96}),
     ("sparse_mla", {"batch": 1, "queries": 256, "slots": 32768, "count": 2048}),
     ("sparse_mla", {"batch": 1, "queries": 1, "slots": 513, "count": 513, "heads": 64, "rank": 1024}),
 ]

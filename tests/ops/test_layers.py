@@ -10,11 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernels import get_kernel
-from transformers import AutoModelForCausalLM, KernelConfig, KimiLinearConfig, KimiLinearForCausalLM
+from transformers import AutoModelForCausalLM, KernelConfig, KimiLinearConfig
 
 from kimi_hf.ops.kernel_loader import own_kernel_repo, require_build
 from tests.ascend.small_cases import SMALL_CASES
 from tests.ascend.stand_in import run_on_stand_ins
+from tests.interpreter import stock_kimi_linear
 from tests.support import GOLDEN, GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, ROOT, error, random_ids
 
 REPO = "someone/kimi-kernels"
@@ -75,7 +76,7 @@ def kimi_linear(tmp_path_factory):
     config = KimiLinearConfig(
         num_hidden_layers=2, pad_token_id=None, bos_token_id=None, eos_token_id=None, **sizes, **layers
     )
-    KimiLinearForCausalLM(config).save_pretrained(folder := tmp_path_factory.mktemp("kimi_linear"))
+    stock_kimi_linear()(config).save_pretrained(folder := tmp_path_factory.mktemp("kimi_linear"))
     return folder
 
 

@@ -117,7 +117,7 @@ def test_a_model_that_learnt_plain_text_stops_where_it_was_taught_to(processor, 
         ids = model.generate(**tokenizer("A blue", return_tensors="pt"), max_new_tokens=20, do_sample=False)
         assert tokenizer.decode(ids[0]) == "A blue zebra.<|end_of_msg|>"
     assert tuned.config.text_config.eos_token_id == demo_model().config.text_config.eos_token_id
-    assert tokenizer.convert_tokens_to_ids("<|end_of_msg|>") in tuned.generation_config.eos_token_id
+    assert tokenizer.convert_tokens_to_ids("<|end_of_msg|>") == tuned.generation_config.eos_token_id
 
 
 def test_so_does_one_with_an_adapter_whose_files_name_no_end(processor):

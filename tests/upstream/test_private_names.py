@@ -29,6 +29,7 @@ ATTRIBUTES = {
     "transformers.distributed.fsdp": "_is_fsdp_managed_module",
     "transformers.integrations.peft": "_hf_peft_config_loaded",
     "transformers.configuration_utils": "_attn_implementation",
+    "transformers.generation.utils": "_mask_length",
     "transformers.pipelines.base": "_preprocess_params",
     "transformers.tokenization_utils_tokenizers": "_tokenizer",
     "transformers.utils.hub": "_raise_exceptions_for_missing_entries",

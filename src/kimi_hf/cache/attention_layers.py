@@ -8,13 +8,15 @@ from transformers import DynamicLayer
 from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 
 PAGE = 128  # slots. torch_npu's attention reads a cache in place only if each row is whole pages.
+_MOST_SPARE = 8192  # slots
 
 
 class GrowingLayer(DynamicLayer):
-    """`keys` and `values` are views of buffers with an eighth to spare, unless something else has replaced them."""
+    """`keys` and `values` are views of buffers with room to spare, unless something else has replaced them."""
 
     keys: Tensor
     values: Tensor
+    reserved = 0  # the tokens that it is about to hold
 
     def __init__(self, layer: DynamicLayer) -> None:
         self.__dict__.update(vars(layer))
@@ -31,7 +33,8 @@ class GrowingLayer(DynamicLayer):
             self.lazy_initialization(key_states, value_states)
         end = past + key_states.shape[2]
         if not (self._in_buffers() and end <= self._buffers[0].shape[2]):
-            slots = -(-(end + 1 + end // 8) // PAGE) * PAGE
+            wanted = max(end, self.reserved)
+            slots = -(-(wanted + 1 + min(wanted // 8, _MOST_SPARE)) // PAGE) * PAGE
             with torch.inference_mode(False):  # a later step may be outside it
                 self._buffers = [x.new_zeros(*x.shape[:2], slots, x.shape[3]) for x in new]
             for buffer, held in zip(self._buffers, (self.keys, self.values), strict=True) if past else ():

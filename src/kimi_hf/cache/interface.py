@@ -1,6 +1,8 @@
 """All that a layer, a decoder or `generate` may ask of the cache. Behind it is transformers' dynamic or static one."""
 
 import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -63,6 +65,51 @@ def room_after(cache: Cache, tokens: int) -> int:
     if tokens > slots:
         raise ValueError(f"The cache has room for {slots} tokens, not {tokens}")
     return slots - tokens
+
+
+def reserve(cache: Cache, tokens: int) -> None:
+    """So that the pieces of a long prompt do not each copy the cache."""
+    for layer in cache.layers:
+        if isinstance(layer, GrowingLayer):
+            layer.reserved = tokens
+
+
+def reserved_tokens(cache: Cache) -> int:
+    return max((getattr(layer, "reserved", 0) for layer in cache.layers), default=0)
+
+
+@contextmanager
+def taking_snapshots(cache: Cache, places: Mapping[int, int]) -> Iterator[None]:
+    """Around a pass over one row. `places` maps counts of its tokens to the cache's length after them."""
+    layers = _recurrent_layers(cache)
+    try:
+        for layer in layers:
+            layer.due = places
+        yield
+    finally:
+        for layer in layers:
+            layer.due = {}
+
+
+def latest_return(layers: Sequence[Any], tokens: int) -> int:
+    """The most of their first `tokens` to which these layers can go back. A window cannot."""
+    if not all(type(layer) in (DynamicLayer, GrowingLayer, StaticLayer, ReplayingLayer) for layer in layers):
+        return 0
+    kept = [set(layer.snapshots) for layer in layers if isinstance(layer, ReplayingLayer)]
+    return max((x for x in set.intersection(*kept) if x <= tokens), default=0) if kept else tokens
+
+
+def go_back(cache: Cache, tokens: int, config: PreTrainedConfig) -> None:
+    """To a length that `latest_return` gave."""
+    if not tokens and isinstance(cache, DynamicCache):
+        cache.layers = DynamicCache(config=config).layers
+    elif not tokens:
+        cache.reset()
+    for layer in cache.layers if tokens else ():
+        if isinstance(layer, ReplayingLayer):
+            layer.restore(tokens)
+        else:
+            layer.crop(tokens - int(layer.get_seq_length()))
 
 
 def start_recording(cache: Cache, tokens: int) -> None:
@@ -141,6 +188,14 @@ class LayerCache:
     @property
     def state(self) -> Tensor:
         return self._layer.recurrent_states[0]
+
+    @property
+    def snapshots_due(self) -> Mapping[int, int]:
+        """After so many tokens of this pass, `snapshot` is to be called with the value."""
+        return self._layer.due
+
+    def snapshot(self, tokens: int) -> None:
+        self._layer.snapshot(tokens)
 
     def step(self, inputs: KdaInputs) -> Tensor:
         """Runs a decoding step on the window and the state. While the cache records, it can be taken back."""

@@ -1,9 +1,11 @@
 """Taking tokens back out of KDA's part of a cache.
 
 A recurrent state cannot be cropped, and K3's is 434 MB. So while a cache records, steps run on a passing copy of the
-state and leave their inputs behind. `crop` then replays those of the tokens that stay.
+state and leave their inputs behind. `crop` then replays those of the tokens that stay. To go back
+further, it keeps snapshots in host memory.
 """
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +14,8 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from ..ops.dispatch import Operators
 from ..ops.graph_cuts import on_host
+
+_MOST_SNAPSHOTS = 8
 
 
 class KdaInputs(NamedTuple):
@@ -44,6 +48,8 @@ class ReplayingLayer(LinearAttentionLayer):
     is_compileable = True  # the window and the state keep their shapes and addresses
     recorded: tuple[KdaInputs, ...]
     ahead: tuple[Tensor, Tensor] | None  # the window and the state after all that is recorded
+    snapshots: Mapping[int, tuple[Tensor, Tensor]] = {}  # the window and the state after so many tokens; never changed
+    due: Mapping[int, int] = {}
 
     def __init__(self, layer: LinearAttentionLayer) -> None:
         self.__dict__.update(vars(layer))
@@ -75,12 +81,26 @@ class ReplayingLayer(LinearAttentionLayer):
             self.cumulative_length_linear.add_(tokens_to_remove)
         self._forget()
 
+    def snapshot(self, tokens: int) -> None:
+        """The first one stays, since other conversations may start alike. Of the others, the latest do."""
+        window, state = (x[0].to("cpu", copy=True) for x in (self.conv_states, self.recurrent_states))
+        first, *others = sorted({**self.snapshots, tokens: (window, state)}.items(), key=lambda item: item[0])
+        self.snapshots = dict([first, *others[1 - _MOST_SNAPSHOTS :]])
+
+    def restore(self, tokens: int) -> None:
+        self.abandon(tokens)
+        for held, kept in zip((self.conv_states, self.recurrent_states), self.snapshots[tokens], strict=True):
+            held[0].copy_(kept)
+        self.snapshots = {length: kept for length, kept in self.snapshots.items() if length <= tokens}
+
     def reset(self) -> None:
         self._forget()
+        self.snapshots = {}
         super().reset()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.crop(0)
+        self.snapshots = {}
         window, state = self.conv_states[0], self.recurrent_states[0]
         super().reorder_cache(beam_idx)
         if state is not None and len(state) == len(beam_idx):  # a captured step holds their addresses

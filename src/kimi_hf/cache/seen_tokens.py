@@ -6,19 +6,18 @@ Each token has a key: its id, or for a placeholder a digest of its picture or so
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 from ..context_values import holding
 from ..upstream.torch_internals import changes_in_place
-from .attention_layers import GrowingLayer
-from .interface import cached_tokens
+from .interface import cached_tokens, go_back, latest_return
 
 _PADDING = -1
 _NOT_GIVEN = -2  # a placeholder whose picture the caller has left out, since the cache has it
@@ -60,6 +59,7 @@ def note_weights(cache: Cache, weights: Any) -> None:
     """`weights` stands for those of the model. What was read under others counts as unknown."""
     if vars(cache).get("_read_with", weights) != weights:
         vars(cache).pop("_seen", None)
+        vars(cache).get("_others", []).clear()
     cache._read_with = weights
 
 
@@ -74,23 +74,42 @@ def seen_keys(cache: Cache, batch: int) -> Tensor:
     return seen.keys[:, :length]
 
 
+def reusable(layers: Sequence[Any], past: int, known: Tensor, keys: Tensor) -> int:
+    """How many tokens of the prompt with these `keys` need not be read by layers that hold `past`, starting `known`."""
+    known = known[:, : keys.shape[1] - 1]
+    start = keys[:, : known.shape[1]]
+    if (shared := _shared_length((start == known) | ((start == _NOT_GIVEN) & (known < _NOT_GIVEN)))) == past:
+        return past
+    while shared and keys[:, shared - 1 : shared + 1].lt(_NOT_GIVEN).all(1).any():  # not within a picture
+        shared -= 1
+    return latest_return(layers, shared)
+
+
 def keep_shared_start(cache: Cache, keys: Tensor, config: PreTrainedConfig) -> Tensor:
     """Drops what the cache has read, unless the prompt with these `keys` goes on from it. Gives the complete keys."""
-    past, known = cached_tokens(cache), seen_keys(cache, len(keys))[:, : keys.shape[1] - 1]
-    start = keys[:, : known.shape[1]]
-    shared = _shared_length((start == known) | ((start == _NOT_GIVEN) & (known < _NOT_GIVEN)))
-    if shared < past:
+    if hasattr(cache, "_turn_to"):
+        cache._turn_to(keys)
+    past, known = cached_tokens(cache), seen_keys(cache, len(keys))
+    if (shared := reusable(cache.layers, past, known, keys)) < past:
         vars(cache).pop("_draft_context", None)
-        if shared and all(type(layer) in (DynamicLayer, GrowingLayer) for layer in cache.layers):
-            while shared and keys[:, shared - 1 : shared + 1].lt(_NOT_GIVEN).all(1).any():  # not within a picture
-                shared -= 1
-            cache.crop(shared - past)
-        elif isinstance(cache, DynamicCache):  # a recurrent state or a window cannot go back
-            shared, cache.layers = 0, DynamicCache(config=config).layers
-        else:
-            shared = 0
-            cache.reset()
+        go_back(cache, shared, config)
     return torch.cat([known[:, :shared], keys[:, shared:]], 1)
+
+
+def _without_cached_images(
+    keys: Tensor, past: int, tokens: Tensor, config: PreTrainedConfig, options: dict[str, Any]
+) -> dict[str, Any]:
+    """They would only be encoded to be dropped."""
+    name = next((key for key in _MEDIA["image"][1] if options.get(key) is not None), None)
+    if name is None or options.get("pixel_values") is None or tokens.shape != (1, keys.shape[1]):
+        return options
+    slots, grids = tokens[0].cpu() == config.image_token_id, options[name]
+    starts = slots & ~F.pad(slots, (1, 0))[:-1]
+    if not (old := int(starts[:past].sum())) or starts.sum() != len(grids) or (slots[past] and not starts[past]):
+        return options
+    others = {key: value for key, value in options.items() if key not in ("pixel_values", *_MEDIA["image"][1])}
+    new = {"pixel_values": options["pixel_values"][int(grids[:old].prod(1).sum()) :], name: grids[old:]}
+    return others | new if old < len(grids) else others
 
 
 def _shared_length(same: Tensor) -> int:
@@ -143,11 +162,18 @@ def _embedding_keys(embeddings: Tensor) -> Tensor:
 _recording: ContextVar[bool] = ContextVar("recording", default=False)  # an outer call sees to it
 
 
-def generate_from_cache(model: PreTrainedModel, generate: Callable[[], Any], inputs: Mapping[str, Any]) -> Any:
-    """A cache that has read anything but the start of this prompt is taken back to where the two agree."""
+def generate_from_cache(
+    model: PreTrainedModel, generate: Callable[..., Any], first: Tensor | None, options: dict[str, Any]
+) -> Any:
+    """A cache that has read anything but the start of this prompt is taken back to where the two agree.
+
+    `generate` takes the `options`, and already has its `first` argument. The cache's `cached_tokens` then says how many
+    tokens of the prompt it had.
+    """
+    inputs = {"inputs": first} | options
     cache, tokens, mask = _cache_in(inputs), _tokens_in(inputs), inputs.get("attention_mask")
     if _recording.get() or tokens is None or not tokens.numel():
-        return generate()
+        return generate(**options)
     keys = None
     if cache is not None:
         note_weights(cache, _adapters_of(model))
@@ -156,9 +182,11 @@ def generate_from_cache(model: PreTrainedModel, generate: Callable[[], Any], inp
             keys = _after(seen_keys(cache, len(keys)), past, keys)
         else:
             keys = keep_shared_start(cache, keys, model.config)
+            options = _without_cached_images(keys, int(cache.get_seq_length()), tokens, model.config, options)
+        cache.cached_tokens = int(cache.get_seq_length())
         remember(cache, keys)
     with holding(_recording, True):
-        out = generate()
+        out = generate(**options)
 
     if (cache := cache if cache is not None else getattr(out, "cache", None)) is not None:
         note_weights(cache, _adapters_of(model))

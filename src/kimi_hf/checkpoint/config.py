@@ -15,8 +15,9 @@ from .remote_code import unlink_links, write_remote_code
 # Each can name a kernel on the Hub, which transformers would download and run. It ignores their private twins.
 _CODE_CHOICES = ("attn_implementation", "experts_implementation", "fusion_config", "kernel_config")
 # Sparse attention added to a dense model. It leaves short prompts as they were, so no quick trial would show the fault.
-_NOWHERE: dict[str, tuple[Any, ...]] = {"dsa_config": (None,)}
-# The same goes for these, in the families whose attention sees every token.
+# So these are refused by the configs that do not declare them, like a count of experts for each layer.
+_UNLESS_DECLARED: dict[str, tuple[Any, ...]] = {"dsa_config": (None,), "n_routed_experts_per_layer": (None,)}
+# The same goes for these, in the families that have no such settings.
 DENSE_ATTENTION: dict[str, tuple[Any, ...]] = dict.fromkeys(("sliding_window", "index_topk"), (None,))
 
 _TRANSFORMERS_OWN = ("output_router_logits", "per_layer_config", "ignore_index")
@@ -52,9 +53,10 @@ class CheckpointConfig:
         settings = kwargs.pop("quantization_config") if isinstance(kwargs.get("quantization_config"), dict) else None
         super().__post_init__(**kwargs)  # type: ignore[misc]
         # Releases keep the settings at the top or in `text_config`. Tools that have saved them again do both.
-        if settings and (text := self.get_text_config())._quantization is None:
+        if settings:
             configured_format(settings)
-            text._quantization = settings
+            text = self.get_text_config()
+            text._quantization = text._quantization or settings
         self.check()
 
     @property
@@ -64,7 +66,8 @@ class CheckpointConfig:
 
     def check(self) -> None:
         """Raise ValueError, naming the key, for a config that would not run as its authors meant."""
-        for key, values in (_NOWHERE | self._implemented).items():
+        absent = {key: values for key, values in _UNLESS_DECLARED.items() if not hasattr(type(self), key)}
+        for key, values in (absent | self._implemented).items():
             if (value := getattr(self, key, values[0])) not in values:
                 raise ValueError(f"`{key}` is {value!r}; kimi-hf implements {' or '.join(map(repr, values))}")
         self._check_other_keys()
@@ -85,9 +88,9 @@ class CheckpointConfig:
             elif key not in known and not hasattr(type(self), key) and _changes_results(key, value):
                 raise ValueError(f"`{key}` is {value!r}; kimi-hf does not implement it")
 
-    def _check_routing(self: Any, experts_key: str, chosen_key: str, groups_key: str) -> None:
-        """The families differ in what they call these settings."""
-        experts, groups = getattr(self, experts_key), getattr(self, groups_key) or 1
+    def _check_routing(self: Any, experts_key: str, chosen_key: str, groups_key: str, experts: int = 0) -> None:
+        """The families differ in what they call these settings. `experts` is one layer's, where layers differ."""
+        experts, groups = experts or getattr(self, experts_key), getattr(self, groups_key) or 1
         if experts % groups:
             raise ValueError(f"`{groups_key}` ({groups}) must divide `{experts_key}` ({experts})")
         if getattr(self, chosen_key) > (eligible := experts // groups * min(groups, self.topk_group or groups)):

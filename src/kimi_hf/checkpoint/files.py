@@ -16,6 +16,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from transformers.utils.hub import cached_files, resolve_revision
 
 from ..formats.modelslim import DESCRIPTION_NAME, ROTATION, WEIGHTS_STEM, Description
+from ..formats.settings import refuse_foreign_tensors, unread_format
 from ..formats.stored_tensors import StoredTensor
 from ..upstream.transformers_internals import find_on_hub
 from .json_files import check_processor_files, read_json_object, refuse_lfs_pointer
@@ -100,6 +101,7 @@ class Checkpoint:
         description = _parse_optional(source, DESCRIPTION_NAME, Description.parse)
         name, path = _find_weights(source, description, variant)
         places = _read_index(path) if name.endswith(".json") else None
+        refuse_foreign_tensors(places or ())  # before a download
         names = [name] if places is None else sorted(set(places.values()))
         shards = dict(zip(names, source.fetch(names), strict=True))
 
@@ -109,6 +111,7 @@ class Checkpoint:
             tensors |= {key: stored for key, stored in headers if places is None or places.get(key) == shard}
         if places is not None and (key := min(places.keys() - tensors.keys(), default=None)) is not None:
             raise ValueError(f"{path} puts {key} in {places[key]}, which does not have it")
+        refuse_foreign_tensors(() if places else tensors)
 
         rotation = None
         if description is not None and (within := description.rotation_file) is not None:
@@ -123,6 +126,8 @@ class Checkpoint:
 
 def read_settings(name: str | os.PathLike[str], what: str, /, **options: Any) -> dict[str, Any]:
     """The config.json of a folder or a Hub repository, which should be `what`."""
+    if not Path(name, CONFIG_NAME).is_file():
+        _refuse_gguf(Path(name))
     if not (is_folder := Path(name).is_dir()):
         try:
             validate_repo_id(os.fspath(name))
@@ -200,11 +205,18 @@ def _find_weights(source: Source, description: Description | None, variant: str 
     for name in names:
         if (path := source.find(name)) is not None:
             return name, path
+    _refuse_gguf(source.folder or Path(source.name))
     if modelslim and description is None:
         raise FileNotFoundError(f"{source.name} has ModelSlim's weights, but lacks {DESCRIPTION_NAME}")
     if pickles := [name for name in listed if name.endswith((".bin", ".pt", ".pth"))]:
         raise FileNotFoundError(f"{source.name} lacks {names[0]}, and kimi-hf does not unpickle {pickles[0]}")
     raise FileNotFoundError(f"{source.name} has neither {names[0]} nor {names[-1]}")
+
+
+def _refuse_gguf(path: Path) -> None:
+    """Such a repository has a folder for each size."""
+    if path.name.lower().endswith((".gguf", "-gguf")) or any(path.glob("*.gguf")) or any(path.glob("*/*.gguf")):
+        raise unread_format(f"{path} is in GGUF")
 
 
 def _read_index(path: Path) -> dict[str, str]:

@@ -231,7 +231,9 @@ def model_class_of(checkpoint: str | os.PathLike[str]) -> Any:
         for classes in (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING):
             if (found := classes.get(CONFIG_MAPPING[name], None)) is not None and issubclass(found, CheckpointModel):
                 return found
-    raise ValueError(f"{checkpoint} has the model type {model_type!r}; kimi-hf reads Kimi K3, K2.5 and Dots3-Note")
+    raise ValueError(
+        f"{checkpoint} has the model type {model_type!r}; kimi-hf reads Kimi K3, K3.1, K2.5 and Dots3-Note"
+    )
 
 
 def outline(name: str | os.PathLike[str], mapped: bool = False) -> tuple[Any, Checkpoint]:

@@ -11,14 +11,16 @@ import torch
 from transformers import PROCESSOR_MAPPING, AutoTokenizer, PreTrainedConfig
 
 from ..checkpoint.pretrained import empty_model, model_class_of
+from ..generation.prompts import prompt_progress
 from ..layers.decoder import check_length
 from ..models.dspark.modeling_dspark import load_draft, read_draft_config
+from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
 from ..models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
 from ..parallel.distribution import all_at_once
 from ..processing.segments import END_OF_MESSAGE
 from .ranks import check_device_count, run_on_ranks
-from .reply_printing import Printer, ThinkStreamer
+from .reply_printing import Printer, PromptBar, ThinkStreamer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image", action="append", default=[], metavar="FILE", help="a path or a URL; may be repeated")
     parser.add_argument("--max-new-tokens", type=int, default=4096, metavar="N", help="default: %(default)s")
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
-    parser.add_argument("--thinking", choices=("off", "low", "high", "max"), default="max", help="default: %(default)s")
+    parser.add_argument("--thinking", choices=("off", *K31_EFFORTS), default="max", help="default: %(default)s")
     parser.add_argument("--draft", metavar="DRAFT", help="a DSpark draft, which gives the same reply sooner")
     layout = parser.add_mutually_exclusive_group()
     layout.add_argument("--device-map", type=Path, metavar="FILE", help="from `kimi-hf plan --json`; default: auto")
@@ -55,7 +57,7 @@ def _encoder(arguments: argparse.Namespace, config: PreTrainedConfig) -> Any:
         raise ValueError(f"{arguments.model} has no vision tower, and cannot take images")
     if config.get_text_config().model_type == "kimi_k3_text":
         return (KimiK3Processor if arguments.image else KimiK3Tokenizer).from_pretrained(arguments.model)
-    if arguments.thinking in ("low", "high"):
+    if arguments.thinking not in ("off", "max"):
         raise ValueError(f"--thinking {arguments.thinking} is for Kimi K3. This model takes off or max")
     return (PROCESSOR_MAPPING.get(type(config), None) or AutoTokenizer).from_pretrained(arguments.model)
 
@@ -116,6 +118,7 @@ def _reply(arguments: argparse.Namespace, inputs: Any, placement: dict[str, Any]
     )
     stop = tokenizer.convert_tokens_to_ids(END_OF_MESSAGE) if is_k3 else model.generation_config.eos_token_id
     printer = Printer()
+    prompt_progress.set(PromptBar())
     out = model.generate(
         **inputs.to(model.device),
         **sampling,

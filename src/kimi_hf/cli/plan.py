@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..checkpoint.pretrained import empty_model, model_class_of
-from ..experts.routed_experts import Experts
+from ..experts.routed_experts import Experts, routed_experts
 from ..parallel.device_maps import Device, format_size, parse_size
 from ..parallel.estimates import Hardware, HostPlan
 from ..parallel.memory import Workload
@@ -156,9 +156,10 @@ def _row(plan: HostPlan, device: Device) -> tuple[str, ...]:
 
 def _summary(plan: HostPlan) -> Iterator[str]:
     workload, config = plan.workload, plan.workload.config
+    counts = [module.num_experts for module in routed_experts(workload.model).values()]
     for place, title in ((None, "on the devices"), ("cpu", "in host memory"), ("disk", "on disk")):
         if size := plan.expert_bytes(place):
-            read = format_size(size * config.num_experts_per_token / config.num_experts)
+            read = format_size(size * config.num_experts_per_token * len(counts) / sum(counts))
             yield f"Experts {title}: {format_size(size)}; under even routing a token reads {read}."
     kept = format_size(plan.memory - workload.usable(plan.memory))
     yield f"Each device also keeps {kept} for activations and its runtime."
@@ -166,7 +167,7 @@ def _summary(plan: HostPlan) -> Iterator[str]:
         trained = sum(map(workload.adapter_parameters, range(config.num_hidden_layers)))
         yield f"Adapters of rank {workload.lora_rank}: {trained:,} parameters."
     elif workload.context > plan.piece:
-        yield f"Pass prefill_chunk_size={plan.piece} to `generate`."
+        yield f"`generate` reads the prompt in pieces of about {plan.piece:,} tokens."
 
 
 class _Times(NamedTuple):
@@ -180,8 +181,8 @@ class _Times(NamedTuple):
 def _times(plan: HostPlan, inference: Workload, training: Workload, hardware: Hardware) -> _Times:
     times, batch, context = _Times(), inference.batch, inference.context
     with suppress(ValueError):
-        estimator = replace(plan, workload=inference).estimator(hardware)
-        times = _Times(estimator.decoding(batch, context), estimator.prompt(batch, context, plan.piece))
+        estimator = (reading := replace(plan, workload=inference)).estimator(hardware)
+        times = _Times(estimator.decoding(batch, context), estimator.prompt(batch, context, reading.piece))
     with suppress(ValueError):
         times = times._replace(training=replace(plan, workload=training).estimator(hardware).training(batch, context))
     return times

@@ -3,7 +3,10 @@
 import sys
 
 from torch import Tensor
+from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase, TextStreamer
+
+from ..parallel.memory import PROMPT_PIECE
 
 
 class Printer:
@@ -18,6 +21,21 @@ class Printer:
 
     def _write(self, text: str) -> None:
         print(text, end="", flush=True, file=sys.stderr if self.channel == "reasoning" else sys.stdout)
+
+
+class PromptBar:
+    """For `prompt_progress`. It shows from the start for a long prompt, whose first piece may take a minute."""
+
+    def __init__(self) -> None:
+        self._bar: tqdm | None = None
+
+    def __call__(self, read: int, total: int) -> None:
+        if not read:
+            self._bar = tqdm(total=total, desc="Reading the prompt", unit=" tokens") if total > PROMPT_PIECE else None
+        elif self._bar is not None:
+            self._bar.update(read - self._bar.n)
+            if read == total:
+                self._bar.close()
 
 
 class ThinkStreamer(TextStreamer):

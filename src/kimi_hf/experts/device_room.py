@@ -13,6 +13,7 @@ from .link import Link
 from .spec import Entry, Stacks, empty_stacks, entries_of, expert_bytes, layout_of
 
 USABLE = 0.9  # of free memory, where `max_memory` does not say; the rest is for activations and attention caches
+KEPT_FOR_EXPERTS = 1 / 4  # of their room, when a long prompt takes the rest
 MOST_IN_TRANSIT = 128  # experts; the link brings about as many while a long prompt's attention runs
 MOST_SWAPS = 16  # under way at once; each takes pinned memory for an expert
 _REVIEW_EVERY = 512  # tokens
@@ -85,6 +86,13 @@ class DeviceRoom:
     def total(self) -> int:
         """What the device has beside the other weights, as far as is known."""
         return (self.size or 0) + (self.headroom or 0)
+
+    @property
+    def most_for_a_pass(self) -> int:
+        """What the experts would leave to it. They keep a size that was requested, and otherwise a quarter."""
+        size = self.size or 0
+        kept = size if self.requested is not None else max(self.least, int(KEPT_FOR_EXPERTS * size))
+        return self.total - kept - self._lasting_need
 
     def make_way(self, size: int) -> None:
         """For bytes that others will keep on the device, such as adapters."""

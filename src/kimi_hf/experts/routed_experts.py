@@ -9,7 +9,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..formats.packed_linear import PackedModule, in_autocast_type
-from ..layers.moe import activation_of, expert_shape
+from ..layers.moe import activation_of
 from ..ops.self_check.cases import Form
 from ..upstream.methods import Module, Stock
 from ..upstream.torch_internals import own_parameters
@@ -137,10 +137,10 @@ class Experts(PackedModule):
 _multiply_split = torch.compiler.disable(multiply_split)
 
 
-def experts_for(config: PreTrainedConfig) -> Experts:
+def experts_for(config: PreTrainedConfig, count: int) -> Experts:
     """In the config's format. Loading then fits each layer to its files."""
-    (count, width, inner), form = expert_shape(config), config._expert_format
-    return Experts(count, ExpertSpec(width, inner, activation_of(config), form, form))
+    width, form = config.routed_expert_hidden_size or config.hidden_size, config._expert_format
+    return Experts(count, ExpertSpec(width, config.moe_intermediate_size, activation_of(config), form, form))
 
 
 def routed_experts(model: PreTrainedModel) -> dict[str, Experts]:

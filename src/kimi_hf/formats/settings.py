@@ -1,5 +1,6 @@
 """From a checkpoint's `quantization_config` to its format. Settings that kimi-hf would misread are refused."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from ..ops.packed_products import GROUP_SIZE
@@ -8,12 +9,36 @@ from .fp8 import BlockFp8
 from .int4 import INT4_NAME, Int4
 from .mxfp4 import MXFP4_NAME, Mxfp4
 
+_FOREIGN_TENSORS = {"weight_global_scale": "NVFP4", "weight_scale_2": "NVFP4", "biases": "MLX", "scales": "MLX"}
+
 
 def configured_format(settings: Any) -> ConfiguredFormat:
     if not isinstance(settings, dict):
         raise ValueError(f"`quantization_config` is {settings!r}; it must be an object")
+    if (name := _foreign_format(settings)) is not None:
+        raise unread_format(f"`quantization_config` is for {name}")
     _require(settings, "quant_method", "compressed-tensors", "fp8")
     return _block_fp8(settings) if settings["quant_method"] == "fp8" else _compressed_tensors(settings)
+
+
+def unread_format(found: str) -> ValueError:
+    return ValueError(f"{found}, which kimi-hf does not read. Use the model's release, or a ModelSlim conversion of it")
+
+
+def refuse_foreign_tensors(names: Iterable[str]) -> None:
+    """NVFP4 has `weight_packed` too, and a converter may have left the release's settings in the config."""
+    for name in names:
+        if (found := _FOREIGN_TENSORS.get(name.rpartition(".")[2])) is not None:
+            raise unread_format(f"{name} belongs to {found}")
+
+
+def _foreign_format(settings: dict[str, Any]) -> str | None:
+    method, packing = str(settings.get("quant_method")), str(settings.get("format"))
+    if method.startswith("modelopt") or "quant_algo" in settings:
+        return "NVIDIA ModelOpt's NVFP4 or FP8"
+    if "quant_method" not in settings and {"bits", "group_size"} <= settings.keys():
+        return "MLX"
+    return {"nvfp4-pack-quantized": "NVFP4", "float-quantized": "compressed-tensors' FP8"}.get(packing)
 
 
 def _block_fp8(settings: dict[str, Any]) -> BlockFp8:

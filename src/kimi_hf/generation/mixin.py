@@ -1,6 +1,5 @@
 """Where `generate` needs to know about this model."""
 
-import copy
 import functools
 import threading
 from collections.abc import Iterator
@@ -23,6 +22,7 @@ from ..parallel.ranks import share_seed
 from ..upstream.methods import Generation, Stock
 from ..upstream.transformers_internals import list_as_causal_lm, meshes_of
 from .captured_decoding import can_capture, capturing
+from .prompts import read_prompt
 from .speculation import Reply, StockProposer, speculate
 
 # Held by threads that would share more than weights: layers that accelerate swaps in, a compiled step's buffers, or
@@ -38,10 +38,10 @@ class KimiGenerationMixin(GenerationMixin):
     @functools.wraps(GenerationMixin.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         swaps = _swaps_weights(self) or _swaps_weights(kwargs.get("assistant_model"))
-        generate = functools.partial(super().generate, *args, **kwargs)
+        generate = functools.partial(super().generate, *args)
         self._check_files()
         with _generate_lock if swaps or can_capture(self) else nullcontext(), advising_on_memory():
-            return generate_from_cache(self, generate, dict(zip(["inputs"], args, strict=False)) | kwargs)
+            return generate_from_cache(self, generate, args[0] if args else None, kwargs)
 
     @Generation.prepare_config
     def _stop_at_text_end(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
@@ -198,10 +198,7 @@ class KimiGenerationMixin(GenerationMixin):
                 encoded.pooler_output = _uncached_features(encoded.pooler_output, placeholders, past)
         if generation_config.do_sample and meshes_of(self) is not None:
             share_seed(map(meshes_of(self).get_mesh, ("tp", "pp")), self.device)
-        # Only decoding is compiled: a chunk of the prompt has shapes that depend on its padding.
-        uncompiled = copy.copy(generation_config)
-        uncompiled.disable_compile = True
-        return stock(input_ids, uncompiled, model_kwargs, **kwargs)
+        return read_prompt(self, stock, input_ids, generation_config, model_kwargs, past, **kwargs)
 
 
 def _is_draft(assistant: Any) -> bool:

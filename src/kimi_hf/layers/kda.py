@@ -1,6 +1,7 @@
 """Kimi Delta Attention."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -54,10 +55,11 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
         shapes = (3 * inner, self.taps), (self.heads, self.head_dim, self.head_dim)
         # First, so that after an error in this layer the cache's layers differ in length.
         resumes = layer_cache is not None and layer_cache.advance(x, *shapes)
+        if isinstance(layout, Documents) and layer_cache is not None and layer_cache.snapshots_due:
+            return self._with_snapshots(x[0], layer_cache, resumes).unsqueeze(0)
         if isinstance(layout, Documents):
-            return layout.new.scatter(
-                self._over_documents(layout.new.gather(x), layout.new.cu_seqlens, layer_cache, resumes)
-            )
+            tokens = layout.new
+            return tokens.scatter(self._over_documents(tokens.gather(x), tokens.cu_seqlens, layer_cache, resumes))
         assert layer_cache is not None
         return self._step(x.squeeze(1), layout.real_on(x.device), layer_cache).view(x.shape)
 
@@ -75,6 +77,15 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
             (self.lower_bound, self.eps),
         )
         return self.o_proj(layer_cache.step(inputs))
+
+    def _with_snapshots(self, x: Tensor, layer_cache: LayerCache, resumes: bool) -> Tensor:
+        """One document. It is cut here, and not into passes, since each pass would fetch the cold experts."""
+        due, outputs = layer_cache.snapshots_due, []
+        for start, end in pairwise(sorted({0, *due, len(x)})):
+            outputs.append(self._over_documents(x[start:end], [0, end - start], layer_cache, resumes or start > 0))
+            if end in due:
+                layer_cache.snapshot(due[end])
+        return torch.cat(outputs)
 
     def _over_documents(
         self, x: Tensor, cu_seqlens: list[int], layer_cache: LayerCache | None, resumes: bool

@@ -1,6 +1,8 @@
 """Multi-head latent attention, without positions as in K3, and with rotary ones as in K2.5."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -75,22 +77,31 @@ class LatentAttention(OperatorModule):
 
     def forward(self, x: Tensor, layout: Documents | Step, cache: Cache | None) -> Tensor:
         """[batch, length, hidden] to the same."""
-        out = self._attend(*self._project(x), layout, cache).flatten(2)
-        return self.o_proj(out * self.g_proj(x).sigmoid() if self.gated else out)
+        _, q, latents, shared_keys = self._project(x)
+        return self._output(self._attend(q, latents, shared_keys, layout, cache), x)
 
     def calls(self) -> Iterator[tuple[str, Form]]:
-        yield "attention", {"dim": self.key_dim + self.shared_dim, "value_dim": self.value_dim, "causal": True}
+        yield self._dense_call()
         yield "mla_decode", self._latent_form()
+
+    def _dense_call(self) -> tuple[str, Form]:
+        return "attention", {"dim": self.key_dim + self.shared_dim, "value_dim": self.value_dim, "causal": True}
 
     def _latent_form(self) -> Form:
         heads = self.o_proj.in_features // self.value_dim // self.ranks
         return {"heads": heads, "rank": self.rank, "dim": self.shared_dim}
 
-    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries [batch, length, heads, dim], then latents and shared keys, [batch, length, ...]."""
-        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_query else self.q_proj(x)
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The queries' latents, the queries by head, the keys' latents and the shared keys, [batch, length, ...]."""
+        query_latents = self.q_a_layernorm(self.q_a_proj(x)) if self.low_rank_query else x
+        q = self.q_b_proj(query_latents) if self.low_rank_query else self.q_proj(x)
         latents, shared_keys = self.kv_a_proj_with_mqa(x).split([self.rank, self.shared_dim], -1)
-        return q.unflatten(-1, (-1, self.key_dim + self.shared_dim)), self.kv_a_layernorm(latents), shared_keys
+        q = q.unflatten(-1, (-1, self.key_dim + self.shared_dim))
+        return query_latents, q, self.kv_a_layernorm(latents), shared_keys
+
+    def _output(self, out: Tensor, x: Tensor) -> Tensor:
+        """`out` is [batch, length, heads, value dim]."""
+        return self.o_proj(out.flatten(2) * self.g_proj(x).sigmoid() if self.gated else out.flatten(2))
 
     def _remember(
         self, latents: Tensor, shared_keys: Tensor, cache: Cache | None
@@ -106,7 +117,7 @@ class LatentAttention(OperatorModule):
         """[batch, length, heads, value dim]."""
         if isinstance(layout, Documents):
             return self._expanded(q, *self._remember(latents, shared_keys, cache)[:2], layout)
-        out = self._absorbed(q.squeeze(1), latents, shared_keys, layout, cache)
+        out = self._step(q.squeeze(1), self._over_cache, latents, shared_keys, layout, cache)
         return out.unsqueeze(1) if q.shape[1] == 1 else out
 
     def _expanded(self, q: Tensor, latents: Tensor, shared_keys: Tensor, documents: Documents) -> Tensor:
@@ -125,13 +136,19 @@ class LatentAttention(OperatorModule):
         groups = zip(q.split(heads, 1), matrices, strict=True)
         return new.scatter(torch.cat([attend(queries, latents @ matrix) for queries, matrix in groups], 1))
 
-    def _absorbed(self, q: Tensor, latents: Tensor, shared_keys: Tensor, step: Step, cache: Cache | None) -> Tensor:
-        """Attends to the latents themselves: the key projection goes into the query, the value projection after."""
-        to_key, to_value = self._by_head(self._expansion(latents))  # [rank, heads, dim]
+    def _absorbing(self, q: Tensor, expansion: Tensor, attend: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Attends to the latents themselves: the key projection goes into the query, the value projection after.
+
+        q is [..., heads, dim], and between the two comes `attend(q_latent, q_shared, *arguments)`.
+        """
+        to_key, to_value = self._by_head(expansion)  # [rank, heads, dim]
         q, q_shared = q.split([self.key_dim, self.shared_dim], -1)
-        q_latent = product_by_head(q, to_key.permute(1, 2, 0))
-        out = outside(self._over_cache, q_latent, q_shared, latents, shared_keys, step, cache)
+        out = attend(product_by_head(q, to_key.permute(1, 2, 0)), q_shared, *arguments)
         return product_by_head(out, to_value.transpose(0, 1))
+
+    def _step(self, q: Tensor, over_cache: Callable[..., Tensor], latents: Tensor, *arguments: Any) -> Tensor:
+        """`_absorbing` for a decoding step. `over_cache` stays outside a captured graph."""
+        return self._absorbing(q, self._expansion(latents), partial(outside, over_cache), latents, *arguments)
 
     def _over_cache(
         self, q_latent: Tensor, q_shared: Tensor, latents: Tensor, shared_keys: Tensor, step: Step, cache: Cache | None
@@ -162,7 +179,7 @@ class RotaryLatentAttention(LatentAttention):
         self, x: Tensor, layout: Documents | Step, cache: Cache | None, cos: Tensor, sin: Tensor
     ) -> Tensor:
         """[batch, length, hidden] to the same. `cos` and `sin` are [batch or 1, length, shared dim / 2]."""
-        q, latents, shared_keys = self._project(x)
+        _, q, latents, shared_keys = self._project(x)
         q = rotate(q, cos, sin, self.key_dim, self.interleaved)
         shared_keys = rotate(shared_keys, cos, sin, 0, self.interleaved)
         return self.o_proj(self._attend(q, latents, shared_keys, layout, cache).flatten(2))

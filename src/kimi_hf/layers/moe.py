@@ -1,6 +1,7 @@
 """Feed-forward layers: the gated MLP, and the mixture of experts."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +17,6 @@ def activation_of(config: PreTrainedConfig) -> tuple[str, float | None, float | 
     caps = config.activation_situ_beta, config.activation_situ_linear_beta
     beta, linear_beta = (float(cap) if cap and config.hidden_act == "situ" else None for cap in caps)
     return config.hidden_act, beta, linear_beta
-
-
-def expert_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
-    """The number of routed experts, the width that they read and write, and their inner width."""
-    return config.num_experts, config.routed_expert_hidden_size or config.hidden_size, config.moe_intermediate_size
 
 
 class MLP(OperatorModule):
@@ -41,10 +37,10 @@ class MLP(OperatorModule):
 class Router(OperatorModule, KeepsFloat32):
     float32_tensors = ("e_score_correction_bias",)
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, experts: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(config.num_experts, config.hidden_size))
-        self.e_score_correction_bias = nn.Buffer(torch.zeros(config.num_experts, dtype=torch.float32))
+        self.weight = nn.Parameter(torch.empty(experts, config.hidden_size))
+        self.e_score_correction_bias = nn.Buffer(torch.zeros(experts, dtype=torch.float32))
         groups = config.num_expert_group or 1
         self.choice = config.num_experts_per_token, groups, config.topk_group or groups
         softmax = config.moe_router_activation_func == "softmax"
@@ -60,10 +56,10 @@ class Router(OperatorModule, KeepsFloat32):
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, config: PreTrainedConfig, experts: nn.Module) -> None:
+    def __init__(self, config: PreTrainedConfig, experts: Any) -> None:
         super().__init__()
         hidden, latent = config.hidden_size, config.routed_expert_hidden_size
-        self.gate = Router(config)
+        self.gate = Router(config, experts.num_experts)
         self.routed_expert_down_proj = nn.Linear(hidden, latent, bias=False) if latent else nn.Identity()
         self.experts = experts
         normed = latent and config.latent_moe_use_norm

@@ -30,7 +30,7 @@ Positions = tuple[Tensor, ...]  # what an attention module takes after the cache
 
 
 def mixture_of_experts(config: PreTrainedConfig, shared_width: int) -> MixtureOfExperts:
-    mixture = MixtureOfExperts(config, experts_for(config))
+    mixture = MixtureOfExperts(config, experts_for(config, config.num_experts))
     mixture.shared_experts = MLP(config, shared_width) if shared_width else None
     return mixture
 

@@ -105,6 +105,22 @@ def index_scores(
     return torch.cat(scores, -1).masked_fill(torch.arange(slots, device=q.device) > own.unsqueeze(1), -torch.inf)
 
 
+def choose_tokens(
+    q: Tensor,  # as for `index_scores`, like the next three
+    weights: Tensor,
+    keys: Tensor,
+    length: Tensor | None,
+    visible: Tensor | None,  # [batch, slots], false for padding
+    count: int,
+) -> Tensor:
+    """The slots that score highest, int32 [batch, queries, count or slots], in any order and filled up with -1."""
+    scores = index_scores(q, weights, keys, length)
+    if visible is not None:
+        scores = scores.masked_fill(~visible.unsqueeze(1), -torch.inf)
+    best, slots = scores.topk(min(count, scores.shape[-1]), sorted=False)
+    return slots.int().masked_fill(best == -torch.inf, -1)
+
+
 def sparse_mla(
     q_latent: Tensor,  # [batch, queries, heads, rank], the query with the key projection folded in
     q_shared: Tensor,  # [batch, queries, heads, shared dim]

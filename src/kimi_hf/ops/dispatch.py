@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..upstream.torch_internals import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
-from .attention import attention, index_scores, mla_decode, sparse_mla
+from .attention import attention, choose_tokens, mla_decode, sparse_mla
 from .gradients import (
     differentiate,
     gated_rms_norm_backward,
@@ -25,6 +25,7 @@ from .gradients import (
     residual_mix_backward,
     rms_norm_backward,
     short_conv_backward,
+    sparse_mla_backward,
 )
 from .graph_cuts import outside
 from .kda import kda_prefill, kda_step, short_conv
@@ -186,8 +187,8 @@ def _fake_packed(x: Tensor, codes: Tensor, *args: Any) -> Tensor:
     return x.new_empty(x.shape[0], matrix_shape(codes, coding)[transposed])
 
 
-def _fake_index(q: Tensor, weights: Tensor, keys: Tensor, length: Tensor | None) -> Tensor:
-    return q.new_empty(*q.shape[:2], keys.shape[1], dtype=torch.float32)
+def _fake_choice(q: Tensor, weights: Tensor, keys: Tensor, *args: Any) -> Tensor:
+    return q.new_empty(*q.shape[:2], torch.sym_min(args[-1], keys.shape[1]), dtype=torch.int32)
 
 
 class Operators:
@@ -199,6 +200,7 @@ class Operators:
         self.glu_backward = define(glu_backward)
         self.short_conv_backward = define(short_conv_backward)
         self.kda_prefill_backward = define(kda_prefill_backward)
+        self.sparse_mla_backward = define(sparse_mla_backward)
         self.grouped_outer = define(grouped_outer)
 
         self.rms_norm = define(rms_norm, _like_first, backward=self.rms_norm_backward)
@@ -219,8 +221,8 @@ class Operators:
         self.kda_step = define(kda_step, _like_first, mutates=("window", "state"))
         self.attention = define(attention, _fake_attention)
         self.mla_decode = define(mla_decode, _like_first)
-        self.index_scores = define(index_scores, _fake_index)
-        self.sparse_mla = define(sparse_mla, _like_first)
+        self.choose_tokens = define(choose_tokens, _fake_choice)
+        self.sparse_mla = define(sparse_mla, _like_first, backward=self.sparse_mla_backward)
 
     def _route_backward(
         self, logits_grad: Tensor, _: Tensor, weights_grad: Tensor, x: Tensor, weight: Tensor, *args: Any

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..upstream.torch_internals import tree_leaves, tree_map
+from .attention import sparse_mla
 from .kda import kda_prefill, short_conv
 from .moe import glu
 from .norms import gated_rms_norm, residual_mix, rms_norm
@@ -64,6 +65,12 @@ def short_conv_backward(
     grad: Tensor, x: Tensor, weight: Tensor, window: Tensor | None, cu_seqlens: list[int]
 ) -> list[Tensor]:
     return differentiate(short_conv, [grad], x, weight, window, cu_seqlens)
+
+
+def sparse_mla_backward(
+    grad: Tensor, q_latent: Tensor, q_shared: Tensor, latents: Tensor, shared_keys: Tensor, chosen: Tensor, scale: float
+) -> list[Tensor]:
+    return differentiate(sparse_mla, [grad], q_latent, q_shared, latents, shared_keys, chosen, scale)
 
 
 def kda_prefill_backward(grad: Tensor, state_grad: Tensor, *arguments: Any) -> list[Tensor]:

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from transformers import DistributedConfig, PreTrainedModel
 
 from ..upstream.transformers_internals import meshes_of
 from .adapters import share_adapters
-from .expert import expert_modules, own_experts, split_experts
+from .expert import expert_modules, split_experts
 from .fsdp import shard_fully
 from .pipeline import keep_stage
 from .placement import offloaded_tensors
@@ -37,12 +38,12 @@ def check_settings(model: PreTrainedModel, settings: DistributedConfig) -> None:
     if _splits_tensors(settings):
         check_tensor_parallel(model, settings.tp_size)
 
-    experts = config.num_experts if expert_modules(model) else 0
+    experts = {module.num_experts for module in expert_modules(model).values()}
     if settings.ep_size > 1 and not experts:
         raise ValueError("`ep_size` is set, but the model has no routed experts")
     holders = settings.fsdp_size * (settings.tp_size if settings.ep_size > 1 else 1)
-    if experts % holders:
-        raise ValueError(f"The {experts} routed experts cannot be shared equally among {holders} ranks")
+    if uneven := sorted(count for count in experts if count % holders):
+        raise ValueError(f"The {uneven[0]} routed experts cannot be shared equally among {holders} ranks")
     if settings.enable_sequence_parallel and not (_splits_tensors(settings) and (settings.ep_size > 1 or not experts)):
         raise ValueError("`enable_sequence_parallel` needs tensor and expert parallelism: set `tp_size` and `ep_size`")
 
@@ -63,19 +64,20 @@ def all_at_once(model: PreTrainedModel, ranks: int) -> DistributedConfig:
     return settings
 
 
-def distribute(model: PreTrainedModel, decoder: PreTrainedModel, offload: Callable[[range | None], object]) -> None:
-    """`offload` is called with the rank's experts, or None for all, once the model has only its own dense weights."""
+def distribute(
+    model: PreTrainedModel, decoder: PreTrainedModel, offload: Callable[[DeviceMesh | None], object]
+) -> None:
+    """`offload` gets the mesh of expert parallelism, or None, once the model has only its own dense weights."""
     settings, meshes = model.config.distributed_config, meshes_of(model)
-    shares, served = TokenShares(meshes.get_mesh("tp")), None
-    if settings.ep_size > 1:
-        served = own_experts(decoder.config.num_experts, meshes.get_mesh("ep"))
+    shares = TokenShares(meshes.get_mesh("tp"))
+    counts = {name: module.num_experts for name, module in expert_modules(model).items()}
     if settings.pp_size > 1:
         keep_stage(model, decoder, meshes.get_mesh("pp"))
     if _splits_tensors(settings):
         split_tensors(model, shares.mesh, shares, settings.fsdp_size)
-    offload(served)
-    if served is not None:
-        split_experts(model, meshes, served, settings.ep_implementation, shares)
+    offload(meshes.get_mesh("ep") if settings.ep_size > 1 else None)
+    if settings.ep_size > 1:
+        split_experts(model, meshes, counts, settings.ep_implementation, shares)
     if settings.enable_sequence_parallel:
         share_tokens(decoder, shares, [*split_modules(model), *expert_modules(model).values()])
         if hasattr(tower := getattr(model, "vision_tower", None), "window"):  # K3's

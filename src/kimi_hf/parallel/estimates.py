@@ -19,7 +19,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..experts.device_room import MOST_IN_TRANSIT
+from ..experts.device_room import KEPT_FOR_EXPERTS, MOST_IN_TRANSIT
 from ..experts.host_products import NPU_LINK_BANDWIDTH, Rates
 from ..experts.link import can_pin
 from ..experts.routed_experts import Experts
@@ -28,10 +28,11 @@ from ..experts.split_products import DENSE_ROWS
 from ..experts.store import HostMemory
 from ..formats.packed_linear import PackedLinear
 from ..layers.mla import LatentAttention
+from ..layers.sparse_mla import SparseAttention
 from ..ops.host_kernel import require_host_kernel
 from .device_maps import Block, Device, Layout, blocks_of, format_size, host_or_disk, lay_out, least_cache
 from .distribution import all_at_once
-from .memory import PROMPT_PIECE, Workload
+from .memory import Workload
 from .tensor import split_linears
 
 
@@ -148,7 +149,15 @@ class Estimator:
         keys = min(context - (length - 1) / 2, getattr(module, "window", getattr(module, "top_k", context)))
         width = latent + module.rank if length == 1 else module.key_dim + module.shared_dim + module.value_dim
         of_flops = 0.2 if length == 1 else 0.75
-        return self._roofline(2 * batch * keys * latent, 2 * batch * length * keys * heads * width, 0.5, of_flops)
+        choosing = 0.0
+        if isinstance(module, SparseAttention) and (length == 1 or context > module.top_k):
+            width, of_flops, scored = latent + module.rank, 0.2, batch * (context - (length - 1) / 2)
+            scored /= self.dense_ranks if length > 1 else 1  # in a prompt, the ranks take turns
+            operations = 2 * length * scored * module.indexer.wq_b.out_features
+            choosing = self._roofline(scored * (2 * module.indexer.head_dim + 16 * length), operations, 0.5, 0.3)
+        return choosing + self._roofline(
+            2 * batch * keys * latent, 2 * batch * length * keys * heads * width, 0.5, of_flops
+        )
 
     def _exchanges(self, tokens: int) -> float:
         if self.ranks == 1:
@@ -270,5 +279,9 @@ class HostPlan:
 
     @property
     def piece(self) -> int:
-        """Of a row of a prompt, the tokens for which the plan leaves room at once."""
-        return max(1, PROMPT_PIECE // self.workload.batch)
+        """Of a row of a prompt, the tokens that `generate` reads at once."""
+        workload, layout = self.workload, self.layout
+        if not any(self.cold.values()) or self.expert_cache is not None:
+            return workload.largest_piece(0)
+        given_way = min(layout.caches.values()) * (1 - KEPT_FOR_EXPERTS)
+        return workload.largest_piece(workload.activations + given_way)

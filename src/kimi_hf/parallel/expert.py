@@ -1,6 +1,6 @@
 """Expert parallelism: each rank has a run of every layer's routed experts. transformers moves the tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,10 @@ def expert_modules(model: nn.Module) -> dict[str, Any]:
     return {f"{name}.experts": block.experts for name, block in blocks if isinstance(block, MixtureOfExperts)}
 
 
-def own_experts(experts: int, mesh: DeviceMesh) -> range:
+def own_experts(experts: int, mesh: DeviceMesh | None) -> range:
+    """Of a layer with so many, those that this rank serves."""
+    if mesh is None:
+        return range(experts)
     each = experts // mesh.size()
     return range(mesh.get_local_rank() * each, (mesh.get_local_rank() + 1) * each)
 
@@ -42,12 +45,16 @@ def keep_own_entries(module: Any, stack: nn.Parameter) -> nn.Parameter:
     return nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)]), stack.requires_grad)
 
 
-def split_experts(model: nn.Module, meshes: Any, served: range, implementation: str, shares: TokenShares) -> None:
+def split_experts(
+    model: nn.Module, meshes: Any, counts: Mapping[str, int], implementation: str, shares: TokenShares
+) -> None:
+    """`counts` has each module's experts over all ranks."""
     mesh, same_batch = meshes.get_mesh("ep"), meshes.get_mesh("tp")
     alone = min(map(meshes.get_mesh, ("pp", "dp_replicate")), key=DeviceMesh.size)  # the two never combine
     # Where every rank has all the tokens, inference needs no exchange: each adds its own experts' part to the sum.
     sums = mesh.size() == same_batch.size() and implementation in ("auto", "all_reduce")
     for name, module in expert_modules(model).items():
+        served = own_experts(counts[name], mesh)
         stacks = {f"{name}.{stack}": "grouped_gemm" for stack in own_parameters(module)}
         apply_expert_parallelism(model, mesh, same_batch, stacks)
         module.num_experts, module._expert_mesh = len(served), mesh

@@ -1,5 +1,7 @@
 """What a workload needs beside the weights, and making room for it among a device's experts."""
 
+import math
+from bisect import bisect
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -13,8 +15,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..cache.interface import length_on_host
-from ..experts.device_room import DeviceRoom, experts_lock
+from ..cache.interface import length_on_host, reserved_tokens
+from ..experts.device_room import USABLE, DeviceRoom, experts_lock, free_memory
 from ..experts.routed_experts import Experts
 from ..formats.packed_linear import PackedLinear
 from ..layers.decoder import LayerPass
@@ -24,6 +26,7 @@ from ..layers.loss import LOSS_PIECE
 from ..layers.mla import KEYS_AT_ONCE, LatentAttention
 from ..layers.moe import MLP
 from ..layers.norms import running_device
+from ..layers.sparse_mla import INDEX_SCORES_AT_ONCE, QUERIES_AT_ONCE, SparseAttention
 from ..ops.self_check.compare import out_of_memory
 from .device_maps import Block
 from .ranks import local
@@ -123,6 +126,12 @@ class Workload:
         )
         return values * self._size * (_BACKWARD_FACTOR if self.trains else 1)
 
+    def largest_piece(self, room: float) -> int:
+        """The tokens of each row whose activations fit `room` bytes, and no fewer than a plan leaves room for."""
+        sizes = range(PROMPT_PIECE, self.tokens + PROMPT_PIECE, PROMPT_PIECE)
+        fitting = bisect(sizes, room, key=lambda size: replace(self, piece=size).activations)
+        return max(1, max(1, fitting) * PROMPT_PIECE // self.batch)
+
     def _scratch(self, module: Any, tokens: int) -> int:
         """The values that a sub-layer holds at its peak."""
         if isinstance(module, DeltaAttention):
@@ -132,6 +141,13 @@ class Workload:
             # A prompt expands the keys and values of the whole context, a few heads at a time. A step expands none.
             keys = self.tokens * heads if self.trains else min(self.tokens * heads, max(self.tokens, KEYS_AT_ONCE))
             expanded = keys * (module.key_dim + module.value_dim + query) if tokens > self.batch else 0
+            if isinstance(module, SparseAttention) and self.context > module.top_k:  # a block's scores, in float32
+                queries = min(tokens, QUERIES_AT_ONCE)
+                expanded = 4 * min(queries * self.context, max(INDEX_SCORES_AT_ONCE, self.tokens))
+                expanded += (
+                    queries * heads * (2 * module.top_k + 3 * module.rank) + tokens * module.indexer.wq_b.out_features
+                )
+                expanded += self.tokens * (module.rank + 3 * module.indexer.head_dim) * (self.batch > 1)  # joined rows
             return expanded + heads * tokens * (query + 3 * module.value_dim)
         if isinstance(module, Experts):
             return tokens * self.config.num_experts_per_token * (2 * module.spec.width + module.spec.inner)
@@ -140,7 +156,7 @@ class Workload:
 
 _CGROUP = Path("/sys/fs/cgroup")
 _ON_DEVICE = (
-    "A device ran out of memory. Use a smaller batch, read a long prompt in pieces with `prefill_chunk_size`, or train "
+    "A device ran out of memory. Use a smaller batch or a small `prefill_chunk_size`, or train "
     "with activation checkpointing. To leave more room beside the weights, load with a lower `max_memory` or "
     "`expert_cache`. The model is still usable."
 )
@@ -198,17 +214,40 @@ def _fit(decoder: PreTrainedModel, work: LayerPass, rooms: list[DeviceRoom], bat
     trains, cache = decoder.training and torch.is_grad_enabled(), work.cache
     past = 0 if cache is None else length_on_host(cache)
     context = cache.get_max_length() if cache is not None and past is None else (past or 0) + length
+    context = max(context, 0 if cache is None else reserved_tokens(cache))
     workload = Workload(decoder, context, batch, 0 if trains else None, piece=batch * length)
+    needs = _kept_by_device(decoder, workload)
+    for room in rooms:
+        need = needs[room.device] + workload.activations + int(RUNTIME_SHARE * room.total)
+        room.training_need = max(room.training_need, need * trains)
+        room.fit(need)
+
+
+def _kept_by_device(decoder: PreTrainedModel, workload: Workload) -> Counter[torch.device]:
     needs: Counter[torch.device] = Counter()
     for index, layer in enumerate(decoder.layers):
         if hasattr(layer, "input_layernorm"):  # not another pipeline stage's
             device = running_device(layer.input_layernorm)
             needs[device] += workload.kept(index)
-            if trains:  # gradients and Adam's two moments, and without checkpointing all that the layer computes
+            if (
+                workload.trains
+            ):  # gradients and Adam's two moments, and without checkpointing all that the layer computes
                 needs[device] += 3 * sum(local(x).nbytes for x in layer.parameters() if x.requires_grad)
                 needs[device] += 0 if decoder.gradient_checkpointing else workload.activations // 2
     needs[running_device(decoder.norm)] += workload.for_the_head()
-    for room in rooms:
-        need = needs[room.device] + workload.activations + int(RUNTIME_SHARE * room.total)
-        room.training_need = max(room.training_need, need * trains)
-        room.fit(need)
+    return needs
+
+
+def prompt_piece(decoder: PreTrainedModel, batch: int, context: int, new: int) -> int:
+    """The tokens of each row to read at once. Each piece fetches the cold experts again, so they make it larger."""
+    least, layers = max(1, PROMPT_PIECE // batch), [experts.hot for experts in decoder._offloaded]
+    if new <= least or all(hot.count == hot.store.count or hot.room.headroom is None for hot in layers):
+        return least
+    workload, rooms = Workload(decoder, context, batch), {hot.room.device: hot.room for hot in layers}
+    spare = (
+        (rooms[device].most_for_a_pass if device in rooms else USABLE * (free_memory(device) or math.inf))
+        - (RUNTIME_SHARE * rooms[device].total if device in rooms else 0)
+        - kept
+        for device, kept in _kept_by_device(decoder, workload).items()
+    )
+    return workload.largest_piece(min(spare))

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 from transformers.integrations.accelerate import get_max_memory
 from transformers.modeling_utils import LoadStateDictConfig
@@ -27,6 +28,7 @@ from ..experts.store import ExpertStore, HostMemory
 from ..formats.stored_tensors import StoredByName, StoredStack
 from ..upstream.transformers_internals import meshes_of
 from .device_maps import STRATEGIES, Device, blocks_of, format_size, host_or_disk, lay_out, least_cache, parse_size
+from .expert import own_experts
 from .memory import available_on_host
 from .npu import check_operators
 from .ranks import local
@@ -94,9 +96,9 @@ class Placement:
         model: PreTrainedModel,
         load_config: LoadStateDictConfig,
         files: ExpertFiles | None,
-        served: range | None = None,
+        mesh: DeviceMesh | None = None,
     ) -> None:
-        """Complete the device map, and offload experts: of each layer, those in `served`, by default all.
+        """Complete the device map, and offload experts: this rank's, if the ranks of `mesh` share them out.
 
         The model is still on the meta device.
         """
@@ -111,7 +113,7 @@ class Placement:
             _check_coverage(model, given)
             places = self._take_places(modules, given)
             on_ranks = meshes_of(model) is not None
-            if on_ranks and not self.offload and self._rank_overflows(model, given[""], served):
+            if on_ranks and not self.offload and self._rank_overflows(model, given[""], mesh):
                 places = dict.fromkeys(modules)
         computing = (_device_of(name, given) for name in given)
         if self.kernels and (npu := next((device for device in computing if device.type == "npu"), None)):
@@ -126,7 +128,7 @@ class Placement:
         rooms: dict[torch.device, DeviceRoom] = {}
         memory, layers = HostMemory(host), {name: modules[name] for name in places}
         for name, module in layers.items():
-            device, experts = _device_of(name, given), served or range(module.num_experts)
+            device, experts = _device_of(name, given), own_experts(module.num_experts, mesh)
             if device not in rooms:
                 rooms[device] = DeviceRoom(device, self.cache, least)
             like = {key: stack.detach()[: len(experts)] for key, stack in module.stacks.items()}
@@ -167,13 +169,13 @@ class Placement:
             return dict.fromkeys(modules, self.offload) if self.offload else {}
         return {name: str(device_map.pop(name)) for name in named if str(device_map[name]) in PLACES}
 
-    def _rank_overflows(self, model: PreTrainedModel, device: Any, served: range | None) -> bool:
+    def _rank_overflows(self, model: PreTrainedModel, device: Any, mesh: DeviceMesh | None) -> bool:
         """Whether any rank's weights exceed its device. All must agree, since they save together."""
         device, modules = _device_of("", {"": device}), routed_experts(model).values()
         limit = self._limit(device) or int(USABLE * (free_memory(device) or sys.maxsize))
         settings = model.config.distributed_config
         whole = sum(expert_bytes(module.stacks) * module.num_experts for module in modules)
-        own = sum(expert_bytes(module.stacks) * len(served or range(module.num_experts)) for module in modules)
+        own = sum(expert_bytes(module.stacks) * len(own_experts(module.num_experts, mesh)) for module in modules)
         weights = _weights_by_device(model, {"": device})[device] - whole // settings.fsdp_size
         overflows = torch.tensor([weights + own // settings.efsdp_size > limit], dtype=torch.int32, device=device)
         dist.all_reduce(overflows, dist.ReduceOp.MAX)

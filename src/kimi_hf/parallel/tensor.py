@@ -4,10 +4,12 @@ A module is split as a whole, with one sum over the ranks going forward and one 
 linear by linear, and cannot follow a fused operator or MLA's absorbed decoding.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -20,6 +22,7 @@ from ..formats.packed_linear import PackedLinear
 from ..layers.kda import DeltaAttention
 from ..layers.mla import LatentAttention
 from ..layers.moe import MLP
+from ..layers.sparse_mla import Index, SparseAttention
 from ..ops.packed_products import matrix_shape
 from ..upstream.transformers_internals import keep_adapters_whole
 from .ranks import compute_locally, mark_split, slice_when_run, wrap_forward
@@ -128,6 +131,8 @@ def split_tensors(model: PreTrainedModel, mesh: DeviceMesh, shares: TokenShares,
         module.ranks = mesh.size()
         if isinstance(module, DeltaAttention):
             module.heads //= mesh.size()
+        if isinstance(module, SparseAttention):
+            vars(module)["choose"] = partial(_choose_in_turns, module.choose, module.top_k, mesh)
         compute_locally(module, mesh)
         wrap_forward(module, partial(_run, shares, shrunk))
     if whole:
@@ -137,6 +142,20 @@ def split_tensors(model: PreTrainedModel, mesh: DeviceMesh, shares: TokenShares,
         )
     if not model.all_tied_weights_keys:
         _split_embeddings(model, mesh, fsdp_size)
+
+
+def _choose_in_turns(
+    choose: Callable[[Sequence[Index]], Iterator[Tensor]], top_k: int, mesh: DeviceMesh, blocks: Sequence[Index]
+) -> Iterator[Tensor]:
+    """Every rank has the whole indexer, whose scores are most of a long prompt's work. So each takes a block."""
+    for first in range(0, len(blocks), ranks := mesh.size()):
+        group, rank = blocks[first : first + ranks], mesh.get_local_rank()
+        rows = [block.queries.shape[1] for block in group]
+        own = torch.full((1, max(rows), top_k), -1, dtype=torch.int32, device=group[0].keys.device)
+        for chosen in choose(group[rank : rank + 1]):
+            own[:, : chosen.shape[1], : chosen.shape[2]] = chosen
+        dist.all_gather_into_tensor(gathered := own.new_empty(ranks, *own.shape[1:]), own, mesh.get_group())
+        yield from (gathered[place : place + 1, :count] for place, count in enumerate(rows))
 
 
 def _shard(module: nn.Module, axes: dict[str, int], mesh: DeviceMesh) -> None:

@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..parallel.expert import count_experts
+
 _COUNT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
 
 
@@ -23,6 +25,10 @@ class ExpertLoad:
         experts = next((count for key in _COUNT_KEYS if (count := getattr(config, key, None))), 0)
         self._device = model.device
         self._counts = [torch.zeros(experts, dtype=torch.int64) for _ in modules]
+        self._sizes = torch.full((len(modules),), experts)
+        if getattr(config, "n_routed_experts_per_layer", None):  # shorter rows are filled up with zeros
+            self._sizes = torch.tensor([count_experts(module) for module in modules])
+            self._counts = [torch.zeros(int(self._sizes.max()), dtype=torch.int64) for _ in modules]
         self._counting: list[Any] = []  # hooks, for one pass at a time, since a hooked layer cannot be captured
         self._hooks = [
             decoder.register_forward_pre_hook(self._start, with_kwargs=True),
@@ -45,8 +51,12 @@ class ExpertLoad:
             dist.all_reduce(counts := counts.to(self._device))
         if not counts.any():
             return {}
-        busiest = counts.amax(1) / counts.mean(1).clamp_min(1e-9)
-        return {"expert_load_max": float(busiest.max()), "experts_idle": float((counts == 0).float().mean())}
+        counts = counts.cpu()
+        busiest = counts.amax(1) * self._sizes / counts.sum(1).clamp_min(1e-9)
+        return {
+            "expert_load_max": float(busiest.max()),
+            "experts_idle": 1 - int((counts > 0).sum()) / int(self._sizes.sum()),
+        }
 
     def remove(self) -> None:
         for hook in self._hooks:

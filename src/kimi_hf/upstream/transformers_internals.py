@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import DistributedConfig, PreTrainedConfig, TokenizersBackend
+from transformers import DistributedConfig, GenerationConfig, PreTrainedConfig, TokenizersBackend
 from transformers.modeling_utils import _is_on_hf_mount as is_on_hub_mount
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
@@ -38,6 +38,11 @@ def keep_adapters_whole(module: nn.Module) -> None:
         vars(module).update(_tp_plan={})
     else:
         vars(module).update(_hf_tp_plan="colwise_gather_output")
+
+
+def prompt_width(settings: GenerationConfig, mask: torch.Tensor | None) -> int | None:
+    """With the cached tokens. `generate` drops a mask of all ones, and notes its width."""
+    return getattr(settings, "_mask_length", None) if mask is None else mask.shape[1]
 
 
 def has_injected_adapter(model: object) -> bool:

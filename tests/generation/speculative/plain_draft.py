@@ -73,6 +73,8 @@ class PlainDraft:
         for name, shape in shapes.items():
             mean, std = (1.0, 0.2) if len(shape) == 1 else (0.0, 1.0 if "w1" in name else shape[1] ** -0.5)
             self.tensors[f"{name}.weight"] = torch.empty(shape).normal_(mean, std, generator=generator)
+        for index in range(3 if self.flat.get("fc_norm") else 0):
+            self.tensors[f"fc_norm.{index}.weight"] = torch.empty(HIDDEN).normal_(1.0, 0.2, generator=generator)
         self.target_ids = torch.randperm(VOCABULARY, generator=generator)[:outputs].sort().values
         if outputs < VOCABULARY:
             self.tensors["d2t"] = self.target_ids - torch.arange(outputs)
@@ -128,14 +130,20 @@ class PlainDraft:
     def hidden(self, target_states, embeds):
         """[context, 3 * hidden] and [block, hidden] to [block, hidden]."""
         project, context_norm, final_norm = NAMES[self.kind]
+        if self.flat.get("fc_norm"):
+            parts = enumerate(target_states.chunk(3, -1))
+            target_states = torch.cat([self.norm(f"fc_norm.{index}", x) for index, x in parts], -1)
         context = [self.norm(context_norm, self.linear(project, x)) for x in target_states.double()]
         block = list(embeds.double())
-        for layer in ("layers.0", "layers.1"):
+        for layer, kind in zip(("layers.0", "layers.1"), self.flat.get("layer_types", [None] * 2), strict=True):
+            window = self.flat["sliding_window"] if kind == "sliding_attention" else None
+            causal = self.flat.get("is_causal", self.flat.get("causal", bool(window)))
             at, normed = f"{layer}.self_attn", [self.norm(f"{layer}.input_layernorm", x) for x in block]
             entries = [self.key_and_value(at, x, position) for position, x in enumerate(context + normed)]
             for row, x in enumerate(normed):
                 q = self.query(at, x, len(context) + row)
-                seen = entries[: len(context) + row + 1] if self.flat.get("causal") else entries
+                seen = entries[: len(context) + row + 1] if causal else entries
+                seen = seen[max(0, len(context) + row + 1 - window) :] if window else seen
                 keys, values = map(torch.stack, zip(*seen, strict=True))
                 shares = ((keys * q).sum(-1, keepdim=True) * q.shape[-1] ** -0.5 * self.yarn()[2]).softmax(0)
                 x = block[row] + self.linear(f"{at}.o_proj", (shares * values).sum(0).flatten())
@@ -146,13 +154,14 @@ class PlainDraft:
 
     def guesses(self, target, ids):
         """The greedy block after `ids`, whose last token the target has not read."""
-        kind = "raw" if self.kind == "mla" else "materialized"
+        stream = self.flat.get("aux_hidden_stream", "prefix" if self.kind == "mla" else "attn_res")
+        kind = {"prefix": "raw", "attn_res": "materialized"}[stream]
         states = target(ids[None, :-1], output_hidden_states=True, hidden_states_kind=kind).hidden_states
         states = torch.cat([states[layer + 1][0] for layer in sorted(self.flat["target_layer_ids"])], -1)
         tokens = [int(ids[-1])]
         embeds = target.get_input_embeddings().weight[tokens + [self.flat["mask_token_id"]] * 6]
         head = self.tensors.get("lm_head.weight", target.get_output_embeddings().weight[self.target_ids]).double()
-        for row in self.hidden(states, embeds):
+        for row in self.hidden(states, embeds)[0 if self.flat.get("sample_from_anchor", True) else 1 :]:
             bias = self.linear(
                 "markov_head.markov_w2", self.tensors["markov_head.markov_w1.weight"][tokens[-1]].double()
             )

@@ -10,10 +10,11 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Atten
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RotaryEmbedding
 
 from kimi_hf import load_draft
-from tests.generation.speculative.plain_draft import HIDDEN, SETTINGS, PlainDraft
+from tests.generation.speculative.plain_draft import HIDDEN, NAMES, SETTINGS, PlainDraft
 from tests.support import GOLDEN, OUTPUT_TOLERANCE, error, random_ids, read_tensors
 
 MLA_ROPE = SETTINGS["mla"]["rope_parameters"]
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
 VARIANTS = [
     ("mla", {}),
     (
@@ -51,6 +52,9 @@ def test_a_pass_equals_the_equations(kind, changes, tmp_path):
         ("gqa", {"own_head": True}),
         ("gqa", {"own_head": True, "outputs": 99}),
         ("gqa", {"outputs": 99}),
+        ("gqa", SLIDING | {"aux_hidden_stream": "prefix", "sample_from_anchor": False, "fc_norm": True}),
+        ("gqa", SLIDING | {"is_causal": False}),
+        ("mla", SLIDING | {"aux_hidden_stream": "attn_res"}),
     ],
     ids=str,
 )
@@ -107,11 +111,11 @@ def test_a_draft_is_saved_under_the_published_names(kind, layout, tmp_path):
     plain = PlainDraft(kind, **layout)
     load_draft(plain.save(tmp_path / "published"), hidden_states_kind="raw").save_pretrained(tmp_path / "saved")
     saved = read_tensors(tmp_path / "saved")
-    assert all(name.startswith(("embed_tokens.", "confidence_head.")) for name in plain.tensors.keys() - saved.keys())
+    assert all(name.startswith("embed_tokens.") for name in plain.tensors.keys() - saved.keys())
     assert all(torch.equal(tensor, plain.tensors[name]) for name, tensor in saved.items())
     settings = json.loads((tmp_path / "saved" / "config.json").read_text())
     assert all(settings[key] == plain.settings[key] for key in ("model_type", "architectures"))
-    assert settings.get("dflash_config", settings)["enable_confidence_head"] is False
+    assert settings.get("dflash_config", settings)["enable_confidence_head"] is True
     assert load_draft(tmp_path / "saved").config._state_kind == "raw"
 
 
@@ -158,3 +162,55 @@ def test_a_draft_for_another_target_is_refused(kind, key, value, message, target
     monkeypatch.setattr(target.config.text_config, key, value, raising=False)
     with pytest.raises(ValueError, match=message):
         target.generate(random_ids(1, 4), assistant_model=drafts[kind], max_new_tokens=2)
+
+
+@pytest.mark.parametrize("anchor", [{}, {"sample_from_anchor": True}])
+def test_the_speculators_layout(anchor, target, proposals, tmp_path):
+    sliding = {"layer_types": ["sliding_attention"] * 2, "sliding_window": 5}
+    plain = PlainDraft("gqa", **sliding, **{"aux_hidden_stream": "prefix", "sample_from_anchor": False} | anchor)
+    layers = {
+        key: x for key, x in SETTINGS["gqa"].items() if key not in ("dflash_config", "block_size", "architectures")
+    }
+    settings = {"speculators_model_type": "dspark", "transformer_layer_config": layers | sliding, "block_size": 7}
+    settings |= {"aux_hidden_state_layer_ids": [1, 2, 4], "mask_token_id": 304, "markov_rank": 8, **anchor}
+    (plain.save(tmp_path) / "config.json").write_text(json.dumps(settings | {"speculators_config": {}}))
+    load_draft(tmp_path).save_pretrained(tmp_path / "saved")
+    for folder in (tmp_path, tmp_path / "saved"):
+        target.generate(random_ids(1, 12), assistant_model=load_draft(folder), max_new_tokens=4)
+    assert len(proposals) == 6
+    for ids, guesses in proposals:
+        assert guesses == plain.guesses(target, ids)
+        assert len(guesses) == 6 + bool(anchor)
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"speculators_model_type": "dflash2"}))
+    with pytest.raises(ValueError, match="`speculators_model_type` is 'dflash2'"):
+        load_draft(tmp_path)
+
+
+def test_an_mla_draft_under_the_gqa_names(drafts, tmp_path):
+    plain, inputs = PlainDraft("mla"), (normal(1, 5, 3 * HIDDEN), normal(1, 7, HIDDEN))
+    for ours, theirs in zip(NAMES["mla"], NAMES["gqa"], strict=True):
+        plain.tensors[f"{theirs}.weight"] = plain.tensors.pop(f"{ours}.weight")
+    assert torch.equal(load_draft(plain.save(tmp_path))(*inputs), drafts["mla"](*inputs))
+
+
+def test_d2t_holds_offsets_and_is_for_a_smaller_vocabulary_only(tmp_path):
+    (full := PlainDraft("gqa")).tensors["d2t"] = torch.ones(320, dtype=torch.int64)
+    assert load_draft(full.save(tmp_path)).d2t is None
+    reduced = PlainDraft("gqa", outputs=99)
+    reduced.tensors["d2t"] = reduced.target_ids
+    with pytest.raises(ValueError, match="must hold offsets"):
+        load_draft(reduced.save(tmp_path))
+    del reduced.tensors["d2t"]
+    reduced.settings = reduced.settings | {"draft_vocab_size": 99}
+    with pytest.raises(ValueError, match="lacks d2t"):
+        load_draft(reduced.save(tmp_path))
+
+
+def test_the_confidence_head(tmp_path):
+    plain, hidden, previous = PlainDraft("mla"), normal(7, HIDDEN), random_ids(7)
+    features = torch.cat([hidden, plain.tensors["markov_head.markov_w1.weight"][previous]], 1)
+    expected = (features @ plain.tensors["confidence_head.proj.weight"][0]).sigmoid()
+    assert error(load_draft(plain.save(tmp_path)).confidence(hidden, previous), expected) < OUTPUT_TOLERANCE
+    assert load_draft(tmp_path, dtype=torch.bfloat16).confidence_head.proj.weight.dtype == torch.float32
+    plain.tensors = {name: x for name, x in plain.tensors.items() if "confidence" not in name}
+    assert load_draft(plain.save(tmp_path)).confidence(hidden, previous) is None

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, CompileConfig, StaticCache
 
 import kimi_hf  # noqa: F401
-from kimi_hf.models.dots3_note import attention_dots3_note
+from kimi_hf.layers import sparse_mla
 from kimi_hf.ops import attention as sparse_attention
 from kimi_hf.ops import attention as window_attention
 from tests.models.relatives.behaviour import GREEDY, LENGTH, behaviour, padded_prompts, token_ids
@@ -91,7 +91,7 @@ def test_packed_documents_do_not_leak(model, marks):
 def test_blocks_of_queries_change_nothing(folders, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(folders["dots"])
     whole = behaviour(model)
-    monkeypatch.setattr(attention_dots3_note, "_QUERIES_AT_ONCE", 5)
+    monkeypatch.setattr(sparse_mla, "QUERIES_AT_ONCE", 5)
     monkeypatch.setattr(window_attention, "_QUERIES_AT_ONCE", 4)
     monkeypatch.setattr(sparse_attention, "_PRODUCTS_AT_ONCE", 1000)
     assert_same(behaviour(model), whole)
@@ -113,7 +113,7 @@ class Sizes(TorchDispatchMode):
 
 def test_only_the_indexer_reads_the_whole_context(folders, monkeypatch):
     model, context = AutoModelForCausalLM.from_pretrained(folders["dots"]).requires_grad_(False), 307
-    monkeypatch.setattr(attention_dots3_note, "_QUERIES_AT_ONCE", 50)
+    monkeypatch.setattr(sparse_mla, "QUERIES_AT_ONCE", 50)
     monkeypatch.setattr(window_attention, "_QUERIES_AT_ONCE", 50)
     cache = StaticCache(model.config, context + 4)
     with Sizes() as prefill:
@@ -151,7 +151,7 @@ def test_the_kernels_run(model, family, kernels_run, device):
     model.to(device)
     found = decoded(model, {"input_ids": ids}, max_new_tokens=2)
     assert kernels_run >= {"rms_norm", "residual_mix", "route", "glu"}
-    assert kernels_run >= ({"mla_decode"} if family == "k25" else {"index_scores", "sparse_mla"})
+    assert kernels_run >= ({"mla_decode"} if family == "k25" else {"choose_tokens", "sparse_mla"})
     model.use_kernels = False
     assert error(found, decoded(model, {"input_ids": ids}, max_new_tokens=2)) < OUTPUT_TOLERANCE
 

@@ -6,13 +6,13 @@ Both still load where Triton does not, and `triton_failure` then says why.
 """
 
 __all__ = [
+    "choose_tokens",
     "gated_rms_norm",
     "gated_rms_norm_backward",
     "glu",
     "glu_backward",
     "grouped_linear",
     "grouped_outer",
-    "index_scores",
     "int4_experts",
     "kda_prefill",
     "kda_step",
@@ -27,6 +27,7 @@ __all__ = [
     "short_conv",
     "short_conv_backward",
     "sparse_mla",
+    "sparse_mla_backward",
 ]
 
 try:
@@ -40,7 +41,7 @@ try:
     from ..common.normalization import gated_rms_norm, rms_norm
     from ..common.residual_mix import residual_mix
     from ..common.routing import route
-    from ..common.sparse_attention import index_scores, sparse_mla
+    from ..common.sparse_attention import choose_tokens, sparse_mla, sparse_mla_backward
     from .experts import int4_experts, mxfp4_experts, packed_linear
     from .mla_decode import mla_decode
 

@@ -18,6 +18,7 @@ from .vendor_products import grouped_linear, packed_linear, quantized_linear
 
 __all__ = [
     "attention",
+    "choose_tokens",
     "grouped_linear",
     "int4_experts",
     "mla_decode",
@@ -174,6 +175,24 @@ def mla_decode(
         **causal,
     )
     return out[:, :heads].transpose(1, 2).reshape(shape)
+
+
+@on_its_device
+def choose_tokens(
+    q: Tensor, weights: Tensor, keys: Tensor, length: Tensor | None, visible: Tensor | None, count: int
+) -> Tensor:
+    _require_one_type(_HALVES, q, keys)
+    require(q.shape[2] <= 64 and q.shape[3] == 128 and count <= 2048, "at most 64 heads of 128, and 2,048 choices")
+    require(visible is None, "a batch without padding")
+    chosen, _ = torch.ops.npu.npu_lightning_indexer(
+        _padded(q, 2, 64),  # earlier CANN releases take no other number of heads
+        keys.unsqueeze(2).contiguous(),
+        _padded(weights.to(q.dtype), 2, 64),
+        actual_seq_lengths_key=None if length is None else length.int().repeat(len(q)),
+        sparse_count=min(count, keys.shape[1]),
+        sparse_mode=3,
+    )
+    return chosen.squeeze(2)
 
 
 def _in_pages(cache: Tensor, pages: int) -> Tensor:

@@ -11,19 +11,19 @@ from ..common.norm_gradients import gated_rms_norm_backward, rms_norm_backward
 from ..common.normalization import gated_rms_norm, rms_norm
 from ..common.residual_mix import residual_mix
 from ..common.routing import route
-from ..common.sparse_attention import index_scores, sparse_mla
+from ..common.sparse_attention import choose_tokens, sparse_mla, sparse_mla_backward
 from .experts import packed_linear
 from .mla_decode import mla_decode
 from .wide_experts import int4_experts, mxfp4_experts
 
 __all__ = [
+    "choose_tokens",
     "gated_rms_norm",
     "gated_rms_norm_backward",
     "glu",
     "glu_backward",
     "grouped_linear",
     "grouped_outer",
-    "index_scores",
     "int4_experts",
     "kda_prefill",
     "kda_step",
@@ -38,4 +38,5 @@ __all__ = [
     "short_conv",
     "short_conv_backward",
     "sparse_mla",
+    "sparse_mla_backward",
 ]

@@ -1,29 +1,22 @@
 """Dots3-Note's latent attention, with a gate on each head: over a whole document, a window, or an indexer's choice."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import pairwise
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedConfig
-from transformers.models.dots3_note.modeling_dots3_note import Dots3NoteTextIndexer
 
 from ...cache.interface import LayerCache
 from ...formats.packed_linear import PackedLinear
-from ...layers.documents import Documents, Step, Tokens
-from ...layers.mla import LatentAttention, product_by_head, rotate
+from ...layers.documents import Documents, Step
+from ...layers.mla import LatentAttention, rotate
 from ...layers.norms import RMSNorm
+from ...layers.sparse_mla import Index, SparseAttention
 from ...ops.attention import window_attention
 from ...ops.graph_cuts import outside
 from ...ops.self_check.cases import Form, product_form
-
-# A prompt goes a block of queries at a time, which bounds its scratch memory.
-_QUERIES_AT_ONCE = 256
-_INDEX_SCORES_AT_ONCE = 2**26  # queries x keys
 
 
 class GatedLatentAttention(LatentAttention):
@@ -59,28 +52,23 @@ class GatedLatentAttention(LatentAttention):
     def _output(self, out: Tensor, x: Tensor) -> Tensor:
         return self.o_proj((out * self.g_proj(x).sigmoid().unsqueeze(-1)).flatten(2))
 
-    def _absorbing(self, q: Tensor, expansion: Tensor, attend: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        """Attention of q [batch, queries, heads, dim] on the latents: `attend(q_latent, q_shared, *arguments)`."""
-        to_key, to_value = self._by_head(expansion)  # [rank, heads, dim]
-        q_latent = product_by_head(q[..., : self.key_dim], to_key.permute(1, 2, 0))
-        return product_by_head(attend(q_latent, q[..., self.key_dim :], *arguments), to_value.transpose(0, 1))
-
     def _step(self, q: Tensor, over_cache: Callable[..., Tensor], latents: Tensor, *arguments: Any) -> Tensor:
-        """`_absorbing` for a token per row. Few rows go through a quantised `kv_b_proj` without expanding it."""
-        up, heads, attend = self.kv_b_proj, q.shape[2], partial(outside, over_cache)
-        if type(up) is not PackedLinear or next(up.parameters()).is_meta or 2 * len(q) * heads > self.rank:
-            return self._absorbing(q, self._expansion(latents), attend, latents, *arguments)
+        """Few rows go through a quantised `kv_b_proj` without expanding it."""
+        up, heads = self.kv_b_proj, q.shape[-2]
+        if (
+            q.dim() < 4
+            or type(up) is not PackedLinear
+            or next(up.parameters()).is_meta
+            or 2 * len(q) * heads > self.rank
+        ):
+            return super()._step(q, over_cache, latents, *arguments)
         # Each head is a row of both products, and uses only its own part of the matrix.
         own = torch.eye(heads, dtype=q.dtype, device=q.device).unsqueeze(-1)
         rows = (F.pad(q[..., : self.key_dim], (0, self.value_dim)).unsqueeze(-2) * own).view(-1, up.out_features)
         (codes, scales), decoding = up.format.operands(up.tensors), up.decoding
         q_latent = self.ops.packed_linear(rows, codes[None], scales[None], None, *decoding, True).view(*q.shape[:3], -1)
-        out = attend(q_latent, q[..., self.key_dim :], latents, *arguments)
+        out = outside(over_cache, q_latent, q[..., self.key_dim :], latents, *arguments)
         return self._by_head(up(out))[1].diagonal(dim1=2, dim2=3).mT
-
-
-def _longest(tokens: Tokens) -> int:
-    return max(end - start for start, end in pairwise(tokens.cu_seqlens))
 
 
 def window_span(layout: Documents | Step, past: int | Tensor, window: int, like: Tensor) -> Tensor:
@@ -133,105 +121,19 @@ class WindowAttention(GatedLatentAttention):
         return self.ops.sparse_mla(q_latent, q_shared, latents, shared_keys, chosen, self.scale)
 
 
-class Indexer(Dots3NoteTextIndexer):
-    """The native weights. It only projects: the scores are an operator's."""
+class IndexedAttention(GatedLatentAttention, SparseAttention):  # type: ignore[misc]
+    """Its indexer's queries and keys are rotated too."""
 
-    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
-        super().__init__(config, layer_idx)
-        self.requires_grad_(False)
-
-    def train(self, mode: bool = True) -> Self:
-        """No gradient passes through a choice. Frozen, neither it nor its adapters leave data parallelism waiting."""
-        return super().train(mode).requires_grad_(False)
-
-    @torch.no_grad()
-    def forward(self, x: Tensor, query_latents: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries [batch, length, heads, dim], their heads' weights, and keys [batch, length, dim].
-
-        The native scores' positive factors change no choice, and are left out.
-        """
-        q = rotate(self.wq_b(query_latents).unflatten(-1, (-1, self.head_dim)), cos, sin)
-        return q, self.weights_proj(x).float(), rotate(self.k_norm(self.wk(x)), cos, sin)
-
-
-class SparseAttention(GatedLatentAttention):
-    """A token sees the `top_k` tokens that the indexer scores highest. Its keys are cached after the shared keys."""
-
-    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
-        super().__init__(config, layer_idx)
-        self.top_k = config.index_topk
-        self.indexer = Indexer(config, layer_idx)
+    index_norm_eps = 1e-6
 
     def forward(  # type: ignore[override]
         self, x: Tensor, layout: Documents | Step, cache: Cache | None, cos: Tensor, sin: Tensor
     ) -> Tensor:
-        query_latents, q, latents, shared_keys = self._rotated(x, cos, sin)
-        index_q, index_weights, index_keys = self.indexer(x, query_latents, cos, sin)
-        keys = torch.cat([shared_keys, index_keys.to(shared_keys)], -1)
-        if isinstance(layout, Step):
-            out = self._step(q, self._over_best, latents, keys, index_q, index_weights, layout, cache)
-            return self._output(out, x)
-
-        latents, keys, _ = self._remember(latents, keys, cache)
-        shared_keys, index_keys = self._split_keys(keys)
-        if _longest(layout.seen) <= self.top_k:  # every token would be chosen
-            out = self._expanded(q, latents, shared_keys, layout)
-        else:
-            queries = [layout.new.gather(part).unsqueeze(0) for part in (q, index_q, index_weights)]
-            cached = [layout.seen.gather(part).unsqueeze(0) for part in (latents, shared_keys, index_keys)]
-            out = layout.new.scatter(self._in_blocks(queries, cached, layout)[0])
-        return self._output(out, x)
+        query_latents, *projected = self._rotated(x, cos, sin)
+        queries, weights, keys = self.indexer(x, query_latents)
+        index = Index(rotate(queries, cos, sin), weights, rotate(keys, cos, sin))
+        return self._output(self._attend_sparsely(index, layout, cache, *projected), x)
 
     def calls(self) -> Iterator[tuple[str, Form]]:
         yield from super().calls()
-        yield "attention", {"dim": self.key_dim + self.shared_dim, "value_dim": self.value_dim, "causal": True}
-        yield "index_scores", {"heads": self.indexer.weights_proj.out_features, "dim": self.indexer.head_dim}
-
-    def _split_keys(self, keys: Tensor) -> tuple[Tensor, Tensor]:
-        return keys[..., : self.shared_dim], keys[..., self.shared_dim :].detach()
-
-    def _over_best(
-        self,
-        q_latent: Tensor,
-        q_shared: Tensor,
-        latents: Tensor,
-        keys: Tensor,
-        index_q: Tensor,
-        index_weights: Tensor,
-        step: Step,
-        cache: Cache,
-    ) -> Tensor:
-        latents, keys, used = self._remember(latents, keys, cache)
-        shared_keys, index_keys = self._split_keys(keys)
-        scores = self.ops.index_scores(index_q, index_weights, index_keys, used)
-        if step.visible is not None:
-            scores = scores.masked_fill(~step.visible[:, None, : keys.shape[1]].to(keys.device), -torch.inf)
-        return self.ops.sparse_mla(q_latent, q_shared, latents, shared_keys, self._best(scores), self.scale)
-
-    def _best(self, scores: Tensor) -> Tensor:
-        best, slots = scores.topk(min(self.top_k, scores.shape[-1]), sorted=False)
-        return slots.int().masked_fill(best == -torch.inf, -1)
-
-    def _in_blocks(self, queries: list[Tensor], cached: list[Tensor], documents: Documents) -> Tensor:
-        """All tensors are [1, real tokens, ...]. A block of queries gets the keys of its document up to its last."""
-        sizes, key_ranges = [], []
-        for (first, last), (start, end) in zip(
-            pairwise(documents.new.cu_seqlens), pairwise(documents.seen.cu_seqlens), strict=True
-        ):
-            size = max(1, min(_QUERIES_AT_ONCE, _INDEX_SCORES_AT_ONCE // max(1, end - start)))
-            for at in range(end - (last - first), end, size):
-                sizes.append(min(size, end - at))
-                key_ranges.append(slice(start, at + sizes[-1]))
-        if not sizes:  # a chunk of nothing but padding
-            return queries[0].new_empty(*queries[0].shape[:3], self.value_dim)
-
-        expansion, outputs = self._expansion(cached[0]), []
-        for keys, q, index_q, index_weights in zip(key_ranges, *(x.split(sizes, 1) for x in queries), strict=True):
-            latents, shared_keys, index_keys = (x[:, keys] for x in cached)
-            chosen = self._best(self.ops.index_scores(index_q, index_weights, index_keys, None))
-            arguments = q, expansion, self.ops.sparse_mla, latents, shared_keys, chosen, self.scale
-            if torch.is_grad_enabled():  # backward would otherwise keep each query's copy of its latents
-                outputs.append(checkpoint(self._absorbing, *arguments, use_reentrant=False, preserve_rng_state=False))
-            else:
-                outputs.append(self._absorbing(*arguments))
-        return torch.cat(outputs, 1)
+        yield from SparseAttention.calls(self)

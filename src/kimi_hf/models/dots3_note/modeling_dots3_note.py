@@ -37,13 +37,13 @@ from ..modeling_relatives import (
     tower_config,
     with_our_head,
 )
-from .attention_dots3_note import GatedLatentAttention, SparseAttention, WindowAttention, window_span
+from .attention_dots3_note import GatedLatentAttention, IndexedAttention, WindowAttention, window_span
 from .configuration_dots3_note import Dots3NoteConfig, Dots3NoteTextConfig
 
 _ATTENTION = {
     "full_attention": GatedLatentAttention,
     "sliding_attention": WindowAttention,
-    "indexed_attention": SparseAttention,
+    "indexed_attention": IndexedAttention,
 }
 
 # transformers applies its tensor names to classes from outside only once they are registered. These stay as they were.

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig, Qwen3Config
 
 STATE_KINDS = ("raw", "materialized")
+_STREAMS = {"prefix": "raw", "attn_res": "materialized"}  # the published names for those
 
 
 class DraftSettings:
@@ -27,7 +28,20 @@ class DraftSettings:
 
     @property
     def _state_kind(self) -> str:
-        return self.setting("hidden_states_kind", self._usual_states)
+        return self.setting("hidden_states_kind", _STREAMS.get(self.setting("aux_hidden_stream"), self._usual_states))
+
+    @property
+    def first_row(self) -> int:
+        """The row of a block that gives its first guess."""
+        return 0 if self.setting("sample_from_anchor", True) else 1
+
+    def window_of(self, layer: int) -> int | None:
+        kinds = self.setting("layer_types")
+        return self.setting("sliding_window") if kinds and kinds[layer] == "sliding_attention" else None
+
+    def is_causal_in(self, layer: int) -> bool:
+        """Whether a token of the block sees no later one."""
+        return self.setting("is_causal", self.setting("causal", self.window_of(layer) is not None))
 
     @property
     def target_arguments(self) -> dict[str, Any]:
@@ -40,15 +54,20 @@ class DraftSettings:
             raise ValueError(f"`target_layer_ids` is {ids}; it must list different layers, counted from 0")
         if mask is None or not 0 <= mask < self.vocab_size:
             raise ValueError(f"`mask_token_id` is {mask}; it must be in the vocabulary of {self.vocab_size}")
-        if self.tokens_per_block < 1:
-            raise ValueError(f"`block_size` is {self.tokens_per_block}; it must be positive")
+        if self.tokens_per_block <= self.first_row:
+            raise ValueError(f"`block_size` is {self.tokens_per_block}; it must be over {self.first_row}")
+        kinds = self.setting("layer_types", ["full_attention"] * self.num_hidden_layers)
+        if len(kinds) != self.num_hidden_layers or {*kinds} - {"full_attention", "sliding_attention"}:
+            raise ValueError(f"`layer_types` is {kinds}; each layer must be full_attention or sliding_attention")
+        if "sliding_attention" in kinds and not self.setting("sliding_window", 0) > 1:
+            raise ValueError("`layer_types` has sliding layers, which need a `sliding_window` of 2 or more")
         implemented = {
             "hidden_states_kind": STATE_KINDS,
             "hidden_act": ("silu",),
             "markov_head_type": ("vanilla",),
             "mla_use_nope": (False,),
             "mla_use_output_gate": (False,),
-            "use_sliding_window": (False,),
+            "aux_hidden_stream": tuple(_STREAMS),
             "quantization_config": (None,),
         }
         found = {key: (self.setting(key, values[0]), values) for key, values in implemented.items()}
@@ -127,3 +146,24 @@ class DSparkDraftConfig(DraftSettings, Qwen3Config):
     ignore_keys_at_rope_validation = {"attn_factor"}
     _usual_states = "materialized"
     _target_depth_key = "num_target_layers"
+
+    def __post_init__(self: Any, **kwargs: Any) -> None:
+        if "sliding_attention" in (self.layer_types or ()):  # or Qwen3's config would drop the window
+            self.use_sliding_window = True
+        super().__post_init__(**kwargs)
+
+
+def from_speculators(settings: dict[str, Any]) -> dict[str, Any]:
+    """The `speculators` layout as `DSparkDraftConfig`'s. Its defaults differ, and it counts states, not layers."""
+    layers, states = settings.get("transformer_layer_config"), settings.get("aux_hidden_state_layer_ids")
+    if not isinstance(layers, dict) or layers.get("model_type", "qwen3") != "qwen3":
+        raise ValueError("`transformer_layer_config` must be a Qwen3 config")
+    if not isinstance(states, list) or not all(type(state) is int and state > 0 for state in states):
+        raise ValueError(f"`aux_hidden_state_layer_ids` is {states!r}; it must list states, counted from 1")
+    left_out = ("transformer_layer_config", "aux_hidden_state_layer_ids", "auto_map", "sliding_window_non_causal")
+    own = {key: x for key, x in settings.items() if x is not None and key not in left_out and "speculators" not in key}
+    defaults = {"sample_from_anchor": False, "aux_hidden_stream": "prefix"}
+    if settings.get("sliding_window_non_causal"):
+        defaults["is_causal"] = False
+    named = {"model_type": "qwen3", "architectures": ["DSparkDraftModel"], "target_layer_ids": [x - 1 for x in states]}
+    return defaults | layers | own | named

@@ -1,30 +1,39 @@
 """DSpark drafts: a few dense layers that read the target's hidden states, and guess a block of tokens in one pass.
 
-Without a mask there is one block, after all the context. With one, as in training, the mask alone says who sees what.
+Without a mask there is one block, after all the context. With one, as in training, the mask says who sees what,
+within a sliding layer's window.
 """
 
+import copy
 import os
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, DynamicLayer, PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import DynamicSlidingWindowLayer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, yarn_apply_mscale, yarn_get_mscale
 from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
+from ...cache.attention_layers import GrowingLayer
 from ...checkpoint.files import Checkpoint, Source, read_settings
 from ...checkpoint.pretrained import KernelSwitch
+from ...formats.stored_tensors import StoredTensor
 from ...layers.mla import matrix_of, product_by_head
 from ...layers.norms import RMSNorm
 from ...ops.dispatch import OperatorModule
-from .configuration_dspark import DSparkDraftConfig, K3DSparkConfig
+from .configuration_dspark import DSparkDraftConfig, K3DSparkConfig, from_speculators
 from .proposer_dspark import DraftProposer, moved
+
+_FEW_TOKENS = 32
 
 
 class Rotation(NamedTuple):
     cos: Tensor  # [batch, tokens, 1, pairs], in float32
     sin: Tensor
+    positions: Tensor  # [batch, tokens]
 
     def turn(self, x: Tensor, adjacent: bool) -> Tensor:
         """[batch, tokens, heads, dim]. A pair is two `adjacent` channels, or one from each half."""
@@ -52,7 +61,7 @@ class Rope:
     def __call__(self, positions: Tensor) -> Rotation:
         self.frequencies = frequencies = self.frequencies.to(positions.device)
         angles = positions[..., None, None].float() * frequencies
-        return Rotation(angles.cos() * self.gain, angles.sin() * self.gain)
+        return Rotation(angles.cos() * self.gain, angles.sin() * self.gain, positions)
 
 
 def _masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -61,12 +70,12 @@ def _masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tens
 
 
 class DraftLatentAttention(OperatorModule):
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, causal: bool) -> None:
         super().__init__()
         self.rank, self.shared_dim = config.kv_lora_rank, config.qk_rope_head_dim
         self.key_dim, self.value_dim = config.qk_nope_head_dim, config.v_head_dim
         self.scale = yarn_apply_mscale(config.rope_parameters, (self.key_dim + self.shared_dim) ** -0.5)
-        self.causal = config.setting("causal", False)
+        self.causal = causal
 
         hidden, heads = config.hidden_size, config.num_attention_heads
         self.q_a_proj = nn.Linear(hidden, config.q_lora_rank, bias=False)
@@ -102,9 +111,9 @@ class DraftLatentAttention(OperatorModule):
 
 
 class DraftGroupedAttention(nn.Module):
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, causal: bool) -> None:
         super().__init__()
-        self.dim, self.causal = config.head_dim, config.setting("causal", False)
+        self.dim, self.causal = config.head_dim, causal
         self.group = config.num_attention_heads // config.num_key_value_heads
 
         hidden, inner, bias = config.hidden_size, config.num_attention_heads * self.dim, config.attention_bias
@@ -122,7 +131,7 @@ class DraftGroupedAttention(nn.Module):
 
     def forward(self, x: Tensor, rotation: Rotation, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         q = rotation.turn(self.q_norm(self.q_proj(x).unflatten(-1, (-1, self.dim))), False)
-        if mask is not None:
+        if mask is not None and x.shape[1] > _FEW_TOKENS:
             k, v = (entry.repeat_interleave(self.group, 1) for entry in (k, v))
             return self.o_proj(_masked(q, k, v, mask, self.dim**-0.5).flatten(2))
 
@@ -130,7 +139,9 @@ class DraftGroupedAttention(nn.Module):
         batch, tokens = x.shape[:2]
         q = (q * self.dim**-0.5).transpose(1, 2).reshape(batch, k.shape[1], self.group * tokens, self.dim)
         scores = q @ k.mT
-        if self.causal:
+        if mask is not None:
+            scores = scores.masked_fill(~mask.repeat(1, self.group, 1).unsqueeze(1), -torch.inf)
+        elif self.causal:
             later = torch.ones(tokens, tokens, dtype=torch.bool, device=x.device).triu(1)
             scores[..., -tokens:].masked_fill_(later.repeat(self.group, 1), -torch.inf)
         out = scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
@@ -145,9 +156,9 @@ class DraftLayer(nn.Module):
         self, config: PreTrainedConfig, index: int, attention: type[DraftLatentAttention | DraftGroupedAttention]
     ) -> None:
         super().__init__()
-        self.index = index
+        self.index, self.window = index, config.window_of(index)
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = attention(config)
+        self.self_attn = attention(config, config.is_causal_in(index))
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = Qwen3MLP(config)
 
@@ -158,10 +169,34 @@ class DraftLayer(nn.Module):
         if block is None:
             return None
         x, rotation = block
-        normed = self.input_layernorm(x)
-        entries = (torch.cat(pair, 2) for pair in zip(seen, self.self_attn.entries(normed, rotation), strict=True))
+        own = self.self_attn.entries(normed := self.input_layernorm(x), rotation)
+        if cache is not None and self.window is None:  # in the cache's spare room, since joining would copy it all
+            entries = cache.update(*own, self.index)
+            cache.layers[self.index].crop(-x.shape[1])
+        else:
+            entries = [torch.cat(pair, 2) for pair in zip(seen, own, strict=True)]
+        if self.window is not None:
+            end = seen[0].shape[2] if cache is None else cache.get_seq_length(self.index)
+            mask = self._in_window(torch.arange(end - seen[0].shape[2], end, device=x.device), rotation.positions, mask)
         x = x + self.self_attn(normed, rotation, *entries, mask)
         return x + self.mlp(self.post_attention_layernorm(x)), rotation
+
+    def _in_window(self, context: Tensor, block: Tensor, mask: Tensor | None) -> Tensor:
+        """From the positions of the context's keys and of the block, [batch, tokens, keys]."""
+        ages = block.unsqueeze(2) - torch.cat([context.expand(len(block), -1), block], 1).unsqueeze(1)
+        seen = (ages < self.window) & (ages >= 0) if self.self_attn.causal else ages < self.window
+        return seen if mask is None else seen & mask[..., -seen.shape[2] :]
+
+
+class ConfidenceHead(nn.Module):
+    """The chance that a row's guess is accepted, if those before it were."""
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.proj = nn.Linear(inputs, 1, dtype=torch.float32)
+
+    def forward(self, *features: Tensor) -> Tensor:
+        return self.proj(torch.cat(features, -1).to(self.proj.weight.dtype)).float().sigmoid()
 
 
 class MarkovHead(nn.Module):
@@ -183,7 +218,8 @@ class DraftModel(KernelSwitch):
     _no_split_modules = ["DraftLayer", "MarkovHead"]
     _skip_keys_device_placement = ["cache"]
     _supports_sdpa = True
-    _keys_to_ignore_on_load_unexpected = [r"^embed_tokens\.", r"^confidence_head\.", r"^t2d$"]
+    _keys_to_ignore_on_load_unexpected = [r"^embed_tokens\.", r"^confidence_head\.", r"^(t2d|d2t)$"]
+    _keep_in_fp32_modules_strict = ["confidence_head"]
 
     d2t: Tensor
     _attention: ClassVar[type[DraftLatentAttention | DraftGroupedAttention]]
@@ -193,18 +229,24 @@ class DraftModel(KernelSwitch):
         config._check()
         super().__init__(config)
         hidden, outputs = config.hidden_size, config.setting("draft_vocab_size", config.vocab_size)
-        projection = nn.Linear(len(config._layer_ids) * config.setting("target_hidden_size", hidden), hidden, False)
+        states, width = len(config._layer_ids), config.setting("target_hidden_size", hidden)
+        projection = nn.Linear(states * width, hidden, False)
         norms = RMSNorm(hidden, config.rms_norm_eps), RMSNorm(hidden, config.rms_norm_eps)
         for name, module in zip(self._names, (projection, *norms), strict=True):
             self.add_module(name, module)
         self.layers = nn.ModuleList(DraftLayer(config, i, self._attention) for i in range(config.num_hidden_layers))
         self.rope = Rope(config)
+        each = (RMSNorm(width, config.rms_norm_eps) for _ in range(states))
+        self.fc_norm = nn.ModuleList(each) if config.setting("fc_norm") else None
 
         rank = config.setting("markov_rank")
         self.markov_head = MarkovHead(config.vocab_size, rank, outputs) if rank else None
         self.lm_head = nn.Linear(hidden, outputs, bias=False) if config.setting("has_lm_head") else None
+        self.confidence_reads_markov = bool(rank and config.setting("confidence_head_with_markov"))
+        inputs = hidden + rank if self.confidence_reads_markov else hidden
+        self.confidence_head = ConfidenceHead(inputs) if config.setting("enable_confidence_head") else None
         # Output `i` of a reduced vocabulary stands for the target's id `i + d2t[i]`.
-        reduced = config.setting("has_d2t", outputs != config.vocab_size)
+        reduced = outputs < config.vocab_size
         self.register_buffer("d2t", torch.zeros(outputs, dtype=torch.long) if reduced else None)
         self.post_init()
 
@@ -218,6 +260,9 @@ class DraftModel(KernelSwitch):
     ) -> Tensor | None:
         """The normalised state of each token of the block. Only the context stays in the cache."""
         project, context_norm, final_norm = (getattr(self, name) for name in self._names)
+        if self.fc_norm is not None:
+            states = target_states.chunk(len(self.fc_norm), -1)
+            target_states = torch.cat([norm(x) for norm, x in zip(self.fc_norm, states, strict=True)], -1)
         context = context_norm(project(target_states))
         past = 0 if cache is None else cache.get_seq_length()
         end, block = past + context.shape[1], None
@@ -229,6 +274,19 @@ class DraftModel(KernelSwitch):
         for layer in self.layers:
             block = layer((context, rotation), block, cache, attention_mask)
         return None if block is None else final_norm(block[0])
+
+    def new_cache(self) -> Cache:
+        windows = (layer.window for layer in self.layers)
+        return Cache([GrowingLayer(DynamicLayer()) if x is None else DynamicSlidingWindowLayer(x) for x in windows])
+
+    def confidence(self, hidden: Tensor, previous: Tensor) -> Tensor | None:
+        """For rows [..., hidden] and the token before each."""
+        if self.confidence_head is None:
+            return None
+        if not self.confidence_reads_markov or self.markov_head is None:
+            return self.confidence_head(hidden).squeeze(-1)
+        embed = self.markov_head.markov_w1
+        return self.confidence_head(hidden, embed(moved(previous, embed.weight.device)).to(hidden)).squeeze(-1)
 
     @property
     def target_ids(self) -> Tensor:
@@ -248,18 +306,40 @@ class DraftModel(KernelSwitch):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Self:
         """Refuses a checkpoint with tensors too few or too many, which would only show as a slow model."""
-        Checkpoint.open(Source.of(pretrained_model_name_or_path, kwargs), kwargs.get("variant"))  # names a bad file
-        options = kwargs | {"use_safetensors": True, "output_loading_info": True}
-        model, report = super().from_pretrained(pretrained_model_name_or_path, *args, **options)
+        path = pretrained_model_name_or_path
+        tensors = Checkpoint.open(Source.of(path, kwargs), kwargs.get("variant")).tensors
+        config = copy.deepcopy(kwargs.get("config")) or read_draft_config(path, **kwargs)[1]
+        _fit_config(config, tensors)
+        options = kwargs | {"config": config, "use_safetensors": True, "output_loading_info": True}
+        if f"{cls._names[0]}.weight" not in tensors:  # some exporters give both kinds the same names
+            options["key_mapping"] = {
+                rf"^{a}\.": f"{b}." for a, b in zip(DSparkDraftModel._names, cls._names, strict=True)
+            }
+        if isinstance(places := options.get("device_map"), dict) and config.setting("enable_confidence_head"):
+            named = "" in places or any(name.startswith("confidence_head") for name in places)
+            options["device_map"] = places if named else places | {"confidence_head": next(iter(places.values()))}
+        model, report = super().from_pretrained(path, *args, **options)
         for problem, key in (("lacks", "missing_keys"), ("has no use for", "unexpected_keys")):
             if names := sorted(report[key]):
-                raise ValueError(
-                    f"The draft {pretrained_model_name_or_path} {problem} {names[0]} ({len(names)} in all)"
-                )
-        for settings in (vars(model.config), getattr(model.config, "dflash_config", None) or {}):
-            if settings.get("enable_confidence_head"):  # it was not read, so a saved copy must not promise it
-                settings["enable_confidence_head"] = False
+                raise ValueError(f"The draft {path} {problem} {names[0]} ({len(names)} in all)")
+        if model.d2t is not None:
+            ids = tensors["d2t"].read() + torch.arange(len(model.d2t))
+            if ids.min() < 0 or ids.max() >= config.vocab_size or len(ids.unique()) < len(ids):
+                raise ValueError(f"`d2t` of the draft {path} must hold offsets to different ids of the vocabulary")
         return (model, report) if kwargs.get("output_loading_info") else model  # type: ignore[return-value]
+
+
+def _fit_config(config: PreTrainedConfig, tensors: Mapping[str, StoredTensor]) -> None:
+    """A config does not say whether its draft has a head of its own, and may promise a confidence head in vain."""
+    if "lm_head.weight" in tensors:
+        config.has_lm_head = True
+    for name in tensors.keys() & {"lm_head.weight", "d2t"}:
+        config.draft_vocab_size = tensors[name].shape[0]
+    head, rank = tensors.get("confidence_head.proj.weight"), config.setting("markov_rank", 0)
+    further = None if head is None else head.shape[-1] - config.hidden_size  # of its inputs
+    for settings in (vars(config), getattr(config, "dflash_config", None) or {}):
+        if settings.get("enable_confidence_head"):
+            settings.update(enable_confidence_head=further in (0, rank), confidence_head_with_markov=bool(further))
 
 
 class K3DSparkModel(DraftModel):
@@ -283,17 +363,15 @@ def load_draft(path: str | os.PathLike[str], *, hidden_states_kind: str | None =
     model_class, config = read_draft_config(path, **kwargs)
     if hidden_states_kind is not None:
         config.hidden_states_kind = hidden_states_kind
-    # The config does not say whether a draft has a head of its own.
-    tensors = Checkpoint.open(Source.of(path, kwargs), kwargs.get("variant")).tensors
-    for key, name in (("has_lm_head", "lm_head.weight"), ("has_d2t", "d2t")):
-        if name in tensors:
-            setattr(config, key, True)
-            config.draft_vocab_size = tensors[name].shape[0]
     return model_class.from_pretrained(path, config=config, **kwargs)
 
 
 def read_draft_config(path: str | os.PathLike[str], /, **options: Any) -> tuple[type[DraftModel], Any]:
     settings = read_settings(path, "a DSpark draft", **options)
+    if (kind := settings.get("speculators_model_type")) == "dspark":
+        settings = from_speculators(settings)
+    elif kind is not None:
+        raise ValueError(f"{path} is not a DSpark draft: its `speculators_model_type` is {kind!r}")
     model_type = settings.get("model_type")
     if model_type == "k3_dspark":
         return K3DSparkModel, K3DSparkModel.config_class.from_dict(settings)

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, PreTrainedModel
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from transformers.generation import logits_process
+
+from ...generation.block_lengths import BlockLengths, token_cost
 
 # The draft's guesses go through these too. Others may have a state, which must not see a token that is then rejected.
 _STATELESS = (
@@ -37,7 +39,8 @@ class DraftProposer:
         self.draft, self.samples = draft, settings.do_sample
         self.target, self.embed = target, target.get_input_embeddings()
         self.processors = LogitsProcessorList(step for step in processors if type(step) in _STATELESS)
-        self.block_size = draft.config.tokens_per_block
+        self.block_size = draft.config.tokens_per_block - draft.config.first_row
+        self.lengths = BlockLengths(self.block_size, token_cost(target))
         self.mask_id = draft.config.setting("mask_token_id")
         self.target_ids = None if draft.d2t is None else draft.target_ids
 
@@ -47,7 +50,7 @@ class DraftProposer:
         # The context rides on the target's cache from turn to turn. Without it the draft starts at the new tokens.
         owner, self.cache = vars(self.target_cache).pop("_draft_context", (None, None))
         if owner != (id(draft), self.read):
-            self.cache = DynamicCache()
+            self.cache = draft.new_cache()
 
     @property
     def forward_arguments(self) -> dict[str, Any]:
@@ -68,18 +71,26 @@ class DraftProposer:
     def observe(self, ids: Tensor, outputs: Any, accepted: int) -> None:
         self.fresh = self._joined(outputs.hidden_states)[:, :accepted]
         self.read += accepted
+        if self.lengths.token_cost:  # the model's own token judges one more guess, checked or not
+            hits = ids[0, -accepted:][: self.block_size] == self.guesses[:accepted]
+            self.lengths.observe(hits.tolist())
 
     def propose(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        block = F.pad(ids[:, -1:], (0, self.block_size - 1), value=self.mask_id)
+        config = self.draft.config
+        block = F.pad(ids[:, -1:], (0, config.tokens_per_block - 1), value=self.mask_id)
         block = self.embed(moved(block, self.embed.weight.device))
-        hidden = self.draft(self.fresh, block.to(self.fresh), cache=self.cache)
+        hidden = self.draft(self.fresh, block.to(self.fresh), cache=self.cache)[:, config.first_row :]
         self.fresh, start, all_scores = None, ids.shape[1], []
-        for logits in self.draft.block_logits(hidden, self.target).unbind(1):  # row 0 is for the token after the newest
+        for logits in self.draft.block_logits(hidden, self.target).unbind(1):
             scores = self._scores(logits, ids)
             guess = scores.softmax(-1).multinomial(1) if self.samples else scores.argmax(-1, keepdim=True)
             ids = torch.cat([ids, guess], 1)
             all_scores.append(scores)
-        return ids[:, start:], torch.stack(all_scores, 1) if self.samples else None
+        self.guesses, count = ids[0, start:], self.block_size
+        if self.lengths.token_cost:
+            confidence = self.draft.confidence(hidden[0], ids[0, start - 1 : -1])
+            count = self.lengths.choose(None if confidence is None else confidence.nan_to_num().tolist())
+        return ids[:, start : start + count], torch.stack(all_scores, 1) if self.samples else None
 
     def finish(self) -> None:
         self._flush()

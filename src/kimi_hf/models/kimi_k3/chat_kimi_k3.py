@@ -169,7 +169,8 @@ _FORMAT_NOTE = (
     "Your response must be raw JSON data without markdown code blocks (```json) or any additional formatting."
 )
 _SCHEMA_NOTE = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
-_EFFORTS = ("low", "high", "max")  # Moonshot's encoder refuses "medium", although its note names it
+K3_EFFORTS = ("low", "high", "max")  # Moonshot's encoder refuses "medium", although its note names it
+K31_EFFORTS = ("low", "medium", "high", "max")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,8 +185,6 @@ class ChatOptions:
     continue_final_message: bool | str = False
 
     def __post_init__(self) -> None:
-        if self.thinking and self.thinking_effort not in (*_EFFORTS, None):
-            raise ValueError(f"`thinking_effort` must be one of {_EFFORTS} or None, not {self.thinking_effort!r}.")
         if self.continue_final_message and self.add_generation_prompt:
             raise ValueError("`continue_final_message` and `add_generation_prompt` cannot both be set.")
         if self.continue_final_message not in (None, False, True, "content", *REASONING_KEYS):
@@ -198,9 +197,11 @@ class ChatOptions:
         return self.continue_final_message in REASONING_KEYS
 
     @classmethod
-    def pop_from(cls, kwargs: dict[str, Any]) -> "ChatOptions":
+    def pop_from(cls, kwargs: dict[str, Any], efforts: Sequence[str]) -> "ChatOptions":
         """Take the chat options out of a call's keyword arguments."""
         thinking, effort = pop_thinking(kwargs)
+        if thinking is not False and (level := effort.get("thinking_effort")) not in (*efforts, None):
+            raise ValueError(f"`thinking_effort` must be one of {tuple(efforts)} or None, not {level!r}.")
         options = {field.name: kwargs.pop(field.name) for field in dataclasses.fields(cls) if field.name in kwargs}
         return cls(thinking=thinking is not False, **effort, **options)
 

@@ -1,4 +1,4 @@
-"""Kimi K3's configuration. It reads the release's keys, and writes them back so that serving engines still read it."""
+"""The configs of Kimi K3 and K3.1. They read the releases' keys, and write them back for serving engines."""
 
 import copy
 import inspect
@@ -9,7 +9,7 @@ from typing import Any, ClassVar, get_args, get_origin
 from transformers import PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from ...checkpoint.config import DENSE_ATTENTION, CheckpointConfig
+from ...checkpoint.config import CheckpointConfig
 from ...ops.moe import ACTIVATIONS
 from ...ops.packed_products import GROUP_SIZE
 
@@ -23,6 +23,8 @@ _KDA_KEYS = {
     "gate_lower_bound": float | None,
     "use_full_rank_gate": bool | None,
 }
+_DSA_SIZES = ("index_topk", "index_num_heads", "index_head_dim")
+_DSA_CHOICES = {"index_rope_dim": 0, "index_k_norm_type": "layernorm", "index_topk_freq": 1}
 
 
 def _check_types(settings: Mapping[str, Any], annotations: Mapping[str, Any]) -> None:
@@ -66,7 +68,7 @@ class KimiK3TextConfig(_ReleaseConfig):
         "mla_use_nope": (True,),
         "attention_bias": (False,),
         "topk_method": ("noaux_tc",),
-        **DENSE_ATTENTION,
+        "sliding_window": (None,),
     }
     _synonyms = {
         **dict.fromkeys(("n_routed_experts", "num_local_experts"), "num_experts"),
@@ -121,11 +123,17 @@ class KimiK3TextConfig(_ReleaseConfig):
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
 
-    logit_scale: ClassVar[float | None] = None  # not a field, so that it is saved only where it was set
+    # These are not fields, so each is saved only where it has been set.
+    logit_scale: ClassVar[float | None] = None
+    dsa_config: ClassVar[dict[str, Any] | None] = None  # K3.1's indexers
+    n_routed_experts_per_layer: ClassVar[list[int] | None] = None  # of a pruned model, in place of `num_experts`
 
     def __post_init__(self, **kwargs: Any) -> None:
         kwargs.pop("model_type", None)  # "kimi_linear" on disk, which is another model to transformers
         layer_types = kwargs.pop("layer_types", None)
+        for key in ("index_topk", "index_n_heads", "index_head_dim"):
+            if kwargs.pop(key, None) is not None:
+                raise ValueError(f"`{key}` is set, but the model reads an indexer's settings from `dsa_config`")
         if self.hidden_act is None and (self.activation_situ_beta or self.activation_situ_linear_beta):
             raise ValueError('`activation_situ_beta` is set, but `hidden_act` is missing. Set it to "situ"')
         self.hidden_act = self.hidden_act or "silu"
@@ -142,8 +150,16 @@ class KimiK3TextConfig(_ReleaseConfig):
     def qk_head_dim(self) -> int:
         return self.qk_nope_head_dim + self.qk_rope_head_dim
 
-    def _is_moe_layer(self, index: int) -> bool:
-        return bool(self.num_experts) and index >= self.first_k_dense_replace and index % self.moe_layer_freq == 0
+    # Under the names that transformers' sparse models have.
+    index_topk = property(lambda self: (self.dsa_config or {}).get("index_topk"))
+    index_n_heads = property(lambda self: (self.dsa_config or {}).get("index_num_heads"))
+    index_head_dim = property(lambda self: (self.dsa_config or {}).get("index_head_dim"))
+
+    def experts_in(self, index: int) -> int:
+        """The routed experts of a layer, or 0 for a dense one."""
+        if not self.num_experts or index < self.first_k_dense_replace or index % self.moe_layer_freq:
+            return 0
+        return self.num_experts if self.n_routed_experts_per_layer is None else self.n_routed_experts_per_layer[index]
 
     def check(self) -> None:
         super().check()
@@ -155,7 +171,9 @@ class KimiK3TextConfig(_ReleaseConfig):
             raise ValueError("`num_key_value_heads` must equal `num_attention_heads`")
         if self.linear_attn_config:
             self._check_kda(self.linear_attn_config)
-        if self.num_experts:
+        if self.dsa_config is not None:
+            self._check_indexers(self.dsa_config)
+        if self.num_experts or self.n_routed_experts_per_layer is not None:
             self._check_experts()
 
     def _check_kda(self, kda: dict[str, Any]) -> None:
@@ -175,7 +193,34 @@ class KimiK3TextConfig(_ReleaseConfig):
         if (kda.get("gate_lower_bound") or 0) > 0:
             raise ValueError("`gate_lower_bound` bounds a log decay, and cannot be positive")
 
+    def _check_indexers(self, dsa: Any) -> None:
+        if not isinstance(dsa, dict):
+            raise ValueError(f"`dsa_config` is {dsa!r}; it must be an object")
+        layers = [index + 1 for index, kind in enumerate(self.layer_types) if kind == "full_attention"]
+        for key, wanted in (_DSA_CHOICES | {"dsa_layers": layers}).items():
+            if (value := dsa.get(key)) != wanted:  # an absent key too: the engines' defaults are not the release's
+                raise ValueError(f"`{key}` in `dsa_config` is {value!r}; kimi-hf implements {wanted!r}")
+        for key in _DSA_SIZES:
+            if type(value := dsa.get(key)) is not int or value < 1:
+                raise ValueError(f"`{key}` in `dsa_config` is {value!r}; it must be a positive integer")
+        known = (
+            *_DSA_SIZES,
+            *_DSA_CHOICES,
+            "dsa_layers",
+            "index_skip_topk_offset",
+        )  # the last is for other frequencies
+        if unknown := [key for key, value in dsa.items() if value and key not in known]:
+            raise ValueError(f"`dsa_config` sets `{unknown[0]}`, which kimi-hf does not implement")
+
     def _check_experts(self) -> None:
+        if (counts := self.n_routed_experts_per_layer) is not None:
+            key, layers = "n_routed_experts_per_layer", self.num_hidden_layers
+            if not self.num_experts or not isinstance(counts, list) or len(counts) != layers:
+                raise ValueError(f"`{key}` needs `num_experts`, and an entry for each of the {layers} layers")
+            for index in (i for i in range(self.first_k_dense_replace, layers) if not i % self.moe_layer_freq):
+                if type(counts[index]) is not int or counts[index] < (self.num_experts_per_token or 1):
+                    raise ValueError(f"`{key}` gives layer {index} {counts[index]!r} experts, fewer than a token uses")
+                self._check_routing(key, "num_experts_per_token", "num_expert_group", counts[index])
         if not self.num_experts_per_token or not self.moe_intermediate_size:
             raise ValueError("`num_experts` needs `num_experts_per_token` and `moe_intermediate_size`")
         self._check_routing("num_experts", "num_experts_per_token", "num_expert_group")
@@ -249,8 +294,23 @@ class KimiK3Config(_ReleaseConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         if not config_dict.get("text_config") and not kwargs.get("text_config"):
             raise ValueError("The config has no `text_config`, where the language model's settings belong")
+        if cls is KimiK3Config and config_dict.get("model_type") == KimiK31Config.model_type:
+            return KimiK31Config.from_dict(config_dict, **kwargs)  # K3.1's own `auto_map` names this class
         return super().from_dict(config_dict, **kwargs)
 
     def to_diff_dict(self) -> dict[str, Any]:
         sections = {key: section._as_section() for key in self.sub_configs if (section := getattr(self, key))}
         return super().to_diff_dict() | sections
+
+
+class KimiK31Config(KimiK3Config):
+    """K3 with an indexer on each MLA layer."""
+
+    model_type = "kimi_k31"
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        found = super().from_dict(config_dict, **kwargs)
+        if (found[0] if isinstance(found, tuple) else found).text_config.dsa_config is None:
+            raise ValueError("The config is Kimi K3.1's, but its `text_config` lacks `dsa_config`")
+        return found

@@ -1,6 +1,6 @@
-"""Kimi K3, from a layer to the whole model.
+"""Kimi K3 and K3.1, from a layer to the whole model.
 
-Its layers have KDA or MLA, and a mixture of experts, and are joined by attention residuals.
+Their layers have KDA or MLA, and a mixture of experts, and are joined by attention residuals. K3.1's MLA is sparse.
 """
 
 import math
@@ -42,7 +42,8 @@ from ...layers.loss import logits_and_loss
 from ...layers.mla import LatentAttention
 from ...layers.moe import MLP, MixtureOfExperts, Router
 from ...layers.norms import ResidualRMSNorm, Weight
-from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
+from ...layers.sparse_mla import SparseAttention
+from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig, KimiK31Config
 from .vision_kimi_k3 import Projector, VisionTower
 
 _HEAD = r"^(language_model\.)?lm_head\."
@@ -108,14 +109,15 @@ class KimiK3DecoderLayer(GradientCheckpointingLayer):
         hidden, block = config.hidden_size, config.attn_res_block_size
         self.mixes = block is not None
         self.opens_block = block is not None and index % block == 0
-        self.sparse = config._is_moe_layer(index)
+        self.sparse = config.experts_in(index) > 0
 
         self.input_layernorm = ResidualRMSNorm(hidden, config.rms_norm_eps)
-        attention = DeltaAttention if config.layer_types[index] == "linear_attention" else LatentAttention
+        mla = LatentAttention if config.dsa_config is None else SparseAttention
+        attention = DeltaAttention if config.layer_types[index] == "linear_attention" else mla
         self.self_attn = attention(config, index)
         self.post_attention_layernorm = ResidualRMSNorm(hidden, config.rms_norm_eps)
         if self.sparse:
-            self.block_sparse_moe = MixtureOfExperts(config, experts_for(config))
+            self.block_sparse_moe = MixtureOfExperts(config, experts_for(config, config.experts_in(index)))
         else:
             self.mlp = MLP(config, config.intermediate_size)
         if self.mixes:
@@ -403,11 +405,12 @@ class KimiK3ForConditionalGeneration(_WithVision, KimiGenerationMixin):
 
     @classmethod
     def _save_config(cls, config: KimiK3Config, folder: Path) -> None:
-        """The classifier reads the same folder."""
+        """Engines go by the class's name. The classifier reads the same folder."""
+        if (k31 := isinstance(config, KimiK31Config)) and cls is KimiK3ForConditionalGeneration:
+            return KimiK31ForConditionalGeneration._save_config(config, folder)
         super()._save_config(config, folder)
-        config.auto_map["AutoModelForSequenceClassification"] = write_remote_code(
-            KimiK3ForSequenceClassification, folder
-        )
+        classifier = KimiK31ForSequenceClassification if k31 else KimiK3ForSequenceClassification
+        config.auto_map["AutoModelForSequenceClassification"] = write_remote_code(classifier, folder)
         config.save_pretrained(folder)
 
 
@@ -484,3 +487,11 @@ class KimiK3ForSequenceClassification(_Classifier, _WithVision):
         inputs = self._decoder_inputs(input_ids, inputs_embeds, None, pixel_values, image_grid_thw, grid_thws)
         decoded = self.get_decoder()(**inputs, attention_mask=attention_mask, return_dict=True, **kwargs)
         return self._classify(decoded, input_ids, attention_mask, labels)
+
+
+class KimiK31ForConditionalGeneration(KimiK3ForConditionalGeneration):
+    config_class = KimiK31Config
+
+
+class KimiK31ForSequenceClassification(KimiK3ForSequenceClassification):
+    config_class = KimiK31Config

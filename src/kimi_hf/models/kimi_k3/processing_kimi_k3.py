@@ -143,7 +143,7 @@ class KimiK3Processor(SavedWithCode, Processor):
             texts = self.tokenizer.apply_chat_template(conversation, tokenize=False, **kwargs)
             guard = partial(guard_rendered, vocabulary=self.tokenizer._vocabulary)
             return guard(texts) if isinstance(texts, str) else list(map(guard, texts))
-        options = ChatOptions.pop_from(kwargs)
+        options = ChatOptions.pop_from(kwargs, self.tokenizer.thinking_efforts)
         prompts = [render_chat(messages, options) for messages in split_batch(conversation)[0]]
         inputs = self._encode(prompts, kwargs.pop("images", None), kwargs)
         return inputs if return_dict else inputs["input_ids"]

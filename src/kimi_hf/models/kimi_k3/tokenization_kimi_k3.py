@@ -9,8 +9,10 @@ from typing import Any, Self
 
 from tokenizers import Encoding, Tokenizer
 from transformers import AddedToken, BatchEncoding, PreTrainedTokenizerBase, TokenizersBackend
-from transformers.utils import to_py_obj
+from transformers.utils import CONFIG_NAME, to_py_obj
 
+from ...checkpoint.files import Source
+from ...checkpoint.json_files import read_json_object
 from ...checkpoint.remote_code import unlink_links, write_remote_code
 from ...processing.base import SavedWithCode, write_json
 from ...processing.requests import refuse_unread, split_batch
@@ -31,7 +33,7 @@ from ...processing.vocabulary import NUM_SPECIAL_IDS, RUN_LENGTH, Vocabulary, ad
 from ...upstream.methods import Stock, Tokenizing
 from ...upstream.torch_internals import tree_leaves
 from ...upstream.transformers_internals import with_backend
-from .chat_kimi_k3 import CHAT_TEMPLATE, ChatOptions, check_chat_template, render_chat
+from .chat_kimi_k3 import CHAT_TEMPLATE, K3_EFFORTS, K31_EFFORTS, ChatOptions, check_chat_template, render_chat
 from .reply_kimi_k3 import RESPONSE_TEMPLATE, ReplyParser, ReplyStreamer
 
 # transformers passes these on its own, and there is nothing for them to change: no token is ever added, text in a
@@ -141,7 +143,7 @@ _RELEASE_SPECIALS = {  # by offset from the end of the ranks
 }
 _ROLES = {"bos_token": "[BOS]", "eos_token": END_OF_MESSAGE, "unk_token": "[UNK]", "pad_token": "[PAD]"}
 _TAG_MARKERS = (OPEN, CLOSE, SEP)  # the release does not flag these as special, so `skip_special_tokens` keeps them
-_OPTIONAL_SETTINGS = ("padding_side", "truncation_side", "split_special_tokens")
+_OPTIONAL_SETTINGS = ("padding_side", "truncation_side", "split_special_tokens", "thinking_efforts")
 
 
 class _BySegments:
@@ -178,6 +180,7 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
     Args:
         vocab_file: A `tiktoken.model` of any size. The 256 ids that follow its ranks are the special tokens.
         added_tokens_decoder: The names of the special ids. By default the release's, at the same offsets.
+        thinking_efforts: The levels that the model knows. By default K3's, or beside K3.1's config also "medium".
     """
 
     vocab_files_names = {"vocab_file": _VOCAB_FILE}
@@ -205,6 +208,7 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
             settings["extra_special_tokens"] = settings.pop("additional_special_tokens", others)
         settings |= {"chat_template": CHAT_TEMPLATE, "response_template": RESPONSE_TEMPLATE}
         super().__init__(tokenizer_object=backend, added_tokens_decoder=named, **settings)
+        self.thinking_efforts = tuple(kwargs.get("thinking_efforts", K3_EFFORTS))
         self.image_token, self.image_token_id = MEDIA_PAD, self._vocabulary.special_ids[MEDIA_PAD]
 
     @classmethod
@@ -218,6 +222,11 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
         if "eos_token" not in kwargs and tokenizer.eos_token == _END_OF_TEXT:
             tokenizer.eos_token = END_OF_MESSAGE
             tokenizer.extra_special_tokens = list(dict.fromkeys([*tokenizer.extra_special_tokens, _END_OF_TEXT]))
+        config = Source.of(pretrained_model_name_or_path, kwargs).find(CONFIG_NAME)
+        if config is not None and "thinking_efforts" not in tokenizer.init_kwargs:
+            settings = read_json_object(config)
+            if (settings.get("text_config") or settings).get("dsa_config"):
+                tokenizer.thinking_efforts = tokenizer.init_kwargs["thinking_efforts"] = K31_EFFORTS
         return tokenizer
 
     @property
@@ -265,7 +274,7 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
         """
         check_chat_template(chat_template or self.chat_template)
         kwargs = {"tools": tools, **kwargs, **(tokenizer_kwargs or {})}
-        chat_options, batch_options = ChatOptions.pop_from(kwargs), BatchOptions.pop_from(kwargs)
+        chat_options, batch_options = ChatOptions.pop_from(kwargs, self.thinking_efforts), BatchOptions.pop_from(kwargs)
         batch_options.check_output(tokenize and return_dict)
         refuse_others(kwargs)
 

@@ -73,10 +73,12 @@ CASES: dict[str, list[Form]] = {
         {"batch": 3, "used": 257, "padded": True},
         {"batch": 2, "used": 65, "slots": 333, "padded": True, "tokens": 3},
     ],
-    "index_scores": [
+    "choose_tokens": [
         {"batch": 1, "queries": 1, "used": 4097},
-        {"batch": 1, "queries": 65, "used": 513},
-        *({"batch": 2, "queries": 1, "used": n, "slots": 100} for n in _LENGTHS),
+        {"batch": 1, "queries": 65, "used": 2113},
+        *({"batch": 2, "queries": 1, "used": n, "slots": 100, "count": 16} for n in _LENGTHS),
+        {"batch": 2, "queries": 3, "used": 65, "count": 40, "padded": True},
+        {"batch": 1, "queries": 65, "used": 65, "count": 33},
     ],
     "sparse_mla": [
         {"batch": 1, "queries": 1, "slots": 4096, "count": 2048},
@@ -85,6 +87,7 @@ CASES: dict[str, list[Form]] = {
     ],
 }
 CASES |= {f"{name}_backward": CASES[name] for name in ("rms_norm", "gated_rms_norm", "residual_mix", "glu")}
+CASES["sparse_mla_backward"] = CASES["sparse_mla"]
 CASES["short_conv_backward"] = [{"lengths": n} for n in ([1], [512], [*_PACKED, 130], [2] * 20)]
 CASES["kda_prefill_backward"] = [
     {"lengths": [17]},
@@ -146,7 +149,7 @@ def _heads(x: Tensor, *_: Any) -> Form:
 
 _FORMS: dict[str, Callable[..., Form]] = {
     **dict.fromkeys(("rms_norm", "residual_mix", "short_conv", "sort_rows", "sum_rows"), _width),
-    **dict.fromkeys(("gated_rms_norm", "index_scores"), _heads),
+    **dict.fromkeys(("gated_rms_norm", "choose_tokens"), _heads),
     **dict.fromkeys(("mla_decode", "sparse_mla"), _latents),
     **dict.fromkeys(("mxfp4_experts", "int4_experts"), lambda x, *args: experts_form(x.shape[1], args[3], args[6:])),
     "glu": lambda gate, _, *activation: {"width": gate.shape[-1], "activation": activation},
@@ -175,5 +178,7 @@ def phase_of(name: str, arguments: tuple[Any, ...]) -> str:
         return PHASES[x.dim() == (3 if name == "kda_step" else 4)]
     if name in ("packed_linear", "quantized_linear", "grouped_linear"):
         most = max(most, len(arguments[1]))
-    batched = name in ("index_scores", "sparse_mla") or (x.dim() == 3 and "kda" not in name and "gated" not in name)
+    batched = name.startswith(("choose_tokens", "sparse_mla")) or (
+        x.dim() == 3 and "kda" not in name and "gated" not in name
+    )
     return PHASES[(x.shape[:2].numel() if batched and name != "attention" else len(x)) > most]

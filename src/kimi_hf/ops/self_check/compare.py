@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...upstream.torch_internals import tree_leaves, tree_map_only
+from ..attention import index_scores
 from .cases import CASES, PHASES, Form
 from .samples import Arguments, Samples
 
@@ -136,8 +137,11 @@ def results(name: str, kernel: Kernel, arguments: Arguments) -> list[Tensor]:
     if name == "route":  # the order of a token's choices means nothing
         logits, experts, weights = outputs
         return [logits, torch.zeros_like(logits).scatter(1, experts.long(), weights)]
-    if name == "index_scores":  # where they are -inf, and their other values
-        return [outputs[0].isneginf().float(), outputs[0].masked_fill(outputs[0].isneginf(), 0)]
+    if name == "choose_tokens":  # near ties may fall either way, so: the chosen scores, and how many slots they are
+        (chosen,), given = outputs, tree_map_only(Tensor, Tensor.cpu, arguments[:4])
+        scores = index_scores(*given).gather(2, chosen.clamp_min(0).long()).masked_fill(chosen < 0, 0)
+        distinct = (chosen.sort().values.diff(prepend=torch.full_like(chosen[..., :1], -1)) > 0).sum(-1)
+        return [scores.sort().values.flatten(0, 1), distinct]
     if name.startswith("residual_mix"):
         return [x.reshape(-1, x.shape[-1]) for x in outputs]
     return [*outputs, *(x.cpu() for x in arguments[12:14])] if name == "kda_step" else outputs

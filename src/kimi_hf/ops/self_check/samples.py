@@ -48,6 +48,10 @@ class Samples:
     def _ends(self, lengths: Sequence[int]) -> Tensor:
         return torch.tensor(list(accumulate(lengths)), device=self.device)
 
+    def _visible(self, batch: int, used: int, slots: int) -> Tensor:
+        """Rows that start ever later."""
+        return (torch.arange(slots) >= torch.arange(batch).unsqueeze(1) * used // batch).to(self.device)
+
     def _with_gradients(self, arguments: Arguments, outputs: int = 1) -> Arguments:
         """For a backward operator whose outputs are shaped like its first argument."""
         return *(self._normal(*arguments[0].shape) for _ in range(outputs)), *arguments
@@ -226,24 +230,32 @@ class Samples:
         dim: int = 64,
         tokens: int | None = None,
     ) -> Arguments:
-        """With `slots`, the cache is static. Padded rows start ever later. The last `tokens` in use are a block."""
+        """With `slots`, the cache is static. The last `tokens` in use are a block."""
         rows = (batch,) if tokens is None else (batch, tokens)
         length = None if slots is None else torch.tensor(used, device=self.device)
-        slots, room, visible = slots or used, slots or -(-used // 128) * 128, None  # a growing cache has whole pages
-        if padded:
-            visible = torch.arange(slots) >= torch.arange(batch).unsqueeze(1) * used // batch
-            visible = visible.to(self.device)
+        slots, room = slots or used, slots or -(-used // 128) * 128  # a growing cache has whole pages
+        visible = self._visible(batch, used, slots) if padded else None
         queries = self._normal(*rows, heads, rank), self._normal(*rows, heads, dim)
         cache = self._normal(batch, room, rank)[:, :slots], self._normal(batch, room, dim)[:, :slots]
         return *queries, *cache, length, visible, 2 * (rank + dim) ** -0.5
 
-    def index_scores(
-        self, batch: int, queries: int, used: int, slots: int | None = None, heads: int = 64, dim: int = 128
+    def choose_tokens(
+        self,
+        batch: int,
+        queries: int,
+        used: int,
+        slots: int | None = None,
+        count: int = 2048,
+        padded: bool = False,
+        heads: int = 32,
+        dim: int = 128,
     ) -> Arguments:
-        """At Dots3-Note's sizes. With `slots`, the cache is static."""
-        length = None if slots is None else torch.tensor(used, device=self.device)
-        keys = self._normal(batch, slots or used, dim // 2 + dim)[..., dim // 2 :]  # cached after the shared keys
-        return self._normal(batch, queries, heads, dim), self._normal(batch, queries, heads, wide=True), keys, length
+        """At K3.1's sizes. With `slots`, the cache is static."""
+        length, slots = None if slots is None else torch.tensor(used, device=self.device), slots or used
+        keys = self._normal(batch, slots, dim // 2 + dim)[..., dim // 2 :]  # cached after the shared keys
+        visible = self._visible(batch, used, slots) if padded else None
+        q, weights = self._normal(batch, queries, heads, dim), self._normal(batch, queries, heads).float()
+        return q, weights, keys, length, visible, count
 
     def sparse_mla(
         self, batch: int, queries: int, slots: int, count: int, heads: int = 128, rank: int = 512, dim: int = 64
@@ -270,6 +282,9 @@ class Samples:
 
     def short_conv_backward(self, **sizes: Any) -> Arguments:
         return self._with_gradients(self.short_conv(**sizes, resumed=False))
+
+    def sparse_mla_backward(self, **sizes: Any) -> Arguments:
+        return self._with_gradients(self.sparse_mla(**sizes))
 
     def kda_prefill_backward(self, **sizes: Any) -> Arguments:
         grad, *arguments = self._with_gradients(self.kda_prefill(**sizes))

@@ -1,0 +1,123 @@
+"""Reads a prompt in pieces that fit the devices, and has the cache keep snapshots at the ends of its messages."""
+
+import copy
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.distributed.fsdp import is_fsdp_managed_module
+from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
+
+from ..cache.interface import adopt, reserve, taking_snapshots
+from ..parallel.memory import prompt_piece
+from ..upstream.methods import Stock
+from ..upstream.transformers_internals import meshes_of, prompt_width
+
+_BY_TOKEN = ("attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
+_UNCUT_MEDIA = {*MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL} - {"mm_encoder_outputs"}
+_SNAPSHOTS = 4  # the last message, the one before it, and the two notes that may follow them
+
+# Is told the tokens that have been read and their total, before the first piece and after each.
+prompt_progress: ContextVar[Callable[[int, int], object]] = ContextVar("prompt_progress", default=lambda *_: None)
+
+
+def read_prompt(
+    model: PreTrainedModel,
+    prefill: Stock,
+    input_ids: Tensor,
+    settings: GenerationConfig,
+    inputs: dict[str, Any],
+    past: int,
+    is_first_iteration: bool = True,
+) -> Any:
+    """The output for the last piece. `prefill` is transformers' own, and `past` the tokens in the cache."""
+    cache, mask = inputs.get("cache"), inputs.get("attention_mask")
+    embeds = inputs.get("inputs_embeds") if is_first_iteration else None
+    settings, asked = copy.copy(settings), settings.prefill_chunk_size
+    settings.disable_compile = True  # only decoding is compiled: a piece has shapes that depend on its padding
+    encoded = {kind: x for kind, x in (inputs.get("mm_encoder_outputs") or {}).items() if x is not None}
+    # Only ids say where the features of an image go.
+    if cache is None or (encoded and embeds is not None) or any(inputs.get(key) is not None for key in _UNCUT_MEDIA):
+        return prefill(input_ids, settings, inputs, is_first_iteration)
+
+    settings.prefill_chunk_size = None
+    batch, given = (input_ids if embeds is None else embeds).shape[:2]
+    total = given if embeds is not None else prompt_width(settings, mask) or past + given
+    if total <= past:  # which transformers reports
+        return prefill(input_ids, settings, inputs, is_first_iteration)
+    new_ids = input_ids[:, past - total :]
+    if asked:
+        ends = [*range(past + asked, total, asked), total]
+    else:  # a caller who wants the prompt's hidden states wants all of them
+        whole = settings.output_hidden_states or inputs.get("output_router_logits")
+        count = _agreed(model, 1 if whole else _pieces(model, batch, past, total), total - past)
+        ends = [past + (total - past) * (piece + 1) // count for piece in range(count)]
+    snapshots = _message_ends(model, new_ids, mask, past) if embeds is None and hasattr(cache, "cached_tokens") else []
+
+    reserve(adopt(cache, model.config), total)
+    (report := prompt_progress.get())(0, total - past)
+    for start, end in pairwise([past, *ends]):
+        piece = inputs | {
+            key: x[..., : x.shape[-1] - total + end] for key in _BY_TOKEN if (x := inputs.get(key)) is not None
+        }
+        if embeds is not None:  # transformers takes these with the cached ones
+            piece["inputs_embeds"] = embeds[:, :end]
+        if len(ends) > 1 and encoded:
+            piece["mm_encoder_outputs"] = _features_in(model, encoded, new_ids, start - past, end - past)
+        with taking_snapshots(cache, {place - start: place for place in snapshots if start < place <= end}):
+            outputs = prefill(
+                input_ids if embeds is not None else new_ids[:, start - past : end - past],
+                settings,
+                piece,
+                is_first_iteration,
+            )
+        report(end - past, total - past)
+    return outputs
+
+
+def _pieces(model: PreTrainedModel, batch: int, past: int, total: int) -> int:
+    return -((past - total) // prompt_piece(model.get_decoder(), batch, total, total - past))
+
+
+def _agreed(model: PreTrainedModel, count: int, tokens: int) -> int:
+    """Ranks that exchange anything must run equally many passes, whatever their prompts and their memory."""
+    groups: list[Any] = [None] if dist.is_initialized() and is_fsdp_managed_module(model) else []
+    if (meshes := meshes_of(model)) is not None:
+        groups = [mesh.get_group() for mesh in map(meshes.get_mesh, ("tp", "pp", "fsdp")) if mesh.size() > 1]
+    if not groups:
+        return count
+    most = torch.tensor([count, -tokens], dtype=torch.int32, device=model.device)
+    for group in groups:
+        dist.all_reduce(most, dist.ReduceOp.MAX, group)
+    return int(most.abs().min())
+
+
+def _message_ends(model: PreTrainedModel, new_ids: Tensor, mask: Tensor | None, past: int) -> list[int]:
+    """Counted with the cached tokens. Only a single row without padding has snapshots."""
+    end = model.config.get_text_config().eos_token_id
+    staged = meshes_of(model) is not None and model.config.distributed_config.pp_size > 1
+    if end is None or staged or len(new_ids) > 1 or (mask is not None and not mask.all()):
+        return []
+    return (torch.isin(new_ids[0].cpu(), torch.tensor(end)).nonzero().flatten()[-_SNAPSHOTS:] + past + 1).tolist()
+
+
+def _features_in(
+    model: PreTrainedModel, encoded: Mapping[str, Any], new_ids: Tensor, start: int, end: int
+) -> dict[str, Any]:
+    """Of each kind's features, which fill its placeholders row by row, those for these columns."""
+    found = {}
+    for kind, output in encoded.items():
+        columns = (new_ids == getattr(model.config, f"{kind}_token_id")).nonzero()[:, 1]
+        if len(features := torch.cat(list(output.pooler_output))) != len(columns):
+            raise ValueError(
+                f"The prompt has {len(columns)} {kind} placeholders, but the {kind}s give {len(features)} features"
+            )
+        if (inside := (columns >= start) & (columns < end)).any():
+            found[kind] = copy.copy(output)
+            found[kind].pooler_output = [features[inside.to(features.device)]]
+    return found
