@@ -141,7 +141,7 @@ def measure_compiled(ceilings: Ceilings) -> Iterator[Row]:
 def measure_default(ceilings: Ceilings) -> Iterator[Row]:
     model = build_slice()
     yield _decode(model, ceilings, "Decode, batch 1, 1K context, default settings", 1, 1024, 6)
-    yield (row := _decode(model, ceilings, "The same with no capture", 1, 1024, 6, disable_compile=True))
+    yield (row := _decode(model, ceilings, "The same with no capture", 1, 1024, 6, capture=False))
     if launches := sum(count for count, _ in row.details["kernels"].values()):
         yield Row("Launches in that step's forward pass", launches, "")
     yield from _prefill(model, ceilings)

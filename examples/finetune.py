@@ -1,8 +1,10 @@
-"""python examples/finetune.py --model MODEL --train_file train.jsonl --output_dir tuned"""
+"""python examples/finetune.py --model MODEL --train_file train.jsonl --output_dir tuned
+
+What `kimi-hf finetune` does, as a script to copy.
+"""
 
 from dataclasses import dataclass
 
-from finetuning_setup import Setup, option, run
 from transformers import AutoProcessor, Trainer, TrainingArguments
 
 import kimi_hf
@@ -14,11 +16,11 @@ class Tuner(kimi_hf.TrainerMixin, Trainer):
 
 @dataclass
 class Arguments(TrainingArguments):
-    max_length: int | None = option(None, "in tokens. A longer conversation loses its end")
-    padding_free: bool = option(False, "join a batch's conversations into one row")
+    max_length: int | None = None  # in tokens. A longer conversation loses its end
+    padding_free: bool = False  # joins a batch's conversations into one row
 
 
-def make_trainer(setup: Setup, arguments: Arguments) -> Tuner:
+def make_trainer(setup: kimi_hf.FinetuningSetup, arguments: Arguments) -> Tuner:
     """Fine-tunes with Trainer, by LoRA or in full. The same command resumes a run that was cut short."""
     processor = AutoProcessor.from_pretrained(setup.model)
     collator = kimi_hf.ConversationCollator(
@@ -30,4 +32,4 @@ def make_trainer(setup: Setup, arguments: Arguments) -> Tuner:
 
 
 if __name__ == "__main__":
-    run(make_trainer, Arguments)
+    kimi_hf.finetune(make_trainer, Arguments)

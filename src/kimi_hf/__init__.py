@@ -36,6 +36,8 @@ from .training.collator import ConversationCollator
 from .training.data import read_conversations
 from .training.expansion import expand_experts, pack_experts
 from .training.expert_load import ExpertLoad
+from .training.run import finetune
+from .training.setup import FinetuningSetup
 from .training.trainer import TrainerMixin
 
 __all__ = [
@@ -43,6 +45,7 @@ __all__ = [
     "DSparkDraftConfig",
     "DSparkDraftModel",
     "ExpertLoad",
+    "FinetuningSetup",
     "K3DSparkConfig",
     "K3DSparkModel",
     "KimiK3Config",
@@ -65,6 +68,7 @@ __all__ = [
     "empty_model",
     "expand_experts",
     "export_adapter",
+    "finetune",
     "load_adapter",
     "load_draft",
     "pack_experts",

@@ -26,6 +26,7 @@ from transformers.models.auto.video_processing_auto import (
     AutoVideoProcessor,  # top-level name needs torchvision
 )
 
+from .checkpoint.pretrained import CheckpointModel
 from .models.dots3_note.modeling_dots3_note import register_dots3_note
 from .models.dots3_note.processing_dots3_note import Dots3NoteProcessor
 from .models.dspark.configuration_dspark import K3DSparkConfig
@@ -48,6 +49,7 @@ from .models.kimi_k25.modeling_kimi_k25 import register_kimi_k25
 from .models.kimi_k25.processing_kimi_k25 import Kimi_K25Processor, Kimi_K25VideoProcessor
 from .models.kimi_k25.tokenization_kimi_k25 import KimiK25Tokenizer
 from .processing.segments import OPEN
+from .training.adapters import OnFirstAdapter
 from .upstream.transformers_internals import count_as_native, unlist_native_processor
 
 _ONLY_IN_K3 = ("attn_res_block_size", "routed_expert_hidden_size", "mla_use_output_gate", "dsa_config")
@@ -150,6 +152,7 @@ def register() -> None:
     AutoModelForSequenceClassification.register(KimiK3TextConfig, KimiK3TextForSequenceClassification, exist_ok=True)
     KimiLinearConfig.from_dict = classmethod(_kimi_linear_or_k3)
     AutoModel.register(K3DSparkConfig, K3DSparkModel, exist_ok=True)
+    CheckpointModel.peft_config = OnFirstAdapter()
     register_kimi_k25()
     register_dots3_note()
     register_processing((KimiK3Config, KimiK31Config, KimiK3TextConfig))

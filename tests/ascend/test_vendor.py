@@ -150,7 +150,8 @@ def as_documented(monkeypatch):
 
 @pytest.mark.parametrize(("name", "sizes"), cases(VALUES))
 def test_values(name, sizes, vendor, as_documented):
-    halves = {"mla_decode": torch.float16} | dict.fromkeys(("packed_linear", "sum_rows"), torch.bfloat16)
+    halves = dict.fromkeys(("mla_decode", "choose_tokens"), torch.float16)
+    halves |= dict.fromkeys(("packed_linear", "sum_rows"), torch.bfloat16)
     compare(name, sizes, vendor, "cpu", halves.get(name, torch.float32))
 
 

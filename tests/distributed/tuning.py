@@ -8,7 +8,6 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 import trl.trainer.sft_trainer  # noqa: F401 - once, for all the forks
-from accelerate import Accelerator
 
 from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration, KimiK3Processor
 from kimi_hf.demo.pictures import MODEL_FOLDER
@@ -59,10 +58,7 @@ def tune(folder, name, output, callback=None, **options):
 
 
 def _on_ranks(folder, name):
-    options = RUNS[name][2]
-    # accelerate takes `tp_size` only on accelerators, which the CPUs stand in for.
-    with patch.object(Accelerator, "multi_device", "tp_size" in options):
-        return tune(folder, name, folder / f"tuned {name}", **options)
+    return tune(folder, name, folder / f"tuned {name}", **RUNS[name][2])
 
 
 def _resumed(folder):

@@ -32,6 +32,7 @@ class Case(NamedTuple):
 CASES = {
     "resident": Case(),
     "floats": Case("float"),
+    "as trainers ask": Case(generation={"disable_compile": True}, adapted=True),
     "padded": Case(rows=3),
     "beams": Case(generation={"num_beams": 2}),
     "static cache": Case(generation={"cache_implementation": "static"}, rows=2),
@@ -93,4 +94,4 @@ def eager_and_captured(folder, device, name):
     model, options = load(folder, device, case), dict(case.generation)
     if "assistant_model" in options:
         options["assistant_model"] = kimi_hf.load_draft(folder / "draft", device_map=model.device)
-    return reply(model, case.rows, **options, disable_compile=True), reply(model, case.rows, **options)
+    return reply(model, case.rows, **options, capture=False), reply(model, case.rows, **options)

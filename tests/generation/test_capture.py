@@ -67,7 +67,7 @@ def test_hooks_fire_at_every_step_and_keep_what_they_saw(model):
     seen, layers = [], model.get_decoder().layers
     layers[1].block_sparse_moe.gate.register_forward_hook(lambda _, inputs, out: seen.append(inputs[0]))
     layers[2].self_attn.register_forward_hook(lambda _, inputs, out: out * len(seen))
-    eager, expected = reply(model, disable_compile=True), torch.cat([x.flatten() for x in seen])
+    eager, expected = reply(model, capture=False), torch.cat([x.flatten() for x in seen])
     seen.clear()
     captured = reply(model)
     assert_same(captured, eager)
@@ -92,7 +92,7 @@ def test_weights_that_change_between_calls_are_used(model):
     attention = model.get_decoder().layers[0].self_attn
     attention.o_proj.weight = torch.nn.Parameter(-attention.o_proj.weight.detach())
     after = reply(model)
-    assert_same(after, reply(model, disable_compile=True))
+    assert_same(after, reply(model, capture=False))
     assert after["replays"] == REPLAYED
     assert error(after["values"], before["values"]) > 0.1
 
@@ -111,7 +111,7 @@ def test_a_module_that_a_graph_cannot_hold_gives_one_warning_and_the_eager_reply
     assert [reason in text for text in first["warnings"] + second["warnings"]] == [True]
     assert first["replays"] == second["replays"] == 0
     if fault == "reads":
-        assert_same(first, reply(model, disable_compile=True))
+        assert_same(first, reply(model, capture=False))
 
 
 def test_a_graph_that_is_wrong_leaves_the_cache_as_the_eager_step_made_it(model, monkeypatch):
@@ -121,7 +121,7 @@ def test_a_graph_that_is_wrong_leaves_the_cache_as_the_eager_step_made_it(model,
         record(graphs, *arguments)
         graphs._chain.pop(0)
 
-    expected = reply(model, disable_compile=True)
+    expected = reply(model, capture=False)
     monkeypatch.setattr(Graphs, "record", without_the_first_graph)
     actual = reply(model)
     assert_same(actual, expected)
@@ -131,7 +131,7 @@ def test_a_graph_that_is_wrong_leaves_the_cache_as_the_eager_step_made_it(model,
 def test_a_cache_goes_on_to_the_next_turn(model):
     ids, replies = torch.arange(5, device=model.device)[None], []
     for eager in (True, False):
-        options = {"max_new_tokens": 8, "return_dict_in_generate": True, "disable_compile": eager}
+        options = {"max_new_tokens": 8, "return_dict_in_generate": True, "capture": not eager}
         first = model.generate(ids, **options)
         replies.append(model.generate(torch.cat([first.sequences, ids], 1), cache=first.cache, **options).sequences)
     assert torch.equal(*replies)

@@ -20,7 +20,8 @@ from transformers import (
 
 import kimi_hf
 from kimi_hf.cli.main import main
-from kimi_hf.cli.reply_printing import Printer, ThinkStreamer
+from kimi_hf.cli.reply_printing import ReplyPrinter
+from kimi_hf.serving.replies import chat_reader
 from tests.processing.relatives.folders import part, tone, user, write_whole
 from tests.processing.samples import TRANSPARENT, picture
 from tests.support import OUTPUT_TOLERANCE, error, random_ids
@@ -116,12 +117,11 @@ def test_the_generate_command_refuses_a_long_prompt_before_loading(folder, model
 
 def test_a_relatives_reasoning_and_answer_are_printed_apart(tmp_path, capsys):
     tokenizer = AutoProcessor.from_pretrained(write_whole("k25", tmp_path)).tokenizer
-    streamer = ThinkStreamer(tokenizer, printer := Printer())
+    streamer = ReplyPrinter(chat_reader(tokenizer, tokenizer.encode("<think>Old.</think>Asked<think>")))
     capsys.readouterr()
     for text in ("<think>Old.</think>Asked<think>", "Let me ", "see</think>It is 天", "空.<|im_end|>"):
         streamer.put(torch.tensor([tokenizer.encode(text)]))
     streamer.end()
-    printer(None)
     assert capsys.readouterr() == ("It is 天空.\n", "Let me see\n")
 
 

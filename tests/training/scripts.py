@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 from transformers import TrainerCallback, pipeline
 
+import kimi_hf
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from tests.support import ROOT
 from tests.training.samples import turn
@@ -27,7 +28,7 @@ def run_script(name, options, callback=None):
 
     options = {"model": MODEL_FOLDER, "dtype": "float32", "thinking": False, "bf16": False, "use_cpu": True} | options
     argv = [word for flag, value in options.items() if value is not None for word in (f"--{flag}", str(value))]
-    return script.run(make_trainer, script.Arguments if name == "finetune" else script.SFTConfig, argv)
+    return kimi_hf.finetune(make_trainer, script.Arguments if name == "finetune" else script.SFTConfig, argv)
 
 
 class KillAtStep(TrainerCallback):

@@ -117,4 +117,4 @@ def test_truncation_is_reported(processor, file):
     with CaptureLogger(logging.getLogger("transformers")) as said:
         read_conversations(file, ConversationCollator(processor, max_length=64, thinking=False))
     assert "1 of 2 records" in said.out
-    assert "on line 2" in said.out
+    assert f"The first is {file}:2" in said.out

@@ -32,6 +32,8 @@ class PrefixCache(DynamicCache):
     One conversation is on the devices. The others wait in at most `max_size` of host memory.
     """
 
+    layers: list[Any]
+
     def __init__(self, config: PreTrainedConfig, max_size: int | str = "16GiB") -> None:
         super().__init__(config=config)
         self._config, self._max_size = config, convert_file_size_to_int(max_size)

@@ -125,7 +125,10 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
         if peft_model_id is not None:
             files = Source.of(peft_model_id, kwargs | (kwargs.get("adapter_kwargs") or {}))
             check_base(self._base_record, self.name_or_path, files.find)
-        return super().load_adapter(peft_model_id, *args, **kwargs)
+        report = super().load_adapter(peft_model_id, *args, **kwargs)
+        if lost := sorted(key for key in report.unexpected_keys if ".lora_" in key):
+            raise ValueError(f"The adapter's {lost[0]} has no place here. Load an export with `kimi_hf.load_adapter`")
+        return report
 
     def _check_files(self) -> None:
         if self._mapped_files is not None:

@@ -1,13 +1,13 @@
-"""The `kimi-hf` command. Each sub-command is a module with `add_arguments` and `run`; its docstring is its help."""
+"""The `kimi-hf` command. Each sub-command is a module with `run` and, as a rule, `add_arguments`."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import convert, demo, doctor, generate, overlay, plan, publish_kernels, verify
+from . import chat, convert, demo, doctor, eval, finetune, generate, overlay, plan, publish_kernels, run, serve, verify
 
-_COMMANDS = (convert, demo, doctor, generate, overlay, plan, publish_kernels, verify)
+_COMMANDS = (chat, convert, demo, doctor, eval, finetune, generate, overlay, plan, publish_kernels, run, serve, verify)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -16,14 +16,18 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
     parser = _Parser(prog="kimi-hf", description="Kimi K3 in transformers.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMANDS:
-        command = commands.add_parser(
-            module.__name__.rpartition(".")[2].replace("_", "-"), help=module.__doc__, description=module.__doc__
-        )
-        module.add_arguments(command)
+        name = module.__name__.rpartition(".")[2].replace("_", "-")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
+        elif argv[:1] == [name]:  # it reads its own arguments
+            command.set_defaults(words=argv[1:])
+            argv = argv[:1]
     arguments = parser.parse_args(argv)
     try:
         return arguments.run(arguments) or 0
@@ -34,5 +38,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         foreseen = isinstance(error, OSError | ValueError | RuntimeError)
         message = str(error) if foreseen else f"{type(error).__name__}: {error}"
-        print(f"kimi-hf: {' '.join(message.split())}", file=sys.stderr)
+        lines = message.splitlines() if hasattr(arguments, "words") else [message]  # a line for each bad record
+        print(*(f"kimi-hf: {' '.join(line.split())}" for line in lines), sep="\n", file=sys.stderr)
         return 1

@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..checkpoint.pretrained import empty_model, model_class_of
-from ..experts.routed_experts import Experts, routed_experts
+from ..experts.routed_experts import routed_experts
 from ..parallel.device_maps import Device, format_size, parse_size
 from ..parallel.estimates import Hardware, HostPlan
 from ..parallel.memory import Workload
+from ..training.setup import expert_layers
 from ..upstream.methods import Model
 
 _LORA_RANK, _MOST_DEVICES = 8, 1024
@@ -105,24 +105,8 @@ def _on_meta_device(name: str) -> Any:
 
 def _training(arguments: argparse.Namespace) -> Workload:
     model = _on_meta_device(arguments.model)
-    layers = enumerate(model.get_decoder().layers)
-    sparse = {index for index, layer in layers if any(isinstance(module, Experts) for module in layer.modules())}
-    rank, adapted = arguments.lora_rank or _LORA_RANK, _layers(arguments.lora_experts, sparse)
-    return Workload(model, arguments.context, arguments.batch, rank, adapted)
-
-
-def _layers(text: str | None, sparse: set[int]) -> set[int]:
-    if text is None or text == "all":
-        return sparse if text else set()
-    layers: set[int] = set()
-    for item in text.split(","):
-        if not (match := re.fullmatch(r"(\d+)(?:-(\d+))?", item.strip())):
-            raise ValueError(f'--lora-experts is {text!r}; it must be "all", or layers such as "5,80-92"')
-        first, last = int(match[1]), int(match[2] or match[1])
-        if first > last or not {first, last} <= sparse:
-            raise ValueError(f"--lora-experts has {item.strip()}, which is not a run of layers with routed experts")
-        layers |= sparse.intersection(range(first, last + 1))
-    return layers
+    adapted = expert_layers(arguments.lora_experts, model, "--lora-experts")
+    return Workload(model, arguments.context, arguments.batch, arguments.lora_rank or _LORA_RANK, adapted)
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -210,12 +194,10 @@ def _speeds(plan: HostPlan, inference: Workload, training: Workload, hardware: H
 
 def _how_to_start(plan: HostPlan) -> str:
     count, trains = plan.devices, plan.workload.trains
-    if plan.parallel and trains and plan.dense_ranks == 1:
-        return f"Start the script with `torchrun --nproc-per-node {count}` and --ep_size {count}."
     if plan.parallel and trains:
-        return f"Start the script with `torchrun --nproc-per-node {count}`, --tp_size {count} and --ep_size {count}."
+        return f"Run `kimi-hf finetune --devices {count}`."
     if plan.parallel:
         return f"Run `kimi-hf generate --devices {count}`."
     if trains:
-        return "Give the script's --device_map the map that --json prints."
+        return "Run `kimi-hf finetune`, which makes this plan itself."
     return 'Load with device_map="auto", or with the map that --json prints.'

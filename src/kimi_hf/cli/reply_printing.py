@@ -4,23 +4,34 @@ import sys
 
 from torch import Tensor
 from tqdm import tqdm
-from transformers import PreTrainedTokenizerBase, TextStreamer
+from transformers.generation.streamers import BaseStreamer
 
 from ..parallel.memory import PROMPT_PIECE
+from ..serving.replies import Pieces, Reader
 
 
-class Printer:
-    def __init__(self) -> None:
-        self.channel: str | None = None
+class ReplyPrinter(BaseStreamer):
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._in_reply = reader, False
+        self._channel: str | None = None
 
-    def __call__(self, channel: str | None, text: str = "") -> None:
-        if self.channel not in (None, channel):
-            self._write("\n")
-        self.channel = channel
-        self._write(text)
+    def put(self, value: Tensor) -> None:
+        if self._in_reply:  # `generate` sends the prompt first
+            self._print(self._reader.feed(value.flatten().tolist()))
+        self._in_reply = True
+
+    def end(self) -> None:
+        self._print([*self._reader.flush(), ("", "")])
+
+    def _print(self, pieces: Pieces) -> None:
+        for channel, text in pieces:
+            if self._channel not in (None, channel):
+                self._write("\n")
+            self._channel = channel
+            self._write(text)
 
     def _write(self, text: str) -> None:
-        print(text, end="", flush=True, file=sys.stderr if self.channel == "reasoning" else sys.stdout)
+        print(text, end="", flush=True, file=sys.stderr if self._channel == "reasoning" else sys.stdout)
 
 
 class PromptBar:
@@ -36,26 +47,3 @@ class PromptBar:
             self._bar.update(read - self._bar.n)
             if read == total:
                 self._bar.close()
-
-
-class ThinkStreamer(TextStreamer):
-    """For K3's relatives, which reason between `<think>` and `</think>`. The prompt may have opened that."""
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, printer: Printer) -> None:
-        super().__init__(tokenizer, skip_special_tokens=True)
-        added, after = tokenizer.get_added_vocab(), {"<think>": "reasoning", "</think>": "content"}
-        self._channel_after = {added[marker]: channel for marker, channel in after.items() if marker in added}
-        self._printer, self._channel, self._in_reply = printer, "content", False
-
-    def put(self, value: Tensor) -> None:
-        for token in value.flatten():
-            if (channel := self._channel_after.get(int(token))) is not None:
-                self.end()  # prints what was held back
-                self._channel = channel
-            elif self._in_reply:
-                super().put(token[None])
-        self._in_reply = True
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        if text:
-            self._printer(self._channel, text)

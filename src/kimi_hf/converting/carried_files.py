@@ -12,6 +12,7 @@ from ..formats.modelslim import DESCRIPTION_NAME
 from ..ops.kernel_loader import KERNEL_FOLDER
 
 _SUFFIXES = (".jinja", ".json", ".model", ".py", ".txt")
+_TOKENIZER, _TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _LEFT_BEHIND = (CONFIG_NAME, DESCRIPTION_NAME, ADAPTER_CONFIG_NAME, BASE_RECORD)
 
 
@@ -28,7 +29,9 @@ def copy_companions(source: Path, folder: Path) -> None:
             _copy(path, folder / path.name)
 
 
-def write_config(source: Path, folder: Path, quantization: dict[str, Any] | None, rotated: bool) -> None:
+def write_config(
+    source: Path, folder: Path, quantization: dict[str, Any] | None, rotated: bool, vocab_size: int | None
+) -> None:
     """The source's keys, but for its type and quantisation. `rotated` is for a folder with no other sign of that."""
     config = read_json_object(source / CONFIG_NAME)
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
@@ -38,7 +41,23 @@ def write_config(source: Path, folder: Path, quantization: dict[str, Any] | None
     if not config.get("torch_dtype"):
         config["dtype"] = "bfloat16"
     text |= ({"quantization_config": quantization} if quantization else {}) | ({"quarot": True} if rotated else {})
+    for section in (config, text) if vocab_size else ():
+        section |= {"vocab_size": vocab_size} if section is text or "vocab_size" in section else {}
     write_json_object(folder / CONFIG_NAME, config)
+
+
+def carry_added_tokens(adapter: Path, folder: Path) -> None:
+    """From the tokenizer that was saved with an adapter. The source's class stays, for the engines."""
+    if (adapter / _TOKENIZER).is_file() and (folder / _TOKENIZER).is_file():
+        theirs, ours = (read_json_object(x / _TOKENIZER) for x in (adapter, folder))
+        added = {token["id"]: token for token in theirs.get("added_tokens", ())}
+        if added.keys() - {token["id"] for token in ours.get("added_tokens", ())}:
+            write_json_object(folder / _TOKENIZER, ours | {"added_tokens": list(added.values())})
+    if (adapter / _TOKENIZER_SETTINGS).is_file() and (folder / _TOKENIZER_SETTINGS).is_file():
+        theirs, ours = (read_json_object(x / _TOKENIZER_SETTINGS) for x in (adapter, folder))
+        known = ours.get("added_tokens_decoder") or {}
+        if new := {key: x for key, x in (theirs.get("added_tokens_decoder") or {}).items() if key not in known}:
+            write_json_object(folder / _TOKENIZER_SETTINGS, ours | {"added_tokens_decoder": known | new})
 
 
 def _copy(file: Path, target: Path) -> None:

@@ -18,7 +18,7 @@ from ..checkpoint.writing import write_description, write_index, write_shard
 from ..formats.merging import Tally, UpdateLost
 from ..formats.modelslim import DESCRIPTION_NAME, WEIGHTS_STEM
 from ..formats.mxfp4 import mxfp4_settings
-from .carried_files import copy_companions, write_config
+from .carried_files import carry_added_tokens, copy_companions, write_config
 from .journal import JOURNAL, Journal, fingerprint, is_record_of, replacing
 from .recipes import float_type, target_format
 from .rewriting import Rewrite
@@ -55,6 +55,10 @@ class Conversion:
             record = describe_base(self._checkpoint, self.rotated)
             check_base(record, str(source), Source(str(adapter)).find)
         weights = list_weights(model, self._checkpoint)
+        tables = (model.get_input_embeddings(), model.get_output_embeddings())
+        names = [f"{name}.weight" for name, module in model.named_modules() if module in tables]
+        weights, self._vocab_size = saved.resized(weights, names) if saved else (weights, None)
+        self._adapter = adapter
         tied = [name for pair in model.all_tied_weights_keys.items() for name in pair]
         changes = saved.match(weights, tied) if saved else {}
         self.rewrites = [
@@ -129,7 +133,9 @@ class Conversion:
         if self.target == "w4a8":
             forms: Any = {key: rewrite.format for rewrite in self.rewrites for key in rewrite.layout}
             write_description(stage, forms, rotation.read() if rotation else None)
-        write_config(self.source, stage, self._quantization(), self.rotated and rotation is None)
+        write_config(self.source, stage, self._quantization(), self.rotated and rotation is None, self._vocab_size)
+        if self._adapter is not None:
+            carry_added_tokens(self._adapter, stage)
 
     def _quantization(self) -> dict[str, Any] | None:
         if self.target != "mxfp4":

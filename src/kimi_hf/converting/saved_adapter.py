@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -70,6 +70,28 @@ class SavedAdapter:
                 raise ValueError(f"{self.files[1]} has both {other.key} and {key}, which are one tensor")
         if not self._by_weight:
             raise ValueError(f"{self.files[1]} holds no tensors")
+
+    def resized(self, weights: list[SourceWeight], tables: Collection[str]) -> tuple[list[SourceWeight], int | None]:
+        """The weights, with the adapter's own embeddings and head if it has another vocabulary; and the size of that.
+
+        `tables` are the model's names for those two.
+        """
+        old = {x.own_name: x for x in weights if x.own_name in tables}
+        held = {
+            name: self._by_weight.get(bare_name(name), {}) | self._by_weight.get(bare_name(x.name), {})
+            for name, x in old.items()
+        }
+        new = {
+            name: x["whole"] for name, x in held.items() if "whole" in x and x["whole"].shape[1:] == old[name].shape[1:]
+        }
+        if all(stored.shape == old[name].shape for name, stored in new.items()):
+            return weights, None
+        if len(sizes := {(new.get(name) or old[name]).shape[0] for name in old}) > 1:
+            raise ValueError(
+                f"The adapter's embeddings and head must have one vocabulary, but have {sorted(sizes)} rows"
+            )
+        grown = {name: replace(old[name], shape=x.shape, tensors={"weight": x}, format=None) for name, x in new.items()}
+        return [grown.get(x.own_name, x) for x in weights], sizes.pop()
 
     def match(self, weights: Iterable[SourceWeight], tied: Iterable[str]) -> dict[str, list[Change]]:
         """The changes by weight. Raises unless each of the adapter's tensors has a weight that it fits."""

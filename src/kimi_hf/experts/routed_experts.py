@@ -28,7 +28,7 @@ class ExpertMatrix(nn.Module):
         return []
 
     def extra_repr(self) -> str:
-        return "adapted through kimi_hf.prepare_lora and kimi_hf.load_adapter"  # PEFT's refusal quotes this
+        return "adapted by LoRA, after `import kimi_hf`"  # PEFT's refusal quotes this
 
 
 class Experts(PackedModule):

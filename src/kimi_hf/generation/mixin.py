@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from transformers.generation.streamers import BaseStreamer
 
 from ..cache.interface import cached_tokens
 from ..cache.seen_tokens import generate_from_cache
+from ..context_values import holding
 from ..layers.decoder import check_ids, check_length, check_media_given
 from ..layers.documents import check_mask, check_mask_values
 from ..parallel.memory import advising_on_memory
@@ -28,6 +30,8 @@ from .speculation import Reply, StockProposer, speculate
 # Held by threads that would share more than weights: layers that accelerate swaps in, a compiled step's buffers, or
 # the device's random generator, which refuses other threads during a capture.
 _generate_lock = threading.RLock()
+# `disable_compile` is no switch for it: trainers set that, since their weights change from call to call.
+_may_capture = ContextVar("may_capture", default=True)
 
 
 class KimiGenerationMixin(GenerationMixin):
@@ -36,17 +40,20 @@ class KimiGenerationMixin(GenerationMixin):
         list_as_causal_lm(cls.__name__)
 
     @functools.wraps(GenerationMixin.generate)
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, *args: Any, capture: bool | None = None, **kwargs: Any) -> Any:
         swaps = _swaps_weights(self) or _swaps_weights(kwargs.get("assistant_model"))
         generate = functools.partial(super().generate, *args)
         self._check_files()
-        with _generate_lock if swaps or can_capture(self) else nullcontext(), advising_on_memory():
+        turn = _generate_lock if swaps or can_capture(self) else nullcontext()
+        with turn, advising_on_memory(), holding(_may_capture, _may_capture.get() if capture is None else capture):
             return generate_from_cache(self, generate, args[0] if args else None, kwargs)
 
     @Generation.prepare_config
     def _stop_at_text_end(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         """A model that was tuned on plain text ends with the tokenizer's `eos_token`, and not with a reply's."""
         settings, model_kwargs = stock(*args, **kwargs)
+        if settings.max_new_tokens is not None and settings.max_length == self.generation_config.max_length:
+            settings.max_length = None  # the release's is its context, and transformers would warn of both at each call
         stops, own = settings.eos_token_id, self.generation_config.eos_token_id
         if self._text_end is not None and stops is not None and stops == own and "eos_token_id" not in kwargs:
             listed = stops if isinstance(stops, list) else [stops]
@@ -69,7 +76,7 @@ class KimiGenerationMixin(GenerationMixin):
         if Generation.may_compile.of(self)(model_kwargs, settings):
             with _generate_lock:
                 yield
-        elif settings.disable_compile or settings.is_assistant:
+        elif not _may_capture.get() or settings.is_assistant:
             yield
         else:
             with capturing(self, model_kwargs.get("cache"), settings.max_length - prompt.shape[1]):

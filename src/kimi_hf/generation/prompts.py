@@ -55,7 +55,7 @@ def read_prompt(
         ends = [*range(past + asked, total, asked), total]
     else:  # a caller who wants the prompt's hidden states wants all of them
         whole = settings.output_hidden_states or inputs.get("output_router_logits")
-        count = _agreed(model, 1 if whole else _pieces(model, batch, past, total), total - past)
+        count = 1 if whole else _pieces(model, batch, past, total)
         ends = [past + (total - past) * (piece + 1) // count for piece in range(count)]
     snapshots = _message_ends(model, new_ids, mask, past) if embeds is None and hasattr(cache, "cached_tokens") else []
 
@@ -81,20 +81,16 @@ def read_prompt(
 
 
 def _pieces(model: PreTrainedModel, batch: int, past: int, total: int) -> int:
-    return -((past - total) // prompt_piece(model.get_decoder(), batch, total, total - past))
-
-
-def _agreed(model: PreTrainedModel, count: int, tokens: int) -> int:
-    """Ranks that exchange anything must run equally many passes, whatever their prompts and their memory."""
-    groups: list[Any] = [None] if dist.is_initialized() and is_fsdp_managed_module(model) else []
-    if (meshes := meshes_of(model)) is not None:
-        groups = [mesh.get_group() for mesh in map(meshes.get_mesh, ("tp", "pp", "fsdp")) if mesh.size() > 1]
-    if not groups:
+    """Ranks that exchange anything must run equally many passes. Under FSDP each has its own prompt, so that is one."""
+    if is_fsdp_managed_module(model):
+        return 1
+    count = -((past - total) // prompt_piece(model.get_decoder(), batch, total, total - past))
+    if (meshes := meshes_of(model)) is None:
         return count
-    most = torch.tensor([count, -tokens], dtype=torch.int32, device=model.device)
-    for group in groups:
-        dist.all_reduce(most, dist.ReduceOp.MAX, group)
-    return int(most.abs().min())
+    most = torch.tensor(count, dtype=torch.int32, device=model.device)
+    for mesh in map(meshes.get_mesh, ("tp", "pp")):
+        dist.all_reduce(most, dist.ReduceOp.MAX, mesh.get_group())
+    return int(most)
 
 
 def _message_ends(model: PreTrainedModel, new_ids: Tensor, mask: Tensor | None, past: int) -> list[int]:

@@ -47,6 +47,7 @@ class Workload:
     lora_experts: Collection[int] = ()  # the layers whose routed experts have adapters
     ranks: int = 1  # that share out the experts, and so their adapters
     piece: int = PROMPT_PIECE  # tokens that run at once, in inference
+    full: bool = False  # whether every float weight is trained
 
     @property
     def trains(self) -> bool:
@@ -105,7 +106,8 @@ class Workload:
         layer = self.layers[index]
         if self.trains:  # its inputs, and its routed experts' result
             kept = 2 * self.config.hidden_size + sum(x.spec.width for x in layer.modules() if isinstance(x, Experts))
-            return self.adapter_parameters(index) * _TRAINED_BYTES + self.tokens * kept * self._size
+            moments = 3 * sum(x.nbytes for x in layer.parameters() if x.is_floating_point()) if self.full else 0
+            return moments + self.adapter_parameters(index) * _TRAINED_BYTES + self.tokens * kept * self._size
         if isinstance(attention := getattr(layer, "self_attn", None), DeltaAttention):
             inner = attention.heads * attention.head_dim
             return self.batch * inner * (attention.head_dim * 4 + 3 * attention.taps * self._size)

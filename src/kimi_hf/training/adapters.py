@@ -4,20 +4,23 @@ PEFT's names are the model's: `experts.w1.lora_A.weight` stacks what a checkpoin
 """
 
 import copy
+import functools
 import importlib.util
 import os
 import re
-import tempfile
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME as _WEIGHTS
+from transformers.utils import logging
 
 from ..checkpoint.adapter_base import check_base
 from ..checkpoint.files import Source, read_headers
@@ -30,10 +33,14 @@ from ..experts.spec import MATRICES
 from ..formats.packed_linear import PackedLinear
 from ..layers.norms import running_device
 from ..parallel.adapters import check_adapter
+from ..parallel.ranks import local
 from ..upstream.methods import LoraSettings
 from ..upstream.transformers_internals import meshes_of
 
+T = TypeVar("T")
+
 _KEY = re.compile(r"base_model\.model\.(?P<module>.+?)\.(?P<tensor>lora_\w+(?:\.weight|\.bias)?|(?:base_layer\.)?\w+)")
+_IN_ATTENTION = re.compile(r"(?!.*(?:vision|visual|audio)).*\.self_attn\.(?:[qkvog]|q_[ab]|kv_[ab])_proj(?:_with_mqa)?")
 _OF_ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<matrix>\w+)")
 
 
@@ -44,22 +51,20 @@ def split_key(key: str) -> tuple[str, str]:
     return match["module"], match["tensor"]
 
 
-def to_release_names(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`model` is without PEFT's own wrapper. The experts' tensors are views."""
-    renamed, names = {}, _release_modules(model)
-    for key, tensor in tensors.items():
-        module, name = split_key(key)
-        if module not in names:
-            raise ValueError(f"{module} has no counterpart in the checkpoint, which stores it joined to other layers")
-        for index, entry in enumerate(tensor if "*" in names[module] else [tensor]):
-            renamed[f"base_model.model.{names[module].replace('*', str(index))}.{name}"] = entry
-    return renamed
+def _to_release_names(names: Mapping[str, str], key: str, tensor: Tensor) -> dict[str, Tensor]:
+    """`names` are from `_release_modules`. The experts' tensors are views."""
+    module, name = split_key(key)
+    if module not in names:
+        raise ValueError(f"{module} has no counterpart in the checkpoint, which stores it joined to other layers")
+    entries = enumerate(tensor if "*" in names[module] else [tensor])
+    return {f"base_model.model.{names[module].replace('*', str(index))}.{name}": entry for index, entry in entries}
 
 
-def from_release_names(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def from_release_names(model: PreTrainedModel, tensors: Mapping[str, T]) -> dict[str, T | list[T]]:
+    """A stack is a list with each expert's entry."""
     modules = {release: own for own, release in _release_modules(model).items()}
-    renamed: dict[str, Tensor] = {}
-    stacks: dict[str, dict[int, Tensor]] = {}
+    renamed: dict[str, T | list[T]] = {}
+    stacks: dict[str, dict[int, T]] = {}
     for key, tensor in tensors.items():
         module, name = split_key(key)
         expert = _OF_ONE_EXPERT.fullmatch(module)
@@ -72,7 +77,7 @@ def from_release_names(model: PreTrainedModel, tensors: Mapping[str, Tensor]) ->
     for key, entries in stacks.items():
         if missing := set(range(max(entries))) - entries.keys():
             raise ValueError(f"The adapter lacks expert {min(missing)} of {key}")
-        renamed[key] = torch.stack([entries[index] for index in range(len(entries))])
+        renamed[key] = [entries[index] for index in range(len(entries))]
     return renamed
 
 
@@ -97,7 +102,7 @@ if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
 
 
-def _require_peft() -> None:
+def require_peft() -> None:
     if importlib.util.find_spec("peft") is None:
         raise ImportError("Adapters need PEFT: pip install 'kimi-hf[train]'")
 
@@ -107,10 +112,10 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
 
     With `routed_experts`, their matrices `w1`, `w2` and `w3` join the targets. "all-linear" includes quantised layers.
     """
-    _require_peft()
+    require_peft()
     from peft import LoraConfig
 
-    from .lora_layers import ExpertLora, PackedLinearLora, dense_lora
+    from .lora_layers import dense_lora
 
     if not isinstance(config, LoraConfig):
         raise TypeError(f"`config` must be a peft.LoraConfig, not {type(config).__name__}")
@@ -119,16 +124,8 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
     config, base = copy.deepcopy(config), _without_wrapper(model)
     if hasattr(base, "_base_record"):
         base._adopt_adapter(config)
-    expert_matrix, packed_linear = class_for(base, ExpertMatrix), class_for(base, PackedLinear)
-    layers: dict[Any, Any] = {expert_matrix: ExpertLora, packed_linear: PackedLinearLora, nn.Linear: dense_lora}
-    together: list[nn.Module] = []  # the layers that will adapt them, which are merged or refused as one
-    for module in model.modules():
-        if isinstance(module, expert_matrix | packed_linear):
-            together = vars(module).setdefault("adapted_together", together)
-    LoraSettings.register_layers.of(config)(layers)
-    if config.target_modules == "all-linear":
-        config.target_modules = _linear_layers(model, packed_linear)
-    if _bind_expert_matrices(model, expert_matrix) and routed_experts:
+    LoraSettings.register_layers.of(config)({nn.Linear: dense_lora})
+    if _fit_to_model(config, model) and routed_experts:
         if isinstance(config.target_modules, str):
             config.target_modules = rf"(?:{config.target_modules})|.*\.experts\.(?:{'|'.join(MATRICES)})"
         else:
@@ -136,32 +133,135 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
     return config
 
 
+def _fit_to_model(config: "LoraConfig", model: nn.Module) -> bool:
+    """Gives it our layers and default targets, in place. Returns whether the model has routed experts."""
+    from .lora_layers import ExpertLora, PackedLinearLora
+
+    base = _without_wrapper(model)
+    expert_matrix, packed_linear = class_for(base, ExpertMatrix), class_for(base, PackedLinear)
+    together: list[nn.Module] = []  # the layers that will adapt them, which are merged or refused as one
+    for module in model.modules():
+        if isinstance(module, expert_matrix | packed_linear):
+            together = vars(module).setdefault("adapted_together", together)
+    LoraSettings.register_layers.of(config)({expert_matrix: ExpertLora, packed_linear: PackedLinearLora})
+    if config.target_modules == "all-linear":
+        config.target_modules = _linear_layers(base, packed_linear)
+    elif config.target_modules is None and not config.target_parameters:
+        config.target_modules = set(filter(_IN_ATTENTION.fullmatch, _linear_layers(base, packed_linear)))
+    return _bind_expert_matrices(model, expert_matrix)
+
+
 def load_adapter(model: nn.Module, path: str | os.PathLike[str], **kwargs: Any) -> "PeftModel":
     """`PeftModel.from_pretrained` for any LoRA: one that needed `prepare_lora`, or has the release's names too."""
-    _require_peft()
+    require_peft()
     from peft import LoraConfig, PeftModel
 
-    hub: dict[str, Any] = {key: kwargs[key] for key in ("subfolder", "revision", "cache_dir", "token") if key in kwargs}
+    hub = _hub_options(kwargs)
     if (file := (files := Source.of(path, hub)).find(_WEIGHTS)) is None:  # PEFT would go on to adapter_model.bin
         raise FileNotFoundError(f"{path} has no {_WEIGHTS}, and kimi-hf does not unpickle weights")
     check_base(getattr(model, "_base_record", None), getattr(model, "name_or_path", ""), files.find)
     config = prepare_lora(model, LoraConfig.from_pretrained(str(path), **hub), routed_experts=False)
-    options = {"config": config, "strict_adapter_check": "error"} | kwargs
-    stored, modules = read_headers(file), dict(model.named_modules())
-    own_names = bool(config.target_parameters) or all(split_key(key)[0] in modules for key in stored)
-    renamed = {} if own_names else from_release_names(model, {key: tensor.read() for key, tensor in stored.items()})
     if not config.target_parameters:  # an export's config names kinds of layer, and not each layer
-        config.target_modules = {split_key(key)[0] for key in renamed or stored if ".lora_" in key}
-    if own_names:
-        return PeftModel.from_pretrained(model, str(path), **options)
-    with tempfile.TemporaryDirectory() as folder:  # PEFT reads only files
-        write_shard(Path(folder, _WEIGHTS), renamed)
-        return PeftModel.from_pretrained(model, folder, **{key: options[key] for key in options.keys() - hub.keys()})
+        stored = read_headers(file)
+        keys = stored if _has_own_names(model, stored) else from_release_names(model, stored)
+        config.target_modules = {split_key(key)[0] for key in keys if ".lora_" in key}
+    _wrap_peft()  # which a checkpoint's copy of this code does not ask for
+    return PeftModel.from_pretrained(model, str(path), **{"config": config, "strict_adapter_check": "error"} | kwargs)
+
+
+def _hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in ("subfolder", "revision", "cache_dir", "token") if key in options}
+
+
+def _has_own_names(model: nn.Module, keys: Iterable[str]) -> bool:
+    modules = dict(model.named_modules())
+    return all(split_key(key)[0] in modules for key in keys if ".lora_" in key)
+
+
+def _exported_tensors(model: "PeftModel", path: Any, options: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Of a LoRA that has the release's names, unread and under the model's. None for one that PEFT can read."""
+    file, base = Source.of(path, _hub_options(options)).find(_WEIGHTS), model.get_base_model()
+    if file is None or options.get("key_mapping") or _has_own_names(base, stored := read_headers(file)):
+        return None
+    return from_release_names(base, stored)
+
+
+def _load_export(
+    model: "PeftModel", path: Any, name: str, tensors: Mapping[str, Any], is_trainable: bool = False, **options: Any
+) -> Any:
+    """`PeftModel.load_adapter` for `_exported_tensors`. The experts' are read from their file a layer at a time."""
+    from peft import LoraConfig, set_peft_model_state_dict
+
+    if name not in model.peft_config:
+        config = LoraConfig.from_pretrained(str(path), **_hub_options(options))
+        model.add_adapter(name, replace(config, inference_mode=not is_trainable))
+    assign = bool(options.get("low_cpu_mem_usage"))
+    dense = {key: stored.read() for key, stored in tensors.items() if not isinstance(stored, list)}
+    result = set_peft_model_state_dict(model, dense, name, low_cpu_mem_usage=assign)
+    missing, unexpected = {key for key in result.missing_keys if f".{name}." in key}, list(result.unexpected_keys)
+    stacks = sorted(tensors.keys() - dense.keys())
+    layers = [list(keys) for _, keys in groupby(stacks, lambda key: key.partition(".experts.")[0])]
+    for keys in logging.tqdm(layers, desc="Loading the experts' adapters") if layers else ():
+        layer = {
+            key.replace(".weight", f".{name}.weight"): torch.stack([x.read() for x in tensors[key]]) for key in keys
+        }
+        unexpected += model.load_state_dict(layer, strict=False, assign=assign).unexpected_keys
+        missing -= layer.keys()
+    for key in sorted(missing):  # an export's config names kinds of layer, of which it may adapt only some
+        if (
+            key.replace(".lora_A.", ".lora_B.") not in missing
+            or key.replace(".lora_B.", ".lora_A.") not in missing
+            or ".lora_" not in key
+            or assign
+        ):
+            raise ValueError(f"The adapter {path} lacks {key}")
+        if ".lora_B." in key:
+            local(model.get_parameter(key).detach()).zero_()
+    if unexpected:
+        raise ValueError(f"The adapter's {unexpected[0]} has no place in the model")
+    result.missing_keys.clear()
+    model.train(model.training and is_trainable)
+    return result
+
+
+class OnFirstAdapter:
+    """Stands for a model's `peft_config` until it has one. PEFT asks for that just before it adds an adapter."""
+
+    def __get__(self, model: object, owner: type) -> NoReturn:
+        if model is not None and "peft" in sys.modules:  # importing it here would take every user seconds
+            _wrap_peft()
+        raise AttributeError("peft_config")
+
+
+@functools.cache
+def _wrap_peft() -> None:
+    """PEFT has no registry of layers. So two of its public methods are wrapped, which pass other models straight on."""
+    from peft import LoraConfig, LoraModel, PeftModel
+
+    inject, load = LoraModel.inject_adapter, PeftModel.load_adapter
+
+    @functools.wraps(inject)
+    def inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(model, "_base_record") and isinstance(config := self.peft_config[adapter_name], LoraConfig):
+            _fit_to_model(config, model)
+        return inject(self, model, adapter_name, *args, **kwargs)
+
+    @functools.wraps(load)
+    def load_adapter(self: Any, model_id: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(self.get_base_model(), "_base_record"):
+            return load(self, model_id, adapter_name, *args, **kwargs)
+        if len(args) < 2 and kwargs.get("torch_device") is None:  # PEFT would read it all onto the first device
+            kwargs["torch_device"] = "cpu"
+        if (stored := _exported_tensors(self, model_id, kwargs)) is None:
+            return load(self, model_id, adapter_name, *args, **kwargs)
+        return _load_export(self, model_id, adapter_name, stored, *args[:1], **kwargs)
+
+    LoraModel.inject_adapter, PeftModel.load_adapter = inject_adapter, load_adapter
 
 
 def export_adapter(model: "PeftModel", folder: str | os.PathLike[str], adapter_name: str = "default") -> None:
     """Write an adapter for serving engines: under the release's module names, with one rank and one alpha."""
-    _require_peft()
+    require_peft()
     from peft import get_peft_model_state_dict
 
     base, config = model.get_base_model(), model.peft_config[adapter_name]
@@ -170,13 +270,16 @@ def export_adapter(model: "PeftModel", folder: str | os.PathLike[str], adapter_n
     tensors = get_peft_model_state_dict(model, adapter_name=adapter_name)
     if config.rank_pattern or config.alpha_pattern:
         config = _make_uniform(base, config, tensors, adapter_name)
-    tensors = to_release_names(base, {key: tensor.cpu() for key, tensor in tensors.items()})
+    # A stack becomes each expert's own tensor, since safetensors takes no views.
+    whole, tensors, names = tensors, {}, _release_modules(base)
+    for key, tensor in logging.tqdm(whole.items(), desc="Exporting the adapter", unit=" tensors"):
+        tensors |= {name: x.clone() for name, x in _to_release_names(names, key, tensor.cpu()).items()}
     adapted = {_kind_of(split_key(key)[0]) for key in tensors if ".lora_" in key}
     # Plain PEFT would skip the experts' tensors with a warning. Where `w1` is a target, it refuses.
     adapted |= {name.rpartition(".")[2] for name in model.targeted_module_names} & set(MATRICES)
     layers = dict.fromkeys(("layers_to_transform", "layers_pattern", "exclude_modules"))
     with staged_folder(Path(folder)) as stage:
-        write_shard(stage / _WEIGHTS, {key: tensor.clone() for key, tensor in tensors.items()})
+        write_shard(stage / _WEIGHTS, tensors)
         base._adopt_adapter(config := replace(config, target_modules=adapted, inference_mode=True, **layers))
         config.save_pretrained(str(stage))
 

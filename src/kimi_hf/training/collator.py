@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers import ProcessorMixin
 
 from ..layers.loss import IGNORED
-from .records import Message, is_image, is_learnt, media_parts_of, messages_of, options_of
+from .layouts import in_our_layout
+from .records import Message, is_image, is_learnt, is_plain_text, media_parts_of, messages_of, options_of
 
 _THINKING_OPTIONS = {"thinking", "enable_thinking", "reasoning_effort"}  # a record's own replaces any of them
 _AS_TENSORS = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "return_assistant_tokens_mask": True}
@@ -71,7 +72,9 @@ class ConversationCollator:
 
     def _encode_record(self, record: Mapping[str, Any]) -> Sample:
         try:
-            messages, own = messages_of(record), options_of(record)
+            if is_plain_text(ours := in_our_layout(record)):
+                return self._encode_text(ours["text"])
+            messages, own = messages_of(ours), options_of(ours)
             replaced = _THINKING_OPTIONS if own.keys() & _THINKING_OPTIONS else ()
             shared = {key: x for key, x in self.chat_template_kwargs.items() if key not in replaced}
             return self._fit(messages, shared | own)
@@ -79,6 +82,13 @@ class ConversationCollator:
             if source := getattr(record, "source", ""):
                 raise ValueError(f"{source}: {error}") from error
             raise
+
+    def _encode_text(self, text: str) -> Sample:
+        """All of it is learnt, with the token that ends it. A special token's spelling stays text."""
+        tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        whole = [*tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True), tokenizer.eos_token_id]
+        ids = torch.tensor(whole[: self.max_length])
+        return Sample({"input_ids": ids, "labels": F.pad(ids[1:], (1, 0), value=IGNORED)}, {}, len(ids) < len(whole))
 
     def _fit(self, messages: list[Message], options: dict[str, Any]) -> Sample:
         sample = self._encode(messages, options)

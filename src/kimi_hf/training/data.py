@@ -1,63 +1,53 @@
-"""Reads a file of conversations, and finds what is wrong with it before a model is loaded."""
+"""Reads conversations, and finds what is wrong with them before a model is loaded."""
 
-import json
 import os
 import re
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping
+from bisect import bisect
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from transformers.utils import logging
 
 from .collator import ConversationCollator
-from .records import MEDIA_KINDS, MOVED_COLUMNS, Record, messages_of, parts_of
-
-_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have a byte order mark in the middle
-_COMMA = re.compile(r"\s*(?:,\s*|(?=\]))")
-
-
-def numbered_values(path: Path) -> Iterator[tuple[int, Any]]:
-    """Values may span lines, and an array stands for its items. Raises ValueError at the first that is not JSON."""
-    text, decoder = _read_text(path), json.JSONDecoder()
-    at, line, counted, in_array = 0, 1, 0, False
-    while (at := _after(_SPACE, text, at)) < len(text):
-        line, counted = line + text.count("\n", counted, at), at
-        if text[at] == "[]"[in_array]:
-            at, in_array = at + 1, not in_array
-            continue
-        try:
-            value, at = decoder.raw_decode(text, at)
-            if in_array and not _COMMA.match(text, at):
-                raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-        except json.JSONDecodeError as error:
-            where = f"line {error.lineno}, column {error.colno}"
-            raise ValueError(f"{path}:{line}: Not valid JSON. {error.msg.removesuffix(' at')} at {where}.") from None
-        except RecursionError:
-            raise ValueError(f"{path}:{line}: The record is nested too deeply.") from None
-        at = _after(_COMMA, text, at) if in_array else at
-        yield line, value
-    if in_array:
-        raise ValueError(f"{path}:{line}: The file ends inside its array.")
-
-
-def _after(pattern: re.Pattern[str], text: str, at: int) -> int:
-    return match.end() if (match := pattern.match(text, at)) else at
-
-
-def _read_text(path: Path) -> str:
-    data = path.read_bytes()
-    encoding = json.detect_encoding(data)  # PowerShell writes UTF-16
-    try:
-        return re.sub(r"\r\n?", "\n", data.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        raise ValueError(f"{path}:{line}: The text is not {error.encoding.upper()}. Save the file as UTF-8.") from None
-
+from .layouts import in_our_layout
+from .records import MEDIA_KINDS, MOVED_COLUMNS, Record, is_plain_text, messages_of, parts_of
+from .tables import Table, open_tables
 
 _MOST_PROBLEMS = 20
 _SOURCE_KEY = re.compile(r"(input_)?(image|video|audio)(_url)?|url|path|bytes")
+
+
+class Conversations(Sequence[Record]):
+    """A data set for Trainer. A record is read from disk when it is asked for."""
+
+    def __init__(self, tables: list[Table], root: Path | None) -> None:
+        self._tables, self._root = tables, root
+        self._starts = [0, *accumulate(len(table.rows) for table in tables)]
+        self.tokens = self.longest = 0  # once they have been checked
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(place := range(len(self))[index], range):
+            return [self[each] for each in place]
+        table = self._tables[at := bisect(self._starts, place) - 1]
+        source = table.place(row := place - self._starts[at])
+        try:
+            locate = partial(_locate, folder=table.folder or self._root, root=self._root)
+            return Record(_with_full_paths(in_our_layout(table.record(row)), locate), source)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{source}: {error}") from error
+
+
+def open_conversations(name: str | os.PathLike[str], root: str | os.PathLike[str] | None, split: str) -> Conversations:
+    tables = open_tables(name, split)
+    root = root or (name if os.path.isdir(name) else tables[0].folder if tables else None)
+    return Conversations(tables, None if root is None else Path(os.path.abspath(root)))
 
 
 def read_conversations(
@@ -65,31 +55,32 @@ def read_conversations(
     collator: ConversationCollator,
     *,
     image_root: str | os.PathLike[str] | None = None,
-) -> list[Record]:
-    """The records of a JSONL file or a JSON array, as a data set for Trainer.
+    split: str = "train",
+) -> Conversations:
+    """The records of a JSONL, JSON, CSV or Parquet file, a folder of those, or a data set on the Hub.
 
-    Each is put through `collator`, which opens its images. A ValueError lists the bad ones by line. Image paths are
-    relative to the file, and must lie inside `image_root`, by default the file's folder.
+    Each is put through `collator`, which opens its images. A ValueError lists the bad ones by line or row. Image paths
+    are relative to their file, and must lie inside `image_root`, by default the data's folder.
     """
-    path = Path(path)
-    folder = Path(os.path.abspath(path)).parent
-    locate = partial(_locate, folder=folder, root=Path(os.path.abspath(image_root or folder)))
-    records, problems, truncated = [], [], []
-    for line, value in logging.tqdm(list(numbered_values(path)), desc=f"Checking {path.name}", unit=" records"):
+    records, problems, truncated, first = open_conversations(path, image_root, split), [], 0, ""
+    for index in logging.tqdm(range(len(records)), desc=f"Checking {Path(path).name}", unit=" records"):
         try:
-            records.append(record := Record(_with_full_paths(value, locate), f"{path}:{line}"))
-            truncated += [line] * collator._encode_record(record.data).truncated
-        except (ValueError, TypeError, OSError) as error:
-            problems.append(f"{path}:{line}: {error}")
+            sample = collator._encode_record(record := records[index])
+        except ValueError as error:
+            problems.append(str(error))
             if len(problems) == _MOST_PROBLEMS:
                 problems.append("The rest of the file was not checked.")
                 break
+            continue
+        records.tokens += (length := len(sample.tokens["labels"]))
+        records.longest, truncated = max(records.longest, length), truncated + sample.truncated
+        first = first or record.source * sample.truncated
     if problems or not records:
         raise ValueError("\n".join(problems) or f"{path} has no records.")
     if truncated:
         logging.get_logger("transformers").warning(
-            f"{len(truncated)} of {len(records)} records in {path} are cut to `max_length` ({collator.max_length}). "
-            f"The first is on line {truncated[0]}."
+            f"{truncated} of {len(records)} records are cut to `max_length` ({collator.max_length}). "
+            f"The first is {first}."
         )
     return records
 
@@ -97,6 +88,8 @@ def read_conversations(
 def _with_full_paths(value: Any, locate: Callable[[str], str]) -> dict[str, Any]:
     if value == {}:
         raise ValueError("A record needs a list of `messages`.")
+    if is_plain_text(value):
+        return dict(value)
     messages = messages_of(value)
     for part in (part for message in messages for part in parts_of(message)):
         part.update(_located(part, locate))
@@ -120,14 +113,18 @@ def _located(fields: Mapping[str, Any], locate: Callable[[str], str]) -> dict[st
 def _located_source(source: Any, locate: Callable[[str], str]) -> Any:
     if isinstance(source, list):  # a video's frames
         return [_located_source(frame, locate) for frame in source]
+    if isinstance(data := source.get("bytes") if isinstance(source, Mapping) else source, bytes):  # from a table
+        return data
     if not isinstance(source, str | Mapping):
         raise ValueError(f"An image, video or sound must be a path, a URL or a data URL, not {type(source).__name__}.")
     return locate(source) if isinstance(source, str) else _located(source, locate)
 
 
-def _locate(source: str, folder: Path, root: Path) -> str:
+def _locate(source: str, folder: Path | None, root: Path | None) -> str:
     if source.lower().startswith(("http://", "https://", "data:")):
         return source
+    if folder is None or root is None:
+        raise ValueError(f"{source!r:.200} is a path. Set `image_root` to the folder that it starts from.")
     name = urllib.request.url2pathname(source[len("file://") :]) if source.lower().startswith("file://") else source
     if not os.path.exists(folder / name):  # the file may have been written on Windows
         name = name.replace("\\", "/")

@@ -53,6 +53,10 @@ def messages_of(record: Any) -> list[Message]:
     return messages
 
 
+def is_plain_text(record: Any) -> bool:
+    return isinstance(record, Mapping) and record.keys() == {"text"}
+
+
 def is_learnt(message: Message) -> bool:
     """Data sets have several ways to leave an answer out of the loss."""
     for key in _LOSS_KEYS:

@@ -1,9 +1,12 @@
 """What kimi-hf uses of the private functions, attributes and tables of transformers and accelerate."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import nn
 from transformers import DistributedConfig, GenerationConfig, PreTrainedConfig, TokenizersBackend
 from transformers.modeling_utils import _is_on_hf_mount as is_on_hub_mount
@@ -55,6 +58,16 @@ def drop_trainers_averaging(weight: Any) -> None:
     hooks = weight._post_accumulate_grad_hooks or {}
     for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "") == "transformers.trainer"]:
         del hooks[key]
+
+
+@contextmanager
+def tensor_parallelism_on_cpus() -> Iterator[None]:
+    """accelerate takes it only on accelerators, though gloo has all that it needs."""
+    stock, Accelerator.multi_device = Accelerator.multi_device, True
+    try:
+        yield
+    finally:
+        Accelerator.multi_device = stock
 
 
 def execution_device(module: Any) -> torch.device:

@@ -171,6 +171,10 @@ class ReplyParser:
             self.flush()
         self._ended = self._whole = False
 
+    @property
+    def is_reasoning(self) -> bool:
+        return self._channel == "reasoning"
+
     def feed(self, ids: Iterable[int]) -> list[tuple[str, str]]:
         """Read more ids, and return the (channel, text) pieces that they complete."""
         for index in ids:

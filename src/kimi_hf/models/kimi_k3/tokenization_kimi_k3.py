@@ -172,6 +172,10 @@ class _BySegments:
         return encodings
 
 
+class _Answer(str):
+    ids: list[int]  # of the whole reply
+
+
 class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
     """Byte-level BPE with K3's chat format. It never adds a BOS or EOS token.
 
@@ -315,6 +319,19 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
             messages.append(parser.message(has_its_end=ending is not None or not isinstance(given[row], str)))
         return messages if is_batch else messages[0]
 
+    def batch_decode(self, sequences: Any, skip_special_tokens: bool = False, *args: Any, **kwargs: Any) -> list[str]:
+        """With `skip_special_tokens`, a row that is a reply alone gives its answer, without reasoning or tags.
+
+        That is how scripts and reward functions read one. `parse_response` still finds all of it in such a string.
+        """
+        texts = super().batch_decode(sequences, skip_special_tokens, *args, **kwargs)
+        for index, ids in enumerate(to_py_obj(sequences) if skip_special_tokens else ()):
+            is_reply = CLOSE in texts[index] and f"{OPEN}message" not in texts[index]
+            if is_reply and isinstance(ids, list) and self._vocabulary.special_ids[CLOSE] in ids:
+                texts[index] = _Answer(self.parse_response(ids)["content"])
+                texts[index].ids = ids
+        return texts
+
     def reply_streamer(self, on_text: Callable[[str, str], object]) -> ReplyStreamer:
         """A `streamer` for `generate` that calls `on_text(channel, text)`; the channel is "reasoning" or "content"."""
         return ReplyStreamer(self._vocabulary, on_text)
@@ -358,6 +375,7 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
 
     def _id_rows(self, value: Any) -> tuple[list[list[int]], bool]:
         """Rows of ids from text, ids or a batch of either, and whether it was a batch."""
+        value = getattr(value, "ids", value) if isinstance(value, str) else value
         if isinstance(value, str):  # markers first, so that the cutting of long text cannot break one
             return [self._vocabulary.encode(self._vocabulary.isolate_specials(segments_of(value)))], False
         if not (isinstance(value, list | tuple) and value and isinstance(value[0], str)):

@@ -1,0 +1,163 @@
+"""Talk to a model, or to a running server, in the terminal."""
+
+import argparse
+import base64
+import http.client
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
+from ..serving.engine import End, Engine
+from ..serving.requests import Requests
+from ..serving.responses import ChatResponse
+from ..training.setup import TERMINAL_CODES
+from .loading import add_model_options, load_engine, open_requests, with_placement
+from .reply_printing import PromptBar
+
+Chunks = Generator[dict[str, Any], None, None]
+
+_HELP = "/image FILE adds a picture to the next message, /clear starts again, and /exit leaves. Ctrl-C stops a reply."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder, a Hub name, or the URL of `kimi-hf serve`")
+    add("--system", metavar="TEXT", help="the system message")
+    add("--thinking", choices=("off", *K31_EFFORTS), help="default: the model's own")
+    add("--temperature", type=float, metavar="T", help="default: the model's own")
+    add("--max-new-tokens", type=int, default=32768, metavar="N", help="default: %(default)s")
+    add_model_options(parser, with_ranks=False)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not arguments.model.startswith(("http://", "https://")):
+        requests = open_requests(arguments.model, arguments.model, arguments.max_new_tokens, sys.maxsize)
+        requests.chat(_request(arguments, [{"role": "user", "content": ""}]))  # a bad option shows before the load
+        return with_placement(arguments, _with_own_model, requests)
+    for name in ("adapter", "draft", "device_map", "expert_offload", "expert_cache"):
+        if getattr(arguments, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} is for `kimi-hf serve`, which has the model")
+    _talk(arguments, partial(_from_server, arguments.model))
+
+
+def _with_own_model(arguments: argparse.Namespace, placement: dict[str, Any], requests: Requests) -> None:
+    engine = load_engine(arguments, placement, requests, 0)
+    # On a thread of its own, so that Ctrl-C never lands inside a step.
+    (thread := threading.Thread(target=engine.run, daemon=True)).start()
+    try:
+        _talk(arguments, partial(_from_engine, engine, requests))
+    finally:
+        engine.close()
+        thread.join()
+
+
+def _from_engine(engine: Engine, requests: Requests, body: dict[str, Any]) -> Chunks:
+    (job,) = requests.chat(body)
+    response, job.progress, event = ChatResponse(requests.name, requests.tokenizer, [job], body), PromptBar(), None
+    response.start(job)
+    try:
+        engine.submit(job)
+        while not isinstance(event, End):
+            if isinstance(event := job.events.get(), Exception):
+                raise event
+            yield from (response.chunk([choice]) for choice in response.add(event))
+        yield response.chunk([], usage=response.usage())
+    finally:
+        engine.cancel(job)
+
+
+def _from_server(url: str, body: dict[str, Any]) -> Chunks:
+    parts, key = urlsplit(url), os.environ.get("KIMI_HF_API_KEY")
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    with closing(connect(parts.netloc)) as connection:
+        connection.request("POST", f"{parts.path.rstrip('/') or '/v1'}/chat/completions", json.dumps(body), headers)
+        with connection.getresponse() as response:
+            if response.status != 200:
+                with suppress(LookupError, TypeError, ValueError):
+                    raise RuntimeError(json.loads(response.read())["error"]["message"])
+                raise RuntimeError(f"{url} answers {response.status} {response.reason}")
+            for line in response:
+                if line.startswith(b"data: {"):
+                    if "error" in (chunk := json.loads(line[6:])):
+                        raise RuntimeError(chunk["error"]["message"])
+                    yield chunk
+
+
+def _request(arguments: argparse.Namespace, messages: list[dict[str, Any]]) -> dict[str, Any]:
+    system = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    return {
+        "messages": [*system, *messages],
+        "reasoning_effort": "none" if arguments.thinking == "off" else arguments.thinking,
+        "temperature": arguments.temperature,
+        "max_tokens": arguments.max_new_tokens,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+
+
+def _talk(arguments: argparse.Namespace, ask: Callable[[dict[str, Any]], Chunks]) -> None:
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 - gives `input` a history and editing
+    print(_HELP, file=sys.stderr)
+    messages: list[dict[str, Any]] = []
+    images: list[dict[str, Any]] = []
+    while True:
+        try:
+            command, _, rest = (line := input("> ").strip()).partition(" ")
+            if command == "/exit":
+                return
+            if command == "/clear":
+                messages, images = [], []
+            elif command == "/image":
+                images.append({"type": "image_url", "image_url": {"url": _as_url(rest.strip().strip("'\""))}})
+            elif line:
+                question, images = {"role": "user", "content": [*images, {"type": "text", "text": line}]}, []
+                messages += [question, _show_reply(ask(_request(arguments, [*messages, question])))]
+        except EOFError:
+            return print()
+        except KeyboardInterrupt:
+            print(f"\n{_HELP}", file=sys.stderr)
+        except (OSError, ValueError, RuntimeError, http.client.HTTPException) as error:  # the conversation goes on
+            print(f"kimi-hf: {TERMINAL_CODES.sub('', str(error))}", file=sys.stderr)
+
+
+def _as_url(source: str) -> str:
+    if source.startswith(("http://", "https://")):
+        return source
+    return f"data:image/*;base64,{base64.b64encode(Path(source).expanduser().read_bytes()).decode()}"
+
+
+def _show_reply(chunks: Chunks) -> dict[str, Any]:
+    """Returns the message, as far as it has come."""
+    texts, shown = {"reasoning_content": "", "content": ""}, None
+    times: list[float] = []
+    dimmed = "\x1b[2m{}\x1b[0m" if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else "{}"
+    notes: list[str] = []
+    try:
+        with closing(chunks):
+            for chunk in chunks:
+                for choice in chunk["choices"]:
+                    for key, text in ((key, text) for key in texts if (text := choice["delta"].get(key))):
+                        texts[key] += text
+                        safe = "\n" * (shown not in (None, key)) + TERMINAL_CODES.sub("", text)
+                        print(safe if (shown := key) == "content" else dimmed.format(safe), end="", flush=True)
+                    times += [time.perf_counter()] if any(choice["delta"].get(key) for key in texts) or times else []
+                    notes += ["cut at --max-new-tokens"] if choice["finish_reason"] == "length" else []
+                if (usage := chunk.get("usage")) and len(times) > 1:
+                    tokens = usage["completion_tokens"]
+                    notes.insert(0, f"{tokens} tokens, {(tokens - 1) / max(times[-1] - times[0], 1e-9):.1f} a second")
+    except KeyboardInterrupt:
+        notes.append("stopped")
+    print("\n" + dimmed.format(f"[{'; '.join(notes)}]"))
+    return {"role": "assistant", "content": texts["content"]} | {key: text for key, text in texts.items() if text}

@@ -1,0 +1,111 @@
+"""The options that name, place and adapt a model, for every command that runs one."""
+
+import argparse
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PROCESSOR_MAPPING, AutoTokenizer, PreTrainedConfig
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, GENERATION_CONFIG_NAME, IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
+
+from ..checkpoint.files import Source
+from ..checkpoint.json_files import read_json_object
+from ..checkpoint.pretrained import empty_model, model_class_of
+from ..models.dspark.modeling_dspark import load_draft, read_draft_config
+from ..models.kimi_k3.processing_kimi_k3 import KimiK3Processor
+from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
+from ..parallel.distribution import all_at_once
+from ..serving.engine import Engine
+from ..serving.grammars import Grammars
+from ..serving.requests import Requests
+from ..training.adapters import load_adapter, require_peft
+from .ranks import check_device_count, run_on_ranks
+
+
+def add_model_options(parser: argparse.ArgumentParser, with_ranks: bool = True) -> None:
+    parser.add_argument("--adapter", metavar="FOLDER", help="a LoRA adapter")
+    parser.add_argument("--draft", metavar="DRAFT", help="a DSpark draft, which gives the same reply sooner")
+    layout = parser.add_mutually_exclusive_group()
+    layout.add_argument("--device-map", type=Path, metavar="FILE", help="from `kimi-hf plan --json`; default: auto")
+    if with_ranks:
+        layout.add_argument(
+            "--devices", type=int, metavar="N", help="start a process on each, so that all work at once"
+        )
+    parser.add_argument(
+        "--expert-offload",
+        choices=("cpu", "disk"),
+        help="where experts stay that do not fit the devices; default: host memory, and then the disk",
+    )
+    parser.add_argument("--expert-cache", metavar="SIZE", help="on each device; default: all that is spare")
+
+
+def read_config(name: str) -> PreTrainedConfig:
+    return model_class_of(name).config_class.from_pretrained(name)
+
+
+def load_encoder(name: str, config: PreTrainedConfig) -> Any:
+    """The processor, or the tokenizer of a checkpoint that has none."""
+    files = map(Source.of(name, {}).find, (IMAGE_PROCESSOR_NAME, PROCESSOR_NAME))
+    sees = getattr(config, "vision_config", None) is not None and any(files)
+    if config.get_text_config().model_type == "kimi_k3_text":
+        return (KimiK3Processor if sees else KimiK3Tokenizer).from_pretrained(name)
+    return (PROCESSOR_MAPPING[type(config)] if sees else AutoTokenizer).from_pretrained(name)
+
+
+def reply_ends(name: str, config: PreTrainedConfig, tokenizer: Any) -> list[int]:
+    file = Source.of(name, {}).find(GENERATION_CONFIG_NAME)
+    given = read_json_object(file).get("eos_token_id") if file else config.get_text_config().eos_token_id
+    ends = [*(given if isinstance(given, list) else [given]), tokenizer.eos_token_id]
+    return [end for end in dict.fromkeys([*ends, tokenizer.get_added_vocab().get("[EOS]")]) if end is not None]
+
+
+def with_placement(arguments: argparse.Namespace, function: Callable[..., None], *others: Any) -> None:
+    """Calls `function(arguments, placement, *others)`, on each rank if there are several. Mistakes are found first."""
+    if arguments.draft is not None:
+        read_draft_config(arguments.draft)[1].check_target(empty_model(arguments.model).config)
+    if arguments.adapter is not None:
+        require_peft()
+        if Source.of(arguments.adapter, {}).find(ADAPTER_SAFE_WEIGHTS_NAME) is None:
+            raise FileNotFoundError(f"{arguments.adapter} is no adapter: it has no {ADAPTER_SAFE_WEIGHTS_NAME}")
+    if (devices := getattr(arguments, "devices", None)) is None:
+        device_map = _read_device_map(arguments.device_map) if arguments.device_map else "auto"
+        return function(arguments, {"device_map": device_map}, *others)
+    check_device_count(devices)
+    settings = all_at_once(empty_model(arguments.model), devices)
+    run_on_ranks(devices, function, arguments, {"distributed_config": settings}, *others)
+
+
+def _read_device_map(file: Path) -> dict[str, int | str]:
+    try:
+        device_map = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is not JSON ({error})") from error
+    if not isinstance(device_map, dict) or not all(isinstance(device, int | str) for device in device_map.values()):
+        raise ValueError(f"{file} does not map the names of modules to devices")
+    return device_map
+
+
+def load_model(arguments: argparse.Namespace, placement: dict[str, Any]) -> tuple[Any, Any]:
+    """The model, and its draft or None."""
+    # First, so that the devices' memory is shared out with the draft already in it.
+    device = torch.empty(0, device=torch.accelerator.current_accelerator(check_available=True) or "cpu").device
+    draft = None if arguments.draft is None else load_draft(arguments.draft, device_map=device)
+    offload = {"expert_offload": arguments.expert_offload, "expert_cache": arguments.expert_cache}
+    model = model_class_of(arguments.model).from_pretrained(arguments.model, **placement, **offload)
+    return model if arguments.adapter is None else load_adapter(model, arguments.adapter), draft
+
+
+def open_requests(model: str, name: str, max_new_tokens: int, max_media: int) -> Requests:
+    """All that checks and encodes requests, without the weights."""
+    encoder = load_encoder(model, config := read_config(model))
+    tokenizer = getattr(encoder, "tokenizer", encoder)
+    grammars = Grammars(tokenizer, config.get_text_config().vocab_size, reply_ends(model, config, tokenizer))
+    return Requests(name, config, encoder, grammars, max_new_tokens, max_media)
+
+
+def load_engine(
+    arguments: argparse.Namespace, placement: dict[str, Any], requests: Requests, cache_size: int
+) -> Engine:
+    return Engine(*load_model(arguments, placement), requests.grammars, cache_size)

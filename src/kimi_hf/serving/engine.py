@@ -1,0 +1,235 @@
+"""Gives the model to one request at a time. Under several ranks, the first has the queue and tells the others."""
+
+import logging
+import queue
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+
+from ..cache.prefixes import PrefixCache
+from ..context_values import holding
+from ..generation.prompts import prompt_progress
+from .grammars import Grammars
+from .replies import Pieces, Reply
+
+_HEARTBEAT = 2.0  # seconds. The other ranks' wait for work would time out without one.
+_RANKS_AGREE_WITHIN = timedelta(minutes=2)
+_SCORED_AT_ONCE = 2048  # tokens, whose logits take 2 GB
+
+logger = logging.getLogger("kimi_hf.serving")
+
+
+@dataclass(frozen=True)
+class Work:
+    """All that the ranks need to know."""
+
+    inputs: dict[str, Tensor]
+    max_new_tokens: int
+    seed: int
+    sampling: dict[str, Any]  # for `generate`
+    penalties: tuple[float, float] = (0.0, 0.0)  # for a token's presence, and for each use
+    grammar: str | None = None
+    top_logprobs: int | None = None  # None for no log-probabilities at all
+    scores_prompt: bool = False
+
+
+class Chance(NamedTuple):
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Delta(NamedTuple):
+    pieces: Pieces
+    chances: list[Chance]
+
+
+class End(NamedTuple):
+    message: dict[str, Any]
+    finish_reason: str
+    tokens: int
+    cached_tokens: int
+
+
+@dataclass(eq=False)
+class Job:
+    work: Work
+    reply: Reply
+    prompt_tokens: int
+    events: "queue.SimpleQueue[Delta | End | Exception]" = field(default_factory=queue.SimpleQueue)
+    wake: Callable[[], object] = lambda: None  # called after each event, from the engine's thread
+    progress: Callable[[int, int], object] = lambda *_: None
+    cancelled: bool = False
+
+    def emit(self, event: Delta | End | Exception) -> None:
+        self.events.put(event)
+        self.wake()
+
+
+class _Cancelled(Exception):
+    pass
+
+
+class Engine:
+    def __init__(self, model: PreTrainedModel, draft: Any, grammars: Grammars, cache_size: int) -> None:
+        self.model, self.draft, self.grammars, self.ends = model, draft, grammars, grammars.ends
+        self.cache = PrefixCache(model.config, cache_size)
+        self._jobs: deque[Job] = deque()
+        self._changed, self._closed = threading.Condition(), False
+        self._peers = dist.new_group(backend="gloo") if dist.is_initialized() else None  # on the host
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            self._jobs.append(job)
+            self._changed.notify()
+
+    def cancel(self, job: Job) -> None:
+        with self._changed:
+            job.cancelled = True
+            if job in self._jobs:
+                self._jobs.remove(job)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+
+    def run(self) -> None:
+        """Until it is closed. Every rank calls it."""
+        while self._take_turn():
+            pass
+
+    def _take_turn(self) -> bool:
+        job = None
+        if self._peers is None or dist.get_rank() == 0:
+            with self._changed:
+                self._changed.wait_for(lambda: self._jobs or self._closed, _HEARTBEAT)
+                job = self._jobs.popleft() if self._jobs else None
+        news = [self._closed, job and job.work]
+        if self._peers is not None:
+            dist.broadcast_object_list(news, 0, self._peers, torch.device("cpu"))
+        if news[0] or not isinstance(work := news[1], Work):
+            return not news[0]
+        try:
+            self._answer(work, job)
+        except _Cancelled:
+            pass
+        except Exception as error:  # it is this request's alone
+            if not isinstance(error, ValueError):
+                logger.exception("A request failed")
+            if job is not None:  # as a new one, which keeps none of the model's tensors alive
+                job.emit((ValueError if isinstance(error, ValueError) else RuntimeError)(str(error)))
+            self._meet_after_failure()
+        return True
+
+    def _meet_after_failure(self) -> None:
+        """A rank that failed alone has left the others waiting in a collective. That ends the server, with an error."""
+        if self._peers is not None:
+            dist.monitored_barrier(self._peers, _RANKS_AGREE_WITHIN)
+
+    def _agree(self, flag: bool) -> bool:
+        if self._peers is None:
+            return flag
+        dist.broadcast(shared := torch.tensor([flag], dtype=torch.uint8), 0, self._peers)
+        return bool(shared)
+
+    @torch.no_grad()
+    def _answer(self, work: Work, job: Job | None) -> None:
+        def between_pieces(read: int, total: int) -> None:
+            if self._agree(job is not None and job.cancelled):
+                raise _Cancelled
+            if job is not None:
+                job.progress(read, total)
+
+        inputs, cache = {name: x.to(self.model.device) for name, x in work.inputs.items()}, self.cache
+        if work.scores_prompt:
+            self._score(inputs["input_ids"], cache := PrefixCache(self.model.config, 0), work, job, between_pieces)
+        steps = _Steps(self, work, job)
+        if work.max_new_tokens:
+            torch.manual_seed(work.seed)
+            with holding(prompt_progress, between_pieces):
+                self.model.generate(
+                    **inputs,
+                    **work.sampling,
+                    cache=cache,
+                    max_new_tokens=work.max_new_tokens,
+                    eos_token_id=self.ends,
+                    assistant_model=None if work.scores_prompt else self.draft,
+                    logits_processor=LogitsProcessorList([steps.adjust]),
+                    stopping_criteria=StoppingCriteriaList([steps.add]),
+                )
+        if steps.failure is not None:  # on the first rank alone, so it only stopped the loop
+            logger.error("A reply could not be read", exc_info=steps.failure)
+        if job is not None:
+            job.emit(steps.failure or steps.end(cache.cached_tokens if steps.tokens and not work.scores_prompt else 0))
+
+    def _score(
+        self, ids: Tensor, cache: PrefixCache, work: Work, job: Job | None, between_pieces: Callable[[int, int], None]
+    ) -> None:
+        """The chance of each token but the first. The cache then lacks only the last."""
+        for start in range(0, ids.shape[1] - 1, _SCORED_AT_ONCE):
+            between_pieces(start, ids.shape[1])
+            piece = ids[:, start : start + _SCORED_AT_ONCE + 1]
+            logits = self.model(input_ids=piece[:, :-1], cache=cache).logits[0]
+            chances = _chances(logits.float().log_softmax(-1), piece[0, 1:], work.top_logprobs or 0)
+            if job is not None:
+                job.emit(Delta([], chances))
+
+
+def _chances(logprobs: Tensor, tokens: Tensor, count: int) -> list[Chance]:
+    """`logprobs` are [tokens, vocabulary]. JSON has no infinity, so that is -9999, as in OpenAI's API."""
+    logprobs = logprobs.nan_to_num_(-9999.0).clamp_min_(-9999.0)
+    own, top = logprobs.gather(1, tokens.to(logprobs.device).unsqueeze(1)).flatten(), logprobs.topk(count)
+    rows = zip(tokens.tolist(), own.tolist(), top.indices.tolist(), top.values.tolist(), strict=True)
+    return [Chance(token, value, list(zip(ids, values, strict=True))) for token, value, ids, values in rows]
+
+
+class _Steps:
+    """What `generate` calls before and after it chooses each token."""
+
+    def __init__(self, engine: Engine, work: Work, job: Job | None) -> None:
+        self.engine, self.work, self.job = engine, work, job
+        self.constraint = None if work.grammar is None else engine.grammars.start(work.grammar)
+        self.tokens: list[int] = []
+        self.counts: Counter[int] = Counter()
+        self.failure: Exception | None = None
+
+    def adjust(self, _: Tensor, scores: Tensor) -> Tensor:
+        """Log-probabilities are the model's own, before penalties, constraints and temperature."""
+        self.logprobs = None if self.work.top_logprobs is None else scores.log_softmax(-1)
+        if any(self.work.penalties) and self.counts:
+            used, counts = torch.tensor(list(self.counts.items()), device=scores.device).T
+            scores = scores.index_add(1, used, -(self.work.penalties[0] + self.work.penalties[1] * counts)[None])
+        return scores if self.constraint is None else self.constraint.mask(scores)
+
+    def add(self, ids: Tensor, _: Any, **__: Any) -> Tensor:
+        self.tokens.append(token := int(ids[0, -1]))
+        self.counts[token] += 1
+        if self.constraint is not None:
+            self.constraint.add(token)
+        if (job := self.job) is not None:
+            try:
+                chances = (
+                    [] if self.logprobs is None else _chances(self.logprobs, ids[0, -1:], self.work.top_logprobs or 0)
+                )
+                job.emit(Delta(job.reply.add(token), chances))
+            except Exception as error:
+                self.failure = RuntimeError(str(error))
+        stops = job is not None and (job.cancelled or job.reply.stopped or self.failure is not None)
+        return torch.tensor([self.engine._agree(stops)], device=ids.device)
+
+    def end(self, cached: int) -> End:
+        assert self.job is not None
+        pieces, message = self.job.reply.end()
+        self.job.emit(Delta(pieces, []))
+        ended = self.job.reply.stopped or bool({*self.tokens[-1:]} & {*self.engine.ends})
+        reason = "length" if not ended else "tool_calls" if message.get("tool_calls") else "stop"
+        return End(message, reason, len(self.tokens), min(cached, self.job.prompt_tokens))

@@ -1,0 +1,119 @@
+"""A reply's tokens become text as they come, and a message at their end."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from tokenizers.decoders import DecodeStream
+from transformers import PreTrainedTokenizerBase
+
+from ..models.kimi_k3.reply_kimi_k3 import ReplyParser
+from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
+
+Pieces = list[tuple[str, str]]  # each a channel, "reasoning" or "content", and text
+
+THINK, THINK_END = "<think>", "</think>"
+CALLS, CALLS_END = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"  # K2.5's
+CALL, ARGUMENTS, CALL_END = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"
+
+
+class Reader(Protocol):
+    @property
+    def is_reasoning(self) -> bool: ...
+
+    def feed(self, ids: Sequence[int]) -> Pieces: ...
+
+    def flush(self) -> Pieces: ...
+
+    def message(self, has_its_end: bool) -> dict[str, Any]: ...
+
+
+class TextReader:
+    """For a plain completion, and for K3's relatives, whose `markers` are tokens that open and close the parts."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int] = (), markers: Sequence[str] = ()
+    ) -> None:
+        self._backend, self._stream = tokenizer.backend_tokenizer, DecodeStream(skip_special_tokens=True)
+        added = tokenizer.get_added_vocab()
+        self._markers = {added[marker]: marker for marker in markers if marker in added}
+        last = next((self._markers[token] for token in prompt[:-4:-1] if token in self._markers), None)
+        self._part = "reasoning" if last == THINK else "content"
+        self._texts = dict.fromkeys(("reasoning", "content", "name", "arguments"), "")
+        self._calls: list[dict[str, Any]] = []
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._part == "reasoning"
+
+    def feed(self, ids: Sequence[int]) -> Pieces:
+        pieces = []
+        for token in ids:
+            if (marker := self._markers.get(token)) is not None:
+                self._switch(marker)
+            elif text := self._stream.step(self._backend, token):
+                self._texts[self._part] += text
+                pieces += [(self._part, text)] if self._part in ("reasoning", "content") else []
+        return pieces
+
+    def _switch(self, marker: str) -> None:
+        if marker == CALL_END and self._part == "arguments":
+            name = re.sub(r"^functions\.|:\d+$", "", self._texts["name"].strip())
+            self._calls.append({"type": "function", "function": {"name": name, "arguments": self._texts["arguments"]}})
+        if marker == CALL:
+            self._texts |= {"name": "", "arguments": ""}
+        self._part = {THINK: "reasoning", CALL: "name", ARGUMENTS: "arguments"}.get(marker, "content")
+
+    def flush(self) -> Pieces:
+        return []
+
+    def message(self, has_its_end: bool) -> dict[str, Any]:
+        optional = {"reasoning_content": self._texts["reasoning"], "tool_calls": self._calls}
+        return {"role": "assistant", "content": self._texts["content"]} | {key: x for key, x in optional.items() if x}
+
+
+def reads_tool_calls(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return isinstance(tokenizer, KimiK3Tokenizer) or ARGUMENTS in tokenizer.get_added_vocab()
+
+
+def chat_reader(tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int]) -> Reader:
+    if isinstance(tokenizer, KimiK3Tokenizer):
+        return ReplyParser(tokenizer._vocabulary, prompt)
+    for_calls = (CALLS, CALLS_END, CALL, ARGUMENTS, CALL_END) if reads_tool_calls(tokenizer) else ()
+    return TextReader(tokenizer, prompt, (THINK, THINK_END, *for_calls))
+
+
+class Reply:
+    """Ends its content before the first of the `stops`. The reasoning may have them."""
+
+    def __init__(self, reader: Reader, stops: Sequence[str] = ()) -> None:
+        self._reader, self._stops = reader, stops
+        self._content, self._held = "", ""  # the second may be the start of a stop
+        self.stopped = False
+
+    def add(self, token: int) -> Pieces:
+        return self._before_stop(self._reader.feed([token]))
+
+    def end(self) -> tuple[Pieces, dict[str, Any]]:
+        pieces = [] if self.stopped else self._before_stop(self._reader.flush())
+        pieces += [("content", self._held)] if self._held else []
+        message = self._reader.message(has_its_end=True)
+        message.pop("finish_reason", None)
+        return pieces, message | {"content": self._content + self._held}
+
+    def _before_stop(self, pieces: Pieces) -> Pieces:
+        passed = []
+        for channel, text in pieces:
+            if self.stopped:
+                break
+            if channel == "content":
+                text, self._held = self._held + text, ""
+                if places := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+                    text, self.stopped = text[: min(places)], True
+                else:
+                    starts = range(max(0, len(text) - max(map(len, self._stops), default=0)), len(text))
+                    at = next((x for x in starts if any(stop.startswith(text[x:]) for stop in self._stops)), len(text))
+                    text, self._held = text[:at], text[at:]
+                self._content += text
+            passed += [(channel, text)] if text else []
+        return passed

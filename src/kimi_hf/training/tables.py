@@ -1,0 +1,224 @@
+"""Opens a file, a folder or a data set on the Hub as tables that stay on disk."""
+
+import csv
+import dataclasses
+import glob
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+_TEXT, _BINARY = (".jsonl", ".ndjson", ".json", ".csv", ".tsv"), (".parquet", ".arrow")
+_NOT_DATA = re.compile(r"(dataset_(infos?|dict)|state)\.json|\..*|__.*")
+_SPLITS = {"train": "train(ing)?", "validation": "val|valid|validation|dev|eval", "test": "test"}
+_HUB_NAME = re.compile(r"(?P<name>[\w.-]+/[\w.-]+)(?::(?P<subset>[\w.-]+))?")
+_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have a byte order mark in the middle
+_CHUNK = 1 << 20  # characters
+
+
+@dataclasses.dataclass
+class Table:
+    name: str
+    rows: Any  # a `datasets.Dataset` in Arrow's format
+    folder: Path | None  # that its media's paths start from
+    is_text: bool = False  # whether each row is a record's line and its JSON
+
+    def place(self, index: int) -> str:
+        if self.is_text:
+            return f"{self.name}:{self.rows[index]['line'][0]}"
+        return f"{self.name}, row {index + 1}"
+
+    def record(self, index: int) -> Any:
+        (row,) = self.rows[index].to_pylist()
+        if self.is_text:
+            record = json.loads(row["json"])
+        else:  # the processor opens media, within its limits and the folder
+            record = type(self.rows.features)(_undecoded(self.rows.features)).decode_example(row)
+        if Path(self.name).stem == "metadata" and isinstance(record, dict) and "file_name" in record:
+            record["image"] = record.pop("file_name")
+        return record
+
+
+def _undecoded(feature: Any) -> Any:
+    if isinstance(feature, dict):
+        return {name: _undecoded(inner) for name, inner in feature.items()}
+    if hasattr(feature, "feature"):
+        return dataclasses.replace(feature, feature=_undecoded(feature.feature))
+    is_media = type(feature).__name__ in ("Image", "Audio", "Video")
+    return dataclasses.replace(feature, decode=False) if is_media else feature
+
+
+def open_tables(name: str | os.PathLike[str], split: str) -> list[Table]:
+    """`split` is "train" or "validation", for a folder or a data set that has several."""
+    try:
+        import datasets
+    except ImportError:
+        raise ImportError("Reading data needs `datasets`: pip install 'kimi-hf[train]'") from None
+
+    if (hub := _on_hub(name)) is not None:
+        splits = datasets.load_dataset(hub["name"], hub["subset"])
+        found = _chosen_split({key: [key] for key in splits}, split, str(name))
+        return [Table(f"{name} ({key})", splits[key].with_format("arrow"), None) for key in found]
+    tables = []
+    for file in data_files(Path(name), split):
+        try:
+            if file.suffix.lower() == ".arrow":
+                rows = datasets.Dataset.from_file(str(file))
+            elif file.suffix.lower() == ".parquet":
+                rows = datasets.Dataset.from_parquet(glob.escape(os.path.abspath(file)))
+            elif next(_numbered(file), None) is not None:
+                columns = datasets.Features({"line": datasets.Value("int64"), "json": datasets.Value("large_string")})
+                options = {
+                    "gen_kwargs": {"path": str(file)},
+                    "fingerprint": f"kimi-hf-1-{_digest(file)[:32]}{file.suffix}",
+                }
+                rows = datasets.Dataset.from_generator(_as_rows, columns, **options)
+            else:
+                continue
+        except (datasets.exceptions.DatasetGenerationError, ValueError) as error:
+            cause = error.__cause__ or error
+            raise ValueError(
+                f"{cause}" if str(cause).startswith(str(file)) else f"{file} cannot be read: {cause}"
+            ) from None
+        folder = Path(os.path.abspath(file)).parent
+        tables.append(Table(str(file), rows.with_format("arrow"), folder, file.suffix.lower() not in _BINARY))
+    return tables
+
+
+def fingerprint(name: str) -> str:
+    """Changes with the training data."""
+    if _on_hub(name) is not None:
+        parts = [os.path.dirname(x["filename"]) for table in open_tables(name, "train") for x in table.rows.cache_files]
+        return f"{name} {[Path(part).name for part in parts[:1]]}"  # its cache is named after its commit
+    digests = [_digest(file) for file in data_files(Path(name), "train")]
+    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def _on_hub(name: str | os.PathLike[str]) -> re.Match[str] | None:
+    path = Path(name)
+    is_local = not isinstance(name, str) or path.parent.exists() or path.suffix.lower() in (*_TEXT, *_BINARY)
+    return None if is_local else _HUB_NAME.fullmatch(str(name))
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as data:
+        return hashlib.file_digest(data, "sha256").hexdigest()
+
+
+def data_files(path: Path, split: str) -> list[Path]:
+    if not path.is_dir():
+        if not path.is_file():
+            raise FileNotFoundError(f"There is no file or folder {path}")
+        return [path]
+    groups: dict[str, list[Path]] = {}
+    for file in sorted(path.rglob("*")):
+        within = file.relative_to(path)
+        hidden = any(_NOT_DATA.fullmatch(part) for part in within.parts) or file.name.startswith("cache-")
+        if file.suffix.lower() in (*_TEXT, *_BINARY) and file.is_file() and not hidden:
+            named = (
+                key for key, word in _SPLITS.items() if re.search(rf"(?i)(?<![a-z])({word})(?![a-z])", str(within))
+            )
+            groups.setdefault(next(named, ""), []).append(file)
+    if not groups:
+        raise ValueError(f"{path} has no file that ends in {', '.join((*_TEXT, *_BINARY))}.")
+    return _chosen_split(groups, split, str(path))
+
+
+def _chosen_split(groups: dict[str, list[Any]], split: str, name: str) -> list[Any]:
+    if "" in groups and len(groups) > 1:
+        raise ValueError(
+            f"{name} has files for {max(groups)}, and {groups[''][0]}, whose name says nothing. Name a file."
+        )
+    for key in (split, *(["test"] if split != "train" else []), ""):
+        if key in groups:
+            return groups[key]
+    raise ValueError(f"{name} has no {split} split, only {', '.join(groups)}.")
+
+
+def _as_rows(path: str) -> Iterator[dict[str, Any]]:
+    """As text, since a table's columns would have to suit every record."""
+    return ({"line": line, "json": text} for line, text in _numbered(Path(path)))
+
+
+def _numbered(path: Path) -> Iterator[tuple[int, str]]:
+    """Each record's first line, and its JSON."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))  # PowerShell writes UTF-16
+    try:
+        with path.open(encoding=encoding) as text:
+            yield from (_csv_records if path.suffix.lower() in (".csv", ".tsv") else _json_records)(text, path)
+    except UnicodeDecodeError as error:
+        with path.open(encoding=encoding, errors="replace") as text:
+            line = next(number for number, row in enumerate(text, 1) if "\ufffd" in row)
+        raise ValueError(f"{path}:{line}: The text is not {error.encoding.upper()}. Save the file as UTF-8.") from None
+
+
+def _csv_records(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
+    """Every cell stays text: pandas would turn "007" into 7, and "None" into a gap."""
+    csv.field_size_limit(2**31 - 1)
+    rows = csv.reader(file, "excel-tab" if path.suffix.lower() == ".tsv" else "excel", strict=True)
+    heading: list[str] = []
+    line = 1
+    try:
+        for row in rows:
+            if heading and any(cell.strip() for cell in row[len(heading) :]):
+                raise csv.Error(f"The row has {len(row)} cells, and the heading {len(heading)}. Put text in quotes")
+            if heading and any(cell.strip() for cell in row):
+                yield line, json.dumps(dict(zip(heading, row, strict=False)))
+            elif any(cell.strip() for cell in row):
+                if len(names := [name for name in row if name]) > len(set(names)):
+                    raise csv.Error("The heading names a column twice")
+                if len(heading := row) == 1 and re.search("[;\t]", row[0]):
+                    raise csv.Error("The columns must be separated by commas, or in a .tsv file by tabs")
+            line = rows.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"{path}:{line}: {error}.") from None
+
+
+def _json_records(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
+    """Values may span lines, and an array stands for its items."""
+    text, at, line, first = "", 0, 1, 1  # `line` is that of `at`, and `first` that of the latest record
+    ended, in_array, decoder = False, False, json.JSONDecoder()
+
+    def read_on() -> bool:
+        nonlocal text, at, ended
+        more = file.read(max(_CHUNK, len(text) - at))
+        text, at, ended = text[at:] + more, 0, not more
+        return not ended
+
+    def next_character() -> str:
+        nonlocal at, line
+        while True:
+            start, at = at, _SPACE.match(text, at).end()  # type: ignore[union-attr]
+            line += text.count("\n", start, at)
+            if at < len(text) or not read_on():
+                return text[at : at + 1]
+
+    while character := next_character():
+        if character == "[]"[in_array]:
+            at, in_array = at + 1, not in_array
+            continue
+        try:
+            end = decoder.raw_decode(text, at)[1]
+        except json.JSONDecodeError as error:
+            if not ended and (error.msg.startswith("Unterminated") or error.pos > len(text) - 16):  # by the chunk's end
+                read_on()
+                continue
+            where = line + text.count("\n", at, error.pos)
+            raise ValueError(
+                f"{path}:{line}: Not valid JSON. {error.msg.removesuffix(' at')} on line {where}."
+            ) from None
+        except RecursionError:
+            raise ValueError(f"{path}:{line}: The record is nested too deeply.") from None
+        first, record = line, text[at:end]
+        at, line = end, line + record.count("\n")
+        if in_array and (after := next_character()) != "]":
+            if after != ",":
+                raise ValueError(f"{path}:{first}: Not valid JSON. Expecting ',' or ']' on line {line}.")
+            at += 1
+        yield first, record
+    if in_array:
+        raise ValueError(f"{path}:{first}: The file ends inside its array.")
