@@ -62,7 +62,7 @@ def _with_own_model(arguments: argparse.Namespace, placement: dict[str, Any], re
 
 def _from_engine(engine: Engine, requests: Requests, body: dict[str, Any]) -> Chunks:
     (job,) = requests.chat(body)
-    response, job.progress, event = ChatResponse(requests.name, requests.tokenizer, [job], body), PromptBar(), None
+    response, job.progress, event = ChatResponse(requests.name, requests.tokenizer, [job], body), PromptBar().show, None
     response.start(job)
     try:
         engine.submit(job)

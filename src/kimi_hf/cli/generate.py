@@ -60,7 +60,7 @@ def _reply(arguments: argparse.Namespace, placement: dict[str, Any], inputs: Any
     tokenizer = getattr(encoder := load_encoder(arguments.model, model.config), "tokenizer", encoder)
     temperature, ends = arguments.temperature, reply_ends(arguments.model, model.config, tokenizer)
     printer = ReplyPrinter(chat_reader(tokenizer, inputs["input_ids"][0].tolist()))
-    with holding(prompt_progress, PromptBar()):
+    with holding(prompt_progress, PromptBar().show):
         out = model.generate(
             **inputs.to(model.device),
             **{"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False},

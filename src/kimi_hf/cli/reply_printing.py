@@ -40,7 +40,7 @@ class PromptBar:
     def __init__(self) -> None:
         self._bar: tqdm | None = None
 
-    def __call__(self, read: int, total: int) -> None:
+    def show(self, read: int, total: int) -> None:
         if not read:
             self._bar = tqdm(total=total, desc="Reading the prompt", unit=" tokens") if total > PROMPT_PIECE else None
         elif self._bar is not None:

@@ -74,7 +74,7 @@ class Grammars:
 
     def _k3_call(self, tool: Mapping[str, Any], rules: list[str]) -> str:
         """An element for each argument, as K3 writes them. A schema that those cannot hold to goes as one JSON."""
-        schema = tool.get("parameters") or _OBJECT | {"properties": {}}
+        schema: Any = tool.get("parameters") or _OBJECT | {"properties": {}}
         arguments = [self._k3_argument(key, x, schema, rules) for key, x in (schema.get("properties") or {}).items()]
         is_plain = schema.keys() <= {"type", "properties", "required", "additionalProperties", "$defs", *_ANNOTATIONS}
         is_listed = "properties" in schema and {*schema.get("required", ())} <= {*schema["properties"]}

@@ -1,0 +1,135 @@
+"""`kimi-hf finetune` and `kimi-hf run`, from the wheel and outside the checkout."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from datasets import Dataset
+from hatchling.builders.wheel import WheelBuilder
+from safetensors.torch import load_file
+
+from kimi_hf.cli.main import main
+from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
+from tests.serving.servers import ENVIRONMENT
+from tests.support import GRADIENT_TOLERANCE, ROOT, error
+from tests.training.samples import NEXT, QUESTION, record, write_lines
+from tests.training.scripts import answers
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path_factory.mktemp("wheel")), versions=["standard"])
+    shutil.unpack_archive(wheel, folder := tmp_path_factory.mktemp("site"), "zip")
+    return folder
+
+
+@pytest.fixture
+def command(site, tmp_path):
+    def run(*words):
+        environment = os.environ | ENVIRONMENT | {"PYTHONPATH": str(site), "HF_DATASETS_CACHE": str(tmp_path / "cache")}
+        words = [sys.executable, "-m", "kimi_hf", *map(str, words)]
+        done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=400)
+        assert done.returncode == 0, done.stderr[-4000:]
+        return done.stdout
+
+    return run
+
+
+@pytest.mark.parametrize("file", ["sharegpt.json", "data.parquet"])
+def test_a_new_skill_survives_the_merge_into_mxfp4(command, tmp_path, file):
+    rng, rows = random.Random(0), []
+    for index, picture in enumerate(draw_picture(rng) for _ in range(96)):
+        turns = [("human", f"<image>{QUESTION}"), ("gpt", f"It is {NEXT[picture.colour]}.")]
+        rows.append({"conversations": [{"from": x, "value": y} for x, y in turns], "images": [picture.image]})
+        if file == "sharegpt.json":
+            rows[-1]["images"] = [f"{index}.png"]
+            picture.image.save(tmp_path / f"{index}.png")
+    if file == "sharegpt.json":
+        (tmp_path / file).write_text(json.dumps(rows, indent=1))
+    else:
+        Dataset.from_list(rows).to_parquet(tmp_path / file)
+    options = "thinking: false\nmax_steps: 2\nlearning_rate: 6e-3\nper_device_train_batch_size: 8\nsave_strategy: no\n"
+    (tmp_path / "run.yaml").write_text(f"{options}dtype: float32\nlora_experts: '3'\nactivation_checkpointing: false")
+
+    files = "--model", MODEL_FOLDER, "--train_file", file, "--output_dir", "tuned"
+    printed = command("finetune", "run.yaml", *files, "--max_steps", 60)
+    assert f"⟦{rows[0]['conversations'][1]['value']}" in printed
+    assert "60 steps, which take roughly" in printed
+    command(*printed.partition("Merge it:")[2].split()[1:])
+
+    unseen = [draw_picture(rng) for _ in range(12)]
+    wanted, images = [f"It is {NEXT[picture.colour]}." for picture in unseen], [picture.image for picture in unseen]
+    assert answers(tmp_path / "tuned-merged", QUESTION, images) == wanted != answers(MODEL_FOLDER, QUESTION, images)
+
+
+def test_two_ranks_with_offloaded_experts_give_one_processs_weights_and_resume(command, tmp_path):
+    from tests.distributed.tuning import write_model, write_records
+
+    write_model(tmp_path)
+    write_records(tmp_path)
+    options = {"model": "to tune", "train_file": "train.jsonl", "thinking": False, "lora_experts": "all"}
+    # Adam would hide a gradient of the wrong size, but for an epsilon that is larger than the gradients.
+    options |= {"max_steps": 3, "save_steps": 2, "learning_rate": 0.5, "adam_epsilon": 1, "dtype": "float32"}
+    (tmp_path / "run.json").write_text(json.dumps(options | {"per_device_train_batch_size": 2}))
+    on_ranks = "finetune", "--config", "run.json", "--devices", 2, "--expert_offload", "disk", "--output_dir"
+    command("finetune", "run.json", "--output_dir", "one")
+    assert command(*on_ranks, "two").count("with the part that is trained on") == 1
+    shutil.copytree(tmp_path / "two" / "checkpoint-2", tmp_path / "again" / "checkpoint-2")
+    assert "from again/checkpoint-2" in command(*on_ranks, "again")
+
+    one, two, again = (load_file(tmp_path / x / "adapter_model.safetensors") for x in ("one", "two", "again"))
+    assert one.keys() == two.keys() == again.keys()
+    assert all(torch.equal(again[key], two[key]) for key in two)
+    learnt = (torch.cat([weights[key].flatten() for key in one if ".lora_B" in key]) for weights in (two, one))
+    assert error(*learnt) < GRADIENT_TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("- a list", "must map options"),
+        ("model: [", "cannot be read"),
+        ("", "must map options"),
+        ("model: {model}\ntrain_file: {file}", "--output_dir is required"),
+        ("model: {model}\ntrain_file: {file}\noutput_dir: out\ndevices: 2", "data.jsonl:2: "),
+    ],
+)
+def test_a_mistake_is_found_before_the_load(options, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = write_lines(tmp_path / "data.jsonl", [record(), {"title": "no conversation"}])
+    (tmp_path / "run.yaml").write_text(options.format(model=MODEL_FOLDER, file=file))
+    assert main(["finetune", "run.yaml"]) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+SCRIPT = """
+import subprocess, sys
+import peft
+from transformers import AutoConfig
+
+print(type(AutoConfig.from_pretrained(sys.argv[1])).__module__, sys.modules["kimi_hf"].__file__, flush=True)
+if sys.argv[2:]:
+    subprocess.run([sys.executable, __file__, sys.argv[1]], check=True)
+"""
+
+
+def test_a_script_and_its_children_know_the_classes(command, site, tmp_path):
+    (tmp_path / "theirs.py").write_text(SCRIPT)
+    line = f"kimi_hf.models.kimi_k3.configuration_kimi_k3 {site}/kimi_hf/__init__.py\n"
+    assert command("run", "-m", "theirs", MODEL_FOLDER, "--with-a-child") == line * 2
+
+
+def test_trls_command_finds_targets_in_both_kinds_of_attention(command, tmp_path):
+    (tmp_path / "data").mkdir()
+    write_lines(tmp_path / "data" / "train.jsonl", [{"prompt": "A red", "completion": " zebra."}])
+    words = "trl sft --dataset_name data --output_dir out --use_peft --use_cpu --bf16 false --max_steps 1"
+    command("run", *words.split(), "--model_name_or_path", MODEL_FOLDER)
+    adapted = " ".join(load_file(tmp_path / "out" / "adapter_model.safetensors"))
+    assert all(name in adapted for name in ("layers.0.self_attn.q_proj", "layers.3.self_attn.q_b_proj"))

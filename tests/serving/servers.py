@@ -1,0 +1,98 @@
+"""`kimi-hf serve` as a process of its own, on a free port of loopback."""
+
+import base64
+import http.client
+import io
+import json
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+
+from kimi_hf.demo.pictures import draw_picture
+
+PICTURES = [draw_picture(random.Random(f"served {index}")) for index in range(16)]
+HELLO = [{"role": "user", "content": "Hello"}]
+_NO_END = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "minLength": 10**6}}}
+ENDLESS = {"messages": HELLO, "response_format": _NO_END, "reasoning_effort": "none", "stream": True}
+JSON = {"Content-Type": "application/json"}
+ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "no_proxy": "127.0.0.1"}
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    port: int
+    log: Path
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}/v1"
+
+    def client(self, key="none"):
+        return openai.OpenAI(base_url=self.url, api_key=key, max_retries=0, timeout=120)
+
+    def chat(self, messages, **options):
+        return self.client().chat.completions.create(model="toy", messages=messages, **{"temperature": 0} | options)
+
+    def connect(self):
+        return closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120))
+
+    def send(self, body=None, path="/v1/chat/completions", headers=JSON):
+        """The status and the JSON of the response. Without a body it is a GET."""
+        with self.connect() as connection:
+            data = body if isinstance(body, bytes | None) else json.dumps(body)
+            connection.request("GET" if body is None else "POST", path, data, headers)
+            return (response := connection.getresponse()).status, json.loads(response.read())
+
+    def wait_for_queue(self, length):
+        wait_until(lambda: self.send(path="/health")[1] == {"waiting": length})
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 180  # only so that a failure ends
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
+
+
+@contextmanager
+def serving(model, *options):
+    command = [sys.executable, "-m", "kimi_hf", "serve", str(model), "--port", "0", "--name", "toy", *map(str, options)]
+    with tempfile.NamedTemporaryFile() as file:
+        process, log = subprocess.Popen(command, env=os.environ | ENVIRONMENT, stderr=file), Path(file.name)
+
+        def address():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"Serving toy at http://127.0.0.1:(\d+)/v1", log.read_text())
+
+        try:
+            yield Server(process, int(wait_until(address)[1]), log)
+        finally:
+            process.send_signal(signal.SIGINT)
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
+                print(log.read_text()[-4000:])
+
+
+def about(picture, question="What is in the picture?"):
+    picture.image.save(data := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
+    return [{"role": "user", "content": parts}]
+
+
+def described(picture):
+    return f"A {picture.colour} {picture.shape}."
