@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+import transformers
 from transformers import (
     IMAGE_PROCESSOR_MAPPING,
     TOKENIZER_MAPPING,
@@ -49,7 +50,7 @@ from .models.kimi_k25.modeling_kimi_k25 import register_kimi_k25
 from .models.kimi_k25.processing_kimi_k25 import Kimi_K25Processor, Kimi_K25VideoProcessor
 from .models.kimi_k25.tokenization_kimi_k25 import KimiK25Tokenizer
 from .processing.segments import OPEN
-from .training.adapters import OnFirstAdapter
+from .training.adapters import OnFirstAdapter, export_arguments
 from .upstream.transformers_internals import count_as_native, unlist_native_processor
 
 _ONLY_IN_K3 = ("attn_res_block_size", "routed_expert_hidden_size", "mla_use_output_gate", "dsa_config")
@@ -152,7 +153,12 @@ def register() -> None:
     AutoModelForSequenceClassification.register(KimiK3TextConfig, KimiK3TextForSequenceClassification, exist_ok=True)
     KimiLinearConfig.from_dict = classmethod(_kimi_linear_or_k3)
     AutoModel.register(K3DSparkConfig, K3DSparkModel, exist_ok=True)
+    # TRL and others look up a config's `architectures` in transformers. It replaces its own module while it is being
+    # imported, so they may hold either of two, which share a class.
+    for model in (KimiK3ForConditionalGeneration, KimiK31ForConditionalGeneration, KimiK3ForCausalLM):
+        setattr(type(transformers), model.__name__, model)
     CheckpointModel.peft_config = OnFirstAdapter()
+    CheckpointModel._export_arguments = export_arguments  # type: ignore[method-assign, assignment]
     register_kimi_k25()
     register_dots3_note()
     register_processing((KimiK3Config, KimiK31Config, KimiK3TextConfig))

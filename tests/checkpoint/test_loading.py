@@ -147,7 +147,7 @@ def test_a_damaged_shard_is_named(contents, message, tmp_path):
         ({"num_experts_per_token": 13}, "exceeds the 12 experts"),
         (
             {"quantization_config": {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}},
-            "'nvfp4-pack-quantized'",
+            "is for NVFP4",
         ),
     ],
 )

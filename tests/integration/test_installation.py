@@ -23,7 +23,7 @@ import kimi_hf
 
 site = Path(sys.argv[1])
 assert Path(kimi_hf.__file__).is_relative_to(site)
-assert not {"transformers.trainer", "transformers.pipelines"} & set(sys.modules)  # each would slow the import
+assert not {"transformers.trainer_utils", "transformers.pipelines"} & set(sys.modules)  # each would slow the import
 (command,) = Distribution.at(next(site.glob("*.dist-info"))).entry_points
 sys.exit(command.load()(["demo", "--seed", "7"]))
 """

@@ -21,7 +21,6 @@ from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
 from kimi_hf.experts import split_products
 from kimi_hf.experts.device_products import Products
 from kimi_hf.parallel import memory as memory_room
-from kimi_hf.parallel.placement import Placement
 from tests.parallel.scenarios import EXPERT_BYTES, assert_same, behaviour, load, offloaded
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, read_tensors, tiny_model
 
@@ -125,9 +124,9 @@ def test_ranges_of_experts_add_up_to_the_layer(checkpoints, monkeypatch, tokens,
     x, weights = torch.randn(tokens, 64, requires_grad=trains), torch.rand(tokens, 4, requires_grad=trains)
     experts = torch.rand(tokens, 11).argsort()[:, :4].int()  # never the last, whose share then has nothing to do
 
-    total, apply = 0, Placement.apply
+    total = 0
     for served in (range(3), range(3, 11), range(11, 12)):
-        monkeypatch.setattr(Placement, "apply", functools.partialmethod(apply, served=served))
+        monkeypatch.setattr("kimi_hf.parallel.placement.own_experts", lambda *_, served=served: served)
         share = offloaded(load(checkpoints["packed"], expert_offload="cpu", expert_cache="20KB"))[0]
         own = (experts - served.start).masked_fill((experts < served.start) | (experts >= served.stop), len(served))
         total = total + share(x, own, weights, partial=True)
@@ -138,7 +137,7 @@ def test_ranges_of_experts_add_up_to_the_layer(checkpoints, monkeypatch, tokens,
 
 @pytest.mark.parametrize("place", ["cpu", "disk"])
 def test_a_range_of_each_layer_is_loaded_under_its_own_numbers(checkpoints, monkeypatch, place):
-    monkeypatch.setattr(Placement, "apply", functools.partialmethod(Placement.apply, served=range(4, 7)))
+    monkeypatch.setattr("kimi_hf.parallel.placement.own_experts", lambda *_: range(4, 7))
     held = {name: x for name, x, _ in as_stored(load(checkpoints["packed"], expert_offload=place), {})}
     share = {key: x for key, x in read_tensors(checkpoints["packed"]).items() if re.search(r"\.experts\.[456]\.", key)}
     torch.testing.assert_close(held, share, rtol=0, atol=0)

@@ -158,7 +158,7 @@ def test_what_is_lacking_is_exactly_enough(checkpoints, capsys):
         ("--cores 0", "--cores must be positive"),
         ("--lora-rank 4", "need --train"),
         ("--train --lora-experts some", 'must be "all"'),
-        ("--train --lora-experts 0-2", "has 0-2"),
+        ("--train --lora-experts 0", "has 0"),
         ("--train --lora-experts 1,9", "has 9"),
     ],
 )
@@ -231,11 +231,11 @@ def test_the_faster_layout_is_recommended(capsys):
     options = "--devices 16 --memory 64GiB"
     found, advice = speeds(capsys, release_folder(), f"{options} --train")
     assert found["all at once"][2] < found["device map"][2] / 2  # every link works
-    assert "torchrun --nproc-per-node 16" in advice
+    assert "kimi-hf finetune --devices 16" in advice
     assert "--devices 16" in speeds(capsys, release_folder(), f"{options} --device-bandwidth 200GB")[1]
     assert 'device_map="auto"' in speeds(capsys, release_folder(), f"{options} --peer-bandwidth 10MB")[1]
     found, advice = speeds(capsys, release_folder(), "--devices 15 --memory 64GiB --train")  # 896 experts do not divide
-    assert (list(found), "--device_map" in advice) == (["device map"], True)
+    assert (list(found), "kimi-hf finetune`" in advice) == (["device map"], True)
 
 
 @pytest.mark.parametrize("family", WRITERS)

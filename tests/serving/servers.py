@@ -7,7 +7,6 @@ import json
 import os
 import random
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -79,9 +78,9 @@ def serving(model, *options):
         try:
             yield Server(process, int(wait_until(address)[1]), log)
         finally:
-            process.send_signal(signal.SIGINT)
+            process.terminate()
             try:
-                process.wait(60)
+                process.wait(40)
             finally:
                 process.kill()
                 print(log.read_text()[-4000:])

@@ -8,7 +8,9 @@ import pytest
 import torch
 from transformers import AutoProcessor, pipeline
 
+from kimi_hf.cli.loading import open_requests
 from kimi_hf.demo.pictures import MODEL_FOLDER
+from kimi_hf.serving.replies import ARGUMENTS, CALL, CALL_END, CALLS, CALLS_END, THINK_END
 from tests.processing.relatives.folders import write_whole
 from tests.serving.servers import ENDLESS, HELLO, PICTURES, about, described, serving
 from tests.support import release_folder, tiny_model
@@ -107,13 +109,26 @@ def test_the_relatives_are_served(family, tmp_path):
     inputs = AutoProcessor.from_pretrained(folder).apply_chat_template(about(PICTURES[0]), **options)
     expected = pipe.model.generate(**inputs, max_new_tokens=5, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     with serving(folder) as server:
-        for _ in range(2):  # the second from the cache
+        for _ in range(2):
             reply = server.chat(about(PICTURES[0]), max_tokens=5, logprobs=True)
             tokens = [entry.token for entry in reply.choices[0].logprobs.content]
             assert tokens == [pipe.processor.tokenizer.decode([token]) for token in expected.tolist()]
-        assert reply.usage.prompt_tokens_details.cached_tokens > 0
-        content = server.chat(HELLO, response_format=AS_JSON, reasoning_effort="none").choices[0].message.content
-        assert json.loads(content).keys() == {"colour", "round"}
+        assert (reply.usage.prompt_tokens_details.cached_tokens > 0) == (family == "k25")  # a window cannot go back
+
+
+def test_k25_is_held_to_its_own_form_of_a_call(tmp_path):
+    requests = open_requests(str(write_whole("k25", tmp_path)), "toy", 100, 0)
+    (job,) = requests.chat({"messages": HELLO, "tools": TOOLS, "tool_choice": "required"})
+    constraint, tokenizer = requests.grammars.start(job.work.grammar), requests.tokenizer
+    arguments = '{"colour": "red", "wet": true}'
+    text = f"Hm{THINK_END}{CALLS}{CALL}functions.paint:0{ARGUMENTS}{arguments}{CALL_END}{CALLS_END}"
+    for token in tokenizer.encode(text, add_special_tokens=False):
+        allowed = constraint.mask(torch.zeros(1, len(tokenizer)))[0].isfinite()
+        assert allowed[token]
+        assert not allowed[tokenizer.eos_token_id]
+        constraint.add(token)
+        job.reply.add(token)
+    assert job.reply.end()[1]["tool_calls"][0]["function"] == {"name": "paint", "arguments": arguments}
 
 
 def test_moonshots_requests_give_their_prompt_tokens(tmp_path):

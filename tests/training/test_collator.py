@@ -91,7 +91,7 @@ def test_images_may_stand_beside_the_messages(processor):
     ("bad", "message"),
     [
         ({}, "remove_unused_columns=False"),
-        ({"conversations": []}, r"needs a list of `messages`. This one has the keys \['conversations'\]"),
+        ({"turns": []}, r"needs a list of `messages`. This one has the keys \['turns'\]"),
         ({"messages": turn()[:1]}, "no assistant message"),
         ({"messages": ["Hello"]}, "must be an object with a `role`"),
         (record([None]), r"1 image part\(s\) hold no image, but `images` has 0"),

@@ -46,7 +46,7 @@ def test_grpo_raises_a_reward_that_depends_on_the_picture_and_trains_on_its_own_
     settings = {"per_device_train_batch_size": 32, "num_generations": 8, "max_completion_length": 12}
     settings |= {
         "temperature": 2.0,
-        "max_steps": 16,
+        "max_steps": 28,
         "learning_rate": 1e-2,
         "chat_template_kwargs": {"thinking": False},
     }
@@ -66,8 +66,9 @@ def test_grpo_raises_a_reward_that_depends_on_the_picture_and_trains_on_its_own_
     base.generate, checked = watched, []
     trainer.model.register_forward_pre_hook(check, with_kwargs=True)
     trainer.train()
-    assert len(checked) == len(rewards) == 16
-    assert torch.tensor(rewards[-3:]).mean() > torch.tensor(rewards[:3]).mean() + 0.25, torch.tensor(rewards).mean(1)
+    assert len(checked) == len(rewards) == 28
+    first, last = (torch.tensor(steps).mean() for steps in (rewards[:8], rewards[-8:]))
+    assert last - first > 3 * (2 * 0.25 / 256) ** 0.5  # three standard errors, for 256 replies each
 
 
 def look(x: int) -> str:

@@ -86,7 +86,7 @@ def private_names(tree):
     """Those that a file defines, and those that it reads or imports."""
     defined, used = set(), set()
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             defined.add(node.name)
         elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
             defined.add(getattr(node, "attr", None) or node.id)

@@ -125,10 +125,15 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
         if peft_model_id is not None:
             files = Source.of(peft_model_id, kwargs | (kwargs.get("adapter_kwargs") or {}))
             check_base(self._base_record, self.name_or_path, files.find)
+            kwargs = self._export_arguments(files) | kwargs
         report = super().load_adapter(peft_model_id, *args, **kwargs)
         if lost := sorted(key for key in report.unexpected_keys if ".lora_" in key):
             raise ValueError(f"The adapter's {lost[0]} has no place here. Load an export with `kimi_hf.load_adapter`")
         return report
+
+    def _export_arguments(self, files: Source) -> dict[str, Any]:
+        """The installed package replaces this. A checkpoint's copy of the code has no adapters for experts."""
+        return {}
 
     def _check_files(self) -> None:
         if self._mapped_files is not None:

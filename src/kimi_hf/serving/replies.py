@@ -40,6 +40,7 @@ class TextReader:
         last = next((self._markers[token] for token in prompt[:-4:-1] if token in self._markers), None)
         self._part = "reasoning" if last == THINK else "content"
         self._texts = dict.fromkeys(("reasoning", "content", "name", "arguments"), "")
+        self._held: list[int] = []  # tokens that end inside a character
         self._calls: list[dict[str, Any]] = []
 
     @property
@@ -50,11 +51,18 @@ class TextReader:
         pieces = []
         for token in ids:
             if (marker := self._markers.get(token)) is not None:
+                pieces += self.flush()
                 self._switch(marker)
             elif text := self._stream.step(self._backend, token):
-                self._texts[self._part] += text
-                pieces += [(self._part, text)] if self._part in ("reasoning", "content") else []
+                self._held = []
+                pieces += self._add(text)
+            else:
+                self._held.append(token)
         return pieces
+
+    def _add(self, text: str) -> Pieces:
+        self._texts[self._part] += text
+        return [(self._part, text)] if text and self._part in ("reasoning", "content") else []
 
     def _switch(self, marker: str) -> None:
         if marker == CALL_END and self._part == "arguments":
@@ -65,7 +73,8 @@ class TextReader:
         self._part = {THINK: "reasoning", CALL: "name", ARGUMENTS: "arguments"}.get(marker, "content")
 
     def flush(self) -> Pieces:
-        return []
+        text, self._held, self._stream = self._backend.decode(self._held), [], DecodeStream(skip_special_tokens=True)
+        return self._add(text)
 
     def message(self, has_its_end: bool) -> dict[str, Any]:
         optional = {"reasoning_content": self._texts["reasoning"], "tool_calls": self._calls}

@@ -224,6 +224,20 @@ def _load_export(
     return result
 
 
+def export_arguments(model: PreTrainedModel, files: Source) -> dict[str, Any]:
+    """With which transformers' `load_adapter` takes an export that has a tensor for each expert."""
+    from peft import LoraConfig
+
+    stored = read_headers(file) if (file := files.find(_WEIGHTS)) else {}
+    if not any(".lora_" in key and _OF_ONE_EXPERT.fullmatch(split_key(key)[0]) for key in stored):
+        return {}
+    config = LoraConfig.from_pretrained(os.path.dirname(str(files.find("adapter_config.json"))))
+    tensors = from_release_names(model, stored)
+    config.target_modules = {split_key(key)[0] for key in tensors if ".lora_" in key}
+    read = {key: torch.stack([y.read() for y in x]) if isinstance(x, list) else x.read() for key, x in tensors.items()}
+    return {"peft_config": config, "adapter_state_dict": read}
+
+
 class OnFirstAdapter:
     """Stands for a model's `peft_config` until it has one. PEFT asks for that just before it adds an adapter."""
 

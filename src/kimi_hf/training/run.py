@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import yaml
 from tqdm import tqdm
-from transformers import HfArgumentParser, TrainerCallback
+from transformers import HfArgumentParser
 
 from ..upstream.transformers_internals import tensor_parallelism_on_cpus
 from .setup import FinetuningSetup
@@ -61,7 +61,7 @@ def with_file_options(argv: Sequence[str]) -> list[str]:
     try:
         options = (json.loads if file.lower().endswith(".json") else yaml.safe_load)(Path(file).read_bytes())
     except (ValueError, yaml.YAMLError) as error:
-        raise ValueError(f"{file} cannot be read: {error}") from None
+        raise ValueError(f"{file} cannot be read: {' '.join(str(error).split())}") from None
     if not isinstance(options, dict):
         raise ValueError(f"{file} must map options to their values, as in `model: /models/Kimi-K3`")
     for name, value in options.items():
@@ -128,6 +128,8 @@ def train(trainer: Any, setup: FinetuningSetup, record: dict[str, str]) -> None:
 @contextmanager
 def _showing_first_step(trainer: Any) -> Iterator[None]:
     """Trainer's bar stands still while kernels are compiled and tuned, which takes minutes on a new machine."""
+    from transformers import TrainerCallback  # which imports PEFT, and that takes seconds
+
     done = threading.Event()
 
     class FirstStep(TrainerCallback):

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import DistributedConfig, PreTrainedModel, set_seed
+from accelerate.utils import set_seed
+from transformers import DistributedConfig, PreTrainedModel
 
 from ..checkpoint.pretrained import empty_model
 from ..experts.device_room import USABLE, free_memory

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import av
 import numpy as np
+import torch
 from PIL import Image
+from safetensors.torch import load, save
 from transformers import AddedToken, AutoProcessor, Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -142,6 +144,10 @@ def write_whole(family, folder, **text_changes):
     processor = AutoProcessor.from_pretrained(folder)
     ids = {f"{kind}_token_id": getattr(processor, f"{kind}_token_id") for kind in processor.media_kinds}
     _write_json(folder / "config.json", json.loads((folder / "config.json").read_text()) | ids)
+    tensors = load((folder / "model.safetensors").read_bytes())
+    head = next(name for name in tensors if name.endswith("lm_head.weight"))
+    tensors[head] = tensors[head].index_fill(0, torch.tensor(processor.tokenizer.eos_token_id), 0)  # so replies go on
+    (folder / "model.safetensors").write_bytes(save(tensors, {"format": "pt"}))
     return folder
 
 

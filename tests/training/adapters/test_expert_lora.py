@@ -168,8 +168,7 @@ def test_a_saved_adapter_loads_wherever_the_experts_are(folder, tmp_path):
     model.save_pretrained(tmp_path)
     for options in ({}, OFFLOADED):
         assert error(logits(kimi_hf.load_adapter(load(folder, **options), tmp_path)), logits(model)) < OUTPUT_TOLERANCE
-    with pytest.raises(ValueError, match=r"kimi_hf\.load_adapter"):
-        PeftModel.from_pretrained(load(folder), tmp_path)
+    assert error(logits(PeftModel.from_pretrained(load(folder), tmp_path)), logits(model)) < OUTPUT_TOLERANCE
 
 
 @pytest.mark.parametrize("changes", [{}, {"rank_pattern": {"w2": 2}, "alpha_pattern": {"w1": 9}, "use_rslora": True}])
