@@ -11,12 +11,14 @@ import torch
 
 from kimi_hf.ops.kernel_loader import require_build
 
-from . import deep, k25_slice, offload, operators, speculative, training, whole_slice
+from . import deep, k25_slice, long_context, offload, operators, overheads, speculative, training, whole_slice
 from .measuring import Ceilings, Row, backend, release_memory
 
 SECTIONS = {
     "deep": deep.measure,
     "deep-training": deep.measure_training,
+    "overheads": overheads.measure,
+    "long-context": long_context.measure,
     "operators": operators.measure,
     "slice": whole_slice.measure_default,
     "compiled": whole_slice.measure_compiled,

@@ -37,18 +37,18 @@ class Sizes:
     skew: float = SKEW
 
 
-def _now() -> float:
+def now() -> float:
     backend().synchronize()
     return 1e3 * time.perf_counter()
 
 
-class _Reply:
+class Reply:
     """One call of `generate`. Its tokens are random, since a random model would repeat itself and so its experts."""
 
     def __init__(self, model, batch: int, prompt: int, tokens: int, at: dict[int, Callable] | None = None) -> None:
         self.ids = torch.randint(model.config.vocab_size, (batch, prompt + tokens), device=device())
         self.prompt, self.tokens, self.at = prompt, tokens, at or {}
-        self.cache, self.logits, self.times, self.missed = DynamicCache(config=model.config), [], [_now()], []
+        self.cache, self.logits, self.times, self.missed = DynamicCache(config=model.config), [], [now()], []
         self.layers = [module.hot for module in model.get_decoder()._offloaded]
         model.generate(self.ids[:, :prompt], max_new_tokens=tokens, cache=self.cache, logits_processor=[self])
         self.steps = [after - before for before, after in pairwise(self.times)]
@@ -102,7 +102,7 @@ class _Bench:
         with self.host.all_resident(), torch_path(self.model, dtype):
             yield
 
-    def check_steps(self, row: Row, reply: _Reply) -> Row:
+    def check_steps(self, row: Row, reply: Reply) -> Row:
         """The last steps of the first row, through all layers, from the cache as it was before them."""
         ids, references = reply.ids[:1, -_CHECKED - 1 : -1], []
         for dtype in (torch.float32, torch.bfloat16):
@@ -131,7 +131,7 @@ class _Bench:
 
     def timed_prompt(self, name: str, length: int, floor: float, ratio: float, estimate: float) -> Row:
         with self.watching() as seen:
-            (wait,) = _Reply(self.model, 1, length, 1).steps
+            (wait,) = Reply(self.model, 1, length, 1).steps
         row = _row(name, wait, floor, ratio, estimate)
         (layer, states, layout, actual), references = seen["call"], []
         for dtype in (torch.float32, torch.bfloat16):
@@ -176,8 +176,8 @@ def _with_estimates(rows: Iterator[Row]) -> Iterator[Row]:
 
 def _resident(bench: _Bench) -> Iterator[Row]:
     model, sizes, plan = bench.model, bench.sizes, bench.estimator(0)
-    _Reply(model, 1, sizes.prompt, 8)  # for Triton's compilation
-    reply = _Reply(model, 1, sizes.prompt, sizes.timed + 8)
+    Reply(model, 1, sizes.prompt, 8)  # for Triton's compilation
+    reply = Reply(model, 1, sizes.prompt, sizes.timed + 8)
     step, floor = reply.mean_step(sizes.timed)[0], bench.memory_floor(1, 0)
     yield bench.check_steps(_row("Decode, all resident", step, floor, 1.4, plan.decoding(1, sizes.prompt)), reply)
     extra = sum(reply.steps[1:4]) - 3 * step
@@ -204,7 +204,7 @@ def _even(bench: _Bench) -> Iterator[Row]:
         )
 
         for name, batch, timed in (("Decode", 1, sizes.timed), ("Decode, batch 8", 8, sizes.timed // 6)):
-            reply = _Reply(model, batch, 16 // batch, timed + 6)
+            reply = Reply(model, batch, 16 // batch, timed + 6)
             step, missed = reply.mean_step(timed)
             floor = bench.memory_floor(batch, min(missed, 0.5))
             row = _row(f"{name}, half on the host, even", step, floor, 1.3, plan.decoding(batch, 16))
@@ -219,7 +219,7 @@ def _skewed(bench: _Bench) -> Iterator[Row]:
     shift = sizes.settling + 2 * sizes.timed
     with bench.host.offloading(0.5):
         at = {shift: lambda: set_routing(model, sizes.skew)}
-        reply = _Reply(model, 1, sizes.prompt, shift + sizes.shifting + _CHECKED, at)
+        reply = Reply(model, 1, sizes.prompt, shift + sizes.shifting + _CHECKED, at)
     step, missed = reply.mean_step(2 * sizes.timed, shift)
     row = _row("Decode, half on the host, skewed", step, bench.memory_floor(1, min(missed, _BEST_MISSES)), 1.5)
     row.details = {
@@ -267,9 +267,9 @@ def _training(bench: _Bench) -> Iterator[Row]:
     with bench.host.offloading(0.75), bench.shallow():
         step()
     with bench.host.offloading(0.75), bench.watching() as seen:
-        start = _now()
+        start = now()
         step()
-        time = _now() - start
+        time = now() - start
     floor = bench.ceilings.link_floor(2 * 0.75 * bench.all_experts)
     row = _row(f"LoRA step, {tokens:,} tokens, three quarters on the host", time, floor, 1.15, estimate)
 

@@ -54,6 +54,8 @@ def _cases() -> Iterator[Case]:
     yield Case("Routing, 8,192 tokens", "route", {"tokens": 8192})
     yield Case("MLA decode, 32K context", "mla_decode", {"batch": 1, "used": 32768})
     yield Case("MLA decode, batch 32, 1K context", "mla_decode", {"batch": 32, "used": 1024})
+    for name, batch, used in (("batch 32, 32K context", 32, 32768), ("1M context", 1, 2**20)):
+        yield Case(f"MLA decode, {name}", "mla_decode", {"batch": batch, "used": used}, times_floor=690 / 300)
 
 
 def _work(operator: str, arguments: tuple, outputs: object) -> tuple[float, float]:

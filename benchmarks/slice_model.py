@@ -50,9 +50,13 @@ def randomize(model: KimiK3ForCausalLM) -> None:
             tensor.mul_(0.25)  # otherwise one flipped choice upsets all later routing, and no check can be tight
 
 
-def build_slice() -> KimiK3ForCausalLM:
+def slice_config() -> KimiK3TextConfig:
+    return k3_config(4, EXPERTS, VOCABULARY, 1)
+
+
+def build_slice(config: KimiK3TextConfig | None = None) -> KimiK3ForCausalLM:
     with device():
-        model = AutoModelForCausalLM.from_config(k3_config(4, EXPERTS, VOCABULARY, 1), dtype=torch.bfloat16).eval()
+        model = AutoModelForCausalLM.from_config(config or slice_config(), dtype=torch.bfloat16).eval()
     randomize(model)
     return model
 

@@ -29,7 +29,10 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in items:  # so that `-m gpu` also selects what would otherwise be interpreted
+    for item in items:
+        if item.path.parent.name == "distributed":
+            item.add_marker("slow")
+        # So that `-m gpu` also selects what would otherwise be interpreted.
         if torch.cuda.is_available() and "device" in getattr(item, "fixturenames", ()):
             item.add_marker("gpu")
 

@@ -10,6 +10,8 @@ import pytest
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
 
+pytestmark = pytest.mark.slow
+
 
 def command(*arguments):
     program = [sys.executable, "-c", "import sys; from kimi_hf.cli.main import main; sys.exit(main())"]

@@ -1,13 +1,15 @@
 """The benchmarks of the deep model and of a checkpoint on disk, at toy size on a CPU."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
 
-from benchmarks import deep, deep_model, offload
+from benchmarks import deep, deep_model, long_context, offload, overheads
 from benchmarks.measuring import FLOAT32_TOLERANCE, Ceilings
 from kimi_hf import KimiK3Config
+from kimi_hf.layers.sparse_mla import Indexer
 from tests.support import release_folder, tiny_config, tiny_model
 
 SIZES = deep.Sizes(prompt=70, long_prompt=80, timed=6, settling=4, shifting=7, skew=0.3)
@@ -50,3 +52,25 @@ def test_the_checkpoint_on_disk_is_half_offloaded():
     rows = list(offload.measure(Ceilings(), build, 70))
     assert len(rows) == 2
     assert all(row.correct and 0.1 < row.details["share of cold choices"] < 0.7 for row in rows), str(rows)
+
+
+@pytest.mark.usefixtures("benchmarks_on_cpu")
+@torch.no_grad()
+def test_the_overheads_are_those_of_a_draft_that_is_wrong():
+    torch.manual_seed(0)
+    config = tiny_config(**LAYERS, eos_token_id=None).text_config
+    sizes = {"vocab_size": config.vocab_size, "hidden_size": config.hidden_size, "intermediate_size": 32}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "q_lora_rank": 16, "kv_lora_rank": 16}
+    _, drafted = overheads.measure(Ceilings(), config, sizes, timed=4)
+    assert drafted.details["tokens a step"] == 1
+
+
+@pytest.mark.usefixtures("benchmarks_on_cpu")
+@torch.no_grad()
+def test_the_long_contexts_run_on_indexers():
+    config = tiny_config(eos_token_id=None).text_config
+    indexers = {"index_topk": 8, "index_head_dim": 16, "index_num_heads": 2}
+    with patch.object(Indexer, "forward", autospec=True, side_effect=Indexer.forward) as indexer:
+        rows = list(long_context.measure(Ceilings(), config, config, indexers, long_context.Lengths(8, 40, 90, 2)))
+    assert indexer.called
+    assert [row.limit is not None for row in rows] == [True, True, False, True]

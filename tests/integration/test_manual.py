@@ -77,7 +77,13 @@ def test_what_a_page_names_exists(page, capsys):
         assert (ROOT / path).exists()
     assert set(re.findall(r"\bkimi_hf\.(\w+)", text)) <= {*kimi_hf.__all__, "__all__"}
     for command, rest in re.findall(r"(?:^|`|\$ |&& )kimi-hf ([a-z-]+)([^`\n#]*)", text, re.MULTILINE):
-        if command in ("runs", "reads", "implements", "run"):  # a sentence that starts a line, or another program
+        if command in (
+            "runs",
+            "reads",
+            "implements",
+            "run",
+            "eval",
+        ):  # a sentence that starts a line, or another program
             continue
         with pytest.raises(SystemExit, match="0"):
             main([command, "--help"])

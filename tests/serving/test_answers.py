@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import patch
 
 import openai
 import pytest
@@ -11,7 +12,7 @@ from transformers import AutoProcessor, pipeline
 from kimi_hf.cli.loading import open_requests
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.serving.replies import ARGUMENTS, CALL, CALL_END, CALLS, CALLS_END, THINK_END
-from tests.processing.relatives.folders import write_whole
+from tests.processing.relatives.folders import K25_TOKENS, write_whole
 from tests.serving.servers import ENDLESS, HELLO, PICTURES, about, described, serving
 from tests.support import release_folder, tiny_model
 
@@ -117,7 +118,8 @@ def test_the_relatives_are_served(family, tmp_path):
 
 
 def test_k25_is_held_to_its_own_form_of_a_call(tmp_path):
-    requests = open_requests(str(write_whole("k25", tmp_path)), "toy", 100, 0)
+    with patch.dict(K25_TOKENS, {13: CALLS, 14: CALLS_END, 15: ARGUMENTS}):
+        requests = open_requests(str(write_whole("k25", tmp_path)), "toy", 100, 0)
     (job,) = requests.chat({"messages": HELLO, "tools": TOOLS, "tool_choice": "required"})
     constraint, tokenizer = requests.grammars.start(job.work.grammar), requests.tokenizer
     arguments = '{"colour": "red", "wet": true}'

@@ -1,0 +1,89 @@
+"""What the server, and a draft that always guesses wrongly, add to a step of the deep model."""
+
+import http.client
+import json
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+
+import torch
+import uvicorn
+
+import kimi_hf
+from kimi_hf.serving.app import Service, make_app
+from kimi_hf.serving.engine import Engine
+from kimi_hf.serving.grammars import Grammars
+from kimi_hf.serving.requests import Requests
+
+from .deep import now
+from .deep_model import HostCopy, build_deep, deep_config
+from .measuring import Ceilings, Row, device
+
+PROMPT = list(range(16))
+_FEW = 12  # tokens, which is enough to start captured decoding
+
+
+def _step(reply: Callable[[int], int], timed: int) -> float:
+    """The difference of a long reply and a short one, which leaves the prompt and the capture out."""
+    reply(_FEW)  # for Triton's compilation
+    start, few, middle, many, end = now(), reply(_FEW), now(), reply(_FEW + timed), now()
+    return ((end - middle) - (middle - start)) / (many - few)
+
+
+@contextmanager
+def _served(model) -> Iterator[Callable[[int], int]]:
+    tokenizer = kimi_hf.KimiK3Tokenizer.from_pretrained(kimi_hf.toy.MODEL_FOLDER)
+    grammars = Grammars(tokenizer, model.config.vocab_size, [model.config.vocab_size])  # an end that never comes
+    engine, listener = Engine(model, None, grammars, 0), socket.create_server(("127.0.0.1", 0))
+    service = Service(Requests("deep", model.config, tokenizer, grammars, 4096, 0), None, 10**6, 4, engine)
+    server = uvicorn.Server(uvicorn.Config(make_app(service), log_level="warning", lifespan="off"))
+    threads = [threading.Thread(target=engine.run), threading.Thread(target=server.run, args=([listener],))]
+
+    def reply(count: int) -> int:
+        body = {"prompt": PROMPT, "max_tokens": count, "temperature": 0, "stream": True}
+        body["stream_options"] = {"include_usage": True}
+        with closing(http.client.HTTPConnection(*listener.getsockname())) as connection:
+            connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+            *_, last = (line for line in connection.getresponse() if line.startswith(b"data: {"))
+        return json.loads(last[6:])["usage"]["completion_tokens"]
+
+    for thread in threads:
+        thread.start()
+    try:
+        yield reply
+    finally:
+        server.should_exit = True
+        engine.close()
+        for thread in threads:
+            thread.join()
+
+
+def measure(_: Ceilings, config=None, draft_sizes: dict | None = None, timed: int = 64) -> Iterator[Row]:
+    model, accepted = build_deep(config or deep_config()), []
+    vocabulary, depth = model.config.vocab_size, model.config.num_hidden_layers
+
+    def reply(count: int, **options) -> int:
+        ids = torch.tensor([PROMPT], device=device())
+        out = model.generate(ids, max_new_tokens=count, return_dict_in_generate=True, **options)
+        accepted.append(getattr(out, "mean_accepted_tokens", None))
+        return out.sequences.shape[1] - len(PROMPT)
+
+    plain = _step(reply, timed)
+    with _served(model) as through_server:
+        step = _step(through_server, timed)
+    yield Row("Decode through the server", step, limit=1.05 * plain, target="5%", peer="generate", peer_value=plain)
+
+    def at_random(_, scores):  # a random model would repeat itself, and so its experts
+        return torch.rand_like(scores)
+
+    settings = {"target_layer_ids": [depth * n // 5 for n in range(5)], "mask_token_id": vocabulary - 1}
+    with device():
+        draft = kimi_hf.K3DSparkModel(kimi_hf.K3DSparkConfig(**settings, **draft_sizes or {})).bfloat16().eval()
+    with HostCopy(model).offloading(0.5):
+        options = ({}, {"assistant_model": draft})
+        plain, step = (_step(partial(reply, logits_processor=[at_random], **x), timed) for x in options)
+    row = Row("Decode with a bad draft, half on the host", step, limit=plain / 0.85, target="85% of the speed")
+    row.peer, row.peer_value, row.details = "no draft", plain, {"tokens a step": accepted[-1]}
+    yield row
