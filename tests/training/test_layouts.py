@@ -98,6 +98,12 @@ def test_a_spreadsheets_cells_stay_text(collator, tmp_path, encoding, end):
     assert_reads_as(file, [said('u:a, "b"', "a:007"), said("u:天", "a:None")], collator)
 
 
+@pytest.mark.parametrize(("heading", "answer"), [("prompt, completion", "b"), ("prompt,completion", " b")])
+def test_the_heading_says_whether_a_space_follows_each_comma(collator, tmp_path, heading, answer):
+    (file := tmp_path / "data.csv").write_text(f"{heading}\na, b\n")
+    assert_reads_as(file, [said("u:a", f"a:{answer}")], collator)
+
+
 def test_a_folder_gives_one_split_in_order(collator, tmp_path):
     records = [said(f"u:{index}", "a:Yes") for index in range(3)]
     for name, item in zip(("train-0", "train-1", "test"), records, strict=True):

@@ -159,7 +159,10 @@ def _numbered(path: Path) -> Iterator[tuple[int, str]]:
 def _csv_records(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
     """Every cell stays text: pandas would turn "007" into 7, and "None" into a gap."""
     csv.field_size_limit(2**31 - 1)
-    rows = csv.reader(file, "excel-tab" if path.suffix.lower() == ".tsv" else "excel", strict=True)
+    spaced = ", " in next((row for row in file if row.strip()), "")  # otherwise a cell's first space is its own
+    file.seek(0)
+    dialect = "excel-tab" if path.suffix.lower() == ".tsv" else "excel"
+    rows = csv.reader(file, dialect, strict=True, skipinitialspace=spaced)
     heading: list[str] = []
     line = 1
     try:
