@@ -129,6 +129,7 @@ def test_a_name_on_the_hub(collator, tmp_path, monkeypatch):
         ({"text": "Hi", "Text": "Ho"}, "`text` twice"),
         ({"text": "Hi", "label": "good"}, "`label`, which training would leave out"),
         ({"question": "Hi", "context": "Ho", "answer": "Yes"}, "`context`"),
+        ({"Instruction": "Hi", "input": "", "output": ""}, "`output` is empty"),
         (shared("narrator:Hi", "gpt:Yes"), "narrator"),
         (shared("human:<image>Hi", "gpt:Yes"), "has no `images`"),
         (shared("human:Hi", "function_call:look()"), "not JSON"),

@@ -44,8 +44,13 @@ def in_our_layout(record: Any) -> Any:
         raise ValueError(f"A record needs a list of `{chats[0]}`, not {type(chat).__name__}.")
     elif pairs:
         messages = _from_pair(columns, *pairs[0])
+    elif "text" in columns:
+        return _plain_text(columns)
     else:
-        return _plain_text(columns) if "text" in columns else record
+        named = {str(key).strip().lower() for key in record}
+        if empty := [key for keys in _PAIRS if {*keys} <= named for key in keys if key not in columns]:
+            raise ValueError(f"The record's `{empty[0]}` is empty.")
+        return record
     if chats != ["messages"]:
         _check_tags(messages, columns)
         columns |= {"tools": _wrapped_tools(columns["tools"])} if "tools" in columns else {}
