@@ -56,15 +56,13 @@ def trainable_calls(build):
     return [(name, {"tokens": 8192}, step) for name in ("mxfp4_experts", "int4_experts")]
 
 
-def compile_all(part=0, parts=1, each_once=False):
+def compile_all(part=0, parts=1):
     build, small = import_build("cuda"), {"experts": 8, "top_k": 2, "width": 64, "inner": 32}
     portable = [("mxfp4_experts", {"tokens": tokens, **small}) for tokens in (1, 1000)]  # these take no PTX
     narrow = [("mxfp4_experts", {"tokens": tokens}) for tokens in (512, 1024, 2048, 4096)]
     launches = record_launches(build) + record_launches(build, portable + narrow + trainable_calls(build))
     launches += record_launches(build, portable, torch.float32)
     launches += [x for x in record_launches(build, trainable_calls(build)[:1], torch.float16) if "_wide" in x.name]
-    if each_once:  # with the last of its sizes and tiles
-        launches = list({launch.name: launch for launch in launches}.values())
     for launch in launches[part::parts]:
         assert not races(compile_for_hopper(launch)), launch.name
         print(launch.operator)
