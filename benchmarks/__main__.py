@@ -11,20 +11,32 @@ import torch
 
 from kimi_hf.ops.kernel_loader import require_build
 
-from . import deep, k25_slice, long_context, offload, operators, overheads, speculative, training, whole_slice
+from . import (
+    deep,
+    first_step,
+    k25_slice,
+    long_context,
+    offload,
+    operators,
+    overheads,
+    speculative,
+    training,
+    whole_slice,
+)
 from .measuring import Ceilings, Row, backend, release_memory
 
 SECTIONS = {
+    "operators": operators.measure,  # before any training, which would keep the peer, fla, from tuning itself
     "deep": deep.measure,
     "deep-training": deep.measure_training,
     "overheads": overheads.measure,
     "long-context": long_context.measure,
-    "operators": operators.measure,
     "slice": whole_slice.measure_default,
     "compiled": whole_slice.measure_compiled,
     "loading": whole_slice.measure_loading,
     "offload": offload.measure,
     "training": training.measure,
+    "first-step": first_step.measure,
     "speculative": speculative.measure,
     "k25": k25_slice.measure,
     "experts": operators.measure_experts,  # last, since the others need all of an 80 GB card
@@ -47,29 +59,12 @@ def _versions() -> dict[str, str]:
     }
 
 
-def _skip_autotuning() -> None:
-    """Each autotuned kernel takes the configuration that is nearest to four warps and two stages. Ours have none."""
-    from triton.runtime.autotuner import Autotuner
-
-    candidates = Autotuner.prune_configs
-
-    def nearest(tuner, arguments):
-        return [min(candidates(tuner, arguments), key=lambda x: (abs(x.num_warps - 4), abs(x.num_stages - 2)))]
-
-    Autotuner.prune_configs = nearest
-
-
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="where to write the results")
-    parser.add_argument(
-        "--untuned-fla", action="store_true", help="spare fla's minutes of tuning, at some cost in speed"
-    )
     arguments = parser.parse_args()
-    if arguments.untuned_fla:
-        _skip_autotuning()
 
     torch.manual_seed(0)
     ceilings, rows = Ceilings().measured(), []
@@ -81,7 +76,7 @@ def main() -> None:
         )
     )
     print(_COLUMNS.format("", "measured   ", "floor", "peer", "error", "torch's", "target", ""))
-    for section in arguments.only:
+    for section in sorted(arguments.only, key=list(SECTIONS).index):
         for row in SECTIONS[section](ceilings):
             print(_line(row), flush=True)
             rows.append(row)

@@ -118,13 +118,8 @@ class _Bench:
         """Keeps what a late layer takes in a pass, and what it gives. All layers would take the torch path minutes."""
         layer, seen = self.model.get_decoder().layers[-3], {}
 
-        def keep(_, states, options, out) -> tuple[Tensor, ...]:
-            out = tuple(x.view_as(x) for x in out)  # whose gradients come from later layers alone
-            if "call" not in seen:
-                seen["call"] = layer, [x.detach() for x in states], options["layout"], out[1].detach()
-                for at, x in enumerate(out[:2] if out[1].requires_grad else ()):
-                    x.register_hook(lambda grad, at=at: seen.update({at: grad}))
-            return out
+        def keep(_, states, options, out) -> None:
+            seen.setdefault("call", (layer, states, options["layout"], out[1]))
 
         with layer.register_forward_hook(keep, with_kwargs=True):
             yield seen
@@ -264,25 +259,32 @@ def _training(bench: _Bench) -> Iterator[Row]:
         loss.backward()
         optimizer.step()
 
+    # A late layer's mixture of experts is checked. With its attention, the torch path would not fit the device.
+    mixture, seen = base.get_decoder().layers[-3].block_sparse_moe, {}
+
+    def keep(_, inputs, out) -> None:
+        if not seen:  # checkpointing runs it again
+            seen["input"] = inputs[0].detach()
+            out.register_hook(lambda grad: seen.update(grad=grad))
+
     with bench.host.offloading(0.75), bench.shallow():
         step()
-    with bench.host.offloading(0.75), bench.watching() as seen:
+    with bench.host.offloading(0.75), mixture.register_forward_hook(keep):
         start = now()
         step()
         time = now() - start
     floor = bench.ceilings.link_floor(2 * 0.75 * bench.all_experts)
     row = _row(f"LoRA step, {tokens:,} tokens, three quarters on the host", time, floor, 1.15, estimate)
 
-    layer, states, layout, _ = seen["call"]
-    adapters = [weight for weight in layer.parameters() if weight.requires_grad]
+    adapters = [weight for name, weight in mixture.named_parameters() if weight.requires_grad and "routed" in name]
     actual, references = [weight.grad for weight in adapters], []
     for dtype in (torch.float32, torch.bfloat16):
         with bench.reference(dtype), torch.enable_grad():
             with torch.autocast(device().type, dtype, enabled=dtype != torch.float32):
-                out = layer.forward(*(x.to(dtype) for x in states), layout=layout, cache=None)[:2]
-            references.append(torch.autograd.grad(out, adapters, [seen[at].to(x.dtype) for at, x in enumerate(out)]))
+                out = mixture(seen["input"].to(dtype))
+            references.append(torch.autograd.grad(out, adapters, seen["grad"].to(out.dtype)))
     errors = ([error(*pair) for pair in zip(found, references[0], strict=True)] for found in (actual, references[1]))
-    row.error, row.torch_error = map(statistics.median, errors)
+    row.error, row.torch_error = map(max, errors)
     yield row
 
 

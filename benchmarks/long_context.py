@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from kimi_hf.cache.seen_tokens import remember
 from kimi_hf.parallel.memory import Workload
 
 from .deep import Reply, now
@@ -32,24 +33,44 @@ def with_indexers(config, sizes: dict):
     return config
 
 
+def _step(model, context: int, lengths: Lengths) -> float:
+    """After a short prompt, the MLA layers' cache is filled up with random entries. Reading as many takes a minute."""
+    ids = torch.randint(model.config.vocab_size, (1, context + 2), device=device())
+    cache = model(ids[:, : lengths.short], logits_to_keep=1).cache
+    for layer in cache.layers:
+        if hasattr(layer, "keys"):
+            shapes = ((1, 1, context - lengths.short, x.shape[3]) for x in (layer.keys, layer.values))
+            layer.update(*(layer.keys.new_empty(shape).normal_() for shape in shapes))
+        else:
+            layer.cumulative_length_linear.fill_(context)
+    remember(cache, ids.cpu())
+    marks = []
+
+    def stopwatch(_, scores):  # and random tokens, since a random model would repeat itself
+        marks.append(now())
+        return torch.rand_like(scores)
+
+    model.generate(ids, cache=cache, max_new_tokens=lengths.timed + 8, logits_processor=[stopwatch])
+    if cache.cached_tokens != context:
+        raise RuntimeError("The cache was not used")
+    return (marks[-1] - marks[-1 - lengths.timed]) / lengths.timed
+
+
 def _decoding(config, lengths: Lengths) -> Row:
     model = build_deep(config)
-    short, long = (
-        Reply(model, 1, context, lengths.timed + 8).mean_step(lengths.timed)[0]
-        for context in (lengths.short, lengths.long)
-    )
+    short, long = (_step(model, context, lengths) for context in (lengths.short, lengths.long))
     name, peer = f"K3.1's decode at {lengths.long:,} tokens", f"at {lengths.short:,}"
     return Row(name, long, limit=1.15 * short, target="1.15 x peer", peer=peer, peer_value=short)
 
 
-def _in_attention(config, lengths: Lengths) -> float:
+def _in_attention(config, lengths: Lengths, **options) -> float:
     """The milliseconds that a prompt spends in the slice's MLA layer."""
     model, times = build_slice(config), []
     Reply(model, 1, 4 * lengths.short, 1)  # for Triton's compilation
     attention = model.get_decoder().layers[-1].self_attn
     attention.register_forward_pre_hook(lambda *_: times.append(-now()))
     attention.register_forward_hook(lambda *_: times.append(now()))
-    Reply(model, 1, lengths.long, 1)
+    model.generate(torch.randint(config.vocab_size, (1, lengths.long), device=device()), max_new_tokens=1, **options)
     return sum(times)
 
 
@@ -72,5 +93,7 @@ def measure(_: Ceilings, deep=None, part=None, indexers=INDEXERS, lengths: Lengt
     dense, sparse = (_in_attention(config, lengths) for config in (part, with_indexers(part, indexers)))
     name = f"K3.1's attention layer, a prompt of {lengths.long:,}"
     yield Row(name, sparse, limit=dense / 1.5, target="1.5 x as fast", peer="K3's", peer_value=dense)
+    release_memory()
+    yield Row("K3's, with the prompt in one piece", _in_attention(part, lengths, prefill_chunk_size=lengths.long))
     release_memory()
     yield from _longest(with_indexers(part, indexers), lengths)

@@ -27,6 +27,7 @@ class Case:
     peer: Callable | None = None
     times_peer: float | None = None
     times_floor: float | None = None
+    least_flops: float | None = None
 
 
 def _cases() -> Iterator[Case]:
@@ -55,7 +56,11 @@ def _cases() -> Iterator[Case]:
     yield Case("MLA decode, 32K context", "mla_decode", {"batch": 1, "used": 32768})
     yield Case("MLA decode, batch 32, 1K context", "mla_decode", {"batch": 32, "used": 1024})
     for name, batch, used in (("batch 32, 32K context", 32, 32768), ("1M context", 1, 2**20)):
-        yield Case(f"MLA decode, {name}", "mla_decode", {"batch": batch, "used": used}, times_floor=690 / 300)
+        yield Case(f"MLA decode, {name}", "mla_decode", {"batch": batch, "used": used}, least_flops=300e12)
+    for name, queries, used in (("256 queries of 64K", 256, 2**16), ("64 queries of 1M", 64, 2**20)):
+        yield Case(f"The indexer's choice, {name}", "choose_tokens", {"batch": 1, "queries": queries, "used": used})
+    sizes = {"batch": 1, "queries": 256, "slots": 2**16, "count": 2048, "heads": 96}
+    yield Case("Sparse MLA, 256 queries of 64K", "sparse_mla", sizes)
 
 
 def _work(operator: str, arguments: tuple, outputs: object) -> tuple[float, float]:
@@ -76,6 +81,10 @@ def _work(operator: str, arguments: tuple, outputs: object) -> tuple[float, floa
         return moved, 2 * len(arguments[0]) * arguments[1].numel()
     if operator == "mla_decode":
         return moved, 2 * arguments[0].shape[1] * (2 * arguments[2].numel() + arguments[3].numel())
+    if operator == "choose_tokens":
+        return moved, 2 * arguments[0].numel() * arguments[2].shape[1]
+    if operator == "sparse_mla":
+        return moved, 2 * (2 * arguments[0].numel() + arguments[1].numel()) * arguments[4].shape[2]
     return moved, 0
 
 
@@ -109,6 +118,8 @@ def _run(case: Case, ceilings: Ceilings, sample: Callable[[], tuple] | None = No
             row.details["peer did not run"] = str(reason)
     if case.times_floor:
         row.target, row.limit = f"{case.times_floor} x floor", case.times_floor * row.floor
+    elif case.least_flops:
+        row.target, row.limit = f"{case.least_flops / 1e12:.0f} TFLOP/s", 1e3 * operations / case.least_flops
     elif case.times_peer:
         row.target, row.limit = (
             f"{case.times_peer:.3g} x peer's speed",

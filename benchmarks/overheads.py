@@ -4,6 +4,7 @@ import http.client
 import json
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -17,7 +18,6 @@ from kimi_hf.serving.engine import Engine
 from kimi_hf.serving.grammars import Grammars
 from kimi_hf.serving.requests import Requests
 
-from .deep import now
 from .deep_model import HostCopy, build_deep, deep_config
 from .measuring import Ceilings, Row, device
 
@@ -25,11 +25,13 @@ PROMPT = list(range(16))
 _FEW = 12  # tokens, which is enough to start captured decoding
 
 
-def _step(reply: Callable[[int], int], timed: int) -> float:
-    """The difference of a long reply and a short one, which leaves the prompt and the capture out."""
-    reply(_FEW)  # for Triton's compilation
-    start, few, middle, many, end = now(), reply(_FEW), now(), reply(_FEW + timed), now()
-    return ((end - middle) - (middle - start)) / (many - few)
+def _step(model, reply: Callable[[int], int], timed: int) -> float:
+    """The mean time from one pass of the model to the next, after the prompt and the capture."""
+    marks = []
+    with model.register_forward_pre_hook(lambda *_: marks.append(time.perf_counter())):
+        if (count := reply(_FEW + timed)) != _FEW + timed:
+            raise RuntimeError(f"The reply ended after {count} tokens")
+    return 1e3 * (marks[-1] - marks[_FEW - 1]) / timed
 
 
 @contextmanager
@@ -70,9 +72,9 @@ def measure(_: Ceilings, config=None, draft_sizes: dict | None = None, timed: in
         accepted.append(getattr(out, "mean_accepted_tokens", None))
         return out.sequences.shape[1] - len(PROMPT)
 
-    plain = _step(reply, timed)
+    plain = _step(model, reply, timed)
     with _served(model) as through_server:
-        step = _step(through_server, timed)
+        step = _step(model, through_server, timed)
     yield Row("Decode through the server", step, limit=1.05 * plain, target="5%", peer="generate", peer_value=plain)
 
     def at_random(_, scores):  # a random model would repeat itself, and so its experts
@@ -82,8 +84,9 @@ def measure(_: Ceilings, config=None, draft_sizes: dict | None = None, timed: in
     with device():
         draft = kimi_hf.K3DSparkModel(kimi_hf.K3DSparkConfig(**settings, **draft_sizes or {})).bfloat16().eval()
     with HostCopy(model).offloading(0.5):
-        options = ({}, {"assistant_model": draft})
-        plain, step = (_step(partial(reply, logits_processor=[at_random], **x), timed) for x in options)
+        guessing = partial(reply, logits_processor=[at_random], assistant_model=draft)
+        guessing(_FEW)  # for Triton's compilation
+        plain, step = (_step(model, x, timed) for x in (partial(reply, logits_processor=[at_random]), guessing))
     row = Row("Decode with a bad draft, half on the host", step, limit=plain / 0.85, target="85% of the speed")
     row.peer, row.peer_value, row.details = "no draft", plain, {"tokens a step": accepted[-1]}
     yield row

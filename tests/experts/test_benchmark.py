@@ -67,10 +67,11 @@ def test_the_overheads_are_those_of_a_draft_that_is_wrong():
 
 @pytest.mark.usefixtures("benchmarks_on_cpu")
 @torch.no_grad()
+@torch.no_grad()
 def test_the_long_contexts_run_on_indexers():
     config = tiny_config(eos_token_id=None).text_config
     indexers = {"index_topk": 8, "index_head_dim": 16, "index_num_heads": 2}
     with patch.object(Indexer, "forward", autospec=True, side_effect=Indexer.forward) as indexer:
         rows = list(long_context.measure(Ceilings(), config, config, indexers, long_context.Lengths(8, 40, 90, 2)))
     assert indexer.called
-    assert [row.limit is not None for row in rows] == [True, True, False, True]
+    assert [row.limit is not None for row in rows] == [True, True, False, False, True]

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from benchmarks import host_experts, measuring, operators, training
+from benchmarks import first_step, host_experts, measuring, operators, training
 from tests.support import tiny_model
 
 pytestmark = pytest.mark.usefixtures("benchmarks_on_cpu")
@@ -32,6 +32,14 @@ def test_training(monkeypatch):
     assert step.limit == 4 * step.details["prefill"]
     assert 0 < step.error == step.torch_error < 0.5  # without kernels, the two paths are one
     assert 0 < offloaded.error < 0.5
+
+
+@pytest.mark.slow
+def test_the_first_step():
+    config = toy_slice().config
+    config.vocab_size = 1024  # for the demo's tokenizer
+    after_load, in_all = first_step.measure(CEILINGS, config, 160)
+    assert 0 < after_load.value < in_all.value
 
 
 @pytest.mark.parametrize("operator", ["int4_experts", "packed_linear", "residual_mix_backward"])

@@ -83,7 +83,7 @@ def test_a_decode_step_never_waits_for_the_device(kernels_run):
         torch.ones(2, 10, device="cuda"),
     )
     cache = model(ids[:, :8]).cache
-    model(ids[:, 8:], attention_mask=mask, cache=cache)
+    model(ids[:, 8:], attention_mask=mask[:, :9], cache=cache)
     torch.cuda.set_sync_debug_mode("error")
     try:
         model(ids[:, 8:], attention_mask=mask, cache=cache)

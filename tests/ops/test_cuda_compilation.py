@@ -1,4 +1,4 @@
-"""The bfloat16 kernels, which the interpreter cannot run, compile for Hopper, fit it, and race for no registers."""
+"""The bfloat16 kernels, which the interpreter cannot run, compile for Hopper, fit it, and are soundly assembled."""
 
 import subprocess
 import sys
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.ops.launches import import_build, record_launches
-from tests.ops.register_races import races
+from tests.ops.machine_code import broken_descriptors, races
 from tests.support import ROOT
 
 HOPPER_SHARED_MEMORY = 227 * 1024
@@ -22,7 +22,12 @@ def compile_for_hopper(launch):
     from triton.compiler import ASTSource
 
     signature = {name: launch.signature.get(name, "constexpr") for name in launch.kernel.arg_names}
-    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
+    aligned = {
+        (i,): [["tt.divisibility", 16]]
+        for i, (kind, parameter) in enumerate(zip(signature.values(), launch.kernel.params, strict=True))
+        if kind[0] == "*"
+        or (kind == "i32" and not parameter.do_not_specialize and launch.values[parameter.name] % 16 == 0)
+    }
     source = ASTSource(launch.kernel, signature, launch.constants, aligned)
     compiled = triton.compile(source, GPUTarget("cuda", 90, 32), launch.options)
     if compiled.metadata.shared > HOPPER_SHARED_MEMORY:
@@ -64,7 +69,8 @@ def compile_all(part=0, parts=1):
     launches += record_launches(build, portable, torch.float32)
     launches += [x for x in record_launches(build, trainable_calls(build)[:1], torch.float16) if "_wide" in x.name]
     for launch in launches[part::parts]:
-        assert not races(compile_for_hopper(launch)), launch.name
+        assert not races(code := compile_for_hopper(launch)), launch.name
+        assert not broken_descriptors(code), launch.name
         print(launch.operator)
 
 
@@ -86,6 +92,18 @@ def test_a_race_across_steps_is_found(pending, found):
         "@P0 BRA 0x0",
     ]
     assert races("\n".join(f"/*{16 * line:04x}*/ {text} ;" for line, text in enumerate(loop))) == found
+
+
+@pytest.mark.parametrize(("first", "found"), [("MOV R7, RZ", 0), ("@P1 MOV R7, RZ", 1), ("S2R R7, SR_TID.X", 1)])
+def test_a_descriptor_from_a_stale_register_is_found(first, found):
+    code = [
+        first,
+        "IADD3.X R7, R7, 0x40000040, RZ, P0, !PT",
+        "R2UR UR7, R7",
+        "HGMMA.64x8x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0",
+        "@P0 BRA 0x20",
+    ]
+    assert len(broken_descriptors("\n".join(f"/*{16 * at:04x}*/ {text} ;" for at, text in enumerate(code)))) == found
 
 
 def test_a_tile_that_does_not_fit_loses_stages_and_then_goes_to_the_reference():

@@ -86,3 +86,17 @@ def test_the_kernels_that_it_takes_for_long_inputs():
     exact = REFERENCE(*(widened(x) if torch.is_tensor(x) else x for x in arguments))
     for found, expected in zip(fla_backend.kda_prefill_backward(*arguments), exact, strict=True):
         assert error(found, expected) < TOLERANCES[torch.bfloat16]
+
+
+@pytest.mark.filterwarnings("ignore:Triton is not supported")
+def test_on_hopper_each_kernel_has_one_setting_to_try(device):
+    pytest.importorskip("fla.ops.kda")
+    fla_backend._fix_tiles()
+    modules = [module for name, module in sys.modules.items() if name.startswith(fla_backend._TUNED_MODULES)]
+    for name, tiles in fla_backend._HOPPER_TILES.items():
+        tuner = next(vars(module)[name] for module in modules if name in vars(module))
+        tuner = tuner if hasattr(tuner, "configs") else tuner.fn
+        arguments = {"K": 128, "V": 128, "H": 96, "HV": 96, "BT": 64, "q": torch.ones(1).half()}
+        (config,) = tuner.early_config_prune(tuner.configs, arguments)
+        assert len(tuner.configs) > 1
+        assert tiles.keys() <= config.all_kwargs().keys()

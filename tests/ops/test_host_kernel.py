@@ -7,6 +7,7 @@ import os
 import platform
 import shutil
 import subprocess
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -250,6 +251,12 @@ def test_no_bit_depends_on_threads_nodes_or_other_callers(build, monkeypatch, tm
     description = build.describe(2048, 2048, [build.Format("e2m1", 32, BYTE)] * 2, *SITU)
     calls = [(torch.randn(2, 2048), torch.rand(2, 4).argsort()[:, :2].int(), torch.rand(2, 2)) for _ in range(6)]
     alone, many = host_with(1, 1), host_with(3, 5)
+
+    for host in (alone, many):  # a signal comes without the caller's help, and only after the result
+        signal, out = torch.zeros(1, dtype=torch.uint32), torch.zeros(2, 2048)
+        job = host.prepare(description, addresses, *calls[0], out=out).start(signal, 7)
+        assert any(signal.item() == 7 or time.sleep(0.001) for _ in range(60_000))
+        assert torch.equal(out.clone(), job.start().result())
 
     def multiply_and_copy(host, call):
         running, copy = host.prepare(description, addresses, *call).start(), torch.empty_like(stacks[0])

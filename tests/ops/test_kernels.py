@@ -64,15 +64,19 @@ SMALL = [
     ("kda_step", {"batch": 1, "heads": 2}),
     ("kda_step", {"batch": 1, "heads": 1, "dim": 40, "tokens": 6}),
     ("kda_step", {"batch": 2, "heads": 2, "dim": 16, "tokens": 3, "padded": True}),
-    ("mla_decode", {"batch": 1, "used": 35, "tokens": 8, **SMALL_MLA}),  # the block straddles two splits
+    ("mla_decode", {"batch": 1, "used": 35, "tokens": 8, **SMALL_MLA}),  # the block straddles two runs
     ("mla_decode", {"batch": 2, "used": 5, "slots": 40, "padded": True, "tokens": 4, **SMALL_MLA}),
     ("kda_step", {"batch": 3, **SMALL_KDA, "padded": True, "saturated": True}),
     ("kda_step", {"batch": 2, "heads": 3, "dim": 40, "lower_bound": None}),
     *[("mla_decode", {"batch": 2, "used": n, **SMALL_MLA}) for n in LENGTHS],
     ("mla_decode", {"batch": 3, "used": 200, "slots": 333, "padded": True, **SMALL_MLA, "heads": 35}),
+    ("mla_decode", {"batch": 2, "used": 70, "heads": 3, "rank": 22, "dim": 6}),  # rows of no multiple of 16 bytes
+    ("mla_decode", {"batch": 1, "used": 2100, "heads": 1, "rank": 16, "dim": 16}),  # several tiles to a run
+    ("mla_decode", {"batch": 7, "used": 100, "slots": 120, **SMALL_MLA, "heads": 97}),  # runs that cross rows
     ("choose_tokens", {"batch": 2, "queries": 3, "used": 65, "count": 9, "heads": 5, "dim": 24}),
     ("choose_tokens", {"batch": 3, "queries": 2, "used": 65, "count": 40, "padded": True, "heads": 5, "dim": 24}),
     ("choose_tokens", {"batch": 2, "queries": 1, "used": 530, "slots": 700, "count": 200, "heads": 35, "dim": 16}),
+    ("choose_tokens", {"batch": 2, "queries": 6, "used": 2051, "count": 3, "padded": True, "heads": 32, "dim": 16}),
     ("sparse_mla", {"batch": 2, "queries": 2, "slots": 90, "count": 65, **SMALL_MLA, "heads": 35}),
     ("sparse_mla", {"batch": 1, "queries": 1, "slots": 9, "count": 5, **SMALL_MLA, "rank": 136}),
     ("sparse_mla_backward", {"batch": 2, "queries": 2, "slots": 20, "count": 65, **SMALL_MLA, "heads": 35}),
@@ -101,6 +105,7 @@ K3 = [
     *[(f"{name}_backward", {"tokens": 65}) for name in ("rms_norm", "gated_rms_norm", "residual_mix", "glu")],
     ("short_conv_backward", {"lengths": [*RAGGED, 700]}),
     *[("choose_tokens", {"batch": 2, "queries": n, "used": 9000, "slots": 9999}) for n in (1, 65)],
+    ("choose_tokens", {"batch": 1, "queries": 5, "used": 140_001, "padded": True}),
     *[("sparse_mla", {"batch": 2, "queries": n, "slots": 9000, "count": 2048}) for n in (1, 65)],
     ("sparse_mla", {"batch": 3, "queries": 1, "slots": 513, "count": 513, "heads": 64, "rank": 1024}),
     *[("sparse_mla_backward", {"batch": 2, "queries": n, "slots": 9000, "count": 2048, "heads": 96}) for n in (1, 65)],
@@ -117,7 +122,8 @@ K3 = [
     *[("kda_step", {"batch": n, "padded": n > 1}) for n in (1, 5)],
     ("kda_step", {"batch": 1, "tokens": 8}),
     ("mla_decode", {"batch": 1, "used": 1027, "slots": 4000, "tokens": 8}),
-    ("mla_decode", {"batch": 1, "used": 9000}),
+    *[("mla_decode", {"batch": 1, "used": 9000, "heads": heads}) for heads in (6, 64, 96)],
+    ("mla_decode", {"batch": 32, "used": 4097}),
     ("mla_decode", {"batch": 5, "used": 1025, "slots": 4000, "padded": True}),
 ]
 
@@ -225,3 +231,12 @@ def test_a_choice_beyond_the_experts_adds_nothing(tokens, device):
     absent = experts == 1
     actual = require_build().mxfp4_experts(x, experts.masked_fill(absent, 3), weights, *rest)
     assert error(actual, TORCH_ONLY.mxfp4_experts(x, experts, weights * ~absent, *rest)) < FLOAT32_TOLERANCE
+
+
+@pytest.mark.parametrize("slots", [3, 30, 500])
+def test_of_equal_scores_the_first_slots_are_chosen(slots, device):
+    q, weights = torch.ones(1, 1, 1, 16, device=device), torch.ones(1, 1, 1, device=device)
+    keys = torch.zeros(1, slots, 16, device=device)
+    keys[0, -1] = 1
+    chosen = require_build().choose_tokens(q, weights, keys, None, None, 4)
+    assert chosen.flatten().tolist() == [0, 1, 2, slots - 1][:slots]

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..ops.dispatch import Operators
 from ..ops.host_kernel import HostKernel, host_kernel
 from .hot_experts import HotExperts
-from .link import can_pin
+from .link import can_pin, host_signal
 from .spec import MATRICES, Adapter, ExpertSpec, Parts, Stacks, expert_bytes
 
 # Microseconds for which the workers stay awake. A device's next layer comes soon; on a CPU, torch needs the cores.
@@ -41,7 +41,8 @@ class HostProducts:
     ) -> Callable[[Tensor], Callable[[], Tensor]]:
         """Gives a function that starts on what these tensors then hold. It takes the device's `x`, and returns at once.
 
-        Its result waits for each token's weighted sum: float32 [tokens, width], on the device or in pinned memory.
+        Its result gives each token's weighted sum to the device's later work: float32 [tokens, width], on the device
+        or in pinned memory. That waits, unless the device can wait by itself.
         """
         awake = _AWAKE_FOR_CPU if device.type == "cpu" else _AWAKE_FOR_DEVICE
         job = functools.partial(self.cores.prepare, self.description, addresses, awake=awake)
@@ -49,7 +50,18 @@ class HostProducts:
             return functools.partial(self._start_adapted, job, len(addresses), x, experts, weights, adapters, ops)
         out = torch.empty(x.shape, dtype=torch.float32, device="cpu", pin_memory=can_pin(device))
         prepared = job(x, experts, weights, out=out)
-        return lambda _: prepared.start().result
+        if (signal := host_signal(device)) is None:
+            return lambda _: prepared.start().result
+
+        def start(_: Tensor) -> Callable[[], Tensor]:
+            prepared.start(signal.counter, ticket := signal.take_ticket())
+            return functools.partial(result, ticket, prepared)
+
+        def result(ticket: int, _: object) -> Tensor:  # which holds the job, since freeing one waits for it
+            signal.wait(device, ticket)
+            return out
+
+        return start
 
     def _start_adapted(
         self,

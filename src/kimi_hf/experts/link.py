@@ -26,6 +26,43 @@ def can_pin(device: torch.device) -> bool:
     return True
 
 
+class HostSignal:
+    """A counter that the host's workers raise as they finish, and that a GPU's stream can wait for.
+
+    Python then queues the next layer while they work. It is never freed, since a stream may look at it much later.
+    """
+
+    def __init__(self) -> None:
+        from cuda.bindings import driver  # which comes with torch's builds for CUDA
+
+        self._driver, self._last = driver, 0
+        self.counter = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True).view(torch.uint32)
+
+    def take_ticket(self) -> int:
+        self._last = (self._last + 1) % 2**32  # the driver compares them cyclically
+        return self._last
+
+    def wait(self, device: torch.device, ticket: int) -> None:
+        """The device's later work waits for the ticket. The host does not."""
+        with torch.cuda.device(device):
+            stream = torch.cuda.current_stream().cuda_stream
+            (status,) = self._driver.cuStreamWaitValue32(stream, self.counter.data_ptr(), ticket, 0)
+        if status != self._driver.CUresult.CUDA_SUCCESS:
+            raise RuntimeError(f"The GPU cannot wait for the host: {status.name}")
+
+
+@cache
+def host_signal(device: torch.device) -> HostSignal | None:
+    """None where only Python can wait for the host."""
+    if device.type != "cuda":
+        return None
+    try:
+        (signal := HostSignal()).wait(device, 0)
+    except (ImportError, RuntimeError):
+        return None
+    return signal
+
+
 class Link:
     """Without streams, each copy is over when its call returns, and events do nothing."""
 

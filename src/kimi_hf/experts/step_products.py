@@ -2,6 +2,7 @@
 
 The device waits from the moment that the routing arrives until the host's sum is back, in every layer. So all that
 can be is prepared beforehand, and kept for the next replay, and bookkeeping waits until the workers have started.
+A GPU waits for the workers by itself, so there the next layer is queued meanwhile.
 """
 
 from collections import Counter
@@ -15,6 +16,7 @@ from torch import Tensor
 from .device_products import Products
 from .host_products import HostProducts, addresses_of, for_host
 from .hot_experts import HotExperts
+from .link import host_signal
 
 
 def pack_routing(x: Tensor | None, experts: Tensor, weights: Tensor) -> Tensor:
@@ -37,6 +39,7 @@ class HostStep:
         self._locate = partial(addresses_of, products.spec)
         self._message: Any = None
         self._start: Any = None
+        self._runs_ahead = host_signal(hot.room.device) is not None and not products.adapters
         self._shares: dict[tuple[int, bool], int] = {}
 
     def hand_over(self, message: Tensor | None) -> None:
@@ -50,6 +53,7 @@ class HostStep:
         hot, count = self.hot, self.hot.store.count
         if self._start is None:
             self._prepare(x, weights)
+        self.host.cores.join()  # on a GPU, the layer before this one may still be at work
         self._handed.synchronize()
         chosen, slot_of = self._chosen.tolist(), hot.slot_of
         rows = Counter([expert for expert in chosen if expert < count and slot_of[expert] < 0])
@@ -61,11 +65,15 @@ class HostStep:
             result = self._start(x)
 
         sums = self._over_link(cold[len(kept) :], chosen, x, experts, weights) if len(kept) < len(cold) else ()
-        hot.follow_use(np.bincount(self._chosen, minlength=count)[:count], len(x))
+        follow_use = partial(hot.follow_use, np.bincount(self._chosen, minlength=count)[:count], len(x))
+        if not self._runs_ahead:
+            follow_use()
         if kept:
             out.copy_(result(), non_blocking=hot.room.link.streamed)
         for part in sums:
             out.add_(part)
+        if self._runs_ahead:  # a swap frees memory that the workers read, so it must queue behind them
+            follow_use()
         return out
 
     def _prepare(self, x: Tensor, weights: Tensor) -> None:

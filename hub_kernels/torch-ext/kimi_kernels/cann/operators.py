@@ -34,6 +34,7 @@ try:
     from ..common.activations import glu, glu_backward
     from ..common.convolution import short_conv, short_conv_backward
     from ..common.grouped_products import grouped_linear, grouped_outer
+    from ..common.indexer import choose_tokens
     from ..common.kda_prefill import kda_prefill
     from ..common.kda_step import kda_step
     from ..common.mix_gradients import residual_mix_backward
@@ -41,7 +42,7 @@ try:
     from ..common.normalization import gated_rms_norm, rms_norm
     from ..common.residual_mix import residual_mix
     from ..common.routing import route
-    from ..common.sparse_attention import choose_tokens, sparse_mla, sparse_mla_backward
+    from ..common.sparse_attention import sparse_mla, sparse_mla_backward
     from .experts import int4_experts, mxfp4_experts, packed_linear
     from .mla_decode import mla_decode
 

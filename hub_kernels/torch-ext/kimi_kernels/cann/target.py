@@ -72,12 +72,15 @@ def scan_tiles(block: int, dtype: torch.dtype) -> Tiles:
     return {"ROWS": min(block, 64), "STAGES": 1}
 
 
-def index_tiles(dtype: torch.dtype, queries: int) -> Tiles:
-    return {"SLOTS": 64, "RUN": 512, "STAGES": 1}
+def index_tiles(dtype: torch.dtype, queries: int, heads: int) -> Tiles:
+    return {"QUERIES": 1, "SLOTS": 64, "RUN": 512, "STAGES": 1}
 
 
-def sparse_tiles(dtype: torch.dtype, queries: int) -> Tiles:
+def score_tiles(dtype: torch.dtype, queries: int) -> Tiles:
     return {"GROUP": 32, "SLOTS": 64, "DEPTH": 128, "STAGES": 1}
+
+
+weigh_tiles = score_tiles
 
 
 def grouped_tiles(rows_per_group: float, results: int, dtype: torch.dtype) -> Tiles:

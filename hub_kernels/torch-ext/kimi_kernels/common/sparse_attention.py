@@ -1,4 +1,4 @@
-"""Attention over chosen tokens, which reads only their latents, with its gradients, and the choice itself.
+"""Attention over chosen tokens, which reads only their latents, and its gradients.
 
 Attention is two products with the scores in memory between them. So no tile holds a whole latent, whatever its rank,
 and one query already gives enough tasks to fill a device.
@@ -19,31 +19,6 @@ from .launch import block_for, cdiv, launch, require, require_float, with_whole_
 from .primitives import exp
 
 _UNSEEN = tl.constexpr(-1e30)  # finite, so that a query which sees no key stays free of NaN
-
-
-@triton.jit(do_not_specialize=["tasks", "queries", "slots"])
-def _index(
-    tasks, Q, WEIGHTS, KEYS, LENGTH, OUT, queries, slots, batch_stride, slot_stride,
-    PRECISION: tl.constexpr, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr, SLOTS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
-    """A task is one query against RUN slots. Those after the query's own are neither read nor written."""
-    head, dim, member = tl.arange(0, HEAD_BLOCK), tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, SLOTS)
-    used = slots if LENGTH is None else tl.minimum(tl.load(LENGTH).to(tl.int32), slots)
-    runs = tl.cdiv(slots, RUN)
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        begin = task % runs * RUN
-        end = tl.minimum(begin + RUN, used - queries + task // runs % queries + 1)
-        if begin < end:
-            row = tl.cast(task // runs, tl.int64)
-            q = tl.load(Q + row * (HEADS * DIM) + head[:, None] * DIM + dim, (head[:, None] < HEADS) & (dim < DIM), 0.0)
-            q, weights = tl.trans(q), tl.load(WEIGHTS + row * HEADS + head, head < HEADS, 0.0)
-            for first in tl.range(begin, end, SLOTS, num_stages=STAGES):
-                start = KEYS + row // queries * batch_stride + tl.cast(first, tl.int64) * slot_stride
-                filled = member < end - first
-                keys = tl.load(start + member[:, None] * slot_stride + dim, filled[:, None] & (dim < DIM), 0.0)
-                products = tl.maximum(tl.dot(keys, q, input_precision=PRECISION), 0.0)
-                tl.store(OUT + row * slots + first + member, tl.sum(products * weights[None, :], 1), filled)
 
 
 @triton.jit
@@ -161,32 +136,13 @@ def _sum_by_slot(tasks, PAIRS, ORDER, OFFSETS, OUT, WIDTH: tl.constexpr, BLOCK: 
         tl.store(OUT + tl.cast(task, tl.int64) * WIDTH + channel, total.to(OUT.dtype.element_ty), channel < WIDTH)
 
 
-def choose_tokens(
-    q: Tensor, weights: Tensor, keys: Tensor, length: Tensor | None, visible: Tensor | None, count: int
-) -> Tensor:
-    require_float(q)
-    (batch, queries, heads, dim), slots = q.shape, keys.shape[1]
-    require(heads <= 64 and dim <= 128, "at most 64 index heads of at most 128 channels")
-    keys, scores = with_whole_rows(keys), weights.new_full((batch, queries, slots), -torch.inf, dtype=torch.float32)
-    tiles = target.index_tiles(keys.dtype, batch * queries)
-    launch(
-        _index, batch * queries * cdiv(slots, tiles["RUN"]), q.to(keys.dtype).contiguous(), weights.contiguous(), keys,
-        length, scores, queries, slots, *keys.stride()[:2], target.precision(keys.dtype), heads, block_for(heads, 32),
-        dim, block_for(dim), **tiles,
-    )  # fmt: skip
-    if visible is not None:
-        scores.masked_fill_(~visible.unsqueeze(1), -torch.inf)
-    best, chosen = scores.topk(min(count, slots), sorted=False)
-    return chosen.int().masked_fill_(best == -torch.inf, -1)
-
-
 def _scores(
     q_latent: Tensor, q_shared: Tensor | None, latents: Tensor, shared_keys: Tensor, chosen: Tensor, scale: float
 ) -> Tensor:
     """Float32 [batch * queries, count, heads]."""
     (batch, queries, heads, rank), count, dtype = q_latent.shape, chosen.shape[2], latents.dtype
     scores = latents.new_empty(batch * queries, count, heads, dtype=torch.float32)
-    tiles = target.sparse_tiles(dtype, batch * queries)
+    tiles = target.score_tiles(dtype, batch * queries)
     launch(
         _score, batch * queries * cdiv(heads, tiles["GROUP"]) * cdiv(count, tiles["SLOTS"]),
         q_latent.to(dtype).contiguous(), None if q_shared is None else q_shared.to(dtype).contiguous(),
@@ -199,7 +155,8 @@ def _scores(
 def _summed(kernel: Any, weights: Tensor, keys: Tensor, chosen: Tensor, like: Tensor) -> Tensor:
     """Each head's chosen keys, summed by `_mix` or `_weigh`. `like` is [batch, queries, heads, the keys' width]."""
     (batch, queries, heads, width), out = like.shape, like.new_empty(like.shape)
-    tiles = target.sparse_tiles(keys.dtype, batch * queries)
+    tiles = target.weigh_tiles(keys.dtype, batch * queries)
+    tiles["DEPTH"] = min(tiles["DEPTH"], block_for(width, 64))
     launch(
         kernel, batch * queries * cdiv(heads, tiles["GROUP"]) * cdiv(width, tiles["DEPTH"]), weights, keys, chosen, out,
         queries, chosen.shape[2], *keys.stride()[:2], target.precision(keys.dtype), heads, width, **tiles,

@@ -34,6 +34,8 @@ typedef struct {
   const float *updates;    // [tokens * top_k, 2 * inner] or NULL: added to the gate and up products
   float *hidden;           // [tokens * top_k, inner] or NULL: receives the activations
   float *out;              // [tokens, width]
+  uint32_t *signal;        // or NULL: receives the ticket once `out` is whole
+  uint32_t ticket;
 } Call;
 
 static Call call;
@@ -310,6 +312,8 @@ static void sum_token(int token) {
   }
 }
 
+static void announce(int task) { __atomic_store_n(call.signal, call.ticket, __ATOMIC_RELEASE); }
+
 static int is_expert(int choice) { return choice >= 0 && choice < call.count; }
 
 static int reserve_scratch(int served) {
@@ -360,9 +364,12 @@ static int submit_call(void) {
       {served, activate, NULL},
       {used * blocks_of(call.width, scratch.rows), multiply_down, address_of_down},
       {call.tokens, sum_token, NULL},
+      {1, announce, NULL},
   };
-  if ((int64_t)served * call.width * call.inner >= SHARED_WORK) return submit(MULTIPLYING, phases, 5);
-  for (Phase *phase = phases; phase < phases + 5; phase++)
+  // A caller that asks for a signal may wait for that alone, so someone else must do the work.
+  int count = call.signal ? 6 : 5, shared = (int64_t)served * call.width * call.inner >= SHARED_WORK;
+  if (shared && !(call.signal && thread_count() == 1)) return submit(MULTIPLYING, phases, count);
+  for (Phase *phase = phases; phase < phases + count; phase++)
     for (int task = 0; task < phase->tasks; task++) phase->run(task);
   return 0;
 }

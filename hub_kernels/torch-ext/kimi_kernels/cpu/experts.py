@@ -36,7 +36,8 @@ class Call(ctypes.Structure):
         *((name, ctypes.c_int32) for name in ("count", "width", "inner")),
         *((name, ctypes.c_float) for name in ("beta", "linear_beta")),
         *((name, ctypes.c_int32) for name in ("tokens", "top_k", "input_type")),
-        *((name, ctypes.c_void_p) for name in ("x", "experts", "weights", "updates", "hidden", "out")),
+        *((name, ctypes.c_void_p) for name in ("x", "experts", "weights", "updates", "hidden", "out", "signal")),
+        ("ticket", ctypes.c_uint32),
     ]
 
 
@@ -76,9 +77,10 @@ class Job:
         self._library, self._call, self._awake, self._out, self._held = library, call, awake, out, held
         self._running = False
 
-    def start(self) -> Job:
-        """Returns at once."""
-        self._running = True
+    def start(self, signal: Tensor | None = None, ticket: int = 0) -> Job:
+        """Returns at once. `signal`, one uint32, receives `ticket` as soon as the result is whole."""
+        self._running, self._signal = True, signal
+        self._call.signal, self._call.ticket = _address(signal, torch.uint32, 1), ticket
         self._library.stay_awake(self._awake)
         if self._library.start_experts(ctypes.byref(self._call)):
             raise MemoryError(f"The host has no memory left for the experts of {self._call.tokens} tokens")
@@ -131,6 +133,10 @@ class Host:
             _address(out, torch.float32, values),
         )
         return Job(self._library, call, awake, out, (matrices, x, experts, weights, updates, hidden))
+
+    def join(self) -> None:
+        """Works on the job that was started last, until it is done."""
+        self._library.finish_experts()
 
     def copy(self, pairs: Iterable[tuple[Tensor | None, Tensor]]) -> None:
         """Fills each target from its source, on all threads. A source with no target is only read.

@@ -3,7 +3,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define MAX_PHASES 5
+#define MAX_PHASES 6
 #define PRIVATE __attribute__((visibility("hidden")))
 
 // Tasks that may run in any order. No result depends on which thread runs which.

@@ -161,7 +161,7 @@ def _four_bit_product(x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, co
     require_float(x)
     (rows, inputs), (count, outputs, _) = x.shape, codes.shape
     tensors, constants = operands(x, [codes, scales], coding)
-    sizes = target.expert_tiles(rows / count, bool(constants["PTX"]))
+    sizes = target.expert_tiles(rows, count, bool(constants["PTX"]))
     tiles, out = cut_into_tiles(ends, rows, sizes["PAIRS"]), x.new_empty(rows, outputs)
     launch(
         _product, len(tiles) * cdiv(outputs // 2, sizes["ROWS"]), to_planes(x, 4), *tensors, None, None, tiles, out,
@@ -185,7 +185,7 @@ def products(x: Tensor, experts: Tensor, matrices: list[Tensor], coding: str, ac
     (tokens, width), top_k = x.shape, experts.shape[1]
     count, inner = len(matrices[0]), matrices[0].shape[1] // 2
     (gate_up, gate_up_scales, down, down_scales), constants = operands(x, matrices, coding)
-    sizes = target.expert_tiles(tokens * top_k / count, bool(constants["PTX"]))
+    sizes = target.expert_tiles(tokens * top_k, count, bool(constants["PTX"]))
     order, tiles = sort_by_expert(experts, count, sizes["PAIRS"]) if tokens > 1 else (None, None)
     tile_count = top_k if tiles is None else len(tiles)
     constants.update(activation, **sizes)

@@ -11,9 +11,10 @@ from ..common.norm_gradients import gated_rms_norm_backward, rms_norm_backward
 from ..common.normalization import gated_rms_norm, rms_norm
 from ..common.residual_mix import residual_mix
 from ..common.routing import route
-from ..common.sparse_attention import choose_tokens, sparse_mla, sparse_mla_backward
+from ..common.sparse_attention import sparse_mla, sparse_mla_backward
 from .experts import packed_linear
 from .mla_decode import mla_decode
+from .top_k import choose_tokens
 from .wide_experts import int4_experts, mxfp4_experts
 
 __all__ = [

@@ -24,6 +24,26 @@ def finished(total):
 
 
 @triton.jit
+def in_registers(x):
+    """A left operand of `tl.dot`, which then takes no shared memory.
+
+    Where a right operand of another layout later takes its place there, CUDA 12.8's assembler mixes the two up.
+    """
+    if _COMPILED and x.dtype.primitive_bitwidth == 16:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=True, pack=2)
+    return x
+
+
+@triton.jit
+def prefetch(POINTER, SIZE: tl.constexpr):
+    """Starts bringing so many elements into the L2 cache."""
+    if _COMPILED:
+        line: tl.constexpr = 1024 // POINTER.dtype.element_ty.primitive_bitwidth
+        lines = POINTER + tl.minimum(tl.arange(0, triton.next_power_of_2((SIZE + line - 1) // line)) * line, SIZE - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def exp(x):
     """`tl.exp` spends three more instructions on subnormal results."""
     return tl.exp2(x * 1.4426950408889634)

@@ -16,7 +16,7 @@ TOO_LARGE = (OutOfResources,)  # raised before anything runs
 WIDEST_ROW = 16384
 ELEMENTWISE_BLOCK = 1024
 CONV_CHUNK = 32
-DECODE_TASKS, MAX_SPLITS = 132, 64
+DECODE_TASKS, MAX_SPLITS = 264, 127  # two tasks fit a multiprocessor, and one multiplies while the other reads
 
 PREPARE_TILES = {"num_warps": 4}
 SUM_TILES = {"num_warps": 2}
@@ -83,25 +83,37 @@ def scan_tiles(block: int, dtype: torch.dtype) -> Tiles:
 
 def decode_tiles(dtype: torch.dtype) -> Tiles:
     if dtype == torch.float32 or not _is_hopper():
-        return {"GROUP": 16, "KEYS": 16, "STAGES": 1, "num_warps": 8}
-    return {"GROUP": 32, "KEYS": 64, "STAGES": 2, "num_warps": 4}
+        return {"GROUP": 16, "KEYS": 16, "num_warps": 8}
+    return {"GROUP": 32, "KEYS": 64, "num_warps": 4}
 
 
-def index_tiles(dtype: torch.dtype, queries: int) -> Tiles:
-    return {"SLOTS": 64, "RUN": 128 if queries < 16 else 1024, "STAGES": 1 if dtype == torch.float32 else 3}
+def index_tiles(dtype: torch.dtype, queries: int, heads: int) -> Tiles:
+    columns, stages = (64, 1) if dtype == torch.float32 else (128, 3)
+    if queries == 1:
+        return {"QUERIES": 1, "SLOTS": 64, "RUN": 256, "STAGES": stages}
+    return {"QUERIES": columns // heads, "SLOTS": 64, "RUN": 2048, "STAGES": stages}
 
 
-def sparse_tiles(dtype: torch.dtype, queries: int) -> Tiles:
+def score_tiles(dtype: torch.dtype, queries: int) -> Tiles:
     """Few queries get small tiles, so that there are tasks for every multiprocessor."""
     if dtype == torch.float32 or queries < 8:
         return {"GROUP": 16, "SLOTS": 64, "DEPTH": 64, "STAGES": 2, "num_warps": 4}
-    return {"GROUP": 64, "SLOTS": 64, "DEPTH": 128, "STAGES": 2, "num_warps": 4}
+    return {"GROUP": 128, "SLOTS": 128, "DEPTH": 64, "STAGES": 3, "num_warps": 4}
 
 
-def expert_tiles(pairs_per_expert: float, ptx: bool) -> Tiles:
+def weigh_tiles(dtype: torch.dtype, queries: int) -> Tiles:
+    if dtype == torch.float32 or queries < 8:
+        return {"GROUP": 16, "SLOTS": 64, "DEPTH": 64, "STAGES": 2, "num_warps": 4}
+    return {"GROUP": 32, "SLOTS": 32, "DEPTH": 512, "STAGES": 3, "num_warps": 4}
+
+
+def expert_tiles(pairs: int, experts: int, ptx: bool) -> Tiles:
     """DEPTH counts 16-bit words, of four weights each."""
+    pairs_per_expert = pairs / experts
     if not ptx:
         return {"PAIRS": 16 if pairs_per_expert <= 16 else 64, "ROWS": 32, "DEPTH": 16, "STAGES": 2, "num_warps": 4}
+    if pairs_per_expert <= 4 and pairs >= 64:  # with fewer, these tiles would leave multiprocessors idle
+        return {"PAIRS": 8, "ROWS": 64, "DEPTH": 128, "STAGES": 3, "num_warps": 4}
     if pairs_per_expert <= 12:
         return {"PAIRS": 8 if pairs_per_expert <= 4 else 16, "ROWS": 32, "DEPTH": 64, "STAGES": 3, "num_warps": 4}
     return {"PAIRS": 32 if pairs_per_expert <= 24 else 64, "ROWS": 64, "DEPTH": 32, "STAGES": 3, "num_warps": 4}
