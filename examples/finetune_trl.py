@@ -31,7 +31,7 @@ def make_trainer(setup: kimi_hf.FinetuningSetup, arguments: SFTConfig) -> Tuner:
     if arguments.packing or arguments.padding_free:
         tables, collate = {key: Dataset.from_list(list(_tokenized(data[key], collator))) for key in data}, None
     else:
-        # TRL's collator for images would drop the tools. It wants a table, which here only points at the records.
+        # Our collator reads every layout of record. TRL wants a table, which here only points at the records.
         tables = {key: Dataset.from_dict({key: range(len(data[key]))}) for key in data}
         collate = partial(_collate, collator, data)
         arguments.dataset_kwargs, arguments.remove_unused_columns = {"skip_prepare_dataset": True}, False

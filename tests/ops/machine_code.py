@@ -87,7 +87,7 @@ def _follow(values, address, guard, operation, operands):
             values[target] = values.get(source) or frozenset({(address, offset)})
         return
     names = re.findall(r"(?<![\w\[])(?:U?R\d+|[US]?RZ|-?0x\w+)", operands)
-    if not names or "SETP" in operation or not (target := re.fullmatch(r"(U?R)(\d+)", names[0])):
+    if not names or "SETP" in operation or operands[0] == "[" or not (target := re.fullmatch(r"(U?R)(\d+)", names[0])):
         return
     kind, results = operation.removeprefix("U"), [None] * _width(operation)
     inputs = [0 if x[-1] == "Z" else int(x, 16) if "x" in x else values.get(x) for x in names[1:]]

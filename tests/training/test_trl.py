@@ -1,15 +1,22 @@
 """TRL's own trainers and collators, as they come."""
 
 import copy
+import json
+import subprocess
+import sys
 
 import pytest
 import torch
+import trl
 from datasets import Dataset
 from peft import LoraConfig
+from transformers import AutoModelForSequenceClassification
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
 
 from kimi_hf import ConversationCollator
+from kimi_hf.demo.pictures import MODEL_FOLDER
+from kimi_hf.processing.trl_records import guard_trl
 from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error
 from tests.training.samples import WITH_TOOLS, demo_model, gradients, joined, pictures, record, turn
 
@@ -123,3 +130,75 @@ def test_a_model_that_learnt_plain_text_stops_where_it_was_taught_to(processor, 
 def test_so_does_one_with_an_adapter_whose_files_name_no_end(processor):
     model, eos = demo_model(), processor.tokenizer.eos_token_id
     assert model.generate(torch.tensor([[65]]), sequence_bias=[[[eos], 1e4]], max_new_tokens=5).tolist() == [[65, eos]]
+
+
+TOOLS = [{"type": "function", "function": {"name": "zoom", "parameters": {"type": "object", "properties": {}}}}]
+
+
+def first_batch(name, processor, folder, rows, model=None, **settings):
+    """As the trainer's own loader gives it, which drops the columns that TRL does not know."""
+    arguments = getattr(trl, f"{name}Config")(folder, **ON_CPU, per_device_train_batch_size=len(rows), **settings)
+    parts = {"train_dataset": Dataset.from_list(rows, on_mixed_types="use_json"), "processing_class": processor}
+    trainer = getattr(trl, f"{name}Trainer")(model or demo_model(), args=arguments, **parts, peft_config=LoraConfig())
+    return trainer, next(iter(trainer.get_train_dataloader()))
+
+
+def real_rows(batch):
+    return sorted(
+        ids[mask != 0].tolist() for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    )
+
+
+@pytest.mark.parametrize("layout", ["messages", "completion", "DPO", "KTO", "Reward"])
+def test_a_record_with_images_keeps_its_tools_and_options(processor, tmp_path, layout):
+    images, (prompt, answer) = pictures(1), as_parts(turn([None]))
+    options = [{"tools": json.dumps(TOOLS), "chat_template_kwargs": {"thinking": x}} for x in (False, True)]
+    options[1]["tools"] = None
+    pair = {"prompt": [prompt], "chosen": [answer], "rejected": [answer]}
+    row = {"messages": [prompt, answer]} if layout == "messages" else {"prompt": [prompt], "completion": [answer]}
+    row = {"DPO": pair, "Reward": pair, "KTO": row | {"label": True}}.get(layout, row) | {"images": images}
+    model = reward_model() if layout == "Reward" else None
+
+    name = layout if layout[0].isupper() else "SFT"
+    _, batch = first_batch(name, processor, tmp_path, [row | own for own in options], model, max_length=None)
+    ours = ConversationCollator(processor)([record(images) | own for own in options] * (1 + ("chosen" in row)))
+    assert real_rows(batch) == real_rows(ours)
+    assert torch.equal(batch["pixel_values"], ours["pixel_values"])
+    assert sum("zoom" in processor.decode(ids) for ids in real_rows(batch)) == len(ours["input_ids"]) // 2
+
+
+def reward_model():
+    torch.manual_seed(0)
+    return AutoModelForSequenceClassification.from_pretrained(MODEL_FOLDER, num_labels=1, dtype="float32")
+
+
+@pytest.mark.parametrize("part", ["processor", "tokenizer", None])
+def test_a_reward_model_sees_the_picture(processor, tmp_path, part):
+    prompt, chosen = ({"role": role, "content": "This."} for role in ("user", "assistant"))
+    pair = {"prompt": [prompt], "chosen": [chosen], "rejected": turn(answer="No")[1:], "margin": 0.5}
+    given, losses = part and getattr(processor, part, processor), []
+    for image in pictures(2):
+        trainer, _ = first_batch("Reward", given, tmp_path, [pair | {"image": image}], reward_model())
+        losses.append(torch.tensor(trainer.train().training_loss))
+    assert error(*losses) > 1e-3
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "KTO", "Reward"])
+def test_an_image_that_only_a_message_holds_is_refused_and_not_dropped(processor, tmp_path, name):
+    (image,) = pictures(1)
+    image.save(file := tmp_path / "a.png")
+    prompt, answer = as_parts(turn([None]))
+    prompt["content"][0]["image"] = str(file)
+    row = {"chosen": [answer], "rejected": [answer]} if name in ("DPO", "Reward") else {"completion": [answer]}
+    rows = [{"prompt": [prompt], **row, **({"label": True} if name == "KTO" else {})}] * 2
+    with pytest.raises(ValueError, match="which TRL would drop"):
+        first_batch(name, processor, tmp_path, rows, reward_model() if name == "Reward" else None)[0].train()
+
+
+def test_trl_is_wrapped_whether_it_is_imported_before_or_after():
+    check = "from trl.trainer import dpo_trainer as m; assert m.apply_chat_template.guards_kimi_hf"
+    subprocess.run([sys.executable, "-c", f"import kimi_hf, sys; assert 'trl' not in sys.modules; {check}"], check=True)
+    module = sys.modules[DPOTrainer.__module__]
+    module.apply_chat_template = module.apply_chat_template.__wrapped__
+    guard_trl.__wrapped__()
+    assert module.apply_chat_template.guards_kimi_hf

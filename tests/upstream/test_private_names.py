@@ -33,6 +33,7 @@ ATTRIBUTES = {
     "transformers.pipelines.base": "_preprocess_params",
     "transformers.tokenization_utils_tokenizers": "_tokenizer",
     "transformers.utils.hub": "_raise_exceptions_for_missing_entries",
+    "transformers.trainer": "_signature_columns",
     "peft.tuners.lora.model": "_hf_tp_plan",
     "torch.distributed.tensor._api": "_local_tensor",
 }

@@ -24,7 +24,7 @@ _OFFSETS = ("cu_seq_lens", "cu_seq_lens_q", "cu_seq_lens_k")
 _READ_ELSEWHERE = {
     *(*_OFFSETS, "seq_idx", "max_length_q", "max_length_k", "cache_position", "token_type_ids", "mm_token_type_ids"),
     *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"),
-    *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "skip_logits"),
+    *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "skip_logits", "margin"),
     *("assistant_masks", "special_tokens_mask", "offset_mapping", "length"),
 }
 

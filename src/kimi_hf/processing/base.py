@@ -13,6 +13,9 @@ from ..checkpoint.remote_code import unlink_links
 from ..upstream.methods import Processing, Stock
 from .limits import SharesMediaLimits, without_limits
 from .pipeline import guard_pipeline
+from .trl_records import guard_trl
+
+guard_trl()  # here, so that a checkpoint's copy of this code and a data loader's worker do it too
 
 
 class SavedWithCode(PushToHubMixin):

@@ -1,7 +1,7 @@
 """Conversations become a batch whose labels are the assistant's tokens."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,17 +9,12 @@ from torch import Tensor
 from transformers import ProcessorMixin
 
 from ..layers.loss import IGNORED
+from ..processing.batches import Sample, in_one_row, padded
 from .layouts import in_our_layout
 from .records import Message, is_image, is_learnt, is_plain_text, media_parts_of, messages_of, options_of
 
 _THINKING_OPTIONS = {"thinking", "enable_thinking", "reasoning_effort"}  # a record's own replaces any of them
 _AS_TENSORS = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "return_assistant_tokens_mask": True}
-
-
-class Sample(NamedTuple):
-    tokens: dict[str, Tensor]  # `input_ids`, `labels` and whatever else has a value for each token: [length]
-    media: dict[str, Tensor]  # such as `pixel_values`, whose rows a batch joins
-    truncated: bool = False
 
 
 class ConversationCollator:
@@ -52,23 +47,9 @@ class ConversationCollator:
         if not records:
             raise ValueError("A batch needs at least one record.")
         samples = [self._encode_record(record) for record in records]
-        batch: dict[str, Any] = self._joined(samples) if self.padding_free else self._padded(samples)
-        for name in dict.fromkeys(name for sample in samples for name in sample.media):
-            batch[name] = _join_media([sample.media[name] for sample in samples if name in sample.media])
+        pad_id = getattr(self.processor, "tokenizer", self.processor).pad_token_id
+        batch: dict[str, Any] = in_one_row(samples) if self.padding_free else padded(samples, pad_id)
         return batch | {"skip_logits": True} if self.skip_logits else batch
-
-    def _joined(self, samples: list[Sample]) -> dict[str, Tensor]:
-        rows = [sample.tokens | {"position_ids": torch.arange(len(sample.tokens["labels"]))} for sample in samples]
-        return {name: torch.cat([row[name] for row in rows])[None] for name in rows[0]}
-
-    def _padded(self, samples: list[Sample]) -> dict[str, Tensor]:
-        rows = [sample.tokens | {"attention_mask": torch.ones_like(sample.tokens["labels"])} for sample in samples]
-        length = max(len(row["labels"]) for row in rows)
-        fill = {"input_ids": getattr(self.processor, "tokenizer", self.processor).pad_token_id, "labels": IGNORED}
-        return {
-            name: torch.stack([F.pad(row[name], (0, length - len(row[name])), value=fill.get(name)) for row in rows])
-            for name in rows[0]
-        }
 
     def _encode_record(self, record: Mapping[str, Any]) -> Sample:
         try:
@@ -121,8 +102,7 @@ class ConversationCollator:
         ids = encoded["input_ids"]
         encoded["labels"] = ids.masked_fill(~_learnt_tokens(encoded.pop("assistant_masks"), messages), IGNORED)
         encoded["labels"][:, 0] = IGNORED  # in a joined row, the conversation before would be asked to predict it
-        tokens = {name: x[0] for name, x in encoded.items() if x.shape == ids.shape}
-        return Sample(tokens, {name: x for name, x in encoded.items() if name not in tokens})
+        return Sample.of(encoded)
 
 
 def _learnt_tokens(mask: Tensor, messages: list[Message]) -> Tensor:
@@ -134,12 +114,6 @@ def _learnt_tokens(mask: Tensor, messages: list[Message]) -> Tensor:
     if runs.max() != len(learnt):
         raise ValueError("An answer is left out of the loss, and the answers cannot be told apart: one holds an image.")
     return mask & learnt[runs - 1]
-
-
-def _join_media(tensors: list[Tensor]) -> Tensor:
-    """Sounds differ in length, which is their last axis."""
-    longest = max(x.shape[-1] for x in tensors)
-    return torch.cat([F.pad(x, (0, longest - x.shape[-1])) if x.dim() > 1 else x for x in tensors])
 
 
 def _before_last_media(messages: list[Message], parts: int) -> list[Message]:

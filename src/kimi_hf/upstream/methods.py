@@ -115,6 +115,16 @@ class Training:
     save_random_state = Method("_save_rng_state", "output_dir")
 
 
+class SupervisedTraining:
+    owner = "trl.SFTTrainer"
+    choose_columns = Method("_set_signature_columns_if_needed", "")
+
+
+class TrlData:
+    owner = "trl.data_utils"
+    tokenize = Method("_tokenize", "processing_class input apply_chat_template_kwargs")
+
+
 class Processing:
     owner = "transformers.ProcessorMixin"
     load_parts = Method("_resolve_subprocessors", "pretrained_model_name_or_path processor_dict kwargs")

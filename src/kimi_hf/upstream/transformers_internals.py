@@ -1,6 +1,6 @@
 """What kimi-hf uses of the private functions, attributes and tables of transformers and accelerate."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,12 @@ def prompt_width(settings: GenerationConfig, mask: torch.Tensor | None) -> int |
 def has_injected_adapter(model: object) -> bool:
     """One from transformers' `load_adapter` or `add_adapter`, with no `PeftModel` around it."""
     return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def keep_columns(trainer: Any, names: Sequence[str], beside: str) -> None:
+    """If the trainer hands its collator the column `beside`, it then hands it these too."""
+    if beside in (kept := trainer._signature_columns):
+        trainer._signature_columns = list(dict.fromkeys([*kept, *names]))
 
 
 def drop_trainers_averaging(weight: Any) -> None:

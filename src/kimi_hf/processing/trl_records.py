@@ -1,0 +1,190 @@
+"""Keeps what TRL would drop from a record with images: its tools and options, and for a reward model the images.
+
+TRL has no hook for these, so a few of its functions are wrapped as it is imported. They pass other models' calls on.
+"""
+
+import copy
+import functools
+import inspect
+import json
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+import torch
+from transformers import AutoProcessor, AutoTokenizer
+
+from ..upstream.methods import SupervisedTraining, TrlData
+from ..upstream.transformers_internals import keep_columns
+from .batches import Sample, padded
+
+Record = Mapping[str, Any]
+_OPTION_COLUMNS = ("tools", "chat_template_kwargs")
+_SIDES = ("chosen", "rejected")
+
+
+def _is_ours(processor: Any) -> bool:
+    """Or a tokenizer. Not by class, since a checkpoint has its own copy of this code."""
+    return hasattr(processor, "_vocabulary") or hasattr(getattr(processor, "image_processor", None), "_limits")
+
+
+def _options_of(record: Record) -> dict[str, Any]:
+    """As TRL reads them from a record without images."""
+    tools = json.loads(tools) if isinstance(tools := record.get("tools"), str) else tools
+    return ({"tools": tools} if tools else {}) | (record.get("chat_template_kwargs") or {})
+
+
+def _rendering_options(render: Callable[..., Any]) -> Callable[..., Any]:
+    """For records with a prompt."""
+
+    def run(record: Record, processor: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_ours(processor) or args:
+            return render(record, processor, *args, **kwargs)
+        rest = {key: value for key, value in record.items() if key not in _OPTION_COLUMNS}
+        return render(rest, processor, **_options_of(record) | kwargs)
+
+    return run
+
+
+def _collating_options(collate: Callable[..., Any]) -> Callable[..., Any]:
+    """For records with `messages`, which TRL encodes all in one call."""
+
+    def run(collator: Any, records: list[Record]) -> Any:
+        if not (_is_ours(collator.processor) and "messages" in records[0] and any(map(_options_of, records))):
+            return collate(collator, records)
+        samples, own = [], copy.copy(collator)
+        for record in records:
+            own.processor = copy.copy(collator.processor)
+            encode = functools.partial(collator.processor.apply_chat_template, **_options_of(record))
+            vars(own.processor)["apply_chat_template"] = encode
+            samples.append(Sample.of(collate(own, [record])))
+        return padded(samples, collator.processor.tokenizer.pad_token_id)
+
+    return run
+
+
+def _refusing_media(tokenize: Callable[..., Any]) -> Callable[..., Any]:
+    """For a table with no column of images, of whose records TRL keeps the ids alone."""
+
+    def run(processor: Any, messages: Any, **options: Any) -> Any:
+        contents = [x.get("content") for x in messages] if _is_ours(processor) and isinstance(messages, list) else []
+        parts = (part for content in contents if isinstance(content, list) for part in content)
+        if any(isinstance(part, Mapping) and re.search("image|video|audio", str(part.get("type"))) for part in parts):
+            raise ValueError(
+                "A message holds an image or other media, which TRL would drop. Put images in an `images` column, or "
+                "use `kimi_hf.ConversationCollator`."
+            )
+        return tokenize(processor, messages, **options)
+
+    return run
+
+
+def _keeping_options(choose_columns: Callable[..., None]) -> Callable[..., None]:
+    def run(trainer: Any) -> None:
+        choose_columns(trainer)
+        if _is_ours(trainer.processing_class):
+            keep_columns(trainer, _OPTION_COLUMNS, beside="images")
+
+    return run
+
+
+@dataclass
+class _PairCollator:
+    """All chosen conversations, and then all rejected ones."""
+
+    processor: Any
+    multiple: int | None
+
+    def __call__(self, records: Sequence[Record]) -> dict[str, Any]:
+        samples = [self.encode(record, side) for side in _SIDES for record in records]
+        batch = padded(samples, self.processor.tokenizer.pad_token_id, self.multiple)
+        return batch | ({"margin": torch.tensor([x["margin"] for x in records])} if "margin" in records[0] else {})
+
+    def encode(self, record: Record, side: str) -> Sample:
+        images = record["images"] if "images" in record else [record["image"]]
+        if isinstance(record[side], str):
+            raise ValueError("A reward model takes images only with conversations, and not with plain text")
+        with_images = sys.modules["trl.data_utils"].prepare_multimodal_messages
+        messages = with_images([*(record.get("prompt") or ()), *record[side]], images)
+        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", **_options_of(record)}
+        return Sample.of(self.processor.apply_chat_template(messages, **options))
+
+    def ids(self, record: Record) -> dict[str, list[int]]:
+        """With which TRL takes a record to be tokenised, and knows its length."""
+        return {f"{side}_ids": self.encode(record, side).tokens["input_ids"].tolist() for side in _SIDES}
+
+
+def _showing_images(initialize: Callable[..., None]) -> Callable[..., None]:
+    def run(*args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(initialize).bind(*args, **kwargs).arguments
+        processor, table, model = map(given.get, ("processing_class", "train_dataset", "model"))
+        source = model if isinstance(model, str) else given["model"].config.name_or_path
+        has_images = table is not None and bool({"image", "images"} & next(iter(table), {}).keys())
+        if has_images and processor is None:
+            processor = AutoTokenizer.from_pretrained(source)
+        if not _is_ours(processor):
+            return initialize(**given)
+
+        given["processing_class"] = getattr(processor, "tokenizer", processor)
+        if not has_images or given.get("data_collator") is not None:
+            return initialize(**given)
+        if not hasattr(processor, "image_processor"):
+            processor = AutoProcessor.from_pretrained(processor.name_or_path or source, tokenizer=processor)
+        given["data_collator"] = collator = _PairCollator(processor, None)
+        for name in ("train_dataset", "eval_dataset"):
+            if isinstance(tables := given.get(name), dict):
+                given[name] = {key: table.map(collator.ids) for key, table in tables.items()}
+            elif tables is not None:
+                given[name] = tables.map(collator.ids)
+        initialize(**given)
+        settings = given["self"].args
+        settings.remove_unused_columns, collator.multiple = False, settings.pad_to_multiple_of
+
+    return run
+
+
+_FOR_TEXT = {TrlData.tokenize.name: _refusing_media}
+_FOR_BOTH = _FOR_TEXT | {"apply_chat_template": _rendering_options}
+# By module: the path of a function in it, and its wrapper.
+_WRAPPED: dict[str, dict[str, Callable[..., Any]]] = {
+    "trl.trainer.sft_trainer": {
+        **_FOR_BOTH,
+        "DataCollatorForVisionLanguageModeling.torch_call": _collating_options,
+        f"SFTTrainer.{SupervisedTraining.choose_columns.name}": _keeping_options,
+    },
+    "trl.trainer.dpo_trainer": {**_FOR_BOTH},
+    "trl.trainer.kto_trainer": {**_FOR_BOTH},
+    "trl.trainer.reward_trainer": {**_FOR_TEXT, "RewardTrainer.__init__": _showing_images},
+}
+
+
+def _wrap(module: ModuleType) -> None:
+    for path, wrapper in _WRAPPED[module.__name__].items():
+        *owners, name = path.split(".")
+        owner = functools.reduce(lambda x, key: getattr(x, key, None), owners, module)  # type: ignore[arg-type]
+        if (function := getattr(owner, name, None)) is not None and not hasattr(function, "guards_kimi_hf"):
+            vars(wrapped := functools.wraps(function)(wrapper(function)))["guards_kimi_hf"] = True
+            setattr(owner, name, wrapped)
+
+
+class _AfterImport:
+    """A finder for `sys.meta_path`, which finds only those modules."""
+
+    def find_spec(self, name: str, *args: Any) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, *args) if name in _WRAPPED else None
+        if spec is not None and spec.loader is not None:
+            load = spec.loader.exec_module
+            vars(spec.loader)["exec_module"] = lambda module: (load(module), _wrap(module))
+        return spec
+
+
+@functools.cache
+def guard_trl() -> None:
+    """Importing TRL here would take every user seconds."""
+    sys.meta_path.insert(0, _AfterImport())
+    for name in _WRAPPED.keys() & sys.modules.keys():
+        _wrap(sys.modules[name])
