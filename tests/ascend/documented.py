@@ -22,6 +22,14 @@ LIMITS = {}  # by name: asserts the limits, and computes nothing
 _last_cast = []
 
 
+def bmm_to_float32(a, b, out_dtype):
+    """`aten::bmm.dtype`, which torch lacks on a CPU. CANN copies an operand unless it is contiguous or transposed."""
+    assert one_type(HALVES, a, b)
+    assert b.is_contiguous() or b.mT.is_contiguous()
+    with _disable_current_modes():
+        return torch.bmm(a.cpu().to(out_dtype), b.cpu().to(out_dtype)).to(a.device)
+
+
 def documented(definition):
     """`definition` asserts the limits, and returns a function that computes the result."""
 

@@ -21,7 +21,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.ascend import stand_in_graphs
-from tests.ascend.documented import OPERATORS
+from tests.ascend.documented import OPERATORS, bmm_to_float32
 from tests.interpreter import set_up_once_a_launch
 
 DEVICES = 4
@@ -43,6 +43,7 @@ def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False, host_kernel=
 
     # transformers hands integers to histc on any accelerator; the CPU's kernel takes floats only.
     _registrations.append(aten := torch.library.Library("aten", "IMPL"))
+    aten.impl("bmm.dtype", bmm_to_float32, "PrivateUse1")
     aten.impl("histc", lambda x, *rest: torch.histc(x.cpu().float(), *rest).to(x.device, x.dtype), "PrivateUse1")
     # `torch.save` copies a storage to the host through this.
     aten.impl("set_.source_Storage", lambda x, s: x.set_(s, 0, [s.nbytes() // x.element_size()]), "PrivateUse1")

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, DynamicCache, StaticCache
 
 from kimi_hf.ops.kernel_loader import require_build
 from kimi_hf.ops.self_check import choice as backend_choice
@@ -89,6 +89,17 @@ def decode(model):
     return torch.cat([prompt.logits, logits], 1).float().cpu(), step.found
 
 
+@torch.no_grad()
+def padded_steps(model):
+    """What a padded batch's step does, on a dynamic cache and on a static one."""
+    ids, mask = (x.to(model.device) for x in (random_ids(2, 7), torch.arange(7) >= torch.tensor([[0], [3]])))
+    for cache in (DynamicCache(config=model.config), StaticCache(model.config, 20)):
+        model(ids[:, :6], attention_mask=mask[:, :6], cache=cache)
+        with Step(cache) as step:
+            model(ids[:, 6:], attention_mask=mask, cache=cache)
+        yield step.found
+
+
 def note_operators():
     called = set()
     for name, operator in OPERATORS.items():
@@ -118,6 +129,8 @@ def load_and_decode(jobs, out):
         }
         for original in (True, False) if "int4" in label else (True,):
             model.save_pretrained(out / f"{label} {original}", save_original_format=original)
+        if label in ("mxfp4", "mxfp4 float32"):
+            found[label]["padded"] = list(padded_steps(model))
         if label == "int4":
             state = model.state_dict()
             before = {name: x.clone() for name, x in state.items() if ".experts." in name}
@@ -182,9 +195,12 @@ def test_a_step_needs_no_ai_cpu_no_copy_of_the_cache_and_no_reading_back(triton,
     assert (step["AI CPU"], step["cache copies"], step["read back"]) == ([], [], hand_overs)
 
 
-def commit_each_fault():
-    from transformers import DynamicCache
+@pytest.mark.parametrize(("triton", "label"), [(True, "mxfp4 float32"), (False, "mxfp4")])
+def test_nor_does_that_of_a_padded_batch_or_on_a_static_cache(triton, label, found):
+    assert found[triton][label]["padded"] == [{"AI CPU": [], "cache copies": [], "read back": []}] * 2
 
+
+def commit_each_fault():
     cache, x = DynamicCache(), torch.ones(1, 1, 4, 2, device="npu")
     cache.update(x, x, 0)
     with Step(cache) as step:

@@ -64,7 +64,7 @@ def trace_everything(supported):
     for name, cases in SMALL_CASES.items():
         case = {"batch": 2, "used": 9, "heads": 3} if name == "mla_decode" else cases[2 if "linear" in name else -1]
         for backend, kernel in kernels_for(name, require_build()).items():
-            if backend == "torch_npu":  # each of its forms takes other steps
+            if backend in ("torch_npu", "bmm"):  # each of its forms takes other steps
                 for form in COMMON_FORMS.get(name, [{}]):
                     with suppress(NotImplementedError):
                         trace_kernel(name, kernel, form | case, torch.bfloat16)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from kimi_hf.ops.dispatch import TORCH_ONLY
 from kimi_hf.ops.self_check.compare import check
 from kimi_hf.ops.self_check.samples import Samples
-from tests.ascend.documented import LIMITS, OPERATORS
+from tests.ascend.documented import LIMITS, OPERATORS, bmm_to_float32
 from tests.ascend.wheel import define_operators
 from tests.ops.launches import import_build
 from tests.ops.test_kernels import compare
@@ -233,6 +233,22 @@ def test_decoding_reads_the_cache_where_it_lies_or_not_at_all(vendor, as_documen
     assert places == [x.data_ptr() for x in arguments[2:4]]
     with pytest.raises(NotImplementedError, match="whole pages"):
         vendor.mla_decode(*arguments[:2], arguments[2].contiguous(), *arguments[3:])
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"batch": 1, "used": 17},
+        {"batch": 3, "used": 130, "padded": True},
+        {"batch": 2, "used": 65, "slots": 333, "padded": True, "tokens": 3},
+        {"batch": 1, "used": 9, "slots": 40, "tokens": 8},
+    ],
+)
+def test_padded_and_static_caches_are_read_in_place_by_products(sizes, vendor):
+    with torch.library._scoped_library("aten", "IMPL") as aten:
+        aten.impl("bmm.dtype", bmm_to_float32, "CPU")
+        sizes = sizes | {"heads": 3, "rank": 48, "dim": 16}
+        compare("mla_decode", sizes, SimpleNamespace(**vendor.fallbacks), "cpu", torch.bfloat16)
 
 
 @pytest.mark.parametrize(("name", "sizes"), cases(BEYOND_LIMITS))

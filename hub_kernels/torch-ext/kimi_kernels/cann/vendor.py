@@ -155,7 +155,7 @@ def mla_decode(
     require(slots <= 2**18 and batch * pages * _PAGE * rank < 2**31, "at most 2^18 slots, and under 2^31 cached values")
     require(length is None and visible is None, "a dynamic cache without padding: it takes lengths from the host")
 
-    latents, shared_keys = _in_pages(latents, pages), _in_pages(shared_keys, pages)
+    latents, shared_keys = (_in_blocks(cache, pages, _PAGE).unsqueeze(1) for cache in (latents, shared_keys))
     # The number of heads must be a power of two.
     q_latent, q_shared = (_padded(q, 1, block_for(heads, 1)) for q in (q_latent, q_shared))
     causal = {"atten_mask": _causal_pattern(latents.device), "sparse_mode": 3} if tokens > 1 else {}
@@ -178,6 +178,37 @@ def mla_decode(
 
 
 @on_its_device
+def _mla_decode_by_products(
+    q_latent: Tensor,
+    q_shared: Tensor,
+    latents: Tensor,
+    shared_keys: Tensor,
+    length: Tensor | None,
+    visible: Tensor | None,
+    scale: float,
+) -> Tensor:
+    """For padding, a static cache and any sizes. It reads the spare slots too: a product would copy a slice first."""
+    _require_one_type(_HALVES, q_latent, q_shared, latents, shared_keys)
+    (batch, slots, _), heads = latents.shape, q_latent.shape[-2]
+    room = slots if batch == 1 else latents.stride(0) // latents.shape[2]
+    latents, shared_keys = (_in_blocks(cache, 1, room) for cache in (latents, shared_keys))
+    scores = torch.bmm(q_latent.flatten(1, -2), latents.mT, out_dtype=torch.float32)
+    scores += torch.bmm(q_shared.flatten(1, -2), shared_keys.mT, out_dtype=torch.float32)
+    scores = scores.mul_(scale).unflatten(1, (-1, heads))  # [batch, tokens, heads, room]
+
+    places, ends = (torch.arange(*span, device=scores.device).float() for span in ((room,), (1 - scores.shape[1], 1)))
+    hidden = places >= (ends + (slots if length is None else length)).view(-1, 1, 1)
+    if visible is not None:
+        hidden = hidden | ~_padded(visible, 1, room).view(batch, 1, 1, room)
+    shares = scores.masked_fill_(hidden, torch.finfo(scores.dtype).min).softmax(-1).masked_fill_(hidden, 0)
+    return torch.bmm(shares.flatten(1, 2).to(latents.dtype), latents).view(q_latent.shape)
+
+
+# Tried after every other back end, and before the reference.
+fallbacks = {"mla_decode": _mla_decode_by_products}
+
+
+@on_its_device
 def choose_tokens(
     q: Tensor, weights: Tensor, keys: Tensor, length: Tensor | None, visible: Tensor | None, count: int
 ) -> Tensor:
@@ -195,12 +226,13 @@ def choose_tokens(
     return chosen.squeeze(2)
 
 
-def _in_pages(cache: Tensor, pages: int) -> Tensor:
-    """A view of its memory as [all rows' pages, 1, _PAGE, width]."""
-    (batch, _, width), page = cache.shape, _PAGE * cache.shape[2]
+def _in_blocks(cache: Tensor, count: int, size: int) -> Tensor:
+    """A view of its memory, in which each row is `count` blocks of `size` slots: [all rows' blocks, size, width]."""
+    (batch, slots, width), block = cache.shape, size * cache.shape[2]
     held = cache.untyped_storage().nbytes() // cache.element_size() - cache.storage_offset()
-    require(cache.stride() == (pages * page, width, 1) and held >= batch * pages * page, "a cache in whole pages")
-    return cache.as_strided((batch * pages, 1, _PAGE, width), (page, page, width, 1))
+    in_line = cache.stride()[1:] == (width, 1) and (batch == 1 or cache.stride(0) == count * block)
+    require(in_line and slots <= count * size and held >= batch * count * block, "a cache in whole pages")
+    return cache.as_strided((batch * count, size, width), (block, width, 1))
 
 
 def _padded(x: Tensor, axis: int, size: int) -> Tensor:

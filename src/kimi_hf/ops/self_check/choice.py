@@ -20,6 +20,7 @@ _LAST_RESORTS = (
     *("mxfp4_experts", "int4_experts", "packed_linear", "quantized_linear", "grouped_linear", "grouped_outer"),
     *("attention", "mla_decode"),
 )
+_FALLBACK = "bmm"  # it reads all of a static cache, which the timed calls do not show
 
 _lock = threading.Lock()  # one check at a time, or each would spoil the other's timing
 _proven: dict[Any, dict[str, dict[str, Kernel]]] = {}
@@ -31,6 +32,8 @@ def kernels_for(name: str, build: ModuleType | None) -> dict[str, Kernel]:
     kernels = {backend: getattr(at, name) for backend, at in sources.items() if name in getattr(at, "__all__", ())}
     if (packages := getattr(build, "packages", None)) is not None:
         kernels |= {backend: own[name] for backend, own in packages.installed().items() if name in own}
+    if name in (fallbacks := getattr(sources["torch_npu"], "fallbacks", {})):
+        kernels[_FALLBACK] = fallbacks[name]
     if name == kda_prefill_backward.__name__ and build is not None and fla_installed():
         kernels["fla"] = kda_prefill_backward
     return kernels
@@ -50,6 +53,8 @@ def triton_failure(build: ModuleType | None) -> str | None:
 def ranking(name: str, verdicts: list[Verdict], phase: str) -> list[str]:
     """The back ends to try in turn. The reference takes every call, so the list ends with it."""
     times = {x.backend: x.seconds.get(phase, torch.inf) for x in verdicts if x.status == "passed"}
+    if _FALLBACK in times:
+        times[_FALLBACK] = torch.inf
     if name in _LAST_RESORTS or REFERENCE not in times:
         times[REFERENCE] = torch.inf
     order = sorted(times, key=lambda backend: (times[backend], backend == REFERENCE))
