@@ -156,6 +156,11 @@ def test_the_fastest_that_passed_comes_first(name, seconds, expected):
     )
 
 
+def test_plain_products_come_after_every_other_back_end():
+    verdicts = [Verdict(name, "passed", seconds={"prompts": at}) for at, name in enumerate(("torch", "bmm", "triton"))]
+    assert ranking("mla_decode", verdicts, "prompts") == ["triton", "bmm", "torch"]
+
+
 def test_decoding_and_prompts_each_get_their_fastest():
     steady, scaling = Kernel(0.1), Kernel(lambda tokens: tokens / 1000)
     for phase, fastest in (("decoding", scaling), ("prompts", steady)):

@@ -1,4 +1,4 @@
-"""`kimi-hf finetune` and `kimi-hf run`, from the wheel and outside the checkout."""
+"""`kimi-hf finetune` and `kimi-hf run`, from the wheel in a clean environment."""
 
 import json
 import os
@@ -6,11 +6,14 @@ import random
 import shutil
 import subprocess
 import sys
+import venv
+from importlib.metadata import Distribution
 
 import pytest
 import torch
 from datasets import Dataset
 from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
 from safetensors.torch import load_file
 
 from kimi_hf.cli.main import main
@@ -23,18 +26,37 @@ from tests.training.scripts import answers
 pytestmark = pytest.mark.slow
 
 
+def needed_by(distribution, extras, found):
+    """Adds the installed distributions that it requires, and theirs, by name and extra."""
+    for needed in map(Requirement, distribution.requires or ()):
+        if needed.marker is None or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+            key = needed.name, *sorted(needed.extras)
+            if key not in found:
+                found[key] = Distribution.from_name(needed.name)
+                needed_by(found[key], needed.extras, found)
+    return found
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
+    """Of a new environment with the wheel, and links to what `kimi-hf[train]` declares that it needs."""
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path_factory.mktemp("wheel")), versions=["standard"])
-    shutil.unpack_archive(wheel, folder := tmp_path_factory.mktemp("site"), "zip")
+    venv.create(home := tmp_path_factory.mktemp("environment"), symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", home / "bin" / "python"]
+    subprocess.run([*pip, "install", "--quiet", "--no-deps", "--no-index", "--no-compile", wheel], check=True)
+    (folder,) = home.glob("lib/*/site-packages")
+    for needed in needed_by(Distribution.at(next(folder.glob("*.dist-info"))), ["train"], {}).values():
+        for name in {file.parts[0] for file in needed.files} - {"..", *os.listdir(folder)}:
+            (folder / name).symlink_to(needed.locate_file(name))
+    assert subprocess.run([home / "bin" / "python", "-c", "import pytest"], capture_output=True).returncode
     return folder
 
 
 @pytest.fixture
 def command(site, tmp_path):
     def run(*words):
-        environment = os.environ | ENVIRONMENT | {"PYTHONPATH": str(site), "HF_DATASETS_CACHE": str(tmp_path / "cache")}
-        words = [sys.executable, "-m", "kimi_hf", *map(str, words)]
+        environment = os.environ | ENVIRONMENT | {"PYTHONPATH": "", "HF_DATASETS_CACHE": str(tmp_path / "cache")}
+        words = [site.parents[2] / "bin" / "kimi-hf", *map(str, words)]
         done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=400)
         assert done.returncode == 0, done.stderr[-4000:]
         return done.stdout

@@ -74,9 +74,11 @@ def turns(server, picture):
         messages[-2] = messages[-2] | {"content": reply.choices[0].message.content or "None"}
 
 
+@torch.no_grad()
 def test_two_agents_that_take_turns_read_only_what_is_new_and_get_a_fresh_runs_answers(taught):
     model = demo_model().from_pretrained(folder := taught.process.args[4])
     processor, before = KimiK3Processor.from_pretrained(folder), [None, None]
+    id_of = {processor.tokenizer._vocabulary.bytes_of(x): x for x in range(len(processor.tokenizer))}
     for pair in zip(turns(taught, PICTURES[0]), turns(taught, PICTURES[1]), strict=True):
         for client, (request, reply) in enumerate(pair):
             options = {key: request[key] for key in ("messages", "tools")}
@@ -85,9 +87,13 @@ def test_two_agents_that_take_turns_read_only_what_is_new_and_get_a_fresh_runs_a
             before[client] = processor(**options, add_generation_prompt=False)["input_ids"].shape[1]
 
             inputs = processor(**options, tool_choice=request["tool_choice"])
-            assert (steps := reply.choices[0].logprobs.content)
-            fresh = model.generate(**inputs, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
-            best = fresh.logits[0][0].log_softmax(-1).max(-1)
+            steps = reply.choices[0].logprobs.content
+            assert len(steps) == reply.usage.completion_tokens > 1
+            ids = torch.tensor([[id_of[bytes(step.bytes)] for step in steps]])
+            inputs["input_ids"] = torch.cat([inputs["input_ids"], ids], 1)[:, :-1]
+            fresh = model(**dict(inputs, attention_mask=None), logits_to_keep=len(steps)).logits[0].log_softmax(-1)
+            assert [step.logprob for step in steps] == pytest.approx(
+                fresh.gather(1, ids.T).flatten().tolist(), abs=1e-3
+            )
             if request["tool_choice"] == "auto":  # otherwise a grammar may forbid the likeliest
-                assert steps[0].token == processor.tokenizer.decode([best.indices])
-                assert steps[0].logprob == pytest.approx(best.values.item(), abs=1e-3)
+                assert torch.equal(fresh.argmax(-1), ids[0])

@@ -10,8 +10,9 @@ from peft import LoraConfig
 from transformers import AutoModelForSequenceClassification
 
 from kimi_hf.demo.pictures import MODEL_FOLDER
+from tests.ascend import stand_in_graphs
 from tests.serving.servers import PICTURES, described
-from tests.support import ROOT
+from tests.support import OUTPUT_TOLERANCE, ROOT, error
 from tests.training.samples import demo_model, pictures
 from tests.training.test_trl import ON_CPU
 
@@ -69,6 +70,30 @@ def test_grpo_raises_a_reward_that_depends_on_the_picture_and_trains_on_its_own_
     assert len(checked) == len(rewards) == 28
     first, last = (torch.tensor(steps).mean() for steps in (rewards[:8], rewards[-8:]))
     assert last - first > 3 * (2 * 0.25 / 256) ** 0.5  # three standard errors, for 256 replies each
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_generation_replays_graphs_with_the_adapter_as_it_is_at_each_step(processor, tmp_path, checkpointing):
+    settings = {"num_generations": 4, "max_completion_length": 8, "max_steps": 2, "learning_rate": 0.05}
+    settings |= {"gradient_checkpointing": checkpointing, "generation_kwargs": {"min_new_tokens": 8}}
+    rows, parts = [{"prompt": ASKED, "images": pictures(1)}], {"reward_funcs": lambda **_: [0.0, 1.0, 2.0, 3.0]}
+    trainer, found = make("GRPO", processor, tmp_path, rows, parts, **settings, temperature=2.0), []
+    base, generate = trainer.model.get_base_model(), trainer.model.get_base_model().generate
+
+    def watched(**options):
+        before, state = stand_in_graphs.counts["replays"], torch.get_rng_state()
+        ids = generate(**options)
+        assert stand_in_graphs.counts["replays"] > before
+        for capture in (True, False):
+            torch.set_rng_state(state)
+            found.append(generate(**options, capture=capture, output_logits=True, return_dict_in_generate=True).logits)
+        return ids
+
+    base.generate = watched
+    with stand_in_graphs.graphs_on_cpu():
+        trainer.train()
+    first, first_eager, second, second_eager = map(torch.stack, found)
+    assert max(error(first, first_eager), error(second, second_eager)) < OUTPUT_TOLERANCE < error(second[0], first[0])
 
 
 def look(x: int) -> str:
