@@ -4,14 +4,13 @@ import itertools
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
 import kimi_hf
-from kimi_hf.checkpoint import save as checkpoint_saving
-from kimi_hf.checkpoint import staged_folder
 from kimi_hf.cli.main import main
 from tests.converting.commands import convert, files_in, run
 from tests.formats.running import load, text_logits
@@ -52,18 +51,23 @@ def test_a_good_folder_is_not_replaced_by_one_that_would_not_load_or_has_less(sa
 
 
 def test_two_saves_to_one_folder_take_turns(tmp_path, monkeypatch):
-    models, write = [tiny_model(seed) for seed in range(2)], checkpoint_saving.write_weights
-    written, both = [], threading.Barrier(2)
+    models, replace = [tiny_model(seed) for seed in range(2)], Path.replace
+    written, both, saving = [], threading.Barrier(2), threading.local()
 
-    def write_and_wait(model, *arguments):
-        write(model, *arguments)
-        written.append(model)
-        with pytest.raises(threading.BrokenBarrierError):  # which two saves that overlap would pass
-            both.wait(1)
+    def wait_and_replace(path, target):
+        if saving.model not in written:
+            written.append(saving.model)
+            with pytest.raises(threading.BrokenBarrierError):  # which two saves that overlap would pass
+                both.wait(1)
+        return replace(path, target)
 
-    monkeypatch.setattr(checkpoint_saving, "write_weights", write_and_wait)
+    def save(model, size):
+        saving.model = model
+        model.save_pretrained(tmp_path, max_shard_size=size)
+
+    monkeypatch.setattr(Path, "replace", wait_and_replace)
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(lambda x, size: x.save_pretrained(tmp_path, max_shard_size=size), models, ["300KB", "1GB"]))
+        list(threads.map(save, models, ["300KB", "1GB"]))
     assert torch.equal(text_logits(load(tmp_path)), text_logits(written[-1]))
 
 
@@ -71,16 +75,16 @@ class Killed(BaseException):
     pass
 
 
-def killed_at_move(monkeypatch, number, work):
-    move, moves = staged_folder._move, itertools.count()
+def killed_at_move(monkeypatch, folder, number, work):
+    replace, moves = Path.replace, itertools.count()
 
     def move_or_die(path, target):
-        if next(moves) == number or path.name == number:
+        if target.parent == folder and (next(moves) == number or path.name == number):
             raise Killed
-        move(path, target)
+        return replace(path, target)
 
     with monkeypatch.context() as patch:
-        patch.setattr(staged_folder, "_move", move_or_die)
+        patch.setattr(Path, "replace", move_or_die)
         with pytest.raises(Killed):
             work()
 
@@ -88,7 +92,7 @@ def killed_at_move(monkeypatch, number, work):
 @pytest.mark.parametrize("moment", [0, 3, "config.json"])
 def test_a_save_that_is_killed_during_its_last_renames_is_finished(good, monkeypatch, capsys, moment):
     model = tiny_model(seed=1)
-    killed_at_move(monkeypatch, moment, lambda: model.save_pretrained(good))
+    killed_at_move(monkeypatch, good, moment, lambda: model.save_pretrained(good))
     with pytest.raises(OSError, match="verify --finish"):
         load(good, kimi_hf.KimiK3ForConditionalGeneration)
     assert main(["verify", str(good)]) == 1
@@ -100,6 +104,6 @@ def test_a_save_that_is_killed_during_its_last_renames_is_finished(good, monkeyp
 @pytest.mark.parametrize("moment", [0, 3, "config.json"])
 def test_so_is_a_conversion_by_the_same_command(saved, tmp_path, monkeypatch, moment):
     report = convert(saved, tmp_path / "whole", "w4a8")
-    killed_at_move(monkeypatch, moment, lambda: run(saved, tmp_path / "cut", "--to", "w4a8"))
+    killed_at_move(monkeypatch, tmp_path / "cut", moment, lambda: run(saved, tmp_path / "cut", "--to", "w4a8"))
     assert convert(saved, tmp_path / "cut", "w4a8").partition("shard(s).")[2] == report.partition("shard(s).")[2]
     assert files_in(tmp_path / "cut") == files_in(tmp_path / "whole")
