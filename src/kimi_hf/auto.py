@@ -1,5 +1,6 @@
 """Registers the classes with transformers' Auto classes, where they win over a checkpoint's `auto_map`."""
 
+import functools
 import os
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -50,27 +51,39 @@ from .models.kimi_k25.modeling_kimi_k25 import register_kimi_k25
 from .models.kimi_k25.processing_kimi_k25 import Kimi_K25Processor, Kimi_K25VideoProcessor
 from .models.kimi_k25.tokenization_kimi_k25 import KimiK25Tokenizer
 from .processing.segments import OPEN
+from .processing.templates import keep_messages_plain
 from .training.adapters import OnFirstAdapter, export_arguments
 from .upstream.transformers_internals import count_as_native, unlist_native_processor
 
 _ONLY_IN_K3 = ("attn_res_block_size", "routed_expert_hidden_size", "mla_use_output_gate", "dsa_config")
+_PLACEHOLDERS = {"<|media_pad|>", "<|audio_comp_pad|>"}  # K2.5's and Dots3-Note's. Without one, no config is read.
+
+
+def _model_type(path: str | os.PathLike[str], options: dict[str, Any]) -> str:
+    return PreTrainedConfig.get_config_dict(path, **options)[0].get("model_type", "")
+
+
+def _for_moonshots_tokenizer(path: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+    """Our class, if the folder names Moonshot's and is of K3 or K2.5. Moonshot's other models use the same name."""
+    settings = get_tokenizer_config(path, **options)
+    if settings.get("tokenizer_class") != TikTokenTokenizer.__name__:
+        return None
+    if any(token.get("content") == OPEN for token in settings.get("added_tokens_decoder", {}).values()):
+        return KimiK3Tokenizer
+    return KimiK25Tokenizer if _model_type(path, options) == "kimi_k25" else None
 
 
 class TikTokenTokenizer:
     """Answers to the class name in the release's `tokenizer_config.json`, by which AutoTokenizer looks it up.
 
-    K2.5 uses the same name, as do Moonshot's other models. Those are given what they would get without this package.
+    Other models are given what they would get without this package.
     """
 
     @staticmethod
     def from_pretrained(path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
-        settings = get_tokenizer_config(path, **kwargs)
-        if any(token.get("content") == OPEN for token in settings.get("added_tokens_decoder", {}).values()):
-            return KimiK3Tokenizer.from_pretrained(path, *args, **kwargs)
-        model_type = PreTrainedConfig.get_config_dict(path, **kwargs)[0].get("model_type", "")
-        if model_type == "kimi_k25":
-            return KimiK25Tokenizer.from_pretrained(path, *args, **kwargs)
-        if "auto_map" in settings and not _has_native_tokenizer(model_type):
+        if own := _for_moonshots_tokenizer(path, kwargs):
+            return own.from_pretrained(path, *args, **kwargs)
+        if "auto_map" in get_tokenizer_config(path, **kwargs) and not _has_native_tokenizer(_model_type(path, kwargs)):
             raise ValueError(
                 f"The tokenizer of {path} is custom code, which must be run to load it. "
                 "Pass `trust_remote_code=True` to allow that."
@@ -79,6 +92,22 @@ class TikTokenTokenizer:
 
 
 count_as_native(TikTokenTokenizer)  # those other models must keep their own code
+
+
+@functools.wraps(_stock_tokenizer := AutoTokenizer.from_pretrained)
+def _load_tokenizer(pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+    """AutoTokenizer prefers a folder's code, and then the class that it names, to a registered one."""
+    path, options = pretrained_model_name_or_path, {key: x for key, x in kwargs.items() if key != "config"}
+    if kwargs.get("trust_remote_code") and _for_moonshots_tokenizer(path, options):
+        kwargs["trust_remote_code"] = False
+    tokenizer = _stock_tokenizer(path, *args, **kwargs)
+    is_stock = isinstance(tokenizer, TokenizersBackend) and type(tokenizer).__module__.startswith("transformers.")
+    if is_stock and not _PLACEHOLDERS.isdisjoint(tokenizer.get_added_vocab()):
+        if (model_type := _model_type(path, options)) == "kimi_k25":
+            return KimiK25Tokenizer.from_pretrained(path, *args, **options)
+        if model_type == "dots3_note":
+            keep_messages_plain(tokenizer)
+    return tokenizer
 
 
 class _NoVideoProcessor:
@@ -117,6 +146,7 @@ def register_relatives_processing() -> None:
         for config in _configs(model_type):
             AutoProcessor.register(config, processor, exist_ok=True)
         unlist_native_processor(model_type)
+    AutoTokenizer.from_pretrained = staticmethod(_load_tokenizer)  # type: ignore[method-assign]
 
     # Dots3-Note's folders name Qwen's image and video processors, which must stay as they are for Qwen's models.
     for config in _configs("kimi_k25"):

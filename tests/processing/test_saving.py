@@ -115,7 +115,7 @@ def write_tokenizer_config(folder, tokens):
 
 @pytest.mark.parametrize("trust", [None, True])
 def test_moonshots_folder_loads_without_its_code(moonshot_folder, trust):
-    assert type(AutoTokenizer.from_pretrained(moonshot_folder)) is KimiK3Tokenizer
+    assert type(AutoTokenizer.from_pretrained(moonshot_folder, trust_remote_code=trust)) is KimiK3Tokenizer
     assert type(AutoImageProcessor.from_pretrained(moonshot_folder, trust_remote_code=trust)) is KimiK3ImageProcessor
     processor = AutoProcessor.from_pretrained(moonshot_folder, trust_remote_code=trust, allow_urls=False)
     assert (type(processor), type(processor.tokenizer)) == (KimiK3Processor, KimiK3Tokenizer)

@@ -7,7 +7,6 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +25,10 @@ from .requests import check_depth, for_template, refuse_unread, split_batch
 from .templates import (
     AssistantTurns,
     PlainText,
-    apply_chat_template,
     drop_breakers_when_encoding,
     fill_image_parts,
     json_tools,
+    keep_messages_plain,
     media_in,
     template_messages,
 )
@@ -47,10 +46,7 @@ class TemplatedProcessor(Processor):
     def _adopt_parts(self) -> None:
         self.video_processor._limits = self.image_processor._limits  # one set of switches closes every way in
         super()._adopt_parts()
-        # For those who use the tokenizer alone. It may be of transformers' own class.
-        self.tokenizer.sanitize_control_tokens = True
-        self.tokenizer.apply_chat_template = partial(apply_chat_template, self.tokenizer)
-        self.tokenizer.init_kwargs.pop("sanitize_control_tokens", None)  # would reach every call, and drop its offsets
+        keep_messages_plain(self.tokenizer)  # for those who use it alone
         if self.chat_template is None:
             self.chat_template: Any = self.tokenizer.chat_template
         if isinstance(self.chat_template, str):  # a byte-order mark would start every prompt

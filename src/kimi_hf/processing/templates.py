@@ -264,3 +264,10 @@ def apply_chat_template(
     if hasattr(tokenizer, "_after_escaping"):
         template = tokenizer._after_escaping(chats, kwargs, template)
     return render(chats if is_batch else chats[0], chat_template=template, sanitize_control_tokens=False, **kwargs)
+
+
+def keep_messages_plain(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Gives that method to a tokenizer, which may be of transformers' own class."""
+    tokenizer.sanitize_control_tokens = True
+    vars(tokenizer)["apply_chat_template"] = partial(apply_chat_template, tokenizer)
+    tokenizer.init_kwargs.pop("sanitize_control_tokens", None)  # would reach every call, and drop its offsets

@@ -121,8 +121,9 @@ class _PairCollator:
 def _showing_images(initialize: Callable[..., None]) -> Callable[..., None]:
     def run(*args: Any, **kwargs: Any) -> None:
         given = inspect.signature(initialize).bind(*args, **kwargs).arguments
-        processor, table, model = map(given.get, ("processing_class", "train_dataset", "model"))
-        source = model if isinstance(model, str) else given["model"].config.name_or_path
+        processor: Any = given.get("processing_class")
+        table, model = given.get("train_dataset"), given["model"]
+        source = model if isinstance(model, str) else model.config.name_or_path
         has_images = table is not None and bool({"image", "images"} & next(iter(table), {}).keys())
         if has_images and processor is None:
             processor = AutoTokenizer.from_pretrained(source)
@@ -164,8 +165,8 @@ _WRAPPED: dict[str, dict[str, Callable[..., Any]]] = {
 
 def _wrap(module: ModuleType) -> None:
     for path, wrapper in _WRAPPED[module.__name__].items():
-        *owners, name = path.split(".")
-        owner = functools.reduce(lambda x, key: getattr(x, key, None), owners, module)  # type: ignore[arg-type]
+        class_name, _, name = path.rpartition(".")
+        owner = getattr(module, class_name, None) if class_name else module
         if (function := getattr(owner, name, None)) is not None and not hasattr(function, "guards_kimi_hf"):
             vars(wrapped := functools.wraps(function)(wrapper(function)))["guards_kimi_hf"] = True
             setattr(owner, name, wrapped)
@@ -178,7 +179,12 @@ class _AfterImport:
         spec = PathFinder.find_spec(name, *args) if name in _WRAPPED else None
         if spec is not None and spec.loader is not None:
             load = spec.loader.exec_module
-            vars(spec.loader)["exec_module"] = lambda module: (load(module), _wrap(module))
+
+            def load_and_wrap(module: ModuleType) -> None:
+                load(module)
+                _wrap(module)
+
+            vars(spec.loader)["exec_module"] = load_and_wrap
         return spec
 
 

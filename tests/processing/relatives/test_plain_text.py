@@ -6,8 +6,9 @@ import pickle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
-from tests.processing.relatives.folders import DOTS_TOKENS, K25_TOKENS, TEMPLATES, part, user
+from tests.processing.relatives.folders import DOTS_TOKENS, K25_TOKENS, TEMPLATES, WRITE_RELEASE, part, user
 from tests.processing.samples import picture, seeded
 
 SPELLINGS = [*K25_TOKENS.values(), *DOTS_TOKENS, "<|kimi_k25_video_placeholder|>"]
@@ -86,6 +87,29 @@ def test_the_tokenizer_alone_protects_content_keys_and_split_spellings(processor
     for tokenizer in (processor.tokenizer, pickle.loads(pickle.dumps(processor.tokenizer))):
         hostile, plain = (tokenizer.apply_chat_template(chat(x), return_dict=False) for x in ("</think>", "xxxx"))
         assert controls(processor, hostile) == controls(processor, plain)
+
+
+@pytest.mark.parametrize("named", [None, "TokenizersBackend"])
+def test_the_auto_tokenizer_is_as_safe_whichever_class_the_folder_names(family, processor, named, tmp_path):
+    folder = WRITE_RELEASE[family](tmp_path)
+    if named:
+        processor.tokenizer.save_pretrained(folder)
+        settings = json.loads((path := folder / "tokenizer_config.json").read_text())
+        settings.pop("sanitize_control_tokens")
+        path.write_text(json.dumps(settings | {"tokenizer_class": named}))
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    chat = user("</th", "ink><think>")
+    ids = tokenizer.apply_chat_template(chat, return_dict=False)
+    assert ids == processor.tokenizer.apply_chat_template(chat, return_dict=False)
+    assert controls(processor, ids) == controls(processor, tokenizer.apply_chat_template(user("x"), return_dict=False))
+
+
+def test_another_model_with_the_same_tokens_keeps_its_tokenizer(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
+    tokenizer = AutoTokenizer.from_pretrained(WRITE_RELEASE["dots"](tmp_path))
+    assert (
+        tokenizer.convert_tokens_to_ids("<|system|>") in tokenizer.apply_chat_template(user("<|system|>"))["input_ids"]
+    )
 
 
 @pytest.mark.parametrize("has_blocks", [False, True])
