@@ -21,8 +21,13 @@ from kimi_hf.serving.requests import Requests
 from .deep_model import HostCopy, build_deep, deep_config
 from .measuring import Ceilings, Row, device
 
-PROMPT = list(range(16))
+_PROMPT = 16  # tokens
 _FEW = 12  # tokens, which is enough to start captured decoding
+
+
+def _prompt(model) -> torch.Tensor:
+    """New each time. A repeated one would make its experts look popular, and their swaps would be timed too."""
+    return torch.randint(model.config.vocab_size, (1, _PROMPT))
 
 
 def _step(model, reply: Callable[[int], int], timed: int) -> float:
@@ -44,7 +49,7 @@ def _served(model) -> Iterator[Callable[[int], int]]:
     threads = [threading.Thread(target=engine.run), threading.Thread(target=server.run, args=([listener],))]
 
     def reply(count: int) -> int:
-        body = {"prompt": PROMPT, "max_tokens": count, "temperature": 0, "stream": True}
+        body = {"prompt": _prompt(model)[0].tolist(), "max_tokens": count, "temperature": 0, "stream": True}
         body["stream_options"] = {"include_usage": True}
         with closing(http.client.HTTPConnection(*listener.getsockname())) as connection:
             connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
@@ -67,10 +72,9 @@ def measure(_: Ceilings, config=None, draft_sizes: dict | None = None, timed: in
     vocabulary, depth = model.config.vocab_size, model.config.num_hidden_layers
 
     def reply(count: int, **options) -> int:
-        ids = torch.tensor([PROMPT], device=device())
-        out = model.generate(ids, max_new_tokens=count, return_dict_in_generate=True, **options)
+        out = model.generate(_prompt(model).to(device()), max_new_tokens=count, return_dict_in_generate=True, **options)
         accepted.append(getattr(out, "mean_accepted_tokens", None))
-        return out.sequences.shape[1] - len(PROMPT)
+        return out.sequences.shape[1] - _PROMPT
 
     plain = _step(model, reply, timed)
     with _served(model) as through_server:
