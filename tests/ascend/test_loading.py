@@ -24,6 +24,8 @@ from tests.formats.builders import quantize_checkpoint, read_weights
 from tests.models.relatives.tiny import write_dots, write_k25
 from tests.support import error, random_ids, tiny_model
 
+pytestmark = pytest.mark.slow
+
 # torch_npu's attention takes no other widths.
 MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
 FORMATS = {"mxfp4": "k3", "w4a8": "k3", "w4a8_mxfp": "k3", "float": "k3", "int4": "k25", "fp8": "dots"}

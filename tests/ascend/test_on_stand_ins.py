@@ -19,6 +19,8 @@ from tests.ascend.stand_in import run_on_stand_ins
 from tests.ascend.workload import run_workload
 from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
+pytestmark = pytest.mark.slow
+
 TWO_LAYERS = {"num_hidden_layers": 2, "kda": {"kda_layers": [1], "full_attn_layers": [2]}}
 DECODER = ("embed_tokens", "layers.0", "layers.1", "output_attn_res_norm", "output_attn_res_proj", "norm")
 DEVICE_MAP = {"vision_tower": "npu:1", "mm_projector": "npu:1", "language_model.lm_head": "npu:0"} | {

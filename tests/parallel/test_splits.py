@@ -17,6 +17,8 @@ from tests.formats.builders import quantize_checkpoint
 from tests.parallel.scenarios import EXPERT_BYTES, assert_same, behaviour, load, offloaded
 from tests.support import OUTPUT_TOLERANCE, error, random_ids
 
+pytestmark = pytest.mark.slow
+
 # The checkpoint, the room on the device in experts, the host's share of the cold ones, their place, and adapters.
 SPLITS = [
     *(("packed", *split, "cpu", False) for split in itertools.product((0, 8, 26), (0, 0.5, 1))),
