@@ -63,11 +63,8 @@ def _model_type(path: str | os.PathLike[str], options: dict[str, Any]) -> str:
     return PreTrainedConfig.get_config_dict(path, **options)[0].get("model_type", "")
 
 
-def _for_moonshots_tokenizer(path: str | os.PathLike[str], options: dict[str, Any]) -> Any:
-    """Our class, if the folder names Moonshot's and is of K3 or K2.5. Moonshot's other models use the same name."""
-    settings = get_tokenizer_config(path, **options)
-    if settings.get("tokenizer_class") != TikTokenTokenizer.__name__:
-        return None
+def _own_tokenizer(path: str | os.PathLike[str], settings: dict[str, Any], options: dict[str, Any]) -> Any:
+    """Our class, for a folder of K3 or K2.5."""
     if any(token.get("content") == OPEN for token in settings.get("added_tokens_decoder", {}).values()):
         return KimiK3Tokenizer
     return KimiK25Tokenizer if _model_type(path, options) == "kimi_k25" else None
@@ -76,14 +73,15 @@ def _for_moonshots_tokenizer(path: str | os.PathLike[str], options: dict[str, An
 class TikTokenTokenizer:
     """Answers to the class name in the release's `tokenizer_config.json`, by which AutoTokenizer looks it up.
 
-    Other models are given what they would get without this package.
+    K2.5 uses the same name, as do Moonshot's other models. Those are given what they would get without this package.
     """
 
     @staticmethod
     def from_pretrained(path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
-        if own := _for_moonshots_tokenizer(path, kwargs):
+        settings = get_tokenizer_config(path, **kwargs)
+        if own := _own_tokenizer(path, settings, kwargs):
             return own.from_pretrained(path, *args, **kwargs)
-        if "auto_map" in get_tokenizer_config(path, **kwargs) and not _has_native_tokenizer(_model_type(path, kwargs)):
+        if "auto_map" in settings and not _has_native_tokenizer(_model_type(path, kwargs)):
             raise ValueError(
                 f"The tokenizer of {path} is custom code, which must be run to load it. "
                 "Pass `trust_remote_code=True` to allow that."
@@ -98,8 +96,10 @@ count_as_native(TikTokenTokenizer)  # those other models must keep their own cod
 def _load_tokenizer(pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
     """AutoTokenizer prefers a folder's code, and then the class that it names, to a registered one."""
     path, options = pretrained_model_name_or_path, {key: x for key, x in kwargs.items() if key != "config"}
-    if kwargs.get("trust_remote_code") and _for_moonshots_tokenizer(path, options):
-        kwargs["trust_remote_code"] = False
+    if kwargs.get("trust_remote_code"):
+        settings = get_tokenizer_config(path, **options)
+        if settings.get("tokenizer_class") == TikTokenTokenizer.__name__ and _own_tokenizer(path, settings, options):
+            kwargs["trust_remote_code"] = False
     tokenizer = _stock_tokenizer(path, *args, **kwargs)
     is_stock = isinstance(tokenizer, TokenizersBackend) and type(tokenizer).__module__.startswith("transformers.")
     if is_stock and not _PLACEHOLDERS.isdisjoint(tokenizer.get_added_vocab()):

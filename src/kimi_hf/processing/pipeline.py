@@ -4,13 +4,12 @@ It opens the images of `pipe(image, text=...)` itself, under none of our limits,
 not know on to the processor, those for `generate` too. It has no hook for either, so two of its methods are wrapped.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from transformers import GenerationConfig
 
-from ..upstream.methods import Pipeline
+from ..upstream.methods import Pipeline, wrap_once
 from ..upstream.transformers_internals import is_constructed
 from .limits import pop_limits
 from .requests import FOR_DECODING
@@ -23,11 +22,8 @@ def guard_pipeline() -> None:
     """Safe to repeat, also from a checkpoint's copy of this code."""
     from transformers import ImageTextToTextPipeline  # here, since it would slow `import kimi_hf`
 
-    for name, wrap in ((Pipeline.sort_options.name, _sorting_options), ("preprocess", _leaving_images_closed)):
-        if not hasattr(method := getattr(ImageTextToTextPipeline, name), "guards_kimi_hf"):
-            wrapped = functools.wraps(method)(wrap(method))
-            wrapped.guards_kimi_hf = True  # type: ignore[attr-defined]
-            setattr(ImageTextToTextPipeline, name, wrapped)
+    wrap_once(ImageTextToTextPipeline, Pipeline.sort_options.name, _sorting_options)
+    wrap_once(ImageTextToTextPipeline, "preprocess", _leaving_images_closed)
 
 
 def _is_ours(pipe: Any) -> bool:

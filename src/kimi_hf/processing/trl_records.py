@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from transformers import AutoProcessor, AutoTokenizer
 
-from ..upstream.methods import SupervisedTraining, TrlData
+from ..upstream.methods import SupervisedTraining, TrlData, wrap_once
 from ..upstream.transformers_internals import keep_columns
 from .batches import Sample, padded
 
@@ -167,9 +167,8 @@ def _wrap(module: ModuleType) -> None:
     for path, wrapper in _WRAPPED[module.__name__].items():
         class_name, _, name = path.rpartition(".")
         owner = getattr(module, class_name, None) if class_name else module
-        if (function := getattr(owner, name, None)) is not None and not hasattr(function, "guards_kimi_hf"):
-            vars(wrapped := functools.wraps(function)(wrapper(function)))["guards_kimi_hf"] = True
-            setattr(owner, name, wrapped)
+        if hasattr(owner, name):
+            wrap_once(owner, name, wrapper)
 
 
 class _AfterImport:

@@ -48,6 +48,13 @@ class _Override:
         setattr(owner, name, self.bind(method))
 
 
+def wrap_once(owner: object, name: str, wrapper: Callable[[Stock], Stock]) -> None:
+    """Wraps another library's function in place. Safe to repeat, also from a checkpoint's copy of this code."""
+    if not hasattr(function := getattr(owner, name), "guards_kimi_hf"):
+        vars(wrapped := functools.wraps(function)(wrapper(function)))["guards_kimi_hf"] = True
+        setattr(owner, name, wrapped)
+
+
 _LOOP = "input_ids logits_processor stopping_criteria generation_config synced_gpus"
 
 
