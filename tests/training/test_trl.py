@@ -10,13 +10,15 @@ import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl.trainer import sft_trainer
 from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
 
 from kimi_hf import ConversationCollator
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.processing.trl_records import guard_trl
+from tests.processing.relatives.folders import WRITE_RELEASE
 from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error
 from tests.training.samples import WITH_TOOLS, demo_model, gradients, joined, pictures, record, turn
 
@@ -193,6 +195,14 @@ def test_an_image_that_only_a_message_holds_is_refused_and_not_dropped(processor
     rows = [{"prompt": [prompt], **row, **({"label": True} if name == "KTO" else {})}] * 2
     with pytest.raises(ValueError, match="which TRL would drop"):
         first_batch(name, processor, tmp_path, rows, reward_model() if name == "Reward" else None)[0].train()
+
+
+@pytest.mark.parametrize("family", WRITE_RELEASE)
+def test_so_it_is_with_a_relatives_tokenizer(family, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(WRITE_RELEASE[family](tmp_path))
+    messages = [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]
+    with pytest.raises(ValueError, match="which TRL would drop"):
+        sft_trainer._tokenize(tokenizer, messages)
 
 
 def test_trl_is_wrapped_whether_it_is_imported_before_or_after():

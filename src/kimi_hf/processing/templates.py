@@ -269,5 +269,5 @@ def apply_chat_template(
 def keep_messages_plain(tokenizer: PreTrainedTokenizerBase) -> None:
     """Gives that method to a tokenizer, which may be of transformers' own class."""
     tokenizer.sanitize_control_tokens = True
-    vars(tokenizer)["apply_chat_template"] = partial(apply_chat_template, tokenizer)
+    vars(tokenizer).update(apply_chat_template=partial(apply_chat_template, tokenizer), _keeps_messages_plain=True)
     tokenizer.init_kwargs.pop("sanitize_control_tokens", None)  # would reach every call, and drop its offsets

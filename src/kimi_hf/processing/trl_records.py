@@ -29,7 +29,8 @@ _SIDES = ("chosen", "rejected")
 
 def _is_ours(processor: Any) -> bool:
     """Or a tokenizer. Not by class, since a checkpoint has its own copy of this code."""
-    return hasattr(processor, "_vocabulary") or hasattr(getattr(processor, "image_processor", None), "_limits")
+    tokenizer = getattr(processor, "tokenizer", processor)
+    return hasattr(tokenizer, "_vocabulary") or hasattr(tokenizer, "_keeps_messages_plain")
 
 
 def _options_of(record: Record) -> dict[str, Any]:

@@ -17,6 +17,7 @@ class KimiK25Tokenizer(TokenizersBackend):
         self.sanitize_control_tokens = kwargs.get("sanitize_control_tokens", True)
 
     apply_chat_template = apply_chat_template  # type: ignore[assignment]
+    _keeps_messages_plain = True
     _before_escaping, _after_escaping = staticmethod(add_tools), staticmethod(keep_reasoning)
 
     @classmethod
