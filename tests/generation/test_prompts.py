@@ -152,3 +152,11 @@ def test_a_pass_that_breaks_off_leaves_it_usable(model, processor):
     ):
         turn(model, processor, cache, copy.deepcopy(messages), 1)
     assert turn(model, processor, cache, messages, 2)[1] > 0
+
+
+def test_the_releases_max_length_gives_no_warning(model, monkeypatch):
+    warned = []
+    monkeypatch.setattr("transformers.generation.utils.logger.warning", lambda text, *_: warned.append(text))
+    monkeypatch.setattr(model.generation_config, "max_length", 2**20)
+    model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=2)
+    assert warned == []

@@ -61,3 +61,9 @@ def test_a_resized_vocabulary_survives_the_merge(tmp_path):
     merged, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "merged", **EXACT), torch.tensor([[5, size - 1, 7]])
     assert merged.config.get_text_config().vocab_size == size
     assert error(merged(ids).logits, model(ids).logits) < 0.03  # it is stored in bfloat16
+
+
+def test_exporting_shows_progress(tuned, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.utils.logging._tqdm_active", True)
+    kimi_hf.export_adapter(LOADERS["PeftModel"](tuned[0] / "saved"), tmp_path / "exported")
+    assert "Exporting the adapter: 100%" in capsys.readouterr().err
