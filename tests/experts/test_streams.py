@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import time
 from collections import deque
 from types import SimpleNamespace
 
@@ -10,10 +11,22 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kimi_hf.experts import host_products, step_products
 from kimi_hf.experts import link as expert_link
-from kimi_hf.experts.link import Link
+from kimi_hf.experts.device_products import Products
+from kimi_hf.experts.device_room import DeviceRoom
+from kimi_hf.experts.hot_experts import HotExperts
+from kimi_hf.experts.link import HostSignal, Link
+from kimi_hf.experts.spec import ExpertSpec, as_parts, entries_of, expert_bytes
 from kimi_hf.experts.split_products import _Call
+from kimi_hf.experts.step_products import HostStep, pack_routing
+from kimi_hf.experts.store import ExpertStore, HostMemory
+from kimi_hf.formats.mxfp4 import Mxfp4
+from kimi_hf.ops.dispatch import TORCH_ONLY
+from kimi_hf.ops.host_kernel import host_kernel
+from kimi_hf.ops.self_check.samples import Samples
 from tests.experts.numbered import assert_intact, hot_set, numbered_layers, use
+from tests.support import OUTPUT_TOLERANCE, error
 
 EXPERTS = 24
 
@@ -68,7 +81,8 @@ class Device(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.Tensor.copy_ and (kwargs or {}).get("non_blocking"):
-            return self.current.put(lambda: args[0].copy_(args[1]))
+            self.current.put(lambda: args[0].copy_(args[1]))
+            return args[0]
         if function is torch.Tensor.pin_memory:
             return args[0]
         return function(*args, **{key: x for key, x in (kwargs or {}).items() if key != "pin_memory"})
@@ -175,3 +189,52 @@ def test_a_wave_is_copied_without_waiting_for_the_work_on_the_one_before(simulat
     room.link._up.run_to(queued)
     assert second.stacks["w"].tolist() == [[1004, 1004]]
     assert not done
+
+
+class Signal(HostSignal):
+    def __init__(self, device):
+        self.device, self._last, self.counter = device, 0, torch.zeros(1, dtype=torch.uint32)
+
+    def wait(self, _, ticket):
+        def until_signalled():
+            assert any(self.counter.item() >= ticket or time.sleep(0.0002) for _ in range(100_000))
+
+        self.device.current.put(until_signalled)
+
+
+@pytest.mark.parametrize("pinned", [True, False])
+@pytest.mark.parametrize("waits_by_itself", [True, False])
+def test_replayed_steps_sum_the_experts_that_are_cold_at_the_time(simulated, monkeypatch, pinned, waits_by_itself):
+    """A device that waits by itself sends each routing only after Python has gone on to the next call."""
+    if host_kernel().cores.threads < 2:
+        pytest.skip("needs a worker beside this thread")
+    signal = Signal(simulated) if waits_by_itself else None
+    for module in (host_products, step_products):
+        monkeypatch.setattr(module, "host_signal", lambda _: signal)
+    torch.manual_seed(0)
+    inputs, _, weights, *operands = Samples("cpu", torch.float32).mxfp4_experts(90, EXPERTS, 3, 64, 32)
+    products = Products(ExpertSpec(64, 32, tuple(operands[4:]), Mxfp4(), Mxfp4()), True)
+    stacks = dict(zip(products.spec.layout(), operands[:4], strict=True))
+    like, entries = {name: x.to("meta") for name, x in stacks.items()}, entries_of(stacks)
+    with simulated.stream(computing := simulated.new_stream()):
+        room = DeviceRoom(torch.device("cpu"), 8 * expert_bytes(stacks), 0)
+        room.add(hot := HotExperts(ExpertStore(like, lambda e: as_parts(entries[e]), HostMemory(1 << 30), "cpu"), room))
+        room.fit()
+        hot.store.keep(hot.ranked(hot=False), hot.store.read)
+        for block in hot.store.memory.blocks:
+            block.pinned = pinned
+
+        step, first_hot, sums, unsent = HostStep(hot, products, products.on_host(inputs)), hot_set(hot), [], []
+        for number, (x, weight) in enumerate(zip(inputs.split(1), weights.split(1), strict=True)):
+            chosen = (torch.randperm(5)[None, :3] + (10, 19, 2)[number // 30]).int()
+            step.hand_over(pack_routing(x, chosen, weight))
+            place = computing.queued
+            exact = TORCH_ONLY.mxfp4_experts(x, chosen, weight * torch.from_numpy(hot.slot_of < 0)[chosen], *operands)
+            sums.append((step.fill(torch.zeros_like(x), x, chosen, weight), exact))
+            unsent.append(computing.finished < place)
+        computing.run_to(computing.queued)
+        assert len(hot_set(hot) - first_hot) > 2
+
+    assert error(*map(torch.cat, zip(*sums, strict=True))) < OUTPUT_TOLERANCE
+    assert sum(unsent) > 60 if waits_by_itself else not any(unsent)
+    assert hot.hits + hot.misses == 3 * (len(sums) - waits_by_itself)

@@ -11,6 +11,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -257,6 +258,20 @@ def test_no_bit_depends_on_threads_nodes_or_other_callers(build, monkeypatch, tm
         job = host.prepare(description, addresses, *calls[0], out=out).start(signal, 7)
         assert any(signal.item() == 7 or time.sleep(0.001) for _ in range(60_000))
         assert torch.equal(out.clone(), job.start().result())
+
+    # Inputs are not read before their flag is raised, and a device that fails does not leave the workers waiting.
+    flag, late, signal = torch.zeros(1, dtype=torch.int32), calls[1][0].clone(), torch.zeros(1, dtype=torch.uint32)
+    job = many.prepare(description, addresses, late, *calls[0][1:]).start(signal, 8, build.Arrival(flag, lambda: None))
+    many.copy([(torch.empty_like(stacks[0]), stacks[0])])
+    late.copy_(calls[0][0])
+    assert not signal.item()
+    flag.fill_(1)
+    assert any(signal.item() == 8 or time.sleep(0.001) for _ in range(60_000))
+    assert torch.equal(job.result(), out)
+    assert not flag
+    job.start(signal, 9, build.Arrival(flag, Mock(side_effect=RuntimeError("a fault of the device"))))
+    with pytest.raises(RuntimeError, match="fault of the device"):
+        many.join()
 
     def multiply_and_copy(host, call):
         running, copy = host.prepare(description, addresses, *call).start(), torch.empty_like(stacks[0])

@@ -1,6 +1,7 @@
 """Offload on a GPU: real streams, pinned memory and the kernel."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from kimi_hf.experts.device_products import Products
 from kimi_hf.experts.host_products import Rates
 from kimi_hf.experts.link import HostSignal
+from kimi_hf.ops.host_kernel import host_kernel
 from tests.parallel.scenarios import EXPERT_BYTES, assert_same, behaviour, load, offloaded
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
@@ -71,19 +73,21 @@ def test_whole_layers_on_the_host(checkpoints):
     assert torch.equal(model.generate(ids, max_new_tokens=4), plain.generate(ids, max_new_tokens=4))
 
 
-def test_the_gpu_waits_by_itself_for_workers_that_take_their_time(tmp_path, monkeypatch):
+def test_the_gpu_and_the_workers_wait_for_each_other(tmp_path, monkeypatch):
     sizes = {"routed_expert_hidden_size": 2048, "moe_intermediate_size": 4096}
     tiny_model(packed=True, **sizes).save_pretrained(tmp_path)
     plain = load(tmp_path, device_map="cuda")
     model = load(tmp_path, device_map="cuda", expert_offload="cpu", expert_cache="200MB")
-    wait, ahead = HostSignal.wait, []
+    wait, ahead, build = HostSignal.wait, [], host_kernel().build
 
     def watched(signal, device, ticket):
         ahead.append(int(signal.counter.view(torch.int32)) < ticket)
         wait(signal, device, ticket)
 
     monkeypatch.setattr(HostSignal, "wait", watched)
+    monkeypatch.setattr(build, "Arrival", arrival := Mock(wraps=build.Arrival))
     ids, options = random_ids(1, 5).cuda(), {"max_new_tokens": 60, "output_logits": True}
     found, expected = (x.generate(ids, return_dict_in_generate=True, **options).logits for x in (model, plain))
     assert error(torch.stack(found), torch.stack(expected)) < OUTPUT_TOLERANCE
     assert any(ahead)
+    assert arrival.call_count > 50

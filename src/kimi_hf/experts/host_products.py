@@ -26,7 +26,7 @@ _AWAKE_FOR_DEVICE, _AWAKE_FOR_CPU = 3000, 20
 @dataclass(frozen=True)
 class HostProducts:
     spec: ExpertSpec
-    cores: Any
+    kernel: HostKernel
     description: bytes
 
     def prepare(
@@ -38,14 +38,15 @@ class HostProducts:
         device: torch.device,
         adapters: Sequence[Adapter],
         ops: Operators,
-    ) -> Callable[[Tensor], Callable[[], Tensor]]:
+    ) -> Callable[..., Callable[[], Tensor]]:
         """Gives a function that starts on what these tensors then hold. It takes the device's `x`, and returns at once.
 
         Its result gives each token's weighted sum to the device's later work: float32 [tokens, width], on the device
-        or in pinned memory. That waits, unless the device can wait by itself.
+        or in pinned memory. That waits, unless the device can wait by itself. Then, without adapters, the function
+        also takes the `Arrival` of tensors that are still on their way.
         """
         awake = _AWAKE_FOR_CPU if device.type == "cpu" else _AWAKE_FOR_DEVICE
-        job = functools.partial(self.cores.prepare, self.description, addresses, awake=awake)
+        job = functools.partial(self.kernel.cores.prepare, self.description, addresses, awake=awake)
         if adapters:
             return functools.partial(self._start_adapted, job, len(addresses), x, experts, weights, adapters, ops)
         out = torch.empty(x.shape, dtype=torch.float32, device="cpu", pin_memory=can_pin(device))
@@ -53,8 +54,8 @@ class HostProducts:
         if (signal := host_signal(device)) is None:
             return lambda _: prepared.start().result
 
-        def start(_: Tensor) -> Callable[[], Tensor]:
-            prepared.start(signal.counter, ticket := signal.take_ticket())
+        def start(_: Tensor, arrival: object = None) -> Callable[[], Tensor]:
+            prepared.start(signal.counter, ticket := signal.take_ticket(), arrival)
             return functools.partial(result, ticket, prepared)
 
         def result(ticket: int, _: object) -> Tensor:  # which holds the job, since freeing one waits for it
@@ -120,7 +121,7 @@ def _described(spec: ExpertSpec, kernel: HostKernel) -> HostProducts | None:
         description = kernel.build.describe(spec.width, spec.inner, formats, *spec.activation)
     except NotImplementedError:
         return None
-    return HostProducts(spec, kernel.cores, description)
+    return HostProducts(spec, kernel, description)
 
 
 @functools.cache
@@ -158,6 +159,7 @@ _THREAD_SECONDS = {"avx512": (0.11e-9, 0.046e-9), "avx2": (0.22e-9, 0.1e-9), "ne
 _THREAD_COPY_SECONDS = 0.45e-9  # the same for a copy into a pinned buffer
 _MOST_HOST_BANDWIDTH = 400e9
 _LINK_DELAY = 0.45e-3  # the launches around a wave, and its product
+_DIVIDING = 0.5e-3  # what a decoding step's layer loses when Python must see its routing before the workers do
 NPU_LINK_BANDWIDTH = 23e9
 
 
@@ -189,10 +191,15 @@ class Rates:
         """How many of the experts the host takes."""
         return len(rows) if len(rows) < 2 else int(self.seconds(rows, each, pinned).argmin())
 
+    def needs_link(self, experts: int, each: int, pinned: bool) -> bool:
+        """Whether a decoding step gains by dividing so many, with a row each."""
+        seconds = self.seconds(np.ones(experts), each, pinned)
+        return bool(seconds.min() + _DIVIDING < seconds[-1])
+
 
 def for_host(hot: HotExperts, host: HostProducts | None, rows: np.ndarray, experts: list[int]) -> int:
     """How many of these cold experts, which come by rising `rows`, the host takes."""
     if host is None or not experts or hot.room.device.type == "cpu":
         return 0 if host is None else len(experts)
-    rates = Rates.of(host.cores, hot.room.device)
+    rates = Rates.of(host.kernel.cores, hot.room.device)
     return rates.for_host(rows, expert_bytes(hot.like), hot.store.is_pinned(experts[-1]))

@@ -70,6 +70,7 @@ class HotExperts:
         self._chance = 0.0  # the variance that `uses` would have if all experts were equally likely
         self.stacks: Stacks = {}
         self.version = 0  # of the addresses of `stacks` and the table, which captured graphs hold
+        self.moves = 0  # of experts into and out of slots, so far
         self.still = self.shared = False
         self.hits = self.misses = 0
         self._table: Tensor | None = None
@@ -96,7 +97,7 @@ class HotExperts:
         return self.room.link.upload(self.like, copies, after, urgent)
 
     def place(self, expert: int, slot: int) -> None:
-        self._stale = True
+        self._stale, self.moves = True, self.moves + 1
         self.slot_of[expert] = slot
         if slot >= 0:
             self.store.release(expert)

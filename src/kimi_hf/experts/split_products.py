@@ -20,7 +20,7 @@ from .device_room import MOST_SWAPS, WaveBuffer, experts_lock
 from .host_products import addresses_of, for_host
 from .hot_experts import HotExperts
 from .spec import Stacks
-from .step_products import HostStep, pack_routing, unpack_routing
+from .step_products import HostStep, choices_in, pack_routing, rows_of, unpack_routing
 
 FEW_TOKENS = 64  # up to so many, hot experts run without the host's knowing the choices, which a graph can hold
 _PAIRS_AT_ONCE = 1 << 18  # bounds the outputs that wait to be summed, 7 KB a pair for K3
@@ -111,9 +111,9 @@ class _Call:
 
     def routing(self, shape: torch.Size) -> tuple[np.ndarray, np.ndarray]:
         """The flat choices, and each expert's rows. This is the one point at which the host waits for the device."""
-        chosen, count = self._message.numpy()[: 4 * shape.numel()].view(np.int32), self.hot.store.count
+        chosen = choices_in(self._message, shape.numel())
         self._handed.synchronize()
-        return chosen, np.bincount(chosen, minlength=count)[:count]
+        return chosen, rows_of(chosen, self.hot.store.count)
 
     def cold_by_rows(self, rows: np.ndarray) -> list[int]:
         """The cold experts that are needed, and not on their way yet."""

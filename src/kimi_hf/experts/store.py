@@ -7,7 +7,7 @@ import mmap
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -164,20 +164,28 @@ class ExpertStore:
     def is_pinned(self, expert: int) -> bool:
         return expert in self.rooms and self.rooms[expert].block.pinned
 
-    def addresses(self, experts: Iterable[int], locate: Callable[[Parts], list[int]]) -> Tensor:
-        """[all experts, 3, 3], of which those of `experts` are valid until the next call or change."""
-        if not self.mapped:
-            self._located.clear()
-        for expert in experts:
-            if expert in self.rooms:  # decoding waits for this, and all rooms are laid out alike
+    def addresses(self, experts: Sequence[int] | np.ndarray, locate: Callable[[Parts], list[int]]) -> Tensor:
+        """[all experts, 3, 3], always the same tensor. Those of `experts` are valid until the next call or change.
+
+        An expert that is on its device has zeros.
+        """
+        for expert in () if self.mapped else list(self._located):
+            self._forget(expert)
+        wanted = np.asarray(experts, np.intp)
+        for expert in wanted[self._table[wanted, 0] == 0].tolist():
+            if expert in self.rooms:  # all rooms are laid out alike
                 start = next(iter(self.rooms[expert].entry.values())).data_ptr()
                 self._offsets = self._offsets or [x - start if x else None for x in locate(self.read(expert))]
                 self._table[expert] = [0 if offset is None else start + offset for offset in self._offsets]
-            elif expert not in self._located:
+            else:
                 found = self.read(expert).items()
                 parts = {name: [x.to(self.like[name].dtype).contiguous() for x in pieces] for name, pieces in found}
                 self._table[expert], self._located[expert] = locate(parts), parts
         return self._addresses
+
+    def _forget(self, expert: int) -> None:
+        self._table[expert] = 0
+        self._located.pop(expert, None)
 
     def keep(self, experts: Sequence[int], read: Callable[[int], Parts], required: bool = False) -> None:
         """Copies experts into rooms, as far as there are any to be had."""
@@ -190,11 +198,11 @@ class ExpertStore:
             else:
                 for target, source in pairs:
                     target.copy_(source)
-            self._located.pop(expert, None)
+            self._forget(expert)
             self.rooms[expert] = room
 
     def release(self, expert: int) -> None:
         """The expert is on its device now."""
-        self._located.pop(expert, None)
+        self._forget(expert)
         if (room := self.rooms.pop(expert, None)) is not None:
             self.memory.give_back(self.like, room)

@@ -23,7 +23,7 @@ typedef struct { int32_t coding, group, scale_type, row_scale_type; } Format;
 
 // As in experts.py.
 typedef struct {
-  const Matrix (*matrices)[3];  // gate, up and down, by expert
+  const Matrix (*matrices)[3];  // gate, up and down, by expert; one with no codes adds nothing
   Format formats[2];            // of gate and up, and of down
   int32_t count, width, inner;
   float beta, linear_beta;  // 0 for no cap
@@ -36,6 +36,7 @@ typedef struct {
   float *out;              // [tokens, width]
   uint32_t *signal;        // or NULL: receives the ticket once `out` is whole
   uint32_t ticket;
+  int32_t *ready;  // or NULL: a flag that says when `x`, `experts` and `weights` may be read
 } Call;
 
 static Call call;
@@ -314,7 +315,7 @@ static void sum_token(int token) {
 
 static void announce(int task) { __atomic_store_n(call.signal, call.ticket, __ATOMIC_RELEASE); }
 
-static int is_expert(int choice) { return choice >= 0 && choice < call.count; }
+static int is_expert(int choice) { return choice >= 0 && choice < call.count && call.matrices[choice][0].codes; }
 
 static int reserve_scratch(int served) {
   scratch.stride = padded(2 * call.inner > call.width ? 2 * call.inner : call.width);
@@ -337,12 +338,21 @@ static int reserve_scratch(int served) {
   return 0;
 }
 
-static int submit_call(void) {
+static void run_here(const Phase *phases, int count) {
+  for (const Phase *phase = phases; phase < phases + count; phase++)
+    for (int task = 0; task < phase->tasks; task++) phase->run(task);
+}
+
+// A caller that asks for a signal may wait for that alone, so the work cannot be left until it joins.
+static void submit_or_run(enum Kind kind, const Phase *phases, int count) {
+  if ((call.signal && thread_count() == 1) || submit(kind, phases, count)) run_here(phases, count);
+}
+
+static void submit_call(void) {
   int pairs = call.tokens * call.top_k, served = 0, used = 0, next[call.count];
   memset(next, 0, sizeof next);
   for (int pair = 0; pair < pairs; pair++)
     if (is_expert(call.experts[pair])) next[call.experts[pair]]++, served++;
-  if (reserve_scratch(served)) return -1;
 
   scratch.starts[0] = 0;
   for (int expert = 0; expert < call.count; expert++)
@@ -366,27 +376,38 @@ static int submit_call(void) {
       {call.tokens, sum_token, NULL},
       {1, announce, NULL},
   };
-  // A caller that asks for a signal may wait for that alone, so someone else must do the work.
   int count = call.signal ? 6 : 5, shared = (int64_t)served * call.width * call.inner >= SHARED_WORK;
-  if (shared && !(call.signal && thread_count() == 1)) return submit(MULTIPLYING, phases, count);
-  for (Phase *phase = phases; phase < phases + count; phase++)
-    for (int task = 0; task < phase->tasks; task++) phase->run(task);
-  return 0;
+  if (!shared) run_here(phases, count);
+  else submit_or_run(MULTIPLYING, phases, count);
+}
+
+static void await_inputs(int task) {
+  take_flag(call.ready);
+  submit_call();
+}
+
+static void join_call(void) {
+  join(AWAITING);
+  join(MULTIPLYING);
 }
 
 // Returns at once. What `given` points to must last until `finish_experts`, or the next start.
 int start_experts(const Call *given) {
   lock(MULTIPLYING);
-  join(MULTIPLYING);
+  join_call();
   call = *given;
-  int failed = submit_call();
+  int served = 0;  // at most
+  for (int pair = 0; pair < call.tokens * call.top_k; pair++) served += call.ready || is_expert(call.experts[pair]);
+  int failed = reserve_scratch(served);
+  if (!failed && call.ready) submit_or_run(AWAITING, &(Phase){1, await_inputs, NULL}, 1);
+  else if (!failed) submit_call();
   unlock(MULTIPLYING);
   return failed;
 }
 
 void finish_experts(void) {
   lock(MULTIPLYING);
-  join(MULTIPLYING);
+  join_call();
   unlock(MULTIPLYING);
 }
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +39,7 @@ class Call(ctypes.Structure):
         *((name, ctypes.c_int32) for name in ("tokens", "top_k", "input_type")),
         *((name, ctypes.c_void_p) for name in ("x", "experts", "weights", "updates", "hidden", "out", "signal")),
         ("ticket", ctypes.c_uint32),
+        ("ready", ctypes.c_void_p),
     ]
 
 
@@ -70,27 +72,45 @@ def _address(tensor: Tensor | None, dtype: torch.dtype, size: int) -> int | None
     return tensor.data_ptr()
 
 
+class Arrival(NamedTuple):
+    """Of inputs that a device has yet to send."""
+
+    flag: Tensor  # one int32, which the device raises after them. The workers lower it again.
+    wait: Callable[[], object]  # returns once it has been raised, and raises an error if the device has failed
+
+
 class Job:
     """Experts for the workers to multiply. It keeps alive what they read and write, and can be started again."""
 
-    def __init__(self, library: Any, call: Call, awake: int, out: Tensor, held: object) -> None:
-        self._library, self._call, self._awake, self._out, self._held = library, call, awake, out, held
+    def __init__(self, host: Host, call: Call, awake: int, out: Tensor, held: object) -> None:
+        self._host, self._call, self._awake, self._out, self._held = host, call, awake, out, held
         self._running = False
 
-    def start(self, signal: Tensor | None = None, ticket: int = 0) -> Job:
+    def start(self, signal: Tensor | None = None, ticket: int = 0, arrival: Arrival | None = None) -> Job:
         """Returns at once. `signal`, one uint32, receives `ticket` as soon as the result is whole."""
-        self._running, self._signal = True, signal
-        self._call.signal, self._call.ticket = _address(signal, torch.uint32, 1), ticket
-        self._library.stay_awake(self._awake)
-        if self._library.start_experts(ctypes.byref(self._call)):
-            raise MemoryError(f"The host has no memory left for the experts of {self._call.tokens} tokens")
+        host, call = self._host, self._call
+        host.join()
+        call.signal, call.ticket = _address(signal, torch.uint32, 1), ticket
+        call.ready = _address(arrival and arrival.flag, torch.int32, 1)
+        self._running, self._signal, self._arrival = True, signal, arrival
+        host._last = weakref.ref(self)
+        host._library.stay_awake(self._awake)
+        if host._library.start_experts(ctypes.byref(call)):
+            raise MemoryError(f"The host has no memory left for the experts of {call.tokens} tokens")
         return self
 
     def result(self) -> Tensor:
         """The caller joins the workers. float32 [tokens, width]."""
         if self._running:
-            self._library.finish_experts()
-            self._running = False
+            try:
+                if self._arrival:
+                    self._arrival.wait()
+            except Exception:
+                self._arrival.flag.fill_(1)  # or the workers would wait for ever
+                raise
+            finally:
+                self._host._library.finish_experts()
+                self._running = False
         return self._out
 
     __del__ = result
@@ -98,6 +118,8 @@ class Job:
 
 class Host:
     """The host's cores. Threads may share it: one's start waits for another's experts."""
+
+    _last: Callable[[], Job | None] | None = None
 
     def __init__(self, folder: Path) -> None:
         """The library is compiled into `folder`. Raises RuntimeError if it cannot be."""
@@ -111,7 +133,7 @@ class Host:
         description: bytes,
         matrices: Tensor,  # int64 [experts, 3, 3]: for gate, up and down, the addresses of codes, scales and row scales
         x: Tensor,  # [tokens, width]
-        experts: Tensor,  # int32 [tokens, top_k]; a choice outside `matrices` adds nothing
+        experts: Tensor,  # int32 [tokens, top_k]; a choice outside `matrices`, or of addresses 0, adds nothing
         weights: Tensor,  # float32 [tokens, top_k]
         *,
         out: Tensor | None = None,
@@ -132,11 +154,12 @@ class Host:
             _address(hidden, torch.float32, pairs * call.inner),
             _address(out, torch.float32, values),
         )
-        return Job(self._library, call, awake, out, (matrices, x, experts, weights, updates, hidden))
+        return Job(self, call, awake, out, (matrices, x, experts, weights, updates, hidden))
 
     def join(self) -> None:
         """Works on the job that was started last, until it is done."""
-        self._library.finish_experts()
+        if job := self._last and self._last():
+            job.result()
 
     def copy(self, pairs: Iterable[tuple[Tensor | None, Tensor]]) -> None:
         """Fills each target from its source, on all threads. A source with no target is only read.

@@ -36,7 +36,7 @@ static int nodes = 1, threads = 1;
 static Counter submitted, sleepers, linger;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wakeup = PTHREAD_COND_INITIALIZER;
-static pthread_mutex_t callers[KINDS] = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER};
+static pthread_mutex_t callers[KINDS] = {[0 ... KINDS - 1] = PTHREAD_MUTEX_INITIALIZER};
 
 void lock(enum Kind kind) { pthread_mutex_lock(&callers[kind]); }
 
@@ -60,6 +60,11 @@ static void relax(unsigned *spins) {
   if (++*spins % 64 == 0) sched_yield();
 }
 
+void take_flag(int32_t *flag) {
+  for (unsigned spins = 0; !__atomic_load_n(flag, __ATOMIC_ACQUIRE);) relax(&spins);
+  __atomic_store_n(flag, 0, __ATOMIC_RELAXED);
+}
+
 static void visit(enum Kind kind, int node, int *seen);
 
 // A thread takes its own node's tasks, and then helps the other nodes.
@@ -76,7 +81,8 @@ static void work(enum Kind kind, int node, int *seen) {
       }
     }
     if (done) atomic_fetch_add(&queue->done.value, done);
-    for (unsigned spins = 0; atomic_load(&queue->done.value) < queue->phase.tasks;) relax(&spins);
+    for (unsigned spins = 0; atomic_load(&queue->done.value) < queue->phase.tasks; relax(&spins))
+      if (kind != COPYING && seen) visit(COPYING, node, seen);
   }
 }
 

@@ -14,7 +14,8 @@ typedef struct {
 } Phase;
 
 // One job of each kind runs at a time. A device waits for copies, so they go first.
-enum Kind { COPYING, MULTIPLYING, KINDS };
+// A job that is AWAITING its inputs submits one for MULTIPLYING when they come.
+enum Kind { COPYING, AWAITING, MULTIPLYING, KINDS };
 
 // Phases run one after another. The kind's last job must have been joined. Returns 0, or -1 for want of memory.
 PRIVATE int submit(enum Kind kind, const Phase *phases, int count);
@@ -25,5 +26,8 @@ PRIVATE void join(enum Kind kind);
 // Callers take turns with each kind of job.
 PRIVATE void lock(enum Kind kind);
 PRIVATE void unlock(enum Kind kind);
+
+// Spins until `flag` is raised, and lowers it.
+PRIVATE void take_flag(int32_t *flag);
 
 int thread_count(void);
