@@ -16,6 +16,7 @@ from ..upstream.transformers_internals import meshes_of
 
 _SLOWER_OFF_DEVICE = 12  # a byte that the host reads, against one that a device does
 _KEPT = 0.9  # of the evidence, from one step to the next
+_RESTS = 3  # steps without the draft, between two in which a poor one may prove itself
 
 
 def token_cost(model: PreTrainedModel) -> float:
@@ -47,6 +48,13 @@ class BlockLengths:
         self.lengths = sorted({min(size, longest) for size in (1, 3, longest)})  # each takes a set of captured graphs
         self.claimed: Sequence[float] = ()
         self.hits, self.promised = 0.5, 1.0
+        self._rested = 0
+
+    def rests(self) -> bool:
+        """Whether this step goes without the draft, whose surest guess would be far from worth checking."""
+        poor = self.hits / self.promised < self.token_cost / 2
+        self._rested = self._rested + 1 if poor and self._rested < _RESTS else 0
+        return bool(self._rested)
 
     def choose(self, confidence: Sequence[float] | None) -> int:
         """`confidence` has each guess's chance if those before it are accepted.

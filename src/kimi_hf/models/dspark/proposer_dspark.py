@@ -69,13 +69,16 @@ class DraftProposer:
         )
 
     def observe(self, ids: Tensor, outputs: Any, accepted: int) -> None:
-        self.fresh = self._joined(outputs.hidden_states)[:, :accepted]
+        states, rested = self._joined(outputs.hidden_states)[:, :accepted], self.fresh is not None
+        self.fresh = states if self.fresh is None else torch.cat([self.fresh, states], 1)
         self.read += accepted
-        if self.lengths.token_cost:  # the model's own token judges one more guess, checked or not
+        if self.lengths.token_cost and not rested:  # the model's own token judges one more guess, checked or not
             hits = ids[0, -accepted:][: self.block_size] == self.guesses[:accepted]
             self.lengths.observe(hits.tolist())
 
     def propose(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if self.lengths.rests():
+            return ids[:, :0], None
         config = self.draft.config
         block = F.pad(ids[:, -1:], (0, config.tokens_per_block - 1), value=self.mask_id)
         block = self.embed(moved(block, self.embed.weight.device))
