@@ -4,13 +4,16 @@ import os
 import random
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, CompileConfig, pipeline
 
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
+from kimi_hf.ops import attention
 from kimi_hf.ops.dispatch import WITH_KERNELS
 from tests.support import GOLDEN, GOLDEN_NAMES, INFERENCE_KERNELS, OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
@@ -65,14 +68,29 @@ def test_captured_decoding_of_a_padded_batch_equals_plain_decoding(kernels_run):
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
-def test_attention_after_a_long_cache_builds_no_mask():
-    q, k = (torch.randn(tokens, 1, 192, device="cuda", dtype=torch.bfloat16) for tokens in (4096, 2**18))
+@pytest.mark.parametrize("dim", [192, 160])  # cuDNN takes the first on Hopper
+def test_attention_after_a_long_cache_builds_no_mask(dim):
+    q, k = (torch.randn(tokens, 1, dim, device="cuda", dtype=torch.bfloat16) for tokens in (4096, 2**18))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = WITH_KERNELS.attention(q, k, k[..., :128], [0, len(q)], [0, len(k)], 0.3, True)
     assert torch.cuda.max_memory_allocated() - before < len(q) * len(k) / 2
     seen = k[: len(k) - len(q) + 1, 0].float()
     assert error(out[0, 0], (0.3 * seen @ q[0, 0].float()).softmax(0) @ seen[:, :128]) < 2**-7
+
+
+def test_a_later_piece_of_a_prompt_attends_in_two_parts(monkeypatch):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(attention, "cudnn_attention", cudnn := Mock(wraps=attention.cudnn_attention))
+    q, k, v = (torch.randn(n, 2, dim, device="cuda").bfloat16() for n, dim in ((8200, 192), (17001, 192), (17001, 256)))
+    arguments = q, k, v[..., 128:], [0, len(q)], [0, len(k)], 0.2, True
+    out = WITH_KERNELS.attention(*arguments)
+    assert cudnn.call_count == 2
+    exact = WITH_KERNELS.attention(*(x.float() for x in arguments[:3]), *arguments[3:])
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        assert error(out, exact) < 2 * error(WITH_KERNELS.attention(*arguments), exact)
+    assert cudnn.call_count == 2
 
 
 @torch.no_grad()

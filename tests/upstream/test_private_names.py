@@ -68,6 +68,9 @@ def test_torchs_internals_do_what_we_need():
     layer(x).sum().backward()
     assert seen == [True, "after"]
 
+    q, v = torch.empty(1, 2, 3, 16, device="meta"), torch.empty(1, 2, 5, 16, device="meta")
+    assert [x.shape for x in torch_internals.cudnn_attention(q, v, v, False, 1.0)] == [(1, 2, 3, 16), (1, 2, 3, 1)]
+
 
 def test_the_other_internals_do_what_we_need():
     (layer,) = cpu_offload(nn.Sequential(nn.Linear(2, 2)), execution_device=torch.device("cpu"))

@@ -7,6 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
+from ..upstream.torch_internals import cudnn_attention
+
+_FEWEST_FOR_TWO_PARTS = 2**27  # queries x keys
+
 
 def attention(
     q: Tensor,  # [queries, heads, dim]
@@ -19,9 +23,12 @@ def attention(
 ) -> Tensor:
     """Attention within each document, [queries, heads, value dim]. Causal queries are the last of their keys."""
     value_dim = v.shape[-1]
+    narrow = _takes_narrow_values(q, v)
+    if narrow and causal and _is_later_piece(q, k, v, cu_seqlens_q):
+        return _in_two_parts(q, k, v, scale)
     # Fused attention wants one head size, and a multiple of 8. Otherwise torch forms the whole score matrix.
     dim = -(-max(q.shape[-1], value_dim) // 8) * 8
-    if not (cu_seqlens_q == cu_seqlens_k and _takes_narrow_values(q, v)):
+    if not (narrow and cu_seqlens_q == cu_seqlens_k):
         q, k, v = (x if x.shape[-1] == dim else F.pad(x, (0, dim - x.shape[-1])) for x in (q, k, v))
 
     # Neighbouring documents of one size go as a batch.
@@ -44,6 +51,24 @@ def _takes_narrow_values(q: Tensor, v: Tensor) -> bool:
     if not q.is_cuda or q.dtype == torch.float32 or (q.shape[-1], v.shape[-1]) != (192, 128):
         return False
     return torch.cuda.get_device_capability(q.device)[0] == 9
+
+
+def _is_later_piece(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: list[int]) -> bool:
+    """Of one document, and large enough to repay the plan that cuDNN builds for each new shape."""
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    large = len(q) < len(k) and len(q) * len(k) >= _FEWEST_FOR_TWO_PARTS
+    return large and len(cu_seqlens_q) == 2 and not trains and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def _in_two_parts(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """The earlier keys and the queries' own. torch gives cuDNN no causal call that has more keys than queries."""
+    sizes, (q, k, v) = [len(k) - len(q), len(q)], (x.unsqueeze(0).transpose(1, 2) for x in (q, k, v))
+    (out, earlier), (own_out, own) = (
+        cudnn_attention(q, *part, scale)
+        for part in zip(k.split(sizes, 2), v.split(sizes, 2), (False, True), strict=True)
+    )
+    out.mul_((earlier - own).sigmoid()).addcmul_(own_out, (own - earlier).sigmoid())
+    return out[0].transpose(0, 1)
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:

@@ -50,3 +50,10 @@ def current_backward_pass() -> int:
 
 def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """With the logarithm of each softmax's sum, float32 [batch, heads, queries, 1], which no public call gives."""
+    attend = torch.ops.aten._scaled_dot_product_cudnn_attention
+    out, log_sums, *_ = attend(q, k, v, attn_bias=None, compute_log_sumexp=True, is_causal=causal, scale=scale)
+    return out, log_sums.view(*q.shape[:3], 1)
