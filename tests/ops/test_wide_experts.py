@@ -71,7 +71,7 @@ def test_checkpointing_repeats_the_first_product_only(device, products_run):
     assert products_run == [False, False, False, True, True]
 
 
-@pytest.mark.parametrize("sizes", [{"tokens": 70}, {"tokens": 150, "inner": 96}])
+@pytest.mark.parametrize("sizes", [{"tokens": 35}, {"tokens": 150, "inner": 96}])
 def test_few_rows_and_other_widths_take_the_general_kernels(sizes, device, products_run, kernels_run):
     compare_training("mxfp4_experts", SMALL | sizes, [("w2", 4)], device, torch.float32)
     assert not products_run
@@ -83,6 +83,8 @@ def test_few_rows_and_other_widths_take_the_general_kernels(sizes, device, produ
     ("operator", "sizes", "ranks", "dtype"),
     [
         ("mxfp4_experts", {"tokens": 700, "experts": 32}, EVERY_MATRIX, torch.bfloat16),
+        ("mxfp4_experts", {"tokens": 90, "experts": 32}, EVERY_MATRIX, torch.bfloat16),
+        ("int4_experts", {"tokens": 80, "experts": 16}, UNEVEN, torch.bfloat16),
         ("int4_experts", {"tokens": 600, "experts": 16}, UNEVEN, torch.bfloat16),
         ("mxfp4_experts", {"tokens": 150, **SMALL}, EVERY_MATRIX, torch.float16),
     ],
@@ -93,7 +95,7 @@ def test_16_bit_error_is_at_most_twice_the_torch_paths(operator, sizes, ranks, d
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("most", [170, 280, 350, 520])
+@pytest.mark.parametrize("most", [90, 170, 280, 350, 520])
 def test_every_height_of_a_tile_in_bfloat16(most, products_run):
     """The experts have from one row to `most`, so each table of heights is used in full."""
     counts = torch.arange(1, most, 7, device="cuda")

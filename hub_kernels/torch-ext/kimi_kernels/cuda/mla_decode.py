@@ -128,11 +128,13 @@ def mla_decode(
         q_latent, q_shared = q_latent.flatten(0, 1), q_shared.flatten(0, 1)
     (batch, heads, rank), (_, slots, dim) = q_latent.shape, shared_keys.shape
     require(rank <= 512 and dim <= 128, "a latent of at most 512 and a shared key of at most 128")
-    q_latent, q_shared = (q.to(latents.dtype) for q in (q_latent, q_shared))
-    q_latent, q_shared = (q if q.stride(2) == 1 else q.contiguous() for q in (q_latent, q_shared))
+    if not q_latent.dtype == q_shared.dtype == shared_keys.dtype == latents.dtype:
+        q_latent, q_shared, shared_keys = (x.to(latents.dtype) for x in (q_latent, q_shared, shared_keys))
+    if q_latent.stride(2) != 1 or q_shared.stride(2) != 1:
+        q_latent, q_shared = q_latent.contiguous(), q_shared.contiguous()
     visible = None if visible is None else visible.contiguous().view(torch.uint8)
 
-    shared_keys, room = shared_keys.to(latents.dtype), latents.stride(0) // rank  # a growing cache has spare slots
+    room = latents.stride(0) // rank  # a growing cache has spare slots
     if (latents.stride(), shared_keys.stride()) != ((room * rank, rank, 1), (room * dim, dim, 1)):
         copies = (x.clone(memory_format=torch.contiguous_format) for x in (latents, shared_keys))
         (latents, shared_keys), room = copies, slots

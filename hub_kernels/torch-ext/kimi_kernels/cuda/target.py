@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -94,17 +94,15 @@ def index_tiles(dtype: torch.dtype, queries: int, heads: int) -> Tiles:
     return {"QUERIES": columns // heads, "SLOTS": 64, "RUN": 2048, "STAGES": stages}
 
 
-def score_tiles(dtype: torch.dtype, queries: int) -> Tiles:
+def _sparse_tiles(dtype: torch.dtype, queries: int, **large: int) -> Tiles:
     """Few queries get small tiles, so that there are tasks for every multiprocessor."""
     if dtype == torch.float32 or queries < 8:
         return {"GROUP": 16, "SLOTS": 64, "DEPTH": 64, "STAGES": 2, "num_warps": 4}
-    return {"GROUP": 128, "SLOTS": 128, "DEPTH": 64, "STAGES": 3, "num_warps": 4}
+    return {**large, "STAGES": 3, "num_warps": 4}
 
 
-def weigh_tiles(dtype: torch.dtype, queries: int) -> Tiles:
-    if dtype == torch.float32 or queries < 8:
-        return {"GROUP": 16, "SLOTS": 64, "DEPTH": 64, "STAGES": 2, "num_warps": 4}
-    return {"GROUP": 32, "SLOTS": 32, "DEPTH": 512, "STAGES": 3, "num_warps": 4}
+score_tiles = partial(_sparse_tiles, GROUP=128, SLOTS=128, DEPTH=64)
+weigh_tiles = partial(_sparse_tiles, GROUP=32, SLOTS=32, DEPTH=512)
 
 
 def expert_tiles(pairs: int, experts: int, ptx: bool) -> Tiles:
@@ -120,7 +118,7 @@ def expert_tiles(pairs: int, experts: int, ptx: bool) -> Tiles:
 
 
 def goes_wide(pairs_per_expert: float) -> bool:
-    return pairs_per_expert > 48 and _is_hopper()
+    return pairs_per_expert > 24 and _is_hopper()
 
 
 def wide_tiles(pairs_per_expert: float, dtype: torch.dtype) -> dict[str, Any]:
@@ -131,6 +129,8 @@ def wide_tiles(pairs_per_expert: float, dtype: torch.dtype) -> dict[str, Any]:
     if dtype != torch.bfloat16:
         stages = 1 if dtype == torch.float32 else 2
         return {"PAIRS": (32, 48, 64, 128), "RESULTS": 128, "STAGES": stages, "num_warps": 8}
+    if pairs_per_expert <= 56:  # two tasks fit a multiprocessor, and one multiplies while the other unpacks
+        return {"PAIRS": (32, 64), "RESULTS": 128, "STAGES": 4, "num_warps": 4}
     if pairs_per_expert > 152:
         heights = (64, 128, 160, 192) if pairs_per_expert <= 192 else (32, 64, 128, 256)
         return {"PAIRS": heights, "RESULTS": 128, "STAGES": 3, "num_warps": 8}

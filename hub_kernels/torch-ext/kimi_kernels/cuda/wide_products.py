@@ -321,6 +321,7 @@ def wide_product(
         )  # fmt: skip
         scales, constants["PACK"] = (factors.view(torch.int32), 2) if ptx else (factors, 1)
         shifts = torch.arange(0, 16, 4, dtype=torch.int32, device=x.device)
+        sizes["num_warps"] = 8  # fewer would spill registers
     if transposed or outputs % sizes["RESULTS"]:
         sizes["RESULTS"] = SIDE
     (shapes, heights), (reduced, factor) = _shapes(sizes.pop("PAIRS")), low_rank or (None, None)
