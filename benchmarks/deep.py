@@ -18,7 +18,7 @@ from kimi_hf.experts.spec import expert_bytes
 from kimi_hf.layers.mla import LatentAttention
 from kimi_hf.parallel.estimates import Estimator
 
-from .deep_model import HostCopy, build_deep, deep_config, in_type, set_routing
+from .deep_model import HostCopy, build_deep, choosing, deep_config, in_type, keeping_choices, set_routing
 from .measuring import Ceilings, Row, backend, device, error, median_error
 from .whole_slice import torch_path
 
@@ -50,7 +50,9 @@ class Reply:
         self.prompt, self.tokens, self.at = prompt, tokens, at or {}
         self.cache, self.logits, self.times, self.missed = DynamicCache(config=model.config), [], [now()], []
         self.layers = [module.hot for module in model.get_decoder()._offloaded]
-        model.generate(self.ids[:, :prompt], max_new_tokens=tokens, cache=self.cache, logits_processor=[self])
+        self.choices = []  # of the checked steps
+        with keeping_choices(model) as self.last_choices:
+            model.generate(self.ids[:, :prompt], max_new_tokens=tokens, cache=self.cache, logits_processor=[self])
         self.steps = [after - before for before, after in pairwise(self.times)]
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
@@ -60,6 +62,8 @@ class Reply:
         self.at.get(len(self.logits), lambda: None)()
         if len(self.logits) == self.tokens - _CHECKED:
             self.before_checked = copy.deepcopy(self.cache)
+        elif len(self.logits) > self.tokens - _CHECKED:
+            self.choices.append(self.last_choices.clone())
         return torch.full_like(scores, -torch.inf).scatter_(1, self.ids[:, ids.shape[1], None], 0)
 
     def mean_step(self, count: int, end: int | None = None) -> tuple[float, float]:
@@ -103,10 +107,10 @@ class _Bench:
             yield
 
     def check_steps(self, row: Row, reply: Reply) -> Row:
-        """The last steps of the first row, through all layers, from the cache as it was before them."""
+        """The last steps of the first row, through all layers, from the cache before them and with their experts."""
         ids, references = reply.ids[:1, -_CHECKED - 1 : -1], []
         for dtype in (torch.float32, torch.bfloat16):
-            with self.reference(dtype):
+            with self.reference(dtype), choosing(self.model, torch.stack(reply.choices, 1)):
                 references.append(self.model(ids, cache=in_type(reply.before_checked, dtype)).logits[0].cpu())
         row.error, row.torch_error = (
             median_error(x, references[0]) for x in (torch.stack(reply.logits[-_CHECKED:]), references[1])
@@ -194,6 +198,7 @@ def _even(bench: _Bench) -> Iterator[Row]:
         yield bench.timed_prompt(
             f"Prompt of {sizes.prompt:,} tokens, half on the host", sizes.prompt, floor, 1.0, estimate
         )
+        Reply(model, 1, 16, 1)  # for Triton's compilation
         yield bench.timed_prompt(
             "Prompt of 16 tokens, half on the host", 16, bench.memory_floor(16, 0.5), 1.3, plan.prompt(1, 16)
         )

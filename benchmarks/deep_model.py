@@ -7,6 +7,7 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from kimi_hf.experts.routed_experts import Experts, routed_experts
 from kimi_hf.experts.spec import Stacks, as_parts, entries_of, expert_bytes
 from kimi_hf.experts.store import ExpertStore, HostMemory, Room, matched
 from kimi_hf.layers.moe import Router
+from kimi_hf.ops.dispatch import TORCH_ONLY, WITH_KERNELS
+from kimi_hf.ops.moe import choice_weights
 
 from .measuring import device
 from .slice_model import k3_config, randomize
@@ -91,6 +94,39 @@ def set_routing(model: KimiK3ForCausalLM, skew: float) -> None:
     for name in routed_experts(model):
         bias = model.get_submodule(name.removesuffix("experts") + "gate").e_score_correction_bias
         bias.copy_(-skew * (torch.randperm(len(bias)) + 1).log())
+
+
+@contextmanager
+def keeping_choices(model: KimiK3ForCausalLM) -> Iterator[torch.Tensor]:
+    """Each router's experts for the first token of the last pass, [routers, top_k]. A hook would prevent capture."""
+    route, places = WITH_KERNELS.route, _router_places(model)
+    kept = torch.zeros(len(places), model.config.num_experts_per_token, dtype=torch.int32, device=device())
+
+    def keep(x, weight, bias, *settings):
+        _, experts, _ = routing = route(x, weight, bias, *settings)
+        kept[places[id(bias)]].copy_(experts[0])
+        return routing
+
+    with patch.object(WITH_KERNELS, "route", keep):
+        yield kept
+
+
+@contextmanager
+def choosing(model: KimiK3ForCausalLM, choices: torch.Tensor) -> Iterator[None]:
+    """On the torch path, routers weigh these experts, [routers, tokens, top_k]. Their own would flip on near ties."""
+    route, places = TORCH_ONLY.route, _router_places(model)
+
+    def weigh(x, weight, bias, *settings):
+        logits, experts = route(x, weight, bias, *settings)[0], choices[places[id(bias)]]
+        return logits, experts, choice_weights(logits, experts, *settings[-3:])
+
+    with patch.object(TORCH_ONLY, "route", weigh):
+        yield
+
+
+def _router_places(model: KimiK3ForCausalLM) -> dict[int, int]:
+    routers = (module for module in model.modules() if isinstance(module, Router))
+    return {id(router.e_score_correction_bias): place for place, router in enumerate(routers)}
 
 
 class _SharedRooms(HostMemory):

@@ -9,7 +9,7 @@ import torch
 from kimi_hf.cache.seen_tokens import remember
 from kimi_hf.parallel.memory import Workload
 
-from .deep import Reply, now
+from .deep import now
 from .deep_model import build_deep, deep_config
 from .measuring import Ceilings, Row, device, peak_gigabytes, release_memory
 from .slice_model import build_slice, slice_config
@@ -66,11 +66,12 @@ def _decoding(config, lengths: Lengths) -> Row:
 def _in_attention(config, lengths: Lengths, **options) -> float:
     """The milliseconds that a prompt spends in the slice's MLA layer."""
     model, times = build_slice(config), []
-    Reply(model, 1, 4 * lengths.short, 1)  # for Triton's compilation
+    ids = torch.randint(config.vocab_size, (1, lengths.long), device=device())
+    model.generate(ids, max_new_tokens=1, **options)  # for Triton's compilation, and cuDNN's plan for each shape
     attention = model.get_decoder().layers[-1].self_attn
     attention.register_forward_pre_hook(lambda *_: times.append(-now()))
     attention.register_forward_hook(lambda *_: times.append(now()))
-    model.generate(torch.randint(config.vocab_size, (1, lengths.long), device=device()), max_new_tokens=1, **options)
+    model.generate(ids, max_new_tokens=1, **options)
     return sum(times)
 
 

@@ -67,7 +67,6 @@ def test_the_overheads_are_those_of_a_draft_that_is_wrong():
 
 @pytest.mark.usefixtures("benchmarks_on_cpu")
 @torch.no_grad()
-@torch.no_grad()
 def test_the_long_contexts_run_on_indexers():
     config = tiny_config(eos_token_id=None).text_config
     indexers = {"index_topk": 8, "index_head_dim": 16, "index_num_heads": 2}
