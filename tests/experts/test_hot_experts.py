@@ -208,3 +208,18 @@ def test_memory_that_cannot_be_pinned_is_used_as_it_is(monkeypatch):
 )
 def test_experts_with_many_rows_go_over_the_link(rates, rows, pinned, kept):
     assert rates.for_host(np.array(rows), K3_EXPERT, pinned) in kept
+
+
+@pytest.mark.parametrize(
+    ("rates", "experts", "pinned", "divided"),
+    [
+        (Rates("avx512", 16, 50e9), 2, True, False),
+        (Rates("avx512", 16, 50e9), 8, True, False),  # the link would save less than dividing costs
+        (Rates("avx512", 16, 50e9), 60, True, True),
+        (Rates("neon", 186, 23e9), 8, False, False),
+        (Rates("avx2", 2, 25e9), 1, True, False),
+        (Rates("avx2", 2, 25e9), 2, True, True),
+    ],
+)
+def test_a_decoding_step_takes_the_link_when_the_cores_are_too_few(rates, experts, pinned, divided):
+    assert rates.needs_link(experts, K3_EXPERT, pinned) == divided

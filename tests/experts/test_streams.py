@@ -1,6 +1,7 @@
 """The order of copies and work, on simulated streams that put everything off for as long as they may."""
 
 import contextlib
+import itertools
 import random
 import time
 from collections import deque
@@ -82,6 +83,9 @@ class Device(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.Tensor.copy_ and (kwargs or {}).get("non_blocking"):
             self.current.put(lambda: args[0].copy_(args[1]))
+            return args[0]
+        if function is torch.Tensor.add_ and self.current is not None:
+            self.current.put(lambda: args[0].copy_(args[0] + args[1]))
             return args[0]
         if function is torch.Tensor.pin_memory:
             return args[0]
@@ -204,13 +208,31 @@ class Signal(HostSignal):
 
 @pytest.mark.parametrize("pinned", [True, False])
 @pytest.mark.parametrize("waits_by_itself", [True, False])
-def test_replayed_steps_sum_the_experts_that_are_cold_at_the_time(simulated, monkeypatch, pinned, waits_by_itself):
-    """A device that waits by itself sends each routing only after Python has gone on to the next call."""
+@pytest.mark.parametrize("divides", [False, True])
+def test_replayed_steps_sum_the_experts_that_are_cold_at_the_time(
+    simulated, monkeypatch, pinned, waits_by_itself, divides
+):
+    """A device that waits by itself sends each routing only after Python has gone on to the next call.
+
+    A step that `divides` gives the link a share, and at every other review takes it back.
+    """
     if host_kernel().cores.threads < 2:
         pytest.skip("needs a worker beside this thread")
     signal = Signal(simulated) if waits_by_itself else None
     for module in (host_products, step_products):
         monkeypatch.setattr(module, "host_signal", lambda _: signal)
+    reviews = itertools.cycle([divides, False])
+    monkeypatch.setattr(step_products, "needs_link", lambda *_: next(reviews))
+    monkeypatch.setattr(step_products, "for_host", lambda _, __, rows, cold: len(cold) // 2 if divides else len(cold))
+    multiply, over_link = Products.multiply, []
+
+    def when_the_stream_gets_to_it(products, stacks, x, *routing, **options):
+        over_link.append(out := torch.empty_like(x))
+        in_torch = Products(products.spec, use_kernels=False)  # a real device's product takes none of the workers
+        simulated.current.put(lambda: out.copy_(multiply(in_torch, stacks, x, *routing, **options)))
+        return out
+
+    monkeypatch.setattr(Products, "multiply", when_the_stream_gets_to_it)
     torch.manual_seed(0)
     inputs, _, weights, *operands = Samples("cpu", torch.float32).mxfp4_experts(90, EXPERTS, 3, 64, 32)
     products = Products(ExpertSpec(64, 32, tuple(operands[4:]), Mxfp4(), Mxfp4()), True)
@@ -236,5 +258,6 @@ def test_replayed_steps_sum_the_experts_that_are_cold_at_the_time(simulated, mon
         assert len(hot_set(hot) - first_hot) > 2
 
     assert error(*map(torch.cat, zip(*sums, strict=True))) < OUTPUT_TOLERANCE
-    assert sum(unsent) > 60 if waits_by_itself else not any(unsent)
-    assert hot.hits + hot.misses == 3 * (len(sums) - waits_by_itself)
+    assert sum(unsent) > (20 if divides else 60) if waits_by_itself else not any(unsent)
+    assert len(over_link) > 5 if divides else not over_link
+    assert hot.hits + hot.misses == 3 * (len(sums) - unsent[-1])

@@ -60,6 +60,7 @@ def run_split(folder, kind, slots, share, place, adapted):
     layers, job = [module.hot for module in offloaded(model)], host_kernel().build.Job
     with (
         patch.object(Rates, "for_host", lambda _, rows, *rest: int(share * len(rows))),
+        patch.object(Rates, "needs_link", lambda *_: share < 1),
         patch.object(job, "start", autospec=True, side_effect=job.start) as on_host,
         patch.object(HotExperts, "upload", autospec=True, side_effect=HotExperts.upload) as sent,
     ):

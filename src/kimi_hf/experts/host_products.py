@@ -193,6 +193,8 @@ class Rates:
 
     def needs_link(self, experts: int, each: int, pinned: bool) -> bool:
         """Whether a decoding step gains by dividing so many, with a row each."""
+        if experts < 2:
+            return False
         seconds = self.seconds(np.ones(experts), each, pinned)
         return bool(seconds.min() + _DIVIDING < seconds[-1])
 
@@ -203,3 +205,12 @@ def for_host(hot: HotExperts, host: HostProducts | None, rows: np.ndarray, exper
         return 0 if host is None else len(experts)
     rates = Rates.of(host.kernel.cores, hot.room.device)
     return rates.for_host(rows, expert_bytes(hot.like), hot.store.is_pinned(experts[-1]))
+
+
+def needs_link(hot: HotExperts, host: HostProducts, pairs: int, cold: np.ndarray) -> bool:
+    """Whether a decoding step of so many pairs gains from the link, if as many are cold as usual."""
+    if not len(cold) or hot.room.device.type == "cpu":
+        return False
+    usual = round(pairs * hot.share * hot.uses[cold].sum() / max(hot.uses.sum(), 1e-9))
+    rates = Rates.of(host.kernel.cores, hot.room.device)
+    return rates.needs_link(usual, expert_bytes(hot.like), hot.store.is_pinned(cold[-1]))

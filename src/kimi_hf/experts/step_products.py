@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from .device_products import Products
-from .host_products import HostProducts, Rates, addresses_of, for_host
+from .host_products import HostProducts, addresses_of, for_host, needs_link
 from .hot_experts import HotExperts
 from .link import host_signal
-from .spec import expert_bytes
 
 _REVIEW_EVERY = 16  # calls, after which a layer asks again whether its cold experts need the link
 
@@ -123,11 +122,8 @@ class HostStep:
         cold = np.flatnonzero(hot.slot_of < 0)
         if self.products.adapters or not hot.store.rooms.keys() >= set(cold.tolist()):
             return False
-        usual = round(len(self._chosen) * hot.share * hot.uses[cold].sum() / max(hot.uses.sum(), 1e-9))
-        if usual > 2 and hot.room.device.type != "cpu":
-            rates = Rates.of(self.host.kernel.cores, hot.room.device)
-            if rates.needs_link(usual, expert_bytes(hot.like), hot.store.is_pinned(cold[-1])):
-                return False
+        if needs_link(hot, self.host, len(self._chosen), cold):
+            return False
         hot.store.addresses(cold, self._locate)
         return True
 
