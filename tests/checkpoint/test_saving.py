@@ -28,6 +28,14 @@ def good(saved, tmp_path):
     return shutil.copytree(saved, tmp_path / "good")
 
 
+def assert_holds(folder, model):
+    loaded = load(folder)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    for weight in loaded.parameters():  # a mapped file's are aligned to 8 bytes, and MKL may then round differently
+        weight.data = weight.data.clone()
+    assert torch.equal(text_logits(loaded), text_logits(model))
+
+
 def with_adapter(model):
     return get_peft_model(model, LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
 
@@ -68,7 +76,7 @@ def test_two_saves_to_one_folder_take_turns(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "replace", wait_and_replace)
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(save, models, ["300KB", "1GB"]))
-    assert torch.equal(text_logits(load(tmp_path)), text_logits(written[-1]))
+    assert_holds(tmp_path, written[-1])
 
 
 class Killed(BaseException):
@@ -98,7 +106,7 @@ def test_a_save_that_is_killed_during_its_last_renames_is_finished(good, monkeyp
     assert main(["verify", str(good)]) == 1
     assert f"kimi-hf verify --finish {good}" in capsys.readouterr().err
     assert main(["verify", "--finish", str(good)]) == 0
-    assert torch.equal(text_logits(load(good)), text_logits(model))
+    assert_holds(good, model)
 
 
 @pytest.mark.parametrize("moment", [0, 3, "config.json"])
