@@ -12,7 +12,7 @@ import torch
 from kimi_hf.experts import device_room, hot_experts
 from kimi_hf.experts import link as expert_link
 from kimi_hf.experts import store as expert_store
-from kimi_hf.experts.host_products import Rates
+from kimi_hf.experts.host_products import Rates, needs_link
 from kimi_hf.experts.store import HostMemory
 from tests.experts.numbered import EACH, assert_intact, hot_set, numbered_layers, use
 
@@ -221,5 +221,16 @@ def test_experts_with_many_rows_go_over_the_link(rates, rows, pinned, kept):
         (Rates("avx2", 2, 25e9), 2, True, True),
     ],
 )
-def test_a_decoding_step_takes_the_link_when_the_cores_are_too_few(rates, experts, pinned, divided):
+def test_a_decoding_step_takes_the_link_when_the_cores_are_too_few(monkeypatch, rates, experts, pinned, divided):
+    """Half of the choices are cold, so a step of twice as many pairs usually has that many cold experts."""
+    monkeypatch.setattr(Rates, "of", lambda *_: rates)
+    hot = SimpleNamespace(
+        room=SimpleNamespace(device=torch.device("cuda")),
+        store=SimpleNamespace(is_pinned=lambda _: pinned),
+        like={"w": torch.empty(896, K3_EXPERT, dtype=torch.uint8, device="meta")},
+        uses=np.ones(896),
+        share=1,
+    )
+    host = SimpleNamespace(kernel=SimpleNamespace(cores=None))
     assert rates.needs_link(experts, K3_EXPERT, pinned) == divided
+    assert needs_link(hot, host, 2 * experts, np.arange(448)) == divided

@@ -260,4 +260,4 @@ def test_replayed_steps_sum_the_experts_that_are_cold_at_the_time(
     assert error(*map(torch.cat, zip(*sums, strict=True))) < OUTPUT_TOLERANCE
     assert sum(unsent) > (20 if divides else 60) if waits_by_itself else not any(unsent)
     assert len(over_link) > 5 if divides else not over_link
-    assert hot.hits + hot.misses == 3 * (len(sums) - unsent[-1])
+    assert hot.hits + hot.misses == 3 * (len(sums) - (unsent[-1] if divides else waits_by_itself))
