@@ -13,10 +13,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from accelerate import dispatch_model
+from kimi_hf.experts.device_room import DeviceRoom, transit_bytes
 from transformers import AutoModelForCausalLM
 
 from kimi_hf import KimiK3ForCausalLM, KimiK3TextConfig
-from kimi_hf.experts.device_room import DeviceRoom, transit_bytes
 from kimi_hf.experts.hot_experts import HotExperts
 from kimi_hf.experts.routed_experts import Experts, routed_experts
 from kimi_hf.experts.spec import Stacks, as_parts, entries_of, expert_bytes

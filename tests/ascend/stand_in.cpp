@@ -15,6 +15,8 @@
 #include <c10/core/impl/alloc_cpu.h>
 #include <torch/library.h>
 #include <cstring>
+#include <map>
+#include <mutex>
 
 namespace {
 using at::Tensor;
@@ -58,11 +60,34 @@ struct Memory final : c10::Allocator {
   void copy_data(void* to, const void* from, size_t n) const override { default_copy_data(to, from, n); }
 } memory;
 
+// Host memory that torch has pinned, by its start and size. Only such memory can be copied within a graph.
+std::mutex pinned_lock;
+auto& pinned_sizes = *new std::map<const char*, size_t>;
+struct Pinned final : c10::Allocator {
+  static void release(void* p) {
+    std::lock_guard<std::mutex> guard(pinned_lock);
+    pinned_sizes.erase(static_cast<char*>(p));
+    c10::free_cpu(p);
+  }
+  c10::DataPtr allocate(size_t n) override {
+    void* p = c10::alloc_cpu(n + 1);
+    std::lock_guard<std::mutex> guard(pinned_lock);
+    pinned_sizes[static_cast<char*>(p)] = n + 1;
+    return {p, p, &release, Device(c10::DeviceType::CPU)};
+  }
+  void copy_data(void* to, const void* from, size_t n) const override { default_copy_data(to, from, n); }
+} pinned;
+
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned; }
+  bool isPinnedPtr(const void* p) const override {
+    std::lock_guard<std::mutex> guard(pinned_lock);
+    auto after = pinned_sizes.upper_bound(static_cast<const char*>(p));
+    return after != pinned_sizes.begin() && p < std::prev(after)->first + std::prev(after)->second;
+  }
 };
 const bool registered = (c10::SetAllocator(NPU, &memory), at::RegisterPrivateUse1HooksInterface(new Hooks), true);
 const c10::DispatchKeySet KEYS(c10::DispatchKey::PrivateUse1);

@@ -20,7 +20,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.ascend import stand_in_graphs
+from tests.ascend import stand_in_acl, stand_in_graphs
 from tests.ascend.documented import OPERATORS, bmm_to_float32
 from tests.interpreter import set_up_once_a_launch
 
@@ -29,17 +29,18 @@ ROOT = Path(__file__).parents[2]
 _registrations = []  # a library's kernels last only as long as it does
 
 
-def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False, host_kernel=False, chip="Stand-in"):
+def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False, host_kernel=False, chip="Stand-in", lacks=()):
     """Call this before importing transformers or accelerate, which look for devices once.
 
     With `kernels`, the Ascend build runs: its Triton kernels in the interpreter, and torch_npu's operators as they
     are documented, or for "torch_npu" only those. Otherwise the devices have no kernels, and neither has the host
-    without `host_kernel`.
+    without `host_kernel`. CANN's runtime `lacks` the abilities that `stand_in_acl.py` names.
     """
     torch.ops.load_library(str(build_library()))
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", _device_module(bytes_per_device, chip))
     torch.utils.generate_methods_for_privateuse1_backend()
+    stand_in_acl.install(lacks)
 
     # transformers hands integers to histc on any accelerator; the CPU's kernel takes floats only.
     _registrations.append(aten := torch.library.Library("aten", "IMPL"))
@@ -147,9 +148,9 @@ def _device_module(bytes_per_device, chip):
         set_device=torch.accelerator.set_device_index,
         device=lambda device: torch.accelerator.device_index(index(device)),
         synchronize=stand_in_graphs.refuse_during_capture(returning(None)),
-        Stream=lambda device="npu": torch.Stream(device),
+        Stream=lambda device="npu": stand_in_graphs.Stream(device),
         Event=lambda **options: torch.Event("npu", **options),
-        current_stream=torch.accelerator.current_stream,
+        current_stream=stand_in_graphs.current_stream,
         stream=stand_in_graphs.stream,
         NPUGraph=stand_in_graphs.Graph,
         graph_pool_handle=object,

@@ -1,4 +1,4 @@
-"""A stand-in for `torch.npu.NPUGraph`, which enforces the rules in torch_npu's source.
+"""A stand-in for `torch.npu.NPUGraph`, which enforces the rules in torch_npu's source and HCCL's guide.
 
 As on a device, captured work does not take effect, a replay repeats it on the same memory with the same host-side
 values, and no Python runs in between.
@@ -10,14 +10,16 @@ import threading
 import weakref
 
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 MOST_GRAPHS = 1800  # on a device; each takes one of its streams
+COLLECTIVES = ("c10d::allreduce_", "c10d::_allgather_base_", "c10d::_reduce_scatter_base_")  # not broadcast
 
 state = threading.local()  # `stream`, if it is not the default one, and the `graph` being captured
 live = weakref.WeakSet()
-counts = {"captures": 0, "replays": 0}
+counts = {"captures": 0, "replays": 0, "captures with collectives": 0, "collectives": 0, "callbacks": 0}
 # What captured work made. A device has computed none of it, but later captures here need indices that are in range.
 _unfilled = {}
 
@@ -26,11 +28,34 @@ def _tensors(tree):
     return [x for x in tree_leaves(tree) if torch.is_tensor(x)]
 
 
+def capturing():
+    return getattr(state, "graph", None)
+
+
+class Stream(torch.Stream):
+    """A capture takes in each stream that waits for it, and must in turn wait for all of those before it ends."""
+
+    @property
+    def npu_stream(self):
+        return id(self)
+
+    def wait_stream(self, other):
+        if (graph := capturing()) and id(other) in graph.streams:
+            graph.streams.add(id(self))
+            graph.unjoined = graph.unjoined - {id(other)} | {id(self)} - {id(graph.origin)}
+
+
+def current_stream(device=None):
+    chosen = getattr(state, "stream", None)
+    index = torch.accelerator.current_device_index() if device is None else torch.device(device).index
+    return chosen if chosen is not None and chosen.device.index == index else Stream(torch.device("npu", index))
+
+
 @contextlib.contextmanager
 def stream(chosen):
     before, state.stream = getattr(state, "stream", None), chosen
     try:
-        with _Queue():
+        with _Queue() if before is None else contextlib.nullcontext():
             yield
     finally:
         state.stream = before
@@ -55,12 +80,17 @@ class Graph:
             raise RuntimeError(f"the capture stream is on {self.device}, which is not the current device")
         if sum(graph.device == self.device for graph in live) >= MOST_GRAPHS:
             raise RuntimeError("the device's streams are used up")
+        self.origin, self.streams, self.unjoined, self.groups = state.stream, {id(state.stream)}, set(), []
         self.work, self.undo, self.made, self.watching, state.graph = [], [], [], True, self
 
     def capture(self, operator, args, kwargs):
         name = operator.name()
         if not self.watching or (operator.is_view and "lift_fresh" not in name):
             return operator(*args, **kwargs)
+        if id(state.stream) not in self.streams:
+            raise RuntimeError(f"{name} is on a stream that is no part of the capture")
+        if name in COLLECTIVES:
+            return self._collective(operator, args, kwargs)
         if any(word in name for word in ("_local_scalar_dense", "nonzero", "unique", "equal", "c10d", "lift_fresh")):
             raise RuntimeError(f"{name} waits for the device or the host, which is not allowed during capture")
         given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
@@ -68,6 +98,8 @@ class Graph:
         self.undo += [(x, x.clone()) for x in _tensors(written)]
         result = operator(*args, **kwargs)
         devices = {x.device for x in _tensors((args, kwargs, result)) if x.dim() or not x.is_cpu}
+        if name == "aten::copy_" and given.get("non_blocking") and all(x.is_pinned() for x in args[:2] if x.is_cpu):
+            devices -= {torch.device("cpu")}
         if devices - {self.device} and any(device.type == "npu" for device in devices):
             raise RuntimeError(f"{name} uses {devices} during a capture on {self.device}")
         inputs = {x.untyped_storage().data_ptr() for x in _tensors((args, kwargs))}
@@ -82,6 +114,19 @@ class Graph:
         if "empty" not in name:
             self.work.append(run)
         return result
+
+    def _collective(self, operator, args, kwargs):
+        """No rank waits for another during a capture."""
+        self.groups += [dist.ProcessGroup.unbox(args[1 if "allreduce" in operator.name() else 2])]
+
+        def run():
+            counts["collectives"] += 1
+            if (work := operator(*args, **kwargs)[1]) is not None:
+                dist.Work.unbox(work).wait()
+
+        self.work.append(run)
+        (done := torch.futures.Future()).set_result(None)
+        return args[0], torch._C._distributed_c10d._create_work_from_future(done).boxed()
 
     def launch(self, run, arguments):
         """A kernel that does not go through torch."""
@@ -99,7 +144,11 @@ class Graph:
                 tensor.copy_(before)
         if not self.work:
             raise RuntimeError("the graph is empty")
+        if self.unjoined:
+            raise RuntimeError("a stream has left the capture and not joined it again")
         self.undo = self.made = None
+        counts["captures with collectives"] += bool(self.groups)
+        self.number = counts["captures with collectives"]
         live.add(self)
         counts["captures"] += 1
 
@@ -107,6 +156,11 @@ class Graph:
         if getattr(state, "graph", None) is not None:
             raise RuntimeError("a graph was replayed during a capture")
         counts["replays"] += 1
+        for group in dict.fromkeys(self.groups):
+            numbers = torch.tensor([self.number, -self.number], device=self.device)
+            dist.all_reduce(numbers, dist.ReduceOp.MAX, group)
+            if numbers.tolist() != [self.number, -self.number]:
+                raise RuntimeError("the ranks replay graphs of different captures")
         while _unfilled:
             if (tensor := _unfilled.popitem()[1]).is_floating_point():
                 tensor.fill_(torch.nan)
@@ -129,7 +183,7 @@ def graphs_on_cpu():
     """Lets the CPU capture, for gloo ranks and for tests that need no second device."""
     from pytest import MonkeyPatch  # noqa: PT013
 
-    from kimi_hf.generation.step_graphs import GRAPH_CLASSES
+    from kimi_hf.ops.graph_cuts import GRAPH_CLASSES
 
     members = {"Graph": Graph, "stream": stream, "graph_pool_handle": object, "device": contextlib.nullcontext}
     with MonkeyPatch.context() as patch:

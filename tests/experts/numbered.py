@@ -2,8 +2,8 @@
 
 import numpy as np
 import torch
-
 from kimi_hf.experts.device_room import DeviceRoom, transit_bytes
+
 from kimi_hf.experts.hot_experts import HotExperts
 from kimi_hf.experts.store import ExpertStore, HostMemory
 

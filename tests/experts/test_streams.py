@@ -10,17 +10,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from kimi_hf.experts.device_room import DeviceRoom
+from kimi_hf.experts.step_products import HostStep, pack_routing
 from torch.overrides import TorchFunctionMode
 
 from kimi_hf.experts import host_products, step_products
 from kimi_hf.experts import link as expert_link
 from kimi_hf.experts.device_products import Products
-from kimi_hf.experts.device_room import DeviceRoom
 from kimi_hf.experts.hot_experts import HotExperts
 from kimi_hf.experts.link import HostSignal, Link
 from kimi_hf.experts.spec import ExpertSpec, as_parts, entries_of, expert_bytes
 from kimi_hf.experts.split_products import _Call
-from kimi_hf.experts.step_products import HostStep, pack_routing
 from kimi_hf.experts.store import ExpertStore, HostMemory
 from kimi_hf.formats.mxfp4 import Mxfp4
 from kimi_hf.ops.dispatch import TORCH_ONLY

@@ -52,6 +52,7 @@ CASES = {
     "k25": Case("k25 int4", rows=2, spread=True),
     "k25 offloaded": Case("k25 int4", _COLD),
     "dots": Case("dots", rows=2, spread=True),  # the reply outgrows its window and its top-k
+    "dots static": Case("dots", generation={"cache_implementation": "static"}),
     "dots offloaded": Case("dots", _COLD),
 }
 

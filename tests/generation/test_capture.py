@@ -11,7 +11,7 @@ from tests.ascend.stand_in import run_on_stand_ins
 from tests.generation.scenarios import CASES, NEW_TOKENS, eager_and_captured, load, reply
 from tests.support import OUTPUT_TOLERANCE, error
 
-REPLAYED = NEW_TOKENS - 3  # all steps but the prompt's, the traced one and the one that checks the graphs
+REPLAYED = NEW_TOKENS - 2  # all steps but the two that are captured: the short prompt, and the first token
 
 
 def assert_same(actual, expected):
@@ -102,9 +102,9 @@ def test_a_module_that_a_graph_cannot_hold_gives_one_warning_and_the_eager_reply
     mlp, calls = model.get_decoder().layers[0].mlp, []
     forward = mlp.forward
 
-    def changed(x):
+    def changed(x, *rest):
         calls.append(None)
-        return forward(x) * (len(calls) if fault == "counts" else x[0, 0, :1].item())
+        return forward(x, *rest) * (len(calls) if fault == "counts" else x[0, 0, :1].item())
 
     mlp.forward = changed
     first, second = reply(model), reply(model)

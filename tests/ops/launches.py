@@ -48,6 +48,14 @@ CALLS = [
     *[("kda_step", {"batch": 1, "tokens": 8, "padded": padded}) for padded in (False, True)],
     ("mla_decode", {"batch": 1, "used": 1024, "slots": 4096, "padded": True, "tokens": 8}),
     ("mla_decode", {"batch": 1, "used": 32768}),
+    # The steps of one rank of sixteen.
+    *[("mla_decode", {"batch": n, "used": 4096, "paged": True, "heads": 6}) for n in (1, 16)],
+    ("mla_decode", {"batch": 1, "used": 4096, "paged": True, "heads": 6, "tokens": 8}),
+    ("choose_tokens", {"batch": 2, "queries": 1, "used": 30000, "paged": True}),
+    ("kda_step", {"batch": 2, "heads": 6, "pooled": True}),
+    *[("mxfp4_experts", {"tokens": tokens, "inner": 192}) for tokens in (1, 8)],
+    ("residual_mix", {"tokens": 1}),
+    ("route", {"tokens": 1}),
     ("mla_decode", {"batch": 32, "used": 1024, "slots": 4096, "padded": True}),
     ("choose_tokens", {"batch": 1, "queries": 1, "used": 30000, "slots": 32768}),
     ("choose_tokens", {"batch": 1, "queries": 256, "used": 32768, "heads": 64}),
@@ -81,6 +89,8 @@ def import_build(backend):
 
 
 def _type_of(value):
+    if isinstance(value, tuple):
+        return tuple(map(_type_of, value))
     if hasattr(value, "block_shape"):
         return f"tensordesc<{POINTERS[value.base.dtype][1:]}{value.block_shape}>"
     return POINTERS[value.dtype] if torch.is_tensor(value) else "fp32" if isinstance(value, float) else "i32"

@@ -27,6 +27,7 @@ CODINGS = [
     {"coding": "e4m3"},
     {"coding": "e4m3", "block": (64, 64), "scales": torch.float32},
 ]
+CUDA_ONLY = {"linear_sum"}
 SMALL_MATRIX = {"inputs": 160, "outputs": 72}
 
 SMALL = [
@@ -62,6 +63,22 @@ SMALL = [
     ("kda_prefill", {"lengths": [35], "heads": 1, "dim": 32, "lower_bound": -9.0, "saturated": True}),
     ("kda_prefill", {"lengths": [40], "heads": 1}),
     ("kda_step", {"batch": 1, "heads": 2}),
+    ("kda_step", {"batch": 2, "heads": 2, "dim": 16, "pooled": True}),
+    ("kda_step", {"batch": 2, "heads": 1, "dim": 16, "tokens": 3, "padded": True, "pooled": True}),
+    ("mla_decode", {"batch": 1, "used": 130, "paged": True, **SMALL_MLA}),
+    ("mla_decode", {"batch": 3, "used": 300, "paged": True, **SMALL_MLA}),
+    ("mla_decode", {"batch": 2, "used": 131, "paged": True, "padded": True, "tokens": 12, **SMALL_MLA}),
+    ("choose_tokens", {"batch": 2, "queries": 3, "used": 200, "count": 16, "heads": 2, "dim": 16, "paged": True}),
+    ("mxfp4_experts", {"tokens": 1, "experts": 3, "top_k": 2, "width": 544, "inner": 192}),  # a slice
+    ("mxfp4_experts", {"tokens": 3, "experts": 3, "top_k": 2, "width": 128, "inner": 192}),
+    ("mxfp4_experts", {"tokens": 1, "experts": 2, "top_k": 1, "width": 32, "inner": 544}),  # too wide for one
+    ("packed_linear", {"lengths": 1, **SMALL_MATRIX, **CODINGS[4]}),
+    ("route", {"tokens": 1, "experts": 40, "width": 300, "choice": (5, 1, 1)}),
+    *[
+        ("linear_sum", {"rows": n, "outputs": 70, "inputs": 300, "more": more})
+        for n in (1, 3)
+        for more in ((), (24, 8))
+    ],
     ("kda_step", {"batch": 1, "heads": 1, "dim": 40, "tokens": 6}),
     ("kda_step", {"batch": 2, "heads": 2, "dim": 16, "tokens": 3, "padded": True}),
     ("mla_decode", {"batch": 1, "used": 35, "tokens": 8, **SMALL_MLA}),  # the block straddles two runs
@@ -162,6 +179,8 @@ def build(request, device, monkeypatch):
 
 @pytest.mark.parametrize(("name", "sizes"), cases(SMALL))
 def test_float32(name, sizes, build, device):
+    if name in CUDA_ONLY and name not in build.__all__:
+        pytest.skip("Ascend has the vendor's product for this")
     compare(name, sizes, build, device, torch.float32)
 
 
@@ -221,7 +240,8 @@ def test_signatures_are_the_references(build):
     for name in build.__all__:
         kernel, reference = (list(inspect.signature(getattr(ops, name)).parameters) for ops in (build, TORCH_ONLY))
         assert kernel == reference
-    assert set(build.__all__) == {name for name, _ in SMALL}
+    assert {name for name, _ in SMALL} - set(build.__all__) == (CUDA_ONLY if "cann" in build.__file__ else set())
+    assert set(build.__all__) <= {name for name, _ in SMALL}
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 150])
@@ -234,9 +254,10 @@ def test_a_choice_beyond_the_experts_adds_nothing(tokens, device):
 
 
 @pytest.mark.parametrize("slots", [3, 30, 500])
-def test_of_equal_scores_the_first_slots_are_chosen(slots, device):
+def test_of_equal_scores_the_first_slots_are_chosen(slots, build, device):
     q, weights = torch.ones(1, 1, 1, 16, device=device), torch.ones(1, 1, 1, device=device)
     keys = torch.zeros(1, slots, 16, device=device)
     keys[0, -1] = 1
-    chosen = require_build().choose_tokens(q, weights, keys, None, None, 4)
-    assert chosen.flatten().tolist() == [0, 1, 2, slots - 1][:slots]
+    for operators in (build, TORCH_ONLY):
+        chosen = operators.choose_tokens(q, weights, keys, None, None, 4, None)
+        assert sorted(chosen.flatten().tolist()) == [0, 1, 2, slots - 1][:slots]

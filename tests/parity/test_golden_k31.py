@@ -22,7 +22,7 @@ def model():
 
 
 def test_the_chosen_tokens_the_logits_and_the_loss(model, monkeypatch):
-    selected, choose = {}, SparseAttention.choose
+    selected, choose = {}, SparseAttention._choose
 
     def watched(layer, blocks):
         for chosen in choose(layer, blocks):
@@ -30,7 +30,7 @@ def test_the_chosen_tokens_the_logits_and_the_loss(model, monkeypatch):
             selected.setdefault(layer.layer_idx, []).append(rows)
             yield chosen
 
-    monkeypatch.setattr(SparseAttention, "choose", watched)
+    monkeypatch.setattr(SparseAttention, "_choose", watched)
     out = model(EXPECTED["text.input_ids"], labels=EXPECTED["text.input_ids"])
     assert type(model) is kimi_hf.KimiK31ForConditionalGeneration
     for layer in (3, 7, 8):

@@ -8,8 +8,13 @@ if NAME == "cann":
     from .cann import vendor as vendor
     from .cann.operators import *  # noqa: F403
     from .cann.operators import __all__ as __all__
+    from .cann.operators import by_address as _by_address
     from .cann.operators import triton_failure as triton_failure
+
+    globals().update(_by_address)
 elif NAME == "cuda":
+    from .common.addresses import gather_entries as gather_entries
+    from .cuda.experts import experts_at as experts_at
     from .cuda.operators import *  # noqa: F403
     from .cuda.operators import __all__ as __all__
     from .cuda.wide_experts import trainable_experts as trainable_experts

@@ -60,8 +60,8 @@ class GrowingLayer(DynamicLayer):
 class RingLayer(StaticLayer):
     """Token `n` lies in slot `n % size`.
 
-    transformers' own layer shifts all of its slots at each step, and counts on the host, so that a captured graph
-    would be recorded again for each token.
+    transformers' own layer shifts all of its slots at each step, and counts on the host, so that a compiled step
+    would be compiled again for each token.
     """
 
     is_sliding = True

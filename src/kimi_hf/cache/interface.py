@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedConfig
-from transformers.cache_utils import LinearAttentionLayer, StaticLayer, StaticSlidingWindowLayer
+from transformers.cache_utils import DynamicCompressedLayer, LinearAttentionLayer, StaticLayer, StaticSlidingWindowLayer
 
-from ..ops.graph_cuts import overwrites
 from .attention_layers import GrowingLayer, RingLayer
+from .pages import Context, PagedLayerCache, PagedStep
+from .pooled import PooledLayer, pooled_of
 from .rollback import KdaInputs, ReplayingLayer
 
 _OWN_LAYERS: dict[type, Any] = {
     DynamicLayer: GrowingLayer,
+    DynamicCompressedLayer: GrowingLayer,  # our indexers keep their keys with the others
     LinearAttentionLayer: ReplayingLayer,
     StaticSlidingWindowLayer: RingLayer,
 }
@@ -35,14 +37,9 @@ def _recurrent_layers(cache: Cache) -> list[ReplayingLayer]:
     return [layer for layer in cache.layers if isinstance(layer, ReplayingLayer)]
 
 
-def recurrent_states(cache: Cache) -> list[Tensor | None]:
-    """The tensors whose addresses a captured step holds."""
-    return [states[0] for layer in _recurrent_layers(cache) for states in (layer.conv_states, layer.recurrent_states)]
-
-
 def length_on_host(cache: Cache) -> int | None:
-    """The cached tokens, if a layer knows without asking the device. Only dynamic attention layers do."""
-    return next((layer.get_seq_length() for layer in cache.layers if isinstance(layer, DynamicLayer)), None)
+    """The cached tokens, if a layer knows without asking the device. Static and recurrent layers do not."""
+    return next((x.get_seq_length() for x in cache.layers if isinstance(x, DynamicLayer | PooledLayer)), None)
 
 
 def cached_tokens(cache: Cache) -> int:
@@ -75,17 +72,22 @@ def reserve(cache: Cache, tokens: int) -> None:
 
 
 def reserved_tokens(cache: Cache) -> int:
-    return max((getattr(layer, "reserved", 0) for layer in cache.layers), default=0)
+    return max((layer.reserved for layer in cache.layers if isinstance(layer, GrowingLayer)), default=0)
 
 
 @contextmanager
 def taking_snapshots(cache: Cache, places: Mapping[int, int]) -> Iterator[None]:
-    """Around a pass over one row. `places` maps counts of its tokens to the cache's length after them."""
+    """Around a pass over one row. `places` maps counts of its tokens to the cache's length after them.
+
+    A pass that the runner takes has a snapshot only at its end.
+    """
     layers = _recurrent_layers(cache)
     try:
         for layer in layers:
             layer.due = places
         yield
+        if (pooled := pooled_of(cache)) is not None and pooled.length in places.values():
+            pooled.snapshot()
     finally:
         for layer in layers:
             layer.due = {}
@@ -118,28 +120,33 @@ def start_recording(cache: Cache, tokens: int) -> None:
 
 
 def is_recording(cache: Cache) -> bool:
-    return any(layer.record_past for layer in _recurrent_layers(cache))
+    return any(getattr(layer, "record_past", False) for layer in cache.layers)
 
 
 def has_uncommitted(cache: Cache) -> bool:
-    return any(layer.recorded for layer in _recurrent_layers(cache))
+    pooled = pooled_of(cache)
+    return bool(pooled and pooled.tentative) or any(layer.recorded for layer in _recurrent_layers(cache))
 
 
 def commit(cache: Cache) -> None:
     """Keeps all that is recorded."""
+    if (pooled := pooled_of(cache)) is not None:
+        pooled.crop(0)
     for layer in _recurrent_layers(cache):
         layer.crop(0)
 
 
 def stop_recording(cache: Cache) -> None:
     commit(cache)
-    for layer in cache.layers:
+    for layer in getattr(pooled_of(cache), "layers", cache.layers):
         if hasattr(layer, "record_past"):
             layer.record_past = False
 
 
 def abandon_step(cache: Cache, past: int) -> None:
     """Goes back to the `past` tokens of the last `crop`, wherever among the layers the step since then broke off."""
+    if (pooled := pooled_of(cache)) is not None:  # a step without guesses stays, if it was whole
+        return pooled.crop(max(past - pooled.length, -pooled.removable))
     for layer in cache.layers:
         if isinstance(layer, ReplayingLayer):
             layer.abandon(past)
@@ -156,14 +163,14 @@ class LayerCache:
     def is_sliding(self) -> bool:
         return bool(self._layer.is_sliding)
 
-    def append(self, latents: Tensor, shared_keys: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Takes [batch, length, ...]. Gives all tokens', [batch, slots, ...], and the slots in use in a static cache.
+    def append(self, latents: Tensor, shared_keys: Tensor) -> Context:
+        """Adds tokens, [batch, length, ...], and gives those of the whole context.
 
         The latents are stored as "keys", and the key part that all heads share as "values".
         """
         latents, shared_keys = self._cache.update(latents.unsqueeze(1), shared_keys.unsqueeze(1), self._index)
         used = self._layer.cumulative_length if isinstance(self._layer, StaticLayer) else None
-        return latents.squeeze(1), shared_keys.squeeze(1), used
+        return Context(latents.squeeze(1), shared_keys.squeeze(1), used)
 
     def advance(self, x: Tensor, window: tuple[int, ...], state: tuple[int, ...]) -> bool:
         """Counts the tokens of `x` in a recurrent layer, and says whether any came before them.
@@ -175,7 +182,6 @@ class LayerCache:
             layer.lazy_initialization(x.new_empty(len(x), *window), x.new_empty(len(x), *state, dtype=torch.float32))
         if len(self.state) != len(x):
             raise ValueError(f"The cache holds {len(self.state)} rows, but the input has {len(x)}")
-        overwrites(layer.cumulative_length_linear)
         layer.cumulative_length_linear.add_(x.shape[1])
         resumes, layer.has_previous_state[0] = layer.has_previous_state[0], True
         return bool(resumes)
@@ -195,15 +201,17 @@ class LayerCache:
         return self._layer.due
 
     def snapshot(self, tokens: int) -> None:
-        self._layer.snapshot(tokens)
+        self._layer.snapshot(tokens, (self.window, self.state))
 
     def step(self, inputs: KdaInputs) -> Tensor:
         """Runs a decoding step on the window and the state. While the cache records, it can be taken back."""
         if self._layer.record_past:
             return self._layer.speculative_step(inputs)
-        overwrites(self.window, self.state)
         return inputs.run(self.window, self.state)
 
 
-def layer_cache_of(cache: Cache | None, index: int) -> LayerCache | None:
-    return None if cache is None else LayerCache(cache, index)
+def layer_cache_of(cache: Cache | PagedStep | None, index: int) -> Any:
+    """A `LayerCache`, or for one of the runner's steps its twin, or None."""
+    if cache is None:
+        return None
+    return PagedLayerCache(cache, index) if isinstance(cache, PagedStep) else LayerCache(cache, index)

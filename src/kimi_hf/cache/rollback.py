@@ -5,15 +5,13 @@ state and leave their inputs behind. `crop` then replays those of the tokens tha
 further, it keeps snapshots in host memory.
 """
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
 from ..ops.dispatch import Operators
-from ..ops.graph_cuts import on_host
 
 _MOST_SNAPSHOTS = 8
 
@@ -37,8 +35,8 @@ class KdaInputs(NamedTuple):
         real = None if self.real is None else self.real[:, :tokens]
         return self._replace(by_token=tuple(x[:, :tokens] for x in self.by_token), real=real)
 
-    def run(self, window: Tensor, state: Tensor) -> Tensor:
-        arguments: tuple[Any, ...] = (*self.by_token, *self.weights, window, state, self.real, *self.settings)
+    def run(self, window: Tensor, state: Tensor, slots: Tensor | None = None) -> Tensor:
+        arguments: tuple[Any, ...] = (*self.by_token, *self.weights, window, state, self.real, *self.settings, slots)
         return self.ops.kda_step(*arguments)
 
 
@@ -61,7 +59,7 @@ class ReplayingLayer(LinearAttentionLayer):
         if self.recorded and not self.ahead:  # step follows step, as in an assistant model: now the copy is kept
             self.recorded[0].run(*copies)
             self.ahead = copies
-        on_host(partial(setattr, self, "recorded", (*self.recorded, inputs)))
+        self.recorded += (inputs,)
         return inputs.run(*copies)
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -81,9 +79,18 @@ class ReplayingLayer(LinearAttentionLayer):
             self.cumulative_length_linear.add_(tokens_to_remove)
         self._forget()
 
-    def snapshot(self, tokens: int) -> None:
+    def hold(self, window: Tensor, state: Tensor, tokens: int) -> None:
+        """Takes copies of the window and the state after so many tokens."""
+        if not self.is_recurrent_states_initialized[0]:
+            self.lazy_initialization(window, state)
+        self.conv_states[0].copy_(window)
+        self.recurrent_states[0].copy_(state)
+        self.cumulative_length_linear.fill_(tokens)
+        self.has_previous_state[0] = True
+
+    def snapshot(self, tokens: int, tensors: Sequence[Tensor]) -> None:
         """The first one stays, since other conversations may start alike. Of the others, the latest do."""
-        window, state = (x[0].to("cpu", copy=True) for x in (self.conv_states, self.recurrent_states))
+        window, state = (x.to("cpu", copy=True) for x in tensors)
         first, *others = sorted({**self.snapshots, tokens: (window, state)}.items(), key=lambda item: item[0])
         self.snapshots = dict([first, *others[1 - _MOST_SNAPSHOTS :]])
 
@@ -103,7 +110,7 @@ class ReplayingLayer(LinearAttentionLayer):
         self.snapshots = {}
         window, state = self.conv_states[0], self.recurrent_states[0]
         super().reorder_cache(beam_idx)
-        if state is not None and len(state) == len(beam_idx):  # a captured step holds their addresses
+        if state is not None and len(state) == len(beam_idx):  # a compiled step holds their addresses
             self.conv_states[0] = window.copy_(self.conv_states[0])
             self.recurrent_states[0] = state.copy_(self.recurrent_states[0])
 

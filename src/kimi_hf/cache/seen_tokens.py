@@ -16,8 +16,8 @@ from torch import Tensor
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 from ..context_values import holding
-from ..upstream.torch_internals import changes_in_place
 from .interface import cached_tokens, go_back, latest_return
+from .weight_marks import weights_mark
 
 _PADDING = -1
 _NOT_GIVEN = -2  # a placeholder whose picture the caller has left out, since the cache has it
@@ -55,12 +55,18 @@ def remember(cache: Cache, keys: Tensor) -> None:
     cache._seen = _Seen(keys, _marks(cache, keys.shape[1]))
 
 
-def note_weights(cache: Cache, weights: Any) -> None:
-    """`weights` stands for those of the model. What was read under others counts as unknown."""
-    if vars(cache).get("_read_with", weights) != weights:
+def note_weights(cache: Cache, model: PreTrainedModel, goes_on: bool = False) -> None:
+    """What was read under other weights counts as unknown. A caller who `goes_on` from it is refused."""
+    mark = weights_mark(model)
+    if model._on_any_rank(getattr(cache, "_read_with", mark) != mark):
+        if goes_on:
+            raise ValueError(
+                "The cache was filled with other weights or adapters. Start a new one, or give `generate` the whole "
+                "prompt, which it then reads again"
+            )
         vars(cache).pop("_seen", None)
         vars(cache).get("_others", []).clear()
-    cache._read_with = weights
+    cache._read_with = mark
 
 
 def seen_keys(cache: Cache, batch: int) -> Tensor:
@@ -176,9 +182,10 @@ def generate_from_cache(
         return generate(**options)
     keys = None
     if cache is not None:
-        note_weights(cache, _adapters_of(model))
         keys, past = token_keys(model.config, tokens, inputs), int(cache.get_seq_length())
-        if past and mask is not None and mask.shape[-1] == past + tokens.shape[1]:  # only the new tokens are given
+        only_new = bool(past) and mask is not None and mask.shape[-1] == past + tokens.shape[1]
+        note_weights(cache, model, only_new)
+        if only_new:
             keys = _after(seen_keys(cache, len(keys)), past, keys)
         else:
             keys = keep_shared_start(cache, keys, model.config)
@@ -188,8 +195,9 @@ def generate_from_cache(
     with holding(_recording, True):
         out = generate(**options)
 
-    if (cache := cache if cache is not None else getattr(out, "cache", None)) is not None:
-        note_weights(cache, _adapters_of(model))
+    if cache is None and (cache := getattr(out, "cache", None)) is not None:
+        note_weights(cache, model)
+    if cache is not None:
         sequences = getattr(out, "sequences", out)
         keys = token_keys(model.config, tokens, inputs) if keys is None else keys
         given = tokens if tokens.dim() == 2 else inputs.get("input_ids")
@@ -202,7 +210,7 @@ def generate_from_cache(
 
 
 def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """For the `forward` of a model with a head. Single steps are left out, since they must not wait for the device."""
+    """Wraps the `forward` of a model with a head. Single steps leave no keys."""
     names = list(inspect.signature(forward).parameters)[1:]
 
     @functools.wraps(forward)
@@ -211,14 +219,17 @@ def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
             return forward(self, *args, **kwargs)
         self._check_files()
         inputs = dict(zip(names, args, strict=False)) | kwargs
-        if (tokens := _tokens_in(inputs)) is None or tokens.shape[1] < 2 or tokens.is_meta:
+        if (tokens := _tokens_in(inputs)) is None or not tokens.numel() or tokens.is_meta or _is_capturing(tokens):
             return forward(self, *args, **kwargs)
         cache = _cache_in(inputs)
         past = 0 if cache is None else int(cache.get_seq_length())
+        if cache is not None:
+            note_weights(cache, self, goes_on=bool(past))
         with holding(_recording, True):
             out = forward(self, *args, **kwargs)
-        if (cache := cache if cache is not None else getattr(out, "cache", None)) is not None:
-            note_weights(cache, _adapters_of(self))
+        if cache is None and (cache := getattr(out, "cache", None)) is not None:
+            note_weights(cache, self)
+        if cache is not None and tokens.shape[1] > 1:
             mask = inputs.get("attention_mask")
             inputs["attention_mask"] = None if mask is None else mask[:, : past + tokens.shape[1]]
             keys = token_keys(self.config, tokens, inputs)
@@ -228,14 +239,9 @@ def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _adapters_of(model: PreTrainedModel) -> list[Any]:
-    """Changes when one is added, switched or trained."""
-    if not hasattr(model, "peft_config"):
-        return []
-    layers = [x for x in model.modules() if hasattr(x, "adapter_layer_names")]
-    factors = (x for layer in layers for name in layer.adapter_layer_names for x in getattr(layer, name).parameters())
-    steps = sum(changes_in_place(x) for x in factors if not x.is_inference())
-    return [steps, {(*layer.active_adapters, layer.disable_adapters) for layer in layers}]
+def _is_capturing(tokens: Tensor) -> bool:
+    """Whether the caller records a graph of its own, in which nothing may be read back."""
+    return bool(getattr(torch.get_device_module(tokens.device), "is_current_stream_capturing", bool)())
 
 
 def _after(known: Tensor, past: int, new: Tensor) -> Tensor:

@@ -1,14 +1,19 @@
 """`distributed_config` in `from_pretrained`: transformers builds the meshes and reads the shards, we choose them."""
 
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
+import torch
 from torch import Tensor
 from transformers import DistributedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import LoadStateDictConfig
+from transformers.utils import logging
 
+from ..experts.link import Link
+from ..experts.routed_experts import Experts, routed_experts
 from ..formats.stored_tensors import StoredTensor
+from ..layers.ranks import Ranks
 from ..parallel.adapters import CANNOT_SAVE_INJECTED
 from ..parallel.distribution import check_settings, distribute, gather_tensors
 from ..parallel.placement import ExpertFiles, Placement
@@ -75,6 +80,42 @@ def split_model(
         raise ValueError("Under `distributed_config` each rank reads its part of the files, and not of `state_dict`")
     decoder = next(module for module in model.modules() if hasattr(module, "embed_tokens"))
     distribute(model, decoder, partial(placement.apply, model, load_config, files))
+
+
+class _Unread:
+    """Gives transformers' loader a tensor of the shape that it asks for, with no values."""
+
+    def __init__(self, stored: Any, device: torch.device) -> None:
+        self._like, self._device = torch.empty(stored.shape, dtype=stored.dtype, device="meta"), device
+
+    def get_shape(self) -> list[int]:
+        return list(self._like.shape)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return torch.empty_like(self._like[index], device=self._device)
+
+
+def _resident_slices(model: PreTrainedModel, files: ExpertFiles) -> dict[str, Experts]:
+    modules = routed_experts(model).items()
+    return {path: x for path, x in modules if x.slices > 1 and not x.hot and files.fits(path, x)}
+
+
+def leave_slices_unread(model: PreTrainedModel, match: Match, files: ExpertFiles, device: torch.device) -> None:
+    """Every rank would touch each page of the files. `read_slices` fills the tensors afterwards."""
+    for path, module in _resident_slices(model, files).items():
+        for name in (f"{path}.{stack}" for stack in module.stack_names):
+            match.sources[name] = {name: cast(StoredTensor, _Unread(match.stored[name], device))}
+
+
+@torch.no_grad()
+def read_slices(model: PreTrainedModel, files: ExpertFiles) -> None:
+    modules, shards = _resident_slices(model, files), Ranks(meshes_of(model).get_mesh("fsdp"))
+    for path, module in logging.tqdm(modules.items(), desc="Reading experts") if modules else ():
+        stacks = module.stacks
+        link = Link(next(iter(stacks.values())).device)
+        for run, given in files.slices(path, module, shards.run_of(module.num_experts), link):
+            for name, stack in stacks.items():
+                stack[run.start : run.stop] = given[name]
 
 
 def convert_whole(model: PreTrainedModel, match: Match, mapping: list[Any]) -> None:

@@ -24,7 +24,7 @@ from ..parallel.placement import ExpertFiles, Placement, pop_placement
 from ..upstream.methods import Model
 from ..upstream.transformers_internals import is_on_hub_mount, meshes_of
 from .adapter_base import describe_base
-from .distributed import convert_whole, split_model
+from .distributed import convert_whole, leave_slices_unread, read_slices, split_model
 from .files import Checkpoint, Source
 from .mapped_files import MappedFiles
 from .naming import ByModule, StackedMatrix, sort_by_module, stacked_experts
@@ -91,6 +91,8 @@ def load_weights(
     else:
         convert_whole(model, match, mapping)
         split_model(model, plan.placement, load_config, files)
+        assert files is not None
+        leave_slices_unread(model, match, files, torch.device(load_config.device_map[""]))
 
     # Offloaded experts and other stages' layers have left the model.
     own = model.state_dict()
@@ -109,6 +111,8 @@ def load_weights(
         for name, parameter in module.named_parameters(recurse=False):
             if isinstance(module, PackedModule) and name in module.packed_names:
                 parameter.requires_grad_(False)
+    if meshes_of(model) is not None and files is not None:
+        read_slices(model, files)
     if meshes_of(model) is not None and model.config.distributed_config.pp_size > 1:
         model.requires_grad_(False)
     mapped.keep_those_of(model, match.stored)

@@ -26,10 +26,12 @@ from ..formats.packed_linear import PackedModule
 from ..layers.checkpointing import checkpoint_keeping
 from ..layers.decoder import LayerPass
 from ..layers.moe import Router
+from ..layers.projections import share_buffers
 from ..ops.dispatch import OperatorModule
 from ..ops.kernel_loader import require_build
 from ..parallel.memory import advising_on_memory, room_for
 from ..parallel.npu import repack_weights
+from ..parallel.ranks import Peers
 from ..upstream.methods import Model, Stock
 from .adapter_base import adopt_adapter, check_base
 from .distributed import DistributedLoading
@@ -139,6 +141,9 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
         if self._mapped_files is not None:
             self._mapped_files.check(self)
 
+    def _on_any_rank(self, flag: bool) -> bool:
+        return Peers(self).any(flag)
+
     def _room_for(self, work: LayerPass) -> AbstractContextManager[None]:
         """Around a decoder's pass over its layers."""
         return room_for(self, work)
@@ -163,7 +168,8 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
         with advising_on_memory(loading=True):
             loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         if pretrained_model_name_or_path is not None:  # the tensors of a `state_dict` are still the caller's
-            repack_weights(loaded[0] if isinstance(loaded, tuple) else loaded)
+            repack_weights(model := loaded[0] if isinstance(loaded, tuple) else loaded)
+            share_buffers(model)
         return loaded
 
     @Model.load_weights.on_class

@@ -144,9 +144,7 @@ def _experts_as_stored(path: str, module: Any, matrix: StackedMatrix, stacks: di
         count = len(next(iter(stacks.values())))
         entries = ((expert, {leaf: [stack[expert]] for leaf, stack in stacks.items()}) for expert in range(count))
     elif module.hot:
-        offloaded = enumerate(
-            (module.read(expert, matrix.stacks.values()) for expert in range(module.num_experts)), module.hot.first
-        )
+        offloaded = enumerate(module.read(expert, matrix.stacks.values()) for expert in range(module.num_experts))
         entries = ((expert, {leaf: held[stack] for leaf, stack in matrix.stacks.items()}) for expert, held in offloaded)
     else:
         return

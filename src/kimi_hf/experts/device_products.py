@@ -10,7 +10,7 @@ from torch import Tensor
 from ..formats.packed_linear import packed_product, product_calls, rounding_form, rounds_inputs
 from ..layers.checkpointing import kept_for_backward
 from ..ops.dispatch import TORCH_ONLY, WITH_KERNELS, Operators
-from ..ops.graph_cuts import outside
+from ..ops.graph_cuts import graph_break
 from ..ops.kernel_loader import interpreting, trusted_build
 from ..ops.self_check.cases import Form, experts_form
 from .host_products import HostProducts, addresses_in, host_products_for
@@ -53,9 +53,10 @@ class Products:
         trains = self.differentiates(x, weights, *stacks.values())
         in_place = x.is_cpu and not (trains or interpreting() or torch.compiler.is_compiling())
         if in_place and adapted_as is None and (host := self.on_host(x)):
-            return outside(self._with_host, host, stacks, x, experts, weights)
-        if (fused := self.spec.fused_operator) and not (trains or self.adapters or self._rounds(stacks, x)):
-            return getattr(self.ops, fused)(x, experts, weights, *self._operands(stacks), *self.spec.activation)
+            return graph_break(self._with_host, host, stacks, x, experts, weights)
+        if not trains and self.fuses(stacks, x):
+            fused = getattr(self.ops, str(self.spec.fused_operator))
+            return fused(x, experts, weights, *self.operands(stacks), *self.spec.activation)
         if experts.numel() <= _PAIRS_AT_ONCE or adapted_as is not None:
             return self._sorted(stacks, x, experts, weights, partial, adapted_as)
         pieces = zip(
@@ -68,8 +69,7 @@ class Products:
         addresses, tokens = addresses_in(self.spec, stacks), max(1, _PAIRS_AT_ONCE // 8 // experts.shape[1])
         tensors = x.contiguous(), experts.int().contiguous(), weights.float().contiguous()
         pieces = zip(*(tensor.split(tokens) for tensor in tensors), strict=True)
-        rest = x.device, self.adapters, self.ops
-        sums = (host.prepare(addresses, rows, chosen, by, *rest)(rows)() for rows, chosen, by in pieces)
+        sums = (host.start(addresses, rows, chosen, by, rows, self.adapters, self.ops)() for rows, chosen, by in pieces)
         return torch.cat([part.to(x.dtype) for part in sums])
 
     def calls(self, stacks: Stacks) -> Iterator[tuple[str, Form]]:
@@ -87,11 +87,15 @@ class Products:
             else:
                 yield "grouped_linear", dict(zip(("outputs", "inputs"), stacks[f"{which}_proj"].shape[1:], strict=True))
 
+    def fuses(self, stacks: Stacks, x: Tensor) -> bool:
+        """Whether one operator runs the whole block in inference."""
+        return bool(self.spec.fused_operator) and not (self.adapters or self._rounds(stacks, x))
+
     def _rounds(self, stacks: Stacks, x: Tensor) -> bool:
         form = self.spec.gate_up
         return bool(self.use_kernels and form and rounds_inputs(form, self.spec.tensors("gate_up", stacks), x, True))
 
-    def _operands(self, stacks: Stacks) -> list[Tensor]:
+    def operands(self, stacks: Stacks) -> list[Tensor]:
         return [*self.spec.operands("gate_up", stacks), *self.spec.operands("down", stacks)]
 
     def _product(self, stacks: Stacks, which: str, rows: Tensor, ends: Tensor) -> Tensor:
@@ -109,7 +113,7 @@ class Products:
         fusable = spec.fused_operator and self.use_kernels and not (partial or torch.compiler.is_compiling())
         if fusable and spec.down and (kernel := getattr(trusted_build(x), "trainable_experts", None)):
             with suppress(NotImplementedError):  # the general path runs on kernels too
-                operands = self._operands(stacks)
+                operands = self.operands(stacks)
                 return kernel(
                     x, experts, weights, operands, spec.down.coding, spec.activation, self.adapters, kept_for_backward
                 )

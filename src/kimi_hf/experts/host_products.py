@@ -4,10 +4,10 @@ The rates are fixed, and never measured: the two round differently, and results 
 """
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from ..ops.dispatch import Operators
 from ..ops.host_kernel import HostKernel, host_kernel
 from .hot_experts import HotExperts
-from .link import can_pin, host_signal
+from .link import can_pin
 from .spec import MATRICES, Adapter, ExpertSpec, Parts, Stacks, expert_bytes
 
 # Microseconds for which the workers stay awake. A device's next layer comes soon; on a CPU, torch needs the cores.
@@ -29,40 +29,29 @@ class HostProducts:
     kernel: HostKernel
     description: bytes
 
-    def prepare(
+    def job(
+        self, addresses: Tensor, x: Tensor, experts: Tensor, weights: Tensor, device: torch.device, **more: Any
+    ) -> Any:
+        """The kernel's job for these tensors on the host, which serves `device`."""
+        awake = _AWAKE_FOR_CPU if device.type == "cpu" else _AWAKE_FOR_DEVICE
+        return self.kernel.cores.prepare(self.description, addresses, x, experts, weights, awake=awake, **more)
+
+    def start(
         self,
         addresses: Tensor,  # int64 [experts, 3, 3], from `addresses_of`
         x: Tensor,  # [tokens, width], on the host like the next two
         experts: Tensor,  # int32 [tokens, top_k]; a choice outside `addresses` adds nothing
         weights: Tensor,  # float32 [tokens, top_k]
-        device: torch.device,
+        on_device: Tensor,  # `x`
         adapters: Sequence[Adapter],
         ops: Operators,
-    ) -> Callable[..., Callable[[], Tensor]]:
-        """Gives a function that starts on what these tensors then hold. It takes the device's `x`, and returns at once.
-
-        Its result gives each token's weighted sum to the device's later work: float32 [tokens, width], on the device
-        or in pinned memory. That waits, unless the device can wait by itself. Then, without adapters, the function
-        also takes the `Arrival` of tensors that are still on their way.
-        """
-        awake = _AWAKE_FOR_CPU if device.type == "cpu" else _AWAKE_FOR_DEVICE
-        job = functools.partial(self.kernel.cores.prepare, self.description, addresses, awake=awake)
+    ) -> Callable[[], Tensor]:
+        """Returns at once, with a function that waits for each token's weighted sum, float32 [tokens, width]."""
+        job = functools.partial(self.job, addresses, device=on_device.device)
         if adapters:
-            return functools.partial(self._start_adapted, job, len(addresses), x, experts, weights, adapters, ops)
-        out = torch.empty(x.shape, dtype=torch.float32, device="cpu", pin_memory=can_pin(device))
-        prepared = job(x, experts, weights, out=out)
-        if (signal := host_signal(device)) is None:
-            return lambda _: prepared.start().result
-
-        def start(_: Tensor, arrival: object = None) -> Callable[[], Tensor]:
-            prepared.start(signal.counter, ticket := signal.take_ticket(), arrival)
-            return functools.partial(result, ticket, prepared)
-
-        def result(ticket: int, _: object) -> Tensor:  # which holds the job, since freeing one waits for it
-            signal.wait(device, ticket)
-            return out
-
-        return start
+            return self._start_adapted(job, len(addresses), x, experts, weights, adapters, ops, on_device)
+        out = torch.empty(x.shape, dtype=torch.float32, device="cpu", pin_memory=can_pin(on_device.device))
+        return job(x, experts, weights, out=out).start().result
 
     def _start_adapted(
         self,
@@ -101,6 +90,18 @@ class HostProducts:
             return by_pair.unflatten(0, experts.shape).sum(1)
 
         return finish
+
+
+def pack_routing(x: Tensor | None, experts: Tensor, weights: Tensor) -> Tensor:
+    """The bytes that the host needs, for one copy."""
+    tensors = (experts.int(),) if x is None else (experts.int(), weights.float(), x)
+    return torch.cat([tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in tensors])
+
+
+def unpack_routing(message: Tensor, x: Tensor, experts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Views the host's copy as tokens, choices and weights of these shapes."""
+    chosen, weights, tokens = message.split([4 * experts.numel()] * 2 + [x.nbytes])
+    return tokens.view(x.dtype).view(x.shape), chosen.view(torch.int32).view(experts.shape), weights.view(torch.float32)
 
 
 def host_products_for(spec: ExpertSpec, dtype: torch.dtype) -> HostProducts | None:
@@ -159,24 +160,52 @@ _THREAD_SECONDS = {"avx512": (0.11e-9, 0.046e-9), "avx2": (0.22e-9, 0.1e-9), "ne
 _THREAD_COPY_SECONDS = 0.45e-9  # the same for a copy into a pinned buffer
 _MOST_HOST_BANDWIDTH = 400e9
 _LINK_DELAY = 0.45e-3  # the launches around a wave, and its product
-_DIVIDING = 0.5e-3  # what a decoding step's layer loses when Python must see its routing before the workers do
-NPU_LINK_BANDWIDTH = 23e9
+CALLBACK_DELAY = 60e-6  # the copies on either side of the host's work in a step, and waking the driver's thread
+_SHARING_COSTS = 1.2  # experts are few, so two routes seldom end together
+
+# Bytes a second over one device's link: in a copy, and when a kernel reads host memory in place.
+LINKS = {"a2": (23e9, 10e9), "a3": (50e9, 40e9), "hopper": (50e9, 45e9), "ampere": (25e9, 22e9)}
+
+
+@functools.cache
+def kind_of(device: torch.device) -> str:
+    """The key in `LINKS`. An A3's dies are called Ascend910_93xx, and PCIe 5 came with Hopper."""
+    if device.type == "cuda":
+        return "hopper" if torch.cuda.get_device_capability(device) >= (9, 0) else "ampere"
+    name = torch.get_device_module(device).get_device_name(device) if device.type == "npu" else ""
+    return "a3" if "910_93" in name or "950" in name else "a2"
 
 
 @dataclass(frozen=True)
 class Rates:
+    """Those of one rank. The ranks of a host share the bandwidth of its memory."""
+
     instruction_set: str
     threads: int
     link_bandwidth: float
+    read_bandwidth: float
     host_bandwidth: float = _MOST_HOST_BANDWIDTH
 
-    @classmethod
-    @cache
-    def of(cls, cores: Any, device: torch.device) -> Self:
-        link = NPU_LINK_BANDWIDTH
-        if device.type == "cuda":  # PCIe 5 came with Hopper
-            link = 50e9 if torch.cuda.get_device_capability(device) >= (9, 0) else 25e9
-        return cls(cores.instruction_set, cores.threads, link)
+    @property
+    def in_step(self) -> tuple[float, float]:
+        """Bytes a second of experts with a row each: as the device reads them, and as the cores do."""
+        cores = self.threads / sum(_THREAD_SECONDS[self.instruction_set])
+        return min(self.read_bandwidth, self.host_bandwidth), min(cores, self.host_bandwidth)
+
+    @property
+    def link_suffices(self) -> bool:
+        """Whether the link alone takes all that the host's memory gives this rank."""
+        return self.read_bandwidth >= self.host_bandwidth
+
+    def step_seconds(self, size: float) -> dict[float, float]:
+        """For so many bytes of cold experts, the time by the link's share of them."""
+        link, cores = self.in_step
+        both = _SHARING_COSTS * (CALLBACK_DELAY + size / min(link + cores, self.host_bandwidth))
+        return {link / (link + cores): both, 0.0: CALLBACK_DELAY + size / cores, 1.0: size / link}
+
+    def link_share(self, size: float) -> float:
+        seconds = self.step_seconds(size)
+        return min(seconds, key=seconds.__getitem__)
 
     def seconds(self, rows: np.ndarray, each: int, pinned: bool) -> np.ndarray:
         """For experts of `each` bytes, by rising `rows`: the time if the host takes the first 0, 1, ... or all."""
@@ -191,26 +220,15 @@ class Rates:
         """How many of the experts the host takes."""
         return len(rows) if len(rows) < 2 else int(self.seconds(rows, each, pinned).argmin())
 
-    def needs_link(self, experts: int, each: int, pinned: bool) -> bool:
-        """Whether a decoding step gains by dividing so many, with a row each."""
-        if experts < 2:
-            return False
-        seconds = self.seconds(np.ones(experts), each, pinned)
-        return bool(seconds.min() + _DIVIDING < seconds[-1])
+
+def rates_for(host: HostProducts | None, hot: HotExperts) -> Rates:
+    kind, threads = ("neon", 1) if host is None else (host.kernel.cores.instruction_set, host.kernel.cores.threads)
+    ranks = max(hot.ranks, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return Rates(kind, threads, *LINKS[kind_of(hot.budget.device)], _MOST_HOST_BANDWIDTH / ranks)
 
 
 def for_host(hot: HotExperts, host: HostProducts | None, rows: np.ndarray, experts: list[int]) -> int:
     """How many of these cold experts, which come by rising `rows`, the host takes."""
-    if host is None or not experts or hot.room.device.type == "cpu":
+    if host is None or not experts or hot.budget.device.type == "cpu":
         return 0 if host is None else len(experts)
-    rates = Rates.of(host.kernel.cores, hot.room.device)
-    return rates.for_host(rows, expert_bytes(hot.like), hot.store.is_pinned(experts[-1]))
-
-
-def needs_link(hot: HotExperts, host: HostProducts, pairs: int, cold: np.ndarray) -> bool:
-    """Whether a decoding step of so many pairs gains from the link, if as many are cold as usual."""
-    if not len(cold) or hot.room.device.type == "cpu":
-        return False
-    usual = round(pairs * hot.share * hot.uses[cold].sum() / max(hot.uses.sum(), 1e-9))
-    rates = Rates.of(host.kernel.cores, hot.room.device)
-    return rates.needs_link(usual, expert_bytes(hot.like), hot.store.is_pinned(cold[-1]))
+    return rates_for(host, hot).for_host(rows, expert_bytes(hot.like), hot.store.is_pinned(experts[-1]))

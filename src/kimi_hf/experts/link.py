@@ -1,17 +1,20 @@
 """Copies between the host and one device, on streams of their own where the device has streams."""
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .spec import Entry, Parts, Stacks, layout_of
-from .store import copy_on_host, entry_in, matched, packed_size
+from ..ops.graph_cuts import before_graph_ends
+from .spec import Entry, Parts, Stacks, as_parts, layout_of
+from .store import HostBuffer, copy_on_host, entry_in, matched, packed_size
 
 _STAGING_BUFFERS = 4
+_SMALL_EXPERT = 1 << 22  # bytes below which starting a copy for each of its tensors would take as long as the copies
 
 
 @cache
@@ -26,41 +29,11 @@ def can_pin(device: torch.device) -> bool:
     return True
 
 
-class HostSignal:
-    """A counter that the host's workers raise as they finish, and that a GPU's stream can wait for.
-
-    Python then queues the next layer while they work. It is never freed, since a stream may look at it much later.
-    """
-
-    def __init__(self) -> None:
-        from cuda.bindings import driver  # which comes with torch's builds for CUDA
-
-        self._driver, self._last = driver, 0
-        self.counter = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True).view(torch.uint32)
-
-    def take_ticket(self) -> int:
-        self._last = (self._last + 1) % 2**32  # the driver compares them cyclically
-        return self._last
-
-    def wait(self, device: torch.device, ticket: int) -> None:
-        """The device's later work waits for the ticket. The host does not."""
-        with torch.cuda.device(device):
-            stream = torch.cuda.current_stream().cuda_stream
-            (status,) = self._driver.cuStreamWaitValue32(stream, self.counter.data_ptr(), ticket, 0)
-        if status != self._driver.CUresult.CUDA_SUCCESS:
-            raise RuntimeError(f"The GPU cannot wait for the host: {status.name}")
-
-
-@cache
-def host_signal(device: torch.device) -> HostSignal | None:
-    """None where only Python can wait for the host."""
-    if device.type != "cuda":
-        return None
-    try:
-        (signal := HostSignal()).wait(device, 0)
-    except (ImportError, RuntimeError):
-        return None
-    return signal
+class Upload(NamedTuple):
+    like: Stacks
+    target: Entry
+    source: Parts
+    pinned: bool
 
 
 class Link:
@@ -69,9 +42,10 @@ class Link:
     def __init__(self, device: torch.device) -> None:
         self.device, self.streamed = device, can_pin(device)
         self._backend: Any = torch.get_device_module(device) if self.streamed else torch.cpu
-        self._up, self._background, self._down = (self._backend.Stream(device) for _ in range(3))
-        self._computing = self._backend.current_stream(device)
+        self._up, self._background, self._down, self._side = (self._backend.Stream(device) for _ in range(4))
+        self._computing, self._forked = self._backend.current_stream(device), False
         self._staging: dict[object, deque[tuple[Entry, Any]]] = defaultdict(deque)  # each with its last copy's event
+        self._mailboxes: dict[object, tuple[Tensor, Tensor]] = {}
 
     def enter(self) -> None:
         """Later work waits for all earlier work on the device's experts, from whichever thread's stream."""
@@ -103,20 +77,42 @@ class Link:
         """A plain `.to` would hold the host until every expert on its way has arrived."""
         return (tensor.pin_memory() if self.streamed else tensor).to(self.device, non_blocking=self.streamed)
 
-    def fetch(self, tensor: Tensor, copy: Tensor | None = None) -> tuple[Tensor, Any]:
-        """A copy on the host, which is valid after the event. An earlier `copy` can be used again."""
-        if copy is None:
-            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self.streamed)
+    def fetch(self, tensor: Tensor) -> tuple[Tensor, Any]:
+        """Gives a copy on the host, which is valid after the event."""
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self.streamed)
         return copy.copy_(tensor, non_blocking=self.streamed), self.mark()
 
-    def upload(self, like: Stacks, copies: Sequence[tuple[Entry, Parts, bool]], after: Any, urgent: bool) -> Any:
-        """Fills each target from its source, which is pinned or not. Starts `after` an event, and gives another.
+    def mailbox(self, size: int, shape: torch.Size) -> tuple[Tensor, Tensor]:
+        """Pinned bytes for the host's kernel, and floats for its answer. The layers take turns with them."""
+        if (size, shape) not in self._mailboxes:
+            with torch.inference_mode(False):  # a later step may be outside it
+                message = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self.streamed)
+                answer = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=self.streamed)
+            self._mailboxes[size, shape] = message, answer
+        return self._mailboxes[size, shape]
 
-        Urgent copies do not queue behind the others, which may be waiting for a download.
+    @contextmanager
+    def beside(self) -> Iterator[None]:
+        """Work that is queued within it runs beside the current stream's later work, until `join`."""
+        self._side.wait_stream(self._backend.current_stream(self.device))
+        self._forked = True
+        before_graph_ends(self.join)
+        with self._backend.stream(self._side):
+            yield
+
+    def join(self) -> None:
+        if self._forked:
+            self._backend.current_stream(self.device).wait_stream(self._side)
+            self._forked = False
+
+    def upload(self, copies: Iterable[Upload], after: Any, urgent: bool) -> Any:
+        """Fills each target from its source. It starts `after` an event, and gives another.
+
+        Urgent copies do not queue behind the others.
         """
         after.wait(stream := self._up if urgent else self._background)
         with self._backend.stream(stream):
-            for target, source, pinned in copies:
+            for like, target, source, pinned in copies:
                 pairs = matched(target, source)
                 if self.streamed and not (pinned and all(a.dtype == b.dtype for a, b in pairs)):
                     self._upload_staged(like, target, source, stream)
@@ -124,6 +120,20 @@ class Link:
                 for rows, part in pairs:
                     rows.copy_(part, non_blocking=self.streamed)
         return self.mark(stream)
+
+    def takes_whole(self, like: Stacks) -> bool:
+        return self.streamed and packed_size(like) < _SMALL_EXPERT
+
+    def upload_whole(self, like: Stacks, stacks: Stacks, sources: Sequence[Tensor], after: Any) -> Any:
+        """As `upload`, with one copy for each expert's pinned bytes. The device then sorts them into the stacks."""
+        after.wait(self._up)
+        with self._backend.stream(self._up):
+            landed = torch.empty(len(sources), packed_size(like), dtype=torch.uint8, device=self.device)
+            for target, source in zip(landed, sources, strict=True):
+                target.copy_(source, non_blocking=True)
+            for name, entries in entry_in(landed, like).items():
+                stacks[name][: len(sources)] = entries
+        return self.mark(self._up)
 
     def _upload_staged(self, like: Stacks, target: Entry, source: Parts, stream: Any) -> None:
         """Pinned buffers take turns, so that the host reads one expert while the device takes in another."""
@@ -141,10 +151,18 @@ class Link:
         finally:
             emptied.record(stream)
 
-    def download(self, target: Entry, source: Entry, after: Any) -> Any:
-        """Into pinned memory. Starts `after` an event, and gives another."""
+    def download(self, copies: Iterable[tuple[Stacks, HostBuffer, Entry]], after: Any) -> Any:
+        """Fills host buffers from the device. It starts `after` an event, and gives another."""
         after.wait(self._down)
         with self._backend.stream(self._down):
-            for name, tensor in target.items():
-                tensor.copy_(source[name], non_blocking=self.streamed)
-        return self.mark(self._down)
+            for like, target, source in copies:
+                direct = not self.streamed or target.device_address
+                landing = target.entry if direct else self.buffer(like)
+                for name, tensor in landing.items():
+                    tensor.copy_(source[name], non_blocking=self.streamed)
+                if not direct:
+                    self.mark(self._down).synchronize()
+                    copy_on_host(matched(target.entry, as_parts(landing)))
+        (done := self.mark(self._down)).wait(self._up)  # an upload may read those buffers next
+        done.wait(self._background)
+        return done

@@ -5,18 +5,22 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import Placement, Shard
 from torch.nn.utils.parametrize import is_parametrized
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..formats.packed_linear import PackedModule, in_autocast_type
 from ..layers.moe import activation_of
+from ..layers.ranks import ALONE, Divided, Ranks, local
+from ..ops.graph_cuts import graph_break
 from ..ops.self_check.cases import Form
 from ..upstream.methods import Module, Stock
-from ..upstream.torch_internals import own_parameters
+from ..upstream.torch_internals import both_halves, own_parameters
+from .cold_routes import FEW_TOKENS
 from .device_products import Products
-from .device_room import DeviceRoom, experts_lock
 from .hot_experts import HotExperts
-from .spec import MATRICES, Adapter, Entry, ExpertSpec, Parts, Stacks, entries_of, layout_of
+from .memory_budget import ExpertMemoryBudget, experts_lock
+from .spec import MATRICES, Adapter, Entry, ExpertSpec, Parts, Stacks, entries_of, layout_of, sliced
 from .split_products import multiply_split
 from .store import ExpertStore
 
@@ -31,15 +35,20 @@ class ExpertMatrix(nn.Module):
         return "adapted by LoRA, after `import kimi_hf`"  # PEFT's refusal quotes this
 
 
-class Experts(PackedModule):
+class Experts(PackedModule, Divided):
     """Resident experts are its parameters: stacks with an entry for each expert.
 
     Offloaded ones are frozen, and are not in the state dict. `hot` then knows where each of them is.
+    `num_experts` and `spec` are those of the whole layer, of which a rank may have a run or a slice.
     """
+
+    holders = ALONE  # the ranks that share the experts out
+    slices = 1  # into which they cut each
+    exchange: Callable[..., Tensor] | None = None  # sends tokens to other batches' ranks, and brings the results
 
     def __init__(self, count: int, spec: ExpertSpec) -> None:
         super().__init__()
-        self.num_experts, self.spec = count, spec
+        self.num_experts, self.own, self.spec = count, range(count), spec
         self.hot: HotExperts | None = None
         self.stack_names = tuple(layout := spec.layout())
         for name, (shape, dtype) in layout.items():
@@ -51,48 +60,102 @@ class Experts(PackedModule):
             self.add_module(name, ExpertMatrix())
 
     @property
+    def own_spec(self) -> ExpertSpec:
+        return sliced(self.spec, self.slices)
+
+    @property
     def stacks(self) -> Stacks:
-        """The parameters. For offloaded experts, their shapes and types on the meta device."""
-        return self.hot.like if self.hot else {name: getattr(self, name) for name in self.stack_names}
+        """This rank's part of the parameters. For offloaded experts, its shapes and types on the meta device."""
+        return self.hot.like if self.hot else {name: local(getattr(self, name)) for name in self.stack_names}
+
+    @property
+    def placements(self) -> dict[str, Placement]:
+        """How the `holders` split each stack that they do not all have whole."""
+        if self.slices == 1:
+            return dict.fromkeys(self.stack_names, Shard(0))
+        axes = self.spec.slice_axes(self.slices) or {}
+        return {x: both_halves(1) if x.startswith("gate_up") else Shard(axis + 1) for x, axis in axes.items()}
+
+    def share_out(self, holders: Ranks, by_expert: bool) -> None:
+        self.holders = holders
+        if by_expert:
+            self.own = holders.run_of(self.num_experts)
+        else:
+            self.slices = holders.size
 
     def forward(
         self,
         x: Tensor,  # [tokens, width]
         experts: Tensor,  # [tokens, top_k]
         weights: Tensor,  # [tokens, top_k]
-        *,
-        partial: bool = False,  # whether a choice may be `num_experts`: another rank's expert, which adds nothing
-        meanwhile: Callable[[], object] = lambda: None,  # called once, where its work can overlap the host's
+        real: Tensor | None = None,  # for each token, false if it only fills a step up, and needs no experts
     ) -> Tensor:
-        """The weighted sum of each token's experts, [tokens, width]."""
+        """Gives this rank's part of the weighted sum of each token's experts, [tokens, width]."""
+        ranks, holders = self.ranks, self.holders
+        if holders is ranks and self.exchange is None:
+            return self._serve(x, experts, weights, real)
+        x, weights = ranks.undivided(x), ranks.undivided(weights)
+        if self.exchange is not None:
+            return ranks.as_partial(graph_break(self.exchange, x, experts.long(), weights).to(x.dtype))
+        return ranks.as_partial(holders.leave(self._serve(holders.enter(x), experts, holders.enter(weights), real)))
+
+    def _serve(self, x: Tensor, experts: Tensor, weights: Tensor, real: Tensor | None) -> Tensor:
+        """Runs the choices that fall to this rank. The others get the number after its last expert."""
+        count, some = len(self.own), len(self.own) < self.num_experts
+        if some:
+            experts = experts - self.own.start
+            experts = experts.masked_fill((experts < 0) | (experts >= count), count)
+        if real is not None:
+            experts = torch.where(real.reshape(-1, 1), experts, count)
+        if some and not self.hot and (len(x) > FEW_TOKENS or torch.is_grad_enabled()):
+            return graph_break(self._serve_pairs, x, experts, weights)
+        return self.serve_own(x, experts, weights, partial=some or real is not None)
+
+    def _serve_pairs(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        """Runs each of the rank's own choices as a token, so that the others take no room."""
+        if not len(pairs := (experts.flatten() < len(self.own)).nonzero().flatten()):
+            pairs, weights = pairs.new_zeros(1), weights * 0  # which keeps this rank in the backward pass
+        chosen = experts.clamp_max(len(self.own) - 1).reshape(-1, 1)[pairs]
+        outputs = self.serve_own(x[pairs // experts.shape[1]], chosen, weights.reshape(-1, 1)[pairs])
+        by_pair = outputs.new_zeros(experts.numel(), x.shape[1]).index_copy(0, pairs, outputs)  # atomic adds would vary
+        return by_pair.unflatten(0, experts.shape).sum(1, dtype=torch.float32).to(outputs.dtype)
+
+    def serve_own(self, x: Tensor, experts: Tensor, weights: Tensor, partial: bool = False) -> Tensor:
+        """Takes choices that count from this rank's first expert. If `partial`, one may be past its last."""
         if self.spec.packed and is_parametrized(self):
             raise ValueError("PEFT's `target_parameters` cannot adapt packed experts: use `kimi_hf.prepare_lora`")
-        adapters = [adapter for name in MATRICES for adapter in getattr(self, name).adapters()]
-        products = Products(self.spec, self.kernels_enabled, adapters)
+        adapters = [self._own_part(adapter) for name in MATRICES for adapter in getattr(self, name).adapters()]
+        products, experts = Products(self.own_spec, self.kernels_enabled, adapters), experts.int()
         x = in_autocast_type(x) if self.spec.packed else x
         if self.hot is None:
-            meanwhile()
             return products.multiply(self.stacks, x, experts, weights, partial=partial)
-        if x.device != self.hot.room.device:  # accelerate moves parameters without telling their modules
-            self._rehouse(self.hot.like, self.hot.room.moved_to(x.device))
-        return _multiply_split(self.hot, products, x, experts, weights, meanwhile)
+        if x.device != self.hot.budget.device:  # accelerate moves parameters without telling their modules
+            self._move_to(self.hot.like, self.hot.budget.moved_to(x.device))
+        return _multiply_split(self.hot, products, x, experts, weights)
+
+    def _own_part(self, adapter: Adapter) -> Adapter:
+        """A rank with slices holds every expert's whole factors, and uses those of its channels."""
+        if self.slices == 1:
+            return adapter
+        a, b = (2, None) if adapter.matrix == "w2" else (None, 1)
+        return adapter._replace(a=self.holders.part(adapter.a, a), b=self.holders.part(adapter.b, b))
 
     def calls(self) -> Iterator[tuple[str, Form]]:
-        return Products(self.spec, self.kernels_enabled).calls(self.stacks)
+        return Products(self.own_spec, self.kernels_enabled).calls(self.stacks)
 
     def offload(self, hot: HotExperts) -> None:
         """`hot` takes the place of the parameters."""
         for name in list(own_parameters(self)):
             delattr(self, name)
-        self.hot, self.num_experts = hot, hot.store.count
-        hot.room.add(hot)
+        self.hot = hot
+        hot.budget.add(hot)
 
     def read(self, expert: int, stacks: Iterable[str]) -> Parts:
         """An offloaded expert on the host, in the model's types. Later calls of the model do not change it."""
         assert self.hot is not None
         with experts_lock:
             parts = self.hot.read(expert)
-            moves = bool(self.hot.slot_of[expert] >= 0) or expert in self.hot.store.rooms
+            moves = bool(self.hot.slot_of[expert] >= 0) or expert in self.hot.store.buffers
             return {name: [x.to("cpu", self.stacks[name].dtype, copy=moves) for x in parts[name]] for name in stacks}
 
     def writable_entries(self) -> list[Entry]:
@@ -101,36 +164,38 @@ class Experts(PackedModule):
             return entries_of(self.stacks)
         with experts_lock:
             if self.hot.shared:
-                self._rehouse(self.hot.like, self.hot.room)
+                self._move_to(self.hot.like, self.hot.budget)
             return self.hot.writable_entries()
 
     @Module.convert
     def _move_offloaded(self, stock: Stock, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if (hot := self.hot) is not None:
-            moved = fn(torch.empty(0, dtype=next(iter(hot.like.values())).dtype, device=hot.room.device))
+            moved = fn(torch.empty(0, dtype=next(iter(hot.like.values())).dtype, device=hot.budget.device))
             like = hot.like if self.spec.packed else {name: x.to(moved.dtype) for name, x in hot.like.items()}
-            if moved.device != hot.room.device or layout_of(like) != layout_of(hot.like):
-                self._rehouse(like, hot.room.moved_to(moved.device))
+            if moved.device != hot.budget.device or layout_of(like) != layout_of(hot.like):
+                self._move_to(like, hot.budget.moved_to(moved.device))
         return stock(fn, recurse)
 
-    def _rehouse(self, like: Stacks, room: DeviceRoom) -> None:
+    def _move_to(self, like: Stacks, budget: ExpertMemoryBudget) -> None:
         """Starts afresh with all experts cold. They take up their slots at the next pass."""
         old = self.hot
         assert old is not None
         with experts_lock:
-            store = old.store
-            if old.shared or layout_of(like) != layout_of(old.like):
-                store = ExpertStore(like, store.read_file, store.memory, store.place, store.mapped)
+            store, memory = old.store, old.store.memory
+            if memory.pinned_for not in (None, budget.device):  # an NPU maps memory for itself alone
+                memory = budget.layers[0].store.memory if budget.layers else memory.for_another_device()
+            if old.shared or memory is not store.memory or layout_of(like) != layout_of(old.like):
+                store = ExpertStore(like, store.read_file, memory, store.place, store.mapped)
                 store.keep(range(store.count), old.read)
             if not old.shared:
-                old.room.remove(old)
-                for expert in list(old.store.rooms) if store is not old.store else ():
+                old.budget.remove(old)
+                for expert in list(old.store.buffers) if store is not old.store else ():
                     old.store.release(expert)
-            self.offload(HotExperts(store, room, old.first, old.share))
+            self.offload(HotExperts(store, budget, old.share, old.ranks))
 
     def extra_repr(self) -> str:
         formats = dict.fromkeys(str(form) for form in (self.spec.gate_up, self.spec.down) if form)
-        where = [f"{hot.count} on {hot.room.device} and the rest on {hot.store.place}"] if (hot := self.hot) else []
+        where = [f"{hot.count} on {hot.budget.device} and the rest on {hot.store.place}"] if (hot := self.hot) else []
         return ", ".join([f"{self.num_experts} experts", *formats, *where])
 
 

@@ -1,7 +1,8 @@
 """What a layer's routed experts are, wherever they live: their sizes, formats and tensors."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..formats.base import Layout, WeightFormat
 from ..formats.merging import Tally, merge_floats, merge_quantized
+from ..formats.packed_linear import for_some_inputs
 from ..ops.dispatch import Operators
 from ..ops.packed_products import GROUP_SIZE
 
@@ -47,6 +49,7 @@ class ExpertSpec:
     activation: tuple[str, float | None, float | None]
     gate_up: WeightFormat | None = None  # both are None for floats
     down: WeightFormat | None = None
+    is_slice: bool = False  # whether `inner` is one rank's part
 
     # Worked out once, since every call needs them.
     fused_operator: str | None = field(init=False, compare=False)  # runs the whole block, if the formats have one
@@ -95,13 +98,30 @@ class ExpertSpec:
 
     def tensors(self, stacks: str, held: Stacks) -> dict[str, Tensor]:
         """Those of "gate_up" or "down", under the names that their format gives them."""
-        return {name: held[stack] for name, stack in self.stack_names(stacks).items()}
+        tensors = {name: held[stack] for name, stack in self.stack_names(stacks).items()}
+        return for_some_inputs(tensors) if self.is_slice and stacks == "down" else tensors
+
+    def slice_axes(self, ranks: int) -> dict[str, int] | None:
+        """The axis of each stack's entries along which so many ranks cut them, or None if the formats forbid that."""
+        found: dict[str, int] = {}
+        for stacks, dim in (("gate_up", 0), ("down", 1)):
+            form = self.format_of(stacks)
+            axes = form.split_axes(*self.features(stacks), dim, ranks) if form else {"weight": dim}
+            if axes is None or self.inner % ranks:
+                return None
+            found |= {self.stack_names(stacks)[name]: axis for name, axis in axes.items()}
+        return found
 
     def operands(self, stacks: str, held: Stacks) -> tuple[Tensor, Tensor]:
         form = self.format_of(stacks)
         assert form is not None
         codes, scales = form.operands(self.tensors(stacks, held))
         return codes, scales.detach()
+
+
+@cache
+def sliced(spec: ExpertSpec, ranks: int) -> ExpertSpec:
+    return spec if ranks == 1 else replace(spec, inner=spec.inner // ranks, is_slice=True)
 
 
 def expert_bytes(stacks: Stacks) -> int:

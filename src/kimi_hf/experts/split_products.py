@@ -1,10 +1,11 @@
 """Multiplies a layer whose experts are split between its device and the host.
 
-Hot experts run in their slots. Cold ones run on the host's cores, or come over the link in waves, all at the same time.
+A step takes one of the routes in `cold_routes.py`. Otherwise Python directs the work: hot experts run in their slots,
+and cold ones on the host's cores or over the link in waves, all at the same time.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,50 +15,33 @@ import torch
 from torch import Tensor
 
 from ..layers.checkpointing import kept_for_backward
-from ..ops.graph_cuts import outside
+from ..ops.graph_cuts import graph_break
+from .cold_routes import FEW_TOKENS, multiply_hot, route_for
 from .device_products import Products
-from .device_room import MOST_SWAPS, WaveBuffer, experts_lock
-from .host_products import addresses_of, for_host
+from .host_products import addresses_of, for_host, pack_routing, unpack_routing
 from .hot_experts import HotExperts
+from .memory_budget import WaveBuffer, experts_lock
 from .spec import Stacks
-from .step_products import HostStep, choices_in, pack_routing, rows_of, unpack_routing
 
-FEW_TOKENS = 64  # up to so many, hot experts run without the host's knowing the choices, which a graph can hold
 _PAIRS_AT_ONCE = 1 << 18  # bounds the outputs that wait to be summed, 7 KB a pair for K3
 DENSE_ROWS = 8  # with so many rows for the average expert, nearly all are needed, and can be fetched ahead
 
 
-def multiply_split(
-    hot: HotExperts, products: Products, x: Tensor, experts: Tensor, weights: Tensor, meanwhile: Callable[[], object]
-) -> Tensor:
-    """As `Products.multiply`. A choice beyond the last expert adds nothing. `meanwhile` queues other work."""
+def multiply_split(hot: HotExperts, products: Products, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    """As `Products.multiply`. A choice beyond the last expert adds nothing."""
     with experts_lock:
-        if len(x) <= FEW_TOKENS and not products.differentiates(x, weights):
-            return _few_tokens(hot, products, x, experts, weights, meanwhile)
-        meanwhile()
-        return outside(_many_tokens, x, experts, weights, _Call(hot, products))
+        infers = not products.differentiates(x, weights)
+        if infers and (route := route_for(hot, products, x, experts)) is not None:
+            return route.multiply(hot, products, x, experts, weights)
+        if infers and len(x) <= FEW_TOKENS:
+            out = multiply_hot(hot, products, x, experts, weights)
+            return (graph_break(_cold_sum, x, experts, weights, _Call(hot, products)) + out).to(x.dtype)
+        return graph_break(_many_tokens, x, experts, weights, _Call(hot, products))
 
 
-def _few_tokens(
-    hot: HotExperts, products: Products, x: Tensor, experts: Tensor, weights: Tensor, meanwhile: Callable[[], object]
-) -> Tensor:
-    has_cold, host = hot.count < hot.store.count, products.on_host(x)
-    call = _Call(hot, products) if host is None else HostStep(hot, products, host)
-    outside(call.hand_over, pack_routing(x, experts, weights) if has_cold else None)
-    meanwhile()
-    out = None
-    if hot.stacks:
-        slots = hot.table().index_select(0, experts.flatten()).view(experts.shape)
-        numbers = experts.clamp_max(hot.store.count - 1) if products.adapters else None
-        out = products.multiply(hot.stacks, x, slots, weights, partial=True, adapted_as=numbers)
-    if not has_cold:
-        assert out is not None
-        return out
-    if isinstance(call, HostStep):
-        cold = outside(call.fill, torch.zeros_like(x, dtype=torch.float32), x, experts, weights)
-    else:
-        cold = outside(call.finish, x, weights)
-    return (cold if out is None else cold + out).to(x.dtype)
+def _cold_sum(x: Tensor, experts: Tensor, weights: Tensor, call: "_Call") -> Tensor:
+    call.hand_over(pack_routing(x, experts, weights))
+    return call.finish(x, weights)
 
 
 def _many_tokens(x: Tensor, experts: Tensor, weights: Tensor, call: "_Call") -> Tensor:
@@ -82,12 +66,11 @@ class _Call:
         self.hot, self.products = hot, products
         self._sent: deque[tuple[list[int], WaveBuffer, Any]] = deque()  # waves on their way, with their arrivals
 
-    def hand_over(self, message: Tensor | None) -> None:
+    def hand_over(self, message: Tensor) -> None:
         """Sends the routing to the host, without waiting for it."""
-        self.hot.refresh()
+        self.hot.budget.link.enter()
         self._sent.clear()
-        if message is not None:
-            self._message, self._handed = self.hot.room.link.fetch(message)
+        self._message, self._handed = self.hot.budget.link.fetch(message)
 
     def fetch_ahead(self, x: Tensor, experts: Tensor, trains: bool) -> None:
         """Starts on the likeliest cold experts while the device is still busy with what comes before the router."""
@@ -95,25 +78,24 @@ class _Call:
         rows = experts.numel() * (hot.share if experts.shape[1] > 1 else 1) / hot.store.count
         if rows < DENSE_ROWS:
             return
-        if x.is_cuda:
-            hot.store.memory.pin(hot.like, MOST_SWAPS)
+        hot.budget.pin()
         cold = hot.ranked(hot=False)
         kept = for_host(hot, None if trains else self.products.on_host(x), np.full(len(cold), rows), cold)
         self._send(cold[: len(cold) - kept])
 
     def _send(self, experts: list[int]) -> list[int]:
         """Fills the buffers that are not yet spoken for, and returns the experts that are left."""
-        for buffer in self.hot.room.wave_buffers(self.hot.like) if experts else ():
+        for buffer in self.hot.budget.wave_buffers(self.hot.like) if experts else ():
             if experts and all(buffer is not busy for _, busy, _ in self._sent):
-                wave, experts = experts[: len(buffer.entries)], experts[len(buffer.entries) :]
-                self._sent.append((wave, buffer, self.hot.upload(zip(buffer.entries, wave, strict=False), buffer.free)))
+                wave, experts = experts[: buffer.size], experts[buffer.size :]
+                self._sent.append((wave, buffer, self.hot.upload(buffer.stacks, wave, buffer.free)))
         return experts
 
     def routing(self, shape: torch.Size) -> tuple[np.ndarray, np.ndarray]:
         """The flat choices, and each expert's rows. This is the one point at which the host waits for the device."""
-        chosen = choices_in(self._message, shape.numel())
+        chosen, count = self._message.numpy()[: 4 * shape.numel()].view(np.int32), self.hot.store.count
         self._handed.synchronize()
-        return chosen, rows_of(chosen, self.hot.store.count)
+        return chosen, np.bincount(chosen, minlength=count)[:count]
 
     def cold_by_rows(self, rows: np.ndarray) -> list[int]:
         """The cold experts that are needed, and not on their way yet."""
@@ -136,9 +118,9 @@ class _Call:
             own = np.full(len(rows) + 1, -1, np.int32)
             own[cold[:kept]] = cold[:kept]
             addresses = hot.store.addresses(cold[:kept], partial(addresses_of, products.spec))
-            inputs, weight = unpack_routing(self._message, x, weights)
+            inputs, _, weight = unpack_routing(self._message, x, weights)
             tensors = addresses, inputs, torch.from_numpy(own[chosen].reshape(weights.shape)), weight
-            result = host.prepare(*tensors, x.device, products.adapters, products.ops)(x)
+            result = host.start(*tensors, x, products.adapters, products.ops)
 
         outputs = None
         for wave in self.waves(chosen, rows, cold[kept:], with_hot):
@@ -147,20 +129,20 @@ class _Call:
             out = adapted.multiply(wave.stacks, inputs, wave.slots, weight)
             outputs = out.new_zeros(pairs, x.shape[1]) if outputs is None else outputs
             outputs.index_copy_(0, wave.pairs, out)
-        hot.follow_use(rows, len(x))
+        hot.budget.hot_set.count(hot, rows, len(x))
         total = torch.zeros_like(x, dtype=torch.float32) if outputs is None else _by_token(outputs, weights)
-        return total if result is None else total.add_(result().to(x.device, non_blocking=hot.room.link.streamed))
+        return total if result is None else total.add_(result().to(x.device, non_blocking=hot.budget.link.streamed))
 
     def waves(self, chosen: np.ndarray, rows: np.ndarray, cold: list[int], with_hot: bool) -> Iterator[_Wave]:
         """Queue a wave's work before asking for the next. Its buffer is then filled again, while later ones run."""
-        hot, link = self.hot, self.hot.room.link
+        hot, link = self.hot, self.hot.budget.link
         if not (cold or self._sent or with_hot):
             return
         cold = self._send(cold)
-        size = max((len(buffer.entries) for _, buffer, _ in self._sent), default=1)
+        size = max((buffer.size for _, buffer, _ in self._sent), default=1)
         groups = [wave for wave, _, _ in self._sent] + [cold[at : at + size] for at in range(0, len(cold), size)]
         in_slots = np.flatnonzero((hot.slot_of >= 0) & with_hot)
-        slots = len(next(iter(hot.stacks.values()))) if len(in_slots) else 0
+        slots = hot.count if len(in_slots) else 0
         members = np.zeros(slots, np.int64)
         members[hot.slot_of[in_slots]] = in_slots
 

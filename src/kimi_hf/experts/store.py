@@ -9,6 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -16,25 +17,30 @@ import torch
 from torch import Tensor
 
 from ..ops.host_kernel import host_kernel
-from .spec import Entry, Parts, Stacks, as_parts, expert_bytes, layout_of
+from .runtimes import ALIGNMENT, runtime_of
+from .spec import Entry, Parts, Stacks, as_parts, entries_of, expert_bytes, layout_of
 
 _ALIGNMENT = 256
 _LARGEST_BLOCK = 1 << 30
 _LARGE_COPY = 1 << 20  # bytes from which a copy is worth the host kernel's threads
 
 
+def entry_offsets(like: Stacks) -> list[int]:
+    """Where each stack's entry starts among an expert's bytes, and last where those end."""
+    sizes = (expert_bytes({name: x}) for name, x in like.items())
+    return [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
+
+
 def packed_size(like: Stacks) -> int:
-    return sum(size + -size % _ALIGNMENT for size in (expert_bytes({name: x}) for name, x in like.items()))
+    return entry_offsets(like)[-1]
 
 
-def entry_in(memory: Tensor, like: Stacks) -> Entry:
-    """Views of `packed_size` bytes."""
-    entry, start = {}, 0
-    for name, stack in like.items():
-        size = expert_bytes({name: stack})
-        entry[name] = memory[start : start + size].view(stack.dtype).view(stack.shape[1:])
-        start += size + -size % _ALIGNMENT
-    return entry
+def entry_in(memory: Tensor, like: Stacks) -> dict[str, Tensor]:
+    """Views an expert's `packed_size` bytes, which are the last axis, as its entry of each stack."""
+    return {
+        name: memory[..., start : start + expert_bytes({name: x})].view(x.dtype).unflatten(-1, x.shape[1:])
+        for (name, x), start in zip(like.items(), entry_offsets(like), strict=False)
+    }
 
 
 def matched(target: Entry, source: Parts) -> list[tuple[Tensor, Tensor]]:
@@ -56,153 +62,201 @@ def copy_on_host(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
             target.copy_(source)
 
 
-class _Block:
+class HostBlock:
     """Anonymous memory in huge pages, which the first copy into them spreads over the NUMA nodes."""
 
     def __init__(self, size: int) -> None:
+        self._pages = size + -size % ALIGNMENT
         try:
-            self._map = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+            self._map = mmap.mmap(-1, self._pages + ALIGNMENT, access=mmap.ACCESS_COPY)
         except OSError as error:
             raise MemoryError(f"The host has no memory left for experts ({error})") from error
         self._advise("MADV_HUGEPAGE")
         with torch.inference_mode(False):
-            self.memory = torch.frombuffer(self._map, dtype=torch.uint8)
-        self.pinned = False
+            memory = torch.frombuffer(self._map, dtype=torch.uint8)
+            self.memory = memory[-memory.data_ptr() % ALIGNMENT :][:size]
+        self.device_address = 0  # once it is pinned
 
     def _advise(self, advice: str) -> None:
         with suppress(AttributeError, OSError):  # not on every system
             self._map.madvise(getattr(mmap, advice))
 
-    def pin(self) -> None:
-        runtime = torch.cuda.cudart()
-        if status := int(runtime.cudaHostRegister(self.memory.data_ptr(), self.memory.nbytes, 1)):  # for all devices
-            with suppress(RuntimeError):  # CUDA would report the error again at the next launch
-                torch.ones(1, device="cuda")
-            raise RuntimeError(f"CUDA error {status}")
+    def pin(self, device: torch.device) -> None:
+        runtime = runtime_of(device)
+        assert runtime is not None
+        address = runtime.pin(self.memory.data_ptr(), self._pages)
+        weakref.finalize(self, lambda memory: runtime.unpin(memory.data_ptr()), self.memory).atexit = False
         self._advise("MADV_DONTFORK")  # a data loader's worker would get its own copy of pinned pages at once
-        weakref.finalize(self, lambda memory: runtime.cudaHostUnregister(memory.data_ptr()), self.memory).atexit = False
-        self.pinned = True
+        self.device_address = address
 
 
-class Room(NamedTuple):
+class HostBuffer(NamedTuple):
+    """One expert's bytes in host memory."""
+
+    memory: Tensor
     entry: Entry
-    block: _Block
+    block: HostBlock
+
+    @property
+    def device_address(self) -> int:
+        """It is 0 unless the buffer is pinned."""
+        start = self.block.device_address
+        return start and start + self.memory.data_ptr() - self.block.memory.data_ptr()
 
 
 class HostMemory:
-    """Rooms for one expert each, which a model's layers share."""
+    """Buffers for the cold experts of one device's layers."""
 
-    def __init__(self, limit: int) -> None:
-        self.left = limit  # bytes that are not yet in rooms
-        self.blocks: list[_Block] = []
-        self._free: dict[object, list[Room]] = defaultdict(list)
-        self._refused_to_pin = False
+    def __init__(self, limit: float) -> None:
+        self._left = [limit]  # bytes that are not yet in buffers, which all devices draw on
+        self.blocks: list[HostBlock] = []
+        self.pinned_for: torch.device | None = None
+        self.refused_to_pin = False
+        self._free: dict[object, list[HostBuffer]] = defaultdict(list)
 
-    def take(self, like: Stacks, experts: Sequence[int], required: bool = False) -> list[Room]:
-        """A room for each, in order, or as many as the limit allows unless they are `required`."""
-        free, each = self._free[layout_of(like)], packed_size(like)
-        while len(free) < len(experts) and (required or self.left >= expert_bytes(like)):
-            affordable = len(experts) if required else self.left // expert_bytes(like)
-            count = min(len(experts) - len(free), affordable, max(1, _LARGEST_BLOCK // each))
-            self.blocks.append(block := _Block(count * each))
-            self.left -= count * expert_bytes(like)
+    def for_another_device(self) -> "HostMemory":
+        other = HostMemory(0)
+        other._left = self._left
+        return other
+
+    def reserve(self, like: Stacks, count: int, required: bool = False) -> list[HostBuffer]:
+        """Makes so many buffers free, or as many as the limit allows unless they are `required`, and lists the free."""
+        free, each, size = self._free[layout_of(like)], packed_size(like), expert_bytes(like)
+        while len(free) < count and (required or self._left[0] >= size):
+            affordable = count if required else self._left[0] // size
+            more = int(min(count - len(free), affordable, max(1, _LARGEST_BLOCK // each)))
+            self.blocks.append(block := HostBlock(more * each))
+            self._left[0] -= more * size
             with torch.inference_mode(False):  # a later step may be outside it
-                free += [Room(entry_in(memory, like), block) for memory in block.memory.split(each)]
+                rows = block.memory.view(more, each)
+                free += map(HostBuffer, rows, entries_of(entry_in(rows, like)), [block] * more)
+            if self.pinned_for is not None:
+                self.pin(self.pinned_for)
+        return free
+
+    def take(self, like: Stacks, experts: Sequence[int], required: bool = False) -> list[HostBuffer]:
+        """Gives a buffer for each expert in order, as far as `reserve` finds any."""
+        free = self.reserve(like, len(experts), required)
         return [free.pop() for _ in experts[: len(free)]]
 
-    def give_back(self, like: Stacks, room: Room) -> None:
-        self._free[layout_of(like)].append(room)
+    def give_back(self, like: Stacks, buffer: HostBuffer) -> None:
+        self._free[layout_of(like)].append(buffer)
 
-    def has_pinned_room(self, like: Stacks) -> bool:
-        """Whether the next that `take` gives is pinned."""
-        return any(room.block.pinned for room in self._free[layout_of(like)][-1:])
-
-    def pin(self, like: Stacks, spare: int) -> None:
-        """Lets a GPU copy to and from the rooms directly. Only long prompts and training move enough to need it.
-
-        There are then `spare` rooms more, for experts that leave their slots.
-        """
-        if self._refused_to_pin or all(block.pinned for block in self.blocks):
-            return
-        for room in self.take(like, range(spare), required=True):
-            self.give_back(like, room)
+    def pin(self, device: torch.device) -> None:
+        """Lets the device read all buffers, now and later, and copy to and from them directly."""
+        self.pinned_for = device
         try:
-            for block in self.blocks:
-                if not block.pinned:
-                    block.pin()
+            for block in () if self.refused_to_pin else self.blocks:
+                if not block.device_address:
+                    block.pin(device)
         except RuntimeError as error:
-            self._refused_to_pin = True
-            message = f"Some experts stay in pageable memory, which slows long prompts and training: {error}"
+            self.refused_to_pin = True
+            message = f"Some experts stay in pageable memory, from which they reach the device more slowly: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 class ExpertStore:
-    """One layer's experts that are off the device, numbered from 0. One without a room is read from its file."""
+    """One layer's experts that are off the device, numbered from 0. One without a buffer is read from its file."""
 
     def __init__(
         self,
         like: Stacks,  # on the meta device, with an entry for each expert
         read_file: Callable[[int], Parts] | None,  # None once the experts differ from their files
         memory: HostMemory,
-        place: str,  # "cpu", or "disk" to take no rooms
+        place: str,  # "cpu", or "disk" to take no buffers
         mapped: bool = True,  # whether `read_file` gives views, and copies nothing
     ) -> None:
         self.like, self.read_file, self.memory, self.place, self.mapped = like, read_file, memory, place, mapped
         self.count = len(next(iter(like.values())))
-        self.rooms: dict[int, Room] = {}
-        self._table = np.zeros((self.count, 9), np.int64)
+        self.buffers: dict[int, HostBuffer] = {}
+        self.mapped_at = np.zeros(self.count, np.int64)  # for the device, the address of each one's pinned buffer
+        # For the host's kernel. An entry is never cleared, since a step that is still running may read it.
+        self._table, self._current = np.zeros((self.count, 9), np.int64), np.zeros(self.count, bool)
         self._addresses = torch.from_numpy(self._table).view(-1, 3, 3)
-        self._offsets: list[int | None] = []  # of the addresses within a room
+        self._offsets: list[int | None] = []  # of the addresses within a buffer
         self._located: dict[int, Parts] = {}  # keeps alive the parts of files that the table points to
+        self._locate: Callable[[Parts], list[int]] | None = None  # set once every cold expert must be in the table
 
     def read(self, expert: int) -> Parts:
-        if expert in self.rooms:
-            return as_parts(self.rooms[expert].entry)
+        if expert in self.buffers:
+            return as_parts(self.buffers[expert].entry)
         assert self.read_file is not None
         return self.read_file(expert)
 
+    def holds(self, experts: np.ndarray) -> bool:
+        """Whether all that this mask selects are in host memory, as those that leave the device will be."""
+        return self.place == "cpu" and self.buffers.keys() >= set(np.flatnonzero(experts).tolist())
+
     def is_pinned(self, expert: int) -> bool:
-        return expert in self.rooms and self.rooms[expert].block.pinned
+        return bool(self.mapped_at[expert])
+
+    def note_pinning(self) -> None:
+        for expert, buffer in self.buffers.items():
+            self.mapped_at[expert] = buffer.device_address
 
     def addresses(self, experts: Sequence[int] | np.ndarray, locate: Callable[[Parts], list[int]]) -> Tensor:
-        """[all experts, 3, 3], always the same tensor. Those of `experts` are valid until the next call or change.
-
-        An expert that is on its device has zeros.
-        """
-        for expert in () if self.mapped else list(self._located):
-            self._forget(expert)
+        """[all experts, 3, 3], always the same tensor. Those of `experts` are valid until the next call or change."""
+        if not self.mapped:
+            self._current[list(self._located)] = False
+            self._located.clear()
         wanted = np.asarray(experts, np.intp)
-        for expert in wanted[self._table[wanted, 0] == 0].tolist():
-            if expert in self.rooms:  # all rooms are laid out alike
-                start = next(iter(self.rooms[expert].entry.values())).data_ptr()
+        for expert in wanted[~self._current[wanted]].tolist():
+            if expert in self.buffers:  # all buffers are laid out alike
+                start = self.buffers[expert].memory.data_ptr()
                 self._offsets = self._offsets or [x - start if x else None for x in locate(self.read(expert))]
                 self._table[expert] = [0 if offset is None else start + offset for offset in self._offsets]
             else:
-                found = self.read(expert).items()
-                parts = {name: [x.to(self.like[name].dtype).contiguous() for x in pieces] for name, pieces in found}
-                self._table[expert], self._located[expert] = locate(parts), parts
+                if expert not in self._located:
+                    found = self.read(expert).items()
+                    self._located[expert] = {x: [y.to(self.like[x].dtype).contiguous() for y in ys] for x, ys in found}
+                self._table[expert] = locate(self._located[expert])
+            self._current[expert] = True
         return self._addresses
 
-    def _forget(self, expert: int) -> None:
-        self._table[expert] = 0
-        self._located.pop(expert, None)
+    def locate_all(self, cold: np.ndarray, locate: Callable[[Parts], list[int]]) -> Tensor:
+        """As `addresses`. From now on an expert that leaves the device is listed too."""
+        self._locate = locate
+        return self.addresses(cold, locate)
+
+    def reserve(self, count: int) -> None:
+        self.memory.reserve(self.like, count if self.place == "cpu" else 0)
+
+    def home_for(self, expert: int, heir: int) -> HostBuffer | None:
+        """A buffer for an expert that yields its slot. It may exceed the limit if the `heir` will give one back."""
+        required = self.read_file is None or heir in self.buffers
+        taken = self.memory.take(self.like, [expert], required) if required or self.place == "cpu" else []
+        return taken[0] if taken else None
+
+    def is_readable(self, home: HostBuffer | None) -> bool:
+        """Whether the device could read an expert there, if it can all others. If not, the buffer is given back."""
+        if home is None or home.device_address or not self.mapped_at[list(self.buffers)].all() or not self.buffers:
+            return True
+        self.memory.give_back(self.like, home)
+        return False
+
+    def adopt(self, expert: int, buffer: HostBuffer | None) -> None:
+        """Takes an expert that is now in this buffer, or for None only in its file."""
+        self.release(expert)
+        if buffer is not None:
+            self.buffers[expert], self.mapped_at[expert] = buffer, buffer.device_address
+        if self._locate is not None and (buffer is not None or self.mapped):
+            self.addresses([expert], self._locate)
 
     def keep(self, experts: Sequence[int], read: Callable[[int], Parts], required: bool = False) -> None:
-        """Copies experts into rooms, as far as there are any to be had."""
+        """Copies experts into buffers, as far as there are any to be had."""
         required = required or self.read_file is None
-        wanted = [expert for expert in experts if expert not in self.rooms] if required or self.place == "cpu" else []
-        for expert, room in zip(wanted, self.memory.take(self.like, wanted, required), strict=False):
-            pairs = matched(room.entry, read(expert))
+        wanted = [x for x in experts if x not in self.buffers] if required or self.place == "cpu" else []
+        for expert, buffer in zip(wanted, self.memory.take(self.like, wanted, required), strict=False):
+            pairs = matched(buffer.entry, read(expert))
             if all(source.is_cpu for _, source in pairs):
                 copy_on_host(pairs)
             else:
                 for target, source in pairs:
                     target.copy_(source)
-            self._forget(expert)
-            self.rooms[expert] = room
+            self.adopt(expert, buffer)
 
     def release(self, expert: int) -> None:
-        """The expert is on its device now."""
-        self._forget(expert)
-        if (room := self.rooms.pop(expert, None)) is not None:
-            self.memory.give_back(self.like, room)
+        """Forgets an expert that is on its device now."""
+        self._current[expert], self.mapped_at[expert] = False, 0
+        if (buffer := self.buffers.pop(expert, None)) is not None:
+            self.memory.give_back(self.like, buffer)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from ..ops.packed_products import decode
+from ..ops.packed_products import decode, matrix_shape
 
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
@@ -46,6 +46,24 @@ class WeightFormat(ABC):
     def with_codes(self, tensors: Mapping[str, Tensor], codes: Tensor) -> dict[str, Tensor]:
         """Other codes under the same scales, with whatever follows from the codes."""
         return {**tensors, "weight_packed" if "weight_packed" in tensors else "weight": codes}
+
+    def split_axes(self, outputs: int, inputs: int, dim: int, ranks: int) -> dict[str, int] | None:
+        """The axis along which to split each tensor of a matrix that is split along `dim`. The others stay whole.
+
+        It is None if a cut would fall inside a block that shares a scale, or between codes that share a byte or word.
+        """
+        own = (outputs // ranks, inputs) if dim == 0 else (outputs, inputs // ranks)
+        if (outputs, inputs)[dim] % ranks or own[dim] % self.block(own[1])[dim]:
+            return None
+        whole, tensors, axes = self.layout(outputs, inputs), {}, {}
+        for name, (shape, dtype) in self.layout(*own).items():
+            tensors[name] = torch.empty(shape, dtype=dtype, device="meta")
+            for axis, (part, size) in enumerate(zip(shape, whole[name][0], strict=True)):
+                if part * ranks == size:
+                    axes[name] = axis
+                elif part != size:
+                    return None
+        return axes if matrix_shape(self.operands(tensors)[0], self.coding) == own else None
 
     def expand(self, tensors: Mapping[str, Tensor], inputs: int, dtype: torch.dtype) -> Tensor:
         return decode(*self.operands(tensors), self.coding, self.block(inputs), dtype)

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..layers.ranks import Divided, local
 from ..ops.dispatch import WITH_KERNELS, OperatorModule, Operators, backends_of
 from ..ops.packed_products import matrix_shape
 from ..ops.self_check.cases import Form, product_form, quantized_form
@@ -41,6 +43,11 @@ def in_autocast_type(x: Tensor) -> Tensor:
     """`x` as a plain linear layer would take it."""
     kind = x.device.type
     return x.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else x
+
+
+def for_some_inputs(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Leaves out ModelSlim's `scale_bias`, which sums over all inputs. Without it, inputs are not rounded."""
+    return {name: tensor for name, tensor in tensors.items() if name != "scale_bias"}
 
 
 def packed_product(
@@ -78,7 +85,9 @@ def rounds_inputs(form: WeightFormat, tensors: Mapping[str, Tensor], x: Tensor, 
     return bool(rounding and backends_of("quantized_linear", rounding, x.device, x.dtype))
 
 
-class PackedLinear(PackedModule):
+class PackedLinear(PackedModule, Divided):
+    holds_its_part = True  # false if a cut would fall within a block: the rank then uses a part of the whole product
+
     def __init__(self, inputs: int, outputs: int, weight_format: WeightFormat, bias: bool = False) -> None:
         super().__init__()
         self.in_features, self.out_features, self.format = inputs, outputs, weight_format
@@ -88,7 +97,8 @@ class PackedLinear(PackedModule):
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in self.packed_names}
+        tensors = {name: local(getattr(self, name)) for name in self.packed_names}
+        return for_some_inputs(tensors) if self.split_dim == 1 else tensors
 
     def expanded(self, dtype: torch.dtype) -> Tensor:
         return self.format.expand(self.tensors, self.in_features, dtype)
@@ -102,9 +112,14 @@ class PackedLinear(PackedModule):
         return product_calls(self.format, self.tensors, grouped=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        rank, ranks, width = self.ranks.rank, self.ranks.size, x.shape[-1]
+        if not self.holds_its_part and self.split_dim == 1:
+            x = F.pad(x, (rank * width, (ranks - 1 - rank) * width))
         rows, stacks = in_autocast_type(x).reshape(-1, x.shape[-1]), {name: x[None] for name, x in self.tensors.items()}
-        out = packed_product(self.ops, self.format, stacks, rows, None)
-        out = out.view(*x.shape[:-1], self.out_features)
+        out = packed_product(self.ops, self.format, stacks, rows, None).unflatten(0, x.shape[:-1] or (1,))
+        if not self.holds_its_part and self.split_dim == 0:
+            out = self.ranks.own(out, -1).contiguous()
+        out = out if x.dim() > 1 else out[0]
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
     def extra_repr(self) -> str:

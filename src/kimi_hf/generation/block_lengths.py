@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from ..experts.routed_experts import routed_experts
 from ..experts.spec import expert_bytes
-from ..parallel.ranks import local
+from ..layers.ranks import local
 from ..upstream.transformers_internals import meshes_of
 
 _SLOWER_OFF_DEVICE = 12  # a byte that the host reads, against one that a device does
@@ -27,7 +27,7 @@ def token_cost(model: PreTrainedModel) -> float:
     top_k, experts, cold = model.config.get_text_config().num_experts_per_token, 0.0, 0.0
     for module in modules:
         read = top_k * expert_bytes(module.stacks) * (module.hot.share if module.hot else 1)
-        away = 1 - module.hot.count / module.num_experts if module.hot else 0
+        away = 1 - module.hot.count / len(module.own) if module.hot else 0
         experts, cold = experts + read * (1 - away), cold + read * away * _SLOWER_OFF_DEVICE
     routed = {parameter for module in modules for parameter in module.parameters()}
     dense = sum(local(parameter).nbytes for parameter in decoder.layers.parameters() if parameter not in routed)
@@ -45,7 +45,7 @@ class BlockLengths:
 
     def __init__(self, longest: int, token_cost: float) -> None:
         self.token_cost = token_cost
-        self.lengths = sorted({min(size, longest) for size in (1, 3, longest)})  # each takes a set of captured graphs
+        self.lengths = sorted({min(size, longest) for size in (1, 3, longest)})
         self.claimed: Sequence[float] = ()
         self.hits, self.promised = 0.5, 1.0
         self._rested = 0

@@ -14,18 +14,20 @@ from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedTok
 from transformers.generation.configuration_utils import GenerationMode
 from transformers.generation.streamers import BaseStreamer
 
-from ..cache.interface import cached_tokens
+from ..cache.interface import cached_tokens, is_recording
 from ..cache.seen_tokens import generate_from_cache
+from ..cache.weight_marks import weights_mark
 from ..context_values import holding
 from ..layers.decoder import check_ids, check_length, check_media_given
 from ..layers.documents import check_mask, check_mask_values
 from ..parallel.memory import advising_on_memory
-from ..parallel.ranks import share_seed
+from ..parallel.ranks import Peers, share_seed
 from ..upstream.methods import Generation, Stock
 from ..upstream.transformers_internals import list_as_causal_lm, meshes_of
-from .captured_decoding import can_capture, capturing
 from .prompts import read_prompt
+from .runner import can_capture, runner_of
 from .speculation import Reply, StockProposer, speculate
+from .warming_up import warm_up
 
 # Held by threads that would share more than weights: layers that accelerate swaps in, a compiled step's buffers, or
 # the device's random generator, which refuses other threads during a capture.
@@ -45,8 +47,20 @@ class KimiGenerationMixin(GenerationMixin):
         generate = functools.partial(super().generate, *args)
         self._check_files()
         turn = _generate_lock if swaps or can_capture(self) else nullcontext()
-        with turn, advising_on_memory(), holding(_may_capture, _may_capture.get() if capture is None else capture):
+        with (
+            turn,
+            advising_on_memory(Peers(self)),
+            holding(_may_capture, _may_capture.get() if capture is None else capture),
+        ):
             return generate_from_cache(self, generate, args[0] if args else None, kwargs)
+
+    def warm_up(self, assistant_model: Any = None) -> None:
+        """Compiles the kernels and captures the steps for one prompt at a time, so that no later call waits for that.
+
+        Call it after adding any adapter, and on every rank. On a CPU it does nothing.
+        """
+        with _generate_lock:
+            warm_up(self, assistant_model)
 
     @Generation.prepare_config
     def _stop_at_text_end(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
@@ -73,13 +87,20 @@ class KimiGenerationMixin(GenerationMixin):
     @contextmanager
     def _decoding(self, settings: GenerationConfig, prompt: Tensor, model_kwargs: dict[str, Any]) -> Iterator[None]:
         """Around a decoding loop, whose steps are then compiled or captured."""
+        cache = model_kwargs.get("cache")
         if Generation.may_compile.of(self)(model_kwargs, settings):
             with _generate_lock:
                 yield
-        elif not _may_capture.get() or settings.is_assistant:
+        elif (
+            cache is None
+            or is_recording(cache)
+            or settings.is_assistant
+            or not (_may_capture.get() and can_capture(self))
+        ):
             yield
         else:
-            with capturing(self, model_kwargs.get("cache"), settings.max_length - prompt.shape[1]):
+            weights = functools.cache(lambda: weights_mark(self))
+            with runner_of(self).decoding(cache, settings.max_length - prompt.shape[1], weights):
                 yield
 
     @Generation.sample
@@ -204,7 +225,7 @@ class KimiGenerationMixin(GenerationMixin):
                 placeholders = input_ids == getattr(self.config, f"{kind}_token_id", -1)
                 encoded.pooler_output = _uncached_features(encoded.pooler_output, placeholders, past)
         if generation_config.do_sample and meshes_of(self) is not None:
-            share_seed(map(meshes_of(self).get_mesh, ("tp", "pp")), self.device)
+            share_seed(Peers(self).meshes, self.device)
         return read_prompt(self, stock, input_ids, generation_config, model_kwargs, past, **kwargs)
 
 

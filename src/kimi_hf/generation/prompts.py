@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.distributed.fsdp import is_fsdp_managed_module
@@ -15,6 +14,7 @@ from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREF
 
 from ..cache.interface import adopt, reserve, taking_snapshots
 from ..parallel.memory import prompt_piece
+from ..parallel.ranks import Peers
 from ..upstream.methods import Stock
 from ..upstream.transformers_internals import meshes_of, prompt_width
 
@@ -58,6 +58,9 @@ def read_prompt(
         count = 1 if whole else _pieces(model, batch, past, total)
         ends = [past + (total - past) * (piece + 1) // count for piece in range(count)]
     snapshots = _message_ends(model, new_ids, mask, past) if embeds is None and hasattr(cache, "cached_tokens") else []
+    runner = model.get_decoder()._runner
+    if runner and runner.takes(adopt(cache, model.config), batch, total - past):  # a step has no snapshot within it
+        ends = sorted({*ends, *snapshots})
 
     reserve(adopt(cache, model.config), total)
     (report := prompt_progress.get())(0, total - past)
@@ -85,12 +88,7 @@ def _pieces(model: PreTrainedModel, batch: int, past: int, total: int) -> int:
     if is_fsdp_managed_module(model):
         return 1
     count = -((past - total) // prompt_piece(model.get_decoder(), batch, total, total - past))
-    if (meshes := meshes_of(model)) is None:
-        return count
-    most = torch.tensor(count, dtype=torch.int32, device=model.device)
-    for mesh in map(meshes.get_mesh, ("tp", "pp")):
-        dist.all_reduce(most, dist.ReduceOp.MAX, mesh.get_group())
-    return int(most)
+    return Peers(model).largest([count])[0]
 
 
 def _message_ends(model: PreTrainedModel, new_ids: Tensor, mask: Tensor | None, past: int) -> list[int]:

@@ -1,28 +1,26 @@
-"""One decoding step as a chain of graphs, with calls between them wherever `ops/graph_cuts.py` marks a cut.
+"""A step as one graph for each device, cut further only where `ops/graph_cuts.py` marks a break.
 
 A step is first traced: it runs as usual, while we note what each call between graphs takes and gives. Recording then
 runs nothing, not even those calls, so a failure changes no state and leaves no other rank waiting. Last, the graphs
-are checked against the trace of a later step, whose results stand in for the calls.
+repeat the traced step, whose results stand in for the calls, and must give what it gave.
 """
 
-import gc
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..context_values import holding
-from ..ops.graph_cuts import current_tape
+from ..ops.graph_cuts import GRAPH_CLASSES, capturing, current_tape
 from ..upstream.torch_internals import TorchDispatchMode, tree_leaves, tree_map_only
-
-GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph"}  # in `torch.cuda` and `torch.npu`, with one interface
 
 _TOLERANCE = 2**-7  # a graph runs the same kernels, but a library may choose another algorithm on another stream
 _LARGEST_COMPARED = 1 << 22  # elements; larger arguments are weights
+_COLLECTIVES = ("c10d::allreduce_", "c10d::_allgather_base_")  # that NCCL and HCCL both capture
 
 
 class NotCapturable(RuntimeError):
@@ -50,13 +48,13 @@ class _TracedCall(NamedTuple):
 class Trace(TorchDispatchMode):
     """Finds what a capture would fail on beforehand, since a device may not recover from a broken capture."""
 
-    def __init__(self, keeps_state: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.calls: list[_TracedCall] = []
         self.devices: list[torch.device | None] = [None]  # of the work before each call and after the last, if any
-        self.states: list[tuple[Tensor, Tensor]] = []  # what the step overwrote, and with `keeps_state` its old value
         self.obstacle: Exception | None = None
-        self._keeps_state, self._watching = keeps_state, True
+        self.joins: list[Callable[[], None]] = []
+        self._watching = True
 
     def run(self, step: Callable[[], Any]) -> Any:
         with holding(current_tape, self), self:
@@ -74,51 +72,36 @@ class Trace(TorchDispatchMode):
         name = operator.name()
         masks = name != "aten::index.Tensor" or any(x.dtype == torch.bool for x in tensors_in(args[1]))
         sized = torch.Tag.dynamic_output_shape in operator.tags and masks
+        elsewhere = "lift_fresh" in name or ("c10d" in name and name not in _COLLECTIVES)
         if sized or torch.Tag.data_dependent_output in operator.tags:
             self.obstacle = NotCapturable(f"{name} reads a value back from the device")
-        elif len(devices | {self.devices[-1]} - {None}) > 1 or "c10d" in name or "lift_fresh" in name:
+        elif elsewhere or len(devices | {self.devices[-1]} - {None}) > 1:
             self.obstacle = NotCapturable(f"{name} involves the host or another device")
         else:
             (self.devices[-1],) = devices
 
-    @contextmanager
-    def _looking_away(self) -> Iterator[None]:
+    def untraced(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         self._watching = False
         try:
             with holding(current_tape, None):
-                yield
+                return function(*arguments)
         finally:
             self._watching = True
 
-    def outside(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        with self._looking_away():
+    def graph_break(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        def call() -> Any:
             given, result = cloned(_activations(arguments)), function(*arguments)
             self.calls.append(_TracedCall(given, cloned(result), result is not None and result is arguments[0]))
-        self.devices.append(None)
-        return result
+            self.devices.append(None)
+            return result
 
-    def on_host(self, function: Callable[[], object]) -> None:
-        function()
-
-    def overwrites(self, tensors: tuple[Tensor, ...]) -> None:
-        if self._keeps_state and self.obstacle is None:
-            try:
-                with self._looking_away():
-                    self.states += [(tensor, tensor.clone()) for tensor in tensors]
-            except torch.OutOfMemoryError:  # the step itself can go on
-                self.states, self.obstacle = [], torch.OutOfMemoryError("no memory is left for checking the graph")
+        return self.untraced(call, ())
 
 
-@dataclass
-class _Workspace:
-    """A stream to capture on, and its graphs' memory. torch frees that only under pressure, so it is reused."""
-
-    stream: Any
-    pool: Any
-    last_graph: Any = None  # keeps the pool alive
-
-
-_idle_workspaces: dict[torch.device, list[_Workspace]] = defaultdict(list)
+@cache
+def _capture_stream(device: torch.device) -> Any:
+    """Libraries keep a workspace for each stream that they have seen, so there is only one."""
+    return torch.get_device_module(device).Stream(device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,58 +118,44 @@ class _Call:
 
 
 class Graphs:
-    """Call `close` when they are no longer needed."""
+    """A chain of graphs and of the calls between them."""
 
-    def __init__(self) -> None:
+    def __init__(self, pools: dict[torch.device, Any]) -> None:
+        """Chains with the same `pools` share their scratch memory, so one's result lasts until another is replayed."""
         self._chain: list[Callable[[], object]] = []
-        self._graphs: set[Callable[[], object]] = set()
-        self._workspaces: dict[torch.device, _Workspace] = {}
-        self._open = ExitStack()
+        self._pools, self._open = pools, ExitStack()
+        self.joins: list[Callable[[], None]] = []
+        self.result: Any = None
+
+    @property
+    def calls(self) -> int:
+        return sum(isinstance(link, _Call) for link in self._chain)
+
+    def __len__(self) -> int:
+        return len(self._chain) - self.calls
 
     def record(self, step: Callable[[], Any], trace: Trace) -> None:
         """`step` must take the path of the one that was traced. Its inputs are then read again at each replay."""
         if trace.obstacle is not None:
             raise trace.obstacle
         self._traced, self._devices = iter(trace.calls), iter(trace.devices)
-        with ExitStack() as stack:
-            if gc.isenabled():  # freeing an old graph or event would break the capture
-                gc.disable()
-                stack.callback(gc.enable)
-            stack.enter_context(holding(current_tape, self))
-            stack.enter_context(self._open)
+        with holding(current_tape, self), self._open:
             self._begin()
             self.result = step()
         if next(self._traced, None) is not None:
             raise NotCapturable("the step takes different paths")
+        del self._traced
 
     def _begin(self) -> None:
         if (device := next(self._devices)) is not None:
-            self._open.enter_context(self._capturing(device))
+            if device not in self._pools:
+                self._pools[device] = torch.get_device_module(device).graph_pool_handle()
+            graph = self._open.enter_context(capturing(device, _capture_stream(device), self._pools[device]))
+            self._chain.append(graph.replay)
 
-    @contextmanager
-    def _capturing(self, device: torch.device) -> Iterator[None]:
-        backend = torch.get_device_module(device)
-        with backend.device(device):
-            if device not in self._workspaces:
-                idle = _idle_workspaces[device]
-                fresh = None if idle else _Workspace(backend.Stream(device), backend.graph_pool_handle())
-                self._workspaces[device] = fresh or idle.pop()
-            workspace, graph = self._workspaces[device], getattr(backend, GRAPH_CLASSES[device.type])()
-            with backend.stream(workspace.stream):
-                with torch.inference_mode(False):  # it makes tensors for the random generator, which outlive the mode
-                    graph.capture_begin(workspace.pool, capture_error_mode="thread_local")
-                try:
-                    yield
-                except BaseException:
-                    with suppress(RuntimeError):
-                        graph.capture_end()
-                    raise
-                graph.capture_end()
-        workspace.last_graph = graph
-        self._chain.append(graph.replay)
-        self._graphs.add(self._chain[-1])
-
-    def outside(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    def graph_break(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        while self.joins:
+            self.joins.pop()()
         self._open.close()
         if (traced := next(self._traced, None)) is None:
             raise NotCapturable("the step takes different paths")
@@ -195,34 +164,31 @@ class Graphs:
         self._begin()
         return result
 
-    def on_host(self, function: Callable[[], object]) -> None:
-        self._chain.append(function)
+    def untraced(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        return function(*arguments)
 
-    def overwrites(self, tensors: tuple[Tensor, ...]) -> None:
-        pass
+    def check(self, trace: Trace, expected: Any, states: Sequence[Tensor], before: list[Tensor]) -> None:
+        """Runs the graphs from the `states` as they were `before` the traced step, and leaves them as that made them.
 
-    def check(self, trace: Trace, expected: Any) -> None:
-        """Runs the graphs from the state before the traced step, which is left as that step made it."""
-        if trace.obstacle is not None:
-            raise trace.obstacle
-        calls, after = iter(trace.calls), []
+        It runs to the end whatever it finds, since other ranks' graphs wait for this one's collectives.
+        """
+        calls, after, same = iter(trace.calls), [], True
         try:
-            while trace.states:  # one at a time, so that there is never more than one copy of the state
-                tensor, before = trace.states.pop()
-                after.append((tensor, tensor.clone()))
-                tensor.copy_(before)
+            for tensor in states:  # one at a time, so that there is never more than one copy of the state
+                after.append(tensor.clone())
+                tensor.copy_(before.pop(0))
             for link in self._chain:
                 if isinstance(link, _Call):
                     traced = next(calls)
-                    _compare(_activations(link.arguments), traced.activations)
+                    same &= _agree(_activations(link.arguments), traced.activations)
                     for kept, value in zip(link.results, tensors_in(traced.result), strict=True):
                         kept.copy_(value)
-                elif link in self._graphs:
+                else:
                     link()
-            _compare(tensors_in(self.result), tensors_in(expected))
-            _compare([tensor for tensor, _ in after], [value for _, value in after])
+            if not (same and _agree([*tensors_in(self.result), *states], [*tensors_in(expected), *after])):
+                raise NotCapturable("the graph's result differs from the eager step's")
         finally:
-            for tensor, value in after:
+            for tensor, value in zip(states, after, strict=False):
                 tensor.copy_(value)
 
     def replay(self) -> Any:
@@ -230,19 +196,11 @@ class Graphs:
             link()
         return cloned(self.result)
 
-    def close(self) -> None:
-        self._chain.clear()
-        self._graphs.clear()
-        self.result = None
-        while self._workspaces:
-            device, workspace = self._workspaces.popitem()
-            if workspace.last_graph is not None:
-                _idle_workspaces[device].append(workspace)
 
-
-def _compare(actual: list[Tensor], expected: list[Tensor]) -> None:
+def _agree(actual: list[Tensor], expected: list[Tensor]) -> bool:
     for x, y in zip(actual, expected, strict=True):
         if not torch.equal(x, y):
             x, y = (tensor.float().nan_to_num(1e15, 1e15, -1e15) for tensor in (x, y))
             if not (x - y).norm() <= _TOLERANCE * y.norm():
-                raise NotCapturable("the graph's result differs from the eager step's")
+                return False
+    return True

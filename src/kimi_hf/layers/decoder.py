@@ -1,9 +1,8 @@
 """What every family's decoder does: it checks its input, describes the tokens, and runs the layers."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +12,13 @@ from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs, selected_hidden_states
 
 from ..cache.interface import adopt, commit, length_on_host, room_after
-from ..ops.graph_cuts import outside
 from ..ops.norms import mix_residuals
+from ..upstream.methods import Module, Stock
+from ..upstream.torch_internals import local_part
 from .documents import Documents, Step, describe_documents, describe_step
 from .moe import Router
+from .projections import share_buffers
+from .ranks import ALONE, TokenShares
 
 MEDIA_ARGUMENTS = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
 _OFFSETS = ("cu_seq_lens", "cu_seq_lens_q", "cu_seq_lens_k")
@@ -99,26 +101,15 @@ class LayerPass:
     wanted: Collection[int] = ()  # the layers before which a hidden state is read
     read: Callable[..., Tensor] | None = None  # from a layer's index, `kind` and the states
     kind: str | None = None
-    records: bool = False  # whether transformers' hooks collect the routers' logits
 
     def run(self, layers: Iterable[Callable[..., States]]) -> tuple[States, dict[int, Tensor]]:
         """The states after the last layer, and the hidden states that were wanted."""
         hidden = {}
         for index, layer in enumerate(layers):
             if index in self.wanted and self.read is not None:
-                hidden[index] = outside(self.read, index, self.kind, *self.states)
+                hidden[index] = self.read(index, self.kind, *self.states)
             self.states = layer(*self.states, layout=self.layout, cache=self.cache, **self.arguments)
         return self.states, hidden
-
-
-# Set by `generate`. It runs a pass on captured graphs, or gives None.
-replaying: ContextVar[Callable[[LayerPass], tuple[States, dict[int, Tensor]] | None] | None]
-replaying = ContextVar("replaying", default=None)
-
-
-def run_layers(layers: Iterable[Callable[..., States]], work: LayerPass) -> tuple[States, dict[int, Tensor]]:
-    replay = None if torch.compiler.is_compiling() else replaying.get()
-    return (replay and replay(work)) or work.run(layers)
 
 
 class Decoder(PreTrainedModel):
@@ -126,6 +117,10 @@ class Decoder(PreTrainedModel):
 
     _can_record_outputs = {"router_logits": OutputRecorder(Router, index=0)}
     _offloaded: Sequence[Any] = ()  # the modules of experts that loading has offloaded
+    _runner: Any = None  # made by the first `generate` on an accelerator
+    _peers: Any = None  # the ranks that run each pass together
+    _ranks = ALONE  # that divide the sub-layers
+    _shares_tokens = False  # whether each of them keeps a share of a prompt's tokens between the sub-layers
 
     @capture_outputs
     def forward(
@@ -158,23 +153,38 @@ class Decoder(PreTrainedModel):
         given: Any = input_ids if inputs_embeds is None else inputs_embeds
         cu_seq_lens = document_offsets(kwargs)
         cache = past_key_values if cache is None else cache
-        layout, cache = self._describe(given, attention_mask, position_ids, cu_seq_lens, cache, use_cache)
+        records = bool(kwargs.get("output_router_logits", getattr(self.config, "output_router_logits", False)))
+        layout, cache = self._describe(given, attention_mask, position_ids, cu_seq_lens, cache, use_cache, records)
         stream = self._embed(given, isinstance(layout, Step)) if inputs_embeds is None else given
+        divided = self._shares_tokens and (isinstance(layout, Documents) or torch.is_grad_enabled())
+        layout = replace(layout, shares=TokenShares(self._ranks, (len(stream), stream.shape[1]) if divided else None))
 
         last, kind = len(self.layers), hidden_states_kind
         arguments = self._layer_arguments(stream, position_ids, layout, cache)
-        records = bool(kwargs.get("output_router_logits", getattr(self.config, "output_router_logits", False)))
-        work = LayerPass((stream, None), layout, cache, arguments, wanted, self._hidden_state, kind, records)
+        work = LayerPass(
+            (layout.shares.share(stream), None), layout, cache, arguments, wanted, self._hidden_state, kind
+        )
         with self._room_for(work):
-            (stream, update, *bank), states = run_layers(self.layers, work)
+            paged = isinstance(layout, Step) and layout.paged
+            (stream, update, *bank), states = self._runner.run(work) if paged else work.run(self.layers)
 
-        _, out = self.norm(stream, update, bank, *self._scorer(last))
+        out = layout.shares.join(self.norm(stream, update, bank, *self._scorer(last))[1])
         if last in wanted:
             states[last] = self._hidden_state(last, kind, stream, update, *bank) if kind else out
         hidden_states = tuple(states.get(index) for index in range(last + 1)) if wanted else None
         if _on_hidden_states is not None and hidden_states:  # `generate` keeps only the output of a prompt's last chunk
             _on_hidden_states(hidden_states)
         return MoeModelOutputWithPast(last_hidden_state=out, cache=cache, hidden_states=hidden_states)
+
+    @Module.convert
+    def _drop_graphs(self, stock: Stock, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """After `.to`, the runner would hold the old weights' memory, and merged weights would lie apart."""
+        before = [local_part(x).data_ptr() for x in self.parameters()]
+        converted = stock(fn, recurse)
+        if before != [local_part(x).data_ptr() for x in self.parameters()]:
+            self._runner = None
+            share_buffers(self)
+        return converted
 
     def _layer_arguments(
         self, stream: Tensor, position_ids: Tensor | None, layout: Documents | Step, cache: Cache | None
@@ -223,6 +233,7 @@ class Decoder(PreTrainedModel):
         cu_seq_lens: Tensor | None,
         cache: Cache | None,
         use_cache: bool | None,
+        records: bool,
     ) -> tuple[Documents | Step, Cache | None]:
         if x.dim() < 2:
             raise ValueError(f"The input must be [batch, tokens], not {list(x.shape)}")
@@ -241,6 +252,9 @@ class Decoder(PreTrainedModel):
             return documents, adopt(DynamicCache(), self.config) if wanted and possible else None
 
         adopt(cache, self.config)
+        # transformers collects the routers' logits with hooks, which a graph would pass by.
+        if not torch.compiler.is_compiling() and self._runner and self._runner.admit(cache, batch, length, records):
+            return replace(describe_step(attention_mask, batch, cache, length), paged=True), cache
         if length == 1 or length <= 1 + cache.get_recurrent_states_to_keep():
             return describe_step(attention_mask, batch, cache, length), cache
         commit(cache)

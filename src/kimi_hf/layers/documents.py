@@ -10,21 +10,19 @@ from torch import Tensor
 from transformers import Cache
 
 from ..cache.interface import length_on_host
-from ..ops.graph_cuts import outside
+from .projections import SEPARATE, Projections
+from .ranks import WHOLE, TokenShares
 
 
-@dataclass
+@dataclass(frozen=True)
 class Step:
     """One new token per row, or a short block of them, after a cache. Describing it needs no value from the device."""
 
-    visible: Tensor | None  # [batch, slots], false for padding; None if there is none. It grows, so no graph reads it.
+    visible: Tensor | None  # [batch, slots], false for padding; None if there is none
     real: Tensor | None  # the new tokens' entries in `visible`: [batch], or [batch, tokens] for a block
-
-    def real_on(self, device: torch.device) -> Tensor | None:
-        """It follows the layers from device to device."""
-        if self.real is not None and self.real.device != device:
-            self.real = outside(Tensor.to, self.real, device)
-        return self.real
+    shares: TokenShares = WHOLE
+    project: Projections = SEPARATE
+    paged: bool = False  # whether the cache is in the runner's pool
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,8 @@ class Tokens:
 class Documents:
     new: Tokens
     seen: Tokens  # the cached tokens and the new ones
+    shares: TokenShares = WHOLE
+    project: Projections = SEPARATE
 
     @property
     def packed(self) -> bool:

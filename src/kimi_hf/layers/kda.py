@@ -8,15 +8,17 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
 from ..cache.interface import LayerCache, layer_cache_of
+from ..cache.pages import CachedState
 from ..cache.rollback import KdaInputs
 from ..ops.dispatch import OperatorModule
 from ..ops.kda import advance_window
 from ..ops.self_check.cases import Form
 from .documents import Documents, Step
 from .norms import KeepsFloat32, Weight
+from .ranks import Divided
 
 
-class DeltaAttention(OperatorModule, KeepsFloat32):
+class DeltaAttention(OperatorModule, KeepsFloat32, Divided):
     float32_tensors = ("A_log", "dt_bias", "q_conv1d.weight", "k_conv1d.weight", "v_conv1d.weight", "o_norm.weight")
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
@@ -49,34 +51,54 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
         self.o_norm = Weight(self.head_dim, dtype=torch.float32)
         self.o_proj = nn.Linear(inner, hidden, bias=False)
 
+    @property
+    def own_heads(self) -> int:
+        return self.heads // self.ranks.size
+
+    @property
+    def input_layers(self) -> tuple[nn.Module, ...]:
+        """The layers that read its input. The last has few outputs, so that the others' stay aligned."""
+        gate = self.g_proj if self.full_rank_gate else self.g_a_proj
+        return self.q_proj, self.k_proj, self.v_proj, gate, self.f_a_proj, self.b_proj
+
+    @property
+    def cached(self) -> CachedState:
+        heads = self.own_heads, self.head_dim
+        return CachedState((3 * heads[0] * heads[1], self.taps), (*heads, self.head_dim))
+
     def forward(self, x: Tensor, layout: Documents | Step, cache: Cache | None) -> Tensor:
-        """[batch, length, hidden] to the same."""
-        layer_cache, inner = layer_cache_of(cache, self.layer_idx), self.heads * self.head_dim
-        shapes = (3 * inner, self.taps), (self.heads, self.head_dim, self.head_dim)
+        """Maps [batch, length, hidden] to this rank's part of the output."""
+        layer_cache = layer_cache_of(cache, self.layer_idx)
         # First, so that after an error in this layer the cache's layers differ in length.
-        resumes = layer_cache is not None and layer_cache.advance(x, *shapes)
+        resumes = layer_cache is not None and layer_cache.advance(x, *self.cached)
         if isinstance(layout, Documents) and layer_cache is not None and layer_cache.snapshots_due:
             return self._with_snapshots(x[0], layer_cache, resumes).unsqueeze(0)
         if isinstance(layout, Documents):
             tokens = layout.new
             return tokens.scatter(self._over_documents(tokens.gather(x), tokens.cu_seqlens, layer_cache, resumes))
         assert layer_cache is not None
-        return self._step(x.squeeze(1), layout.real_on(x.device), layer_cache).view(x.shape)
+        return self._step(x.squeeze(1), layout, layer_cache).view(x.shape)
 
     def calls(self) -> Iterator[tuple[str, Form]]:
-        heads = {"heads": self.heads, "dim": self.head_dim}
-        yield from (("short_conv", {"width": self.heads * self.head_dim}), ("gated_rms_norm", heads))
+        heads = {"heads": self.own_heads, "dim": self.head_dim}
+        yield from (("short_conv", {"width": self.own_heads * self.head_dim}), ("gated_rms_norm", heads))
         yield from ((name, {**heads, "lower_bound": self.lower_bound}) for name in ("kda_prefill", "kda_step"))
 
-    def _step(self, x: Tensor, real: Tensor | None, layer_cache: LayerCache) -> Tensor:
+    def _decay(self) -> tuple[Tensor, Tensor]:
+        return self.ranks.part(self.A_log, 0), self.ranks.part(self.dt_bias, 0)
+
+    def _step(self, x: Tensor, step: Step, layer_cache: LayerCache) -> Tensor:
+        ops, project = self.ops, step.project
+        q, k, v, gate, forget, beta = project.each(ops, x, *self.input_layers)
+        gate = gate if self.full_rank_gate else project.one(ops, gate, self.g_b_proj)
         inputs = KdaInputs(
-            self.ops,
-            (self.q_proj(x), self.k_proj(x), self.v_proj(x), self._forget(x), self.b_proj(x), self._gate(x)),
-            (self.q_conv1d(), self.k_conv1d(), self.v_conv1d(), self.A_log, self.dt_bias, self.o_norm()),
-            real,
+            ops,
+            (q, k, v, project.one(ops, forget, self.f_b_proj), beta, gate),
+            (self.q_conv1d(), self.k_conv1d(), self.v_conv1d(), *self._decay(), self.o_norm()),
+            None if step.real is None else step.real.to(x.device),
             (self.lower_bound, self.eps),
         )
-        return self.o_proj(layer_cache.step(inputs))
+        return project.one(ops, layer_cache.step(inputs), self.o_proj)
 
     def _with_snapshots(self, x: Tensor, layer_cache: LayerCache, resumes: bool) -> Tensor:
         """One document. It is cut here, and not into passes, since each pass would fetch the cold experts."""
@@ -90,7 +112,7 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
     def _over_documents(
         self, x: Tensor, cu_seqlens: list[int], layer_cache: LayerCache | None, resumes: bool
     ) -> Tensor:
-        heads = (self.heads, self.head_dim)
+        heads = (self.own_heads, self.head_dim)
         windows = [None] * 3 if layer_cache is None else layer_cache.window.chunk(3, 1)
         branches = (self.q_proj, self.q_conv1d), (self.k_proj, self.k_conv1d), (self.v_proj, self.v_conv1d)
         convolved = []
@@ -104,18 +126,11 @@ class DeltaAttention(OperatorModule, KeepsFloat32):
 
         q, k, v = convolved
         state = layer_cache.state.clone() if resumes and layer_cache is not None else None
-        forget, beta = self._forget(x).unflatten(-1, heads), self.b_proj(x)
-        out, state = self.ops.kda_prefill(
-            q, k, v, forget, beta, self.A_log, self.dt_bias, state, cu_seqlens, self.lower_bound
-        )
+        forget, beta = self.f_b_proj(self.f_a_proj(x)).unflatten(-1, heads), self.b_proj(x)
+        out, state = self.ops.kda_prefill(q, k, v, forget, beta, *self._decay(), state, cu_seqlens, self.lower_bound)
         if layer_cache is not None:
             layer_cache.state.copy_(state.detach())
         del q, k, v, forget, convolved, projected
-        out = self.ops.gated_rms_norm(out, self._gate(x).unflatten(-1, heads), self.o_norm(), self.eps)
+        gate = self.g_proj(x) if self.full_rank_gate else self.g_b_proj(self.g_a_proj(x))
+        out = self.ops.gated_rms_norm(out, gate.unflatten(-1, heads), self.o_norm(), self.eps)
         return self.o_proj(out.flatten(1))
-
-    def _forget(self, x: Tensor) -> Tensor:
-        return self.f_b_proj(self.f_a_proj(x))
-
-    def _gate(self, x: Tensor) -> Tensor:
-        return self.g_proj(x) if self.full_rank_gate else self.g_b_proj(self.g_a_proj(x))

@@ -1,7 +1,6 @@
 """Multi-head latent attention, without positions as in K3, and with rotary ones as in K2.5."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +8,14 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 from transformers.modeling_rope_utils import yarn_apply_mscale
 
-from ..cache.interface import LayerCache
+from ..cache.interface import layer_cache_of
+from ..cache.pages import CachedTokens, Context
 from ..ops.dispatch import OperatorModule
-from ..ops.graph_cuts import outside
 from ..ops.self_check.cases import Form
 from .documents import Documents, Step
 from .norms import RMSNorm
+from .projections import matrix_of
+from .ranks import Divided
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, start: int = 0, interleaved: bool = True) -> Tensor:
@@ -35,14 +36,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, start: int = 0, interleaved: boo
 _LATENT_NORM_EPS = 1e-6  # Moonshot's code does not pass the config's value to these two norms
 # Tokens x heads expanded at a time, about 2 GB for K3. A long context goes a few heads at a time.
 KEYS_AT_ONCE = 16384 * 96
-
-
-def matrix_of(linear: nn.Module, like: Tensor) -> Tensor:
-    """[inputs, outputs], for inputs `like` these."""
-    if type(linear) is nn.Linear and not linear.weight.is_meta:
-        return linear.weight.T
-    # Adapted, quantised or offloaded: only the module knows its matrix.
-    return linear(torch.eye(like.shape[-1], dtype=like.dtype, device=like.device))
+_OUTPUT_GATE = "sigmoid", None, None
 
 
 def product_by_head(x: Tensor, matrices: Tensor) -> Tensor:
@@ -52,10 +46,10 @@ def product_by_head(x: Tensor, matrices: Tensor) -> Tensor:
     return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
 
 
-class LatentAttention(OperatorModule):
+class LatentAttention(OperatorModule, Divided):
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
         super().__init__()
-        self.layer_idx = layer_idx
+        self.layer_idx, self.heads = layer_idx, config.num_attention_heads
         self.rank, self.shared_dim = config.kv_lora_rank, config.qk_rope_head_dim
         self.key_dim, self.value_dim = config.qk_nope_head_dim, config.v_head_dim
         self.scale = config.qk_head_dim**-0.5
@@ -75,49 +69,63 @@ class LatentAttention(OperatorModule):
             self.g_proj = nn.Linear(hidden, heads * self.value_dim, bias=False)
         self.o_proj = nn.Linear(heads * self.value_dim, hidden, bias=False)
 
+    @property
+    def own_heads(self) -> int:
+        return self.heads // self.ranks.size
+
+    @property
+    def input_layers(self) -> tuple[nn.Module, ...]:
+        """The layers that read its input: for the query, the keys, and the output's gate if it has one."""
+        query = self.q_a_proj if self.low_rank_query else self.q_proj
+        return query, self.kv_a_proj_with_mqa, *([self.g_proj] if self.gated else [])
+
+    @property
+    def cached(self) -> CachedTokens:
+        return CachedTokens((self.rank, self.shared_dim))
+
     def forward(self, x: Tensor, layout: Documents | Step, cache: Cache | None) -> Tensor:
-        """[batch, length, hidden] to the same."""
-        _, q, latents, shared_keys = self._project(x)
-        return self._output(self._attend(q, latents, shared_keys, layout, cache), x)
+        """Maps [batch, length, hidden] to this rank's part of the output."""
+        _, q, latents, shared_keys, *gate = self._project(x, layout)
+        return self._output(self._attend(q, latents, shared_keys, layout, cache), layout, *gate)
 
     def calls(self) -> Iterator[tuple[str, Form]]:
-        yield self._dense_call()
+        yield from self._common_calls()
         yield "mla_decode", self._latent_form()
 
-    def _dense_call(self) -> tuple[str, Form]:
-        return "attention", {"dim": self.key_dim + self.shared_dim, "value_dim": self.value_dim, "causal": True}
+    def _common_calls(self) -> Iterator[tuple[str, Form]]:
+        yield "attention", {"dim": self.key_dim + self.shared_dim, "value_dim": self.value_dim, "causal": True}
+        if self.gated:
+            yield "glu", {"width": self.own_heads * self.value_dim, "activation": _OUTPUT_GATE}
 
     def _latent_form(self) -> Form:
-        heads = self.o_proj.in_features // self.value_dim // self.ranks
-        return {"heads": heads, "rank": self.rank, "dim": self.shared_dim}
+        return {"heads": self.own_heads, "rank": self.rank, "dim": self.shared_dim}
 
-    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The queries' latents, the queries by head, the keys' latents and the shared keys, [batch, length, ...]."""
-        query_latents = self.q_a_layernorm(self.q_a_proj(x)) if self.low_rank_query else x
-        q = self.q_b_proj(query_latents) if self.low_rank_query else self.q_proj(x)
-        latents, shared_keys = self.kv_a_proj_with_mqa(x).split([self.rank, self.shared_dim], -1)
+    def _project(self, x: Tensor, layout: Documents | Step) -> tuple[Tensor, ...]:
+        """The queries' latents, the queries by head, the keys' latents, the shared keys and any gate."""
+        q, keys, *gate = layout.project.each(self.ops, x, *self.input_layers)
+        query_latents = self.q_a_layernorm(q) if self.low_rank_query else x
+        q = layout.project.one(self.ops, query_latents, self.q_b_proj) if self.low_rank_query else q
+        latents, shared_keys = keys.split([self.rank, self.shared_dim], -1)
         q = q.unflatten(-1, (-1, self.key_dim + self.shared_dim))
-        return query_latents, q, self.kv_a_layernorm(latents), shared_keys
+        return query_latents, q, self.kv_a_layernorm(latents), shared_keys, *gate
 
-    def _output(self, out: Tensor, x: Tensor) -> Tensor:
+    def _output(self, out: Tensor, layout: Documents | Step, gate: Tensor | None = None) -> Tensor:
         """`out` is [batch, length, heads, value dim]."""
-        return self.o_proj(out.flatten(2) * self.g_proj(x).sigmoid() if self.gated else out.flatten(2))
+        out = out.flatten(2) if gate is None else self.ops.glu(gate, out.flatten(2), *_OUTPUT_GATE)
+        return layout.project.one(self.ops, out, self.o_proj)
 
-    def _remember(
-        self, latents: Tensor, shared_keys: Tensor, cache: Cache | None
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Those of all tokens, [batch, slots, ...], and how many slots of a static cache are in use."""
-        if cache is None:
-            return latents, shared_keys, None
-        return LayerCache(cache, self.layer_idx).append(latents, shared_keys)
+    def _remember(self, latents: Tensor, shared_keys: Tensor, cache: Cache | None) -> Context:
+        layer_cache = layer_cache_of(cache, self.layer_idx)
+        return Context(latents, shared_keys) if layer_cache is None else layer_cache.append(latents, shared_keys)
 
     def _attend(
         self, q: Tensor, latents: Tensor, shared_keys: Tensor, layout: Documents | Step, cache: Cache | None
     ) -> Tensor:
         """[batch, length, heads, value dim]."""
+        context = self._remember(latents, shared_keys, cache)
         if isinstance(layout, Documents):
-            return self._expanded(q, *self._remember(latents, shared_keys, cache)[:2], layout)
-        out = self._step(q.squeeze(1), self._over_cache, latents, shared_keys, layout, cache)
+            return self._expanded(q, context.latents, context.keys, layout)
+        out = self._step(q.squeeze(1), layout, latents, self._over_context, context, layout)
         return out.unsqueeze(1) if q.shape[1] == 1 else out
 
     def _expanded(self, q: Tensor, latents: Tensor, shared_keys: Tensor, documents: Documents) -> Tensor:
@@ -132,7 +140,7 @@ class LatentAttention(OperatorModule):
         heads = max(1, KEYS_AT_ONCE // max(1, len(latents)))
         if heads >= q.shape[1] or self.training:  # backward would keep every group, and adapters may drop inputs
             return new.scatter(attend(q, self.kv_b_proj(latents)))
-        matrices = self._expansion(latents).split(heads * (self.key_dim + self.value_dim), 1)
+        matrices = matrix_of(self.kv_b_proj, latents).split(heads * (self.key_dim + self.value_dim), 1)
         groups = zip(q.split(heads, 1), matrices, strict=True)
         return new.scatter(torch.cat([attend(queries, latents @ matrix) for queries, matrix in groups], 1))
 
@@ -146,21 +154,14 @@ class LatentAttention(OperatorModule):
         out = attend(product_by_head(q, to_key.permute(1, 2, 0)), q_shared, *arguments)
         return product_by_head(out, to_value.transpose(0, 1))
 
-    def _step(self, q: Tensor, over_cache: Callable[..., Tensor], latents: Tensor, *arguments: Any) -> Tensor:
-        """`_absorbing` for a decoding step. `over_cache` stays outside a captured graph."""
-        return self._absorbing(q, self._expansion(latents), partial(outside, over_cache), latents, *arguments)
+    def _step(self, q: Tensor, step: Step, latents: Tensor, attend: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Runs `_absorbing` for a decoding step, whose new `latents` give the type."""
+        return self._absorbing(q, step.project.matrix(self.kv_b_proj, latents), attend, *arguments)
 
-    def _over_cache(
-        self, q_latent: Tensor, q_shared: Tensor, latents: Tensor, shared_keys: Tensor, step: Step, cache: Cache | None
-    ) -> Tensor:
-        """The part of a step whose shapes grow with the context."""
-        latents, shared_keys, used = self._remember(latents, shared_keys, cache)
-        visible = None if step.visible is None else step.visible[:, : latents.shape[1]].to(latents.device)
-        return self.ops.mla_decode(q_latent, q_shared, latents, shared_keys, used, visible, self.scale)
-
-    def _expansion(self, like: Tensor) -> Tensor:
-        """`kv_b_proj` as a matrix, [rank, heads * (key + value dims)]."""
-        return matrix_of(self.kv_b_proj, like)
+    def _over_context(self, q_latent: Tensor, q_shared: Tensor, context: Context, step: Step) -> Tensor:
+        latents, keys, length, pages = context
+        visible = context.visible(step.visible)
+        return self.ops.mla_decode(q_latent, q_shared, latents, keys, length, visible, self.scale, pages)
 
     def _by_head(self, expanded: Tensor) -> tuple[Tensor, Tensor]:
         expanded = expanded.unflatten(-1, (-1, self.key_dim + self.value_dim))
@@ -178,8 +179,8 @@ class RotaryLatentAttention(LatentAttention):
     def forward(  # type: ignore[override]
         self, x: Tensor, layout: Documents | Step, cache: Cache | None, cos: Tensor, sin: Tensor
     ) -> Tensor:
-        """[batch, length, hidden] to the same. `cos` and `sin` are [batch or 1, length, shared dim / 2]."""
-        _, q, latents, shared_keys = self._project(x)
+        """`cos` and `sin` are [batch or 1, length, shared dim / 2]."""
+        _, q, latents, shared_keys = self._project(x, layout)
         q = rotate(q, cos, sin, self.key_dim, self.interleaved)
         shared_keys = rotate(shared_keys, cos, sin, 0, self.interleaved)
-        return self.o_proj(self._attend(q, latents, shared_keys, layout, cache).flatten(2))
+        return self._output(self._attend(q, latents, shared_keys, layout, cache), layout)

@@ -9,7 +9,11 @@ from transformers import PreTrainedConfig
 
 from ..ops.dispatch import OperatorModule
 from ..ops.self_check.cases import Form
+from ..upstream.transformers_internals import runs_as_written
+from .documents import Documents, Step
 from .norms import KeepsFloat32, RMSNorm
+from .projections import SEPARATE
+from .ranks import Divided
 
 
 def activation_of(config: PreTrainedConfig) -> tuple[str, float | None, float | None]:
@@ -19,7 +23,7 @@ def activation_of(config: PreTrainedConfig) -> tuple[str, float | None, float | 
     return config.hidden_act, beta, linear_beta
 
 
-class MLP(OperatorModule):
+class MLP(OperatorModule, Divided):
     def __init__(self, config: PreTrainedConfig, inner: int) -> None:
         super().__init__()
         self.activation = activation_of(config)
@@ -27,14 +31,23 @@ class MLP(OperatorModule):
         self.up_proj = nn.Linear(config.hidden_size, inner, bias=False)
         self.down_proj = nn.Linear(inner, config.hidden_size, bias=False)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.ops.glu(self.gate_proj(x), self.up_proj(x), *self.activation))
+    @property
+    def input_layers(self) -> tuple[nn.Module, ...]:
+        return self.gate_proj, self.up_proj
+
+    def forward(self, x: Tensor, layout: Documents | Step | None = None) -> Tensor:
+        """Gives this rank's part of the output."""
+        project = SEPARATE if layout is None else layout.project
+        return project.one(self.ops, self.activate(*project.each(self.ops, x, *self.input_layers)), self.down_proj)
+
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.ops.glu(gate, up, *self.activation)
 
     def calls(self) -> Iterator[tuple[str, Form]]:
-        yield "glu", {"width": self.down_proj.in_features // self.ranks, "activation": self.activation}
+        yield "glu", {"width": self.down_proj.in_features // self.ranks.size, "activation": self.activation}
 
 
-class Router(OperatorModule, KeepsFloat32):
+class Router(OperatorModule, KeepsFloat32, Divided):
     float32_tensors = ("e_score_correction_bias",)
 
     def __init__(self, config: PreTrainedConfig, experts: int) -> None:
@@ -48,17 +61,22 @@ class Router(OperatorModule, KeepsFloat32):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logits [tokens, experts], then the chosen experts and their weights, [tokens, top_k]."""
-        return self.ops.route(x, self.weight, self.e_score_correction_bias, *self.choice, *self.weighting)
+        bias = self.e_score_correction_bias
+        logits, experts, weights = self.ops.route(x, self.own_weight, bias, *self.choice, *self.weighting)
+        return self.ranks.undivided(logits), experts, weights
 
     def calls(self) -> Iterator[tuple[str, Form]]:
         experts, width = self.weight.shape
         yield "route", {"experts": experts, "width": width, "choice": self.choice, "weighting": self.weighting}
 
 
-class MixtureOfExperts(nn.Module):
+class MixtureOfExperts(OperatorModule, Divided):
+    splits_latent = False  # whether each rank has a slice of the two latent projections
+
     def __init__(self, config: PreTrainedConfig, experts: Any) -> None:
         super().__init__()
         hidden, latent = config.hidden_size, config.routed_expert_hidden_size
+        self.has_latent = bool(latent)
         self.gate = Router(config, experts.num_experts)
         self.routed_expert_down_proj = nn.Linear(hidden, latent, bias=False) if latent else nn.Identity()
         self.experts = experts
@@ -68,16 +86,30 @@ class MixtureOfExperts(nn.Module):
         shared = config.num_shared_experts
         self.shared_experts = MLP(config, config.moe_intermediate_size * shared) if shared else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        tokens = x.flatten(0, -2)
-        _, experts, weights = self.gate(tokens)
-        shared: list[Tensor] = []
+    @property
+    def input_layers(self) -> tuple[nn.Module, ...]:
+        """The layers that read its input, but for the router, whose logits are float32."""
+        shared = self.shared_experts.input_layers if type(self.shared_experts) is MLP else ()
+        return (self.routed_expert_down_proj, *shared) if self.has_latent else shared
 
-        def run_shared() -> None:  # the device does this while the host has the experts that are not on it
-            if self.shared_experts is not None and not shared:
-                shared.append(self.shared_experts(x))
+    def forward(self, x: Tensor, layout: Documents | Step | None = None) -> Tensor:
+        """Gives this rank's part of the output, with the routed and the shared experts in one sum."""
+        project, shared = SEPARATE if layout is None else layout.project, self.shared_experts
+        tokens, ops, up = x.flatten(0, -2), self.ops, self.routed_expert_up_proj
+        routing = *self.gate(tokens)[1:], layout.real if isinstance(layout, Step) and layout.paged else None
+        if not self.has_latent:
+            out = self.experts(tokens, *routing)
+        elif project.merges and type(shared) is MLP and runs_as_written(shared):
+            latent, *halves = project.each(ops, tokens, *self.input_layers)
+            inputs = self._routed(latent, *routing), shared.activate(*halves)
+            return project.summed(ops, inputs, up, shared.down_proj).view(x.shape)
+        else:
+            out = project.one(ops, self._routed(project.one(ops, tokens, self.routed_expert_down_proj), *routing), up)
+        return out.view(x.shape) if shared is None else out.view(x.shape) + shared(x, layout)
 
-        routed = self.experts(self.routed_expert_down_proj(tokens), experts, weights, meanwhile=run_shared)
-        out = self.routed_expert_up_proj(self.routed_expert_norm(routed)).view(x.shape)
-        run_shared()
-        return out + shared[0] if shared else out
+    def _routed(self, latent: Tensor, *routing: Tensor | None) -> Tensor:
+        """Maps the down projection's output to the up projection's input. The norm needs the sum over all ranks."""
+        ranks = self.ranks
+        routed = self.experts(ranks.gather(latent) if self.splits_latent else latent, *routing)
+        routed = self.routed_expert_norm(ranks.enter(ranks.leave(routed)))
+        return ranks.own(routed, 1) if self.splits_latent or ranks.size == 1 else routed / ranks.size

@@ -13,6 +13,7 @@ from ..ops.dispatch import OperatorModule
 from ..ops.self_check.cases import Form
 from ..upstream.methods import Module, Stock
 from ..upstream.transformers_internals import execution_device
+from .ranks import Divided
 
 
 def running_device(module: Any) -> torch.device:
@@ -20,7 +21,7 @@ def running_device(module: Any) -> torch.device:
     return execution_device(module) if has_offloaded_params(module) else module.weight.device
 
 
-class Weight(nn.Module):
+class Weight(Divided):
     """Calling it returns `weight`. A call, unlike an attribute, lets accelerate bring an offloaded tensor in.
 
     It is no `nn.Linear` or `nn.Conv1d`, so that PEFT refuses to attach an adapter that nothing would run.
@@ -31,7 +32,7 @@ class Weight(nn.Module):
         self.weight = nn.Parameter(torch.empty(shape, dtype=dtype))
 
     def forward(self) -> Tensor:
-        return self.weight
+        return self.own_weight
 
     def extra_repr(self) -> str:
         return ", ".join(map(str, self.weight.shape))
@@ -55,7 +56,7 @@ class KeepsFloat32(nn.Module):
         return stock(convert, recurse)
 
 
-class _Norm(OperatorModule):
+class _Norm(OperatorModule, Divided):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight, self.variance_epsilon = nn.Parameter(torch.ones(width)), eps
@@ -67,7 +68,7 @@ class _Norm(OperatorModule):
 @use_kernel_forward_from_hub("RMSNorm")
 class RMSNorm(_Norm):
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return self.ops.rms_norm(hidden_states, self.weight, self.variance_epsilon)
+        return self.ops.rms_norm(hidden_states, self.own_weight, self.variance_epsilon)
 
     def calls(self) -> Iterator[tuple[str, Form]]:
         yield "rms_norm", {"width": len(self.weight)}
@@ -86,7 +87,7 @@ class ResidualRMSNorm(_Norm):
     ) -> tuple[Tensor, Tensor]:
         """`stream + update`, and the sub-layer's input."""
         return self.ops.residual_mix(
-            stream, update, list(bank), score_norm, score_proj, self.weight, self.variance_epsilon
+            stream, update, list(bank), score_norm, score_proj, self.own_weight, self.variance_epsilon
         )
 
     def calls(self) -> Iterator[tuple[str, Form]]:

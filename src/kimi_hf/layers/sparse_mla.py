@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedConfig
 
+from ..cache.pages import CachedTokens, Context
+from ..ops.dispatch import OperatorModule
 from ..ops.self_check.cases import Form
 from .documents import Documents, Step
 from .mla import LatentAttention
+from .projections import Projections, matrix_of
 
 # A prompt goes a block of queries at a time, which bounds its scratch memory.
 QUERIES_AT_ONCE = 256
@@ -24,7 +28,7 @@ class Index(NamedTuple):
     keys: Tensor  # [batch, length, dim]
 
 
-class Indexer(nn.Module):
+class Indexer(OperatorModule):
     """It only projects. The scores' positive factor changes no choice, and is left out."""
 
     def __init__(self, config: PreTrainedConfig, eps: float) -> None:
@@ -40,10 +44,15 @@ class Indexer(nn.Module):
         """No gradient passes through a choice. Frozen, neither it nor its adapters leave data parallelism waiting."""
         return super().train(mode).requires_grad_(False)
 
+    @property
+    def input_layers(self) -> tuple[nn.Module, ...]:
+        return self.wk, self.weights_proj
+
     @torch.no_grad()
-    def forward(self, x: Tensor, query_latents: Tensor) -> Index:
-        queries = self.wq_b(query_latents).unflatten(-1, (-1, self.head_dim))
-        return Index(queries, self.weights_proj(x).float(), self.k_norm(self.wk(x)))
+    def forward(self, x: Tensor, query_latents: Tensor, project: Projections) -> Index:
+        keys, weights = project.each(self.ops, x, *self.input_layers)
+        queries = project.one(self.ops, query_latents, self.wq_b).unflatten(-1, (-1, self.head_dim))
+        return Index(queries, weights.float(), self.k_norm(keys))
 
 
 class SparseAttention(LatentAttention):
@@ -56,12 +65,17 @@ class SparseAttention(LatentAttention):
         self.top_k = config.index_topk
         self.indexer = Indexer(config, self.index_norm_eps or config.rms_norm_eps)
 
+    @property
+    def cached(self) -> CachedTokens:
+        return CachedTokens((self.rank, self.shared_dim + self.indexer.head_dim))
+
     def forward(self, x: Tensor, layout: Documents | Step, cache: Cache | None) -> Tensor:
-        query_latents, *projected = self._project(x)
-        return self._output(self._attend_sparsely(self.indexer(x, query_latents), layout, cache, *projected), x)
+        query_latents, q, latents, shared_keys, *gate = self._project(x, layout)
+        index = self.indexer(x, query_latents, layout.project)
+        return self._output(self._attend_sparsely(index, layout, cache, q, latents, shared_keys), layout, *gate)
 
     def calls(self) -> Iterator[tuple[str, Form]]:
-        yield self._dense_call()
+        yield from self._common_calls()
         yield "sparse_mla", self._latent_form()
         yield "choose_tokens", {"heads": self.indexer.weights_proj.out_features, "dim": self.indexer.head_dim}
 
@@ -75,12 +89,11 @@ class SparseAttention(LatentAttention):
         shared_keys: Tensor,
     ) -> Tensor:
         """[batch, length, heads, value dim]."""
-        keys = torch.cat([shared_keys, index.keys.to(shared_keys)], -1)
+        context = self._remember(latents, torch.cat([shared_keys, index.keys.to(shared_keys)], -1), cache)
         if isinstance(layout, Step):
-            return self._step(q, self._over_best, latents, keys, index.queries, index.weights, layout, cache)
+            return self._step(q, layout, latents, self._over_best, context, index, layout)
 
-        latents, keys, _ = self._remember(latents, keys, cache)
-        shared_keys, index_keys = self._split_keys(keys)
+        latents, (shared_keys, index_keys) = context.latents, self._split_keys(context.keys)
         if all(end - start <= self.top_k for start, end in pairwise(layout.seen.cu_seqlens)):  # all would be chosen
             return self._expanded(q, latents, shared_keys, layout)
         queries = [layout.new.gather(part).unsqueeze(0) for part in (q, index.queries, index.weights)]
@@ -90,26 +103,39 @@ class SparseAttention(LatentAttention):
     def _split_keys(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         return keys[..., : self.shared_dim], keys[..., self.shared_dim :].detach()
 
-    def _over_best(
-        self,
-        q_latent: Tensor,
-        q_shared: Tensor,
-        latents: Tensor,
-        keys: Tensor,
-        index_q: Tensor,
-        index_weights: Tensor,
-        step: Step,
-        cache: Cache,
-    ) -> Tensor:
-        latents, keys, used = self._remember(latents, keys, cache)
-        shared_keys, index_keys = self._split_keys(keys)
-        visible = None if step.visible is None else step.visible[:, : keys.shape[1]].to(keys.device)
-        chosen = self.ops.choose_tokens(index_q, index_weights, index_keys, used, visible, self.top_k)
-        return self.ops.sparse_mla(q_latent, q_shared, latents, shared_keys, chosen, self.scale)
+    def _over_best(self, q_latent: Tensor, q_shared: Tensor, context: Context, index: Index, step: Step) -> Tensor:
+        latents, keys, length, pages = context
+        (shared_keys, index_keys), visible = self._split_keys(keys), context.visible(step.visible)
+        chosen = self.ops.choose_tokens(index.queries, index.weights, index_keys, length, visible, self.top_k, pages)
+        if pages is None:
+            return self.ops.sparse_mla(q_latent, q_shared, latents, shared_keys, chosen, self.scale)
+        # The whole pool is one row, which all queries read.
+        in_pool: Any = [
+            x.flatten(0, 1)[None] for x in (q_latent, q_shared, latents, shared_keys, context.places(chosen))
+        ]
+        in_pool.append(self.scale)
+        return self.ops.sparse_mla(*in_pool).view(q_latent.shape)
 
-    def choose(self, blocks: Sequence[Index]) -> Iterator[Tensor]:
-        """The slots that each block's queries see, a block at a time."""
-        return (self.ops.choose_tokens(*block, None, None, self.top_k) for block in blocks)
+    def _choose(self, blocks: Sequence[Index]) -> Iterator[Tensor]:
+        """Yields the slots that each block's queries see.
+
+        Every rank has the whole indexer, whose scores are most of a long prompt's work. So each takes a block in turn.
+        """
+        ranks = self.ranks
+        for first in range(0, len(blocks), ranks.size):
+            group = blocks[first : first + ranks.size]
+            own = [self.ops.choose_tokens(*x, None, None, self.top_k, None) for x in group[ranks.rank :][:1]]
+            if ranks.size == 1:
+                yield from own
+                continue
+            rows = [block.queries.shape[1] for block in group]
+            padded = torch.full((1, max(rows), self.top_k), -1, dtype=torch.int32, device=group[0].keys.device)
+            for chosen in own:
+                padded[:, : chosen.shape[1], : chosen.shape[2]] = chosen
+            dist.all_gather_into_tensor(
+                gathered := padded.new_empty(ranks.size, *padded.shape[1:]), padded, ranks.group
+            )
+            yield from (gathered[place : place + 1, :count] for place, count in enumerate(rows))
 
     def _in_blocks(self, queries: list[Tensor], cached: list[Tensor], documents: Documents) -> Tensor:
         """All tensors are [1, real tokens, ...]. A block of queries gets the keys of its document up to its last."""
@@ -125,7 +151,7 @@ class SparseAttention(LatentAttention):
             return queries[0].new_empty(*queries[0].shape[:3], self.value_dim)
 
         *shared, index_keys = cached
-        dtype, shared, outputs = shared[0].dtype, [self._expansion(shared[0]), *shared], []
+        dtype, shared, outputs = shared[0].dtype, [matrix_of(self.kv_b_proj, shared[0]), *shared], []
 
         def attend(q: Tensor, chosen: Tensor, keys: slice, *shared: Tensor) -> Tensor:
             latents, shared_keys = (x[:, keys].to(dtype) for x in shared[1:])
@@ -137,7 +163,7 @@ class SparseAttention(LatentAttention):
             shared = [x.float() for x in shared]
         q_blocks, *index_blocks = (x.split(sizes, 1) for x in queries)
         blocks = [Index(q, w, index_keys[:, keys]) for keys, q, w in zip(key_ranges, *index_blocks, strict=True)]
-        for keys, q, chosen in zip(key_ranges, q_blocks, self.choose(blocks), strict=True):
+        for keys, q, chosen in zip(key_ranges, q_blocks, self._choose(blocks), strict=True):
             if trains:  # backward would otherwise keep a latent for each head of each query
                 outputs.append(
                     checkpoint(attend, q, chosen, keys, *shared, use_reentrant=False, preserve_rng_state=False)

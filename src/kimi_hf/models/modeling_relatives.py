@@ -61,10 +61,11 @@ class RelativeDecoderLayer(GradientCheckpointingLayer):
         positions: dict[str, Positions],
     ) -> tuple[Tensor, Tensor]:
         """Takes and returns (stream, update), whose sum is the hidden state, as K3's layers do."""
+        shares = layout.shares
         stream, x = self.input_layernorm(stream, update, ())
-        update = self.self_attn(x, layout, cache, *positions[self.kind])
+        update = shares.leave(self.self_attn(shares.enter(x), layout, cache, *positions[self.kind]))
         stream, x = self.post_attention_layernorm(stream, update, ())
-        return stream, self.mlp(x)
+        return stream, shares.leave(self.mlp(shares.enter(x), layout))
 
 
 class RelativeDecoder(Decoder):

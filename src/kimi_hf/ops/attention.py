@@ -85,26 +85,39 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tenso
     return F.scaled_dot_product_attention(q.flip(2), k, v, mask, scale=scale).flip(2)
 
 
+def rows_in(pool: Tensor, pages: Tensor | None) -> Tensor:
+    """Gathers each row's pages from a pool [pages, slots of a page, dim] into [batch, slots, dim]."""
+    return pool if pages is None else pool.index_select(0, pages.flatten()).view(len(pages), -1, pool.shape[2])
+
+
+def _ends(length: Tensor | None, slots: int, tokens: int, device: torch.device) -> Tensor:
+    """For the last `tokens` slots in use, the slots up to and with each: [batch or 1, tokens, 1]."""
+    return (torch.arange(1 - tokens, 1, device=device) + (slots if length is None else length.view(-1, 1))).view(
+        -1, tokens, 1
+    )
+
+
 def mla_decode(
     q_latent: Tensor,  # [batch, heads, rank], the query with the key projection folded in
     q_shared: Tensor,  # [batch, heads, shared dim]
     latents: Tensor,  # [batch, slots, rank], both keys and values
     shared_keys: Tensor,  # [batch, slots, shared dim]
-    length: Tensor | None,  # scalar, the slots in use; None is all
+    length: Tensor | None,  # scalar or [batch], the slots in use; None is all
     visible: Tensor | None,  # [batch, slots], false for padding
     scale: float,
+    pages: Tensor | None,  # int32 [batch, pages]; with it, the latents and the shared keys are pools of pages
 ) -> Tensor:
     """One token's attention over the latent cache, [batch, heads, rank]. A row that sees nothing gives zeros.
 
     For a block, the queries and the result have an axis of tokens after the batch. Those tokens are the last slots in
     use, and none sees a later one.
     """
+    latents, shared_keys = rows_in(latents, pages), rows_in(shared_keys, pages)
     slots, heads, device = latents.shape[1], q_latent.shape[-2], latents.device
     queries, shared_queries = q_latent.flatten(1, -2).float(), q_shared.flatten(1, -2).float()
     scores = (queries @ latents.float().mT + shared_queries @ shared_keys.float().mT) * scale
     scores = scores.unflatten(1, (-1, heads))  # [batch, tokens, heads, slots]
-    ends = torch.arange(1 - scores.shape[1], 1, device=device) + (slots if length is None else length)
-    seen = torch.arange(slots, device=device) < ends.unsqueeze(1)
+    seen = torch.arange(slots, device=device) < _ends(length, slots, scores.shape[1], device)
     hidden = ~(seen if visible is None else seen & visible.unsqueeze(1)).unsqueeze(-2)
     shares = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1).masked_fill(hidden, 0)
     return (shares.flatten(1, 2) @ latents.float()).to(q_latent.dtype).view(q_latent.shape)
@@ -117,7 +130,7 @@ def index_scores(
     q: Tensor,  # [batch, queries, heads, dim]
     weights: Tensor,  # [batch, queries, heads], float32
     keys: Tensor,  # [batch, slots, dim], shared by the heads
-    length: Tensor | None,  # scalar, the slots in use; None is all. The queries are the last of them.
+    length: Tensor | None,  # scalar or [batch], the slots in use; None is all. The queries are the last of them.
 ) -> Tensor:
     """The weighted sum over heads of relu(q . key), float32 [batch, queries, slots]; -inf for a query's future."""
     queries, slots = q.shape[1], keys.shape[1]
@@ -126,8 +139,20 @@ def index_scores(
         (weights @ (rows @ part.float().mT).relu().unflatten(1, q.shape[1:3])).squeeze(2)
         for part in keys.split(max(1, _PRODUCTS_AT_ONCE // weights.numel()), 1)
     ]
-    own = torch.arange(-queries, 0, device=q.device) + (slots if length is None else length)
-    return torch.cat(scores, -1).masked_fill(torch.arange(slots, device=q.device) > own.unsqueeze(1), -torch.inf)
+    future = torch.arange(slots, device=q.device) >= _ends(length, slots, queries, q.device)
+    return torch.cat(scores, -1).masked_fill(future, -torch.inf)
+
+
+def best_slots(scores: Tensor, count: int) -> Tensor:
+    """The places of the highest scores that are not -inf, filled up with -1. Of equal ones, the first win.
+
+    `topk` alone breaks ties by a row's length, so a cached and a fresh run would choose differently.
+    """
+    count, places = min(count, scores.shape[-1]), torch.arange(scores.shape[-1], device=scores.device).float()
+    lowest = scores.topk(count, sorted=False).values.amin(-1, keepdim=True)
+    ranks = torch.where(scores == lowest, -places, -torch.inf).masked_fill_(scores > lowest, 1)
+    chosen = ranks.topk(count, sorted=False).indices
+    return chosen.int().masked_fill_(scores.gather(-1, chosen) == -torch.inf, -1)
 
 
 def choose_tokens(
@@ -137,13 +162,13 @@ def choose_tokens(
     length: Tensor | None,
     visible: Tensor | None,  # [batch, slots], false for padding
     count: int,
+    pages: Tensor | None,  # as for `mla_decode`. The choices count a row's own slots.
 ) -> Tensor:
     """The slots that score highest, int32 [batch, queries, count or slots], in any order and filled up with -1."""
-    scores = index_scores(q, weights, keys, length)
+    scores = index_scores(q, weights, rows_in(keys, pages), length)
     if visible is not None:
         scores = scores.masked_fill(~visible.unsqueeze(1), -torch.inf)
-    best, slots = scores.topk(min(count, scores.shape[-1]), sorted=False)
-    return slots.int().masked_fill(best == -torch.inf, -1)
+    return best_slots(scores, count)
 
 
 def sparse_mla(

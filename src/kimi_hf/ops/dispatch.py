@@ -27,10 +27,10 @@ from .gradients import (
     short_conv_backward,
     sparse_mla_backward,
 )
-from .graph_cuts import outside
+from .graph_cuts import graph_break
 from .kda import kda_prefill, kda_step, short_conv
 from .kernel_loader import optional_build, trusted_build
-from .moe import choice_weights, glu, grouped_linear, grouped_outer, route, sort_rows, sum_rows
+from .moe import choice_weights, glu, grouped_linear, grouped_outer, linear_sum, route, sort_rows, sum_rows
 from .norms import gated_rms_norm, residual_mix, rms_norm
 from .packed_products import int4_experts, matrix_shape, mxfp4_experts, packed_linear, quantized_linear
 from .self_check.cases import PHASES, Form, form_of, phase_of
@@ -54,7 +54,7 @@ def operator(
 ) -> Callable[P, R]:
     """The operator that `reference` defines. Its first argument decides the device; all are positional.
 
-    `fake` gives empty outputs, for `torch.compile`; operators that serve only backward need none. `backward` is as
+    `fake` gives empty outputs, for `torch.compile`; operators that are never compiled need none. `backward` is as
     in `gradients.py`. Without it backward runs the reference again, so an operator that `mutates` its arguments
     runs on the reference when it needs gradients. A reference that `reads_back` values cannot be captured.
     """
@@ -81,7 +81,7 @@ def operator(
                 return kernel(*args)
             except NotImplementedError as limit:
                 _warn_once(f"{name} runs on the slower torch operator: {limit}")
-        return outside(on_reference, *args) if reads_back else on_reference(*args)
+        return graph_break(on_reference, *args) if reads_back else on_reference(*args)
 
     def run_opaque(*args: Any) -> Any:
         # A custom op may not return its input, and the compiler relies on the layout that `fake` declared.
@@ -188,7 +188,9 @@ def _fake_packed(x: Tensor, codes: Tensor, *args: Any) -> Tensor:
 
 
 def _fake_choice(q: Tensor, weights: Tensor, keys: Tensor, *args: Any) -> Tensor:
-    return q.new_empty(*q.shape[:2], torch.sym_min(args[-1], keys.shape[1]), dtype=torch.int32)
+    count, pages = args[-2:]
+    slots = keys.shape[1] * (1 if pages is None else pages.shape[1])
+    return q.new_empty(*q.shape[:2], torch.sym_min(count, slots), dtype=torch.int32)
 
 
 class Operators:
@@ -202,6 +204,7 @@ class Operators:
         self.kda_prefill_backward = define(kda_prefill_backward)
         self.sparse_mla_backward = define(sparse_mla_backward)
         self.grouped_outer = define(grouped_outer)
+        self.linear_sum = define(linear_sum)
 
         self.rms_norm = define(rms_norm, _like_first, backward=self.rms_norm_backward)
         self.gated_rms_norm = define(gated_rms_norm, _like_first, backward=self.gated_rms_norm_backward)
@@ -260,7 +263,6 @@ class OperatorModule(nn.Module):
     """A module that computes through `self.ops`, so that kernels can be switched off for one model alone."""
 
     kernels_enabled = True
-    ranks = 1  # that share out its heads or channels
 
     @property
     def ops(self) -> Operators:

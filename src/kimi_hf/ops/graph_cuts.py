@@ -1,23 +1,26 @@
-"""How code marks what a captured graph cannot hold. Outside a captured step, these are plain calls."""
+"""Capturing a graph, and how code marks what one cannot hold. Outside a captured step, the marks are plain calls."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 import torch
-from torch import Tensor
 
 R = TypeVar("R")
+
+GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph"}  # in `torch.cuda` and `torch.npu`, with one interface
 
 
 class Tape(Protocol):
     """Watches or records a decoding step."""
 
-    def outside(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any: ...
+    joins: list[Callable[[], None]]  # to be called before a graph ends
 
-    def on_host(self, function: Callable[[], object]) -> None: ...
+    def graph_break(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any: ...
 
-    def overwrites(self, tensors: tuple[Tensor, ...]) -> None: ...
+    def untraced(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any: ...
 
 
 current_tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
@@ -27,24 +30,43 @@ def _tape() -> Tape | None:
     return None if torch.compiler.is_compiling() else current_tape.get()
 
 
-def outside(function: Callable[..., R], *arguments: Any) -> R:
+def graph_break(function: Callable[..., R], *arguments: Any) -> R:
     """Cuts the graph here: each replay calls `function` between two graphs.
 
     It may read values, wait, and use the host or other devices. The step's tensors must reach it as arguments, and it
     must return tensors of the same shapes at each step, or None.
     """
-    return function(*arguments) if (tape := _tape()) is None else tape.outside(function, arguments)
+    return function(*arguments) if (tape := _tape()) is None else tape.graph_break(function, arguments)
 
 
-def on_host(function: Callable[[], object]) -> None:
-    """For bookkeeping that each replay must repeat. It touches no device, so it needs no cut."""
-    if (tape := _tape()) is None:
-        function()
-    else:
-        tape.on_host(function)
+def untraced(function: Callable[..., R], *arguments: Any) -> R:
+    """Runs what the trace would refuse and is known to be safe: set-up on first use, or copies with pinned memory."""
+    return function(*arguments) if (tape := _tape()) is None else tape.untraced(function, arguments)
 
 
-def overwrites(*tensors: Tensor) -> None:
-    """Announces a change in place to tensors that outlive the step, so that checking a graph can undo it."""
+def before_graph_ends(join: Callable[[], None]) -> None:
+    """A capture cannot end while it has work on a second stream. `join` must do nothing once that is joined."""
     if (tape := _tape()) is not None:
-        tape.overwrites(tensors)
+        tape.joins.append(join)
+
+
+@contextmanager
+def capturing(device: torch.device, stream: Any, pool: Any) -> Iterator[Any]:
+    """Yields a graph that records the work which is queued meanwhile."""
+    backend = torch.get_device_module(device)
+    with ExitStack() as stack:
+        if gc.isenabled():  # freeing an old graph or event would break the capture
+            gc.disable()
+            stack.callback(gc.enable)
+        stack.enter_context(backend.device(device))
+        stack.enter_context(backend.stream(stream))
+        graph = getattr(backend, GRAPH_CLASSES[device.type])()
+        with torch.inference_mode(False):  # it makes tensors for the random generator, which outlive the mode
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            yield graph
+        except BaseException:
+            with suppress(RuntimeError):
+                graph.capture_end()
+            raise
+        graph.capture_end()

@@ -69,19 +69,27 @@ def kda_step(
     norm_weight: Tensor,  # [dim]
     window: Tensor,  # [batch, 3 * heads * dim, taps], updated in place
     state: Tensor,  # [batch, heads, dim, dim], updated in place
-    real: Tensor | None,  # [batch], false for padding, which changes neither
+    real: Tensor | None,  # [batch], false for padding, which changes neither and gives zeros
     lower_bound: float | None,
     eps: float,
+    slots: Tensor | None,  # int32 [batch]; with it, `window` and `state` are pools, and these are the rows' entries
 ) -> Tensor:
     """One token through the convolutions, the delta rule and the gated norm: [batch, heads * dim].
 
     For a block, the first six arguments, `real` and the result have an axis of tokens after the batch.
     """
+    if slots is not None:
+        own = window.index_select(0, slots), state.index_select(0, slots)
+        weights = q_conv, k_conv, v_conv, a_log, dt_bias, norm_weight
+        out = kda_step(q, k, v, forget, beta, gate, *weights, *own, real, lower_bound, eps, None)
+        for pool, rows in zip((window, state), own, strict=True):
+            pool.index_copy_(0, slots.long(), rows)
+        return out
     if q.dim() == 3:
         inputs = zip(*(x.unbind(1) for x in (q, k, v, forget, beta, gate)), strict=True)
         shared = q_conv, k_conv, v_conv, a_log, dt_bias, norm_weight, window, state
         reals = [None] * q.shape[1] if real is None else real.unbind(1)
-        steps: list[Any] = [(*x, *shared, mask, lower_bound, eps) for x, mask in zip(inputs, reals, strict=True)]
+        steps: list[Any] = [(*x, *shared, at, lower_bound, eps, None) for x, at in zip(inputs, reals, strict=True)]
         return torch.stack([kda_step(*step) for step in steps], 1)
 
     dtype, heads = q.dtype, state.shape[:3]
@@ -97,7 +105,8 @@ def kda_step(
 
     for old, new in ((window, new_window.detach()), (state, new_state.detach())):
         old.copy_(new if real is None else torch.where(real.view(-1, *[1] * (old.dim() - 1)), new, old))
-    return gated_rms_norm(out, gate.reshape(heads), norm_weight, eps).flatten(1).to(dtype)
+    out = gated_rms_norm(out, gate.reshape(heads), norm_weight, eps).flatten(1).to(dtype)
+    return out if real is None else out.masked_fill(~real.unsqueeze(1), 0)
 
 
 def kda_prefill(

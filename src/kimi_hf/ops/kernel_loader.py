@@ -15,7 +15,7 @@ from .ascend_host import known_cann_version
 
 KERNEL_FOLDER = "kernel_repo"  # beside this file in the wheel, and in a saved checkpoint
 _SETTING = "KIMI_HF_KERNELS"
-_VERSION = 2  # of the operators, as in hub_kernels/build.toml
+_VERSION = 3  # of the operators, as in hub_kernels/build.toml
 _HUB_NAME = re.compile(r"(?P<repo>[\w.-]+/[\w.-]+)@(?:v(?P<version>\d+)|(?P<revision>.+))")
 
 _own_repo = Path(__file__).parent / KERNEL_FOLDER

@@ -27,6 +27,14 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def linear_sum(x: Tensor, weights: list[Tensor], others: list[Tensor]) -> Tensor:
+    """The sum of `x` and the `others`, each [rows, inputs], through a weight [outputs, inputs] of its own."""
+    out = x @ weights[0].T
+    for rows, weight in zip(others, weights[1:], strict=True):
+        out.addmm_(rows, weight.T)
+    return out
+
+
 def glu(gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_beta: float | None) -> Tensor:
     """`activation(gate) * up`. "situ" is SiLU with the gate softly capped at `beta`, and `up` at `linear_beta`."""
     dtype, gate, up = gate.dtype, gate.float(), up.float()

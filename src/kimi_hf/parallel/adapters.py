@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
+from ..layers.ranks import Divided, divide, local
 from ..upstream.torch_internals import after_backward_pass, current_backward_pass
 from ..upstream.transformers_internals import (
     drop_trainers_averaging,
@@ -24,7 +25,7 @@ from ..upstream.transformers_internals import (
     keep_adapters_whole,
     meshes_of,
 )
-from .ranks import follow_base_layer, local, share_seed, wrap_forward
+from .ranks import share_seed
 
 CANNOT_SAVE_INJECTED = (
     "Under `distributed_config`, an adapter that transformers has loaded or added cannot be trained or saved. "
@@ -61,7 +62,7 @@ def share_adapters(model: PreTrainedModel, decoder: PreTrainedModel, towers: Ite
     # Wherever a pass may start, and ahead of FSDP: ranks with and without images must exchange things in one order.
     for module in dict.fromkeys((model, decoder, *towers)):
         module.register_forward_pre_hook(adapters.before, prepend=True)
-    wrap_forward(decoder.norm, adapters.after)
+    decoder.norm.register_forward_hook(adapters.after)
 
 
 class _Adapters:
@@ -90,8 +91,8 @@ class _Adapters:
         if self.model.training and self.same_batch.size() > 1 and any(config.lora_dropout for config in configs):
             share_seed([self.same_batch], self.model.device)  # or what the ranks all compute would come out different
 
-    def after(self, forward: Callable[..., Any], *args: Any) -> tuple[Tensor, Tensor]:
-        stream, out = forward(*args)
+    def after(self, _: nn.Module, __: Any, outputs: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        stream, out = outputs
         if self.trained and torch.is_grad_enabled():
             out = out if out.requires_grad else out.detach().requires_grad_()  # only the head may be adapted
             out.register_hook(self._backward_starts)
@@ -108,8 +109,8 @@ class _Adapters:
             if isinstance(base, nn.Embedding) and "tp" in _mesh_names(base.weight):
                 raise ValueError(f"{name} is split by `tp_size`, and cannot take an adapter")
             for dim, factors in ((1, layer.lora_A), (0, layer.lora_B)):
-                for factor in factors.values():
-                    follow_base_layer(factor, base, dim)
+                for factor in factors.values() if isinstance(base, Divided) else ():  # it shares the weight's axis
+                    divide(factor, base.ranks, dim if base.split_dim == dim else None)
 
         weights = [weight for name, weight in self.model.named_parameters() if is_adapter(name)]
         whole, by_expert = _by_kind([weight for weight in weights if weight not in self.known])

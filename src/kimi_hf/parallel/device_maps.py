@@ -14,7 +14,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations.accelerate import compute_module_sizes
 
-from ..experts.device_room import transit_bytes
+from ..experts.memory_budget import transit_bytes
 from ..experts.routed_experts import routed_experts
 from ..experts.spec import expert_bytes
 

@@ -5,19 +5,18 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 from transformers import DistributedConfig, PreTrainedModel
 
+from ..layers.ranks import Divided, Ranks
 from ..upstream.transformers_internals import meshes_of
 from .adapters import share_adapters
 from .expert import expert_modules, split_experts
 from .fsdp import shard_fully
 from .pipeline import keep_stage
-from .placement import offloaded_tensors
-from .ranks import wrap_forward
-from .sequence import TokenShares, share_images, share_tokens
-from .tensor import check_tensor_parallel, split_modules, split_tensors
+from .placement import offloaded_stacks
+from .ranks import Peers
+from .tensor import check_tensor_parallel, divide_all, split_tensors
 
 _TOWERS = ("vision_tower", "mm_projector", "audio_tower")
 
@@ -64,29 +63,27 @@ def all_at_once(model: PreTrainedModel, ranks: int) -> DistributedConfig:
     return settings
 
 
-def distribute(
-    model: PreTrainedModel, decoder: PreTrainedModel, offload: Callable[[DeviceMesh | None], object]
-) -> None:
-    """`offload` gets the mesh of expert parallelism, or None, once the model has only its own dense weights."""
+def distribute(model: PreTrainedModel, decoder: PreTrainedModel, offload: Callable[[], object]) -> None:
+    """`offload` is called once the model has only its own part of the weights, before FSDP cuts that further."""
     settings, meshes = model.config.distributed_config, meshes_of(model)
-    shares = TokenShares(meshes.get_mesh("tp"))
-    counts = {name: module.num_experts for name, module in expert_modules(model).items()}
+    decoder._peers, same_batch = Peers(model), Ranks(meshes.get_mesh("tp"))
     if settings.pp_size > 1:
-        keep_stage(model, decoder, meshes.get_mesh("pp"))
+        keep_stage(model, decoder, Ranks(meshes.get_mesh("pp")))
+    if settings.enable_sequence_parallel:  # between the sub-layers too, each rank works on other tokens
+        decoder._shares_tokens, tower = True, getattr(model, "vision_tower", None)
+        for module in (*decoder.children(), *([tower] if isinstance(tower, Divided) else [])):
+            divide_all(module, same_batch)
     if _splits_tensors(settings):
-        split_tensors(model, shares.mesh, shares, settings.fsdp_size)
-    offload(meshes.get_mesh("ep") if settings.ep_size > 1 else None)
-    if settings.ep_size > 1:
-        split_experts(model, meshes, counts, settings.ep_implementation, shares)
-    if settings.enable_sequence_parallel:
-        share_tokens(decoder, shares, [*split_modules(model), *expert_modules(model).values()])
-        if hasattr(tower := getattr(model, "vision_tower", None), "window"):  # K3's
-            share_images(tower, shares.mesh)
+        decoder._ranks = same_batch
+        split_tensors(model, same_batch, settings.fsdp_size)
+    split_experts(model, meshes, settings, same_batch)
+    offload()
     towers = [module for name, module in model.named_modules() if name.rpartition(".")[2] in _TOWERS]
     if settings.dp_size > 1:
         shard_fully(model, decoder, towers, meshes, settings)
     share_adapters(model, decoder, towers)
-    _guard(decoder, settings)
+    if settings.pp_size > 1 or settings.enable_sequence_parallel:
+        decoder.register_forward_pre_hook(_refuse_parts, with_kwargs=True)
 
 
 def gather_tensors(model: PreTrainedModel, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -101,11 +98,11 @@ def gather_tensors(model: PreTrainedModel, state_dict: dict[str, Tensor]) -> dic
     for name, tensor in state_dict.items():
         if name not in model.all_tied_weights_keys:  # a copy would no longer be seen as tied
             gather(name, tensor)
-    if model.config.distributed_config.ep_size > 1:
-        mesh = meshes_of(model).get_mesh("ep")
-        for path, experts in expert_modules(model).items():
-            for name, stack in offloaded_tensors(experts).items():
-                gather(path + name, DTensor.from_local(stack.to(model.device), mesh, [Shard(0)]))
+    for path, module in expert_modules(model).items():
+        for name, stack in offloaded_stacks(module) if module.holders.size > 1 else ():
+            if (placement := module.placements.get(name)) is not None:
+                stack = DTensor.from_local(stack.to(model.device), module.holders.mesh, [placement])
+            gather(f"{path}.{name}", stack)
     return gathered
 
 
@@ -113,14 +110,8 @@ def _splits_tensors(settings: DistributedConfig) -> bool:
     return settings.tp_size > 1 and settings.tp_plan != {}
 
 
-def _guard(decoder: PreTrainedModel, settings: DistributedConfig) -> None:
+def _refuse_parts(decoder: PreTrainedModel, _: Any, kwargs: dict[str, Any]) -> None:
     """Refuses the calls whose results would be one rank's part, passed off as the whole."""
-
-    def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if settings.pp_size > 1 or settings.enable_sequence_parallel:
-            for option in ("output_hidden_states", "output_router_logits"):
-                if getattr(decoder.config, option, False) if kwargs.get(option) is None else kwargs[option]:
-                    raise ValueError(f"`{option}` is not available with pipeline stages or sequence parallelism")
-        return forward(*args, **kwargs)
-
-    wrap_forward(decoder, run)
+    for option in ("output_hidden_states", "output_router_logits"):
+        if getattr(decoder.config, option, False) if kwargs.get(option) is None else kwargs[option]:
+            raise ValueError(f"`{option}` is not available with pipeline stages or sequence parallelism")

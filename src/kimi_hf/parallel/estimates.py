@@ -19,9 +19,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..experts.device_room import KEPT_FOR_EXPERTS, MOST_IN_TRANSIT
-from ..experts.host_products import NPU_LINK_BANDWIDTH, Rates
+from ..experts.host_products import LINKS, Rates
 from ..experts.link import can_pin
+from ..experts.memory_budget import KEPT_FOR_EXPERTS, MOST_IN_TRANSIT
 from ..experts.routed_experts import Experts
 from ..experts.spec import expert_bytes
 from ..experts.split_products import DENSE_ROWS
@@ -42,7 +42,7 @@ class Hardware:
 
     device_bandwidth: float = 1.4e12  # of a copy within a device, reads and writes together
     device_flops: float = 280e12  # of a large bfloat16 product
-    link_bandwidth: float = NPU_LINK_BANDWIDTH  # from pinned host memory to one device
+    link_bandwidth: float = LINKS["a2"][0]  # from pinned host memory to one device
     host_bandwidth: float = 442e9  # of all cores, reading
     peer_bandwidth: float = 100e9  # from a device to the others
     disk_bandwidth: float = 3e9
@@ -134,7 +134,7 @@ class Estimator:
         return max(size / hardware.device_bandwidth / of_bandwidth, operations / hardware.device_flops / of_flops)
 
     def _linear(self, module: nn.Module, tokens: int, is_split: bool = False) -> float:
-        size, weights, split = 0.0, 0.0, split_linears(module)
+        size, weights, split = 0.0, 0.0, split_linears(module, self.dense_ranks)
         for linear in module.modules():
             if isinstance(linear, nn.Linear | PackedLinear):
                 ranks = self.dense_ranks if is_split or linear in split else 1
@@ -190,14 +190,18 @@ class Estimator:
         away = cold * each / link
         if not trains and all(form and form.stored_operands() for form in (spec.gate_up, spec.down)):
             rates = Rates(
-                hardware.instruction_set, max(1, hardware.cores // self.ranks), link, _OF_HOST_BANDWIDTH * bandwidth
+                hardware.instruction_set,
+                max(1, hardware.cores // self.ranks),
+                link,
+                link,
+                _OF_HOST_BANDWIDTH * bandwidth,
             )
             whole = max(1, round(cold))
             away = float(rates.seconds(np.full(whole, rows), each, hardware.pins).min()) * cold / whole
             away = max(away, cold * each / bandwidth)  # the cores and the link read the same memory
         away = (2 if trains else 1) * max(away, used * self.on_disk * each / hardware.disk_bandwidth) + _HAND_OVER
         if rows >= DENSE_ROWS:  # the link starts while the rest of the layer runs
-            away -= min(dense, (2 if trains else 1) * min(cold, MOST_IN_TRANSIT) * each / link)
+            away -= min(dense, (2 if trains else 1) * min(cold * each, MOST_IN_TRANSIT) / link)
         return max(multiplying(on_device if rows >= DENSE_ROWS else on_device * (1 - self.cold)), away)
 
 
@@ -228,7 +232,7 @@ class HostPlan:
         blocks = replace(self.workload, ranks=ranks).reserve(blocks_of(model))
         if not self.parallel:
             return blocks
-        split = split_linears(model) | {model.get_input_embeddings(), model.get_output_embeddings()}
+        split = split_linears(model, self.dense_ranks) | {model.get_input_embeddings(), model.get_output_embeddings()}
 
         def share(block: Block) -> Block:
             inside = [x for x in model.get_submodule(block.name).modules() if x in split]

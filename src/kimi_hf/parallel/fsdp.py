@@ -14,10 +14,10 @@ from transformers import DistributedConfig, PreTrainedModel
 
 from ..formats.packed_linear import PackedLinear
 from ..layers.kda import DeltaAttention
+from ..layers.ranks import local
 from ..upstream.transformers_internals import mark_fully_sharded
 from .adapters import is_adapter
 from .expert import expert_modules
-from .ranks import local, wrap_forward
 
 
 class _IntegersStayFrozen(TorchFunctionMode):
@@ -84,13 +84,13 @@ def _keep_towers_in_step(model: PreTrainedModel, decoder: PreTrainedModel, tower
         wanted = not embeddings.requires_grad and trained()
         return embeddings + embeddings.new_zeros((), requires_grad=True) if wanted else embeddings
 
-    def touch_towers(forward: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        stream, out = forward(*args)
+    def touch_towers(_: nn.Module, __: Any, outputs: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        stream, out = outputs
         if weights := [weight for name, weight in trained().items() if not is_adapter(name)]:
             out = out + sum(weight.flatten()[:0].sum() for weight in weights)  # zero, with gradients of zero
         return stream, out
 
     decoder.embed_tokens.register_forward_hook(reach_every_layer)
-    wrap_forward(decoder.norm, touch_towers)
+    decoder.norm.register_forward_hook(touch_towers)
     for tower in towers:  # `generate` encodes images before it calls the model
         tower.register_forward_pre_hook(lambda *_: model.unshard())

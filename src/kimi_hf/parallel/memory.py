@@ -16,7 +16,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..cache.interface import length_on_host, reserved_tokens
-from ..experts.device_room import USABLE, DeviceRoom, experts_lock, free_memory
+from ..experts.memory_budget import USABLE, ExpertMemoryBudget, experts_lock, free_memory
 from ..experts.routed_experts import Experts
 from ..formats.packed_linear import PackedLinear
 from ..layers.decoder import LayerPass
@@ -26,10 +26,11 @@ from ..layers.loss import LOSS_PIECE
 from ..layers.mla import KEYS_AT_ONCE, LatentAttention
 from ..layers.moe import MLP
 from ..layers.norms import running_device
+from ..layers.ranks import local
 from ..layers.sparse_mla import INDEX_SCORES_AT_ONCE, QUERIES_AT_ONCE, SparseAttention
 from ..ops.self_check.compare import out_of_memory
 from .device_maps import Block
-from .ranks import local
+from .ranks import Peers
 
 PROMPT_PIECE = 8192  # tokens of a prompt, over all rows, that a plan runs at once
 RUNTIME_SHARE = 1 / 32  # of a device, for its runtime and for gaps between allocations
@@ -109,7 +110,7 @@ class Workload:
             moments = 3 * sum(x.nbytes for x in layer.parameters() if x.is_floating_point()) if self.full else 0
             return moments + self.adapter_parameters(index) * _TRAINED_BYTES + self.tokens * kept * self._size
         if isinstance(attention := getattr(layer, "self_attn", None), DeltaAttention):
-            inner = attention.heads * attention.head_dim
+            inner = attention.own_heads * attention.head_dim
             return self.batch * inner * (attention.head_dim * 4 + 3 * attention.taps * self._size)
         if attention is None:  # another pipeline stage's
             return 0
@@ -137,9 +138,9 @@ class Workload:
     def _scratch(self, module: Any, tokens: int) -> int:
         """The values that a sub-layer holds at its peak."""
         if isinstance(module, DeltaAttention):
-            return tokens * 12 * module.heads * module.head_dim
+            return tokens * 12 * module.own_heads * module.head_dim
         if isinstance(module, LatentAttention):
-            query, heads = module.key_dim + module.shared_dim, module.o_proj.in_features // module.value_dim
+            query, heads = module.key_dim + module.shared_dim, module.own_heads
             # A prompt expands the keys and values of the whole context, a few heads at a time. A step expands none.
             keys = self.tokens * heads if self.trains else min(self.tokens * heads, max(self.tokens, KEYS_AT_ONCE))
             expanded = keys * (module.key_dim + module.value_dim + query) if tokens > self.batch else 0
@@ -152,15 +153,16 @@ class Workload:
                 expanded += self.tokens * (module.rank + 3 * module.indexer.head_dim) * (self.batch > 1)  # joined rows
             return expanded + heads * tokens * (query + 3 * module.value_dim)
         if isinstance(module, Experts):
-            return tokens * self.config.num_experts_per_token * (2 * module.spec.width + module.spec.inner)
-        return tokens * 3 * module.up_proj.out_features if isinstance(module, MLP) else 0
+            return tokens * self.config.num_experts_per_token * (2 * module.spec.width + module.own_spec.inner)
+        return tokens * 3 * module.up_proj.out_features // module.ranks.size if isinstance(module, MLP) else 0
 
 
 _CGROUP = Path("/sys/fs/cgroup")
+_USABLE = " The model is still usable."
 _ON_DEVICE = (
     "A device ran out of memory. Use a smaller batch or a small `prefill_chunk_size`, or train "
     "with activation checkpointing. To leave more room beside the weights, load with a lower `max_memory` or "
-    "`expert_cache`. The model is still usable."
+    f"`expert_cache`.{_USABLE}"
 )
 _ON_DEVICE_LOADING = (
     'A device ran out of memory. Pass `device_map="auto"` to keep experts in host memory or on disk, or lower '
@@ -183,14 +185,20 @@ def available_on_host() -> int:
 
 
 @contextmanager
-def advising_on_memory(loading: bool = False) -> Iterator[None]:
-    """The error keeps its type, which accelerate and Trainer look for."""
+def advising_on_memory(peers: Peers | None = None, loading: bool = False) -> Iterator[None]:
+    """The error keeps its type, which accelerate and Trainer look for.
+
+    A rank that ran out alone exits instead, so that its launcher ends the others, which are waiting for it.
+    """
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         on_host = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
         advice = _ON_HOST if on_host else _ON_DEVICE_LOADING if loading else _ON_DEVICE
         if (on_host or out_of_memory(error)) and advice not in str(error):
+            if peers is not None and not peers.failed_alike():
+                alone = f"Rank {torch.distributed.get_rank()} ran out of memory alone, so all ranks must start again."
+                raise SystemExit(f"{alone} {error}\n{advice.removesuffix(_USABLE)}") from error
             error.args = (f"{error}\n{advice}",)
         raise
 
@@ -202,27 +210,30 @@ def room_for(decoder: PreTrainedModel, work: LayerPass) -> AbstractContextManage
 
 @contextmanager
 def _room_for(decoder: PreTrainedModel, work: LayerPass) -> Iterator[None]:
-    with advising_on_memory(), experts_lock if decoder._offloaded else nullcontext():
-        rooms = dict.fromkeys(experts.hot.room for experts in decoder._offloaded)
+    with advising_on_memory(decoder._peers), experts_lock if decoder._offloaded else nullcontext():
+        budgets = dict.fromkeys(experts.hot.budget for experts in decoder._offloaded)
         stream: Any = work.states[0]
-        batch, length = stream.shape[:2]
-        due = [room for room in rooms if isinstance(work.layout, Documents) or room.is_due(batch * length)]
-        if due:
+        batch, length = work.layout.shares.grid or stream.shape[:2]
+        if due := [x for x in budgets if isinstance(work.layout, Documents) or x.is_due(batch * length)]:
             _fit(decoder, work, due, batch, length)
+        for budget in budgets:
+            budget.hot_set.before_pass()
         yield
+        for budget in budgets:
+            budget.hot_set.after_pass()
 
 
-def _fit(decoder: PreTrainedModel, work: LayerPass, rooms: list[DeviceRoom], batch: int, length: int) -> None:
+def _fit(decoder: PreTrainedModel, work: LayerPass, budgets: list[ExpertMemoryBudget], batch: int, length: int) -> None:
     trains, cache = decoder.training and torch.is_grad_enabled(), work.cache
     past = 0 if cache is None else length_on_host(cache)
     context = cache.get_max_length() if cache is not None and past is None else (past or 0) + length
     context = max(context, 0 if cache is None else reserved_tokens(cache))
     workload = Workload(decoder, context, batch, 0 if trains else None, piece=batch * length)
     needs = _kept_by_device(decoder, workload)
-    for room in rooms:
-        need = needs[room.device] + workload.activations + int(RUNTIME_SHARE * room.total)
-        room.training_need = max(room.training_need, need * trains)
-        room.fit(need)
+    for budget in budgets:
+        need = needs[budget.device] + workload.activations + int(RUNTIME_SHARE * budget.total)
+        budget.training_need = max(budget.training_need, need * trains)
+        budget.fit(need + (decoder._runner.kept_on(budget.device) if decoder._runner else 0))
 
 
 def _kept_by_device(decoder: PreTrainedModel, workload: Workload) -> Counter[torch.device]:
@@ -243,12 +254,12 @@ def _kept_by_device(decoder: PreTrainedModel, workload: Workload) -> Counter[tor
 def prompt_piece(decoder: PreTrainedModel, batch: int, context: int, new: int) -> int:
     """The tokens of each row to read at once. Each piece fetches the cold experts again, so they make it larger."""
     least, layers = max(1, PROMPT_PIECE // batch), [experts.hot for experts in decoder._offloaded]
-    if new <= least or all(hot.count == hot.store.count or hot.room.headroom is None for hot in layers):
+    if new <= least or all(hot.count == hot.store.count or hot.budget.headroom is None for hot in layers):
         return least
-    workload, rooms = Workload(decoder, context, batch), {hot.room.device: hot.room for hot in layers}
+    workload, budgets = Workload(decoder, context, batch), {hot.budget.device: hot.budget for hot in layers}
     spare = (
-        (rooms[device].most_for_a_pass if device in rooms else USABLE * (free_memory(device) or math.inf))
-        - (RUNTIME_SHARE * rooms[device].total if device in rooms else 0)
+        (budgets[device].most_for_a_pass if device in budgets else USABLE * (free_memory(device) or math.inf))
+        - (RUNTIME_SHARE * budgets[device].total if device in budgets else 0)
         - kept
         for device, kept in _kept_by_device(decoder, workload).items()
     )

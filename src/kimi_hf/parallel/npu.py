@@ -11,14 +11,15 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
+from ..experts.route_checks import working_routes
 from ..experts.routed_experts import Experts
 from ..formats.int4 import Int4, RepackedInt4
 from ..formats.packed_linear import PackedModule
+from ..layers.ranks import local
 from ..ops.dispatch import OperatorModule, backends_of
 from ..ops.self_check.cases import Form
 from ..upstream.torch_internals import own_parameters, with_parameters
 from ..upstream.transformers_internals import meshes_of
-from .ranks import local
 
 Call = tuple[str, Form]
 
@@ -32,25 +33,26 @@ def check_operators(model: PreTrainedModel, device: torch.device, offloaded: Col
     modules = [module for module in model.modules() if isinstance(module, OperatorModule)]
     candidates = modules if model.dtype == torch.bfloat16 and not sharded else []
     twins: dict[Any, Any] = {x: twin for x in candidates if (twin := _repacked_twin(x, x in offloaded))}
-    with logging.tqdm(desc="Checking kernels", unit=" operators", total=0) as progress:
 
-        def check(calls: list[Call]) -> None:
-            progress.total += len(calls)
-            for name, form in calls:
-                progress.set_postfix_str(name)
-                backends_of(name, form, device, model.dtype)
-                progress.update()
+    def check(calls: list[Call]) -> None:
+        for name, form in (
+            (progress := logging.tqdm(calls, desc="Checking kernels", unit=" operators")) if calls else ()
+        ):
+            progress.set_postfix_str(name)
+            backends_of(name, form, device, model.dtype)
 
-        check(first := _distinct(call for twin in twins.values() for call in twin.calls() if "repacked" in call[1]))
-        for module, twin in twins.items():
-            module.repacks = all(
-                form["block"][1] % 32 == 0 and "torch_npu" in backends_of(name, form, device, model.dtype)
-                for name, form in twin.calls()
-                if name == "packed_linear"
-            )
-        running = [twins[x] if getattr(x, "repacks", False) else _on_one_rank(x) for x in modules]
-        running += [x for x in twins if isinstance(x, Experts) and _may_round(x.spec.down)]  # only their values tell
-        check([call for call in _distinct(call for x in running for call in x.calls()) if call not in first])
+    check(first := _distinct(call for twin in twins.values() for call in twin.calls() if "repacked" in call[1]))
+    for module, twin in twins.items():
+        module.repacks = all(
+            form["block"][1] % 32 == 0 and "torch_npu" in backends_of(name, form, device, model.dtype)
+            for name, form in twin.calls()
+            if name == "packed_linear"
+        )
+    running = [twins[x] if getattr(x, "repacks", False) else x for x in modules]
+    running += [x for x in twins if isinstance(x, Experts) and _may_round(x.spec.down)]  # only their values tell
+    check([call for call in _distinct(call for x in running for call in x.calls()) if call not in first])
+    if offloaded:
+        working_routes(device)
     for module in offloaded:  # their slots take the order of these
         if module.repacks:
             _repack(module)

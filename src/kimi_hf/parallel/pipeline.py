@@ -5,43 +5,43 @@ same logits, and `generate` runs unchanged on all of them.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from transformers import Cache, PreTrainedModel
 
 from ..cache.interface import LayerCache
+from ..cache.pages import CachedState, CachedTokens
+from ..layers.decoder import States
 from ..layers.documents import Documents, Step
-from ..layers.kda import DeltaAttention
-from ..ops.graph_cuts import outside
-from .ranks import wrap_forward
+from ..layers.ranks import Ranks
+from ..ops.graph_cuts import graph_break
 
 
 class LayerElsewhere(nn.Module):
-    """Stands for another stage's layer. It counts tokens in the cache, whose length may be asked of any layer."""
+    """Stands for another stage's layer. It counts tokens in the cache, whose length may be asked of any layer.
 
-    def __init__(self, index: int, recurrent: bool) -> None:
+    Those on either side of this stage's run receive its input, and send its output.
+    """
+
+    transfer: Callable[..., States] | None = None
+
+    def __init__(self, index: int, cached: CachedState | CachedTokens) -> None:
         super().__init__()
-        self.index, self.recurrent = index, recurrent
+        self.index, recurs = index, isinstance(cached, CachedState)
+        self.cached = CachedState((1, 1), (1, 1, 1)) if recurs else CachedTokens((1, 1), cached.window)  # type: ignore[arg-type]
 
-    def forward(
-        self, stream: Tensor, *_: Tensor | None, layout: Documents | Step, cache: Cache | None, **__: Any
-    ) -> tuple[Tensor, Tensor]:
-        if cache is not None:
-            batch, length = (layout.new.batch, layout.new.length) if isinstance(layout, Documents) else (len(stream), 1)
-            outside(self._count, cache, stream, batch, length)
-        return stream, stream
-
-    def _count(self, cache: Cache, like: Tensor, batch: int, length: int) -> None:
-        layer_cache, tokens = LayerCache(cache, self.index), like.new_zeros(batch, length, 1)
-        if self.recurrent:
-            layer_cache.advance(tokens, (1, 1), (1, 1, 1))
-        else:
-            layer_cache.append(tokens, tokens)
+    def forward(self, *states: Tensor, layout: Documents | Step, cache: Cache | None, **_: Any) -> States:
+        if cache is not None and not (isinstance(layout, Step) and layout.paged):
+            grid = (layout.new.batch, layout.new.length) if isinstance(layout, Documents) else (len(states[0]), 1)
+            layer_cache, tokens = LayerCache(cache, self.index), states[0].new_zeros(*grid, 1)
+            if isinstance(self.cached, CachedState):
+                layer_cache.advance(tokens, *self.cached)
+            else:
+                layer_cache.append(tokens, tokens)
+        return (states[0], states[0]) if self.transfer is None else self.transfer(*states)
 
 
 def stage_layers(layers: int, stages: int, stage: int) -> range:
@@ -49,38 +49,34 @@ def stage_layers(layers: int, stages: int, stage: int) -> range:
     return range(stage * each + min(stage, extra), (stage + 1) * each + min(stage + 1, extra))
 
 
-def keep_stage(model: nn.Module, decoder: PreTrainedModel, mesh: DeviceMesh) -> None:
-    group, stage, last = mesh.get_group(), mesh.get_local_rank(), mesh.size() - 1
-    own = stage_layers(len(decoder.layers), mesh.size(), stage)
+def keep_stage(model: nn.Module, decoder: PreTrainedModel, stages: Ranks) -> None:
+    group, stage, last = stages.group, stages.rank, stages.size - 1
+    own = stage_layers(len(decoder.layers), stages.size, stage)
     banked = sum(layer.opens_block for layer in decoder.layers[: own.start])
     for index, layer in enumerate(decoder.layers):
         if index not in own:
-            decoder.layers[index] = LayerElsewhere(index, isinstance(layer.self_attn, DeltaAttention))
+            decoder.layers[index] = LayerElsewhere(index, layer.self_attn.cached)
 
     def received(like: Tensor) -> Tensor:
         states = like.new_empty(2 + banked, *like.shape)  # the stream, its update and the bank
         dist.recv(states, group=group, group_src=stage - 1)
         return states
 
-    def receive(forward: Callable[..., Any], like: Tensor, *_: Tensor, **kwargs: Any) -> Any:
-        return forward(*outside(received, like), **kwargs)
-
-    def send(forward: Callable[..., Any], *args: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        states = forward(*args, **kwargs)
-        stacked = torch.stack([state.detach().to(args[0].dtype) for state in states])
-        outside(partial(dist.send, group=group, group_dst=stage + 1), stacked)
+    def send(*states: Tensor) -> States:
+        stacked = torch.stack([state.detach().to(states[0].dtype) for state in states])
+        graph_break(lambda x: dist.send(x, group=group, group_dst=stage + 1), stacked)
         return states[:2]
 
-    def publish(forward: Callable[..., Any], stream: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-        out = forward(stream, *args)[1].to(stream.dtype) if stage == last else torch.empty_like(stream)
-        dist.broadcast(out := out.detach().contiguous(), group=group, group_src=last)
-        return stream, out
+    def publish(_: nn.Module, inputs: Any, outputs: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        out = outputs[1].detach().to(inputs[0].dtype).contiguous()
+        dist.broadcast(out, group=group, group_src=last)
+        return outputs[0], out
 
     if stage > 0:
-        wrap_forward(decoder.layers[own[0]], receive)
+        decoder.layers[own.start - 1].transfer = lambda like, *_: tuple(graph_break(received, like))
     if stage < last:
-        wrap_forward(decoder.layers[own[-1]], send)
-    wrap_forward(decoder.norm, publish)
+        decoder.layers[own.stop].transfer = send
+    decoder.norm.register_forward_hook(publish)
     for module in model.modules():
         if hasattr(module, "lm_head"):
             module.loss_function = _refuse_labels  # type: ignore[assignment]

@@ -6,32 +6,32 @@ transformers settles the device map before a model class sees the model. So it i
 
 import os
 import sys
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 from transformers.integrations.accelerate import get_max_memory
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import logging
 
-from ..experts.device_room import USABLE, DeviceRoom, free_memory
 from ..experts.hot_experts import HotExperts
+from ..experts.link import Link
+from ..experts.memory_budget import USABLE, ExpertMemoryBudget, free_memory
 from ..experts.routed_experts import Experts, routed_experts
+from ..experts.slices import exchanged_slices, slice_of
 from ..experts.spec import Parts, Stacks, expert_bytes
 from ..experts.store import ExpertStore, HostMemory
 from ..formats.stored_tensors import StoredByName, StoredStack
+from ..layers.ranks import local
 from ..upstream.transformers_internals import meshes_of
 from .device_maps import STRATEGIES, Device, blocks_of, format_size, host_or_disk, lay_out, least_cache, parse_size
-from .expert import own_experts
 from .memory import available_on_host
 from .npu import check_operators
-from .ranks import local
 
 
 class ExpertFiles:
@@ -39,28 +39,49 @@ class ExpertFiles:
         """`stored` goes by the names of the model's parameters. Unless they are `mapped`, reading makes a copy."""
         self._stored, self.mapped = stored, mapped
 
-    def reader(self, module: str, stacks: Stacks, first: int) -> Callable[[int], Parts]:
-        """Reads none of the experts' bytes. It numbers them from the file's `first`."""
-        readers = {name: self._stack_reader(f"{module}.{name}", stack.shape) for name, stack in stacks.items()}
-        return lambda expert: {name: read(first + expert) for name, read in readers.items()}
+    def store(self, path: str, module: Experts, memory: HostMemory) -> ExpertStore:
+        """A store that reads this rank's part of the module's experts from the files."""
+        read, first, axes = self._reader(path, module), module.own.start, module.spec.slice_axes(module.slices) or {}
+        like = {name: stack.detach() for name, stack in module.stacks.items()}
+        if module.slices == 1:
+            return ExpertStore(like, lambda expert: read(first + expert), memory, "disk", self.mapped)
+        holders = module.holders
+        return ExpertStore(like, lambda expert: slice_of(read(expert), axes, holders), memory, "disk", mapped=False)
 
-    def _stack_reader(self, name: str, shape: torch.Size) -> Callable[[int], list[Tensor]]:
-        if (stored := self._stored.get(name)) is None or stored.shape != shape:
-            raise ValueError(f"{name} cannot be offloaded: the checkpoint does not have it in the config's shape")
-        if isinstance(stored, StoredStack):
-            return stored.read_expert
-        return lambda expert: [stored.read()[expert]]  # saved with `save_original_format=False`
+    def slices(self, path: str, module: Experts, experts: range, link: Link) -> Iterator[tuple[range, Stacks]]:
+        """Yields this rank's slices of these experts. All of the module's holders must take part."""
+        own, axes = module.stacks, module.spec.slice_axes(module.slices) or {}
+        shapes = module.spec.layout()
+        whole = {name: torch.empty(1, *shapes[name][0], dtype=x.dtype, device="meta") for name, x in own.items()}
+        return exchanged_slices(self._reader(path, module), experts, whole, own, axes, module.holders, link)
+
+    def fits(self, path: str, module: Experts) -> bool:
+        """Whether the files have all of the module's stacks, in the config's shapes."""
+        shapes = {f"{path}.{name}": (module.num_experts, *shape) for name, (shape, _) in module.spec.layout().items()}
+        return all(name in self._stored and self._stored[name].shape == shape for name, shape in shapes.items())
+
+    def _reader(self, path: str, module: Experts) -> Callable[[int], Parts]:
+        """Reads none of the experts' bytes."""
+        if not self.fits(path, module):
+            raise ValueError(f"{path} cannot be offloaded: the checkpoint does not have it in the config's shape")
+        stacks = {name: self._stored[f"{path}.{name}"] for name in module.stack_names}
+        # The other kind was saved with `save_original_format=False`.
+        return lambda expert: {
+            name: x.read_expert(expert) if isinstance(x, StoredStack) else [x.read()[expert]]
+            for name, x in stacks.items()
+        }
+
+
+def offloaded_stacks(module: Experts) -> Iterator[tuple[str, Tensor]]:
+    """Yields copies of this rank's part of the stacks that the state dict lacks."""
+    for stack in module.stack_names if module.hot else ():
+        parts = [part for expert in range(len(module.own)) for part in module.read(expert, [stack])[stack]]
+        yield stack, torch.cat(parts).unflatten(0, (len(module.own), -1))
 
 
 def offloaded_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """What the state dict lacks, as stacked copies."""
-    tensors = {}
-    for path, module in model.named_modules():
-        if isinstance(module, Experts) and module.hot:
-            for stack in module.stack_names:
-                parts = [part for expert in range(module.num_experts) for part in module.read(expert, [stack])[stack]]
-                tensors[f"{path}.{stack}"] = torch.cat(parts).unflatten(0, (module.num_experts, -1))
-    return tensors
+    modules = ((path, module) for path, module in model.named_modules() if isinstance(module, Experts))
+    return {f"{path}.{name}": stack for path, module in modules for name, stack in offloaded_stacks(module)}
 
 
 PLACES = ("cpu", "disk")
@@ -91,17 +112,8 @@ class Placement:
     cache: int | None = None
     kernels: bool = True
 
-    def apply(
-        self,
-        model: PreTrainedModel,
-        load_config: LoadStateDictConfig,
-        files: ExpertFiles | None,
-        mesh: DeviceMesh | None = None,
-    ) -> None:
-        """Complete the device map, and offload experts: this rank's, if the ranks of `mesh` share them out.
-
-        The model is still on the meta device.
-        """
+    def apply(self, model: PreTrainedModel, load_config: LoadStateDictConfig, files: ExpertFiles | None) -> None:
+        """Completes the device map, and offloads experts. The model is still on the meta device."""
         modules, given = routed_experts(model), load_config.device_map
         if self.offload and not getattr(model.config.get_text_config(), "num_experts", None):  # a stage may have none
             raise ValueError("`expert_offload` is set, but the model has no routed experts")
@@ -113,7 +125,7 @@ class Placement:
             _check_coverage(model, given)
             places = self._take_places(modules, given)
             on_ranks = meshes_of(model) is not None
-            if on_ranks and not self.offload and self._rank_overflows(model, given[""], mesh):
+            if on_ranks and not self.offload and self._rank_overflows(model, given[""]):
                 places = dict.fromkeys(modules)
         computing = (_device_of(name, given) for name in given)
         if self.kernels and (npu := next((device for device in computing if device.type == "npu"), None)):
@@ -125,31 +137,38 @@ class Placement:
         if load_config.disable_mmap:
             raise ValueError("Offloaded experts are mapped from their files, which `disable_mmap` forbids")
 
-        rooms: dict[torch.device, DeviceRoom] = {}
-        memory, layers = HostMemory(host), {name: modules[name] for name in places}
+        budgets: dict[torch.device, ExpertMemoryBudget] = {}
+        memories: dict[torch.device, HostMemory] = defaultdict(HostMemory(host).for_another_device)
+        layers = {name: modules[name] for name in places}
         for name, module in layers.items():
-            device, experts = _device_of(name, given), own_experts(module.num_experts, mesh)
-            if device not in rooms:
-                rooms[device] = DeviceRoom(device, self.cache, least)
-            like = {key: stack.detach()[: len(experts)] for key, stack in module.stacks.items()}
-            store = ExpertStore(like, files.reader(name, module.stacks, experts.start), memory, "disk", files.mapped)
-            module.offload(HotExperts(store, rooms[device], experts.start, len(experts) / module.num_experts))
+            if (device := _device_of(name, given)) not in budgets:
+                budgets[device] = ExpertMemoryBudget(device, self.cache, least)
+            store, share = files.store(name, module, memories[device]), len(module.own) / module.num_experts
+            module.offload(HotExperts(store, budgets[device], share, module.holders.size))
         model.get_decoder()._offloaded = list(layers.values())
 
-        weights = _weights_by_device(model, given)
+        weights, holders = _weights_by_device(model, given), next(iter(layers.values())).holders
         slots: dict[HotExperts, int] = {}
-        for device, room in rooms.items():
-            counts = room.divide(room.claim(weights[device], self._limit(device)))[1]
-            slots |= dict(zip(room.layers, counts, strict=True))
-        self._fill(layers, places, slots, host)
-        for room in rooms.values():
-            room.fit()
+        for device, budget in budgets.items():
+            size = budget.claim(weights[device], self._limit(device))
+            if holders.size > 1:  # ranks with slices then have the same hot set
+                dist.all_reduce(agreed := torch.tensor(size, device=device), dist.ReduceOp.MIN, holders.group)
+                budget.size = size = int(agreed)
+            slots |= dict(zip(budget.layers, budget.divide(size)[1], strict=True))
+        self._fill(layers, places, slots, host, files)
+        for budget in budgets.values():
+            budget.fit()
 
     def _fill(
-        self, layers: dict[str, Any], places: dict[str, str | None], slots: dict[HotExperts, int], host: int
+        self,
+        layers: dict[str, Any],
+        places: dict[str, str | None],
+        slots: dict[HotExperts, int],
+        host: int,
+        files: ExpertFiles,
     ) -> None:
         """Reads each layer's first experts into its slots, and the rest into host memory unless they stay on disk."""
-        cold = {name: (x.num_experts - slots[x.hot]) * expert_bytes(x.stacks) for name, x in layers.items()}
+        cold = {name: (len(x.own) - slots[x.hot]) * expert_bytes(x.stacks) for name, x in layers.items()}
         if (wanted := sum(size for name, size in cold.items() if places[name] == "cpu")) > host:
             raise ValueError(
                 f"{format_size(wanted)} of experts do not fit the {format_size(host)} of host memory that is left. "
@@ -158,9 +177,13 @@ class Placement:
         fitting = host_or_disk(cold, host)
         for name, module in logging.tqdm(layers.items(), desc="Placing experts"):
             hot = module.hot
-            hot.resize(slots[hot])
             hot.store.place = places[name] or fitting[name]
-            hot.store.keep(hot.ranked(hot=False), hot.store.read)
+            if module.slices == 1:
+                hot.resize(slots[hot])
+                hot.store.keep(hot.ranked(hot=False), hot.store.read)
+            else:  # whatever its place, so that all ranks make the same exchanges
+                read = range(slots[hot]) if places[name] == "disk" else module.own
+                hot.fill(slots[hot], files.slices(name, module, read, hot.budget.link) if read else ())
 
     def _take_places(self, modules: dict[str, Experts], device_map: dict[str, Any]) -> dict[str, str | None]:
         """A map that names experts says which are offloaded. Under any other, `expert_offload` applies to all."""
@@ -169,15 +192,15 @@ class Placement:
             return dict.fromkeys(modules, self.offload) if self.offload else {}
         return {name: str(device_map.pop(name)) for name in named if str(device_map[name]) in PLACES}
 
-    def _rank_overflows(self, model: PreTrainedModel, device: Any, mesh: DeviceMesh | None) -> bool:
+    def _rank_overflows(self, model: PreTrainedModel, device: Any) -> bool:
         """Whether any rank's weights exceed its device. All must agree, since they save together."""
         device, modules = _device_of("", {"": device}), routed_experts(model).values()
         limit = self._limit(device) or int(USABLE * (free_memory(device) or sys.maxsize))
         settings = model.config.distributed_config
-        whole = sum(expert_bytes(module.stacks) * module.num_experts for module in modules)
-        own = sum(expert_bytes(module.stacks) * len(own_experts(module.num_experts, mesh)) for module in modules)
-        weights = _weights_by_device(model, {"": device})[device] - whole // settings.fsdp_size
-        overflows = torch.tensor([weights + own // settings.efsdp_size > limit], dtype=torch.int32, device=device)
+        own = sum(expert_bytes(module.stacks) * len(module.own) for module in modules)
+        dense = _weights_by_device(model, {"": device})[device] - own // settings.fsdp_size
+        own //= settings.efsdp_size if settings.ep_size > 1 else settings.fsdp_size
+        overflows = torch.tensor([dense + own > limit], dtype=torch.int32, device=device)
         dist.all_reduce(overflows, dist.ReduceOp.MAX)
         return bool(overflows)
 
@@ -243,7 +266,9 @@ def _device_of(name: str, device_map: dict[str, Any]) -> torch.device:
 def _weights_by_device(model: PreTrainedModel, device_map: dict[str, Any]) -> Counter[torch.device]:
     """Bytes. Where layers are swapped in or gathered, the two largest count as well."""
     layers = model.get_decoder().layers
-    largest = max(sum(x.nbytes for name, x in layer.named_parameters() if ".experts." not in name) for layer in layers)
+    largest = max(
+        sum(local(x).nbytes for name, x in layer.named_parameters() if ".experts." not in name) for layer in layers
+    )
     by_place: Counter[Any] = Counter()
     for name, parameter in model.named_parameters():
         by_place[_place_of(name, device_map)] += local(parameter).nbytes

@@ -1,25 +1,21 @@
-"""What every kind of parallelism shares: the process group, and computing on a rank's part of a tensor.
+"""The process group, and what its ranks must agree on."""
 
-Parameters are DTensors, so that they load, save and train as wholes. Operators are handed plain local tensors.
-"""
-
+import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
+from transformers import PreTrainedModel
 
-from ..ops.graph_cuts import outside
-from ..upstream.torch_internals import own_parameters
-from ..upstream.transformers_internals import keep_adapters_whole
+from ..upstream.torch_internals import collectives_so_far, default_store
+from ..upstream.transformers_internals import meshes_of
 
 _TIMEOUT = timedelta(hours=2)  # ranks finish loading at different times
+_FAIL_TOGETHER_WITHIN = timedelta(seconds=10)
+_failures = itertools.count()
 
 
 def start_process_group() -> None:
@@ -50,80 +46,39 @@ def share_seed(meshes: Iterable[DeviceMesh], device: torch.device) -> None:
     torch.manual_seed(int(seed))
 
 
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """The module will run `wrapper(forward, *arguments)`. Unlike a hook, that is inside whatever FSDP does."""
-    module.forward = partial(wrapper, module.forward)
+class Peers:
+    """The ranks that are given the same inputs as this one: its tensor-parallel group, over all pipeline stages."""
 
+    def __init__(self, model: PreTrainedModel) -> None:
+        meshes = meshes_of(model)
+        self._device = None if meshes is None else torch.empty(0, device=meshes.get_mesh("tp").device_type).device
+        self.meshes = [] if meshes is None else [x for x in map(meshes.get_mesh, ("tp", "pp")) if x.size() > 1]
+        self._groups = [mesh.get_group() for mesh in self.meshes]
 
-def local(tensor: Any) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    def __deepcopy__(self, memo: object) -> "Peers":
+        return self
 
+    def largest(self, values: Sequence[int]) -> list[int]:
+        """Gives every rank each value's maximum. All must call it."""
+        if not self._groups:
+            return list(map(int, values))
+        shared = torch.tensor(values, dtype=torch.int32).to(self._device)
+        for group in self._groups:
+            dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+        return shared.tolist()
 
-def redistribute(
-    x: Tensor, mesh: DeviceMesh, source: Placement, target: Placement, gradient: Placement | None = None
-) -> Tensor:
-    """Between local tensors. `gradient` is how the result's gradient will lie, if not as `target`."""
-    moved = DTensor.from_local(x.contiguous(), mesh, [source], run_check=False).redistribute(placements=[target])
-    return moved.to_local(grad_placements=None if gradient is None else [gradient])
+    def any(self, flag: bool) -> bool:
+        return bool(self.largest([flag])[0])
 
-
-def sum_gradient(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    """For a tensor that all ranks hold, and that feeds different work on each."""
-    if torch.is_grad_enabled() and x.requires_grad:
-        return redistribute(x, mesh, Replicate(), Replicate(), Partial())
-    return x
-
-
-def sum_over_ranks(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    """May overwrite `x`."""
-    if x.requires_grad:
-        return redistribute(x, mesh, Partial(), Replicate())
-    return outside(_sum_in_place, x.contiguous(), mesh.get_group())
-
-
-def _sum_in_place(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    dist.all_reduce(x, group=group)
-    return x
-
-
-def compute_locally(module: nn.Module, mesh: DeviceMesh, divided: Callable[[], bool] = lambda: True) -> None:
-    """While the module runs, its parameters and its children's read as local tensors.
-
-    If the ranks have `divided` the module's work, the gradients of its whole parameters are summed over them.
-    """
-
-    def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        held = [(owner, *item) for owner in module.modules() for item in own_parameters(owner).items()]
+    def failed_alike(self) -> bool:
+        """After an error here, whether every rank had one after as many collectives. If not, the others are waiting."""
+        if not self._groups:
+            return True
+        store, number = default_store(), next(_failures)
+        keys = [f"kimi-hf/failure {number}/{rank}" for rank in range(dist.get_world_size())]
+        store.set(keys[dist.get_rank()], repr([collectives_so_far(group) for group in self._groups]))
         try:
-            for owner, name, parameter in held:  # an instance attribute hides the parameter of its name
-                if isinstance(parameter, DTensor):
-                    vars(owner)[name] = parameter.to_local()
-                elif parameter is not None and divided():
-                    whole, dim = sum_gradient(parameter, mesh), vars(owner).get("_sliced", {}).get(name)
-                    vars(owner)[name] = whole if dim is None else whole.chunk(mesh.size(), dim)[mesh.get_local_rank()]
-            return forward(*args, **kwargs)
-        finally:
-            for owner, name, _ in held:
-                vars(owner).pop(name, None)
-
-    wrap_forward(module, run)
-    vars(module)["_divided_work"] = mesh, divided
-
-
-def slice_when_run(owner: nn.Module, name: str, dim: int) -> None:
-    """The parameter stays whole, and `compute_locally` gives each rank its slice."""
-    vars(owner).setdefault("_sliced", {})[name] = dim
-
-
-def mark_split(linear: nn.Module, dim: int) -> None:
-    """Says that a rank computes only a slice of this layer's outputs, for `dim` 0, or from a slice of its inputs."""
-    vars(linear).update(_split_dim=dim)
-    keep_adapters_whole(linear)
-
-
-def follow_base_layer(factor: nn.Module, base: nn.Module, dim: int) -> None:
-    """Makes a LoRA factor work on the same part as the layer that it adapts. The two share the weight's axis `dim`."""
-    if vars(base).get("_split_dim") == dim:
-        slice_when_run(factor, "weight", dim)
-    if "_divided_work" in vars(base) and "_divided_work" not in vars(factor):
-        compute_locally(factor, *vars(base)["_divided_work"])
+            store.wait(keys, _FAIL_TOGETHER_WITHIN)
+        except RuntimeError:
+            return False
+        return len(set(store.multi_get(keys))) == 1

@@ -32,8 +32,8 @@ from ..experts.routed_experts import ExpertMatrix
 from ..experts.spec import MATRICES
 from ..formats.packed_linear import PackedLinear
 from ..layers.norms import running_device
+from ..layers.ranks import local
 from ..parallel.adapters import check_adapter
-from ..parallel.ranks import local
 from ..upstream.methods import LoraSettings
 from ..upstream.transformers_internals import meshes_of
 

@@ -8,8 +8,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..parallel.expert import count_experts
-
 _COUNT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
 
 
@@ -27,7 +25,7 @@ class ExpertLoad:
         self._counts = [torch.zeros(experts, dtype=torch.int64) for _ in modules]
         self._sizes = torch.full((len(modules),), experts)
         if getattr(config, "n_routed_experts_per_layer", None):  # shorter rows are filled up with zeros
-            self._sizes = torch.tensor([count_experts(module) for module in modules])
+            self._sizes = torch.tensor([module.num_experts for module in modules])
             self._counts = [torch.zeros(int(self._sizes.max()), dtype=torch.int64) for _ in modules]
         self._counting: list[Any] = []  # hooks, for one pass at a time, since a hooked layer cannot be captured
         self._hooks = [

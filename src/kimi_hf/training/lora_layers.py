@@ -15,8 +15,9 @@ from transformers.utils import logging
 from ..experts.spec import Adapter, matrix_features, merged_matrix, write_matrix
 from ..formats.merging import Tally, merge_quantized
 from ..layers.norms import Weight
+from ..layers.ranks import ALONE, DividedLinear
 from ..parallel.adapters import PLAIN_INITIALIZATIONS
-from ..parallel.expert import count_experts, keep_own_entries
+from ..parallel.expert import keep_own_entries
 from ..upstream.methods import Lora, Stock
 from ..upstream.torch_internals import forward_hooks, has_hooks
 
@@ -82,7 +83,7 @@ def _is_bare(layer: nn.Module) -> bool:
 
 def dense_lora(layer: Any, adapter_name: str, config: LoraConfig, **kwargs: Any) -> LinearLora | None:
     """None leaves the layer to PEFT, which knows other libraries' linear layers and weights."""
-    plain = type(layer) is nn.Linear and type(layer.weight) in (nn.Parameter, DTensor)
+    plain = type(layer) in (nn.Linear, DividedLinear) and type(layer.weight) in (nn.Parameter, DTensor)
     if not plain or config.fan_in_fan_out or kwargs.get("parameter_name"):
         return None
     return LinearLora(layer, adapter_name, config=config, **kwargs)
@@ -115,7 +116,8 @@ class _Requantizing(LinearLora):
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         names = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
         holder: Any = getattr(self.get_base_layer(), "experts", self)
-        if names and any(isinstance(weight, DTensor) for weight in holder.parameters()):
+        shared = any(isinstance(weight, DTensor) for weight in holder.parameters())
+        if names and (shared or getattr(holder, "holders", ALONE).size > 1):
             raise ValueError(f"{self.path} is shared between processes. Save the adapter, and merge it in one process")
         if not names:
             return
@@ -214,9 +216,9 @@ class ExpertLora(_Requantizing):
     @torch.no_grad()
     def _stack_factors(self, name: str, initialization: bool | str) -> None:
         """Replaces PEFT's two matrices by stacks, each entry initialised as PEFT would."""
-        count = count_experts(self._experts)
+        count = self._experts.num_experts
         if hot := self._experts.hot:  # PEFT widens them to float32
-            hot.room.make_way(4 * hot.store.count * self.r[name] * (self.in_features + self.out_features))
+            hot.budget.make_way(4 * hot.store.count * self.r[name] * (self.in_features + self.out_features))
         for factors in (self.lora_A, self.lora_B):
             single = factors[name].weight
             with torch.device(single.device):

@@ -16,7 +16,7 @@ from accelerate.utils import set_seed
 from transformers import DistributedConfig, PreTrainedModel
 
 from ..checkpoint.pretrained import empty_model
-from ..experts.device_room import USABLE, free_memory
+from ..experts.memory_budget import USABLE, free_memory
 from ..experts.routed_experts import Experts
 from ..layers.loss import IGNORED
 from ..parallel.device_maps import parse_size

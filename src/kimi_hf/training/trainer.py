@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from ..checkpoint.adapter_base import BASE_RECORD, check_base
 from ..checkpoint.files import Source
 from ..checkpoint.json_files import read_json_object
-from ..parallel.ranks import local
+from ..layers.ranks import local
 from ..upstream.methods import Stock, Training
 from ..upstream.torch_internals import tree_map_only
 from .expert_load import ExpertLoad

@@ -1,5 +1,7 @@
 """What kimi-hf uses of torch's private modules and attributes."""
 
+import atexit
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +26,13 @@ def with_parameters(module: nn.Module, parameters: dict[str, Any]) -> Any:
     return twin
 
 
+def both_halves(dim: int) -> Any:
+    """The placement that gives a rank its slice of each half of a tensor."""
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return _StridedShard(dim, split_factor=2)
+
+
 def forward_hooks(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, Any]]:
     """Those that run before it, and after. None stands for all modules."""
     if module is None:
@@ -31,17 +40,47 @@ def forward_hooks(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, A
     return module._forward_pre_hooks, module._forward_hooks
 
 
+def module_tables(module: nn.Module) -> tuple[dict[Any, Any], ...]:
+    """Its attributes, parameters, buffers, sub-modules and forward hooks, as the dictionaries that hold them."""
+    return vars(module), module._parameters, module._buffers, module._modules, *forward_hooks(module)
+
+
 def has_hooks(module: nn.Module) -> bool:
     return any((*forward_hooks(module), module._backward_pre_hooks, module._backward_hooks))
 
 
-def changes_in_place(tensor: Tensor) -> int:
-    return tensor._version
+def local_part(tensor: Tensor) -> Tensor:
+    """A DTensor's own tensor, without autograd, or any other as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def storage_address(tensor: Tensor) -> int:
-    """Of a DTensor's local part too."""
-    return getattr(tensor, "_local_tensor", tensor).untyped_storage().data_ptr()
+    return local_part(tensor).untyped_storage().data_ptr()
+
+
+def collectives_so_far(group: Any) -> int:
+    return int(group._get_sequence_number_for_group())
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def before_process_groups_end(method: Callable[[], object]) -> None:
+    """Calls a bound method, while its object lives. NCCL does not shut down until its captured graphs are gone."""
+    group, weak = torch.distributed.ProcessGroup, weakref.WeakMethod(method)
+    stock = group.shutdown
+
+    def call() -> None:
+        if (alive := weak()) is not None:
+            alive()
+
+    def shutdown(self: Any) -> None:
+        call()
+        stock(self)
+
+    group.shutdown = shutdown  # type: ignore[method-assign]
+    atexit.register(call)
 
 
 def current_backward_pass() -> int:

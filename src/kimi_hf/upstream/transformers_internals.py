@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import has_offloaded_params
 from torch import nn
 from transformers import DistributedConfig, GenerationConfig, PreTrainedConfig, TokenizersBackend
 from transformers.modeling_utils import _is_on_hf_mount as is_on_hub_mount
@@ -14,6 +15,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.utils.chat_template_utils import _get_template_variables as template_variables
 from transformers.utils.hub import cached_file
+
+from .torch_internals import has_hooks
 
 __all__ = ["is_on_hub_mount", "template_variables"]
 
@@ -79,6 +82,13 @@ def tensor_parallelism_on_cpus() -> Iterator[None]:
 def execution_device(module: Any) -> torch.device:
     """Of a module that accelerate has offloaded."""
     return module._hf_hook.execution_device
+
+
+def runs_as_written(module: Any) -> bool:
+    """Whether its `forward` is its class's, but for accelerate's moving of inputs to its device."""
+    forward = module._old_forward if hasattr(module, "_hf_hook") else module.forward
+    own = getattr(forward, "__func__", None) is type(module).forward
+    return own and not has_offloaded_params(module) and not has_hooks(module)
 
 
 def replace_flash_attention(config: PreTrainedConfig) -> None:

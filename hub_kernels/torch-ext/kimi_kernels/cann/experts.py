@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from ..common import grouped_products
 from ..common.activations import glu, situ_constants
+from ..common.addresses import placeholders
 from ..common.launch import from_planes, require, require_float, to_planes
 from ..common.routing import weighted_sum
 from . import vendor
@@ -55,10 +57,33 @@ def _experts(
     matrices = [matrix.contiguous() for matrix in (gate_up, gate_up_scales, down, down_scales)]
     if len(x) > _FEW_ROWS and experts.numel() > 2 * len(gate_up):
         return by_sorted_rows(packed_linear, glu, coding, x, experts, weights, *matrices, activation, beta, linear_beta)
-    experts = experts.int().contiguous()
-    gate, up = row_products(x, experts, *matrices[:2], coding).chunk(2, 1)
-    pairs = row_products(glu(gate, up, activation, beta, linear_beta), experts, *matrices[2:], coding)
-    return weighted_sum(pairs, weights, experts, len(gate_up))
+    return _by_rows(x, experts, weights, matrices, None, len(gate_up), coding, activation, beta, linear_beta)
+
+
+def _by_rows(
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    matrices: list[Tensor],
+    table: Tensor | None,
+    held: int,
+    coding: str,
+    *activation: Any,
+) -> Tensor:
+    experts, second = experts.int().contiguous(), None if table is None else table[:, 2:]
+    gate, up = row_products(x, experts, *matrices[:2], coding, table, held).chunk(2, 1)
+    pairs = row_products(glu(gate, up, *activation), experts, *matrices[2:], coding, second, held)
+    return weighted_sum(pairs, weights, experts, held)
+
+
+def experts_at(
+    x: Tensor, experts: Tensor, weights: Tensor, table: Tensor, like: list[Tensor], coding: str, *activation: Any
+) -> Tensor:
+    """As `mxfp4_experts` or `int4_experts`, for four stacks `like` these, whose entries' addresses are in `table`.
+
+    Each pair reads its expert, so with more than one token a cold one may cross the link several times.
+    """
+    return _by_rows(x, experts, weights, placeholders(like, x.device), table, len(table) - 1, coding, *activation)
 
 
 mxfp4_experts, int4_experts = partial(_experts, "e2m1"), partial(_experts, "int4")

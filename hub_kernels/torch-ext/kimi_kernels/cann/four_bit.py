@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..common.addresses import entry_of
 from ..common.decoding import repeat_columns, scale_values
 from ..common.launch import block_for, cdiv, launch, to_planes
 
@@ -47,7 +48,7 @@ def _tile(
 
 @triton.jit(do_not_specialize=["tasks", "held"])
 def _row_products(
-    tasks, X, CODES, SCALES, EXPERTS, OUT, held,
+    tasks, X, CODES, SCALES, TABLE, EXPERTS, OUT, held, table_stride,
     SHARING: tl.constexpr, OUTPUTS: tl.constexpr, WORDS: tl.constexpr, RAGGED: tl.constexpr, CODING: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -59,9 +60,10 @@ def _row_products(
         expert = tl.load(EXPERTS + pair)
         if expert < held:
             total = tl.zeros((ROWS, DEPTH), tl.float32)
+            codes = entry_of(CODES, TABLE, table_stride, expert, 0, OUTPUTS * WORDS)
+            scales = entry_of(SCALES, TABLE, table_stride, expert, 1, OUTPUTS * WORDS // 8)
             for step in range((WORDS + DEPTH - 1) // DEPTH):
-                row = tl.cast(expert, tl.int64) * OUTPUTS + first
-                words, factors = _tile(CODES, SCALES, row, step, OUTPUTS - first, WORDS, RAGGED, CODING, ROWS, DEPTH)
+                words, factors = _tile(codes, scales, first, step, OUTPUTS - first, WORDS, RAGGED, CODING, ROWS, DEPTH)
                 for plane in tl.static_range(4):
                     at = X + (pair // SHARING * 4 + plane) * WORDS + step * DEPTH + word
                     x = tl.load(at, word < WORDS - step * DEPTH, 0.0) if RAGGED else tl.load(at)
@@ -102,13 +104,18 @@ def _constants(words: Tensor, coding: str) -> tuple[int, tuple[object, ...]]:
     return cdiv(outputs, rows), (outputs, width, bool(outputs % rows or width % depth), coding, rows, depth)
 
 
-def row_products(x: Tensor, experts: Tensor, codes: Tensor, scales: Tensor, coding: str) -> Tensor:
-    """[pairs, outputs], from a row for each token or each pair. Pairs beyond the last expert stay unwritten."""
+def row_products(
+    x: Tensor, experts: Tensor, codes: Tensor, scales: Tensor, coding: str, table: Tensor | None, held: int
+) -> Tensor:
+    """[pairs, outputs], from a row for each token or each pair. Pairs beyond the `held` experts stay unwritten.
+
+    The first two columns of a `table` have the addresses of each expert's codes and scales.
+    """
     words, pairs = codes.view(torch.int16), experts.numel()
     (blocks, constants), out = _constants(words, coding), x.new_empty(pairs, codes.shape[1])
     launch(
-        _row_products, pairs * blocks, to_planes(x.float(), 4), words, scales, experts, out, len(codes),
-        pairs // len(x), *constants,
+        _row_products, pairs * blocks, to_planes(x.float(), 4), words, scales, table, experts, out, held,
+        0 if table is None else table.stride(0), pairs // len(x), *constants,
     )  # fmt: skip
     return out
 

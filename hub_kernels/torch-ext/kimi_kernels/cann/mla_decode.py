@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..common.launch import block_for, cdiv, launch, require, require_float, with_whole_rows
+from ..common.pages import length_and_stride, locate, slots_in_use, slots_of
 from . import target
 
 _NOTHING = tl.constexpr(-1e30)  # a finite stand-in for -inf, so that rows which see no key stay free of NaN
@@ -20,10 +21,9 @@ _KEYS, _DEPTH, _RUN = 128, 128, 2048
 
 
 @triton.jit
-def _seen(LENGTH, slots, row, tokens):
+def _seen(LENGTH, length_stride, slots, row, tokens):
     """The slots in use, without the block's tokens after that of this row."""
-    used = slots if LENGTH is None else tl.minimum(tl.load(LENGTH).to(tl.int32), slots)
-    return used - (tokens - 1 - row % tokens)
+    return slots_in_use(LENGTH, length_stride, row // tokens, slots) - (tokens - 1 - row % tokens)
 
 
 @triton.jit
@@ -41,9 +41,9 @@ def _add_scores(
     return total
 
 
-@triton.jit(do_not_specialize=["tasks", "slots", "tokens", "first_row"])
+@triton.jit(do_not_specialize=["tasks", "length_stride", "slots", "tokens", "first_row"])
 def _score(
-    tasks, Q_LATENT, Q_SHARED, LATENTS, SHARED, LENGTH, SCORES, slots, tokens, first_row,
+    tasks, Q_LATENT, Q_SHARED, LATENTS, SHARED, LENGTH, PAGES, SCORES, length_stride, slots, tokens, first_row,
     latent_batch_stride, shared_batch_stride, shared_stride,
     PRECISION: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, RANK: tl.constexpr, DIM: tl.constexpr,
     KEYS: tl.constexpr, DEPTH: tl.constexpr, DIM_DEPTH: tl.constexpr,
@@ -53,9 +53,9 @@ def _score(
     head, key = tl.arange(0, GROUP)[:, None], tl.arange(0, KEYS)[None, :]
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         row, first = task // tiles, task % tiles * KEYS
-        filled = _seen(LENGTH, slots, first_row + row, tokens) - first
+        filled = _seen(LENGTH, length_stride, slots, first_row + row, tokens) - first
         if filled > 0:
-            batch, start = tl.cast((first_row + row) // tokens, tl.int64), tl.cast(first, tl.int64)
+            batch, start = locate(PAGES, (first_row + row) // tokens, first, slots)
             total = _add_scores(
                 tl.zeros((GROUP, KEYS), tl.float32), Q_LATENT + row * (HEADS * RANK),
                 LATENTS + batch * latent_batch_stride + start * RANK, filled, RANK, PRECISION, HEADS, RANK, DEPTH,
@@ -78,16 +78,16 @@ def _scaled_scores(SCORES, VISIBLE, first, end, scale, RUN: tl.constexpr):
     return scores
 
 
-@triton.jit(do_not_specialize=["tasks", "slots", "width", "tokens", "first_row", "visible_stride"])
+@triton.jit(do_not_specialize=["tasks", "length_stride", "slots", "width", "tokens", "first_row", "visible_stride"])
 def _share_out(
-    tasks, SCORES, LENGTH, VISIBLE, SHARES, SUMS, slots, width, tokens, first_row, visible_stride, scale,
+    tasks, SCORES, LENGTH, VISIBLE, SHARES, SUMS, length_stride, slots, width, tokens, first_row, visible_stride, scale,
     HEADS: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     """A task is one head of one row: its softmax, but for the division by the sum."""
     slot = tl.arange(0, RUN)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         row, start = first_row + task // HEADS, tl.cast(task, tl.int64) * width
-        end = _seen(LENGTH, slots, row, tokens)
+        end = _seen(LENGTH, length_stride, slots, row, tokens)
         visible = None if VISIBLE is None else VISIBLE + tl.cast(row // tokens, tl.int64) * visible_stride
         peak = _NOTHING * scale / 2  # far above a hidden slot's score, whose share is then zero
         for first in range(0, end, RUN):
@@ -100,10 +100,10 @@ def _share_out(
         tl.store(SUMS + task, tl.sum(total) + 1e-30)
 
 
-@triton.jit(do_not_specialize=["tasks", "slots", "width", "tokens", "first_row", "splits"])
+@triton.jit(do_not_specialize=["tasks", "length_stride", "slots", "width", "tokens", "first_row", "splits"])
 def _mix(
-    tasks, SHARES, LATENTS, LENGTH, PARTS, slots, width, tokens, first_row, splits, latent_batch_stride,
-    PRECISION: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, RANK: tl.constexpr,
+    tasks, SHARES, LATENTS, LENGTH, PAGES, PARTS, length_stride, slots, width, tokens, first_row, splits,
+    latent_batch_stride, PRECISION: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, RANK: tl.constexpr,
     KEYS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A task is DEPTH channels of all heads of one row, over one split of its slots."""
@@ -111,17 +111,17 @@ def _mix(
     head, key = tl.arange(0, GROUP)[:, None], tl.arange(0, KEYS)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         row, channel = task // (blocks * splits), task % blocks * DEPTH + tl.arange(0, DEPTH)[None, :]
-        used = _seen(LENGTH, slots, first_row + row, tokens)
+        used = _seen(LENGTH, length_stride, slots, first_row + row, tokens)
         share = tl.cdiv(tl.cdiv(used, splits), KEYS) * KEYS
         begin = task // blocks % splits * share
         if begin < used:
             end = tl.minimum(begin + share, used)
             shares = SHARES + tl.cast(row * HEADS, tl.int64) * width + head * width + key[None, :]
-            latents = LATENTS + tl.cast((first_row + row) // tokens, tl.int64) * latent_batch_stride
             total = tl.zeros((GROUP, DEPTH), tl.float32)
             for first in range(begin, end, KEYS):
                 left = tl.load(shares + first, (head < HEADS) & (key[None, :] < end - first), 0.0)
-                at = latents + tl.cast(first, tl.int64) * RANK + key[:, None] * RANK + channel
+                part, within = locate(PAGES, (first_row + row) // tokens, first, slots)
+                at = LATENTS + part * latent_batch_stride + within * RANK + key[:, None] * RANK + channel
                 right = tl.load(at, (key[:, None] < end - first) & (channel < RANK), 0.0)
                 total = tl.dot(left, right, total, input_precision=PRECISION)
             out = PARTS + task // blocks * (HEADS * RANK) + head * RANK + channel
@@ -136,10 +136,11 @@ def mla_decode(
     length: Tensor | None,
     visible: Tensor | None,
     scale: float,
+    pages: Tensor | None = None,
 ) -> Tensor:
     require_float(q_latent)
-    shape, (batch, slots, dim), dtype = q_latent.shape, shared_keys.shape, latents.dtype
-    heads, rank = shape[-2:]
+    shape, slots, dim, dtype = q_latent.shape, slots_of(latents, pages), shared_keys.shape[2], latents.dtype
+    batch, (heads, rank), (length, length_stride) = shape[0], shape[-2:], length_and_stride(length)
     require(heads <= 128 and scale > 0, "at most 128 heads")
     q_latent, q_shared = (q.to(dtype).reshape(-1, *q.shape[-2:]).contiguous() for q in (q_latent, q_shared))
     latents = latents if latents[0].is_contiguous() else latents.contiguous()
@@ -155,17 +156,17 @@ def mla_decode(
         shares, sums = torch.empty_like(scores, dtype=dtype), scores.new_empty(rows, heads, 1)
         parts = scores.new_zeros(rows, splits, heads, rank)
         launch(
-            _score, rows * width // _KEYS, q_latent[first:], q_shared[first:], latents, shared_keys, length, scores,
-            slots, tokens, first, latents.stride(0), *shared_keys.stride()[:2], *sizes, dim, _KEYS, depth,
-            min(block_for(dim), _DEPTH),
+            _score, rows * width // _KEYS, q_latent[first:], q_shared[first:], latents, shared_keys, length, pages,
+            scores, length_stride, slots, tokens, first, latents.stride(0), *shared_keys.stride()[:2], *sizes, dim,
+            _KEYS, depth, min(block_for(dim), _DEPTH),
         )  # fmt: skip
         launch(
-            _share_out, rows * heads, scores, length, visible, shares, sums, slots, width, tokens, first,
+            _share_out, rows * heads, scores, length, visible, shares, sums, length_stride, slots, width, tokens, first,
             0 if visible is None else visible.stride(0), scale, heads, _RUN,
         )  # fmt: skip
         launch(
-            _mix, rows * splits * blocks, shares, latents, length, parts, slots, width, tokens, first, splits,
-            latents.stride(0), *sizes, _KEYS, depth,
+            _mix, rows * splits * blocks, shares, latents, length, pages, parts, length_stride, slots, width, tokens,
+            first, splits, latents.stride(0), *sizes, _KEYS, depth,
         )  # fmt: skip
         outputs.append((parts.sum(1) / sums).to(dtype))
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).view(shape)

@@ -32,6 +32,7 @@ __all__ = [
 
 try:
     from ..common.activations import glu, glu_backward
+    from ..common.addresses import gather_entries
     from ..common.convolution import short_conv, short_conv_backward
     from ..common.grouped_products import grouped_linear, grouped_outer
     from ..common.indexer import choose_tokens
@@ -43,9 +44,10 @@ try:
     from ..common.residual_mix import residual_mix
     from ..common.routing import route
     from ..common.sparse_attention import sparse_mla, sparse_mla_backward
-    from .experts import int4_experts, mxfp4_experts, packed_linear
+    from .experts import experts_at, int4_experts, mxfp4_experts, packed_linear
     from .mla_decode import mla_decode
 
     triton_failure = None
+    by_address = {"experts_at": experts_at, "gather_entries": gather_entries}
 except Exception as error:  # a Triton that is present may still fail, in any way, to find CANN
-    triton_failure, __all__ = error, []
+    triton_failure, __all__, by_address = error, [], {}

@@ -13,6 +13,7 @@ HAS_PTX = False
 TOO_LARGE = ()  # here an overflow fails compilation, and the self-check switches the kernel off
 WIDEST_ROW = 8192
 ELEMENTWISE_BLOCK = 2048
+GATHER_BLOCK = 8192
 CONV_CHUNK = 128
 
 PREPARE_TILES: Tiles = {}

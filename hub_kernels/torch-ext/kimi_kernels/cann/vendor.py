@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..common.launch import block_for, cdiv, on_its_device, require
+from ..reference.ops.attention import rows_in
 from .vendor_experts import int4_experts, mxfp4_experts, sort_rows, sum_rows
 from .vendor_products import grouped_linear, packed_linear, quantized_linear
 
@@ -143,19 +144,22 @@ def mla_decode(
     length: Tensor | None,
     visible: Tensor | None,
     scale: float,
+    pages: Tensor | None = None,
 ) -> Tensor:
     _require_one_type(_HALVES, q_latent, q_shared, latents, shared_keys)
+    require(length is None and visible is None, "a dynamic cache without padding: it takes lengths from the host")
     shape, (batch, slots, dim) = q_latent.shape, shared_keys.shape
     heads, rank = shape[-2:]
     q_latent, q_shared = (q.reshape(batch, -1, *q.shape[-2:]).transpose(1, 2) for q in (q_latent, q_shared))
     tokens = q_latent.shape[2]
     require(tokens <= 16, "at most 16 tokens")
-    pages = latents.stride(0) // (_PAGE * rank)  # of each row, the spare ones too
+    blocks = latents.stride(0) // (_PAGE * rank)  # of each row, the spare ones too
     require((rank, dim) == (512, 64) and heads <= 128, "a latent of 512, a shared key of 64 and at most 128 heads")
-    require(slots <= 2**18 and batch * pages * _PAGE * rank < 2**31, "at most 2^18 slots, and under 2^31 cached values")
-    require(length is None and visible is None, "a dynamic cache without padding: it takes lengths from the host")
+    require(
+        slots <= 2**18 and batch * blocks * _PAGE * rank < 2**31, "at most 2^18 slots, and under 2^31 cached values"
+    )
 
-    latents, shared_keys = (_in_blocks(cache, pages, _PAGE).unsqueeze(1) for cache in (latents, shared_keys))
+    latents, shared_keys = (_in_blocks(cache, blocks, _PAGE).unsqueeze(1) for cache in (latents, shared_keys))
     # The number of heads must be a power of two.
     q_latent, q_shared = (_padded(q, 1, block_for(heads, 1)) for q in (q_latent, q_shared))
     causal = {"atten_mask": _causal_pattern(latents.device), "sparse_mode": 3} if tokens > 1 else {}
@@ -166,7 +170,7 @@ def mla_decode(
         query_rope=q_shared,
         key_rope=shared_keys,
         actual_seq_kvlen=[slots] * batch,
-        block_table=torch.arange(batch * pages, dtype=torch.int32, device=latents.device).view(batch, pages),
+        block_table=torch.arange(batch * blocks, dtype=torch.int32, device=latents.device).view(batch, blocks),
         block_size=_PAGE,
         num_query_heads=q_latent.shape[1],
         num_key_value_heads=1,
@@ -186,9 +190,11 @@ def _mla_decode_by_products(
     length: Tensor | None,
     visible: Tensor | None,
     scale: float,
+    pages: Tensor | None = None,
 ) -> Tensor:
-    """For padding, a static cache and any sizes. It reads the spare slots too: a product would copy a slice first."""
+    """For padding, any cache and any sizes. It reads the spare slots too: a product would copy a slice first."""
     _require_one_type(_HALVES, q_latent, q_shared, latents, shared_keys)
+    latents, shared_keys = rows_in(latents, pages), rows_in(shared_keys, pages)
     (batch, slots, _), heads = latents.shape, q_latent.shape[-2]
     room = slots if batch == 1 else latents.stride(0) // latents.shape[2]
     latents, shared_keys = (_in_blocks(cache, 1, room) for cache in (latents, shared_keys))
@@ -197,7 +203,7 @@ def _mla_decode_by_products(
     scores = scores.mul_(scale).unflatten(1, (-1, heads))  # [batch, tokens, heads, room]
 
     places, ends = (torch.arange(*span, device=scores.device).float() for span in ((room,), (1 - scores.shape[1], 1)))
-    hidden = places >= (ends + (slots if length is None else length)).view(-1, 1, 1)
+    hidden = places >= (ends + (slots if length is None else length.view(-1, 1))).view(-1, len(ends), 1, 1)
     if visible is not None:
         hidden = hidden | ~_padded(visible, 1, room).view(batch, 1, 1, room)
     shares = scores.masked_fill_(hidden, torch.finfo(scores.dtype).min).softmax(-1).masked_fill_(hidden, 0)
@@ -210,16 +216,23 @@ fallbacks = {"mla_decode": _mla_decode_by_products}
 
 @on_its_device
 def choose_tokens(
-    q: Tensor, weights: Tensor, keys: Tensor, length: Tensor | None, visible: Tensor | None, count: int
+    q: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    length: Tensor | None,
+    visible: Tensor | None,
+    count: int,
+    pages: Tensor | None = None,
 ) -> Tensor:
     _require_one_type(_HALVES, q, keys)
     require(q.shape[2] <= 64 and q.shape[3] == 128 and count <= 2048, "at most 64 heads of 128, and 2,048 choices")
     require(visible is None, "a batch without padding")
+    keys = rows_in(keys, pages)
     chosen, _ = torch.ops.npu.npu_lightning_indexer(
         _padded(q, 2, 64),  # earlier CANN releases take no other number of heads
         keys.unsqueeze(2).contiguous(),
         _padded(weights.to(q.dtype), 2, 64),
-        actual_seq_lengths_key=None if length is None else length.int().repeat(len(q)),
+        actual_seq_lengths_key=None if length is None else length.int().expand(len(q)).contiguous(),
         sparse_count=min(count, keys.shape[1]),
         sparse_mode=3,
     )

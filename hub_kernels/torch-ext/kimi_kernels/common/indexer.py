@@ -8,33 +8,36 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import target
+from ..reference.ops.attention import best_slots
 from .launch import block_for, cdiv, launch, require, require_float, with_whole_rows
+from .pages import length_and_stride, locate, slots_in_use, slots_of
 
 
-@triton.jit(do_not_specialize=["tasks", "queries", "slots"])
+@triton.jit(do_not_specialize=["tasks", "queries", "slots", "length_stride"])
 def _index(
-    tasks, Q, WEIGHTS, KEYS, LENGTH, OUT, queries, slots, batch_stride, slot_stride,
+    tasks, Q, WEIGHTS, KEYS, LENGTH, PAGES, OUT, queries, slots, length_stride, batch_stride, slot_stride,
     PRECISION: tl.constexpr, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr, QUERIES: tl.constexpr, SLOTS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """A task is QUERIES queries against RUN slots, which the next tasks read too. None after a query's is written."""
     column, dim, member = tl.arange(0, QUERIES * HEAD_BLOCK), tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, SLOTS)
     head = column if HEADS == HEAD_BLOCK or QUERIES == 1 else column // HEAD_BLOCK * HEADS + column % HEAD_BLOCK
-    used = slots if LENGTH is None else tl.minimum(tl.load(LENGTH).to(tl.int32), slots)
     tiles, runs = tl.cdiv(queries, QUERIES), tl.cdiv(slots, RUN)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         query, begin = task % tiles * QUERIES, task // tiles % runs * RUN
+        batch = tl.cast(task // (tiles * runs), tl.int64)
+        used = slots_in_use(LENGTH, length_stride, batch, slots)
         count, own = tl.minimum(queries - query, QUERIES), used - queries + query
         end = tl.minimum(begin + RUN, own + count)
         if begin < end:
-            batch = tl.cast(task // (tiles * runs), tl.int64)
             row, exists = batch * queries + query, head < count * HEADS
             if HEADS < HEAD_BLOCK and QUERIES > 1:
                 exists &= column % HEAD_BLOCK < HEADS
             q = tl.load(Q + row * (HEADS * DIM) + head[:, None] * DIM + dim, exists[:, None] & (dim < DIM), 0.0)
             q, weights = tl.trans(q), tl.load(WEIGHTS + row * HEADS + head, exists, 0.0)
             for first in tl.range(begin, end, SLOTS, num_stages=STAGES):
-                start = KEYS + batch * batch_stride + tl.cast(first, tl.int64) * slot_stride
+                part, within = locate(PAGES, batch, first, slots)
+                start = KEYS + part * batch_stride + within * slot_stride
                 filled = member < end - first
                 keys = tl.load(start + member[:, None] * slot_stride + dim, filled[:, None] & (dim < DIM), 0.0)
                 terms = tl.maximum(tl.dot(keys, q, input_precision=PRECISION), 0.0) * weights[None, :]
@@ -48,23 +51,31 @@ def _index(
                     tl.store(out + later * slots + member[:, None], scores, seen)
 
 
-def index_scores(q: Tensor, weights: Tensor, keys: Tensor, length: Tensor | None, visible: Tensor | None) -> Tensor:
+def index_scores(
+    q: Tensor, weights: Tensor, keys: Tensor, length: Tensor | None, visible: Tensor | None, pages: Tensor | None
+) -> Tensor:
     """Float32 [batch, queries, slots], and -inf where a query does not see a slot."""
     require_float(q)
-    (batch, queries, heads, dim), slots = q.shape, keys.shape[1]
+    (batch, queries, heads, dim), slots = q.shape, slots_of(keys, pages)
+    length, length_stride = length_and_stride(length)
     require(heads <= 64 and dim <= 128, "at most 64 index heads of at most 128 channels")
     keys, scores = with_whole_rows(keys), weights.new_full((batch, queries, slots), -torch.inf, dtype=torch.float32)
     tiles = target.index_tiles(keys.dtype, queries, block_for(heads, 32))
     launch(
         _index, batch * cdiv(queries, tiles["QUERIES"]) * cdiv(slots, tiles["RUN"]), q.to(keys.dtype).contiguous(),
-        weights.contiguous(), keys, length, scores, queries, slots, *keys.stride()[:2], target.precision(keys.dtype),
-        heads, block_for(heads, 32), dim, block_for(dim), **tiles,
+        weights.contiguous(), keys, length, pages, scores, queries, slots, length_stride, *keys.stride()[:2],
+        target.precision(keys.dtype), heads, block_for(heads, 32), dim, block_for(dim), **tiles,
     )  # fmt: skip
     return scores if visible is None else scores.masked_fill_(~visible.unsqueeze(1), -torch.inf)
 
 
 def choose_tokens(
-    q: Tensor, weights: Tensor, keys: Tensor, length: Tensor | None, visible: Tensor | None, count: int
+    q: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    length: Tensor | None,
+    visible: Tensor | None,
+    count: int,
+    pages: Tensor | None = None,
 ) -> Tensor:
-    best, chosen = index_scores(q, weights, keys, length, visible).topk(min(count, keys.shape[1]), sorted=False)
-    return chosen.int().masked_fill_(best == -torch.inf, -1)
+    return best_slots(index_scores(q, weights, keys, length, visible, pages), count)

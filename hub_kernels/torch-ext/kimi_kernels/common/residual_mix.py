@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -91,7 +95,9 @@ def bank_slots(bank: list[Tensor], width: int) -> list[Tensor | None]:
     return slots + [slots[0] if slots else None] * (_BANK_SLOTS - len(bank))
 
 
-def residual_mix(
+def launch_mix(
+    kernel: Any,
+    tiles: Callable[[int, int], dict[str, int]],
     stream: Tensor,
     update: Tensor | None,
     bank: list[Tensor],
@@ -100,6 +106,7 @@ def residual_mix(
     weight: Tensor,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
+    """`residual_mix` on a `kernel` that takes the arguments of `_residual_mix`."""
     require_float(stream)
     width, summed = stream.shape[-1], stream
     banked = 0 if score_norm is None else len(bank)
@@ -109,7 +116,10 @@ def residual_mix(
         summed = stream.new_empty(stream.shape, dtype=torch.promote_types(stream.dtype, update.dtype))
     out, rows = empty_like(summed), stream.numel() // width
     launch(
-        _residual_mix, rows, stream.contiguous(), update, *slots, score_norm, score_proj, weight, summed, out, eps,
-        banked, width, **target.mix_tiles(block_for(width), rows),
+        kernel, rows, stream.contiguous(), update, *slots, score_norm, score_proj, weight, summed, out, eps,
+        banked, width, **tiles(block_for(width), rows),
     )  # fmt: skip
     return summed, out
+
+
+residual_mix = partial(launch_mix, _residual_mix, target.mix_tiles)

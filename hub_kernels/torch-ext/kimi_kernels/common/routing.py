@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -34,6 +36,25 @@ def _within_best_groups(biased, expert, GROUPS: tl.constexpr, SIZE: tl.constexpr
     return kept
 
 
+@triton.jit
+def biased_scores(
+    LOGITS, BIAS, lane, COUNT: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SOFTMAX: tl.constexpr
+):  # fmt: skip
+    """One token's scores, and what its choice goes by, which is -inf for those that it cannot choose."""
+    logits, expert = tl.load(LOGITS + lane, lane < COUNT, -float("inf")), lane.to(tl.float32)
+    if SOFTMAX:
+        scores = tl.exp(logits - tl.max(logits))
+        scores /= tl.sum(scores)
+    else:
+        scores = tl.sigmoid(logits)
+    biased = scores + tl.load(BIAS + lane, lane < COUNT, -float("inf")).to(tl.float32)
+    # NaN would match nothing, and leave an index that points outside the weights.
+    biased = tl.where(biased == biased, biased, -expert)
+    if GROUPS > TOP_GROUPS:
+        biased = _within_best_groups(biased, expert, GROUPS, COUNT // GROUPS, TOP_GROUPS)
+    return scores, biased
+
+
 @triton.jit(do_not_specialize=["tasks"])
 def _choose(
     tasks, LOGITS, BIAS, EXPERTS, WEIGHTS, scale, COUNT: tl.constexpr, BLOCK: tl.constexpr,
@@ -44,18 +65,7 @@ def _choose(
     expert = lane.to(tl.float32)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token = tl.cast(task, tl.int64)
-        logits = tl.load(LOGITS + token * COUNT + lane, lane < COUNT, -float("inf"))
-        if SOFTMAX:
-            scores = tl.exp(logits - tl.max(logits))
-            scores /= tl.sum(scores)
-        else:
-            scores = tl.sigmoid(logits)
-        biased = scores + tl.load(BIAS + lane, lane < COUNT, -float("inf")).to(tl.float32)
-        # NaN would match nothing, and leave an index that points outside the weights.
-        biased = tl.where(biased == biased, biased, -expert)
-        if GROUPS > TOP_GROUPS:
-            biased = _within_best_groups(biased, expert, GROUPS, COUNT // GROUPS, TOP_GROUPS)
-
+        scores, biased = biased_scores(LOGITS + token * COUNT, BIAS, lane, COUNT, GROUPS, TOP_GROUPS, SOFTMAX)
         chosen, weights = tl.zeros((SLOTS,), tl.float32), tl.zeros((SLOTS,), tl.float32)
         for rank in range(TOP_K):
             best, here = _first_largest(biased, expert), slot.to(tl.float32) == rank
@@ -66,6 +76,19 @@ def _choose(
             weights /= tl.sum(weights) + 1e-20
         tl.store(EXPERTS + token * TOP_K + slot, tl.minimum(chosen, COUNT - 1).to(tl.int32), slot < TOP_K)
         tl.store(WEIGHTS + token * TOP_K + slot, weights * scale, slot < TOP_K)
+
+
+def choose(kernel: Any, tiles: dict[str, int], logits: Tensor, *choice: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """`route` from its logits on, with a `kernel` that takes the arguments of `_choose`."""
+    bias, top_k, groups, top_groups, softmax, renormalize, scale = choice
+    tokens, count = logits.shape
+    require(count <= 2048, "at most 2,048 experts")
+    experts, weights = logits.new_empty(tokens, top_k, dtype=torch.int32), logits.new_empty(tokens, top_k)
+    launch(
+        kernel, tokens, logits, bias, experts, weights, scale, count, block_for(count), top_k, block_for(top_k),
+        groups, top_groups, softmax, renormalize and top_k > 1, **tiles,
+    )  # fmt: skip
+    return logits, experts, weights
 
 
 def route(
@@ -80,15 +103,8 @@ def route(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     require_float(x)
-    tokens, count = len(x), len(weight)
-    require(count <= 2048, "at most 2,048 experts")
-    logits = target.float32_product(x, weight.T)
-    experts, weights = x.new_empty(tokens, top_k, dtype=torch.int32), logits.new_empty(tokens, top_k)
-    launch(
-        _choose, tokens, logits, bias, experts, weights, scale, count, block_for(count), top_k, block_for(top_k),
-        groups, top_groups, softmax, renormalize and top_k > 1, **target.CHOOSE_TILES,
-    )  # fmt: skip
-    return logits, experts, weights
+    choice = bias, top_k, groups, top_groups, softmax, renormalize, scale
+    return choose(_choose, target.CHOOSE_TILES, target.float32_product(x, weight.T), *choice)
 
 
 @triton.jit

@@ -6,6 +6,8 @@ The weights are each product's left operand, which the matrix units take straigh
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -14,12 +16,15 @@ from torch import Tensor
 
 from ..common import grouped_products
 from ..common.activations import situ, situ_constants
+from ..common.addresses import entry_of, placeholders
 from ..common.decoding import code_values, repeat_columns, scale_values
 from ..common.launch import cdiv, launch, require_float, to_planes
 from ..common.routing import cut_into_tiles, read_tile, weighted_sum
 from . import target
 from .primitives import finished, halves, in_both_halves, int4_factors, mxfp4_factors, unpack_planes
+from .row_products import row_product
 from .sorting import sort_by_expert
+from .token_experts import token_experts
 
 _PAIRS_AT_ONCE = 1 << 18  # bounds the scratch memory, which is 13 KB a pair for K3
 _PTX_SCALES = {"e2m1": {torch.uint8: "uint8"}, "int4": {torch.float16: "float16", torch.bfloat16: "bfloat16"}}
@@ -27,7 +32,7 @@ _PTX_SCALES = {"e2m1": {torch.uint8: "uint8"}, "int4": {torch.float16: "float16"
 
 @triton.jit
 def group_factors(scales, PTX: tl.constexpr):
-    """What `planes` takes, [rows, groups]. With PTX, which names the scales' type, they are loaded as int32."""
+    """What `planes` takes, [rows, groups]. With PTX, which names the scales' type, they may be loaded as int32."""
     if PTX == "uint8":
         return mxfp4_factors(scales)
     elif PTX is not None:
@@ -59,7 +64,7 @@ def rescale(total, PTX: tl.constexpr):
 
 @triton.jit
 def _tile(
-    X, CODES, SCALES, ORDER, OUT, expert, start, count, block,
+    X, CODES, SCALES, ORDER, OUT, start, count, block,
     FIRST: tl.constexpr, TOP_K: tl.constexpr, HALF: tl.constexpr, INPUTS: tl.constexpr,
     CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr,
     BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
@@ -81,9 +86,7 @@ def _tile(
     output = block % run_blocks * ROWS + tl.arange(0, ROWS)
     row = in_both_halves(output * 4 + block // run_blocks if FIRST else output, HALF)
     row_exists = in_both_halves(output, 0) < run if run % ROWS else tl.full(row.shape, True, tl.int1)
-    first_row = tl.cast(expert, tl.int64) * (2 * HALF)
-    codes = CODES + first_row * plane + row * plane + word
-    scales = SCALES + first_row * (plane // per_scale) + row * (plane // per_scale) + group
+    codes, scales = CODES + row * plane + word, SCALES + row * (plane // per_scale) + group
 
     total = tl.zeros((2 * ROWS, PAIRS), tl.float32)
     for step in tl.range(0, (plane + DEPTH - 1) // DEPTH, num_stages=STAGES):
@@ -117,7 +120,7 @@ def _tile(
 
 @triton.jit(do_not_specialize=["tasks", "held"])
 def _product(
-    tasks, X, CODES, SCALES, EXPERTS, ORDER, TILES, OUT, held,
+    tasks, X, CODES, SCALES, TABLE, EXPERTS, ORDER, TILES, OUT, held, table_stride,
     FIRST: tl.constexpr, TOP_K: tl.constexpr, HALF: tl.constexpr, INPUTS: tl.constexpr,
     CODING: tl.constexpr, PTX: tl.constexpr, PACK: tl.constexpr, PRECISION: tl.constexpr,
     BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
@@ -137,22 +140,24 @@ def _product(
         else:
             expert, start, count = read_tile(TILES, tile)
         if count > 0:
+            codes = entry_of(CODES, TABLE, table_stride, expert, 0 if FIRST else 2, HALF * INPUTS // 2)
+            scales = entry_of(SCALES, TABLE, table_stride, expert, 1 if FIRST else 3, HALF * INPUTS // (16 * PACK))
             _tile(
-                X, CODES, SCALES, ORDER, OUT, expert, start, count, block, FIRST, TOP_K, HALF, INPUTS,
+                X, codes, scales, ORDER, OUT, start, count, block, FIRST, TOP_K, HALF, INPUTS,
                 CODING, PTX, PACK, PRECISION, BETA, LINEAR_BETA, APPROXIMATE, PAIRS, ROWS, DEPTH, STAGES,
             )  # fmt: skip
 
 
-def operands(x: Tensor, matrices: list[Tensor], coding: str) -> tuple[list[Tensor], dict[str, object]]:
-    """Codes and scales in turn as the kernel reads them, and its constants. PTX needs whole int32s of scales."""
-    scale_type = _PTX_SCALES[coding].get(matrices[1].dtype)
-    alike = all(scales.dtype == matrices[1].dtype and scales.shape[2] % 4 == 0 for scales in matrices[1::2])
-    ptx = scale_type if target.HAS_PTX and x.dtype == torch.bfloat16 and alike else None
-    views = [
-        matrix.view(torch.int16) if index % 2 == 0 else matrix.view(torch.int32) if ptx else matrix
-        for index, matrix in enumerate(matrices)
-    ]
-    pack = matrices[1].shape[2] // views[1].shape[2]  # an int32 is wide enough to be fetched ahead like the codes
+def operands(x: Tensor, matrix: list[Tensor], coding: str) -> tuple[list[Tensor], dict[str, object]]:
+    """One matrix's codes and scales as the kernel reads them, and its constants.
+
+    An int32 is wide enough to be fetched ahead like the codes. A slice's rows of six exponents are read as bytes.
+    """
+    (codes, scales), whole = matrix, matrix[1].shape[2] % 4 == 0
+    takes_ptx = target.HAS_PTX and x.dtype == torch.bfloat16 and (whole or coding == "e2m1")
+    ptx = _PTX_SCALES[coding].get(scales.dtype) if takes_ptx else None
+    views = [codes.view(torch.int16), scales.view(torch.int32) if ptx and whole else scales]
+    pack = scales.shape[2] // views[1].shape[2]
     return views, {"CODING": coding, "PTX": ptx, "PACK": pack, "PRECISION": target.precision(x.dtype)}
 
 
@@ -161,11 +166,12 @@ def _four_bit_product(x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, co
     require_float(x)
     (rows, inputs), (count, outputs, _) = x.shape, codes.shape
     tensors, constants = operands(x, [codes, scales], coding)
-    sizes = target.expert_tiles(rows, count, bool(constants["PTX"]))
+    sizes = target.expert_tiles(rows, count, bool(constants["PTX"]), inputs, outputs)
     tiles, out = cut_into_tiles(ends, rows, sizes["PAIRS"]), x.new_empty(rows, outputs)
     launch(
-        _product, len(tiles) * cdiv(outputs // 2, sizes["ROWS"]), to_planes(x, 4), *tensors, None, None, tiles, out,
-        count, False, 1, outputs // 2, inputs, BETA=None, LINEAR_BETA=None, APPROXIMATE=False, **constants, **sizes,
+        _product, len(tiles) * cdiv(outputs // 2, sizes["ROWS"]), to_planes(x, 4), *tensors, None, None, None, tiles,
+        out, count, 0, False, 1, outputs // 2, inputs, BETA=None, LINEAR_BETA=None, APPROXIMATE=False,
+        **constants, **sizes,
     )  # fmt: skip
     return out
 
@@ -173,6 +179,8 @@ def _four_bit_product(x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, co
 def packed_linear(
     x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor | None, coding: str, block: list[int], transposed: bool
 ) -> Tensor:
+    if coding == "int8" and ends is None and len(x) == scales.shape[2] == block[0] == 1 and not transposed:
+        return row_product([x], [codes[0]], x.dtype, scales.contiguous())
     if coding in ("e2m1", "int4") and ends is not None and list(block) == [1, 32] and not transposed:
         (_, outputs, _), (rows, inputs) = codes.shape, x.shape
         if outputs % 2 == inputs % 32 == 0 and (rows + 256) * max(outputs, inputs) < 2**31:
@@ -180,25 +188,62 @@ def packed_linear(
     return grouped_products.packed_linear(x, codes, scales, ends, coding, block, transposed)
 
 
-def products(x: Tensor, experts: Tensor, matrices: list[Tensor], coding: str, activation: dict[str, object]) -> Tensor:
-    """Each pair's output, [tokens * top_k, width]."""
-    (tokens, width), top_k = x.shape, experts.shape[1]
-    count, inner = len(matrices[0]), matrices[0].shape[1] // 2
-    (gate_up, gate_up_scales, down, down_scales), constants = operands(x, matrices, coding)
-    sizes = target.expert_tiles(tokens * top_k, count, bool(constants["PTX"]))
-    order, tiles = sort_by_expert(experts, count, sizes["PAIRS"]) if tokens > 1 else (None, None)
-    tile_count = top_k if tiles is None else len(tiles)
-    constants.update(activation, **sizes)
+def products(
+    x: Tensor,
+    experts: Tensor,
+    matrices: list[Tensor],
+    coding: str,
+    activation: dict[str, object],
+    table: Tensor | None = None,
+) -> Tensor:
+    """Each pair's output, [tokens * top_k, width]. With a `table` of addresses, `matrices` are placeholders."""
+    (tokens, width), top_k, inner = x.shape, experts.shape[1], matrices[0].shape[1] // 2
+    count, stride = (len(matrices[0]), 0) if table is None else (len(table) - 1, table.stride(0))
+    (gate_up, first), (down, second) = operands(x, matrices[:2], coding), operands(x, matrices[2:], coding)
+    ptx = bool(first["PTX"] and second["PTX"])
+    first.update(activation, **target.expert_tiles(tokens * top_k, count, ptx, width, 2 * inner))
+    second.update(activation, **target.expert_tiles(tokens * top_k, count, ptx, inner, width))
+    order, tiles = sort_by_expert(experts, count, first["PAIRS"]) if tokens > 1 else (None, None)
+    tile_count, choices = top_k if tiles is None else len(tiles), (table, experts, order, tiles)
     hidden, pairs = x.new_empty(tokens * top_k, inner), x.new_empty(tokens * top_k, width)
     launch(
-        _product, tile_count * 4 * cdiv(inner // 4, sizes["ROWS"]), to_planes(x, 4),
-        gate_up, gate_up_scales, experts, order, tiles, hidden, count, True, top_k, inner, width, **constants,
+        _product, tile_count * 4 * cdiv(inner // 4, first["ROWS"]), to_planes(x, 4),
+        *gate_up, *choices, hidden, count, stride, True, top_k, inner, width, **first,
     )  # fmt: skip
     launch(
-        _product, tile_count * cdiv(width // 2, sizes["ROWS"]),
-        hidden, down, down_scales, experts, order, tiles, pairs, count, False, top_k, width // 2, inner, **constants,
+        _product, tile_count * cdiv(width // 2, second["ROWS"]),
+        hidden, *down, *choices, pairs, count, stride, False, top_k, width // 2, inner, **second,
     )  # fmt: skip
     return pairs
+
+
+def _summed(
+    products: Callable[..., Tensor],
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    matrices: list[Tensor],
+    table: Tensor | None,
+    coding: str,
+    activation: tuple[str, float | None, float | None],
+) -> Tensor:
+    constants, experts = situ_constants(x, *activation), experts.int().contiguous()
+    held = len(matrices[0]) if table is None else len(table) - 1
+    if len(x) == 1 and matrices[0].shape[1] // 2 <= target.WIDEST_SLICE:
+        views = [matrix if index % 2 else matrix.view(torch.int32) for index, matrix in enumerate(matrices)]
+        return token_experts(x, experts, weights, views, table, held, coding, constants)
+    return weighted_sum(products(x, experts, matrices, coding, constants), weights, experts, held)
+
+
+def experts_at(
+    x: Tensor, experts: Tensor, weights: Tensor, table: Tensor, like: list[Tensor], coding: str, *activation: Any
+) -> Tensor:
+    """As `mxfp4_experts` or `int4_experts`, for four stacks `like` these, whose entries' addresses are in `table`.
+
+    Its last row stands for no expert.
+    """
+    matrices = placeholders(like, x.device)
+    return _summed(partial(products, table=table), x, experts, weights, matrices, table, coding, activation)
 
 
 def routed_experts(
@@ -226,5 +271,4 @@ def routed_experts(
         return torch.cat([routed_experts(products, coding, *piece, *rest) for piece in pieces])
 
     matrices = [matrix.contiguous() for matrix in (gate_up, gate_up_scales, down, down_scales)]
-    constants, experts = situ_constants(x, activation, beta, linear_beta), experts.int().contiguous()
-    return weighted_sum(products(x, experts, matrices, coding, constants), weights, experts, len(gate_up))
+    return _summed(products, x, experts, weights, matrices, None, coding, (activation, beta, linear_beta))

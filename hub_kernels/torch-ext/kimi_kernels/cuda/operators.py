@@ -9,11 +9,12 @@ from ..common.kda_step import kda_step
 from ..common.mix_gradients import residual_mix_backward
 from ..common.norm_gradients import gated_rms_norm_backward, rms_norm_backward
 from ..common.normalization import gated_rms_norm, rms_norm
-from ..common.residual_mix import residual_mix
-from ..common.routing import route
 from ..common.sparse_attention import sparse_mla, sparse_mla_backward
 from .experts import packed_linear
 from .mla_decode import mla_decode
+from .residual_mix import residual_mix
+from .routing import route
+from .row_products import linear_sum
 from .top_k import choose_tokens
 from .wide_experts import int4_experts, mxfp4_experts
 
@@ -28,6 +29,7 @@ __all__ = [
     "int4_experts",
     "kda_prefill",
     "kda_step",
+    "linear_sum",
     "mla_decode",
     "mxfp4_experts",
     "packed_linear",

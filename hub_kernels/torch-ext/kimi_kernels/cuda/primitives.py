@@ -142,9 +142,13 @@ fma.rn.bf16x2 $0, a, $2, zero;
 @triton.jit
 def mxfp4_factors(scales):
     """They leave the weights times 2^-64. A scale times 2^126 would not fit a bfloat16; times 2^62, up to 2^65 do."""
-    # Shifting by a `tl.arange` instead of joining would send the unpacked weights through shared memory.
-    exponents = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24)) & 255
-    return tl.reshape((tl.minimum(exponents, 193) + 62) * 0x00800080, (scales.shape[0], 4 * scales.shape[1]))
+    if scales.dtype == tl.int32:
+        # Shifting by a `tl.arange` instead of joining would send the unpacked weights through shared memory.
+        exponents = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24)) & 255
+        exponents = tl.reshape(exponents, (scales.shape[0], 4 * scales.shape[1]))
+    else:
+        exponents = scales.to(tl.int32)
+    return (tl.minimum(exponents, 193) + 62) * 0x00800080
 
 
 # A nibble at the bottom of the mantissa of 128 makes 128 + nibble, exactly. 0xC308 is -136.

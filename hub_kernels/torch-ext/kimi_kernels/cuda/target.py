@@ -15,6 +15,8 @@ HAS_PTX = True
 TOO_LARGE = (OutOfResources,)  # raised before anything runs
 WIDEST_ROW = 16384
 ELEMENTWISE_BLOCK = 1024
+GATHER_BLOCK = 4096
+WIDEST_SLICE = 512  # channels of an expert, up to which one token goes without the matrix units
 CONV_CHUNK = 32
 DECODE_TASKS, MAX_SPLITS = 264, 127  # two tasks fit a multiprocessor, and one multiplies while the other reads
 
@@ -64,6 +66,15 @@ def mix_tiles(block: int, rows: int) -> Tiles:
     return {"BLOCK": block, "STAGES": 4, "num_warps": max(1, block // (1024 if rows < 132 else 2048))}
 
 
+def step_mix_tiles(block: int, rows: int) -> Tiles:
+    warps = max(1, min(16, block // 512))
+    return {"BLOCK": block, "WARPS": warps, "num_warps": warps}
+
+
+def top_k_tiles(block: int) -> Tiles:
+    return {"num_warps": max(1, block // 128)}
+
+
 def sort_tiles(block: int) -> Tiles:
     """Only two sizes: the rows of cold experts vary from call to call, and each size is compiled anew."""
     return {"BLOCK": 64, "num_warps": 4} if block <= 128 else {"BLOCK": 512, "num_warps": 8}
@@ -105,8 +116,32 @@ score_tiles = partial(_sparse_tiles, GROUP=128, SLOTS=128, DEPTH=64)
 weigh_tiles = partial(_sparse_tiles, GROUP=32, SLOTS=32, DEPTH=512)
 
 
-def expert_tiles(pairs: int, experts: int, ptx: bool) -> Tiles:
-    """DEPTH counts 16-bit words, of four weights each."""
+def row_tiles(outputs: int, inputs: tuple[int, ...]) -> dict[str, Any]:
+    depths = tuple(
+        min(1024, max(8, 1 << (size - 1).bit_length())) if size % 256 else min(1024, size & -size) for size in inputs
+    )
+    return {
+        "DEPTHS": depths,
+        "ROWS": max(2, 4096 // max(depths)) // (1 + (outputs < 2048)),
+        "UNROLL": 4,
+        "num_warps": 4,
+    }
+
+
+def token_tiles() -> tuple[Tiles, Tiles]:
+    """For the first product, whose DEPTH counts words of eight weights, and for the second."""
+    return {"ROWS": 4, "DEPTH": 64, "num_warps": 4}, {"ROWS": 8, "num_warps": 4}
+
+
+def expert_tiles(pairs: int, experts: int, ptx: bool, inputs: int, outputs: int) -> Tiles:
+    """DEPTH counts 16-bit words, of four weights each. PAIRS does not depend on the matrix."""
+    tiles = _expert_tiles(pairs, experts, ptx)
+    if ptx and inputs <= WIDEST_SLICE:
+        tiles |= {"DEPTH": 32 if inputs % 128 == 0 else 16}
+    return tiles
+
+
+def _expert_tiles(pairs: int, experts: int, ptx: bool) -> Tiles:
     pairs_per_expert = pairs / experts
     if not ptx:
         return {"PAIRS": 16 if pairs_per_expert <= 16 else 64, "ROWS": 32, "DEPTH": 16, "STAGES": 2, "num_warps": 4}

@@ -38,7 +38,8 @@ def _select(tasks, VALUES, GROUPS, OUT, size, count, GROUP: tl.constexpr, BLOCK:
     if GROUPS is not None:
         group = tl.load(GROUPS + row * count + lane // GROUP, lane < count * GROUP, -1)
         place = tl.where(group < 0, size, group * GROUP + lane % GROUP)
-    bits = tl.load(VALUES + row * size + place, place < size, -float("inf")).to(tl.int32, bitcast=True)
+    values = tl.load(VALUES + row * size + place, place < size, -float("inf"))
+    bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))  # -0 ties with 0
     keys = bits ^ (bits >> 31 & 0x7FFFFFFF)  # integers in the floats' order
 
     # Bisects for a threshold that `count` values reach, or for the value that too many share.
@@ -71,10 +72,16 @@ def _best(values: Tensor, count: int, block: int) -> Tensor:
 
 
 def choose_tokens(
-    q: Tensor, weights: Tensor, keys: Tensor, length: Tensor | None, visible: Tensor | None, count: int
+    q: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    length: Tensor | None,
+    visible: Tensor | None,
+    count: int,
+    pages: Tensor | None = None,
 ) -> Tensor:
     if count > _MOST_CHOSEN:
-        return indexer.choose_tokens(q, weights, keys, length, visible, count)
-    scores = indexer.index_scores(q, weights, keys, length, visible)
-    best = _best(scores.flatten(0, 1), min(count, keys.shape[1]), _GROUP * block_for(count, 4))
+        return indexer.choose_tokens(q, weights, keys, length, visible, count, pages)
+    scores = indexer.index_scores(q, weights, keys, length, visible, pages)
+    best = _best(scores.flatten(0, 1), min(count, scores.shape[2]), _GROUP * block_for(count, 4))
     return best.unflatten(0, q.shape[:2])

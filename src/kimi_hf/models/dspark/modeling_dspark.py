@@ -21,8 +21,9 @@ from ...cache.attention_layers import GrowingLayer
 from ...checkpoint.files import Checkpoint, Source, read_settings
 from ...checkpoint.pretrained import KernelSwitch
 from ...formats.stored_tensors import StoredTensor
-from ...layers.mla import matrix_of, product_by_head
+from ...layers.mla import product_by_head
 from ...layers.norms import RMSNorm
+from ...layers.projections import matrix_of
 from ...ops.dispatch import OperatorModule
 from .configuration_dspark import DSparkDraftConfig, K3DSparkConfig, from_speculators
 from .proposer_dspark import DraftProposer, moved
@@ -106,7 +107,9 @@ class DraftLatentAttention(OperatorModule):
         q = product_by_head(q, to_key.permute(1, 2, 0))
         # Tokens that all see the same are just more heads of one token.
         queries = (q, q_shared) if self.causal else (q.flatten(1, 2), q_shared.flatten(1, 2))
-        out = self.ops.mla_decode(queries[0], queries[1], latents[:, 0], shared_keys[:, 0], None, None, self.scale)
+        out = self.ops.mla_decode(
+            queries[0], queries[1], latents[:, 0], shared_keys[:, 0], None, None, self.scale, None
+        )
         return self.o_proj(product_by_head(out.reshape(q.shape), to_value.transpose(0, 1)).flatten(2))
 
 

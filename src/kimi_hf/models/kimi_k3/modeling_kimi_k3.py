@@ -131,15 +131,17 @@ class KimiK3DecoderLayer(GradientCheckpointingLayer):
 
         The running sum is `stream + update`: each add is left to the norm that follows, which reads both anyway.
         """
+        shares = layout.shares
         scorer = (self.self_attention_res_norm(), self.self_attention_res_proj()) if self.mixes else ()
         stream, x = self.input_layernorm(stream, update, bank, *scorer)
-        update = self.self_attn(x, layout, cache)
+        update = shares.leave(self.self_attn(shares.enter(x), layout, cache))
         if self.opens_block:
             bank, stream, update = (*bank, stream), update.to(stream.dtype), None
 
         scorer = (self.mlp_res_norm(), self.mlp_res_proj()) if self.mixes else ()
         stream, x = self.post_attention_layernorm(stream, update, bank, *scorer)
-        return stream, self.block_sparse_moe(x) if self.sparse else self.mlp(x), *bank
+        feed_forward = self.block_sparse_moe if self.sparse else self.mlp
+        return stream, shares.leave(feed_forward(shares.enter(x), layout)), *bank
 
 
 class KimiK3TextModel(Decoder, KimiK3PreTrainedModel):

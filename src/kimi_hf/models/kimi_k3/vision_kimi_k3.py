@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
+from math import prod
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import Replicate, Shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ...layers.norms import RMSNorm, Weight
+from ...layers.ranks import Divided
 from ...ops.dispatch import OperatorModule
 from ...ops.moe import ACTIVATIONS
 from ...ops.self_check.cases import Form
@@ -108,7 +111,15 @@ class VisionEncoder(nn.Module):
         return self.final_layernorm(x)
 
 
-class VisionTower(nn.Module):
+def _assign_to_ranks(sizes: list[int], ranks: int) -> list[list[int]]:
+    """Lists each rank's items: the largest that is left goes to the rank that has least."""
+    by_rank: list[list[int]] = [[] for _ in range(ranks)]
+    for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
+        min(by_rank, key=lambda items: sum(sizes[held] for held in items)).append(item)
+    return by_rank
+
+
+class VisionTower(Divided):
     def __init__(self, config: KimiK3VisionConfig) -> None:
         super().__init__()
         self.patch_size, self.max_frames = config.patch_size, config.init_pos_emb_time
@@ -118,7 +129,27 @@ class VisionTower(nn.Module):
 
     def forward(self, pixel_values: Tensor, grids: Grids) -> list[Tensor]:
         """Per item, its frames averaged and each window's patches concatenated: [windows, window size * width]."""
-        self._check(pixel_values, grids)
+        self._check(pixel_values, grids)  # on every rank, so that none is left waiting
+        return self._encode(pixel_values, grids) if self.ranks.size == 1 else self._in_shares(pixel_values, grids)
+
+    def _in_shares(self, pixel_values: Tensor, grids: Grids) -> list[Tensor]:
+        """Each rank encodes some of the items, and all receive the results."""
+        ranks, sizes = self.ranks, [prod(grid) for grid in grids]
+        by_rank, patches = _assign_to_ranks(sizes, ranks.size), pixel_values.split(sizes)
+        if mine := by_rank[ranks.rank]:
+            encoded = self._encode(torch.cat([patches[item] for item in mine]), [grids[item] for item in mine])
+        else:  # the smallest item there is, so that this rank takes part in the backward pass
+            encoded = self._encode(pixel_values[: prod(self.window)], [[1, *self.window]])
+
+        rows = [[prod(grids[item][1:]) // prod(self.window) for item in items] for items in by_rank]
+        own, longest = torch.cat(encoded), max(map(sum, rows))
+        gathered = ranks.redistribute(F.pad(own, (0, 0, 0, longest - len(own))), Shard(0), Replicate())
+        features: dict[int, Tensor] = {}
+        for items, counts, block in zip(by_rank, rows, gathered.split(longest), strict=True):
+            features.update(zip(items, block[: sum(counts)].split(counts) if items else (), strict=True))
+        return [features[item] for item in range(len(grids))]
+
+    def _encode(self, pixel_values: Tensor, grids: Grids) -> list[Tensor]:
         x = self.encoder(self.patch_embed(pixel_values, grids), grids)
         high, wide = self.window
         return [

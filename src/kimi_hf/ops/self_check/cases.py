@@ -38,6 +38,7 @@ CASES: dict[str, list[Form]] = {
     **dict.fromkeys(("mxfp4_experts", "int4_experts"), _EXPERTS),
     **dict.fromkeys(("sort_rows", "sum_rows"), _SORTED),
     **{f"{kind}_linear": [*_GROUPS, _MANY_GROUPS] for kind in ("packed", "quantized", "grouped")},
+    "linear_sum": [{"rows": 1}, {"rows": 65}, {"rows": 1, "more": (48,)}, {"rows": 1, "more": (384, 16)}],
     "grouped_outer": [*_GROUPS[:3], {"lengths": [0, 257]}],
     "short_conv": [
         {"lengths": [1]},
@@ -57,6 +58,7 @@ CASES: dict[str, list[Form]] = {
         {"batch": 2, "tokens": 3, "padded": True},
         {"batch": 3, "padded": True, "saturated": True},
         {"batch": 2},
+        {"batch": 2, "tokens": 2, "padded": True, "pooled": True},
     ],
     "attention": [
         {"lengths": [17]},
@@ -72,6 +74,8 @@ CASES: dict[str, list[Form]] = {
         {"batch": 41, "used": 17},
         {"batch": 3, "used": 257, "padded": True},
         {"batch": 2, "used": 65, "slots": 333, "padded": True, "tokens": 3},
+        {"batch": 3, "used": 257, "paged": True},
+        {"batch": 2, "used": 130, "paged": True, "padded": True, "tokens": 8},
     ],
     "choose_tokens": [
         {"batch": 1, "queries": 1, "used": 4097},
@@ -79,6 +83,7 @@ CASES: dict[str, list[Form]] = {
         *({"batch": 2, "queries": 1, "used": n, "slots": 100, "count": 16} for n in _LENGTHS),
         {"batch": 2, "queries": 3, "used": 65, "count": 40, "padded": True},
         {"batch": 1, "queries": 65, "used": 65, "count": 33},
+        {"batch": 2, "queries": 3, "used": 257, "count": 40, "paged": True},
     ],
     "sparse_mla": [
         {"batch": 1, "queries": 1, "slots": 4096, "count": 2048},
@@ -157,6 +162,7 @@ _FORMS: dict[str, Callable[..., Form]] = {
     "packed_linear": lambda _, codes, scales, ends, *args: product_form(codes, scales, ends is not None, *args),
     "quantized_linear": lambda _, codes, __, ___, ends, coding: quantized_form(codes, ends is not None, coding),
     "grouped_linear": lambda _, weight, __: {"outputs": weight.shape[1], "inputs": weight.shape[2]},
+    "linear_sum": lambda _, weights, __: {"outputs": len(weights[0]), "inputs": weights[0].shape[1]},
     "grouped_outer": lambda left, right, _: {"outputs": left.shape[1], "inputs": right.shape[1]},
     "kda_prefill": lambda q, *args: _heads(q) | {"lower_bound": args[-1]},
     "kda_step": lambda *args: {"heads": args[13].shape[1], "dim": args[13].shape[2], "lower_bound": args[15]},

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...upstream.torch_internals import tree_leaves, tree_map_only
-from ..attention import index_scores
+from ..attention import index_scores, rows_in
 from .cases import CASES, PHASES, Form
 from .samples import Arguments, Samples
 
@@ -138,8 +138,9 @@ def results(name: str, kernel: Kernel, arguments: Arguments) -> list[Tensor]:
         logits, experts, weights = outputs
         return [logits, torch.zeros_like(logits).scatter(1, experts.long(), weights)]
     if name == "choose_tokens":  # near ties may fall either way, so: the chosen scores, and how many slots they are
-        (chosen,), given = outputs, tree_map_only(Tensor, Tensor.cpu, arguments[:4])
-        scores = index_scores(*given).gather(2, chosen.clamp_min(0).long()).masked_fill(chosen < 0, 0)
+        (chosen,), (q, weights, keys, length, *_, pages) = outputs, tree_map_only(Tensor, Tensor.cpu, arguments)
+        scores = index_scores(q, weights, rows_in(keys, pages), length)
+        scores = scores.gather(2, chosen.clamp_min(0).long()).masked_fill(chosen < 0, 0)
         distinct = (chosen.sort().values.diff(prepend=torch.full_like(chosen[..., :1], -1)) > 0).sum(-1)
         return [scores.sort().values.flatten(0, 1), distinct]
     if name.startswith("residual_mix"):

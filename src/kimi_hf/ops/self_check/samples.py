@@ -10,6 +10,8 @@ from torch import Tensor
 
 Arguments = tuple[Any, ...]
 
+_PAGE = 128
+
 
 @dataclass(frozen=True)
 class Samples:
@@ -52,6 +54,13 @@ class Samples:
         """Rows that start ever later."""
         return (torch.arange(slots) >= torch.arange(batch).unsqueeze(1) * used // batch).to(self.device)
 
+    def _paged(self, used: int, least: int, *caches: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
+        """Pools with the rows' pages out of order, lengths from `used` down towards `least`, and the page table."""
+        batch = len(caches[0])
+        pools = [cache.unflatten(1, (-1, _PAGE)).flatten(0, 1) for cache in caches]
+        lengths = used - torch.arange(batch) * (used - least) // batch
+        return pools, lengths.int().to(self.device), torch.randperm(len(pools[0])).int().view(batch, -1).to(self.device)
+
     def _with_gradients(self, arguments: Arguments, outputs: int = 1) -> Arguments:
         """For a backward operator whose outputs are shaped like its first argument."""
         return *(self._normal(*arguments[0].shape) for _ in range(outputs)), *arguments
@@ -71,6 +80,10 @@ class Samples:
         stream, added, *bank = (self._normal(1, tokens, width, std=1 + index / 2) for index in range(banked + 2))
         scorer = self._gain(width), self._normal(1, width, std=2 * width**-0.5)
         return stream, added if update else None, bank, *scorer, self._gain(width), 1e-5
+
+    def linear_sum(self, rows: int, outputs: int = 3216, inputs: int = 7168, more: Sequence[int] = ()) -> Arguments:
+        x, *others = (self._normal(rows, width + 8)[:, :width] for width in (inputs, *more))
+        return x, [self._normal(outputs, width, std=width**-0.5) for width in (inputs, *more)], others
 
     def glu(self, tokens: int, width: int = 6144, activation: Arguments = ("situ", 4.0, 25.0)) -> Arguments:
         return self._normal(tokens, width, std=4.0), self._normal(tokens, width, std=12.0), *activation
@@ -194,15 +207,17 @@ class Samples:
         padded: bool = False,
         saturated: bool = False,
         tokens: int | None = None,
+        pooled: bool = False,
     ) -> Arguments:
-        """With `tokens`, a block of them in each row."""
+        """With `tokens`, a block of them in each row. Pools have a slot more than there are rows."""
         rows = (batch,) if tokens is None else (batch, tokens)
-        q, k, v, forget, gate = (self._normal(*rows, heads * dim) for _ in range(5))
+        (q, k, v, gate), forget = self._normal(*rows, 4 * heads * dim).chunk(4, -1), self._normal(*rows, heads * dim)
         taps = (self._normal(heads * dim, 1, 4, std=0.5, wide=True) for _ in range(3))
         weights = *taps, *self._decay(heads, dim, saturated), self._gain(dim, wide=True)
-        memory = self._normal(batch, 3 * heads * dim, 4), self._normal(batch, heads, dim, dim, std=0.3, wide=True)
+        held, slots = batch + pooled, torch.arange(batch, 0, -1, device=self.device).int() if pooled else None
+        memory = self._normal(held, 3 * heads * dim, 4), self._normal(held, heads, dim, dim, std=0.3, wide=True)
         real = torch.arange(batch * (tokens or 1), device=self.device).view(rows) % 2 == 1 if padded else None
-        return q, k, v, forget, self._normal(*rows, heads), gate, *weights, *memory, real, lower_bound, 1e-5
+        return q, k, v, forget, self._normal(*rows, heads), gate, *weights, *memory, real, lower_bound, 1e-5, slots
 
     def attention(
         self,
@@ -229,15 +244,19 @@ class Samples:
         rank: int = 512,
         dim: int = 64,
         tokens: int | None = None,
+        paged: bool = False,
     ) -> Arguments:
         """With `slots`, the cache is static. The last `tokens` in use are a block."""
         rows = (batch,) if tokens is None else (batch, tokens)
         length = None if slots is None else torch.tensor(used, device=self.device)
-        slots, room = slots or used, slots or -(-used // 128) * 128  # a growing cache has whole pages
-        visible = self._visible(batch, used, slots) if padded else None
+        room, pages = slots or -(-used // _PAGE) * _PAGE, None  # a growing cache has whole pages
+        slots = room if paged else slots or used
+        visible = self._visible(batch, used // 4 if paged else used, slots) if padded else None
         queries = self._normal(*rows, heads, rank), self._normal(*rows, heads, dim)
-        cache = self._normal(batch, room, rank)[:, :slots], self._normal(batch, room, dim)[:, :slots]
-        return *queries, *cache, length, visible, 2 * (rank + dim) ** -0.5
+        cache = [self._normal(batch, room, width)[:, :slots] for width in (rank, dim)]
+        if paged:
+            cache, length, pages = self._paged(used, tokens or 1, *cache)
+        return *queries, *cache, length, visible, 2 * (rank + dim) ** -0.5, pages
 
     def choose_tokens(
         self,
@@ -249,13 +268,16 @@ class Samples:
         padded: bool = False,
         heads: int = 32,
         dim: int = 128,
+        paged: bool = False,
     ) -> Arguments:
         """At K3.1's sizes. With `slots`, the cache is static."""
         length, slots = None if slots is None else torch.tensor(used, device=self.device), slots or used
-        keys = self._normal(batch, slots, dim // 2 + dim)[..., dim // 2 :]  # cached after the shared keys
+        keys, pages = self._normal(batch, slots + -slots % _PAGE * paged, dim // 2 + dim), None
+        if paged:
+            (keys,), length, pages = self._paged(used, queries, keys)
         visible = self._visible(batch, used, slots) if padded else None
         q, weights = self._normal(batch, queries, heads, dim), self._normal(batch, queries, heads).float()
-        return q, weights, keys, length, visible, count
+        return q, weights, keys[..., dim // 2 :], length, visible, count, pages  # cached after the shared keys
 
     def sparse_mla(
         self, batch: int, queries: int, slots: int, count: int, heads: int = 128, rank: int = 512, dim: int = 64

@@ -1,21 +1,21 @@
 """The memory that one device gives to its layers' experts: their slots, and buffers for cold ones that pass through."""
 
 import threading
-from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from .hot_experts import HotExperts, Swap
+from .hot_experts import HotExperts
+from .hot_set import HotSet
 from .link import Link
-from .spec import Entry, Stacks, empty_stacks, entries_of, expert_bytes, layout_of
+from .runtimes import runtime_of
+from .spec import Stacks, empty_stacks, expert_bytes, layout_of
 
 USABLE = 0.9  # of free memory, where `max_memory` does not say; the rest is for activations and attention caches
 KEPT_FOR_EXPERTS = 1 / 4  # of their room, when a long prompt takes the rest
-MOST_IN_TRANSIT = 128  # experts; the link brings about as many while a long prompt's attention runs
-MOST_SWAPS = 16  # under way at once; each takes pinned memory for an expert
+MOST_IN_TRANSIT = 2_250_000_000  # bytes; the link brings about as many while a long prompt's attention runs
 _REVIEW_EVERY = 512  # tokens
 _STEPS = 16  # in which the experts give way to other needs
 
@@ -26,27 +26,29 @@ experts_lock = threading.RLock()
 @dataclass
 class WaveBuffer:
     stacks: Stacks
-    entries: list[Entry]
+    size: int  # experts
     free: Any  # the event after which no work reads it
 
 
-class DeviceRoom:
+class ExpertMemoryBudget:
     def __init__(self, device: torch.device, requested: int | None, least: int) -> None:
         """`requested` is the user's `expert_cache`. With 0, there are only `least` bytes, for experts in transit."""
         self.device, self.requested, self.least = device, requested, least
         self.size: int | None = None  # bytes, at most
         self.headroom: int | None = None  # what that leaves for all else that a pass needs; None on a CPU
         self.link = Link(device)
-        self.layers: list[HotExperts] = []
+        self.hot_set = HotSet(self.link)
         self._lasting_need = 0
         self.training_need = 0  # the most that a training step has needed; its optimiser's state remains
         self._granted: int | None = None  # what the slots and buffers are sized for
-        self._successors: dict[torch.device, DeviceRoom] = {}
+        self._successors: dict[torch.device, ExpertMemoryBudget] = {}
         self._since_review = 0
-        self._transit = 0  # bytes
+        self.transit = 0  # bytes
         self._waves: tuple[object, list[WaveBuffer]] = None, []
-        self._swaps: deque[Swap] = deque()
-        self._idle_buffers: dict[object, list[Entry]] = defaultdict(list)
+
+    @property
+    def layers(self) -> list[HotExperts]:
+        return self.hot_set.layers
 
     def claim(self, weights: int = 0, limit: int | None = None) -> int:
         """Settles its size: all that is spare, unless another was requested. `weights` have yet to arrive.
@@ -61,20 +63,20 @@ class DeviceRoom:
         return self.size
 
     def add(self, layer: HotExperts) -> None:
-        self.layers.append(layer)
+        self.hot_set.replace([*self.layers, layer])
         self._granted = None
 
     def remove(self, layer: HotExperts) -> None:
         """Its experts all go to its store."""
         layer.resize(0)
-        self.layers.remove(layer)
+        self.hot_set.replace([x for x in self.layers if x is not layer])
         self._granted = None
         self._drop_waves()
 
-    def moved_to(self, device: torch.device) -> "DeviceRoom":
-        """The room that takes over its layers when the model is moved."""
+    def moved_to(self, device: torch.device) -> "ExpertMemoryBudget":
+        """The budget that takes over its layers when the model is moved."""
         if device != self.device and device not in self._successors:
-            self._successors[device] = DeviceRoom(device, self.requested, self.least)
+            self._successors[device] = ExpertMemoryBudget(device, self.requested, self.least)
         return self._successors.get(device, self)
 
     def is_due(self, tokens: int) -> bool:
@@ -111,9 +113,10 @@ class DeviceRoom:
         if granted == self._granted and not self._worth_moving(counts):
             return
         self._granted = None
-        if transit != self._transit:
+        if transit != self.transit:
             self._drop_waves()
-            self._transit = transit
+            self.transit = transit
+            self.hot_set.moved()
         for layer, count in sorted(zip(self.layers, counts, strict=True), key=lambda pair: pair[1] - pair[0].count):
             layer.resize(count)
         self._granted = granted
@@ -150,49 +153,36 @@ class DeviceRoom:
         """
         if self._waves[0] != layout_of(like):
             self._drop_waves()
-            experts = max(2, min(self._transit // expert_bytes(like), MOST_IN_TRANSIT))
+            experts = max(2, min(self.transit, MOST_IN_TRANSIT) // expert_bytes(like))
             count = 4 if experts >= 64 else 2
             with torch.inference_mode(False):  # a later step may be outside it
                 made = [empty_stacks(like, experts // count, self.device) for _ in range(count)]
                 for stack in (stack for stacks in made for stack in stacks.values()):
                     stack.zero_()
-                self._waves = layout_of(like), [WaveBuffer(x, entries_of(x), self.link.mark()) for x in made]
+                self._waves = layout_of(like), [WaveBuffer(x, experts // count, self.link.mark()) for x in made]
         return self._waves[1]
 
     def _drop_waves(self) -> None:
         self.link.drain()
         self._waves = None, []
 
-    @property
-    def swaps_at_once(self) -> int:
-        """For a call of one layer. With few layers, the link is idle while other devices work."""
-        return min(4, max(2, MOST_SWAPS // len(self.layers)))
-
-    def start_swap(self, layer: HotExperts, incoming: int, outgoing: int, source: int, target: int) -> None:
-        swap, store = Swap(layer, incoming, outgoing, source, target), layer.store
-        if store.place == "cpu" and outgoing not in store.rooms:
-            if store.memory.has_pinned_room(layer.like):
-                (swap.room,) = store.memory.take(layer.like, [outgoing])
-            else:
-                idle = self._idle_buffers[layout_of(layer.like)]
-                swap.buffer = idle.pop() if idle else self.link.buffer(layer.like)
-        self._swaps.append(swap)
-        swap.start()
-
-    def finish_swaps(self, layer: HotExperts | None = None) -> None:
-        """All of them, or the oldest: until `layer` has none, and could start more."""
-        swaps = self._swaps
-        while swaps and (
-            layer is None or len(swaps) + self.swaps_at_once > MOST_SWAPS or any(x.layer is layer for x in swaps)
-        ):
-            swaps[0].finish()
-            if (done := swaps.popleft()).buffer is not None:
-                self._idle_buffers[layout_of(done.layer.like)].append(done.buffer)
+    def pin(self) -> bool:
+        """Lets the device read its layers' host memory, if the system allows it."""
+        if runtime_of(self.device) is None:
+            return False
+        memories = {layer.store.memory for layer in self.layers}
+        if unpinned := [memory for memory in memories if memory.pinned_for is None]:
+            for memory in unpinned:
+                memory.pin(self.device)
+            for layer in self.layers:
+                layer.store.note_pinning()
+            self.hot_set.stale = True
+        return not any(memory.refused_to_pin for memory in memories)
 
 
 def transit_bytes(size: int, each: int) -> int:
     """The part of a device's room for experts that goes to those in transit."""
-    return each * max(2, min(size // each // 8, MOST_IN_TRANSIT))
+    return each * max(2, min(size // 8, MOST_IN_TRANSIT) // each)
 
 
 def free_memory(device: torch.device) -> int | None:

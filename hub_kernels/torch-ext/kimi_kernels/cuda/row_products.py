@@ -1,0 +1,56 @@
+"""One row through dense matrices. It reads them at the memory's rate with no second launch, where cuBLAS needs one."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..common.launch import cdiv, launch
+from . import target
+
+
+@triton.jit
+def _term(X, WEIGHT, row, exists, INPUTS: tl.constexpr, DEPTH: tl.constexpr, UNROLL: tl.constexpr):
+    column = tl.arange(0, DEPTH)[None, :]
+    total = tl.zeros((row.shape[0], DEPTH), tl.float32)
+    for first in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
+        inside = column < INPUTS - first if INPUTS % DEPTH else column >= 0
+        weights = tl.load(WEIGHT + row * INPUTS + first + column, exists & inside, 0, eviction_policy="evict_first")
+        total += weights.to(tl.float32) * tl.load(X + first + column, inside, 0.0).to(tl.float32)
+    return tl.sum(total, 1)
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def _row_product(
+    tasks, OUT, XS, WEIGHTS, SCALES,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, DEPTHS: tl.constexpr, ROWS: tl.constexpr, UNROLL: tl.constexpr,
+):  # fmt: skip
+    """A task is ROWS outputs, summed over all the matrices."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    total, exists = tl.zeros((ROWS,), tl.float32), row < OUTPUTS
+    for term in tl.static_range(len(INPUTS)):
+        rows = row.to(tl.int64)[:, None]
+        total += _term(XS[term], WEIGHTS[term], rows, exists[:, None], INPUTS[term], DEPTHS[term], UNROLL)
+    if SCALES is not None:
+        total *= tl.load(SCALES + row, exists, 0.0).to(tl.float32)
+    tl.store(OUT + row, total.to(OUT.dtype.element_ty), exists)
+
+
+def row_product(xs: list[Tensor], weights: list[Tensor], dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
+    """The sum of each row of `xs` through its matrix, times a scale for each output: [1, outputs]."""
+    outputs, inputs = len(weights[0]), tuple(weight.shape[1] for weight in weights)
+    out, tiles = xs[0].new_empty(1, outputs, dtype=dtype), target.row_tiles(outputs, inputs)
+    tensors = tuple(x.contiguous() for x in xs), tuple(weight.contiguous() for weight in weights)
+    launch(_row_product, cdiv(outputs, tiles["ROWS"]), out, *tensors, scales, outputs, inputs, **tiles)
+    return out
+
+
+def linear_sum(x: Tensor, weights: list[Tensor], others: list[Tensor]) -> Tensor:
+    if len(x) == 1 and x.dtype != torch.float64:
+        return row_product([x, *others], weights, x.dtype)
+    out = torch.mm(x, weights[0].T, out=x.new_empty(len(x), len(weights[0])))  # which autocast leaves alone
+    for rows, weight in zip(others, weights[1:]):
+        out.addmm_(rows, weight.T)
+    return out

@@ -1,0 +1,175 @@
+"""Which experts of a device's layers are hot. They follow use, by counts alone, so no choice depends on timing.
+
+All of this happens between passes, while the device runs the one that was just queued. A swap takes two of them: in
+one the outgoing expert is saved, and in the next, which no longer reads its slot, the incoming one arrives.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .link import Link
+
+if TYPE_CHECKING:
+    from .hot_experts import HotExperts
+
+COLD, NO_EXPERT = -1, -2
+
+_HALF_LIFE = 256  # tokens, of an expert's count of uses
+_LEAD = 1.2  # standard deviations by which a count must lead to win a slot
+_UNEVEN = 1.3  # times the variance that chance gives the counts. Below that, swaps would cost and gain nothing.
+_SWAPS = 2  # in a layer, at each pass
+MOST_EMPTY = 2 * _SWAPS  # of a layer's slots, while swaps are under way
+
+
+class HotSet:
+    """Its arrays are [layers, experts + 1]. The last entry of a layer, and any beyond its own, are for no expert."""
+
+    def __init__(self, link: Link) -> None:
+        self.link, self.layers = link, list["HotExperts"]()
+        self.version = 0  # of all addresses that a captured step holds
+        self.still = False  # whether uses go uncounted
+        self.hits = self.misses = 0
+        self.check_host: Callable[[], object] = lambda: None  # raises if the host's part of a step has failed
+        self.stale = True  # whether the device's tables are behind
+        self._sent: tuple[list[int], Tensor, Any] | None = None  # the last pass's layers, choices and arrival
+        self._before: Any = None  # the event after which earlier passes are over
+        self.replace([])
+
+    def replace(self, layers: Sequence["HotExperts"]) -> None:
+        """Gives each layer its rows of the arrays, with what they held before."""
+        shape = len(layers), max((layer.store.count for layer in layers), default=0) + 1
+        uses, slot_of = np.zeros(shape, np.float32), np.full(shape, NO_EXPERT, np.int32)
+        for index, layer in enumerate(layers):
+            own = index, slice(layer.store.count)
+            uses[own], slot_of[own] = layer.uses, layer.slot_of
+            layer.index, layer.uses, layer.slot_of = index, uses[own], slot_of[own]
+        self.layers, self.uses, self.slot_of, self._sent = list(layers), uses, slot_of, None
+        self._chance = np.zeros(len(layers))  # the variance that `uses` would have if all experts were equally likely
+        self._tables: list[Tensor] = []
+        self.moved()
+
+    def moved(self) -> None:
+        """Notes that slots or buffers are at new addresses."""
+        self.version, self.stale = self.version + 1, True
+        for layer in self.layers:
+            layer.routes = {}
+
+    def tables(self, layer: "HotExperts") -> tuple[Tensor, Tensor]:
+        """On the device, each expert's slot and its entries' addresses: int32 [experts + 1], int64 [the same, stacks].
+
+        A cold expert has the slot after the last, and addresses of 0 unless the device can read its host memory.
+        """
+        slots, addresses = (table[layer.index, : layer.store.count + 1] for table in self._tables)
+        return slots, addresses[:, : len(layer.like)]
+
+    def publish(self) -> None:
+        """Brings the device's tables up to date, after the work that is already queued."""
+        if not self.stale:
+            return
+        layers, hot = self.layers, self.slot_of >= 0
+        mapped = np.zeros(self.slot_of.shape, np.int64)
+        first, step, offset = np.zeros((3, len(layers), 1, max(len(layer.like) for layer in layers)), np.int64)
+        for index, layer in enumerate(layers):
+            mapped[index, : layer.store.count] = layer.store.mapped_at
+            for array, values in zip((first, step, offset), layer.addressing, strict=True):
+                array[index, 0, : len(values)] = values
+        on_host = np.where(mapped[..., None] > 0, mapped[..., None] + offset, 0)
+        addresses = np.where(hot[..., None], first + step * self.slot_of[..., None], on_host)
+        slots = np.where(hot, self.slot_of, np.array([[layer.count] for layer in layers], np.int32))
+        new = [self.link.send(torch.from_numpy(table)) for table in (slots, addresses)]
+        with torch.inference_mode(False):  # a later step may be outside it
+            self._tables = self._tables or [torch.empty_like(table) for table in new]
+        for table, sent in zip(self._tables, new, strict=True):
+            table.copy_(sent)
+        self.stale = False
+
+    def before_pass(self) -> None:
+        self.link.enter()
+        self.publish()
+        self._before = self.link.mark()
+
+    def after_pass(self) -> None:
+        """Counts the choices of the pass before this one, which have arrived, and queues the swaps that are due."""
+        sent, self._sent = self._sent, None
+        if noted := [layer for layer in self.layers if layer.chosen is not None]:
+            choices = torch.stack([layer.chosen for layer in noted])  # type: ignore[misc]
+            for layer in noted:
+                layer.chosen = None
+            self._sent = None if self.still else ([layer.index for layer in noted], *self.link.fetch(choices))
+        if sent is not None:
+            indices, choices, arrived = sent
+            arrived.synchronize()
+            self.check_host()
+            width = self.uses.shape[1]
+            flat = choices.numpy().reshape(len(indices), -1) + width * np.arange(len(indices))[:, None]
+            rows = np.bincount(flat.ravel(), minlength=width * len(indices)).reshape(-1, width)
+            self._count(indices, rows, choices.shape[1])
+        if not self.still:
+            self._swap(_SWAPS)
+        self.publish()
+
+    def count(self, layer: "HotExperts", rows: np.ndarray, tokens: int) -> None:
+        """Counts each expert's `rows` in a call whose routing the host has seen."""
+        if not self.still:
+            self._count([layer.index], np.pad(rows, (0, self.uses.shape[1] - len(rows)))[None], tokens)
+
+    def _count(self, layers: list[int], rows: np.ndarray, tokens: int) -> None:
+        slot_of, decay = self.slot_of[layers], 0.5 ** (1 / _HALF_LIFE)
+        rows = np.where(slot_of == NO_EXPERT, 0, rows).astype(np.float32)
+        totals, missed = rows.sum(1), int(rows[slot_of == COLD].sum())
+        self.hits, self.misses = self.hits + int(totals.sum()) - missed, self.misses + missed
+        kept, weight = decay**tokens, (1 - decay**tokens) / (1 - decay) / tokens
+        self.uses[layers] = kept * self.uses[layers] + weight * rows
+        self._chance[layers] = kept**2 * self._chance[layers] + weight**2 * totals / (slot_of != NO_EXPERT).sum(1)
+
+    def settle(self) -> None:
+        """Fills every slot, and waits until no copy is under way."""
+        self._before = self.link.mark()
+        self._swap(0)
+        self.link.drain()
+
+    def _swap(self, most: int) -> None:
+        """Wherever this is interrupted, each expert is somewhere, and the next call finds the empty slots."""
+        if not self.layers:
+            return
+        uses, hot, rows = self.uses, self.slot_of >= 0, np.arange(len(self.layers))
+        waiting, holding = np.where(self.slot_of == COLD, uses, -1), np.where(hot, uses, np.inf)
+        arriving, leaving = [], []
+        empty = np.array([layer.count for layer in self.layers]) - hot.sum(1)
+        for index in np.flatnonzero(empty):
+            for slot in self.layers[index].empty_slots():
+                arriving.append((self.layers[index], expert := int(waiting[index].argmax()), slot))
+                waiting[index, expert] = -1
+
+        experts = (self.slot_of != NO_EXPERT).sum(1)
+        variance = np.einsum("le,le->l", uses, uses) / experts - (uses.sum(1) / experts) ** 2
+        ready = (variance >= _UNEVEN * self._chance) & (empty + most <= MOST_EMPTY)
+        for _ in range(most):
+            incoming, outgoing = waiting.argmax(1), holding.argmin(1)
+            gained, lost = waiting[rows, incoming], holding[rows, outgoing]
+            worth = ready & (gained - lost > _LEAD * np.sqrt(np.abs(gained + lost)))
+            leaving += [(self.layers[x], int(outgoing[x]), int(incoming[x])) for x in np.flatnonzero(worth)]
+            waiting[rows, incoming], holding[rows, outgoing] = -1, np.inf
+
+        # Saving comes first: it must not take the host buffer of an arrival, which the running pass still reads.
+        self._evict(leaving)
+        if arriving:
+            copies = [layer.arrival(layer.entry(slot), expert) for layer, expert, slot in arriving]
+            self.link.wait_for(self.link.upload(copies, self._before, urgent=False))
+            for layer, expert, slot in arriving:
+                layer.place(expert, slot)
+
+    def _evict(self, leaving: list[tuple["HotExperts", int, int]]) -> None:
+        homes = [(layer, expert, layer.store.home_for(expert, heir)) for layer, expert, heir in leaving]
+        # A device that reads cold experts in place would miss one whose buffer could not be pinned.
+        homes = [(x, expert, home) for x, expert, home in homes if x.store.is_readable(home)]
+        copies = [(x.like, home, x.entry(int(x.slot_of[expert]))) for x, expert, home in homes if home is not None]
+        if copies:
+            self.link.wait_for(self.link.download(copies, self._before))
+        for layer, expert, home in homes:
+            layer.store.adopt(expert, home)
+            layer.place(expert, COLD)

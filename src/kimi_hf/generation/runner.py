@@ -1,0 +1,406 @@
+"""Runs a decoder's steps on captured graphs. It lasts as long as the model, and has a graph for each shape of step.
+
+The ranks decide together what to capture, to drop and to give up, since HCCL replays only graphs of one capture.
+"""
+
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
+from transformers.distributed.fsdp import is_fsdp_managed_module
+
+from ..cache.attention_layers import PAGE
+from ..cache.interface import cached_tokens, has_uncommitted, is_recording
+from ..cache.pages import MOST_STEP_TOKENS, PagedStep, Pool, PoolLayout
+from ..cache.pooled import PooledCache, fits_a_pool
+from ..cache.rollback import KdaInputs
+from ..layers.decoder import LayerPass, States
+from ..layers.documents import Step
+from ..layers.norms import running_device
+from ..layers.projections import SEPARATE, MergedProjections, Projections
+from ..layers.ranks import local
+from ..ops.graph_cuts import GRAPH_CLASSES, graph_break
+from ..ops.self_check.compare import out_of_memory, summary
+from ..parallel.ranks import Peers
+from ..upstream.torch_internals import before_process_groups_end, tree_map_only
+from .model_changes import Appearance, graph_device
+from .step_graphs import Graphs, NotCapturable, Trace, cloned, tensors_in
+
+STEP_SIZES = (1, 8, MOST_STEP_TOKENS)  # tokens of a row. A step is filled up to the next of them.
+MOST_GRAPHS = 1024  # an NPU has 1,984 streams, and each graph may hold one
+_MOST_SHAPES = 32
+_FIRST_POOL = 32768  # tokens, unless they would take more than the next share of the weights' bytes
+_FIRST_POOL_SHARE = 1 / 32
+_LARGEST_KEPT_POOL = 4 << 30  # bytes on a device. A larger one is freed after each call, and its graphs with it.
+
+_Result = tuple[States, dict[int, Tensor]]
+
+
+class _Inputs(NamedTuple):
+    """All that a step reads besides its states. It follows the layers from device to device."""
+
+    arguments: Any
+    rows: Tensor  # as `PagedStep` takes them
+    visible: Tensor | None
+    real: Tensor | None
+
+
+@dataclass
+class _Capture:
+    graphs: Graphs
+    inputs: list[Tensor]  # those that the graphs read
+    recorded: dict[int, KdaInputs] = field(default_factory=dict)  # what a tentative step leaves
+    chosen: list[tuple[Any, Tensor]] = field(default_factory=list)  # each offloaded layer, and its choices
+    commit: "_Capture | None" = None
+
+    def replay(self, inputs: Any) -> Any:
+        for kept, new in zip(self.inputs, tensors_in(inputs), strict=True):
+            kept.copy_(new)
+        result = self.graphs.replay()
+        for layer, experts in self.chosen:
+            layer.chosen = experts
+        return result
+
+
+def can_capture(model: PreTrainedModel) -> bool:
+    """Under FSDP no layer can be, since hooks gather its weights."""
+    decoder = model.get_decoder()
+    if (decoder._runner and decoder._runner.failed) or is_fsdp_managed_module(model):
+        return False
+    return any(x.device.type in GRAPH_CLASSES for x in decoder.parameters())
+
+
+def runner_of(model: PreTrainedModel) -> "Runner":
+    decoder = model.get_decoder()
+    decoder._runner = decoder._runner or Runner(decoder, Peers(model))
+    return decoder._runner
+
+
+class Runner:
+    def __init__(self, decoder: PreTrainedModel, peers: Peers) -> None:
+        self._decoder, self._peers = weakref.proxy(decoder), peers  # a cycle would keep the weights past a `del`
+        self.failed = False
+        self.captures: OrderedDict[Any, _Capture] = OrderedDict()  # the latest last
+        self.pool: Pool | None = None
+        self._graph_pools: dict[torch.device, Any] = {}
+        self._project = MergedProjections()
+        self._appearance: Appearance | None = None
+        self._devices: list[torch.device | None] = []  # of each layer's graph, or None if it runs eagerly
+        self._versions: list[int] = []
+        self._weights: object = None  # the mark of those that `_project` has copied from
+        self._cache: Cache | None = None  # of the running `generate`
+        self._pooled: PooledCache | None = None
+        self._expected = 0  # tokens that it may add
+        if peers.meshes:
+            before_process_groups_end(self.forget)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # a copy of the model makes its own
+
+    def forget(self) -> None:
+        """Drops every graph."""
+        devices, self._graph_pools, self._project = self._graph_pools, {}, MergedProjections()
+        for device in devices:
+            torch.get_device_module(device).synchronize(device)
+        self.captures.clear()
+        for device in devices:
+            getattr(torch.get_device_module(device), "empty_cache", lambda: None)()
+
+    def kept_on(self, device: torch.device) -> int:
+        return 0 if self.pool is None else self.pool.layout.nbytes(self.pool.slots, self.pool.pages, device)
+
+    @contextmanager
+    def decoding(self, cache: Cache, new_tokens: int, weights: Callable[[], object]) -> Iterator[None]:
+        """Within it, the model's steps on `cache` are the runner's. `weights` gives a mark of their present values."""
+        if self._cache is not None:  # a logits processor has called `generate`
+            yield
+            return
+        stale = self._project.has_copies and weights() != self._weights
+        self._look(stale or self._appearance is None or self._appearance.has_changed())
+        self._cache, self._expected = cache, new_tokens
+        try:
+            yield
+        finally:
+            self._cache = None
+            try:
+                self._release()
+            finally:
+                self._weights = weights() if self._project.has_copies else None
+
+    def _look(self, changed: bool) -> None:
+        """If any rank's layers or slots have changed, all start afresh."""
+        decoder = self._decoder
+        versions = [x.version for x in dict.fromkeys(experts.hot.budget.hot_set for experts in decoder._offloaded)]
+        if not self._peers.any(changed or versions != self._versions):
+            return
+        self.forget()
+        self._appearance, self._versions = Appearance(decoder.layers), versions
+        devices = [graph_device(layer, decoder.device) for layer in decoder.layers]
+        eager = self._peers.largest([device is None for device in devices])
+        self._devices = [None if skipped else device for device, skipped in zip(devices, eager, strict=True)]
+
+    def takes(self, cache: Cache, batch: int, length: int) -> bool:
+        """Whether a pass of this shape is one of its steps. Hooks must see a prompt as it is."""
+        if cache is not self._cache or torch.is_grad_enabled() or not any(self._devices) or has_uncommitted(cache):
+            return False
+        return length == 1 or (
+            batch == 1 and length <= MOST_STEP_TOKENS and (all(self._devices) or is_recording(cache))
+        )
+
+    def admit(self, cache: Cache, batch: int, length: int, hooked: bool) -> bool:
+        """Says whether `run` takes this pass, and moves the cache into the pool or out of it to suit."""
+        if hooked or not self.takes(cache, batch, length):
+            if self._pooled is not None and cache is self._pooled.cache:
+                self._release()
+            return False
+        pooled, size = self._pooled, next(size for size in STEP_SIZES if size >= length)
+        if pooled is None or pooled.released or pooled.rows != batch or pooled.length + size > pooled.capacity:
+            self._release()
+            if not fits_a_pool(cache, (layout := self._layout()).layers):
+                self._cache = None
+                return False
+            past = cached_tokens(cache)
+            pool, large = self._pool_for(layout, batch, past + size + min(self._expected, max(1024, past // 8)))
+            self._pooled = PooledCache(cache, pool, batch, past, large)
+        return True
+
+    def _layout(self) -> PoolLayout:
+        decoder, layers = self._decoder, []
+        for layer in decoder.layers:  # another pipeline stage's has no modules
+            device = running_device(layer.input_layernorm) if hasattr(layer, "self_attn") else decoder.device
+            layers.append((getattr(layer, "self_attn", layer).cached, device))
+        kind, dtype = layers[0][1].type, decoder.dtype
+        return PoolLayout(
+            tuple(layers), dtype, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
+        )
+
+    def _pool_for(self, layout: PoolLayout, rows: int, tokens: int) -> tuple[Pool, bool]:
+        """A pool with room for these rows, and whether it is too large to keep."""
+        pool, pages = self.pool, rows * -(-tokens // PAGE)
+        if pool is not None and pool.layout == layout and pool.slots >= rows and pool.pages >= pages:
+            return pool, False
+        weights = sum(local(x).nbytes for x in self._decoder.parameters())
+        first = min(_FIRST_POOL // PAGE, int(_FIRST_POOL_SHARE * weights) // max(1, layout.nbytes(0, 1)))
+        (roomy,) = self._peers.largest([max(first, 1 << (pages - 1).bit_length(), pool.pages if pool else 0)])
+        slots = max(rows, pool.slots if pool else 0)
+        sizes = (layout.nbytes(slots, roomy, device) for device in {device for _, device in layout.layers})
+        large = self._peers.any(max(sizes) > _LARGEST_KEPT_POOL)
+        self.pool = pool = None
+        self.forget()
+        self.pool = Pool(layout, rows, pages) if large else Pool(layout, slots, roomy)
+        return self.pool, large
+
+    def _release(self) -> None:
+        if (pooled := self._pooled) is not None:
+            self._pooled = None
+            pooled.release()
+            if len(pooled.pool.held) < len(pooled.layers):  # it has given its memory back
+                self.pool = None
+                self.forget()
+
+    def run(self, work: LayerPass) -> _Result:
+        """Runs the layers on a pass that `admit` has taken."""
+        pooled, step = self._pooled, work.layout
+        assert pooled is not None and isinstance(step, Step) and self._appearance is not None  # noqa: PT018
+        self._look(self._appearance.has_new_hooks())
+        rows, tokens = work.states[0].shape[:2]
+        size = next(size for size in STEP_SIZES if size >= tokens) if all(self._devices) else tokens
+        tentative = tokens > 1 and is_recording(pooled.cache)
+
+        real = step.real
+        if size > 1:
+            real = _filled(work.states[0].new_ones(rows, tokens, dtype=torch.bool) if real is None else real, size)
+        visible = None if step.visible is None else _filled(step.visible[:, : pooled.length + tokens], pooled.capacity)
+        states, arguments = tree_map_only(Tensor, lambda x: _filled(x, size), (work.states, work.arguments))
+        inputs = states, _Inputs(arguments, pooled.describe(size), visible, real)
+        shapes = tuple((x.shape, x.dtype, x.device) for x in tensors_in(inputs))
+        key = shapes, visible is None, tentative, tuple(work.wanted), work.kind, torch.is_inference_mode_enabled()
+
+        pooled.in_a_step = not tentative
+        if (capture := self.captures.get(key)) is not None:
+            self.captures.move_to_end(key)
+            result, recorded = capture.replay(inputs), capture.recorded
+        else:
+            passed = replace(work, states=(), arguments={}, cache=None)
+            layers = partial(_Layers, self._decoder, self._devices, self._project, pooled.pool, passed, tentative)
+            changed = pooled.states(size, (index for index, device in enumerate(self._devices) if device))
+            result, recorded, capture = self._capture(lambda *given: layers(*given).run(), inputs, changed)
+            if capture is not None:
+                self.captures[key] = capture
+        pooled.length, pooled.in_a_step = pooled.length + tokens, False
+        if tentative:
+            pooled.tentative = tokens
+            pooled.commit = partial(self._commit, weakref.proxy(pooled), capture, recorded, size)
+        return tree_map_only(Tensor, lambda x: x[:, :tokens], result) if size > tokens else result
+
+    def _commit(
+        self, pooled: PooledCache, step: _Capture | None, recorded: dict[int, KdaInputs], size: int, kept: int
+    ) -> None:
+        """Enters the first so many tokens of a tentative step into KDA's states."""
+        inputs = torch.arange(size, device="cpu").unsqueeze(0) < kept, torch.zeros(1, dtype=torch.int32, device="cpu")
+        if step is None or not all(self._devices):
+            _enter(pooled.pool, recorded, *inputs)
+        elif step.commit is not None:
+            step.commit.replay(inputs)
+        elif self._peers.any(bool(recorded)):
+            enter = partial(_enter, pooled.pool, step.recorded)
+            step.commit = self._capture(lambda _, *given: enter(*given), inputs, pooled.states(0, recorded))[2]
+
+    def _capture(
+        self, function: Callable[..., Any], inputs: Any, states: list[Tensor]
+    ) -> tuple[Any, dict[int, KdaInputs], _Capture | None]:
+        """Runs `function(recorded, *inputs)` eagerly, and then makes graphs of it, if all ranks can.
+
+        It gives the eager result, what that recorded, and the capture. `states` are all that the graphs change.
+        """
+        device = next(filter(None, self._devices))
+        with torch.inference_mode(False):  # a commit may be outside it
+            static = tree_map_only(Tensor, lambda x: x.to(device if x.is_cpu else x.device, copy=True), inputs)
+        capture, trace, recorded = (
+            _Capture(Graphs(self._graph_pools), tensors_in(static)),
+            Trace(),
+            dict[int, KdaInputs](),
+        )
+        offloaded = [experts.hot for experts in self._decoder._offloaded]
+        try:
+            before = cloned(states)
+        except torch.OutOfMemoryError as error:  # the step itself may still find room
+            before, trace.obstacle = [], error
+        with _without_cached_casts():
+            result = trace.run(partial(function, recorded, *cloned(static)))
+            chosen = _take_choices(offloaded)
+            try:
+                self._make_way(len(trace.calls) + 1)
+                record = partial(capture.graphs.record, partial(function, capture.recorded, *static), trace)
+                if not (self._all_can(record) and self._all_can(capture.graphs.check, trace, result, states, before)):
+                    return result, recorded, None
+            finally:
+                capture.chosen = _take_choices(offloaded)
+                for layer, experts in chosen:
+                    layer.chosen = experts
+        return result, recorded, capture
+
+    def _make_way(self, graphs: int) -> None:
+        """Drops the shapes that were used longest ago, until so many graphs more are within the budget."""
+        while self.captures:
+            held = sum(len(x.graphs) for y in self.captures.values() for x in (y, y.commit) if x is not None)
+            if not self._peers.any(held + graphs > MOST_GRAPHS or len(self.captures) >= _MOST_SHAPES):
+                return
+            if len(self.captures) == 1:  # torch does not capture into a pool whose graphs are all gone
+                return self._drop_last()
+            self.captures.popitem(last=False)
+
+    def _drop_last(self) -> None:
+        self.captures.clear()
+        self._graph_pools.clear()
+
+    def _all_can(self, function: Callable[..., None], *arguments: Any) -> bool:
+        """If it fails on any rank, all go on eagerly: for this call after a lack of memory, and otherwise for good."""
+        error: Exception | None = None
+        try:
+            function(*arguments)
+        except Exception as raised:  # drivers and other people's modules each fail in their own way
+            error = raised
+        failed, lasting = self._peers.largest([error is not None, error is not None and not out_of_memory(error)])
+        if failed:
+            self.forget()
+            self.failed, self._cache = bool(lasting), None
+            reason = summary(error or NotCapturable("another rank cannot capture"))
+            warnings.warn(f"Decoding goes on without captured graphs, which is slower: {reason}", RuntimeWarning, 2)
+        return not failed
+
+
+class _Layers:
+    """One run of a step through the layers, in the form that is traced and recorded."""
+
+    def __init__(
+        self,
+        decoder: PreTrainedModel,
+        devices: list[torch.device | None],
+        project: Projections,
+        pool: Pool,
+        work: LayerPass,
+        tentative: bool,
+        recorded: dict[int, KdaInputs],
+        states: States,
+        inputs: _Inputs,
+    ) -> None:
+        self.layers, self.devices, self.project, self.inputs = decoder.layers, devices, project, inputs
+        self.pool, self.recorded, (self.rows, self.tokens) = pool, recorded if tentative else None, states[0].shape[:2]
+        # A hidden state may be read with the weights of a layer that is on the next device, or hooked.
+        read = work.read if all(devices) and len(set(devices)) == 1 else work.read and partial(graph_break, work.read)
+        self.work, self.shares = replace(work, states=states, read=read), work.layout.shares
+        self.paged: dict[str, Any] = {}
+
+    def run(self) -> _Result:
+        try:
+            return self.work.run(partial(self._call, index) for index in range(len(self.layers)))
+        finally:
+            del self.work
+
+    def _arguments(self, inputs: _Inputs, project: Projections) -> dict[str, Any]:
+        step = Step(inputs.visible, inputs.real, self.shares, project, paged=True)
+        return {
+            "layout": step,
+            "cache": PagedStep(self.pool, inputs.rows, self.rows, self.tokens, self.recorded),
+            **inputs.arguments,
+        }
+
+    def _call(self, index: int, *states: Any, **_: Any) -> States:
+        if (device := self.devices[index]) is None:
+            return graph_break(
+                self._eagerly, self.layers[index], self.pool.layout.layers[index][1], states, self.inputs
+            )
+        if any(x.device != device for x in tensors_in((states, self.inputs))):
+            (states, self.inputs), self.paged = graph_break(_moved, (states, self.inputs), device), {}
+        self.paged = self.paged or self._arguments(self.inputs, self.project)
+        return self.layers[index](*states, **self.paged)
+
+    def _eagerly(self, layer: nn.Module, device: torch.device, states: States, inputs: _Inputs) -> States:
+        """Runs on copies, since a hook may keep what it is shown, and a replay overwrites the graphs' tensors."""
+        states, inputs = tree_map_only(Tensor, lambda x: x.to(device, copy=True), (states, inputs))
+        return layer(*states, **self._arguments(inputs, SEPARATE))
+
+
+def _enter(pool: Pool, recorded: dict[int, KdaInputs], real: Tensor, slots: Tensor) -> None:
+    for index, inputs in recorded.items():
+        if real.device != (device := pool.layout.layers[index][1]):
+            real, slots = graph_break(_moved, (real, slots), device)
+        window, state = pool[index]
+        inputs._replace(real=real).run(window, state, slots)
+
+
+def _take_choices(layers: list[Any]) -> list[tuple[Any, Tensor]]:
+    chosen = [(layer, layer.chosen) for layer in layers if layer.chosen is not None]
+    for layer, _ in chosen:
+        layer.chosen = None
+    return chosen
+
+
+def _moved(tree: Any, device: torch.device) -> Any:
+    return tree_map_only(Tensor, lambda x: x.to(device), tree)
+
+
+def _filled(x: Tensor, size: int) -> Tensor:
+    """Adds zeros along the tokens, which are the second axis."""
+    return x if x.shape[1] == size else F.pad(x, (0, 0) * (x.dim() - 2) + (0, size - x.shape[1]))
+
+
+@contextmanager
+def _without_cached_casts() -> Iterator[None]:
+    """A graph would read autocast's copy of a weight long after that was freed."""
+    enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(enabled)

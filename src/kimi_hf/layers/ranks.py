@@ -1,0 +1,181 @@
+"""The ranks that divide a layer's work, and the collectives between them. For one process each is a no-op.
+
+A sub-layer runs between `enter` and `leave`. Within it, a tensor that all ranks hold has only a part of its gradient
+on each. Split parameters are DTensors, for loading, saving and optimisers; layers compute on their local tensors.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from ..ops.graph_cuts import graph_break
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _differentiates(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+class _Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, value: float, gradient: float) -> Tensor:
+        ctx.gradient = gradient
+        return x * value
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad * ctx.gradient, None, None
+
+
+class Ranks:
+    """A group of processes that are given the same tokens."""
+
+    def __init__(self, mesh: DeviceMesh | None = None) -> None:
+        self.mesh: Any = mesh
+        self.size, self.rank = (1, 0) if mesh is None else (mesh.size(), mesh.get_local_rank())
+        self.group = None if mesh is None else mesh.get_group()
+        self._on_host = mesh is not None and dist.get_backend(self.group) == "gloo"
+
+    def __deepcopy__(self, memo: object) -> "Ranks":
+        return self
+
+    def own(self, x: Tensor, dim: int) -> Tensor:
+        """This rank's slice of a tensor that all hold."""
+        return x if self.size == 1 else x.chunk(self.size, dim)[self.rank]
+
+    def run_of(self, count: int) -> range:
+        """This rank's share of so many items. Shares differ by one at most."""
+        return range(self.rank * count // self.size, (self.rank + 1) * count // self.size)
+
+    def part(self, weight: Tensor, dim: int | None = None) -> Tensor:
+        """What this rank computes with, of a parameter that is split along `dim`, or for None is used whole."""
+        if isinstance(weight, DTensor):
+            return weight.to_local()
+        return self.enter(weight) if dim is None else self.own(self.enter(weight), dim)
+
+    def enter(self, x: Tensor) -> Tensor:
+        """Hands a tensor that all ranks hold to work that they divide. Backward sums its gradient."""
+        if self.size == 1 or not _differentiates(x):
+            return x
+        return self.redistribute(x, Replicate(), Replicate(), Partial())
+
+    def leave(self, x: Tensor) -> Tensor:
+        """Sums the ranks' partial results. It may overwrite `x`."""
+        if self.size == 1:
+            return x
+        if _differentiates(x):
+            return self.redistribute(x, Partial(), Replicate())
+        return self._collective(self._summed, x.contiguous())
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Joins the ranks' channels, [tokens, channels / ranks], within divided work."""
+        if self.size == 1:
+            return x
+        if _differentiates(x):
+            return self.redistribute(x, Shard(1), Replicate(), Partial())
+        return self._collective(self._stacked, x.contiguous()).transpose(0, 1).reshape(len(x), -1)
+
+    def _collective(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Graphs hold NCCL's and HCCL's. gloo takes a device's tensors through the host."""
+        return graph_break(run, x) if self._on_host and not x.is_cpu else run(x)
+
+    def _summed(self, x: Tensor) -> Tensor:
+        dist.all_reduce(x, group=self.group)
+        return x
+
+    def _stacked(self, x: Tensor) -> Tensor:
+        dist.all_gather_into_tensor(parts := x.new_empty(self.size * len(x), x.shape[1]), x, self.group)
+        return parts.view(self.size, *x.shape)
+
+    def undivided(self, x: Tensor) -> Tensor:
+        """Hands a tensor from divided work to work that every rank repeats, whose gradient must count once."""
+        return _Scaled.apply(x, 1.0, 1 / self.size) if self.size > 1 and _differentiates(x) else x
+
+    def as_partial(self, x: Tensor) -> Tensor:
+        """Turns the result of such work into a partial sum."""
+        return x if self.size == 1 else _Scaled.apply(x, 1 / self.size, 1.0)
+
+    def redistribute(
+        self, x: Tensor, source: Placement, target: Placement, gradient: Placement | None = None
+    ) -> Tensor:
+        """Moves a local tensor. `gradient` is how the result's gradient will lie, if not as `target`."""
+        moved = DTensor.from_local(x.contiguous(), self.mesh, [source], run_check=False)
+        return moved.redistribute(placements=[target]).to_local(grad_placements=[gradient or target])
+
+
+ALONE = Ranks()
+
+
+@dataclass(frozen=True)
+class TokenShares:
+    """How a pass's tokens lie between sub-layers: whole on every rank, or as shares [1, tokens / ranks, hidden]."""
+
+    ranks: Ranks = ALONE
+    grid: tuple[int, int] | None = None  # batch and length, under sequence parallelism
+
+    def enter(self, x: Tensor) -> Tensor:
+        """All tokens, for a sub-layer."""
+        return self.ranks.enter(x) if self.grid is None else self._joined(x, Partial())
+
+    def leave(self, x: Tensor) -> Tensor:
+        """The sum of the ranks' outputs of a sub-layer."""
+        return self.ranks.leave(x) if self.grid is None else self._shared(x, Partial())
+
+    def share(self, x: Tensor) -> Tensor:
+        return x if self.grid is None else self._shared(x, Replicate())
+
+    def join(self, x: Tensor) -> Tensor:
+        return x if self.grid is None else self._joined(x, Replicate())
+
+    def _shared(self, x: Tensor, source: Placement) -> Tensor:
+        tokens = x.flatten(0, 1)
+        tokens = F.pad(tokens, (0, 0, 0, -len(tokens) % self.ranks.size))
+        return self.ranks.redistribute(tokens, source, Shard(0)).unsqueeze(0)
+
+    def _joined(self, x: Tensor, gradient: Placement) -> Tensor:
+        assert self.grid is not None
+        tokens = self.ranks.redistribute(x[0], Shard(0), Replicate(), gradient)
+        return tokens[: prod(self.grid)].unflatten(0, self.grid)
+
+
+WHOLE = TokenShares()
+
+
+class Divided(nn.Module):
+    """A module whose work ranks may divide. Its sizes stay those of the whole."""
+
+    ranks = ALONE
+    split_dim: int | None = None  # of its `weight`: 0 by outputs, 1 by inputs, or None if each rank uses all of it
+    weight: Any
+
+    @property
+    def own_weight(self) -> Tensor:
+        return self.ranks.part(self.weight, self.split_dim)
+
+
+class DividedLinear(Divided, nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.own_weight)
+
+
+class DividedConv2d(Divided, nn.Conv2d):  # type: ignore[misc]
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, self.own_weight, None, self.stride, self.padding, self.dilation, self.groups)
+
+
+def divide(module: Any, ranks: Ranks, dim: int | None = None) -> None:
+    """Makes one module part of divided work. torch's own layers get our subclass, which PEFT still knows."""
+    module.__class__ = {nn.Linear: DividedLinear, nn.Conv2d: DividedConv2d}.get(type(module), type(module))
+    if isinstance(module, Divided):
+        module.ranks, module.split_dim = ranks, dim
