@@ -33,7 +33,10 @@ class HostSignal:
     """
 
     def __init__(self) -> None:
-        from cuda.bindings import driver  # which comes with torch's builds for CUDA
+        try:  # or transformers would demand it of every host that loads this as remote code
+            from cuda.bindings import driver
+        except ImportError as error:
+            raise ImportError("cuda-bindings, which comes with torch's builds for CUDA, is missing") from error
 
         self._driver, self._last = driver, 0
         self.counter = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True).view(torch.uint32)
