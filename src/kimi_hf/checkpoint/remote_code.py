@@ -27,6 +27,9 @@ _ROOT, _PACKAGE = Path(__file__).parents[0 if _IS_REMOTE else 1], __name__.rspli
 _VERSIONS = _ROOT / ("upstream_versions.py" if _IS_REMOTE else "upstream/versions.py")
 _VERSION_CHECK = "from .upstream_versions import TRANSFORMERS"
 _RELATIVE_IMPORT = re.compile(r"^(?P<indent>[ ]*)from (?P<dots>\.+)(?P<module>[\w.]+) import", re.MULTILINE)
+_LISTING = (
+    "\n\nif False:  # after a load that failed halfway, transformers fetches only what this file itself imports\n"
+)
 
 
 def unlink_links(folder: str | os.PathLike[str], names: Iterable[str]) -> None:
@@ -39,8 +42,7 @@ def unlink_links(folder: str | os.PathLike[str], names: Iterable[str]) -> None:
 
 def write_remote_code(cls: type, folder: str | os.PathLike[str]) -> str:
     """Write the module that defines `cls`, and all that it imports, into `folder`. Returns the `auto_map` entry."""
-    # A user's subclass cannot be flattened, so the checkpoint names our class that it derives from.
-    ours = next(base for base in cls.__mro__ if base.__module__.startswith(f"{_PACKAGE}."))
+    ours = _own_base(cls)
     root = Path(str(sys.modules[ours.__module__].__file__))
     sources = _import_closure(root)
     Path(folder).mkdir(parents=True, exist_ok=True)
@@ -49,8 +51,26 @@ def write_remote_code(cls: type, folder: str | os.PathLike[str]) -> str:
         flat = _RELATIVE_IMPORT.sub(partial(_flat_import, path), source)
         if _VERSION_CHECK not in flat and path != _VERSIONS:  # after the docstring, before any import can fail
             flat = flat.replace('"""\n', f'"""\n\n{_VERSION_CHECK}\n', 1)
+        if not _IS_REMOTE and path.is_relative_to(_ROOT / "models"):  # `auto_map` may name it
+            names = sorted(_flat_name(other) for other in _import_closure(path) if other != path)
+            flat += _LISTING + "".join(f"    from .{name} import __name__\n" for name in names)
         Path(folder, f"{_flat_name(path)}.py").write_text(flat, encoding="utf-8")
     return f"{_flat_name(root)}.{ours.__name__}"
+
+
+def write_model_code(cls: Any, folder: Path) -> dict[str, str]:
+    """Writes a model's code, and returns its `auto_map`, which also gives `AutoModel` its class for the config."""
+    module, _, name = write_remote_code(cls, folder).partition(".")
+    auto_map = dict.fromkeys(cls._auto_classes, f"{module}.{name}")
+    for other in vars(sys.modules[_own_base(cls).__module__]).values():
+        if "AutoModel" in getattr(other, "_auto_classes", ()) and other.config_class is cls.config_class:
+            auto_map.setdefault("AutoModel", f"{module}.{other.__name__}")
+    return auto_map
+
+
+def _own_base(cls: type) -> type:
+    """A user's subclass cannot be flattened, so the checkpoint names our class that it derives from."""
+    return next(base for base in cls.__mro__ if base.__module__.startswith(f"{_PACKAGE}."))
 
 
 def class_for(model: PreTrainedModel, cls: type[T]) -> type[T]:

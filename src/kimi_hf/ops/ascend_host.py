@@ -65,7 +65,10 @@ def installation_problems() -> list[str]:
 
 def speed_problems() -> list[str]:
     """What leaves the NPUs working, but slowly."""
-    import resource  # not on Windows, which has no NPUs
+    try:
+        import resource
+    except ImportError:  # Windows, which has no NPUs
+        return []
 
     if (limit := resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]) == resource.RLIM_INFINITY or limit >= 1 << 30:
         return triton_problems()

@@ -52,7 +52,10 @@ def _offsets(cu_seqlens: tuple[int, ...], device: torch.device) -> tuple[Tensor,
 @cache
 def _fix_tiles() -> None:
     """fla would compile and time some two hundred variants of its kernels, which takes minutes on a new machine."""
-    from triton.runtime.autotuner import Autotuner
+    try:
+        from triton.runtime.autotuner import Autotuner
+    except ImportError:  # then it has no kernels to tune
+        return
 
     for name in [name for name in sys.modules if name.startswith(_TUNED_MODULES)]:
         for kernel in vars(sys.modules[name]).values():
