@@ -21,7 +21,7 @@ from ..upstream.transformers_internals import has_injected_adapter
 from .files import Checkpoint, Source, holds_weights
 from .json_files import read_json_object, write_json_object
 from .load import outline_of
-from .remote_code import save_kernels, upload_kernels, write_remote_code
+from .remote_code import save_kernels, upload_kernels, write_model_code
 from .staged_folder import staged_folder
 from .writing import write_weights
 
@@ -112,7 +112,7 @@ class CheckpointSaving(PreTrainedModel):
     def _save_config(cls, config: PreTrainedConfig, folder: Path) -> None:
         """With the code and the kernels that it points at."""
         config.architectures = [cls.__name__.removeprefix("FSDP")]
-        config.auto_map = dict.fromkeys(cls._auto_classes, write_remote_code(cls, folder))
+        config.auto_map = write_model_code(cls, folder)
         save_kernels(folder)
         config.save_pretrained(folder)
 
