@@ -300,8 +300,8 @@ def test_the_cores_that_a_process_takes(build, monkeypatch, tmp_path, allowed, p
         (folder := tmp_path / "node" / f"node{node}").mkdir(parents=True)
         (folder / "cpulist").write_text(f"{24 * node}-{24 * node + 23}\n")
     (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
-    for name in ("_SYSTEM", "_CGROUP"):
-        monkeypatch.setattr(build.cpu.topology, name, tmp_path)
+    monkeypatch.setattr(build.cpu.topology, "_SYSTEM", tmp_path)
+    monkeypatch.setattr(build.reference.ops.host_limits, "_MOUNT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(parents if process else allowed))
     monkeypatch.setenv("LOCAL_RANK", str(rank or 0))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "1" if rank is None else "16")

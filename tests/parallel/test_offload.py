@@ -284,7 +284,7 @@ def test_running_out_of_memory_says_what_to_change(checkpoints, monkeypatch, pro
 def test_a_containers_limit_decides_what_stays_on_disk(checkpoints, monkeypatch, tmp_path):
     (tmp_path / "memory.max").write_text(f"{10**6 + 50_000}\n")
     (tmp_path / "memory.stat").write_text(f"anon {10**6}\nfile {10**9}\n")
-    monkeypatch.setattr(memory_room, "_CGROUP", tmp_path)
+    monkeypatch.setattr("kimi_hf.ops.host_limits._MOUNT", tmp_path)
     assert memory_room.available_on_host() == 50_000
     with pytest.raises(ValueError, match=r'114\.8 KiB of experts do not fit the 43\.9 KiB.*expert_offload="disk"'):
         load(checkpoints["packed"], expert_offload="cpu")

@@ -4,10 +4,9 @@ import math
 from bisect import bisect
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -27,6 +26,7 @@ from ..layers.mla import KEYS_AT_ONCE, LatentAttention
 from ..layers.moe import MLP
 from ..layers.norms import running_device
 from ..layers.sparse_mla import INDEX_SCORES_AT_ONCE, QUERIES_AT_ONCE, SparseAttention
+from ..ops.host_limits import memory_left
 from ..ops.self_check.compare import out_of_memory
 from .device_maps import Block
 from .ranks import local
@@ -156,7 +156,6 @@ class Workload:
         return tokens * 3 * module.up_proj.out_features if isinstance(module, MLP) else 0
 
 
-_CGROUP = Path("/sys/fs/cgroup")
 _ON_DEVICE = (
     "A device ran out of memory. Use a smaller batch or a small `prefill_chunk_size`, or train "
     "with activation checkpointing. To leave more room beside the weights, load with a lower `max_memory` or "
@@ -173,13 +172,8 @@ _ON_HOST = (
 
 
 def available_on_host() -> int:
-    """Bytes. A container's limit counts, since the system would kill the process at it."""
-    available = int(psutil.virtual_memory().available)
-    for folder, limit, anonymous in ((_CGROUP, "max", "anon"), (_CGROUP / "memory", "limit_in_bytes", "total_rss")):
-        with suppress(OSError, ValueError, KeyError):  # no such version of cgroups, or no limit
-            used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())[anonymous]
-            available = min(available, int((folder / f"memory.{limit}").read_text()) - int(used))
-    return available
+    """Bytes. A control group's limit counts, since the system would kill the process at it."""
+    return int(min(psutil.virtual_memory().available, memory_left()))
 
 
 @contextmanager
