@@ -17,7 +17,7 @@ if device == "npu":
 import transformers  # noqa: E402
 
 TRUSTED = {"trust_remote_code": True}
-content = [{"type": "image", "path": picture}, {"type": "text", "text": "What is in the picture?"}]
+content = [{"type": "image", "path": picture}, {"type": "text", "text": "What is it?"}]
 found = {}
 for name in names:
     options = TRUSTED | {"dtype": "float32", "device_map": device}

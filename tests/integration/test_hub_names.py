@@ -93,7 +93,7 @@ def hub(tmp_path_factory):
     draw_picture(random.Random(11)).image.save(root / "picture.png")
     content = [
         {"type": "image", "path": str(root / "picture.png")},
-        {"type": "text", "text": "What is in the picture?"},
+        {"type": "text", "text": "What is it?"},
     ]
     sources = {"k3": MODEL_FOLDER, "k31": write_k31(root / "k31")}
     for family, source in (sources | {x: write_whole(x, root / x) for x in ("k25", "dots")}).items():

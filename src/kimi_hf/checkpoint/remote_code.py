@@ -28,7 +28,7 @@ _VERSIONS = _ROOT / ("upstream_versions.py" if _IS_REMOTE else "upstream/version
 _VERSION_CHECK = "from .upstream_versions import TRANSFORMERS"
 _RELATIVE_IMPORT = re.compile(r"^(?P<indent>[ ]*)from (?P<dots>\.+)(?P<module>[\w.]+) import", re.MULTILINE)
 _LISTING = (
-    "\n\nif False:  # after a load that failed halfway, transformers fetches only what this file itself imports\n"
+    "\n\nif False:  # after a load that failed halfway, transformers fetches only what this file imports\n"
 )
 
 
