@@ -10,6 +10,7 @@ from ..formats.base import ConfiguredFormat
 from ..formats.settings import configured_format
 from ..upstream.methods import Config, Stock
 from .json_files import read_json_object
+from .numbers import check_numbers
 from .remote_code import unlink_links, write_remote_code
 
 # Each can name a kernel on the Hub, which transformers would download and run. It ignores their private twins.
@@ -71,6 +72,7 @@ class CheckpointConfig:
             if (value := getattr(self, key, values[0])) not in values:
                 raise ValueError(f"`{key}` is {value!r}; kimi-hf implements {' or '.join(map(repr, values))}")
         self._check_other_keys()
+        check_numbers(self)
         pad, vocab_size = getattr(self, "pad_token_id", None), getattr(self, "vocab_size", None)
         if pad is not None and vocab_size is not None and not -vocab_size <= pad < vocab_size:
             raise ValueError(f"`pad_token_id` is {pad}, outside the `vocab_size` of {vocab_size}")

@@ -20,6 +20,7 @@ from ..formats.settings import refuse_foreign_tensors, unread_format
 from ..formats.stored_tensors import StoredTensor
 from ..upstream.transformers_internals import find_on_hub
 from .json_files import check_processor_files, read_json_object, refuse_lfs_pointer
+from .numbers import check_numbers
 from .staged_folder import refuse_unfinished
 
 T = TypeVar("T")
@@ -119,7 +120,7 @@ class Checkpoint:
             if (found := source.find(within)) is not None:
                 rotation = read_headers(found, mapped).get(ROTATION)
         # transformers would come to this file only after the weights.
-        generation = _parse_optional(source, GENERATION_CONFIG_NAME, GenerationConfig.from_dict)
+        generation = _parse_optional(source, GENERATION_CONFIG_NAME, _generation_config)
         index, text_end = None if places is None else name, _parse_optional(source, "tokenizer_config.json", _text_end)
         return cls(tensors, shards, index, description, rotation, generation, mapped and _CAN_MAP, text_end)
 
@@ -182,6 +183,11 @@ def _parse_optional(source: Source, name: str, parse: Callable[[dict[str, Any]],
         return parse(contents)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from error
+
+
+def _generation_config(settings: dict[str, Any]) -> GenerationConfig:
+    check_numbers(settings)
+    return GenerationConfig.from_dict(settings)
 
 
 def _text_end(tokenizer: dict[str, Any]) -> int | None:

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .numbers import check_numbers
+
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -48,7 +50,12 @@ def check_processor_files(folder: str | os.PathLike[str], subfolder: str | None 
     for path in filter(Path.is_file, (Path(folder, subfolder or "", name) for name in _NAMES)):
         refuse_lfs_pointer(path)
         if path.suffix == ".json":
-            read_json_object(path)
+            settings = read_json_object(path)
+            if "processor" in path.name:
+                try:
+                    check_numbers(settings)
+                except ValueError as error:
+                    raise ValueError(f"{path}: {error}") from error
             with open(path, "rb") as stream:
                 if json.detect_encoding(stream.read(4)) != "utf-8":
                     raise ValueError(

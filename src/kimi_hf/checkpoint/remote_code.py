@@ -27,9 +27,7 @@ _ROOT, _PACKAGE = Path(__file__).parents[0 if _IS_REMOTE else 1], __name__.rspli
 _VERSIONS = _ROOT / ("upstream_versions.py" if _IS_REMOTE else "upstream/versions.py")
 _VERSION_CHECK = "from .upstream_versions import TRANSFORMERS"
 _RELATIVE_IMPORT = re.compile(r"^(?P<indent>[ ]*)from (?P<dots>\.+)(?P<module>[\w.]+) import", re.MULTILINE)
-_LISTING = (
-    "\n\nif False:  # after a load that failed halfway, transformers fetches only what this file imports\n"
-)
+_LISTING = "\n\nif False:  # after a load that failed halfway, transformers fetches only what this file imports\n"
 
 
 def unlink_links(folder: str | os.PathLike[str], names: Iterable[str]) -> None:

@@ -4,6 +4,8 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig, Qwen3Config
 
+from ...checkpoint.numbers import check_numbers
+
 STATE_KINDS = ("raw", "materialized")
 _STREAMS = {"prefix": "raw", "attn_res": "materialized"}  # the published names for those
 
@@ -49,6 +51,7 @@ class DraftSettings:
         return {"output_hidden_states": [i + 1 for i in self._layer_ids], "hidden_states_kind": self._state_kind}
 
     def _check(self: Any) -> None:
+        check_numbers(self)
         ids, mask = self._layer_ids, self.setting("mask_token_id")
         if not ids or ids[0] < 0 or len(set(ids)) < len(ids):
             raise ValueError(f"`target_layer_ids` is {ids}; it must list different layers, counted from 0")

@@ -136,7 +136,7 @@ class KimiK3TextConfig(_ReleaseConfig):
                 raise ValueError(f"`{key}` is set, but the model reads an indexer's settings from `dsa_config`")
         if self.hidden_act is None and (self.activation_situ_beta or self.activation_situ_linear_beta):
             raise ValueError('`activation_situ_beta` is set, but `hidden_act` is missing. Set it to "situ"')
-        self.hidden_act = self.hidden_act or "silu"
+        self.hidden_act = "silu" if self.hidden_act is None else self.hidden_act
         super().__post_init__(**kwargs)
         if layer_types is not None and not self.linear_attn_config and set(layer_types) != {"full_attention"}:
             raise ValueError("`layer_types` is set, but the model reads `linear_attn_config`, which is missing")
