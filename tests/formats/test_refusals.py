@@ -13,6 +13,7 @@ from transformers import AutoConfig
 
 from kimi_hf import KimiK3ForConditionalGeneration
 from kimi_hf.cli.main import main
+from tests.converting.commands import refusal as convert_refusal
 from tests.formats.builders import DESCRIPTION, INDEX, edit_json, read_weights, write_weights
 from tests.formats.running import expected_logits, load, text_logits
 from tests.support import OUTPUT_TOLERANCE, error
@@ -242,3 +243,13 @@ def test_a_modelslim_repository_loads_through_the_links_of_a_hub_cache(checkpoin
     shutil.copytree(folder, repository / "snapshots" / commit, copy_function=os.symlink)
     model = load("me/tiny", cache_dir=tmp_path, local_files_only=True)
     assert error(text_logits(model), expected_logits(twin, "k3")[0]) < OUTPUT_TOLERANCE
+
+
+def test_an_offset_in_any_expert_is_refused_by_loading_and_converting(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("k3", "w4a8")[0], tmp_path / "model")
+    name, tensors = "language_model.model.layers.1.block_sparse_moe.experts.3.w1.weight_offset", read_weights(folder)
+    tensors[name][-1] = 1
+    write_weights(folder, tensors, "quant_model_weights")
+    with pytest.raises(ValueError, match=f"{name}.* is not zero"):
+        load(folder)
+    assert name in convert_refusal(folder, tmp_path / "out", "bf16")

@@ -1,23 +1,25 @@
 """What an adapter was trained on. Rotated and smoothed conversions have the release's names and shapes, in other axes.
 
-The record is a few weights that such a change would move, and that a change of format would not.
+The record is a few weights that such a change would move, and that a change of format would not. A merge
+hardly moves them, so a model's config lists the digests of the adapters that have been merged into it.
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME
 
-from ..experts.routed_experts import Experts
 from ..formats.modelslim import bare_name
-from .files import Checkpoint, Source
+from ..parallel.ranks import local
+from .adapter_values import checked_digest
+from .files import Checkpoint, Source, read_headers
 from .json_files import read_json_object, write_json_object
 
 BASE_RECORD = "adapter_base.json"
@@ -40,7 +42,7 @@ def check_base(own: Mapping[str, Any] | None, name: str, find: Callable[[str], P
     if own is None or (config := find(ADAPTER_CONFIG_NAME)) is None:
         return
     if (path := find(BASE_RECORD)) is not None:
-        return _compare(own, read_json_object(path))
+        return compare_bases(own, read_json_object(path))
     named = read_json_object(config).get("base_model_name_or_path") or ""
     if not _compare_folder(own, named) and own["rotated"] and not (named and named == name):
         raise ValueError(
@@ -50,23 +52,49 @@ def check_base(own: Mapping[str, Any] | None, name: str, find: Callable[[str], P
     return None
 
 
-def adopt_adapter(model: PreTrainedModel, config: Any) -> None:
-    """For a PEFT config that is given to the model. It will be saved with the record."""
-    packed = any(isinstance(module, Experts) and (module.spec.packed or module.hot) for module in model.modules())
-    for target in getattr(config, "target_parameters", None) or ():
-        if packed and target.endswith(("gate_up_proj", "down_proj", "_packed", "_scale")):
-            raise ValueError(
-                f"PEFT's `target_parameters` cannot adapt {target} of packed or offloaded experts: "
-                "use `kimi_hf.prepare_lora`"
-            )
-    if (own := model._base_record) is not None:
-        named = config.base_model_name_or_path
-        if named and named != model.name_or_path and not _compare_folder(own, named):
-            _compare(own, {"rotated": _ROTATED in (config.auto_mapping or ())})
-        config.save_pretrained = partial(_save_with_record, config, own)
+def check_saved_adapter(model: PreTrainedModel, find: Callable[[str], Path | None]) -> str | None:
+    """Refuses an adapter of another checkpoint, one with NaNs, and one that the model has had merged into it.
+
+    `find` gives the adapter's files. The model may be on the meta device. Returns the adapter's digest.
+    """
+    tensors = read_headers(file) if (file := find(ADAPTER_SAFE_WEIGHTS_NAME)) else {}
+    digest = checked_digest((key, stored.read()) for key, stored in tensors.items())
+    # One that was trained on the merged model may have learnt the same signs again.
+    if (record := find(BASE_RECORD)) is None or digest not in read_json_object(record).get("merged", ()):
+        check_unmerged(model, digest)
+    check_base(model._base_record, model.name_or_path, find)
+    return digest
 
 
-def _save_with_record(config: Any, record: dict[str, Any], save_directory: str, **options: Any) -> None:
+def check_unmerged(model: PreTrainedModel, digest: str | None) -> None:
+    recorded = getattr(model.config.get_text_config(), "merged_adapters", ())  # a folder's older code has no default
+    if digest in (*recorded, *merged_digests(model.modules())):
+        raise ValueError(
+            "This adapter has already been merged into the model, and would apply twice. "
+            "Use the merged model alone, or put the adapter on the checkpoint that it was trained on"
+        )
+
+
+def merged_digests(modules: Iterable[Any]) -> list[str]:
+    """The digests of the adapters that the LoRA layers among these modules have merged."""
+    factors = defaultdict(list)
+    for layer in (module for module in modules if hasattr(module, "lora_B")):
+        for name in layer.merged_adapters:
+            if name in layer.lora_B:
+                factors[name].append((".lora_B", layer.lora_B[name].weight))
+            elif name in layer.lora_embedding_A:
+                factors[name].append((".lora_embedding_A", layer.lora_embedding_A[name]))
+    return [digest for tensors in factors.values() if (digest := checked_digest((k, local(x)) for k, x in tensors))]
+
+
+def check_named_base(own: Mapping[str, Any], name: str, config: Any) -> None:
+    """As `check_base`, from nothing but a PEFT config."""
+    named = config.base_model_name_or_path
+    if named and named != name and not _compare_folder(own, named):
+        compare_bases(own, {"rotated": _ROTATED in (config.auto_mapping or ())})
+
+
+def save_with_record(config: Any, record: dict[str, Any], save_directory: str, **options: Any) -> None:
     if record["rotated"]:
         options["auto_mapping_dict"] = (options.get("auto_mapping_dict") or {}) | {_ROTATED: True}
     type(config).save_pretrained(config, save_directory, **options)
@@ -82,11 +110,12 @@ def _compare_folder(own: Mapping[str, Any], name: str) -> bool:
             rotated = bool((config.get("text_config") or config).get("quarot"))
             theirs = describe_base(Checkpoint.open(Source(name), mapped=False), rotated)
     if theirs is not None and (own["rotated"] or theirs["rotated"]):
-        _compare(own, theirs)
+        compare_bases(own, theirs)
     return theirs is not None
 
 
-def _compare(own: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
+def compare_bases(own: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
+    """Raises ValueError unless two records are of one model in the same axes."""
     if own["rotated"] != bool(theirs.get("rotated")):
         was, now = ("not rotated", "is") if own["rotated"] else ("rotated", "is not")
         raise ValueError(f"The adapter was trained on a checkpoint that was {was} (QuaRot), and this one {now}")

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from transformers.utils import CONFIG_NAME
@@ -11,6 +12,7 @@ from ..formats.settings import configured_format
 from ..upstream.methods import Config, Stock
 from .json_files import read_json_object
 from .numbers import check_numbers
+from .origin import write_origin
 from .remote_code import unlink_links, write_remote_code
 
 # Each can name a kernel on the Hub, which transformers would download and run. It ignores their private twins.
@@ -45,6 +47,7 @@ class CheckpointConfig:
 
     # These are not fields, so each is saved only where it has been set.
     quarot: ClassVar[bool] = False  # whether the residual stream is rotated
+    merged_adapters: ClassVar[Sequence[str]] = ()  # their digests, by which loading one again is refused
     transformers_weights: ClassVar[str | None] = None  # lets `from_pretrained` take it as an argument
     load_plan: ClassVar[Any] = None  # the one argument that `from_pretrained` hands on to the loading of weights
     _quantization: ClassVar[Any] = None
@@ -120,6 +123,7 @@ class CheckpointConfig:
         self.auto_map: dict[str, str] = getattr(self, "auto_map", {}) | {
             "AutoConfig": write_remote_code(type(self), save_directory)
         }
+        write_origin(self.name_or_path, save_directory)  # type: ignore[attr-defined]
         super().save_pretrained(save_directory, push_to_hub, **kwargs)  # type: ignore[misc]
 
     @classmethod

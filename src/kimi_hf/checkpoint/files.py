@@ -4,11 +4,13 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any, Self, TypeVar
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError, safe_open
 from transformers import GenerationConfig
@@ -87,6 +89,7 @@ class Checkpoint:
     generation: GenerationConfig | None = None
     mapped: bool = True  # whether reading a tensor gives a view of its file
     text_end: int | None = None  # what trainers have appended to plain text
+    adapter: Source | None = None  # that `from_pretrained` will load on top
 
     @property
     def rotated(self) -> bool:
@@ -140,6 +143,30 @@ def read_settings(name: str | os.PathLike[str], what: str, /, **options: Any) ->
     if is_folder:
         raise ValueError(f"{name} is not {what}: it has no {CONFIG_NAME}")
     raise FileNotFoundError(f"{name} is not a folder, and no {CONFIG_NAME} was found for it on the Hub")
+
+
+def folder_at_hand(name: str) -> Path | None:
+    """A checkpoint's folder, or the snapshot that the cache has for its Hub name. Nothing is downloaded."""
+    if os.path.isfile(config := os.path.join(os.path.expanduser(name), CONFIG_NAME)):
+        return Path(config).parent
+    with suppress(ValueError):  # no Hub name
+        if isinstance(cached := try_to_load_from_cache(name, CONFIG_NAME), str):
+            return Path(cached).parent
+    return None
+
+
+def check_copyable(folder: Path, file: Path) -> None:
+    """A cloned repository can link to any of the user's files, and a copy of that may then be published.
+
+    So a link may lead out of the folder only to where its config lies, as in a Hub cache.
+    """
+
+    def behind(path: Path) -> Path:
+        return (path.parent / path.readlink() if path.is_symlink() else path).parent.resolve()
+
+    root, store = folder.resolve(), behind(folder / CONFIG_NAME)
+    if not file.resolve().is_relative_to(root) and (behind(file) != store or store.is_relative_to(root)):
+        raise ValueError(f"{file} is a link to {file.resolve()}, outside the checkpoint. Remove it, or copy the file")
 
 
 def read_headers(file: Path, mapped: bool = True) -> dict[str, StoredTensor]:

@@ -33,7 +33,7 @@ def write_json_object(path: Path, contents: dict[str, Any]) -> None:
 
 
 VOCABULARIES = ("tokenizer.json", "tiktoken.model", "vocab.json")
-_NAMES = (
+PROCESSOR_FILES = (
     *VOCABULARIES,
     "chat_template.jinja",
     "chat_template.json",
@@ -47,7 +47,7 @@ _NAMES = (
 
 def check_processor_files(folder: str | os.PathLike[str], subfolder: str | None = None) -> None:
     """Raises, naming the file, for any that transformers could not read. A folder need not have them."""
-    for path in filter(Path.is_file, (Path(folder, subfolder or "", name) for name in _NAMES)):
+    for path in filter(Path.is_file, (Path(folder, subfolder or "", name) for name in PROCESSOR_FILES)):
         refuse_lfs_pointer(path)
         if path.suffix == ".json":
             settings = read_json_object(path)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from huggingface_hub import snapshot_download, upload_folder
+from huggingface_hub.errors import LocalEntryNotFoundError
 from transformers import PreTrainedModel
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
@@ -26,6 +27,7 @@ _IS_REMOTE = __name__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
 _ROOT, _PACKAGE = Path(__file__).parents[0 if _IS_REMOTE else 1], __name__.rsplit(".", 1 if _IS_REMOTE else 2)[0]
 _VERSIONS = _ROOT / ("upstream_versions.py" if _IS_REMOTE else "upstream/versions.py")
 _VERSION_CHECK = "from .upstream_versions import TRANSFORMERS"
+_OWN_NAMES = ("checkpoint_remote_code.py", "remote_code.py")  # of this file, as each release has flattened it
 _RELATIVE_IMPORT = re.compile(r"^(?P<indent>[ ]*)from (?P<dots>\.+)(?P<module>[\w.]+) import", re.MULTILINE)
 _LISTING = "\n\nif False:  # after a load that failed halfway, transformers fetches only what this file imports\n"
 
@@ -69,6 +71,18 @@ def write_model_code(cls: Any, folder: Path) -> dict[str, str]:
 def _own_base(cls: type) -> type:
     """A user's subclass cannot be flattened, so the checkpoint names our class that it derives from."""
     return next(base for base in cls.__mro__ if base.__module__.startswith(f"{_PACKAGE}."))
+
+
+def holds_our_code(folder: Path) -> bool:
+    """Whether any release of kimi-hf has written its code there."""
+    return any(is_our_code(folder / name) for name in _OWN_NAMES)
+
+
+def is_our_code(file: Path) -> bool:
+    if file.suffix != ".py" or not file.is_file():
+        return False
+    signs = (_VERSION_CHECK.encode(), b"def write_remote_code(")  # the first release had no check of versions
+    return file.name == "upstream_versions.py" or any(sign in file.read_bytes() for sign in signs)
 
 
 def class_for(model: PreTrainedModel, cls: type[T]) -> type[T]:
@@ -147,5 +161,8 @@ def adopt_saved_kernels(checkpoint: str | os.PathLike[str], options: dict[str, A
     within = Path(options.get("subfolder") or "", KERNEL_FOLDER)
     if not Path(checkpoint).is_dir():
         hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
-        checkpoint = snapshot_download(str(checkpoint), allow_patterns=f"{within.as_posix()}/*", **hub_options)
+        try:
+            checkpoint = snapshot_download(str(checkpoint), allow_patterns=f"{within.as_posix()}/*", **hub_options)
+        except LocalEntryNotFoundError:  # offline, with a cache that lacks them. Their first use says so.
+            return
     adopt_kernel_repo(Path(checkpoint, within).absolute())

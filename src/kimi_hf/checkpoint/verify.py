@@ -32,13 +32,19 @@ class Match:
 
 
 def match_checkpoint(
-    model: PreTrainedModel, checkpoint: Checkpoint, found: ByModule, mapping: list[Any], check_shapes: bool = True
+    model: PreTrainedModel,
+    checkpoint: Checkpoint,
+    found: ByModule,
+    mapping: list[Any],
+    check_shapes: bool = True,
+    all_offsets: bool = True,
 ) -> Match:
     """Pairs the model's tensors with the checkpoint's, which are `found` by module, and changes neither.
 
     Raises ValueError unless the files hold each of the model's tensors once, in its shape, and nothing else.
+    Without `all_offsets`, only those of each layer's first expert are read: K3's come to gigabytes.
     """
-    pairing, own = _Pairing(found, check_shapes), model.state_dict()
+    pairing, own = _Pairing(found, check_shapes, all_offsets), model.state_dict()
     for path, _, matrices in stacked_experts(model):
         for matrix in matrices:
             stacks = {tensor: own.pop(f"{path}.{stack}") for tensor, stack in matrix.stacks.items()}
@@ -78,8 +84,8 @@ def where(stored: StoredTensor) -> str:
 
 
 class _Pairing:
-    def __init__(self, found: ByModule, check_shapes: bool) -> None:
-        self.found, self.check_shapes = found, check_shapes
+    def __init__(self, found: ByModule, check_shapes: bool, all_offsets: bool) -> None:
+        self.found, self.check_shapes, self.all_offsets = found, check_shapes, all_offsets
         self.match, self.used = Match(), set[str]()
         self.problems: list[str] = []
 
@@ -118,7 +124,7 @@ class _Pairing:
                 name, whole = matrix.stacks[leaf], StoredStack(experts, tuple(stack.shape), stack.dtype)
                 self.match.stored[f"{path}.{name}"] = whole
                 self.match.sources[f"{path}.{name}"] = {f"{on_disk}.{name}": whole}
-                for stored in experts[0]:  # one rule of a recipe covers all of a layer's experts
+                for stored in taken if self.all_offsets else experts[0]:
                     self._check_symmetry(stored)
 
     def _take(

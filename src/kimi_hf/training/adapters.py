@@ -19,20 +19,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME, logging
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME as _WEIGHTS
-from transformers.utils import logging
 
-from ..checkpoint.adapter_base import check_base
+from ..checkpoint.adapter_base import check_saved_adapter
+from ..checkpoint.adapter_guards import guard_peft
+from ..checkpoint.adapter_values import check_finite
 from ..checkpoint.files import Source, read_headers
 from ..checkpoint.naming import experts_on_disk, names_on_disk
 from ..checkpoint.remote_code import class_for
 from ..checkpoint.staged_folder import staged_folder
+from ..checkpoint.verify import raise_problems
 from ..checkpoint.writing import write_shard
 from ..experts.routed_experts import ExpertMatrix
 from ..experts.spec import MATRICES
 from ..formats.packed_linear import PackedLinear
 from ..layers.norms import running_device
-from ..parallel.adapters import check_adapter
+from ..parallel.adapters import check_adapter as check_distributable
 from ..parallel.ranks import local
 from ..upstream.methods import LoraSettings
 from ..upstream.transformers_internals import meshes_of
@@ -120,7 +123,7 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
     if not isinstance(config, LoraConfig):
         raise TypeError(f"`config` must be a peft.LoraConfig, not {type(config).__name__}")
     if meshes_of(model) is not None:
-        check_adapter(config)
+        check_distributable(config)
     config, base = copy.deepcopy(config), _without_wrapper(model)
     if hasattr(base, "_base_record"):
         base._adopt_adapter(config)
@@ -153,20 +156,56 @@ def _fit_to_model(config: "LoraConfig", model: nn.Module) -> bool:
 
 def load_adapter(model: nn.Module, path: str | os.PathLike[str], **kwargs: Any) -> "PeftModel":
     """`PeftModel.from_pretrained` for any LoRA: one that needed `prepare_lora`, or has the release's names too."""
-    require_peft()
-    from peft import LoraConfig, PeftModel
+    config, _ = _open_adapter(model, path, _hub_options(kwargs))
+    from peft import PeftModel
 
-    hub = _hub_options(kwargs)
+    return PeftModel.from_pretrained(model, str(path), **{"config": config, "strict_adapter_check": "error"} | kwargs)
+
+
+def check_adapter(empty_model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
+    """Raises ValueError if `load_adapter` would refuse the adapter. The model, on the meta device, is unchanged."""
+    model = copy.deepcopy(empty_model)
+    try:
+        config, stored = _open_adapter(model, folder, {})
+        from peft import get_peft_model, get_peft_model_state_dict
+
+        with torch.device("meta"):
+            adapted = get_peft_model(model, config)
+    except (FileNotFoundError, ValueError) as error:
+        raise ValueError(f"{folder} cannot be loaded onto this model. {error}") from error
+    needed = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    places = adapted.state_dict() | needed  # PEFT may also have saved the embeddings
+    problems = [f"{key} is missing" for key in needed if key not in stored]
+    for key, x in stored.items():
+        shape = [len(x), *x[0].shape] if isinstance(x, list) else list(x.shape)
+        if key not in places:
+            problems.append(f"{key} has no place in the model")
+        elif shape != list(places[key].shape):
+            problems.append(f"{key} is {shape}, where the model calls for {list(places[key].shape)}")
+    raise_problems(f"{folder} is not an adapter for this model", problems)
+
+
+def _open_adapter(model: nn.Module, path: Any, hub: Mapping[str, Any]) -> tuple["LoraConfig", Mapping[str, Any]]:
+    """Checks a saved LoRA. Returns its config, prepared, and its unread tensors under the model's names."""
+    require_peft()
+    from peft import LoraConfig, PeftConfig
+
     if (file := (files := Source.of(path, hub)).find(_WEIGHTS)) is None:  # PEFT would go on to adapter_model.bin
         raise FileNotFoundError(f"{path} has no {_WEIGHTS}, and kimi-hf does not unpickle weights")
-    check_base(getattr(model, "_base_record", None), getattr(model, "name_or_path", ""), files.find)
-    config = prepare_lora(model, LoraConfig.from_pretrained(str(path), **hub), routed_experts=False)
-    if not config.target_parameters:  # an export's config names kinds of layer, and not each layer
-        stored = read_headers(file)
-        keys = stored if _has_own_names(model, stored) else from_release_names(model, stored)
-        config.target_modules = {split_key(key)[0] for key in keys if ".lora_" in key}
+    if files.find(ADAPTER_CONFIG_NAME) is None:  # PEFT would take the path for a name on the Hub
+        raise FileNotFoundError(f"{path} has no {ADAPTER_CONFIG_NAME}")
+    if hasattr(model, "_base_record"):
+        check_saved_adapter(model, files.find)
+    if not isinstance(config := PeftConfig.from_pretrained(str(path), **hub), LoraConfig):
+        raise ValueError(f"{path} is not a LoRA, but has a {type(config).__name__}")
+    config, stored = prepare_lora(model, config, routed_experts=False), read_headers(file)
     _wrap_peft()  # which a checkpoint's copy of this code does not ask for
-    return PeftModel.from_pretrained(model, str(path), **{"config": config, "strict_adapter_check": "error"} | kwargs)
+    if config.target_parameters:
+        return config, stored
+    tensors: Mapping[str, Any] = stored if _has_own_names(model, stored) else from_release_names(model, stored)
+    # An export's config names kinds of layer, and not each layer.
+    config.target_modules = {split_key(key)[0] for key in tensors if ".lora_" in key}
+    return config, tensors
 
 
 def _hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -192,6 +231,7 @@ def _load_export(
     """`PeftModel.load_adapter` for `_exported_tensors`. The experts' are read from their file a layer at a time."""
     from peft import LoraConfig, set_peft_model_state_dict
 
+    check_saved_adapter(model, Source.of(path, options).find)
     if name not in model.peft_config:
         config = LoraConfig.from_pretrained(str(path), **_hub_options(options))
         model.add_adapter(name, replace(config, inference_mode=not is_trainable))
@@ -252,6 +292,7 @@ def _wrap_peft() -> None:
     """PEFT has no registry of layers. So two of its public methods are wrapped, which pass other models straight on."""
     from peft import LoraConfig, LoraModel, PeftModel
 
+    guard_peft()
     inject, load = LoraModel.inject_adapter, PeftModel.load_adapter
 
     @functools.wraps(inject)
@@ -282,6 +323,8 @@ def export_adapter(model: "PeftModel", folder: str | os.PathLike[str], adapter_n
     if meshes_of(base) is not None:
         raise ValueError("Export from one process: save the adapter, and load it there with `kimi_hf.load_adapter`")
     tensors = get_peft_model_state_dict(model, adapter_name=adapter_name)
+    for key, tensor in tensors.items():
+        check_finite(key, tensor)
     if config.rank_pattern or config.alpha_pattern:
         config = _make_uniform(base, config, tensors, adapter_name)
     # A stack becomes each expert's own tensor, since safetensors takes no views.
