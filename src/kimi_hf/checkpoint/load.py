@@ -23,7 +23,7 @@ from ..formats.stored_tensors import StoredTensor
 from ..parallel.placement import ExpertFiles, Placement, pop_placement
 from ..upstream.methods import Model
 from ..upstream.transformers_internals import is_on_hub_mount, meshes_of
-from .adapter_base import describe_base
+from .adapter_base import check_saved_adapter, describe_base
 from .distributed import convert_whole, split_model
 from .files import Checkpoint, Source
 from .mapped_files import MappedFiles
@@ -65,12 +65,13 @@ def _open(name: str | os.PathLike[str] | None, options: dict[str, Any]) -> Check
     source = Source.of(name, options)
     refuse_unfinished(Path(name))
     adapter, base, adapter_options = maybe_load_adapters(name, source.options, **(options.get("adapter_kwargs") or {}))
-    if adapter and Source.of(adapter, {**options, **adapter_options}).find(ADAPTER_SAFE_WEIGHTS_NAME) is None:
+    adapter_files = Source.of(adapter, {**options, **adapter_options}) if adapter else None
+    if adapter_files and adapter_files.find(ADAPTER_SAFE_WEIGHTS_NAME) is None:
         raise FileNotFoundError(f"{adapter} lacks {ADAPTER_SAFE_WEIGHTS_NAME}, and kimi-hf does not unpickle weights")
     if base != name:
         source = Source.of(base, options)
     unmapped = options.get("disable_mmap") or is_on_hub_mount(source.name)
-    return Checkpoint.open(source, options.get("variant"), mapped=not unmapped)
+    return replace(Checkpoint.open(source, options.get("variant"), mapped=not unmapped), adapter=adapter_files)
 
 
 def load_weights(
@@ -80,6 +81,8 @@ def load_weights(
     checkpoint, mapping, config = plan.checkpoint, load_config.weight_mapping, model.config.get_text_config()
     model._rotation = checkpoint.rotation and checkpoint.rotation.read()
     model._base_record = describe_base(checkpoint, config.quarot)
+    if checkpoint.adapter is not None:  # now, and not after an hour of loading
+        check_saved_adapter(model, checkpoint.adapter.find)
     model._text_end, model._reply_end = checkpoint.text_end, config.eos_token_id
     model._saved_generation = checkpoint.generation
 
@@ -124,7 +127,7 @@ def outline_of(model_class: type, config: PreTrainedConfig, checkpoint: Checkpoi
     with torch.device("meta"):
         model = Model.from_config.of(model_class)(copy.deepcopy(config), dtype=dtype)
     mapping = get_model_conversion_mapping(model)
-    match_checkpoint(model, checkpoint, fit_modules(model, checkpoint, mapping), mapping)
+    match_checkpoint(model, checkpoint, fit_modules(model, checkpoint, mapping), mapping, all_offsets=False)
     return model
 
 

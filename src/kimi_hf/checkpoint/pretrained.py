@@ -31,7 +31,9 @@ from ..ops.kernel_loader import require_build
 from ..parallel.memory import advising_on_memory, room_for
 from ..parallel.npu import repack_weights
 from ..upstream.methods import Model, Stock
-from .adapter_base import adopt_adapter, check_base
+from .adapter_base import check_saved_adapter, check_unmerged, describe_base
+from .adapter_guards import adopt_adapter
+from .adapter_values import checked_digest
 from .distributed import DistributedLoading
 from .files import Checkpoint, Source, read_settings
 from .load import load_weights, outline_of, plan_load
@@ -124,8 +126,10 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
     def load_adapter(self, peft_model_id: str | None = None, *args: Any, **kwargs: Any) -> Any:
         if peft_model_id is not None:
             files = Source.of(peft_model_id, kwargs | (kwargs.get("adapter_kwargs") or {}))
-            check_base(self._base_record, self.name_or_path, files.find)
+            check_saved_adapter(self, files.find)
             kwargs = self._export_arguments(files) | kwargs
+        elif tensors := kwargs.get("adapter_state_dict"):
+            check_unmerged(self, checked_digest(tensors.items()))
         report = super().load_adapter(peft_model_id, *args, **kwargs)
         if lost := sorted(key for key in report.unexpected_keys if ".lora_" in key):
             raise ValueError(f"The adapter's {lost[0]} has no place here. Load an export with `kimi_hf.load_adapter`")
@@ -248,8 +252,11 @@ def outline(name: str | os.PathLike[str], mapped: bool = False) -> tuple[Any, Ch
     """A checkpoint that has passed the checks of `from_pretrained`, and its model on the meta device."""
     model_class = model_class_of(name)
     config = model_class.config_class.from_pretrained(name)
+    config.name_or_path = name
     checkpoint = Checkpoint.open(Source.of(name, {}), mapped=mapped)
-    return outline_of(model_class, config, checkpoint), checkpoint
+    model = outline_of(model_class, config, checkpoint)
+    model._base_record = describe_base(checkpoint, model.config.get_text_config().quarot)
+    return model, checkpoint
 
 
 def empty_model(name: str | os.PathLike[str]) -> PreTrainedModel:
