@@ -76,7 +76,7 @@ def test_a_quantised_target_loads_and_its_error_is_reported(checkpoint, tmp_path
     assert actual.keys() == wanted.keys()
     assert settings_but_the_format(folder) == settings_but_the_format(source)
     errors = {name: error(actual[name], x) for name, x in wanted.items()}
-    four_bit = r"layers.*\.experts\." + ("|shared_experts" if (family, target) == ("k3", "w4a8") else "")
+    four_bit = r"layers.*\.experts\."
     assert all(found < (0.15 if re.search(four_bit, name) else 0.01) for name, found in errors.items())
 
     if max(errors.values()) > 0.01:  # MXFP4 holds K3's W4A8_MXFP exactly
@@ -110,12 +110,13 @@ def test_w4a8_is_laid_out_as_modelslim_does_it(checkpoint, tmp_path, family, rec
     settings = {key: value for key, value in theirs.items() if "." not in key}
     assert {key: tags[key] for key in tags.keys() - ours.keys()} == settings | {"model_quant_type": "W8A8_DYNAMIC"}
 
-    # With no calibration, what the recipe makes static is dynamic.
+    # With no calibration, what the recipe makes static is dynamic. Shared experts have 8 bits, as in K3.1's.
     published = read_json(checkpoint(family, recipe)[0] / DESCRIPTION)
     for name in read_weights(source):
-        assert tags[name] == re.sub("W8A8$", "W8A8_DYNAMIC", published[name]), name
+        eight_bits = published[name] == "W8A8" or "shared_experts" in name
+        assert tags[name] == ("W8A8_DYNAMIC" if eight_bits else published[name]), name
     for name, tensor in read_weights(vector).items():
-        if theirs[name] != "W8A8" and "self_attn" not in name:
+        if theirs[name] != "W8A8" and not re.search("self_attn|shared_experts", name):
             assert (tags[name], ours[name].dtype, ours[name].dim()) == (theirs[name], tensor.dtype, tensor.dim())
             assert name.endswith("weight") or ours[name].shape[1] == tensor.shape[1]
     for name, weight in expanded(tmp_path).items():

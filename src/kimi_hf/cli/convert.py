@@ -14,10 +14,11 @@ from ..parallel.device_maps import format_size, parse_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, metavar="SRC", help="the checkpoint's folder, which is only read")
+    parser.add_argument("source", type=Path, metavar="SRC", help="a folder, which is only read, or a Hub name")
     parser.add_argument("destination", type=Path, metavar="DST", help="a new or empty folder, or an unfinished one")
     parser.add_argument("--to", required=True, choices=TARGETS, help="the format; w4a8 makes a ModelSlim folder")
     parser.add_argument("--adapter", type=Path, metavar="FOLDER", help="a LoRA adapter to merge before rounding")
+    parser.add_argument("--base", metavar="MODEL", help="the release that SRC was made from; default: as SRC records")
     parser.add_argument("--max-shard-size", default="4GB", metavar="SIZE", help="which bounds the memory (%(default)s)")
     parser.add_argument("--overwrite", action="store_true", help="replace the model that DST already holds")
 
@@ -25,11 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     source, destination = arguments.source, arguments.destination
     shard_bytes = parse_size(arguments.max_shard_size, "--max-shard-size")
-    conversion = Conversion(source, destination, arguments.to, shard_bytes, arguments.adapter, arguments.overwrite)
+    options = arguments.adapter, arguments.overwrite, arguments.base
+    conversion = Conversion(source, destination, arguments.to, shard_bytes, *options)
     with _Progress(conversion) as progress:
         tallies = conversion.run(progress)
     print(f"Wrote {destination}: {format_size(conversion.size)} in {len(conversion.shards)} shard(s).")
-    print(*report(tallies), sep="\n")
+    print(*report(tallies, conversion.update_name), sep="\n")
+    if not conversion.knows_update and any(tally.update for tally in tallies.values()):
+        print("With no weights from --base, the update is taken to be each weight's distance from its nearest code.")
     if conversion.rotated and arguments.to != "w4a8":
         print("The weights are still rotated. Images need an engine that applies `mm_projector.rot_proj`.")
 

@@ -4,6 +4,7 @@ import argparse
 import shutil
 from pathlib import Path
 
+from ..checkpoint.files import check_copyable
 from ..checkpoint.pretrained import outline
 from ..checkpoint.save import check_no_adapter, is_replaced, write_companions
 from ..checkpoint.staged_folder import READY, check_destination, finish, staged_folder
@@ -24,6 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
     check_no_adapter(arguments.destination)
     source = arguments.source.resolve()
     model, checkpoint = outline(source)
+    for name in ("LICENSE", "chat_template.jinja"):  # whose text is copied as it is
+        check_copyable(source, source / name)
     linked, copied = list(checkpoint.shards), [checkpoint.index] if checkpoint.index else []
     if checkpoint.description is not None:
         copied.append(DESCRIPTION_NAME)

@@ -2,28 +2,33 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
-from ..checkpoint.adapter_base import check_base, describe_base
-from ..checkpoint.files import Source, weights_stem
+from ..checkpoint.adapter_base import check_saved_adapter
+from ..checkpoint.files import Checkpoint, Source, weights_stem
+from ..checkpoint.json_files import PROCESSOR_FILES, VOCABULARIES, read_json_object
+from ..checkpoint.origin import ORIGIN
 from ..checkpoint.pretrained import outline
+from ..checkpoint.remote_code import is_our_code
 from ..checkpoint.save import check_no_adapter, is_replaced
 from ..checkpoint.staged_folder import check_destination, finish, remove, staged_folder
 from ..checkpoint.writing import write_description, write_index, write_shard
-from ..formats.merging import Tally, UpdateLost
+from ..formats.merging import ADAPTERS_UPDATE, Tally, UpdateLost
 from ..formats.modelslim import DESCRIPTION_NAME, WEIGHTS_STEM
 from ..formats.mxfp4 import mxfp4_settings
-from .carried_files import carry_added_tokens, copy_companions, write_config
+from .base_checkpoint import base_weights, find_base, has_release_files, local_folder
+from .carried_files import carry_added_tokens, copy_companions, list_companions, settings_in_form_of, write_config
 from .journal import JOURNAL, Journal, fingerprint, is_record_of, replacing
 from .recipes import float_type, target_format
 from .rewriting import Rewrite
 from .saved_adapter import SavedAdapter
-from .source_weights import list_weights
+from .source_weights import SourceWeight, list_weights
 
 _JUDGED_FROM = 1 << 30  # bytes written, from which a merge is known to keep its update or to lose it
 
@@ -40,31 +45,41 @@ class Conversion:
     """Everything that the headers can show to be wrong is refused here, before anything is written."""
 
     def __init__(
-        self, source: Path, destination: Path, target: str, shard_bytes: int, adapter: Path | None, overwrite: bool
+        self,
+        name: Path,
+        destination: Path,
+        target: str,
+        shard_bytes: int,
+        adapter: Path | None,
+        overwrite: bool,
+        base: str | None = None,
     ) -> None:
+        """`name` is the source's folder or Hub name, and `base` that of the checkpoint that it was made from."""
         finish(destination)
         self._finished = (destination / JOURNAL).is_file()  # an earlier run was cut short at its very end
+        source = local_folder(name)
         check_destination(source, destination, overwrite or self._finished)
         check_no_adapter(destination)
         self.source, self.destination, self.target = source, destination, target
         saved = None if adapter is None else SavedAdapter(adapter)
-        model, self._checkpoint = outline(source.resolve())
+        model, self._checkpoint = outline(source.resolve() if name.is_dir() else str(name))
         self._text_config = model.config.get_text_config()
 
+        self._adapter, self._merged = adapter, list(self._text_config.merged_adapters)
         if adapter is not None:
-            record = describe_base(self._checkpoint, self.rotated)
-            check_base(record, str(source), Source(str(adapter)).find)
-        weights = list_weights(model, self._checkpoint)
-        tables = (model.get_input_embeddings(), model.get_output_embeddings())
-        names = [f"{name}.weight" for name, module in model.named_modules() if module in tables]
-        weights, self._vocab_size = saved.resized(weights, names) if saved else (weights, None)
-        self._adapter = adapter
-        tied = [name for pair in model.all_tied_weights_keys.items() for name in pair]
-        changes = saved.match(weights, tied) if saved else {}
-        self.rewrites = [
-            Rewrite(x, target_format(target, model, x) or float_type(model, x), changes.get(x.name, ()))
-            for x in weights
-        ]
+            model.name_or_path = str(name)  # as an adapter with no record of its base would have it
+            self._merged += filter(None, [check_saved_adapter(model, Source(str(adapter)).find)])
+        origin = find_base(source, base, model, self._checkpoint)
+        self._release = origin if has_release_files(origin, source) else source
+        self._companions = list_companions(source, self._release)
+        self._settings = read_json_object(source / CONFIG_NAME)
+        if self._release != source:
+            self._settings = settings_in_form_of(self._release, model.config)
+
+        untuned, unsaved = base_weights(origin, model, self._checkpoint)
+        self._vocab_size, self.rewrites = _plan(model, self._checkpoint, target, saved, untuned, unsaved)
+        self.knows_update = bool(saved or untuned)  # or else `before_tuning` guesses whether there is one
+        self.update_name = ADAPTERS_UPDATE if saved else "the update"
         if target == "mxfp4" and not any(rewrite.format for rewrite in self.rewrites):
             raise ValueError(f"{source} has no routed experts, which are all that MXFP4 applies to")
         self._stem = WEIGHTS_STEM if target == "w4a8" else weights_stem(None)
@@ -73,12 +88,16 @@ class Conversion:
         self.size = sum(rewrite.size for rewrite in self.rewrites)
 
         listings = [source / name for name in (CONFIG_NAME, DESCRIPTION_NAME, self._checkpoint.index) if name]
+        base_files = {stored.file for x in untuned.values() for stored in x.tensors.values() if stored.file}
+        rounds_experts = any(x.rounds_floats and x.weight.expert for x in self.rewrites)
         layout = repr([(name, x[0].weight.name, sum(y.size for y in x)) for name, x in self.shards.items()])
         self._job = {
             "--to": target,
             "source": fingerprint([*filter(Path.exists, listings), *self._checkpoint.shards.values()]),
             "--adapter": fingerprint(saved.files) if saved else None,
             "rounding of merges": "unbiased" if saved else None,
+            "--base": fingerprint([*sorted(map(Path, base_files)), origin / CONFIG_NAME]) if origin != source else None,
+            "rounding of tuned weights": "unbiased" if rounds_experts else None,
             "--max-shard-size": str(shard_bytes),
             "layout of shards": hashlib.sha256(layout.encode()).hexdigest(),
         }
@@ -94,7 +113,7 @@ class Conversion:
     def run(self, progress: Progress) -> dict[str, Tally]:
         """The tallies, by change of format."""
         if not self._finished:
-            with staged_folder(self.destination, is_replaced, resumable=True) as stage:
+            with staged_folder(self.destination, self._is_stale, resumable=True) as stage:
                 self._write(stage, progress)
         # Removed only now, so that a kill while the files are flushed and moved loses nothing.
         journal, tallies = Journal(self.destination, self._job), defaultdict[str, Tally](Tally)
@@ -104,12 +123,18 @@ class Conversion:
         (self.destination / JOURNAL).unlink()
         return tallies
 
+    def _is_stale(self, name: str) -> bool:
+        """transformers would prefer some of an earlier model's files, such as `processor_config.json`, to the new."""
+        has_own = not self._companions.keys().isdisjoint(VOCABULARIES)
+        of_the_processor = name in PROCESSOR_FILES or is_our_code(self.destination / name)
+        return is_replaced(name) or name == ORIGIN or (has_own and of_the_processor)
+
     def _write(self, stage: Path, progress: Progress) -> None:
         journal = Journal(stage, self._job)
         done = {name: found for name in self.shards if (found := journal.tallies_of(stage / name)) is not None}
         _clear(stage, {JOURNAL, *done})
         progress.resumed(len(done), sum(rewrite.size for name in done for rewrite in self.shards[name]))
-        copy_companions(self.source, stage)
+        copy_companions(self._companions, stage)
         total, adapted = Tally(), 0
         for number, (name, rewrites) in enumerate(self.shards.items(), 1):
             if name not in done:
@@ -117,10 +142,10 @@ class Conversion:
                 journal.add(stage / name, done[name])
                 progress.wrote(name)
             total = sum(done[name].values(), total)
-            adapted += sum(rewrite.size for rewrite in rewrites if rewrite.changes)
-            if adapted >= _JUDGED_FROM or number == len(self.shards):  # early, and not after days
+            adapted += sum(rewrite.size for rewrite in rewrites if rewrite.changes or rewrite.tuned)
+            if self.knows_update and (adapted >= _JUDGED_FROM or number == len(self.shards)):  # early, not after days
                 try:
-                    total.check_kept()
+                    total.check_kept(self.update_name)
                 except UpdateLost:
                     remove(stage)
                     raise
@@ -129,21 +154,52 @@ class Conversion:
     def _write_listings(self, stage: Path) -> None:
         places = {key: name for name, rewrites in self.shards.items() for x in rewrites for key in x.layout}
         write_index(stage, self._stem, places, self.size)
-        rotation = self._checkpoint.rotation if self.target == "w4a8" else None
+        rotation = self._rotation() if self.target == "w4a8" else None
         if self.target == "w4a8":
             forms: Any = {key: rewrite.format for rewrite in self.rewrites for key in rewrite.layout}
-            write_description(stage, forms, rotation.read() if rotation else None)
-        write_config(self.source, stage, self._quantization(), self.rotated and rotation is None, self._vocab_size)
-        if self._adapter is not None:
-            carry_added_tokens(self._adapter, stage)
+            write_description(stage, forms, rotation)
+        unmarked = self.rotated and rotation is None
+        write_config(self._settings, stage, self._quantization(), unmarked, self._vocab_size, self._merged)
+        for tuned in filter(None, (self.source if self._release != self.source else None, self._adapter)):
+            carry_added_tokens(tuned, stage, self._vocab_size or self._text_config.vocab_size)
+
+    def _rotation(self) -> Tensor | None:
+        """vllm-ascend builds `rot_proj` only if the folder has QuaRot's rotation, which is the transpose of that."""
+        if self._checkpoint.rotation is not None:
+            return self._checkpoint.rotation.read()
+        inverse = next((x for key, x in self._checkpoint.tensors.items() if key.endswith(".rot_proj.weight")), None)
+        return None if inverse is None else inverse.read().T.contiguous()
 
     def _quantization(self) -> dict[str, Any] | None:
         if self.target != "mxfp4":
             return None
-        if all(rewrite.weight.format == rewrite.format for rewrite in self.rewrites):
+        if all((None if rewrite.tuned else rewrite.weight.format) == rewrite.format for rewrite in self.rewrites):
             return self._text_config._quantization
         settings = mxfp4_settings()
         return settings | {"ignore": [*settings["ignore"], "re:.*vis(ion|ual).*"]}  # Dots3-Note's tower has experts too
+
+
+def _plan(
+    model: PreTrainedModel,
+    checkpoint: Checkpoint,
+    target: str,
+    adapter: SavedAdapter | None,
+    untuned: Mapping[str, SourceWeight],
+    unsaved: list[SourceWeight],
+) -> tuple[int | None, list[Rewrite]]:
+    """The size of the vocabulary if the adapter changes it, and what becomes of each weight."""
+    weights = list_weights(model, checkpoint)
+    present = {weight.name for weight in weights}
+    weights += [weight for weight in unsaved if weight.name not in present]
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = [f"{name}.weight" for name, module in model.named_modules() if module in tables]
+    weights, vocab_size = adapter.resized(weights, names) if adapter else (weights, None)
+    tied = [name for pair in model.all_tied_weights_keys.items() for name in pair]
+    changes = adapter.match(weights, tied) if adapter else {}
+    rewrites = (
+        Rewrite(x, target_format(target, model, x) or float_type(model, x), changes.get(x.name, ())) for x in weights
+    )
+    return vocab_size, [x.with_base(untuned.get(x.weight.name)) for x in rewrites]
 
 
 def _in_shards(rewrites: list[Rewrite], limit: int) -> list[list[Rewrite]]:

@@ -45,7 +45,8 @@ class Journal:
 
 
 def is_record_of(folder: Path, job: Mapping[str, str | None]) -> bool:
-    return job.items() <= read_json_object(folder / JOURNAL).get("job", {}).items()
+    recorded = read_json_object(folder / JOURNAL).get("job", {})
+    return all(recorded.get(key) == value for key, value in job.items())
 
 
 @contextmanager

@@ -20,13 +20,13 @@ def _in_decoder(*modules: str) -> re.Pattern[str]:
 
 
 _ROUTED = _in_decoder(r"\w+\.experts\.\d+\.\w+")
-# ModelSlim's published recipes: what has 4 bits beside the routed experts, and what has 8. Dots3-Note takes K2.5's.
+# What has 8 bits in ModelSlim's published recipes. K3 takes K3.1's, since SGLang has no 4-bit linear layer for its
+# shared experts. Dots3-Note takes K2.5's.
 _PROJECTIONS, _MLA = r"(?:gate|up|down)_proj", r"self_attn\.(?:q_proj|q_a_proj|q_b_proj|kv_a_proj_with_mqa)"
-_K3_SHARED = _in_decoder(rf"block_sparse_moe\.shared_experts\.{_PROJECTIONS}")  # 4 bits in K3, and 8 in K3.1
 _K3_EIGHT_BIT = _in_decoder(
     _MLA,
     r"self_attn\.(?:[kv]_proj|indexer\.wq_b)",
-    rf"mlp\.{_PROJECTIONS}",
+    rf"(?:mlp|block_sparse_moe\.shared_experts)\.{_PROJECTIONS}",
     r"block_sparse_moe\.routed_expert_(?:down|up)_proj",
 )
 _K25_EIGHT_BIT = _in_decoder(_MLA, r"self_attn\.o_proj", rf"mlp\.(?:shared_experts\.)?{_PROJECTIONS}")
@@ -41,17 +41,15 @@ def target_format(target: str, model: PreTrainedModel, weight: SourceWeight) -> 
         return _fitting(Mxfp4(), weight, 1, GROUP_SIZE) if routed else None
 
     k3 = model.config.model_type.startswith("kimi_k3")
-    shared = k3 and _K3_SHARED.fullmatch(weight.name)
-    if shared and model.config.get_text_config().dsa_config is not None:
-        return W8A8Dynamic()
-    if routed or shared:
+    if routed:
         runs = _INPUT_RUNS if weight.name.endswith((".w2.weight", ".down_proj.weight")) else 1
         return _fitting(W4A8Dynamic(bias_columns=runs), weight, 2, runs)
     if not (_K3_EIGHT_BIT if k3 else _K25_EIGHT_BIT).fullmatch(weight.name):
         return None
-    # K2.5's recipe calibrates its attention. That is kept where the source has it, in a bfloat16 model's form.
-    calibrated = isinstance(weight.format, W8A8Static) and weight.tensors["deq_scale"].dtype == torch.float32
-    return weight.format if calibrated else W8A8Dynamic()
+    # K2.5's recipe calibrates its attention. That is kept where the source has it, in the form that every engine reads.
+    if isinstance(form := weight.format, W8A8Static) and form.tag == "W8A8":
+        return form if weight.tensors["deq_scale"].dtype == torch.float32 else W8A8Dynamic()
+    return W8A8Dynamic()
 
 
 def float_type(model: PreTrainedModel, weight: SourceWeight) -> torch.dtype:

@@ -1,18 +1,20 @@
-"""One weight's way to its format: expanded, merged with its adapter and rounded once, a block of rows at a time."""
+"""One weight's way to its format: expanded, given its update and rounded once, a block of rows at a time."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..checkpoint.verify import where
+from ..checkpoint.verify import bad_values, raise_problems, where
 from ..formats.base import DiskFormat, Layout
-from ..formats.merging import Tally, merge_floats, merge_quantized
+from ..formats.merging import Tally, before_tuning, merge_floats, merge_quantized
 from ..formats.modelslim import W8A8Static
-from ..ops.packed_products import decode
+from ..formats.mxfp4 import Mxfp4
+from ..formats.stored_tensors import StoredTensor
+from ..ops.packed_products import GROUP_SIZE, decode
 from .saved_adapter import Change
 from .source_weights import SourceWeight
 
@@ -24,10 +26,22 @@ class Rewrite:
     weight: SourceWeight
     target: DiskFormat | torch.dtype
     changes: Sequence[Change] = ()
+    tuned: StoredTensor | None = None  # what full tuning has made of `weight`
+
+    def with_base(self, base: SourceWeight | None) -> "Rewrite":
+        """If floats are to be rounded, what they differ by from `base` is an update that must survive it."""
+        if base is None or base.shape != self.weight.shape or not self.rounds_floats:
+            return self
+        weight = replace(self.weight, tensors=base.tensors, format=base.format)
+        return replace(self, weight=weight, tuned=self.weight.tensors["weight"])
 
     @property
     def source(self) -> DiskFormat | torch.dtype:
-        return self.weight.format or self.weight.tensors["weight"].dtype
+        return self.tuned.dtype if self.tuned else self.weight.format or self.weight.tensors["weight"].dtype
+
+    @property
+    def rounds_floats(self) -> bool:
+        return isinstance(self.source, torch.dtype) and self.source != self.target
 
     @property
     def format(self) -> DiskFormat | None:
@@ -43,6 +57,8 @@ class Rewrite:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._leaves().values())
 
     def run(self) -> tuple[dict[str, Tensor], Tally]:
+        if (offsets := self.weight.tensors.get("weight_offset")) is not None:  # expanding would pass over them
+            raise_problems("The checkpoint cannot be converted", list(bad_values([offsets])))
         tensors = {leaf: stored.read() for leaf, stored in self.weight.tensors.items()}
         tally = Tally(tensors=1)
         if self.changes or self.target != self.source:
@@ -60,30 +76,41 @@ class Rewrite:
     def _rounded(self, stored: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tally]:
         written = {leaf: torch.empty(shape, dtype=dtype) for leaf, (shape, dtype) in self._leaves().items()}
         filled, tally = dict.fromkeys(written, 0), Tally()
+        tuned = self.tuned and torch.atleast_1d(self.tuned.read())
         for span, base in self._blocks(stored):
-            wanted = base
+            wanted = own = base if tuned is None else tuned[span].float()
             for change in self.changes:
                 wanted = change.merged(wanted, span)
             if not wanted.isfinite().all():
-                raise self._not_finite(base)
+                raise self._not_finite(own)
+            if self.weight.format is None:
+                base = before_tuning(base, self._coarser_forms(), stored["weight"].dtype)
             made, measured = self._block(stored, span, base, wanted)
             tally += measured
             if not math.isfinite(tally.error):
-                raise self._not_finite(base)
+                raise self._not_finite(own)
             for leaf, rows in made.items():
                 torch.atleast_1d(written[leaf])[filled[leaf] : filled[leaf] + len(rows)] = rows
                 filled[leaf] += len(rows)
         return written, tally.of_tensor(self.weight.name)
 
+    def _coarser_forms(self) -> list[DiskFormat | torch.dtype]:
+        """Those from which the floats may have been expanded, and whose codes would then take back their update."""
+        if isinstance(self.target, torch.dtype):
+            return [self.target] if self.weight.tensors["weight"].dtype.itemsize > self.target.itemsize else []
+        also_mxfp4 = self.target.coding == "int4_rows" and not self.weight.shape[1] % GROUP_SIZE
+        return [self.target, Mxfp4()] if also_mxfp4 else [self.target]
+
     def _block(self, stored: dict[str, Tensor], span: slice, base: Tensor, wanted: Tensor) -> tuple[Any, Tally]:
+        updated = wanted is not base and not torch.equal(wanted, base)
         if isinstance(form := self.target, torch.dtype):
-            result, tally = merge_floats(base, wanted, form) if self.changes else (base.to(form), None)
+            result, tally = merge_floats(base, wanted, form) if updated else (base.to(form), None)
             return {"weight": result}, tally or Tally.measure(base, result.float())
-        if form == self.source:
+        if form == self.weight.format:
             made = {leaf: _share(x, span, max(1, self.weight.shape[0] // len(x))) for leaf, x in stored.items()}
         else:
             made = form.requantize(base, stored)
-        if self.changes:
+        if updated:
             return merge_quantized(form, made, base, wanted)
         return made, Tally.measure(base, form.expand(made, base.shape[1], torch.float32))
 
@@ -103,9 +130,9 @@ class Rewrite:
                 rows = (_share(codes, span, outputs // len(codes)), _share(scales, span, block[0]))
                 yield span, decode(*rows, form.coding, block, torch.float32)
 
-    def _not_finite(self, base: Tensor) -> ValueError:
-        stored = next(iter(self.weight.tensors.values()))
-        adapter = self.changes and base.isfinite().all()
+    def _not_finite(self, values: Tensor) -> ValueError:
+        stored = self.tuned or next(iter(self.weight.tensors.values()))
+        adapter = self.changes and values.isfinite().all()
         culprit = f"The adapter of {self.weight.name}" if adapter else f"{self.weight.name}{where(stored)}"
         return ValueError(f"{culprit} has NaN, infinite or huge values")
 

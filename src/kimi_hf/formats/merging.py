@@ -1,11 +1,12 @@
-"""Adds an adapter's update to a weight that must then be rounded.
+"""Adds an update, from an adapter or from full tuning, to a weight that must then be rounded.
 
 A stored weight sits on a code, so rounding to the nearest undoes any update of under half a step. Instead each weight
 goes to the code above or below it at random, in proportion to its distance, which keeps the update on average.
 """
 
+import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from ..ops.packed_products import code_values, decode
 from .base import WeightFormat
+
+ADAPTERS_UPDATE = "the adapter's update"
 
 
 class UpdateLost(ValueError):
@@ -43,19 +46,19 @@ class Tally:
         noise = (change := result - start) - update
         return cls(0, error, weight, _inner(noise, noise), _inner(update, update), _inner(change, update))
 
-    def describe_update(self) -> str:
+    def describe_update(self, name: str = ADAPTERS_UPDATE) -> str:
         kept, noise = self.kept / self.update, (self.adapted_error / self.update) ** 0.5
         of_weights = (self.adapted_error / self.weight) ** 0.5 if self.weight else 0.0
         return (
-            f"{kept:.0%} of the adapter's update is kept; rounding it adds noise of {noise:.0%} of the update's size, "
+            f"{kept:.0%} of {name} is kept; rounding it adds noise of {noise:.0%} of the update's size, "
             f"or {of_weights:.2%} of the weights"
         )
 
-    def check_kept(self) -> None:
+    def check_kept(self, name: str = ADAPTERS_UPDATE) -> None:
         if self.kept < self.update / 2:
             raise UpdateLost(
-                f"Merging would keep only {self.kept / self.update:.0%} of the adapter's update, which is too small "
-                "for the weights' format. Train for longer, or load the adapter beside the model"
+                f"Merging would keep only {self.kept / self.update:.0%} of {name}, which is too small for the "
+                "weights' format. Train for longer, or load what was trained as it is"
             )
 
     @property
@@ -72,14 +75,14 @@ class Tally:
         return replace(worse, **{name: getattr(self, name) + getattr(other, name) for name in sums})
 
 
-def report(tallies: Mapping[str, Tally]) -> list[str]:
-    """A line for each change of format, and another if the adapter touched it."""
+def report(tallies: Mapping[str, Tally], update: str) -> list[str]:
+    """A line for each change of format, and another if its weights had an update, which is called `update`."""
     lines = []
     for kind, tally in sorted(tallies.items()):
         worst = f"error {tally.relative_error:.3%}, at most {tally.worst:.3%} in {tally.worst_name}"
         lines.append(f"{kind}: {tally.tensors:,} tensor(s), {worst if tally.error else 'no error'}")
         if tally.update:
-            lines.append(f"  {tally.describe_update()}")
+            lines.append(f"  {tally.describe_update(update)}")
     return lines
 
 
@@ -89,14 +92,16 @@ def _inner(left: Tensor, right: Tensor) -> float:
 
 # A row's update, against its weights, from which it spans several steps. The nearest code is then as fair, and closer.
 _LARGE = {"e2m1": 0.35, "int4": 0.35, "int4_rows": 0.35, "int8": 0.05, "e4m3": 0.1}
+_SAMPLED = 1 << 14  # values that show whether a weight lies close to a format's codes
+_CLOSE, _BY_CHANCE = 0.23, 0.7  # in steps; the second is five standard deviations of one value's distance
 
 
 def merge_floats(base: Tensor, wanted: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tally]:
     """`base` and `wanted` are the weight without and with its update, in float32."""
     result, start, update = wanted.to(dtype), base.to(dtype).float(), wanted - base
-    if dtype.itemsize != 2 or wanted.dim() != 2:
+    if dtype.itemsize != 2:
         return result, Tally.measure(wanted, result.float(), update, start)
-    small = update.norm(dim=1, keepdim=True) < torch.finfo(dtype).eps * base.norm(dim=1, keepdim=True)
+    small = update.norm(dim=-1, keepdim=True) < torch.finfo(dtype).eps * base.norm(dim=-1, keepdim=True)
     if small.any():
         near = (goal := start + update).to(dtype)
         away = torch.where(goal > near, torch.inf, -torch.inf).to(dtype)
@@ -132,6 +137,39 @@ def merge_quantized(
     chosen = torch.where((update == 0) | large[:, None], _unpacked(codes, coding), drawn)
     tensors = form.with_codes(tensors, _packed(chosen, coding).view(codes.dtype))
     return tensors, Tally.measure(wanted, form.expand(tensors, inputs, torch.float32), update, start)
+
+
+def before_tuning(weight: Tensor, forms: Sequence[WeightFormat | torch.dtype], stored: torch.dtype) -> Tensor:
+    """Guesses the weight's base: its nearest codes, if it lies close to those of one of `forms`, and else itself.
+
+    Any other weight lies anywhere between two codes, a quarter of a step from the nearest on average. `weight` is in
+    float32, and has been held in the type `stored`.
+    """
+    sample = weight[: max(2, _SAMPLED // weight[0].numel() // 2 * 2)]
+    distances = {form: _distance_from_codes(sample, form) for form in forms}
+    if not distances or distances[form := min(distances, key=distances.__getitem__)] > _CLOSE:
+        return weight
+    if isinstance(form, torch.dtype):
+        return weight.to(form).float()
+    nearest = form.expand(form.quantize(weight), weight.shape[1], torch.float32)
+    if form.coding == "e2m1":
+        return nearest
+    # The other formats' values were rounded when they were expanded, and that is no update.
+    return torch.where((weight - nearest).abs() <= torch.finfo(stored).eps * weight.abs(), weight, nearest)
+
+
+def _distance_from_codes(weight: Tensor, form: WeightFormat | torch.dtype) -> float:
+    """The mean, in steps, plus what chance could take off it. Zero is a code of every format, so it shows nothing."""
+    if isinstance(form, torch.dtype):
+        nearest = weight.to(form).float()
+        steps = (weight - nearest) / (torch.finfo(form).eps / 2 * 2.0 ** torch.frexp(weight).exponent)
+    else:
+        tensors, levels = form.quantize(weight), _levels(form.coding, weight.device)[0]
+        nearest = form.expand(tensors, weight.shape[1], torch.float32)
+        steps = _positions(weight / _scales(form, tensors, weight), levels, form.coding)
+        steps = steps - steps.round()
+    distances = steps[nearest != 0].abs()
+    return float(distances.mean()) + _BY_CHANCE / len(distances) ** 0.5 if len(distances) else math.inf
 
 
 def _positions(values: Tensor, levels: Tensor, coding: str) -> Tensor:

@@ -37,10 +37,14 @@ def software_versions() -> dict[str, str | None]:
     return {name: package_version(name) for name in packages} | {"CANN": _cann(), "Ascend driver": _driver()}
 
 
+def has_ascend_driver() -> bool:
+    return _DEVICE_FILE.exists()
+
+
 def installation_problems() -> list[str]:
     """What keeps this host's NPUs from working, each with its remedy. Empty on a host with no sign of Ascend."""
     torch, torch_npu = (_release(package_version(name)) for name in ("torch", "torch-npu"))
-    if not torch_npu and not _DEVICE_FILE.exists():
+    if not torch_npu and not has_ascend_driver():
         return []
     problems = []
     if _torch_is_for_cuda():
