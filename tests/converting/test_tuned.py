@@ -50,7 +50,8 @@ def test_the_command_that_a_full_run_prints_keeps_what_it_learnt(tmp_path, capsy
     assert main(words) == 0
     assert re.search(r"to MXFP4: .*\n  (9\d|10\d)% of the update is kept", capsys.readouterr().out)
     base = expanded(MODEL_FOLDER)
-    assert_kept(shares_kept(expanded(tmp_path / "tuned"), base, expanded(tmp_path / words[2]), base))
+    shares = shares_kept(expanded(tmp_path / "tuned"), base, expanded(tmp_path / words[2]), base)
+    assert [shares["experts"], shares["others"]] == pytest.approx([1, 1], abs=0.1)
 
 
 def tune(source, folder):
