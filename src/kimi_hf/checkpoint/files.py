@@ -4,11 +4,13 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any, Self, TypeVar
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError, safe_open
 from transformers import GenerationConfig
@@ -20,6 +22,7 @@ from ..formats.settings import refuse_foreign_tensors, unread_format
 from ..formats.stored_tensors import StoredTensor
 from ..upstream.transformers_internals import find_on_hub
 from .json_files import check_processor_files, read_json_object, refuse_lfs_pointer
+from .numbers import check_numbers
 from .staged_folder import refuse_unfinished
 
 T = TypeVar("T")
@@ -86,6 +89,7 @@ class Checkpoint:
     generation: GenerationConfig | None = None
     mapped: bool = True  # whether reading a tensor gives a view of its file
     text_end: int | None = None  # what trainers have appended to plain text
+    adapter: Source | None = None  # that `from_pretrained` will load on top
 
     @property
     def rotated(self) -> bool:
@@ -119,7 +123,7 @@ class Checkpoint:
             if (found := source.find(within)) is not None:
                 rotation = read_headers(found, mapped).get(ROTATION)
         # transformers would come to this file only after the weights.
-        generation = _parse_optional(source, GENERATION_CONFIG_NAME, GenerationConfig.from_dict)
+        generation = _parse_optional(source, GENERATION_CONFIG_NAME, _generation_config)
         index, text_end = None if places is None else name, _parse_optional(source, "tokenizer_config.json", _text_end)
         return cls(tensors, shards, index, description, rotation, generation, mapped and _CAN_MAP, text_end)
 
@@ -139,6 +143,30 @@ def read_settings(name: str | os.PathLike[str], what: str, /, **options: Any) ->
     if is_folder:
         raise ValueError(f"{name} is not {what}: it has no {CONFIG_NAME}")
     raise FileNotFoundError(f"{name} is not a folder, and no {CONFIG_NAME} was found for it on the Hub")
+
+
+def folder_at_hand(name: str) -> Path | None:
+    """A checkpoint's folder, or the snapshot that the cache has for its Hub name. Nothing is downloaded."""
+    if os.path.isfile(config := os.path.join(os.path.expanduser(name), CONFIG_NAME)):
+        return Path(config).parent
+    with suppress(ValueError):  # no Hub name
+        if isinstance(cached := try_to_load_from_cache(name, CONFIG_NAME), str):
+            return Path(cached).parent
+    return None
+
+
+def check_copyable(folder: Path, file: Path) -> None:
+    """A cloned repository can link to any of the user's files, and a copy of that may then be published.
+
+    So a link may lead out of the folder only to where its config lies, as in a Hub cache.
+    """
+
+    def behind(path: Path) -> Path:
+        return (path.parent / path.readlink() if path.is_symlink() else path).parent.resolve()
+
+    root, store = folder.resolve(), behind(folder / CONFIG_NAME)
+    if not file.resolve().is_relative_to(root) and (behind(file) != store or store.is_relative_to(root)):
+        raise ValueError(f"{file} is a link to {file.resolve()}, outside the checkpoint. Remove it, or copy the file")
 
 
 def read_headers(file: Path, mapped: bool = True) -> dict[str, StoredTensor]:
@@ -182,6 +210,11 @@ def _parse_optional(source: Source, name: str, parse: Callable[[dict[str, Any]],
         return parse(contents)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from error
+
+
+def _generation_config(settings: dict[str, Any]) -> GenerationConfig:
+    check_numbers(settings)
+    return GenerationConfig.from_dict(settings)
 
 
 def _text_end(tokenizer: dict[str, Any]) -> int | None:

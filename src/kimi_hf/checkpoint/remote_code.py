@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from huggingface_hub import snapshot_download, upload_folder
+from huggingface_hub.errors import LocalEntryNotFoundError
 from transformers import PreTrainedModel
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
@@ -26,7 +27,9 @@ _IS_REMOTE = __name__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
 _ROOT, _PACKAGE = Path(__file__).parents[0 if _IS_REMOTE else 1], __name__.rsplit(".", 1 if _IS_REMOTE else 2)[0]
 _VERSIONS = _ROOT / ("upstream_versions.py" if _IS_REMOTE else "upstream/versions.py")
 _VERSION_CHECK = "from .upstream_versions import TRANSFORMERS"
+_OWN_NAMES = ("checkpoint_remote_code.py", "remote_code.py")  # of this file, as each release has flattened it
 _RELATIVE_IMPORT = re.compile(r"^(?P<indent>[ ]*)from (?P<dots>\.+)(?P<module>[\w.]+) import", re.MULTILINE)
+_LISTING = "\n\nif False:  # after a load that failed halfway, transformers fetches only what this file imports\n"
 
 
 def unlink_links(folder: str | os.PathLike[str], names: Iterable[str]) -> None:
@@ -39,8 +42,7 @@ def unlink_links(folder: str | os.PathLike[str], names: Iterable[str]) -> None:
 
 def write_remote_code(cls: type, folder: str | os.PathLike[str]) -> str:
     """Write the module that defines `cls`, and all that it imports, into `folder`. Returns the `auto_map` entry."""
-    # A user's subclass cannot be flattened, so the checkpoint names our class that it derives from.
-    ours = next(base for base in cls.__mro__ if base.__module__.startswith(f"{_PACKAGE}."))
+    ours = _own_base(cls)
     root = Path(str(sys.modules[ours.__module__].__file__))
     sources = _import_closure(root)
     Path(folder).mkdir(parents=True, exist_ok=True)
@@ -49,8 +51,38 @@ def write_remote_code(cls: type, folder: str | os.PathLike[str]) -> str:
         flat = _RELATIVE_IMPORT.sub(partial(_flat_import, path), source)
         if _VERSION_CHECK not in flat and path != _VERSIONS:  # after the docstring, before any import can fail
             flat = flat.replace('"""\n', f'"""\n\n{_VERSION_CHECK}\n', 1)
+        if not _IS_REMOTE and path.is_relative_to(_ROOT / "models"):  # `auto_map` may name it
+            names = sorted(_flat_name(other) for other in _import_closure(path) if other != path)
+            flat += _LISTING + "".join(f"    from .{name} import __name__\n" for name in names)
         Path(folder, f"{_flat_name(path)}.py").write_text(flat, encoding="utf-8")
     return f"{_flat_name(root)}.{ours.__name__}"
+
+
+def write_model_code(cls: Any, folder: Path) -> dict[str, str]:
+    """Writes a model's code, and returns its `auto_map`, which also gives `AutoModel` its class for the config."""
+    module, _, name = write_remote_code(cls, folder).partition(".")
+    auto_map = dict.fromkeys(cls._auto_classes, f"{module}.{name}")
+    for other in vars(sys.modules[_own_base(cls).__module__]).values():
+        if "AutoModel" in getattr(other, "_auto_classes", ()) and other.config_class is cls.config_class:
+            auto_map.setdefault("AutoModel", f"{module}.{other.__name__}")
+    return auto_map
+
+
+def _own_base(cls: type) -> type:
+    """A user's subclass cannot be flattened, so the checkpoint names our class that it derives from."""
+    return next(base for base in cls.__mro__ if base.__module__.startswith(f"{_PACKAGE}."))
+
+
+def holds_our_code(folder: Path) -> bool:
+    """Whether any release of kimi-hf has written its code there."""
+    return any(is_our_code(folder / name) for name in _OWN_NAMES)
+
+
+def is_our_code(file: Path) -> bool:
+    if file.suffix != ".py" or not file.is_file():
+        return False
+    signs = (_VERSION_CHECK.encode(), b"def write_remote_code(")  # the first release had no check of versions
+    return file.name == "upstream_versions.py" or any(sign in file.read_bytes() for sign in signs)
 
 
 def class_for(model: PreTrainedModel, cls: type[T]) -> type[T]:
@@ -129,5 +161,8 @@ def adopt_saved_kernels(checkpoint: str | os.PathLike[str], options: dict[str, A
     within = Path(options.get("subfolder") or "", KERNEL_FOLDER)
     if not Path(checkpoint).is_dir():
         hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
-        checkpoint = snapshot_download(str(checkpoint), allow_patterns=f"{within.as_posix()}/*", **hub_options)
+        try:
+            checkpoint = snapshot_download(str(checkpoint), allow_patterns=f"{within.as_posix()}/*", **hub_options)
+        except LocalEntryNotFoundError:  # offline, with a cache that lacks them. Their first use says so.
+            return
     adopt_kernel_repo(Path(checkpoint, within).absolute())
