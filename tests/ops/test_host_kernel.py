@@ -5,13 +5,12 @@ import functools
 import mmap
 import os
 import platform
+import resource
 import shutil
 import subprocess
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -45,9 +44,6 @@ class Emulated:
 
     def __init__(self, build, command, folder):
         self.call_type, self.command, self.file, self.held = build.cpu.experts.Call, command, folder / "memory", []
-
-    def stay_awake(self, microseconds):
-        pass
 
     finish_experts = staticmethod(lambda: None)
 
@@ -253,35 +249,61 @@ def test_no_bit_depends_on_threads_nodes_or_other_callers(build, monkeypatch, tm
     calls = [(torch.randn(2, 2048), torch.rand(2, 4).argsort()[:, :2].int(), torch.rand(2, 2)) for _ in range(6)]
     alone, many = host_with(1, 1), host_with(3, 5)
 
-    for host in (alone, many):  # a signal comes without the caller's help, and only after the result
-        signal, out = torch.zeros(1, dtype=torch.uint32), torch.zeros(2, 2048)
-        job = host.prepare(description, addresses, *calls[0], out=out).start(signal, 7)
-        assert any(signal.item() == 7 or time.sleep(0.001) for _ in range(60_000))
-        assert torch.equal(out.clone(), job.start().result())
-
-    # Inputs are not read before their flag is raised, and a device that fails does not leave the workers waiting.
-    flag, late, signal = torch.zeros(1, dtype=torch.int32), calls[1][0].clone(), torch.zeros(1, dtype=torch.uint32)
-    job = many.prepare(description, addresses, late, *calls[0][1:]).start(signal, 8, build.Arrival(flag, lambda: None))
-    many.copy([(torch.empty_like(stacks[0]), stacks[0])])
-    late.copy_(calls[0][0])
-    assert not signal.item()
-    flag.fill_(1)
-    assert any(signal.item() == 8 or time.sleep(0.001) for _ in range(60_000))
-    assert torch.equal(job.result(), out)
-    assert not flag
-    job.start(signal, 9, build.Arrival(flag, Mock(side_effect=RuntimeError("a fault of the device"))))
-    with pytest.raises(RuntimeError, match="fault of the device"):
-        many.join()
-
-    def multiply_and_copy(host, call):
-        running, copy = host.prepare(description, addresses, *call).start(), torch.empty_like(stacks[0])
+    def multiply_and_copy(host, index):
+        job, copy = host.prepare(description, addresses, *calls[index]), torch.empty_like(stacks[0])
+        call_back(job) if host is many and index % 2 else job.start()
         host.copy([(copy, stacks[0])])
         assert torch.equal(copy, stacks[0])
-        return running.result()
+        return job.result()
 
-    with ThreadPoolExecutor(3) as threads:
-        results = list(threads.map(functools.partial(multiply_and_copy, many), calls))
-    assert all(torch.equal(result, multiply_and_copy(alone, call)) for result, call in zip(results, calls, strict=True))
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(functools.partial(multiply_and_copy, many), range(len(calls))))
+    assert all(torch.equal(result, multiply_and_copy(alone, index)) for index, result in enumerate(results))
+
+
+def call_back(job):
+    function, argument = job.callback()
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(argument)
+
+
+def one_expert(build, width, inner):
+    """Its description and addresses, and the tensors that must outlive them."""
+    shapes = (inner, width), (inner, width), (width, inner)
+    held = [x for shape in shapes for x in matrix(FORMATS["mxfp4"], *shape, -5)[0]]
+    addresses = torch.tensor([0 if x is None else x.data_ptr() for x in held]).view(1, 3, 3)
+    return (build.describe(width, inner, [build.Format("e2m1", 32, BYTE)] * 2, *SITU), addresses), held
+
+
+def test_a_callback_works_on_what_the_tensors_hold_then(build):
+    host, (expert, _held) = build.Host(cache_folder() / "host"), one_expert(build, 3584, 192)
+    inputs = torch.zeros(2, 3584, dtype=BF16), torch.zeros(2, 4, dtype=torch.int32), torch.rand(2, 4)
+    job = host.prepare(*expert, *inputs, out=(out := torch.empty(2, 3584)))
+    for cold in (4, 0, 1):
+        inputs[0].normal_(), inputs[1].fill_(-1)[:, :cold].zero_()
+        call_back(job)
+        assert bool(out.any()) == bool(cold)
+        assert torch.equal(out, host.prepare(*expert, *inputs).start().result())
+    host.check()
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="needs Linux's limit on address space")
+def test_a_callback_without_memory_gives_nan_and_one_error(build):
+    host, (expert, _held) = build.Host(cache_folder() / "host"), one_expert(build, 16384, 32)
+    experts = torch.zeros(1, 1 << 22, dtype=torch.int32)  # whose products take 256 GiB
+    job = host.prepare(*expert, torch.ones(1, 16384), experts, torch.ones(experts.shape))
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (128 << 30, limits[1]))
+    try:
+        call_back(job)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert job.result().isnan().all()
+    with pytest.raises(MemoryError, match="no memory left"):
+        host.check()
+    experts[0, 1:] = -1
+    call_back(job)
+    host.check()
+    assert job.result().isfinite().all()
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="reads Linux's files")

@@ -3,6 +3,8 @@
 //
 // A pair is one of a token's choices. The phases are: inputs into plane order; the gate and up products; the
 // activation; the down product; each token's weighted sum.
+#include <math.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "vectors.h"
@@ -34,11 +36,10 @@ typedef struct {
   const float *updates;    // [tokens * top_k, 2 * inner] or NULL: added to the gate and up products
   float *hidden;           // [tokens * top_k, inner] or NULL: receives the activations
   float *out;              // [tokens, width]
-  uint32_t *signal;        // or NULL: receives the ticket once `out` is whole
-  uint32_t ticket;
-  int32_t *ready;  // or NULL: a flag that says when `x`, `experts` and `weights` may be read
+  int32_t awake;           // microseconds for which the workers then wait for more
 } Call;
 
+static atomic_int starved;  // a callback found no memory
 static Call call;
 static struct {
   int32_t *used, *starts;  // the experts that have pairs, and where each one's start in `pairs`
@@ -313,8 +314,6 @@ static void sum_token(int token) {
   }
 }
 
-static void announce(int task) { __atomic_store_n(call.signal, call.ticket, __ATOMIC_RELEASE); }
-
 static int is_expert(int choice) { return choice >= 0 && choice < call.count && call.matrices[choice][0].codes; }
 
 static int reserve_scratch(int served) {
@@ -343,11 +342,6 @@ static void run_here(const Phase *phases, int count) {
     for (int task = 0; task < phase->tasks; task++) phase->run(task);
 }
 
-// A caller that asks for a signal may wait for that alone, so the work cannot be left until it joins.
-static void submit_or_run(enum Kind kind, const Phase *phases, int count) {
-  if ((call.signal && thread_count() == 1) || submit(kind, phases, count)) run_here(phases, count);
-}
-
 static void submit_call(void) {
   int pairs = call.tokens * call.top_k, served = 0, used = 0, next[call.count];
   memset(next, 0, sizeof next);
@@ -374,41 +368,48 @@ static void submit_call(void) {
       {served, activate, NULL},
       {used * blocks_of(call.width, scratch.rows), multiply_down, address_of_down},
       {call.tokens, sum_token, NULL},
-      {1, announce, NULL},
   };
-  int count = call.signal ? 6 : 5, shared = (int64_t)served * call.width * call.inner >= SHARED_WORK;
-  if (!shared) run_here(phases, count);
-  else submit_or_run(MULTIPLYING, phases, count);
+  int shared = (int64_t)served * call.width * call.inner >= SHARED_WORK;
+  if (!shared || submit(MULTIPLYING, phases, MAX_PHASES)) run_here(phases, MAX_PHASES);
 }
 
-static void await_inputs(int task) {
-  take_flag(call.ready);
-  submit_call();
-}
-
-static void join_call(void) {
-  join(AWAITING);
+static int start_call(const Call *given) {
   join(MULTIPLYING);
+  call = *given;
+  stay_awake(call.awake);
+  int served = 0;
+  for (int pair = 0; pair < call.tokens * call.top_k; pair++) served += is_expert(call.experts[pair]);
+  if (reserve_scratch(served)) return -1;
+  submit_call();
+  return 0;
 }
 
 // Returns at once. What `given` points to must last until `finish_experts`, or the next start.
 int start_experts(const Call *given) {
   lock(MULTIPLYING);
-  join_call();
-  call = *given;
-  int served = 0;  // at most
-  for (int pair = 0; pair < call.tokens * call.top_k; pair++) served += call.ready || is_expert(call.experts[pair]);
-  int failed = reserve_scratch(served);
-  if (!failed && call.ready) submit_or_run(AWAITING, &(Phase){1, await_inputs, NULL}, 1);
-  else if (!failed) submit_call();
+  int failed = start_call(given);
   unlock(MULTIPLYING);
   return failed;
 }
 
 void finish_experts(void) {
   lock(MULTIPLYING);
-  join_call();
+  join(MULTIPLYING);
   unlock(MULTIPLYING);
 }
+
+// For a device's stream to call. It has nobody to report to, so a failure shows in `out` and in `take_starved`.
+void run_experts(void *argument) {
+  const Call *given = argument;
+  lock(MULTIPLYING);
+  int failed = start_call(given);
+  join(MULTIPLYING);
+  unlock(MULTIPLYING);
+  if (!failed) return;
+  for (size_t i = 0; i < (size_t)given->tokens * given->width; i++) given->out[i] = NAN;
+  atomic_store(&starved, 1);
+}
+
+int take_starved(void) { return atomic_exchange(&starved, 0); }
 
 const char *instruction_set(void) { return INSTRUCTION_SET; }

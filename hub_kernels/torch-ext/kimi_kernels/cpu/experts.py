@@ -37,9 +37,8 @@ class Call(ctypes.Structure):
         *((name, ctypes.c_int32) for name in ("count", "width", "inner")),
         *((name, ctypes.c_float) for name in ("beta", "linear_beta")),
         *((name, ctypes.c_int32) for name in ("tokens", "top_k", "input_type")),
-        *((name, ctypes.c_void_p) for name in ("x", "experts", "weights", "updates", "hidden", "out", "signal")),
-        ("ticket", ctypes.c_uint32),
-        ("ready", ctypes.c_void_p),
+        *((name, ctypes.c_void_p) for name in ("x", "experts", "weights", "updates", "hidden", "out")),
+        ("awake", ctypes.c_int32),
     ]
 
 
@@ -72,45 +71,36 @@ def _address(tensor: Tensor | None, dtype: torch.dtype, size: int) -> int | None
     return tensor.data_ptr()
 
 
-class Arrival(NamedTuple):
-    """Of inputs that a device has yet to send."""
-
-    flag: Tensor  # one int32, which the device raises after them. The workers lower it again.
-    wait: Callable[[], object]  # returns once it has been raised, and raises an error if the device has failed
-
-
 class Job:
     """Experts for the workers to multiply. It keeps alive what they read and write, and can be started again."""
 
-    def __init__(self, host: Host, call: Call, awake: int, out: Tensor, held: object) -> None:
-        self._host, self._call, self._awake, self._out, self._held = host, call, awake, out, held
+    def __init__(self, host: Host, call: Call, out: Tensor, held: object) -> None:
+        self._host, self._call, self._out, self._held = host, call, out, held
         self._running = False
 
-    def start(self, signal: Tensor | None = None, ticket: int = 0, arrival: Arrival | None = None) -> Job:
-        """Returns at once. `signal`, one uint32, receives `ticket` as soon as the result is whole."""
+    def start(self) -> Job:
+        """Hands the job to the workers, and returns at once."""
         host, call = self._host, self._call
         host.join()
-        call.signal, call.ticket = _address(signal, torch.uint32, 1), ticket
-        call.ready = _address(arrival and arrival.flag, torch.int32, 1)
-        self._running, self._signal, self._arrival = True, signal, arrival
-        host._last = weakref.ref(self)
-        host._library.stay_awake(self._awake)
+        self._running, host._last = True, weakref.ref(self)
         if host._library.start_experts(ctypes.byref(call)):
             raise MemoryError(f"The host has no memory left for the experts of {call.tokens} tokens")
         return self
 
+    def callback(self) -> tuple[int, int]:
+        """Gives the address of a C function `void f(void *)` and its argument, which last as long as the job.
+
+        The function runs the whole job on what the tensors then hold, and returns when `out` is whole. It needs no
+        Python, so a device's stream can call it. Without memory it fills `out` with NaN, and `Host.check` raises.
+        """
+        function = ctypes.c_void_p.from_buffer(self._host._library.run_experts)
+        return function.value or 0, ctypes.addressof(self._call)
+
     def result(self) -> Tensor:
         """The caller joins the workers. float32 [tokens, width]."""
         if self._running:
-            try:
-                if self._arrival:
-                    self._arrival.wait()
-            except Exception:
-                self._arrival.flag.fill_(1)  # or the workers would wait for ever
-                raise
-            finally:
-                self._host._library.finish_experts()
-                self._running = False
+            self._host._library.finish_experts()
+            self._running = False
         return self._out
 
     __del__ = result
@@ -154,12 +144,18 @@ class Host:
             _address(hidden, torch.float32, pairs * call.inner),
             _address(out, torch.float32, values),
         )
-        return Job(self, call, awake, out, (matrices, x, experts, weights, updates, hidden))
+        call.awake = awake
+        return Job(self, call, out, (matrices, x, experts, weights, updates, hidden))
 
     def join(self) -> None:
         """Works on the job that was started last, until it is done."""
         if job := self._last and self._last():
             job.result()
+
+    def check(self) -> None:
+        """Raises MemoryError if a callback has found no memory since the last check."""
+        if self._library.take_starved():
+            raise MemoryError("The host had no memory left for its experts, so their results are NaN")
 
     def copy(self, pairs: Iterable[tuple[Tensor | None, Tensor]]) -> None:
         """Fills each target from its source, on all threads. A source with no target is only read.

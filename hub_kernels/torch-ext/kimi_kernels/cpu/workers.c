@@ -60,11 +60,6 @@ static void relax(unsigned *spins) {
   if (++*spins % 64 == 0) sched_yield();
 }
 
-void take_flag(int32_t *flag) {
-  for (unsigned spins = 0; !__atomic_load_n(flag, __ATOMIC_ACQUIRE);) relax(&spins);
-  __atomic_store_n(flag, 0, __ATOMIC_RELAXED);
-}
-
 static void visit(enum Kind kind, int node, int *seen);
 
 // A thread takes its own node's tasks, and then helps the other nodes.

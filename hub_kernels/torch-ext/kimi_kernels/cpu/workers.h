@@ -3,7 +3,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define MAX_PHASES 6
+#define MAX_PHASES 5
 #define PRIVATE __attribute__((visibility("hidden")))
 
 // Tasks that may run in any order. No result depends on which thread runs which.
@@ -14,8 +14,7 @@ typedef struct {
 } Phase;
 
 // One job of each kind runs at a time. A device waits for copies, so they go first.
-// A job that is AWAITING its inputs submits one for MULTIPLYING when they come.
-enum Kind { COPYING, AWAITING, MULTIPLYING, KINDS };
+enum Kind { COPYING, MULTIPLYING, KINDS };
 
 // Phases run one after another. The kind's last job must have been joined. Returns 0, or -1 for want of memory.
 PRIVATE int submit(enum Kind kind, const Phase *phases, int count);
@@ -27,7 +26,7 @@ PRIVATE void join(enum Kind kind);
 PRIVATE void lock(enum Kind kind);
 PRIVATE void unlock(enum Kind kind);
 
-// Spins until `flag` is raised, and lowers it.
-PRIVATE void take_flag(int32_t *flag);
+// For how long the workers wait for another job before they sleep.
+PRIVATE void stay_awake(int microseconds);
 
 int thread_count(void);
