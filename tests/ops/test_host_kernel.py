@@ -176,7 +176,7 @@ def run(
 
 
 def tolerance(cores, dtype):
-    return INTEGER_TOLERANCE if dtype != F32 and cores.instruction_set == "avx512" else TOLERANCE
+    return INTEGER_TOLERANCE if dtype != F32 and cores.instruction_set != "neon" else TOLERANCE
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -22,12 +22,14 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 
-enum Coding { E2M1, INT4, INT4_ROWS };  // as in `kimi_hf.ops.codings`
+enum Coding { E2M1, INT4, INT4_ROWS };  // as in experts.py
+enum Type { NONE, EXPONENT, BFLOAT16, FLOAT16, FLOAT32 };
 
 static const float CODE_VALUES[][16] = {
     [E2M1] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6},
@@ -45,59 +47,10 @@ INLINE Floats plane(enum Coding coding, Table table, Words words, int j) {
   return _mm512_permutexvar_ps((__m512i)(words >> 4 * j), table);  // reads an index's lowest four bits
 }
 
-// Each of the first values, for `run` lanes.
+// Gives each of the first values to `run` lanes.
 INLINE Floats spread(const float *values, int run) {
   const Words lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return _mm512_permutexvar_ps((__m512i)(lane / run), _mm512_castps128_ps512(_mm_loadu_ps(values)));
-}
-
-// Products of 16-bit integers take half the instructions, without which a fast host's cores lag behind its memory.
-#define HAS_INTEGERS 1
-
-// `two_planes` gives planes j and j + 4 in the two halves of each lane, as 512 times the codes' values. Its table is
-// repeated, since an index has more than four bits.
-INLINE Table integer_table_for(enum Coding coding) {
-  __m512i values = _mm512_cvtps_epi32(2 * table_for(coding));
-#if defined(__AVX512VBMI__)
-  return (Table)_mm512_broadcast_i32x4(_mm512_cvtepi32_epi8(values));
-#else
-  return (Table)_mm512_broadcast_i64x4(_mm512_cvtepi32_epi16(_mm512_slli_epi32(values, 8)));
-#endif
-}
-
-INLINE Words two_planes(Table table, Words words, int j) {
-#if defined(__AVX512VBMI__)  // bytes are looked up in half the time; only the upper one of each half is kept
-  Words codes = j < 2 ? words << (8 - 4 * j) : words >> (4 * j - 8);
-  return (Words)_mm512_maskz_permutexvar_epi8(0xaaaaaaaaaaaaaaaa, (__m512i)codes, (__m512i)table);
-#else
-  return (Words)_mm512_permutexvar_epi16((__m512i)(words >> 4 * j), (__m512i)table);
-#endif
-}
-
-// `sum` is zero for the `first`.
-INLINE Integers add_products(Integers sum, Words a, Words b, int first) {
-#if defined(__AVX512VNNI__)
-  if (!first) return (Integers)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
-#endif
-  return sum + (Integers)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-}
-
-// In place: `count` planes become half as many vectors of 16-bit integers, paired as in `two_planes`, and then each
-// lane's scale. That is a power of two, so a bfloat16 within 2^7 of its lane's largest stays exact.
-INLINE void to_integers(Floats *planes, int count) {
-  __m512i largest = _mm512_setzero_si512();  // as bits, in which NaN is the largest
-  for (int j = 0; j < count; j++) largest = _mm512_max_epi32(largest, (__m512i)((Words)planes[j] & 0x7fffffff));
-  __mmask16 some = _mm512_test_epi32_mask(largest, largest);  // zeros would get a subnormal scale, which is slow
-  Floats exponent = _mm512_maskz_max_ps(some, _mm512_set1_ps(-126), _mm512_getexp_ps((__m512)largest)) - 14;
-  for (int j = 0; j < count / 2; j++) {
-    Words halves[2];
-    for (int half = 0; half < 2; half++) {
-      Floats scaled = _mm512_scalef_ps(planes[j + half * count / 2], -exponent);
-      halves[half] = (Words)_mm512_cvtps_epi32(_mm512_min_ps(scaled, _mm512_set1_ps(32767)));
-    }
-    planes[j] = (Floats)((halves[0] & 0xffff) | halves[1] << 16);
-  }
-  planes[count / 2] = _mm512_scalef_ps(_mm512_set1_ps(0x1p-9), exponent);
 }
 
 #elif LANES == 8
@@ -122,7 +75,7 @@ INLINE Floats spread(const float *values, int run) {
   return run >= LANES ? _mm256_set1_ps(values[0]) : _mm256_set_m128(_mm_set1_ps(values[1]), _mm_set1_ps(values[0]));
 }
 
-#else  // Plain ARMv8, since Kunpeng 920 has no SVE, bfloat16 or i8mm.
+#else
 
 // Every code's value fits the upper two bytes of a float.
 typedef struct { uint8x16_t low, high; } Table;
@@ -140,7 +93,10 @@ INLINE Floats plane(enum Coding coding, Table table, Words words, int j) {
   return (Floats)((halves << (j & 4 ? 0 : 16)) & 0xffff0000);
 }
 
-INLINE Floats spread(const float *values, int run) { return (Floats)vld1q_dup_f32(values); }
+INLINE Floats spread(const float *values, int run) {
+  float32x4_t four = vld1q_f32(values);
+  return (Floats)(run == 1 ? four : run == 2 ? vzip1q_f32(four, four) : vld1q_dup_f32(values));
+}
 
 #endif
 
@@ -166,13 +122,62 @@ INLINE Words load_halves(const uint8_t *from) {
 #endif
 }
 
-INLINE float sum_of_lanes(Floats x) {
+// Gives the even lanes of `a` and then those of `b`, or the odd ones.
+INLINE Floats every_other(Floats a, Floats b, int odd) {
 #if LANES == 16
-  return _mm512_reduce_add_ps(x);
+  const Integers even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return _mm512_permutex2var_ps(a, (__m512i)(even + odd), b);
 #elif LANES == 8
-  __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
-  return (half[0] + half[2]) + (half[1] + half[3]);
+  return (Floats)_mm256_permute4x64_pd((__m256d)(odd ? _mm256_shuffle_ps(a, b, 0xdd) : _mm256_shuffle_ps(a, b, 0x88)), 0xd8);
 #else
-  return vaddvq_f32((float32x4_t)x);
+  return (Floats)(odd ? vuzp2q_f32((float32x4_t)a, (float32x4_t)b) : vuzp1q_f32((float32x4_t)a, (float32x4_t)b));
 #endif
+}
+
+// Gives the sums of neighbouring lanes: those of `a` in the lower half, and those of `b` in the upper.
+INLINE Floats fold(Floats a, Floats b) {
+#if LANES == 16
+  return every_other(a, b, 0) + every_other(a, b, 1);
+#elif LANES == 8
+  return (Floats)_mm256_permute4x64_pd((__m256d)(_mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd)), 0xd8);
+#else
+  return (Floats)vpaddq_f32((float32x4_t)a, (float32x4_t)b);
+#endif
+}
+
+INLINE Floats lower_halves(Floats a, Floats b) {
+#if LANES == 16
+  return _mm512_shuffle_f32x4(a, b, 0x44);
+#elif LANES == 8
+  return _mm256_permute2f128_ps(a, b, 0x20);
+#else
+  return (Floats)vzip1q_u64((uint64x2_t)a, (uint64x2_t)b);
+#endif
+}
+
+INLINE Integers larger(Integers a, Integers b) {
+#if LANES == 16
+  return (Integers)_mm512_max_epi32((__m512i)a, (__m512i)b);
+#elif LANES == 8
+  return (Integers)_mm256_max_epi32((__m256i)a, (__m256i)b);
+#else
+  return (Integers)vmaxq_s32((int32x4_t)a, (int32x4_t)b);
+#endif
+}
+
+INLINE Floats where(Integers condition, Floats yes, Floats no) {
+  return (Floats)((condition & (Integers)yes) | (~condition & (Integers)no));
+}
+
+INLINE int size_of(enum Type type) { return type == EXPONENT ? 1 : type == FLOAT32 ? 4 : 2; }
+
+INLINE Floats load_floats(const uint8_t *from, enum Type type) {
+  if (type == FLOAT32) return *(const Floats *)from;
+  if (type == EXPONENT)  // zero stands for 2^-127, a subnormal
+    return (Floats)larger((Integers)(load_bytes(from) << 23), (Integers){0} + (1 << 22));
+  Words halves = load_halves(from), size = halves & 0x7fff;
+  if (type == BFLOAT16) return (Floats)(halves << 16);
+  Words normal = (size << 13) + (112 << 23) + ((Words)(size >= 0x7c00) & 112 << 23);
+  Floats magnitude = where(size < 0x400, __builtin_convertvector((Integers)size, Floats) * 0x1p-24f, (Floats)normal);
+  return (Floats)((Words)magnitude | (halves & 0x8000) << 16);
 }

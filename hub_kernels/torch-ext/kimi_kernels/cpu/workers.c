@@ -1,3 +1,5 @@
+// Whoever finishes a phase's last task opens the next phase. So nobody ever waits for a thread that holds no task, which
+// may be asleep or have lost its core.
 #define _GNU_SOURCE
 #include "workers.h"
 
@@ -12,28 +14,29 @@
 #include "vectors.h"
 
 #define MAX_NODES 32
-#define HUGE_PAGE_BITS 21
-#define PIECE (1 << 18)  // bytes to a task of a copy
+// Microseconds of spinning before a core is offered to other threads. An idle worker must not starve the thread that
+// drives the device. A caller that gives way may lose a whole time slice, so it waits longer.
+#define WORKERS_PATIENCE 5
+#define CALLERS_PATIENCE 100
 
-typedef struct { _Alignas(128) atomic_int value; } Counter;  // alone in its cache line
+typedef struct { _Alignas(128) _Atomic int64_t value; } Counter;  // alone in its cache line
 
 typedef struct {
   Phase phase;
   int *order, room;  // the tasks, sorted by node
   int starts[MAX_NODES + 1];
-  Counter taken[MAX_NODES], done;
 } Queue;
 
 typedef struct {
   Queue queues[MAX_PHASES];
-  int phases;
-  Counter number;    // odd while the job is open
-  Counter visitors;  // workers that may be reading it
+  const Queue *open, *end;
+  Counter untaken[MAX_NODES], unfinished;  // of the open phase, which a thread may look at only while it holds a task
+  Counter running;
 } Job;
 
 static Job jobs[KINDS];
-static int nodes = 1, threads = 1;
-static Counter submitted, sleepers, linger;
+static int nodes = 1, threads = 1, workers_on[MAX_NODES];
+static Counter opened, has_sleepers, linger, bedtime;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wakeup = PTHREAD_COND_INITIALIZER;
 static pthread_mutex_t callers[KINDS] = {[0 ... KINDS - 1] = PTHREAD_MUTEX_INITIALIZER};
@@ -44,74 +47,109 @@ void unlock(enum Kind kind) { pthread_mutex_unlock(&callers[kind]); }
 
 int thread_count(void) { return threads; }
 
-// Huge pages belong to the nodes in turn. The kernel puts a page where it is first touched, which this rule decides
-// too, so no privilege is needed, and each expert is spread over all nodes.
-static int node_of(const Phase *phase, int task) {
-  return (phase->address ? (uintptr_t)phase->address(task) >> HUGE_PAGE_BITS : (uintptr_t)task) % nodes;
-}
-
-// Spinning must not starve the thread that launches the device's work, or a worker that holds the last task.
-static void relax(unsigned *spins) {
-#if defined(__aarch64__)
-  __asm__ volatile("yield");
-#else
-  __builtin_ia32_pause();
-#endif
-  if (++*spins % 64 == 0) sched_yield();
-}
-
-static void visit(enum Kind kind, int node, int *seen);
-
-// A thread takes its own node's tasks, and then helps the other nodes.
-static void work(enum Kind kind, int node, int *seen) {
-  for (Queue *queue = jobs[kind].queues; queue < jobs[kind].queues + jobs[kind].phases; queue++) {
-    int done = 0;
-    for (int turn = 0; turn < nodes; turn++) {
-      int at = (node + turn) % nodes, first = queue->starts[at], count = queue->starts[at + 1] - first, next;
-      atomic_int *taken = &queue->taken[at].value;
-      while (atomic_load(taken) < count && (next = atomic_fetch_add(taken, 1)) < count) {
-        queue->phase.run(nodes > 1 ? queue->order[first + next] : next);
-        done++;
-        if (kind != COPYING && seen) visit(COPYING, node, seen);
-      }
-    }
-    if (done) atomic_fetch_add(&queue->done.value, done);
-    for (unsigned spins = 0; atomic_load(&queue->done.value) < queue->phase.tasks; relax(&spins))
-      if (kind != COPYING && seen) visit(COPYING, node, seen);
-  }
-}
-
-// `seen` has the number of the last job of each kind that this worker took part in.
-static void visit(enum Kind kind, int node, int *seen) {
-  Job *job = &jobs[kind];
-  int number = atomic_load(&job->number.value);
-  if (number % 2 == 0 || number == seen[kind]) return;
-  atomic_fetch_add(&job->visitors.value, 1);
-  if (atomic_load(&job->number.value) == number) work(kind, node, seen);
-  atomic_fetch_sub(&job->visitors.value, 1);
-  seen[kind] = number;
-}
-
 static int64_t microseconds(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return now.tv_sec * INT64_C(1000000) + now.tv_nsec / 1000;
 }
 
-static void *serve(void *node) {
-  for (int seen[KINDS] = {0};;) {
-    int count = atomic_load(&submitted.value);
-    for (enum Kind kind = 0; kind < KINDS; kind++) visit(kind, (intptr_t)node, seen);
+void stay_awake(int time) {
+  atomic_store(&linger.value, time);
+  atomic_store(&bedtime.value, microseconds() + time);
+}
 
-    // Waking takes about as long as an expert does, so workers stay up for the next layer.
-    int64_t bedtime = microseconds() + atomic_load(&linger.value);
-    for (unsigned spins = 0; atomic_load(&submitted.value) == count && microseconds() < bedtime;) relax(&spins);
-    if (atomic_load(&submitted.value) != count) continue;
-    pthread_mutex_lock(&mutex);
-    atomic_fetch_add(&sleepers.value, 1);
-    while (atomic_load(&submitted.value) == count) pthread_cond_wait(&wakeup, &mutex);
-    atomic_fetch_sub(&sleepers.value, 1);
-    pthread_mutex_unlock(&mutex);
+// A caller may flush subnormals to zero, and results would then depend on which tasks it took.
+#if defined(__aarch64__)
+#define STANDARD_ARITHMETIC 0
+
+static uint64_t swap_arithmetic(uint64_t mode) {
+  uint64_t before;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(before));
+  if (mode != before) __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+  return before;
+}
+
+static void relax(void) { __asm__ volatile("yield"); }
+#else
+#define STANDARD_ARITHMETIC 0x1f80
+
+static uint64_t swap_arithmetic(uint64_t mode) {
+  uint64_t before = _mm_getcsr();
+  _mm_setcsr(mode);
+  return before;
+}
+
+static void relax(void) { _mm_pause(); }
+#endif
+
+// Stripes of memory belong to the nodes in turn. The kernel puts a page where it is first touched, which this rule
+// decides too, so no privilege is needed, and each expert is spread over all of this process's nodes.
+static int node_of(const Phase *phase, int task) {
+  return (phase->address ? (uintptr_t)phase->address(task) / STRIPE : (uintptr_t)task) % nodes;
+}
+
+static void open_phase(Job *job, const Queue *queue) {
+  while (queue < job->end && !queue->phase.tasks) queue++;
+  if (queue == job->end) {
+    atomic_store(&bedtime.value, microseconds() + atomic_load(&linger.value));
+    atomic_store(&job->running.value, 0);
+    return;
+  }
+  int starts[MAX_NODES + 1];  // the job may be over as soon as its last tasks are on offer
+  memcpy(starts, queue->starts, sizeof starts);
+  job->open = queue;
+  atomic_store(&job->unfinished.value, queue->phase.tasks);
+  for (int node = 0; node < nodes; node++)
+    if (starts[node + 1] > starts[node]) atomic_store(&job->untaken[node].value, starts[node + 1] - starts[node]);
+  atomic_fetch_add(&opened.value, 1);
+}
+
+// Runs one node's tasks until none is left, or another job has new ones. Returns whether it ran any.
+static int take_tasks(Job *job, int node) {
+  _Atomic int64_t *untaken = &job->untaken[node].value;
+  int64_t seen = atomic_load(&opened.value), done = 0;
+  for (int64_t left; atomic_load(untaken) > 0 && (left = atomic_fetch_sub(untaken, 1)) > 0;) {
+    int place = job->open->starts[node + 1] - left;
+    job->open->phase.run(nodes > 1 ? job->open->order[place] : place);
+    done++;
+    if (atomic_load(&opened.value) != seen) break;
+  }
+  if (done && atomic_fetch_sub(&job->unfinished.value, done) == done) open_phase(job, job->open + 1);
+  return done > 0;
+}
+
+// A worker takes its own node's tasks, and then helps the other nodes.
+static int work(int home) {
+  for (enum Kind kind = 0; kind < KINDS; kind++)
+    for (int turn = 0; turn < (kind == PLACING ? 1 : nodes); turn++)
+      if (take_tasks(&jobs[kind], (home + turn) % nodes)) return 1;
+  return 0;
+}
+
+// Waking takes longer than a small job does, so workers stay up for the next layer.
+static int may_sleep(void) {
+  for (enum Kind kind = 0; kind < KINDS; kind++)
+    if (atomic_load(&jobs[kind].running.value)) return 0;
+  return microseconds() >= atomic_load(&bedtime.value);
+}
+
+static void await_tasks(int64_t seen) {
+  do {
+    for (int64_t end = microseconds() + WORKERS_PATIENCE; microseconds() < end; relax())
+      if (atomic_load(&opened.value) != seen) return;
+    sched_yield();
+  } while (atomic_load(&opened.value) == seen && !may_sleep());
+  if (atomic_load(&opened.value) != seen) return;
+  pthread_mutex_lock(&mutex);
+  while (atomic_store(&has_sleepers.value, 1), atomic_load(&opened.value) == seen) pthread_cond_wait(&wakeup, &mutex);
+  pthread_mutex_unlock(&mutex);
+}
+
+static void *serve(void *node) {
+  swap_arithmetic(STANDARD_ARITHMETIC);
+  for (;;) {
+    int64_t seen = atomic_load(&opened.value);
+    if (!work((intptr_t)node)) await_tasks(seen);
   }
   return NULL;
 }
@@ -133,40 +171,51 @@ static int sort_by_node(Queue *queue) {
   return 0;
 }
 
-int submit(enum Kind kind, const Phase *phases, int count) {
+void run_here(const Phase *phases, int count) {
+  uint64_t mode = swap_arithmetic(STANDARD_ARITHMETIC);
+  for (const Phase *phase = phases; phase < phases + count; phase++)
+    for (int task = 0; task < phase->tasks; task++) phase->run(task);
+  swap_arithmetic(mode);
+}
+
+void submit(enum Kind kind, const Phase *phases, int count) {
   Job *job = &jobs[kind];
   for (int index = 0; index < count; index++) {
-    Queue *queue = &job->queues[index];
-    queue->phase = phases[index];
-    if (sort_by_node(queue)) return -1;
-    for (int node = 0; node < nodes; node++) atomic_store(&queue->taken[node].value, 0);
-    atomic_store(&queue->done.value, 0);
+    job->queues[index].phase = phases[index];
+    if (sort_by_node(&job->queues[index])) {  // for want of memory
+      run_here(phases, count);
+      return;
+    }
   }
-  job->phases = count;
-  atomic_fetch_add(&job->number.value, 1);
-  atomic_fetch_add(&submitted.value, 1);
-  if (atomic_load(&sleepers.value)) {
-    pthread_mutex_lock(&mutex);
-    pthread_cond_broadcast(&wakeup);
+  job->end = job->queues + count;
+  atomic_store(&job->running.value, 1);
+  open_phase(job, job->queues);
+  if (atomic_exchange(&has_sleepers.value, 0)) {
+    pthread_mutex_lock(&mutex);  // whoever is about to sleep is then asleep
     pthread_mutex_unlock(&mutex);
+    pthread_cond_broadcast(&wakeup);
   }
-  return 0;
 }
 
 void join(enum Kind kind) {
   Job *job = &jobs[kind];
-  if (atomic_load(&job->number.value) % 2 == 0) return;
-  work(kind, 0, NULL);
-  atomic_fetch_add(&job->number.value, 1);
-  for (unsigned spins = 0; atomic_load(&job->visitors.value);) relax(&spins);
+  uint64_t mode = swap_arithmetic(STANDARD_ARITHMETIC);
+  for (int64_t busy = microseconds(); atomic_load(&job->running.value); relax()) {
+    for (int node = 0; node < nodes; node++)
+      if ((kind != PLACING || !workers_on[node]) && take_tasks(job, node)) busy = microseconds();
+    if (microseconds() - busy > CALLERS_PATIENCE) sched_yield();
+  }
+  swap_arithmetic(mode);
 }
 
 // Threads do not survive a fork. The child's caller works alone.
 static void forget_workers(void) {
-  for (enum Kind kind = 0; kind < KINDS; kind++) jobs[kind].number.value = jobs[kind].visitors.value = 0;
+  memset(jobs, 0, sizeof jobs);
+  memset(workers_on, 0, sizeof workers_on);
   nodes = threads = 1;
-  sleepers.value = 0;
-  mutex = callers[COPYING] = callers[MULTIPLYING] = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+  has_sleepers.value = 0;
+  for (enum Kind kind = 0; kind < KINDS; kind++) callers[kind] = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+  mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
   wakeup = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
 }
 
@@ -185,52 +234,10 @@ int add_node(int node, const int32_t *cores, int core_count, int workers) {
     for (int index = 0; index < core_count; index++) CPU_SET(cores[index], &allowed);
     pthread_setaffinity_np(thread, sizeof allowed, &allowed);
 #endif
-    threads++;
+    threads++, workers_on[node % MAX_NODES]++;
   }
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   return threads;
 }
 
-void stay_awake(int microseconds) { atomic_store(&linger.value, microseconds); }
-
-typedef struct { char *to; const char *from; int64_t bytes; } Span;
-
-static Span *pieces;
-
-static const void *address_of_piece(int task) { return pieces[task].to ? pieces[task].to : pieces[task].from; }
-
-static void copy_piece(int task) {
-  Span piece = pieces[task];
-  if (piece.to) {
-    memcpy(piece.to, piece.from, piece.bytes);
-    return;
-  }
-  Words sum = {0};
-  for (const char *at = piece.from; at + 64 <= piece.from + piece.bytes; at += 64) {
-    __builtin_prefetch(at + 4096, 0, 2);
-    sum += *(const Words *)at;
-  }
-  volatile Words kept __attribute__((unused)) = sum;
-}
-
-// Copies on all threads. A span with no target is only read, which measures the host's bandwidth.
-int copy_spans(const Span *spans, int count) {
-  int64_t room = 0;
-  for (int index = 0; index < count; index++) room += spans[index].bytes / PIECE + 2;
-  Span *cut = malloc((room + 1) * sizeof(Span));
-  if (!cut) return -1;
-  Phase phase = {0, copy_piece, address_of_piece};
-  for (const Span *span = spans; span < spans + count; span++)
-    for (int64_t at = 0, bytes; at < span->bytes; at += bytes) {
-      bytes = PIECE - ((uintptr_t)(span->to ? span->to : span->from) + at) % PIECE;  // none crosses a huge page
-      bytes = bytes < span->bytes - at ? bytes : span->bytes - at;
-      cut[phase.tasks++] = (Span){span->to ? span->to + at : NULL, span->from + at, bytes};
-    }
-  lock(COPYING);
-  pieces = cut;
-  int failed = submit(COPYING, &phase, 1);
-  join(COPYING);
-  unlock(COPYING);
-  free(cut);
-  return failed;
-}
+int node_count(void) { return nodes; }
