@@ -38,13 +38,14 @@ def _extensions(instructions: str) -> list[str]:
 
 
 def compiled(folder: Path, instructions: str) -> Path:
-    """The library in `folder`, compiled unless it is there."""
+    """The library in `folder`, compiled unless it is there and whole."""
     flags = [*COMMON_FLAGS, *FLAGS[instructions], *_extensions(instructions), "-shared", "-fPIC"]
     sources = sorted(SOURCE.glob("*.[ch]"))
     digest = hashlib.sha256(repr((flags, platform.libc_ver(), [path.read_bytes() for path in sources])).encode())
-    library = folder / f"experts-{instructions}-{digest.hexdigest()[:16]}.so"
-    if library.exists():
-        return library
+    stem = f"experts-{instructions}-{digest.hexdigest()[:16]}"
+    for library in folder.glob(f"{stem}-*.so"):
+        if library.name == _name_of(library, stem):  # loading a truncated one would kill the process
+            return library
     found = next(filter(shutil.which, ("cc", "gcc", "clang")), None)
     if not (compiler := shlex.split(os.environ.get("CC") or found or "")) or not shutil.which(compiler[0]):
         raise RuntimeError("it needs a C compiler: install gcc, or name one in CC")
@@ -53,8 +54,14 @@ def compiled(folder: Path, instructions: str) -> Path:
         command = [*compiler, *flags, *(str(path) for path in sources if path.suffix == ".c"), "-o", f"{scratch}/new"]
         if (run := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise RuntimeError(f"{compiler[0]} failed: {run.stderr.strip()[-400:]}")
+        library = folder / _name_of(Path(scratch, "new"), stem)
         os.replace(f"{scratch}/new", library)
     return library
+
+
+def _name_of(library: Path, stem: str) -> str:
+    """A library's name holds the digest of its own bytes."""
+    return f"{stem}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
 
 
 def load(folder: Path) -> ctypes.CDLL:

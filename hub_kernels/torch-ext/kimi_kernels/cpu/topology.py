@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import math
 import os
 from pathlib import Path
 
-_SYSTEM, _CGROUP = Path("/sys/devices/system"), Path("/sys/fs/cgroup")
+from ..reference.ops.host_limits import cpu_quota
+
+_SYSTEM = Path("/sys/devices/system")
 
 
 def _read(path: Path) -> str:
     try:
         return path.read_text().strip()
-    except OSError:  # not Linux, or no such limit
+    except OSError:  # not Linux
         return ""
 
 
@@ -20,13 +21,6 @@ def _listed(text: str) -> set[int]:
     """From a list such as "0-23,48"."""
     runs = (run.split("-") for run in text.split(",") if run)
     return {core for run in runs for core in range(int(run[0]), int(run[-1]) + 1)}
-
-
-def _quota() -> float:
-    """The cores' worth of time that a container may spend. More threads than that would be stopped mid-task."""
-    first_version = [_read(_CGROUP / "cpu" / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-    quota, period = _read(_CGROUP / "cpu.max").split() or first_version
-    return int(quota) / int(period) if quota.isdigit() else math.inf
 
 
 def own_cores() -> tuple[list[list[int]], int]:
@@ -48,8 +42,9 @@ def own_cores() -> tuple[list[list[int]], int]:
     if not _bound_by_launcher(allowed):
         first = rank % ranks * len(cores) // ranks
         cores = cores[first : max(first + 1, (rank % ranks + 1) * len(cores) // ranks)]
-    # On a large host, a few cores are left to the threads that drive the devices.
-    threads = max(1, int(min(len(cores) - len(cores) // 32, _quota() / ranks)))
+    # On a large host, a few cores are left to the threads that drive the devices. Threads beyond the quota would be
+    # stopped mid-task.
+    threads = max(1, int(min(len(cores) - len(cores) // 32, cpu_quota() / ranks)))
     nodes = sorted({node_of.get(core, 0) for core in cores})
     return [[core for core in cores if node_of.get(core, 0) == node] for node in nodes], threads
 
