@@ -9,18 +9,21 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .kernel_loader import cache_folder, load_host_build, switched_off
 from .packed_products import GROUP_SIZE, mxfp4_experts
 from .self_check.compare import TOLERANCES, summary
 
 _lock = threading.Lock()
+# 16-bit inputs are multiplied as integers, by other code than float32's. The sums are float32 for both.
+_TOLERANCES = {torch.float32: TOLERANCES[torch.float32], torch.bfloat16: 2**-12}
 
 
 class HostKernel(NamedTuple):
     build: ModuleType
     cores: Any  # the build's `Host`
-    error: float  # relative, in the check
+    error: float  # relative; the largest in the check
 
 
 def require_host_kernel() -> HostKernel:
@@ -45,26 +48,39 @@ def _optional(setting: str | None) -> HostKernel | None:
         return None
 
 
+def random_expert(width: int, inner: int) -> list[Tensor]:
+    """Gives stacks of one MXFP4 expert, always the same: the codes and scales of gate and up, and those of down."""
+    chance = torch.Generator().manual_seed(0)
+    return [
+        torch.randint(*span, (1, outputs, inputs // run), dtype=torch.uint8, generator=chance)
+        for outputs, inputs in ((2 * inner, width), (width, inner))
+        for span, run in (((0, 256), 2), ((119, 123), GROUP_SIZE))
+    ]
+
+
+def layer_of(build: ModuleType, stacks: list[Tensor], activation: tuple[str, float, float]) -> tuple[bytes, Tensor]:
+    """Gives the first two arguments of `Host.prepare`, for stacks like those of `random_expert`."""
+    width, inner = stacks[2].shape[1], stacks[0].shape[1] // 2
+    firsts = [x[0, first].data_ptr() for at, first in ((0, 0), (0, inner), (2, 0)) for x in stacks[at : at + 2]]
+    steps = [x.stride(0) for at in (0, 0, 2) for x in stacks[at : at + 2]]
+    addresses = (torch.arange(len(stacks[0]))[:, None] * torch.tensor(steps) + torch.tensor(firsts)).view(-1, 3, 2)
+    description = build.describe(width, inner, [build.Format("e2m1", GROUP_SIZE, torch.uint8)] * 2, *activation)
+    return description, torch.nn.functional.pad(addresses, (0, 1))
+
+
 @functools.cache
 def _checked(build: ModuleType) -> HostKernel:
     """It is compiled by the user's compiler, which we have never seen."""
     cores, chance = build.Host(cache_folder() / "host"), torch.Generator().manual_seed(0)
-    width, inner, activation = 160, 96, ("situ", 4.0, 25.0)
-    stacks = [
-        torch.randint(*span, (1, outputs, inputs // run), dtype=torch.uint8, generator=chance)
-        for outputs, inputs in ((2 * inner, width), (width, inner))
-        for span, run in (((0, 256), 2), ((122, 126), GROUP_SIZE))
-    ]
-    x = torch.randn(5, width, dtype=torch.float32, generator=chance)
-    choices = torch.zeros(5, 1, dtype=torch.int32), torch.rand(5, 1, dtype=torch.float32, generator=chance)
-    matrices = [
-        [x[0, first].data_ptr() for x in stacks[at : at + 2]] + [0] for at, first in ((0, 0), (0, inner), (2, 0))
-    ]
-    description = build.describe(width, inner, [build.Format("e2m1", GROUP_SIZE, torch.uint8)] * 2, *activation)
-
-    actual = cores.prepare(description, torch.tensor([matrices]), x, *choices).start().result()
-    arguments: tuple[Any, ...] = x, *choices, *stacks, *activation
+    tokens, width, inner, activation = 7, 160, 192, ("situ", 4.0, 25.0)  # rows go four, two and one at a time
+    stacks, errors = random_expert(width, inner), []
+    x = torch.randn(tokens, width, dtype=torch.float32, generator=chance).bfloat16()
+    choices = torch.zeros(tokens, 1, dtype=torch.int32), torch.rand(tokens, 1, dtype=torch.float32, generator=chance)
+    arguments: tuple[Any, ...] = x.float(), *choices, *stacks, *activation
     exact = mxfp4_experts(*arguments)
-    if not (error := float((actual - exact).norm() / exact.norm())) <= TOLERANCES[torch.float32]:
-        raise ArithmeticError(f"the compiled kernel's relative error is {error:.2g}")
-    return HostKernel(build, cores, error)
+    for dtype, tolerance in _TOLERANCES.items():
+        actual = cores.prepare(*layer_of(build, stacks, activation), x.to(dtype), *choices).start().result()
+        errors.append(float((actual - exact).norm() / exact.norm()))
+        if not errors[-1] <= tolerance:
+            raise ArithmeticError(f"the compiled kernel's relative error is {errors[-1]:.2g}")
+    return HostKernel(build, cores, max(errors))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +15,12 @@ import torch
 from torch import Tensor
 
 from .library import load, start_workers
+from .topology import huge_page_size
 
 _CODINGS = ("e2m1", "int4", "int4_rows")
 _TYPES = {None: 0, torch.uint8: 1, torch.bfloat16: 2, torch.float16: 3, torch.float32: 4}
-_WIDEST = 65536  # a row of floats lies on a worker's stack
+_WIDEST = 65536  # a few rows lie on a thread's stack
+_STRIPE = 1 << 21  # bytes that lie on one node, as in workers.h
 
 
 class Format(NamedTuple):
@@ -97,7 +101,7 @@ class Job:
         return function.value or 0, ctypes.addressof(self._call)
 
     def result(self) -> Tensor:
-        """The caller joins the workers. float32 [tokens, width]."""
+        """Works beside the workers until the job is done, and gives `out`: float32 [tokens, width]."""
         if self._running:
             self._host._library.finish_experts()
             self._running = False
@@ -157,11 +161,23 @@ class Host:
         if self._library.take_starved():
             raise MemoryError("The host had no memory left for its experts, so their results are NaN")
 
-    def copy(self, pairs: Iterable[tuple[Tensor | None, Tensor]]) -> None:
-        """Fills each target from its source, on all threads. A source with no target is only read.
+    def allocate(self, size: int) -> mmap.mmap:
+        """Gives new memory that lies on the workers' NUMA nodes, spread in the way that a job reads it.
 
-        A target's pages that are new are spread over the NUMA nodes in the way that a job reads them.
+        It has huge pages, unless one of them would put whole experts on one of several nodes.
         """
+        try:
+            memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise MemoryError(f"The host has no memory left for experts ({error})") from error
+        huge = self._library.node_count() == 1 or huge_page_size() <= _STRIPE
+        with suppress(AttributeError, OSError):  # not on every system
+            memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+        self._library.place_pages(ctypes.byref(ctypes.c_char.from_buffer(memory)), ctypes.c_int64(size))
+        return memory
+
+    def copy(self, pairs: Iterable[tuple[Tensor | None, Tensor]]) -> None:
+        """Fills each target from its source, on all threads. A source with no target is only read."""
         pairs, spans = list(pairs), []
         for target, source in pairs:
             alike = source.dtype, source.numel()

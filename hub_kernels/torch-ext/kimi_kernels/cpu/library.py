@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -18,7 +19,19 @@ from .topology import own_cores
 
 SOURCE = Path(__file__).parent
 FLAGS = {"avx512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mfma"], "avx2": ["-mavx2", "-mfma"], "neon": []}
+# What Linux calls a processor's features, and the flags that use them. Kunpeng 920 has sdot, and its successors i8mm.
+EXTENSIONS = {
+    "avx512": [
+        (["avx512_vnni", "avx512vbmi"], ["-mavx512vnni", "-mavx512vbmi"]),
+        (["avx512_vnni"], ["-mavx512vnni"]),
+    ],
+    "neon": [
+        (["asimddp", "i8mm"], ["-march=armv8.2-a+dotprod+i8mm"]),
+        (["asimddp"], ["-march=armv8.2-a+dotprod"]),
+    ],
+}
 COMMON_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-pthread"]
+_CPUINFO = Path("/proc/cpuinfo")
 
 
 def instruction_set() -> str:
@@ -30,16 +43,24 @@ def instruction_set() -> str:
     return name
 
 
-def _extensions(instructions: str) -> list[str]:
-    """They save instructions, and change no result."""
-    described = Path("/proc/cpuinfo")
-    features = described.read_text().split() if instructions == "avx512" and described.exists() else []
-    return [f"-m{name.replace('_', '')}" for name in ("avx512_vnni", "avx512vbmi") if name in features]
+def _extensions(instructions: str) -> list[list[str]]:
+    """The flags for what else the processor has, best first. An older compiler may know only the later ones."""
+    features = _CPUINFO.read_text().split() if _CPUINFO.exists() else []
+    choices = [flags for needs, flags in EXTENSIONS.get(instructions, []) if all(name in features for name in needs)]
+    return [*choices, []]
 
 
 def compiled(folder: Path, instructions: str) -> Path:
     """The library in `folder`, compiled unless it is there and whole."""
-    flags = [*COMMON_FLAGS, *FLAGS[instructions], *_extensions(instructions), "-shared", "-fPIC"]
+    *better, plain = _extensions(instructions)
+    for extensions in better:
+        with suppress(RuntimeError):
+            return _compiled(folder, instructions, extensions)
+    return _compiled(folder, instructions, plain)
+
+
+def _compiled(folder: Path, instructions: str, extensions: list[str]) -> Path:
+    flags = [*COMMON_FLAGS, *FLAGS[instructions], *extensions, "-shared", "-fPIC"]
     sources = sorted(SOURCE.glob("*.[ch]"))
     digest = hashlib.sha256(repr((flags, platform.libc_ver(), [path.read_bytes() for path in sources])).encode())
     stem = f"experts-{instructions}-{digest.hexdigest()[:16]}"
