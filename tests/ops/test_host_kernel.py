@@ -1,10 +1,12 @@
-"""The `torch-cpu` build against the equations in float64, in each instruction set. NEON runs under qemu-user."""
+"""The `torch-cpu` build against the equations in float64, in each instruction set. ARM runs under qemu-user."""
 
+import collections
 import ctypes
 import functools
 import mmap
 import os
 import platform
+import re
 import resource
 import shutil
 import subprocess
@@ -22,7 +24,7 @@ from tests.support import OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
 SITU, SILU = ("situ", 4.0, 25.0), ("silu", None, None)
 TOLERANCE = 2e-6  # float32's rounding
-INTEGER_TOLERANCE = 2**-14  # of AVX-512 for 16-bit inputs; a sixty-fourth of bfloat16's step
+INTEGER_TOLERANCE = 2**-14  # of x86 for 16-bit inputs; a sixty-fourth of bfloat16's step
 BYTE, BF16, F16, F32 = torch.uint8, torch.bfloat16, torch.float16, torch.float32
 # A coding, the inputs to a scale (0 for all), and the types of its scales and of any row scales.
 FORMATS = {
@@ -31,6 +33,12 @@ FORMATS = {
     "int4 in groups of 96": ("int4", 96, F16, None),
     "w4a8": ("int4_rows", 0, F32, None),
     "w4a8 in two levels": ("int4_rows", 64, F32, BF16),
+}
+# A processor that qemu plays, and what Linux says that it has. Each runs nothing newer.
+ARM = {
+    "neon": ("cortex-a72", "fp asimd"),
+    "neon with sdot": ("neoverse-n1", "fp asimd asimdhp asimddp asimdfhm"),
+    "neon with i8mm": ("max", "fp asimd asimddp sve svei8mm i8mm bf16"),
 }
 
 
@@ -80,30 +88,65 @@ class Emulated:
         return 0
 
 
-@pytest.fixture(scope="module", params=["avx512", "avx512 without extensions", "avx2", "neon"])
-def cores(request, build, tmp_path_factory):
-    wanted, native = request.param.split()[0], build.cpu.library.instruction_set()
-    if wanted == native or (wanted, native) == ("avx2", "avx512"):
+@pytest.fixture(scope="module")
+def host_for(build, tmp_path_factory):
+    library = build.cpu.library
+
+    @functools.cache
+    def host_for(name):
+        wanted, native = name.split()[0], library.instruction_set()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(build.cpu.library, "instruction_set", lambda: wanted)
-            if wanted != request.param:
-                patch.setattr(build.cpu.library, "_extensions", lambda _: [])
+            if name in ARM:
+                folder = tmp_path_factory.mktemp("arm")
+                (folder / "cpuinfo").write_text(f"processor\t: 0\nFeatures\t: {ARM[name][1]}\n")
+                patch.setattr(library, "_CPUINFO", folder / "cpuinfo")
+                return emulated(ARM[name][0], library._extensions(wanted)[0], folder)
+            if wanted != native and (wanted, native) != ("avx2", "avx512"):
+                pytest.skip(f"needs a processor with {wanted}")
+            patch.setattr(library, "instruction_set", lambda: wanted)
+            if wanted != name:
+                patch.setattr(library, "EXTENSIONS", {})
             host = build.Host(cache_folder() / "host")
         assert host.instruction_set == wanted
         return host
-    if wanted != "neon":
-        pytest.skip(f"needs a processor with {wanted}")
-    if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
-        assert not os.environ.get("CI"), "CI must test NEON"
-        pytest.skip("needs gcc-aarch64-linux-gnu and qemu-user")
-    folder = tmp_path_factory.mktemp("neon")
-    sources = [*build.cpu.library.SOURCE.glob("*.c"), Path(__file__).with_name("host_driver.c")]
-    flags = [*build.cpu.library.COMMON_FLAGS, *build.cpu.library.FLAGS["neon"], "-static", "-Wall", "-Werror"]
-    subprocess.run(["aarch64-linux-gnu-gcc", *flags, *sources, "-o", folder / "driver"], check=True)
-    host = object.__new__(build.Host)
-    host.instruction_set = wanted
-    host._library = Emulated(build, ["qemu-aarch64", "-cpu", "cortex-a72", folder / "driver"], folder)  # plain ARMv8
-    return host
+
+    def emulated(processor, extensions, folder):
+        if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
+            assert not os.environ.get("CI") or platform.machine() == "aarch64", "CI must test ARM"
+            pytest.skip("needs gcc-aarch64-linux-gnu and qemu-user")
+        sources = [*library.SOURCE.glob("*.c"), Path(__file__).with_name("host_driver.c")]
+        flags = [*library.COMMON_FLAGS, *library.FLAGS["neon"], *extensions, "-static", "-Wall", "-Werror"]
+        subprocess.run(["aarch64-linux-gnu-gcc", *flags, *sources, "-o", folder / "driver"], check=True)
+        host = object.__new__(build.Host)
+        host.instruction_set = "neon"
+        host._library = Emulated(build, ["qemu-aarch64", "-cpu", processor, folder / "driver", "1"], folder)
+        return host
+
+    return lambda name: build.Host(cache_folder() / "host") if name == "native" else host_for(name)
+
+
+X86 = ["avx512", "avx512 without extensions", "avx2", "avx2 without extensions"]
+
+
+@pytest.fixture(scope="module", params=[*X86, *ARM] if platform.machine() != "aarch64" else ["native", *ARM])
+def cores(request, host_for):
+    return host_for(request.param)
+
+
+@pytest.fixture
+def host_with(build, monkeypatch, tmp_path):
+    """Gives hosts with threads of their own, on so many pretended nodes."""
+
+    def host_with(nodes, threads):
+        library = build.cpu.library
+        (folder := tmp_path / f"{nodes}-{threads}").mkdir()
+        shutil.copy(library.compiled(cache_folder() / "host", library.instruction_set()), folder)
+        monkeypatch.setattr(library, "own_cores", lambda: ([sorted(os.sched_getaffinity(0))] * nodes, threads))
+        host = build.Host(folder)
+        assert host.threads == threads
+        return host
+
+    return host_with
 
 
 def before_a_hole(tensor):
@@ -114,11 +157,12 @@ def before_a_hole(tensor):
     return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-def matrix(form, outputs, inputs, exponent):
+def matrix(form, outputs, inputs, exponent, byte=None):
     """Its codes, scales and row scales, and its values."""
     coding, group, scale_type, row_type = form
     shape = (outputs // 2, inputs) if coding == "int4_rows" else (outputs, inputs // 2)
     codes, group = torch.randint(256, shape, dtype=BYTE), group or inputs
+    codes = codes if byte is None else codes.fill_(byte)
     exponents = (exponent + torch.randint(-1, 2, (outputs, -(-inputs // group)))).clamp(-127, 127)
     if scale_type == BYTE:
         scales, factors = (exponents + 127).to(BYTE), exponents.double().exp2()
@@ -144,14 +188,16 @@ def run(
     exponents=(-5, -5),
     size=1.0,
     adapted=False,
+    alike=None,  # one byte for all codes, and one value for all inputs
 ):
     """The kernel's sum and the exact one. Three experts get from one row to all, and some choices are for others."""
     torch.manual_seed(0)
     shapes = (inner, width, exponents[0]), (inner, width, exponents[0]), (width, inner, exponents[1])
-    matrices = [[matrix(form, *shape) for shape in shapes] for _ in range(3)]
+    matrices = [[matrix(form, *shape, alike and alike[0]) for shape in shapes] for _ in range(3)]
     cores._library.held = held = [x for expert in matrices for tensors, _ in expert for x in tensors]
     addresses = torch.tensor([0 if x is None else x.data_ptr() for x in held]).view(3, 3, 3)
     x, weights = before_a_hole((size * torch.randn(tokens, width)).to(dtype)), torch.rand(tokens, 3)
+    x = x.fill_(alike[1]) if alike else x
     experts = torch.tensor(
         [[2, 0 if token < 3 else -1, 3 if token else 1] for token in range(tokens)], dtype=torch.int32
     )
@@ -180,7 +226,7 @@ def tolerance(cores, dtype):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize(("width", "inner"), [(32, 32), (160, 96), (352, 544), (200, 72)])
+@pytest.mark.parametrize(("width", "inner"), [(32, 32), (160, 96), (352, 544), (200, 72), (448, 192)])
 def test_ragged_sizes(build, cores, form, width, inner):
     for dtype in (F32, BF16):
         assert error(*run(build, cores, FORMATS[form], width, inner, dtype=dtype)) < tolerance(cores, dtype)
@@ -229,17 +275,57 @@ def test_work_that_is_shared_among_threads(build, cores):
     assert error(*run(build, cores, FORMATS["mxfp4"], 800, 416, tokens=9)) < TOLERANCE
 
 
-def test_no_bit_depends_on_threads_nodes_or_other_callers(build, monkeypatch, tmp_path):
-    def host_with(nodes, threads):
-        (folder := tmp_path / str(threads)).mkdir()
-        shutil.copy(build.cpu.library.compiled(cache_folder() / "host", build.cpu.library.instruction_set()), folder)
-        monkeypatch.setattr(
-            build.cpu.library, "own_cores", lambda: ([sorted(os.sched_getaffinity(0))] * nodes, threads)
-        )
-        host = build.Host(folder)
-        assert host.threads == threads
-        return host
+@pytest.mark.parametrize(("form", "byte"), [("mxfp4", 0x77), ("int4", 0x00), ("w4a8", 0x88)])
+def test_the_largest_integers_do_not_overflow(build, cores, form, byte):
+    for value in (2 - 2**-10, 2**-10 - 2):
+        results = run(build, cores, FORMATS[form], 256, 128, dtype=F16, exponents=(-12, -5), alike=(byte, value))
+        assert error(*results) < tolerance(cores, F16)
 
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("names", [X86[:2], X86[2:], list(ARM)[1:]], ids=["avx512", "avx2", "i8mm"])
+def test_an_extension_changes_no_bit(build, host_for, form, names):
+    assert torch.equal(*(run(build, host_for(name), FORMATS[form], 448, 192, dtype=BF16)[0] for name in names))
+
+
+@pytest.mark.parametrize("name", list(ARM)[1:])
+def test_a_slice_takes_half_the_instructions_of_floats(build, host_for, monkeypatch, tmp_path, name):
+    host, log = host_for(name), tmp_path / "log"
+    *qemu, driver, _ = host._library.command
+    monkeypatch.setattr(host._library, "command", [*qemu, "-d", "in_asm,exec,nochain", "-D", log, driver, "0"])
+    assert error(*run(build, host, FORMATS["mxfp4"], 3584, 192, tokens=1, dtype=BF16)) < TOLERANCE
+
+    text = log.read_text()  # has each block of instructions once, and a line for each time that one ran
+    blocks = {int(x[:18].split(":")[0], 16): x.count("\n") for x in re.findall(r"^IN:.*\n((?:0x.*\n)+)", text, re.M)}
+    runs = collections.Counter(re.findall(r"^Trace.*?/(\w+)/", text, re.M))
+    each = sum(blocks[int(address, 16)] * count for address, count in runs.items()) / (3 * 3 * 3584 * 192)
+    assert 3 / 16 < each < 1.44 / 2  # three sdot take 16 weights, and plain NEON takes 1.44 instructions for one
+
+
+def test_a_compiler_that_lacks_an_extension_builds_without_it(build, monkeypatch):
+    library = build.cpu.library
+    arguments = cache_folder() / "host", library.instruction_set()
+    best = library._extensions(arguments[1])[0]
+    expected = library.compiled(*arguments)
+    monkeypatch.setattr(library, "EXTENSIONS", {arguments[1]: [([], ["-mof-the-future"]), ([], best)]})
+    assert library.compiled(*arguments) == expected
+
+
+def test_a_caller_that_flushes_subnormals_gets_the_same_bits(build, host_with):
+    arguments, options = (
+        (build, host_with(1, 1), FORMATS["mxfp4"], 160, 96),
+        {"exponents": (-127, -5), "size": 2.0**118},
+    )
+    expected = run(*arguments, **options)[0]
+    torch.set_flush_denormal(True)
+    try:
+        assert torch.equal(run(*arguments, **options)[0], expected)
+        assert not torch.tensor(2.0**-126) / 2  # and its own mode is as it was
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def test_no_bit_depends_on_threads_nodes_or_other_callers(build, host_with):
     stacks = [
         torch.randint(*span, (4, rows, size), dtype=BYTE)
         for rows, span, size in ((2048, (0, 256), 1024), (2048, (120, 123), 64))
@@ -274,6 +360,19 @@ def one_expert(build, width, inner):
     return (build.describe(width, inner, [build.Format("e2m1", 32, BYTE)] * 2, *SITU), addresses), held
 
 
+@pytest.mark.parametrize("awake", [0, 3000])
+def test_no_bit_of_a_slice_depends_on_threads_or_other_tokens(build, host_with, awake):
+    alone, many, (expert, _held) = host_with(1, 1), host_with(2, 12), one_expert(build, 3584, 192)
+    x, experts, weights = torch.randn(7, 3584).bfloat16(), torch.zeros(7, 1, dtype=torch.int32), torch.rand(7, 1)
+    singly = [alone.prepare(*expert, x[[i]], experts[[i]], weights[[i]]).start().result() for i in range(7)]
+    expected, job = torch.cat(singly), many.prepare(*expert, x, experts, weights, awake=awake)
+    for turn in range(128):  # each set of tokens
+        cold = torch.tensor([[turn >> token & 1] for token in range(7)])
+        experts.copy_(cold - 1)
+        call_back(job)
+        assert torch.equal(job.result(), expected * cold)
+
+
 def test_a_callback_works_on_what_the_tensors_hold_then(build):
     host, (expert, _held) = build.Host(cache_folder() / "host"), one_expert(build, 3584, 192)
     inputs = torch.zeros(2, 3584, dtype=BF16), torch.zeros(2, 4, dtype=torch.int32), torch.rand(2, 4)
@@ -306,28 +405,26 @@ def test_a_callback_without_memory_gives_nan_and_one_error(build):
     assert job.result().isfinite().all()
 
 
-@pytest.mark.skipif(platform.system() != "Linux", reason="reads Linux's files")
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")
 @pytest.mark.parametrize(
-    ("allowed", "parents", "rank", "quota", "nodes", "threads"),
-    [
-        (range(192), range(192), None, "max", [range(n, n + 24) for n in range(0, 192, 24)], 186),
-        (range(192), range(192), 5, "max", [range(60, 72)], 12),
-        (range(20, 60), range(20, 60), None, "max", [range(20, 24), range(24, 48), range(48, 60)], 39),
-        (range(192), range(192), 15, "6400000", [range(180, 192)], 4),
-        (range(48, 54), range(192), 5, "max", [range(48, 54)], 6),  # its launcher has bound it
-    ],
+    ("nodes", "huge_page", "flag"), [(3, 2 << 20, "hg"), (3, 512 << 20, "nh"), (1, 512 << 20, "hg")]
 )
-def test_the_cores_that_a_process_takes(build, monkeypatch, tmp_path, allowed, parents, rank, quota, nodes, threads):
-    for node in range(8):
-        (folder := tmp_path / "node" / f"node{node}").mkdir(parents=True)
-        (folder / "cpulist").write_text(f"{24 * node}-{24 * node + 23}\n")
-    (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
-    for name in ("_SYSTEM", "_CGROUP"):
-        monkeypatch.setattr(build.cpu.topology, name, tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(parents if process else allowed))
-    monkeypatch.setenv("LOCAL_RANK", str(rank or 0))
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1" if rank is None else "16")
-    assert build.cpu.topology.own_cores() == (list(map(list, nodes)), threads)
+def test_new_memory_is_first_touched_by_the_workers(build, host_with, monkeypatch, tmp_path, nodes, huge_page, flag):
+    (folder := tmp_path / "kernel/mm/transparent_hugepage").mkdir(parents=True)
+    (folder / "hpage_pmd_size").write_text(f"{huge_page}\n")
+    monkeypatch.setattr(build.cpu.topology, "_SYS", tmp_path)
+    host, size = host_with(nodes, 4), (64 << 20) + 5
+    host.allocate(1)  # so that the code itself is in memory
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    memory = host.allocate(size)
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < 4
+
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    present = (ctypes.c_uint8 * -(-size // mmap.PAGESIZE))()
+    assert not ctypes.CDLL(None).mincore(ctypes.c_void_p(start), ctypes.c_size_t(size), present)
+    assert all(present)
+    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    assert [flag in flags.split() for a, b, flags in mappings if int(a, 16) <= start < int(b, 16)] == [True]
 
 
 @pytest.fixture
@@ -368,7 +465,9 @@ def test_without_a_compiler_there_is_one_warning(host_calls, monkeypatch, tmp_pa
     assert not host_calls
 
 
-def test_a_kernel_that_was_compiled_wrongly_is_not_used(build, monkeypatch):
-    monkeypatch.setattr(build.Job, "result", lambda running: running._out * 1.01)
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_a_kernel_that_was_compiled_wrongly_is_not_used(build, monkeypatch, dtype):
+    result = build.Job.result
+    monkeypatch.setattr(build.Job, "result", lambda job: result(job) * (1.001 if job._held[1].dtype == dtype else 1))
     with pytest.raises(ArithmeticError, match="relative error"):
         host_kernel._checked.__wrapped__(build)

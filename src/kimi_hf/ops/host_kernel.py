@@ -74,7 +74,7 @@ def _checked(build: ModuleType) -> HostKernel:
     cores, chance = build.Host(cache_folder() / "host"), torch.Generator().manual_seed(0)
     tokens, width, inner, activation = 7, 160, 192, ("situ", 4.0, 25.0)  # rows go four, two and one at a time
     stacks, errors = random_expert(width, inner), []
-    x = torch.randn(tokens, width, dtype=torch.float32, generator=chance).bfloat16()
+    x = 8 * torch.randn(tokens, width, dtype=torch.float32, generator=chance).bfloat16()  # to reach the caps
     choices = torch.zeros(tokens, 1, dtype=torch.int32), torch.rand(tokens, 1, dtype=torch.float32, generator=chance)
     arguments: tuple[Any, ...] = x.float(), *choices, *stacks, *activation
     exact = mxfp4_experts(*arguments)

@@ -72,8 +72,12 @@ INLINE Bits two_planes(enum Coding coding, Words words, int j) {
 INLINE Integers add_products(Integers sum, Bits a, Bits b, int first) {
 #if LANES == 16 && defined(__AVX512VNNI__)
   if (!first) return (Integers)_mm512_dpwssd_epi32((Bits)sum, a, b);
+#elif LANES == 8 && defined(__AVXVNNI__)
+  if (!first) return (Integers)_mm256_dpwssd_avx_epi32((Bits)sum, a, b);
 #endif
-  return sum + (Integers)X86(madd_epi16)(a, b);
+  sum += (Integers)X86(madd_epi16)(a, b);
+  __asm__("" : "+v"(sum));  // or the compiler puts off the additions, and runs out of registers
+  return sum;
 }
 
 // Pairs the planes as `two_planes` does.
@@ -99,7 +103,7 @@ INLINE void integer_sums(Form form, const Codes codes[2], const Words *const x[]
 #define WEIGHT_FACTOR 1
 
 // A lane's four words are in four vectors, for sdot. `pieces` has each lane's own 16 bytes, for smmla.
-typedef struct { uint32x4x4_t words; const uint8_t *pieces; } Codes;
+typedef struct { uint32x4_t words[WORDS_IN_LANE]; const uint8_t *pieces; } Codes;
 
 INLINE uint32x4x4_t transposed(uint32x4_t a, uint32x4_t b, uint32x4_t c, uint32x4_t d) {
   uint32x4_t even[2] = {vuzp1q_u32(a, b), vuzp1q_u32(c, d)}, odd[2] = {vuzp2q_u32(a, b), vuzp2q_u32(c, d)};
@@ -107,11 +111,15 @@ INLINE uint32x4x4_t transposed(uint32x4_t a, uint32x4_t b, uint32x4_t c, uint32x
                          vuzp2q_u32(odd[0], odd[1])}};
 }
 
-INLINE Codes load_codes(const uint8_t *from) { return (Codes){vld4q_u32((const uint32_t *)from), from}; }
+INLINE Codes codes_of(uint32x4x4_t words, const uint8_t *pieces) {
+  return (Codes){{words.val[0], words.val[1], words.val[2], words.val[3]}, pieces};
+}
+
+INLINE Codes load_codes(const uint8_t *from) { return codes_of(vld4q_u32((const uint32_t *)from), from); }
 
 INLINE Codes load_two_halves(const uint8_t *first, const uint8_t *second) {
   const Words *a = (const Words *)first, *b = (const Words *)second;
-  return (Codes){transposed((uint32x4_t)a[0], (uint32x4_t)a[1], (uint32x4_t)b[0], (uint32x4_t)b[1]), NULL};
+  return codes_of(transposed((uint32x4_t)a[0], (uint32x4_t)a[1], (uint32x4_t)b[0], (uint32x4_t)b[1]), NULL);
 }
 
 INLINE int8x16_t decode(enum Coding coding, uint8x16_t bytes, int upper) {
@@ -143,21 +151,30 @@ INLINE void pack_inputs(Words *to, const Integers *planes, enum Coding coding) {
     }
 }
 
+INLINE void load_two(int8x16_t to[2], const Words *from) {
+  int8x16_t first = (int8x16_t)from[0], second = (int8x16_t)from[1];
+  __asm__("" : "+w"(first), "+w"(second));  // keeps the loads together, so that they become one
+  to[0] = first, to[1] = second;
+}
+
 INLINE void sums_by_sdot(Form form, const Codes codes[2], const Words *const x[], Integers sums[][2]) {
   const int nibbles = nibbles_of(form.coding);
   int8x16_t values[2][2][WORDS_IN_LANE];
   UNROLLED for (int output = 0; output < form.outputs; output++)
     UNROLLED for (int nibble = 0; nibble < nibbles; nibble++)
       UNROLLED for (int word = 0; word < WORDS_IN_LANE; word++)
-        values[output][nibble][word] = decode(form.coding, (uint8x16_t)codes[output].words.val[word], nibbles == 2 ? nibble : output);
+        values[output][nibble][word] = decode(form.coding, (uint8x16_t)codes[output].words[word], nibbles == 2 ? nibble : output);
   UNROLLED for (int row = 0; row < form.rows; row++)
     UNROLLED for (int digit = INPUT_BYTES - 1; digit >= 0; digit--) {
       UNROLLED for (int output = 0; output < form.outputs; output++) sums[row][output] *= 256;
       UNROLLED for (int nibble = 0; nibble < nibbles; nibble++)
-        UNROLLED for (int word = 0; word < WORDS_IN_LANE; word++)
-          UNROLLED for (int output = 0; output < form.outputs; output++)
-            sums[row][output] = (Integers)vdotq_s32((int32x4_t)sums[row][output], values[output][nibble][word],
-                                                    (int8x16_t)x[row][vector_for(form.coding, digit, nibble, word)]);
+        UNROLLED for (int word = 0; word < WORDS_IN_LANE; word += 2) {
+          int8x16_t inputs[2];
+          load_two(inputs, x[row] + vector_for(form.coding, digit, nibble, word));
+          UNROLLED for (int i = 0; i < 2; i++)
+            UNROLLED for (int output = 0; output < form.outputs; output++)
+              sums[row][output] = (Integers)vdotq_s32((int32x4_t)sums[row][output], values[output][nibble][word + i], inputs[i]);
+        }
     }
 }
 
@@ -165,11 +182,17 @@ INLINE void sums_by_sdot(Form form, const Codes codes[2], const Words *const x[]
 // smmla multiplies eight weights of two outputs by eight inputs of two rows, so it takes rows in pairs.
 #define PAIRS_ROWS 1
 
-// In place: the first row gets both rows' inputs for lanes 0 and 1, and the second those for lanes 2 and 3.
+// The first row gets both rows' inputs for lanes 0 and 1, and the second those for lanes 2 and 3.
 INLINE void pair_inputs(Words *first, Words *second, enum Coding coding) {
-  for (int at = 0; at < vector_for(coding, INPUT_BYTES, 0, 0); at += 2) {
-    uint32x4x4_t lanes = transposed((uint32x4_t)first[at], (uint32x4_t)first[at + 1], (uint32x4_t)second[at], (uint32x4_t)second[at + 1]);
-    UNROLLED for (int lane = 0; lane < LANES; lane++) (lane < 2 ? first : second)[at + lane % 2] = (Words)lanes.val[lane];
+  for (int at = 0; at < vector_for(coding, INPUT_BYTES, 0, 0); at += WORDS_IN_LANE) {
+    uint32x4x4_t halves[2];
+    UNROLLED for (int half = 0; half < 2; half++) {
+      const Words *a = first + at + 2 * half, *b = second + at + 2 * half;
+      halves[half] = transposed((uint32x4_t)a[0], (uint32x4_t)a[1], (uint32x4_t)b[0], (uint32x4_t)b[1]);
+    }
+    UNROLLED for (int lane = 0; lane < LANES; lane++)
+      UNROLLED for (int half = 0; half < 2; half++)
+        (lane < 2 ? first : second)[at + lane % 2 * 2 + half] = (Words)halves[half].val[lane];
   }
 }
 
@@ -191,12 +214,13 @@ INLINE void sums_by_smmla(Form form, const Codes codes[2], const Words *const x[
                                                                     (uint8x16_t)decode(form.coding, first, 1), half);
     UNROLLED for (int digit = INPUT_BYTES - 1; digit >= 0; digit--)
       UNROLLED for (int pair = 0; pair < form.rows / 2; pair++) {
-        const Words *inputs = x[2 * pair + lane / 2] + lane % 2;
         squares[pair][lane] *= 256;
-        UNROLLED for (int nibble = 0; nibble < nibbles; nibble++)
+        UNROLLED for (int nibble = 0; nibble < nibbles; nibble++) {
+          int8x16_t halves[2];
+          load_two(halves, x[2 * pair + lane / 2] + vector_for(form.coding, digit, nibble, lane % 2 * 2));
           UNROLLED for (int half = 0; half < 2; half++)
-            squares[pair][lane] = vmmlaq_s32(squares[pair][lane], values[nibble][half],
-                                             (int8x16_t)inputs[vector_for(form.coding, digit, nibble, 2 * half)]);
+            squares[pair][lane] = vmmlaq_s32(squares[pair][lane], values[nibble][half], halves[half]);
+        }
       }
   }
   UNROLLED for (int pair = 0; pair < form.rows / 2; pair++) {

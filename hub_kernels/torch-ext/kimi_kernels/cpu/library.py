@@ -18,13 +18,18 @@ import torch
 from .topology import own_cores
 
 SOURCE = Path(__file__).parent
-FLAGS = {"avx512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mfma"], "avx2": ["-mavx2", "-mfma"], "neon": []}
+FLAGS = {
+    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mfma"],
+    "avx2": ["-mavx2", "-mfma"],
+    "neon": ["-fno-schedule-insns"],  # which would load inputs so early that registers run out
+}
 # What Linux calls a processor's features, and the flags that use them. Kunpeng 920 has sdot, and its successors i8mm.
 EXTENSIONS = {
     "avx512": [
         (["avx512_vnni", "avx512vbmi"], ["-mavx512vnni", "-mavx512vbmi"]),
         (["avx512_vnni"], ["-mavx512vnni"]),
     ],
+    "avx2": [(["avx_vnni"], ["-mavxvnni"])],
     "neon": [
         (["asimddp", "i8mm"], ["-march=armv8.2-a+dotprod+i8mm"]),
         (["asimddp"], ["-march=armv8.2-a+dotprod"]),

@@ -5,7 +5,7 @@
 #include "integers.h"
 
 #define UNIT 32          // inputs to a scale, once scales are widened
-#define READ_AHEAD 4096  // bytes
+#define READ_AHEAD 8192  // bytes
 #define LINE 64
 
 INLINE void widen_as(float *to, const uint8_t *from, int count, enum Type type) {
@@ -86,8 +86,9 @@ void lay_out(const Shape *shape, float *row, int first, float values[CHUNK]) {
 INLINE void multiply_block(Form form, const uint8_t *first, const uint8_t *second, const Words *const x[], Floats parts[][2]) {
 #if HAS_INTEGERS
   if (form.integers) {
-    Codes codes[2] = {form.outputs == 1 ? load_two_halves(first, second) : load_codes(first)};
-    if (form.outputs == 2) codes[1] = form.coding == INT4_ROWS ? codes[0] : load_codes(second);
+    Codes codes[2];
+    if (form.outputs == 1) codes[0] = load_two_halves(first, second);
+    else codes[0] = load_codes(first), codes[1] = load_codes(second);
     Integers sums[ROWS_AT_ONCE][2] = {0};
     integer_sums(form, codes, x, sums);
     UNROLLED for (int row = 0; row < form.rows; row++)
@@ -104,12 +105,18 @@ INLINE void multiply_block(Form form, const uint8_t *first, const uint8_t *secon
     }
 }
 
+INLINE void prefetch(const uint8_t *from, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += LINE) __builtin_prefetch(from + at, 0, 2);
+}
+
 typedef struct {
   const uint8_t *codes, *tile_end;
   const uint8_t *last_safe;  // later codes are copied to `spare`, since a ragged row is read beyond its end
   uint8_t *spare;
   const float *scales;  // [outputs, scale_stride]: one for each UNIT of inputs
   int scale_stride, inputs, outputs;
+  const uint8_t *later_scales;  // each pair of outputs fetches `later_bytes` of them, since a burst would stall the codes
+  size_t later_bytes;
   const Words *x[ROWS_AT_ONCE];
   Floats sums[ROWS_AT_ONCE][BATCH / 2];  // a vector has those of two outputs, one in each half
 } Batch;
@@ -122,6 +129,7 @@ INLINE void multiply_batch_as(Form form, Batch *batch) {
     const uint8_t *codes = batch->codes + (size_t)pair * inputs;
     // What follows the tile is another thread's.
     const uint8_t *ahead = batch->tile_end - codes < inputs + READ_AHEAD ? batch->tile_end - inputs : codes + READ_AHEAD;
+    if (batch->later_bytes) prefetch(batch->later_scales + pair * batch->later_bytes, batch->later_bytes);
     if (__builtin_expect(codes > batch->last_safe, 0)) codes = memcpy(batch->spare, codes, inputs);
     const float *scales = batch->scales + 2 * pair * second_scales;
     const Words *x[ROWS_AT_ONCE];
@@ -185,16 +193,13 @@ static void add_lanes(float *out, const Floats sums[BATCH / 2], const float fact
   UNROLLED for (int i = 0; i < BATCH / LANES; i++) ((Floats *)out)[i] = folded[i] * ((const Floats *)factors)[i];
 }
 
-static void prefetch(const uint8_t *from, size_t bytes) {
-  for (size_t at = 0; at < bytes; at += LINE) __builtin_prefetch(from + at, 0, 2);
-}
-
 void multiply(const Shape *shape, const Tile *tile) {
   const Form form = {shape->format.coding, HAS_INTEGERS && shape->narrow};
   const int inputs = shape->inputs, units = blocks_of(inputs, UNIT), groups = blocks_of(inputs, shape->format.group);
   const size_t scale_bytes = groups * size_of(shape->format.scale_type);
   const uint8_t *start = codes_at(tile->matrix, shape, tile->first), *end = codes_at(tile->matrix, shape, tile->end);
-  prefetch(tile->matrix.scales + tile->first * scale_bytes, (tile->end - tile->first) * scale_bytes);
+  const int lead = blocks_of(2 * READ_AHEAD / inputs + 1, BATCH) * BATCH;  // outputs by which scales are fetched early
+  prefetch(tile->matrix.scales + tile->first * scale_bytes, smaller(tile->end - tile->first, lead) * scale_bytes);
   prefetch(start, end - start < READ_AHEAD ? end - start : READ_AHEAD);
 
   const int ragged = inputs % inputs_in_block(form) && !ends_in_half(form, inputs);
@@ -217,6 +222,8 @@ void multiply(const Shape *shape, const Tile *tile) {
 #endif
     for (int first = tile->first; first < tile->end; first += BATCH) {
       batch.codes = codes_at(tile->matrix, shape, first), batch.outputs = smaller(tile->end - first, BATCH);
+      batch.later_scales = tile->matrix.scales + (first + lead) * scale_bytes;
+      batch.later_bytes = !first_row && first + lead < tile->end ? 2 * scale_bytes : 0;
       widen_scales(shape, tile->matrix, first, batch.outputs, scales, factors);
       WITH_FORM(multiply_batch, shape, rows, &batch);
       for (int row = 0; row < rows; row++) add_lanes(tile->out + (first_row + row) * tile->stride + first, batch.sums[row], factors);

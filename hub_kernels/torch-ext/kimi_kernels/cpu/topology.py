@@ -71,7 +71,10 @@ def _shares(node_of: dict[int, int], distances: Sequence[dict[int, int]]) -> lis
 
     Half of the nodes of an Ascend host may have no device. Their cores and memory are needed all the same.
     """
-    ranks, free = len(distances), {node: [core for core in node_of if node_of[core] == node] for node in node_of.values()}
+    ranks, free = (
+        len(distances),
+        {node: [core for core in node_of if node_of[core] == node] for node in node_of.values()},
+    )
     shares: list[list[int]] = [[] for _ in distances]
     for _, rank, node in sorted((far.get(node, 0), rank, node) for rank, far in enumerate(distances) for node in free):
         wanted = (rank + 1) * len(node_of) // ranks - rank * len(node_of) // ranks - len(shares[rank])
