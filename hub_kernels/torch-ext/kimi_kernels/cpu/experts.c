@@ -59,7 +59,8 @@ INLINE int end_of(Cut cut, int task) { return smaller(first_of(cut, task) + cut.
 
 static Tile tile_of(int task, int down) {
   const Cut cut = plan.outputs[down];
-  const int matrix = task / cut.tasks, group = down ? matrix : matrix / 2, part = down ? 2 : matrix % 2, place = plan.starts[group];
+  const int matrix = task / cut.tasks, group = down ? matrix : matrix / 2, part = down ? 2 : matrix % 2;
+  const int place = plan.starts[group];
   float *out = plan.products + place * plan.stride + (part == 1 ? padded(call.inner) : 0);
   return (Tile){call.matrices[plan.used[group]][part], first_of(cut, task), end_of(cut, task),
                 plan.starts[group + 1] - place, plan.rows[down] + place, out, plan.stride};
@@ -125,13 +126,15 @@ static void read_token(int task) {
   for (int choice = 0; choice < call.top_k; choice++) needed |= plan.places[token * call.top_k + choice] >= 0;
   for (int first = first_of(plan.token, task); needed && first < end_of(plan.token, task); first += CHUNK) {
     float values[CHUNK];
-    widen(values, call.x + (token * call.width + first) * size_of(call.input_type), smaller(call.width - first, CHUNK), call.input_type);
+    const uint8_t *from = call.x + (token * call.width + first) * size_of(call.input_type);
+    widen(values, from, smaller(call.width - first, CHUNK), call.input_type);
     lay_out(&plan.shapes[0], plan.inputs + token * padded(call.width), first, values);
   }
 }
 
 static void sum_token(int task) {
-  const size_t token = task / plan.token.tasks, first = first_of(plan.token, task), count = end_of(plan.token, task) - first;
+  const size_t token = task / plan.token.tasks, first = first_of(plan.token, task);
+  const size_t count = end_of(plan.token, task) - first;
   float *restrict out = call.out + token * call.width + first;
   memset(out, 0, count * sizeof(float));
   for (size_t pair = token * call.top_k; pair < (token + 1) * call.top_k; pair++) {
@@ -148,8 +151,8 @@ static int is_expert(const Call *given, int pair) {
 
 static int reserve_scratch(size_t served) {
   plan.stride = padded(call.width) > 2 * padded(call.inner) ? padded(call.width) : 2 * padded(call.inner);
-  size_t inputs = call.tokens * padded(call.width), hidden = served * padded(call.inner), products = served * plan.stride;
-  size_t indices = 2 * call.count + 1 + served + call.tokens * call.top_k;
+  size_t inputs = call.tokens * padded(call.width), hidden = served * padded(call.inner);
+  size_t products = served * plan.stride, indices = 2 * call.count + 1 + served + call.tokens * call.top_k;
   size_t bytes = 4 * (inputs + hidden + products + indices) + 2 * served * sizeof(float *);
   if (bytes > plan.bytes || (plan.bytes > KEPT_SCRATCH && bytes < plan.bytes / 4)) {
     free(plan.memory);

@@ -1,6 +1,6 @@
 // Products in integers, which take far fewer instructions than in floats. Without them, cores lag behind their memory.
 //
-// The inputs that meet one lane of codes share a power of two, which `to_integers` takes out. A lane's sum is then exact.
+// The inputs that meet one lane of codes share a power of two, which `to_integers` takes out. Their sum is exact.
 // Each instruction set has its own `Codes` for one vector of sums, its own order of inputs, and its own `integer_sums`.
 #pragma once
 #include "vectors.h"
@@ -163,7 +163,8 @@ INLINE void sums_by_sdot(Form form, const Codes codes[2], const Words *const x[]
   UNROLLED for (int output = 0; output < form.outputs; output++)
     UNROLLED for (int nibble = 0; nibble < nibbles; nibble++)
       UNROLLED for (int word = 0; word < WORDS_IN_LANE; word++)
-        values[output][nibble][word] = decode(form.coding, (uint8x16_t)codes[output].words[word], nibbles == 2 ? nibble : output);
+        values[output][nibble][word] =
+            decode(form.coding, (uint8x16_t)codes[output].words[word], nibbles == 2 ? nibble : output);
   UNROLLED for (int row = 0; row < form.rows; row++)
     UNROLLED for (int digit = INPUT_BYTES - 1; digit >= 0; digit--) {
       UNROLLED for (int output = 0; output < form.outputs; output++) sums[row][output] *= 256;
@@ -173,7 +174,8 @@ INLINE void sums_by_sdot(Form form, const Codes codes[2], const Words *const x[]
           load_two(inputs, x[row] + vector_for(form.coding, digit, nibble, word));
           UNROLLED for (int i = 0; i < 2; i++)
             UNROLLED for (int output = 0; output < form.outputs; output++)
-              sums[row][output] = (Integers)vdotq_s32((int32x4_t)sums[row][output], values[output][nibble][word + i], inputs[i]);
+              sums[row][output] =
+                  (Integers)vdotq_s32((int32x4_t)sums[row][output], values[output][nibble][word + i], inputs[i]);
         }
     }
 }
@@ -254,13 +256,13 @@ INLINE void to_integers(Words *to, const Floats *planes, enum Coding coding) {
   // Zeros would get a subnormal scale, which is slow.
   Integers exponent = larger(largest >> 23, ((largest == 0) & 126) + 1);
   Floats to_two = (Floats)((255 - exponent) << 23);  // brings the largest between 2 and 4
-  UNROLLED for (int j = 0; j < count; j++) {
-    Floats shifted = planes[j] * to_two * -(float)(1 << (INPUT_BITS - 2)) + 0x1.8p23f;  // its lowest bits are an integer
+  UNROLLED for (int j = 0; j < count; j++) {  // negated, so that `larger` stops what would round up to 2^INPUT_BITS
+    Floats shifted = planes[j] * to_two * -(float)(1 << (INPUT_BITS - 2)) + 0x1.8p23f;  // ends in an integer
     rounded[j] = -larger((Integers)shifted - 0x4b400000, (Integers){0} + (1 - (1 << INPUT_BITS)));
   }
   pack_inputs(to, rounded, coding);
   const float step = (coding == E2M1 ? 1.f : 2.f) / WEIGHT_FACTOR / (1 << INPUT_BITS);
-  to[packed_vectors(coding)] = (Words)((Floats)(exponent << 23) * step + (Floats)largest * 0);  // NaN unless all are finite
+  to[packed_vectors(coding)] = (Words)((Floats)(exponent << 23) * step + (Floats)largest * 0);  // NaN unless finite
 }
 
 #else  // Plain ARMv8 has no dot products.

@@ -61,7 +61,8 @@ static void touch_stripe(int task) {
 void place_pages(char *start, int64_t bytes) {
   lock(PLACING);
   fresh = (Span){start, NULL, bytes};
-  submit(PLACING, &(Phase){((uintptr_t)start % STRIPE + bytes + STRIPE - 1) / STRIPE, touch_stripe, address_of_stripe}, 1);
+  const int stripes = ((uintptr_t)start % STRIPE + bytes + STRIPE - 1) / STRIPE;
+  submit(PLACING, &(Phase){stripes, touch_stripe, address_of_stripe}, 1);
   join(PLACING);
   unlock(PLACING);
 }

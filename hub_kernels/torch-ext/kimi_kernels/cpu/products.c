@@ -1,5 +1,5 @@
-// A block is the inputs that make one vector of sums. Rows of weights can be as short as a block and a half, so all that
-// is done once for a row is done for a batch of them: widening their scales, and adding up their lanes.
+// A block is the inputs that make one vector of sums. Rows of weights can be as short as a block and a half, so all
+// that is done once for a row is done for a batch of them: widening their scales, and adding up their lanes.
 #include "products.h"
 
 #include "integers.h"
@@ -48,16 +48,20 @@ INLINE int ends_in_half(Form form, int inputs) {
   return form.integers && form.coding != INT4_ROWS && inputs % inputs_in_block(form) == inputs_in_block(form) / 2;
 }
 
-INLINE int whole_blocks(Form form, int inputs) { return blocks_of(inputs, inputs_in_block(form)) - ends_in_half(form, inputs); }
+INLINE int whole_blocks(Form form, int inputs) {
+  return blocks_of(inputs, inputs_in_block(form)) - ends_in_half(form, inputs);
+}
 
 INLINE void lay_out_as(Form form, int inputs, float *row, int first, float values[CHUNK]) {
   const int count = inputs_in_lane(form), step = inputs_in_block(form);
   for (int at = 0; at < CHUNK && first + at < inputs; at += step) {
-    if (first + at + step > inputs && ends_in_half(form, inputs)) memcpy(values + at + step / 2, values + at, step / 2 * sizeof(float));
+    if (first + at + step > inputs && ends_in_half(form, inputs))
+      memcpy(values + at + step / 2, values + at, step / 2 * sizeof(float));
     Floats planes[CHUNK / LANES], next[CHUNK / LANES];
     UNROLLED for (int j = 0; j < count; j++) planes[j] = ((const Floats *)(values + at))[j];
     UNROLLED for (int round = 0; round < __builtin_ctz(count); round++) {
-      UNROLLED for (int j = 0; j < count; j++) next[j] = every_other(planes[2 * j % count], planes[2 * j % count + 1], 2 * j / count);
+      UNROLLED for (int j = 0; j < count; j++)
+        next[j] = every_other(planes[2 * j % count], planes[2 * j % count + 1], 2 * j / count);
       UNROLLED for (int j = 0; j < count; j++) planes[j] = next[j];
     }
     Words *to = (Words *)row + (first + at) / step * vectors_in_block(form);
@@ -82,8 +86,10 @@ void lay_out(const Shape *shape, float *row, int first, float values[CHUNK]) {
   WITH_FORM(lay_out_as, shape, shape->inputs, row, first, values);
 }
 
-// Multiplies a block of two outputs by each row, before the weights' scales. A form of one output has half a block of each.
-INLINE void multiply_block(Form form, const uint8_t *first, const uint8_t *second, const Words *const x[], Floats parts[][2]) {
+// Multiplies a block of two outputs by each row, before the weights' scales.
+// A form of one output takes half a block of each.
+INLINE void multiply_block(Form form, const uint8_t *first, const uint8_t *second, const Words *const x[],
+                           Floats parts[][2]) {
 #if HAS_INTEGERS
   if (form.integers) {
     Codes codes[2];
@@ -93,14 +99,16 @@ INLINE void multiply_block(Form form, const uint8_t *first, const uint8_t *secon
     integer_sums(form, codes, x, sums);
     UNROLLED for (int row = 0; row < form.rows; row++)
       UNROLLED for (int output = 0; output < form.outputs; output++)
-        parts[row][output] = __builtin_convertvector(sums[row][output], Floats) * (Floats)x[row][packed_vectors(form.coding)];
+        parts[row][output] =
+            __builtin_convertvector(sums[row][output], Floats) * (Floats)x[row][packed_vectors(form.coding)];
     return;
   }
 #endif
   const Words words[2] = {*(const Words *)first, *(const Words *)second};
   UNROLLED for (int j = 0; j < inputs_in_word(form.coding); j++)
     UNROLLED for (int output = 0; output < 2; output++) {
-      Floats values = plane(form.coding, table_for(form.coding), words[output], form.coding == INT4_ROWS ? 2 * j + output : j);
+      const int nibble = form.coding == INT4_ROWS ? 2 * j + output : j;
+      Floats values = plane(form.coding, table_for(form.coding), words[output], nibble);
       UNROLLED for (int row = 0; row < form.rows; row++) parts[row][output] += values * (Floats)x[row][j];
     }
 }
@@ -115,7 +123,7 @@ typedef struct {
   uint8_t *spare;
   const float *scales;  // [outputs, scale_stride]: one for each UNIT of inputs
   int scale_stride, inputs, outputs;
-  const uint8_t *later_scales;  // each pair of outputs fetches `later_bytes` of them, since a burst would stall the codes
+  const uint8_t *later_scales;  // each pair of outputs fetches `later_bytes` of them; a burst would stall the codes
   size_t later_bytes;
   const Words *x[ROWS_AT_ONCE];
   Floats sums[ROWS_AT_ONCE][BATCH / 2];  // a vector has those of two outputs, one in each half
@@ -128,7 +136,7 @@ INLINE void multiply_batch_as(Form form, Batch *batch) {
   for (int pair = 0, pairs = batch->outputs / 2; pair < pairs; pair++) {
     const uint8_t *codes = batch->codes + (size_t)pair * inputs;
     // What follows the tile is another thread's.
-    const uint8_t *ahead = batch->tile_end - codes < inputs + READ_AHEAD ? batch->tile_end - inputs : codes + READ_AHEAD;
+    const uint8_t *last = batch->tile_end - inputs, *ahead = last - codes < READ_AHEAD ? last : codes + READ_AHEAD;
     if (batch->later_bytes) prefetch(batch->later_scales + pair * batch->later_bytes, batch->later_bytes);
     if (__builtin_expect(codes > batch->last_safe, 0)) codes = memcpy(batch->spare, codes, inputs);
     const float *scales = batch->scales + 2 * pair * second_scales;
@@ -167,7 +175,7 @@ INLINE void multiply_batch(Form form, int rows, Batch *batch) {
 }
 
 // Gives a batch a scale for each UNIT of inputs, and a factor for each output. A row's only scale is such a factor.
-static void widen_scales(const Shape *shape, Matrix matrix, int first, int outputs, float *scales, float factors[BATCH]) {
+static void widen_scales(const Shape *shape, Matrix matrix, int first, int outputs, float *scales, float *factors) {
   const Format format = shape->format;
   const int units = blocks_of(shape->inputs, UNIT), groups = blocks_of(shape->inputs, format.group);
   const uint8_t *stored = matrix.scales + (size_t)first * groups * size_of(format.scale_type);
@@ -181,7 +189,8 @@ static void widen_scales(const Shape *shape, Matrix matrix, int first, int outpu
   if (groups == 1) return;
   for (int output = outputs - 1, run = format.group / UNIT; groups < units && output >= 0; output--)
     for (int group = groups - 1, unit = units - 1; group >= 0; group--)
-      for (float scale = scales[output * groups + group]; unit >= group * run; unit--) scales[output * units + unit] = scale;
+      for (float scale = scales[output * groups + group]; unit >= group * run; unit--)
+        scales[output * units + unit] = scale;
   *(Floats *)(scales + outputs * units) = (Floats){0};  // for the end of a ragged row
 }
 
@@ -215,7 +224,8 @@ void multiply(const Shape *shape, const Tile *tile) {
 #ifdef PAIRS_ROWS
     const int pairing = form.integers && rows > 1, vectors = vectors_in_block(form);
     Words paired[rows][pairing ? blocks_of(inputs, inputs_in_block(form)) * vectors : 1];
-    for (int row = 0; pairing && row < rows; row++) batch.x[row] = memcpy(paired[row], batch.x[row], sizeof paired[row]);
+    for (int row = 0; pairing && row < rows; row++)
+      batch.x[row] = memcpy(paired[row], batch.x[row], sizeof paired[row]);
     for (int row = 0; pairing && row < rows; row += 2)
       for (int block = 0; block < whole_blocks(form, inputs); block++)
         pair_inputs(paired[row] + block * vectors, paired[row + 1] + block * vectors, form.coding);
@@ -226,7 +236,8 @@ void multiply(const Shape *shape, const Tile *tile) {
       batch.later_bytes = !first_row && first + lead < tile->end ? 2 * scale_bytes : 0;
       widen_scales(shape, tile->matrix, first, batch.outputs, scales, factors);
       WITH_FORM(multiply_batch, shape, rows, &batch);
-      for (int row = 0; row < rows; row++) add_lanes(tile->out + (first_row + row) * tile->stride + first, batch.sums[row], factors);
+      for (int row = 0; row < rows; row++)
+        add_lanes(tile->out + (first_row + row) * tile->stride + first, batch.sums[row], factors);
     }
   }
 }

@@ -128,7 +128,8 @@ INLINE Floats every_other(Floats a, Floats b, int odd) {
   const Integers even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
   return _mm512_permutex2var_ps(a, (__m512i)(even + odd), b);
 #elif LANES == 8
-  return (Floats)_mm256_permute4x64_pd((__m256d)(odd ? _mm256_shuffle_ps(a, b, 0xdd) : _mm256_shuffle_ps(a, b, 0x88)), 0xd8);
+  Floats by_half = odd ? _mm256_shuffle_ps(a, b, 0xdd) : _mm256_shuffle_ps(a, b, 0x88);
+  return (Floats)_mm256_permute4x64_pd((__m256d)by_half, 0xd8);
 #else
   return (Floats)(odd ? vuzp2q_f32((float32x4_t)a, (float32x4_t)b) : vuzp1q_f32((float32x4_t)a, (float32x4_t)b));
 #endif

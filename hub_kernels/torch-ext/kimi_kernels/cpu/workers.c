@@ -1,5 +1,5 @@
-// Whoever finishes a phase's last task opens the next phase. So nobody ever waits for a thread that holds no task, which
-// may be asleep or have lost its core.
+// Whoever finishes a phase's last task opens the next phase. So nobody ever waits for a thread that holds no task,
+// which may be asleep or have lost its core.
 #define _GNU_SOURCE
 #include "workers.h"
 
@@ -35,7 +35,8 @@ typedef struct {
 } Job;
 
 static Job jobs[KINDS];
-static int nodes = 1, threads = 1, workers_on[MAX_NODES];
+static atomic_int nodes = 1;  // the first workers run while later nodes are added
+static int threads = 1, workers_on[MAX_NODES];
 static Counter opened, has_sleepers, linger, bedtime;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wakeup = PTHREAD_COND_INITIALIZER;
