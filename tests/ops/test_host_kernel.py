@@ -299,7 +299,7 @@ def test_a_slice_takes_half_the_instructions_of_floats(build, host_for, monkeypa
     blocks = {int(x[:18].split(":")[0], 16): x.count("\n") for x in re.findall(r"^IN:.*\n((?:0x.*\n)+)", text, re.M)}
     runs = collections.Counter(re.findall(r"^Trace.*?/(\w+)/", text, re.M))
     each = sum(blocks[int(address, 16)] * count for address, count in runs.items()) / (3 * 3 * 3584 * 192)
-    assert 3 / 16 < each < 1.44 / 2  # three sdot take 16 weights, and plain NEON takes 1.44 instructions for one
+    assert 3 / 16 < each < 0.72  # three sdot take 16 weights; plain NEON takes about 1.5 instructions for each
 
 
 def test_a_compiler_that_lacks_an_extension_builds_without_it(build, monkeypatch):
