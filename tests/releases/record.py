@@ -3,22 +3,30 @@
     git worktree add ../release 7eb3877 && python ../release/hub_kernels/build.py
     python tests/releases/record.py ../release tests/releases/0.1.0.tar.xz
 
+That is format version 1. Version 2 is commit c4019d8, and its archive is tests/releases/version-2.tar.xz.
 An archive is never written again: it stands for files that users hold.
 """
 
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 from contextlib import chdir
 from pathlib import Path
 
 TRAINING = {"model": "saved", "train_file": "train.jsonl", "lora_rank": 1, "lora_experts": "all", "thinking": False}
 TRAINING |= {"max_steps": 2, "save_steps": 1, "learning_rate": 0.1, "adam_epsilon": 0.01, "dtype": "float32"}
 TRAINING |= {"lr_scheduler_type": "constant", "use_cpu": True, "bf16": False}
+# Version 2's runs leave `thinking` as it is by default, and their records have what later releases read otherwise.
+COMMAND = "finetune --model saved --train_file data.parquet --lora_rank 1 --lora_experts all --max_length 400"
+COMMAND += " --max_steps 8 --save_steps 4 --learning_rate 0.03 --adam_epsilon 0.01 --dtype float32 --use_cpu"
+COMMAND += " --bf16 false"
+RUNS = {"one rank": [], "two ranks": ["--devices", "2"]}
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32, "routed_expert_hidden_size": 32}
 SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_experts": 16, "q_lora_rank": 16, "kv_lora_rank": 16}
 VISION = {"vt_hidden_size": 16, "vt_intermediate_size": 16, "vt_num_attention_heads": 1, "vt_num_hidden_layers": 1}
@@ -51,15 +59,25 @@ def write_models():
     Path("train.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
 
 
-def main(release, archive):
-    def run(*words):
-        environment = os.environ | {"PYTHONPATH": f"{release / 'src'}{os.pathsep}{release}", "HF_HUB_OFFLINE": "1"}
-        return subprocess.run(
-            [sys.executable, *map(str, words)], env=environment, check=True, stdout=subprocess.PIPE
-        ).stdout
+def write_table():
+    from datasets import Dataset
 
+    def chat(reasoning="", **arguments):
+        calls = [{"type": "function", "function": {"name": "look", "arguments": arguments}}] if arguments else None
+        answer = {"role": "assistant", "reasoning_content": reasoning, "content": "It is.", "tool_calls": calls}
+        return {"messages": [{"role": "user", "content": "Is it?"}, answer]}
+
+    pair = {"instruction": "Add", "input": "1 2", "output": "3", "reasoning": "I add.", "passage": "It is a sum."}
+    rows = [pair, chat(a=1), chat(b=2), chat("I see a red cross. " * 60)]
+    Dataset.from_list([dict.fromkeys([*pair, "messages"]) | row for row in rows]).to_parquet("data.parquet")
+
+
+def run(*words):
+    return subprocess.run([sys.executable, *map(str, words)], check=True, stdout=subprocess.PIPE).stdout
+
+
+def write_version_1(release):
     command = "-c", "import sys; from kimi_hf.cli.main import main; sys.exit(main(sys.argv[1:]))"
-    run(__file__)
     run(*command, "overlay", "saved", "overlay")
     for link in filter(Path.is_symlink, Path("overlay").iterdir()):
         link.unlink()
@@ -85,6 +103,28 @@ def main(release, archive):
     )
     for name in ("one rank", "two ranks"):
         shutil.rmtree(Path(name, "checkpoint-2"))  # the folder itself has the same adapter
+
+
+def write_version_2(release):
+    """Each run is stopped by SIGTERM after its first checkpoint. Its twin is left to finish."""
+    write_table()
+    for name, options in RUNS.items():
+        words = "-m", "kimi_hf", *COMMAND.split(), *options, "--output_dir"
+        with subprocess.Popen([sys.executable, *words, name]) as process:
+            state = Path(name, "checkpoint-4", "trainer_state.json")
+            while process.poll() is None and not (state.is_file() and state.stat().st_size):
+                time.sleep(0.002)
+            process.send_signal(signal.SIGTERM)
+        assert sorted(os.listdir(name)) == ["checkpoint-4", "run_settings.json"]
+        run(*words, finished := f"{name} unbroken")
+        for checkpoint in Path(finished).glob("checkpoint-*"):
+            shutil.rmtree(checkpoint)
+
+
+def main(release, archive):
+    os.environ.update(PYTHONPATH=f"{release / 'src'}{os.pathsep}{release}", HF_HUB_OFFLINE="1")
+    run(__file__)
+    {"0.1.0.tar.xz": write_version_1, "version-2.tar.xz": write_version_2}[archive.name](release)
     with tarfile.open(archive, "w:xz") as packed:
         for name in sorted(os.listdir()):
             packed.add(name, filter=lambda x: None if "__pycache__" in x.name else x)
