@@ -12,20 +12,27 @@ from trl import DPOConfig, DPOTrainer
 
 import kimi_hf
 
+DEFAULTS = {"learning_rate": 1e-5}
+
 
 class Tuner(kimi_hf.TrainerMixin, DPOTrainer):
     pass
 
 
-def main(path: str, file: str, output_dir: str, **settings: object) -> Tuner:
+def make_trainer(setup: kimi_hf.FinetuningSetup, arguments: DPOConfig) -> Tuner:
+    file = setup.train_file
     data = load_dataset("parquet" if file.endswith(".parquet") else "json", data_files=file, split="train")
-    arguments = DPOConfig(output_dir, **{"per_device_train_batch_size": 1, "learning_rate": 1e-5} | settings)
-    model = AutoModelForImageTextToText.from_pretrained(path, device_map="auto")
-    processor = AutoProcessor.from_pretrained(path)
-    trainer = Tuner(model, args=arguments, train_dataset=data, processing_class=processor, peft_config=LoraConfig())
-    trainer.train(trainer.last_checkpoint())
-    trainer.save_model()
-    return trainer
+    answers = (message for chosen in data["chosen"] for message in chosen if isinstance(message, dict))
+    if not any(message.get("reasoning_content") for message in answers):
+        setup.mode = "off"  # such records are taught with thinking off, and the run's last lines say so
+    model = AutoModelForImageTextToText.from_pretrained(setup.model, device_map="auto")
+    processor = AutoProcessor.from_pretrained(setup.model)
+    return Tuner(model, args=arguments, train_dataset=data, processing_class=processor, peft_config=LoraConfig())
+
+
+def main(path: str, file: str, output_dir: str, **settings: object) -> Tuner:
+    options = {"model": path, "train_file": file, "output_dir": output_dir} | DEFAULTS | settings
+    return kimi_hf.finetune(make_trainer, DPOConfig, [f"--{name}={value}" for name, value in options.items()])
 
 
 if __name__ == "__main__":

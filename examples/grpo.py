@@ -12,6 +12,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 import kimi_hf
 
+DEFAULTS = {"max_completion_length": 4096, "learning_rate": 1e-5, "per_device_train_batch_size": 8}
+
 
 class Tuner(kimi_hf.TrainerMixin, GRPOTrainer):
     pass
@@ -22,15 +24,17 @@ def has_the_answer(completions: list[list[dict]], answer: list[str], **_: object
     return [float(right in turns[-1]["content"]) for turns, right in zip(completions, answer, strict=True)]
 
 
-def main(path: str, file: str, output_dir: str, **settings: object) -> Tuner:
+def make_trainer(setup: kimi_hf.FinetuningSetup, arguments: GRPOConfig) -> Tuner:
+    file = setup.train_file
     data = load_dataset("parquet" if file.endswith(".parquet") else "json", data_files=file, split="train")
-    arguments = GRPOConfig(output_dir, **{"max_completion_length": 4096, "learning_rate": 1e-5} | settings)
-    model = AutoModelForImageTextToText.from_pretrained(path, device_map="auto")
-    parts = {"train_dataset": data, "processing_class": AutoProcessor.from_pretrained(path)}
-    trainer = Tuner(model, reward_funcs=has_the_answer, args=arguments, peft_config=LoraConfig(), **parts)
-    trainer.train(trainer.last_checkpoint())
-    trainer.save_model()
-    return trainer
+    model = AutoModelForImageTextToText.from_pretrained(setup.model, device_map="auto")
+    parts = {"train_dataset": data, "processing_class": AutoProcessor.from_pretrained(setup.model)}
+    return Tuner(model, reward_funcs=has_the_answer, args=arguments, peft_config=LoraConfig(), **parts)
+
+
+def main(path: str, file: str, output_dir: str, **settings: object) -> Tuner:
+    options = {"model": path, "train_file": file, "output_dir": output_dir} | DEFAULTS | settings
+    return kimi_hf.finetune(make_trainer, GRPOConfig, [f"--{name}={value}" for name, value in options.items()])
 
 
 if __name__ == "__main__":

@@ -105,10 +105,14 @@ def optimise(name: str, parameters: Iterable[Tensor], loss: Callable[[], Tensor]
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     optimiser = torch.optim.AdamW(trainable, rate, weight_decay=0.01, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=steps, pct_start=0.1)
+    skipped = 0
     for step in range(1, steps + 1):
         optimiser.zero_grad()
         (value := loss()).backward()
-        nn.utils.clip_grad_norm_(trainable, 1.0)
+        if not nn.utils.clip_grad_norm_(trainable, 1.0).isfinite():
+            optimiser.zero_grad()  # so that the step changes nothing
+            if (skipped := skipped + 1) > steps // 100 + 1:
+                raise SystemExit(f"{name} {step}/{steps}: the gradients keep being NaN or infinite")
         optimiser.step()
         schedule.step()
         if step % max(1, steps // 10) == 0:

@@ -127,7 +127,7 @@ def batches(path: str, config, arguments: argparse.Namespace) -> Callable[[], di
     rng, count = random.Random(arguments.seed), arguments.batch_size
     if arguments.data is None:
         return lambda: collate([demo_record(rng) for _ in range(count)])
-    records = read_conversations(arguments.data, collate)
+    records = read_conversations(arguments.data, collate, ignore_columns=arguments.ignore_columns)
     return lambda: collate(rng.choices(records, k=count))
 
 
@@ -136,6 +136,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("model", help="a folder, a Hub name, or `demo`")
     parser.add_argument("out", type=Path, help="a new folder for the draft")
     parser.add_argument("--data", type=Path, help="conversations, as for fine-tuning")
+    parser.add_argument("--ignore_columns", nargs="+", default=[], metavar="KEY", help="as for fine-tuning")
     parser.add_argument("--start-from", help="a draft to tune, in place of a new one; it keeps its sizes")
     parser.add_argument("--attention", choices=("mla", "gqa"), default="mla")
     parser.add_argument("--layers", type=int, default=5)

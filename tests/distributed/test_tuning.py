@@ -43,6 +43,15 @@ def test_a_resumed_run_ends_with_the_same_bytes(ranks, folder):
         assert torch.equal(actual[key], tensor), key
 
 
+def test_ranks_skip_a_step_together_and_stop_together(ranks, folder):
+    assert [result["status"] for result in ranks(2, "upset")] == [143, 143]
+    assert sorted(path.name for path in (folder / "upset").iterdir()) == ["checkpoint-2", "run_settings.json"]
+    for rank in range(2):
+        saved = torch.load(folder / "upset" / "checkpoint-2" / f"rank_{rank}.pt")
+        assert all(weight.isfinite().all() for weight in saved["weights"].values())
+        assert {int(moments["step"]) for moments in saved["optimizer"]["state"].values()} == {1}
+
+
 def test_a_run_of_the_first_release_resumes(ranks, folder):
     assert [result["steps"] for result in ranks(2, "resumed from 0.1.0")] == [1, 1]
     assert_ends_as_the_release_did(folder / "0.1.0", "two ranks")

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 from functools import partial
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration, KimiK3Processo
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from tests.releases.stored import resume
 from tests.support import randomize
-from tests.training.samples import GradientLog, pictures, record, write_lines
+from tests.training.samples import AtSteps, GradientLog, overflow, pictures, record, write_lines
 from tests.training.scripts import run_script
 
 _LORA = {"lora_experts": "all", "lora_vision": True, "lora_rank": 2, "learning_rate": 0.5}
@@ -75,9 +76,26 @@ def _resumed_from_release(folder):
         return {"steps": resume(folder / "0.1.0", "two ranks resumed", ep_size=2)}
 
 
+def _upset(folder):
+    """Only the second rank meets a bad gradient, in the first step, and gets a signal in the second."""
+
+    def upset(model):
+        if dist.get_rank() == 1:
+            next(actions)(model)
+
+    actions = iter([overflow, lambda _: signal.raise_signal(signal.SIGTERM)])
+    options = {"max_steps": 4, "save_steps": 100, **RUNS["lora tp"][2]}
+    try:
+        tune(folder, "lora tp", folder / "upset", AtSteps({1, 2}, upset), **options)
+    except SystemExit as stop:
+        return {"status": stop.code}
+    return {"status": 0}
+
+
 def scenarios(size, folder):
     if size == 2:
         for name in RUNS:
             yield f"tuned {name}", partial(_on_ranks, folder, name)
+        yield "upset", partial(_upset, folder)
         yield "resumed", partial(_resumed, folder)
         yield "resumed from 0.1.0", partial(_resumed_from_release, folder)

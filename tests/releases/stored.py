@@ -1,4 +1,4 @@
-"""The files that `record.py` made with release 0.1.0."""
+"""The files that `record.py` made with each release."""
 
 import shutil
 import tarfile
@@ -12,10 +12,15 @@ from tests.training.samples import GradientLog, joined
 from tests.training.scripts import run_script
 
 
-def unpack(folder):
-    """Each run is also there as if it had been killed after its first step."""
-    with tarfile.open(Path(__file__).with_name("0.1.0.tar.xz")) as archive:
+def extract(name, folder):
+    with tarfile.open(Path(__file__).with_name(name)) as archive:
         archive.extractall(folder, filter="data")
+    return folder
+
+
+def unpack(folder):
+    """Version 1. Each run is also there as if it had been killed after its first step."""
+    extract("0.1.0.tar.xz", folder)
     for run in ("one rank", "two ranks"):
         shutil.copytree(folder / run / "checkpoint-1", folder / f"{run} resumed" / "checkpoint-1")
     return folder
@@ -29,8 +34,10 @@ def resume(folder, output, **options):
 
 
 def assert_ends_as_the_release_did(folder, run):
-    places = folder / run / "checkpoint-1", folder / run, folder / f"{run} resumed"
-    start, wanted, actual = map(read_weights, places)
+    assert_same_update(*map(read_weights, (folder / run / "checkpoint-1", folder / run, folder / f"{run} resumed")))
+
+
+def assert_same_update(start, wanted, actual):
     assert actual.keys() == wanted.keys()
     steps = [joined({key: x[key] - start[key] for key in start}) for x in (actual, wanted)]
     assert steps[1].any()

@@ -1,4 +1,4 @@
-"""What users stored with release 0.1.0 opens whole. tests/distributed/ resumes its run of two ranks."""
+"""What users stored in format versions 1 and 2 opens whole. tests/distributed/ resumes version 1's run of two ranks."""
 
 import json
 import shutil
@@ -6,16 +6,18 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoProcessor
+from transformers import AutoProcessor, DistributedConfig
 
 import kimi_hf
 from kimi_hf.cli.main import main
 from kimi_hf.experts.routed_experts import routed_experts
 from tests.ascend.stand_in import run_on_stand_ins
 from tests.converting.commands import convert
+from tests.formats.builders import read_weights
 from tests.formats.running import load
 from tests.processing.samples import ask, picture
-from tests.releases.stored import assert_ends_as_the_release_did, resume, unpack
+from tests.releases.record import COMMAND, RUNS
+from tests.releases.stored import assert_ends_as_the_release_did, assert_same_update, extract, resume, unpack
 from tests.support import OUTPUT_TOLERANCE, error
 
 
@@ -29,8 +31,15 @@ def outputs(stored):
     return load_file(stored / "outputs.safetensors")
 
 
-@pytest.mark.parametrize("name", ["saved", "overlay"])
-def test_a_model(stored, outputs, name):
+@pytest.fixture
+def version_2(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := extract("version-2.tar.xz", tmp_path / "version 2"))
+    return folder
+
+
+@pytest.mark.parametrize(("version", "name"), [("stored", "saved"), ("stored", "overlay"), ("version_2", "saved")])
+def test_a_model(request, version, name):
+    outputs = load_file((stored := request.getfixturevalue(version)) / "outputs.safetensors")
     assert main(["verify", "--deep", str(stored / name)]) == 0
     model = load(stored / name, trust_remote_code=True)
     assert error(model(outputs["ids"]).logits, outputs["logits"]) < OUTPUT_TOLERANCE
@@ -38,12 +47,14 @@ def test_a_model(stored, outputs, name):
     assert model(**inputs).logits.isfinite().all()
 
 
+@pytest.mark.parametrize("version", ["stored", "version_2"])
 @pytest.mark.parametrize("name", ["adapter", "export"])
-def test_an_adapter(stored, outputs, tmp_path, name):
+def test_an_adapter(request, tmp_path, version, name):
+    outputs = load_file((stored := request.getfixturevalue(version)) / "outputs.safetensors")
     model = kimi_hf.load_adapter(load(stored / "saved"), stored / name)
     assert error(model(outputs["ids"]).logits, outputs["adapted"]) < OUTPUT_TOLERANCE
-    convert(stored / "saved", tmp_path, "bf16", "--adapter", stored / name)
-    merged = load(tmp_path)(outputs["ids"]).logits
+    convert(stored / "saved", tmp_path / "merged", "bf16", "--adapter", stored / name)
+    merged = load(tmp_path / "merged")(outputs["ids"]).logits
     assert error(merged, outputs["adapted"]) < error(outputs["logits"], outputs["adapted"]) / 5
 
 
@@ -78,3 +89,32 @@ def test_a_finished_run_goes_on_only_if_it_is_made_longer(stored):
         resume(stored, "one rank")
     shutil.copytree(stored / "one rank", stored / "longer")
     assert resume(stored, "longer", max_steps=3) == 2  # from the checkpoint that the archive has
+
+
+def go_on(run, *words):
+    return main([*COMMAND.split(), *RUNS[run], "--output_dir", run, *words])
+
+
+@pytest.mark.parametrize("run", ["one rank", pytest.param("two ranks", marks=pytest.mark.slow)])
+def test_a_stopped_command_resumes_with_its_own_settings(version_2, monkeypatch, capfd, run):
+    monkeypatch.setattr("kimi_hf.cli.finetune_trainer.all_at_once", lambda *_: DistributedConfig(tp_size=2))
+    start, wanted = read_weights(version_2 / run / "checkpoint-4"), read_weights(version_2 / f"{run} unbroken")
+    assert go_on(run) == 0
+    assert f"from {run}/checkpoint-4" in capfd.readouterr().out
+    assert_same_update(start, wanted, read_weights(version_2 / run))
+
+
+def test_it_keeps_them_when_it_is_stopped_again(version_2):
+    assert go_on("one rank") == 0
+    wanted = read_weights(version_2 / "one rank")
+    shutil.rmtree(version_2 / "one rank" / "checkpoint-8")
+    assert go_on("one rank") == 0  # now with the record that the last run wrote
+    assert all(torch.equal(x, wanted[key]) for key, x in read_weights(version_2 / "one rank").items())
+
+
+def test_it_refuses_another_model_or_optimiser_though_it_has_no_record_of_them(version_2, capsys):
+    assert go_on("one rank", "--optim", "sgd") == 1
+    assert "another --optim" in capsys.readouterr().err
+    convert("saved", "merged", "bf16", "--adapter", "adapter")
+    assert go_on("one rank", "--model", "merged") == 1
+    assert "another --model" in capsys.readouterr().err

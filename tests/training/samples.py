@@ -65,6 +65,22 @@ def joined(tensors):
     return torch.cat([tensors[name].detach().cpu().flatten() for name in sorted(tensors)])
 
 
+class AtSteps(TrainerCallback):
+    """Calls `action(model)` before the optimiser takes each of these steps."""
+
+    def __init__(self, steps, action):
+        self.steps, self.action = steps, action
+
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        if state.global_step + 1 in self.steps:
+            self.action(model)
+
+
+def overflow(model):
+    gradient = next(weight.grad for weight in model.parameters() if weight.grad is not None)
+    getattr(gradient, "to_local", lambda: gradient)().fill_(torch.inf)
+
+
 class GradientLog(TrainerCallback):
     def __init__(self):
         self.steps = []

@@ -137,10 +137,10 @@ def test_so_does_one_with_an_adapter_whose_files_name_no_end(processor):
 TOOLS = [{"type": "function", "function": {"name": "zoom", "parameters": {"type": "object", "properties": {}}}}]
 
 
-def first_batch(name, processor, folder, rows, model=None, **settings):
+def first_batch(name, processor, folder, rows, model=None, mixed="use_json", **settings):
     """As the trainer's own loader gives it, which drops the columns that TRL does not know."""
     arguments = getattr(trl, f"{name}Config")(folder, **ON_CPU, per_device_train_batch_size=len(rows), **settings)
-    parts = {"train_dataset": Dataset.from_list(rows, on_mixed_types="use_json"), "processing_class": processor}
+    parts = {"train_dataset": Dataset.from_list(rows, on_mixed_types=mixed), "processing_class": processor}
     trainer = getattr(trl, f"{name}Trainer")(model or demo_model(), args=arguments, **parts, peft_config=LoraConfig())
     return trainer, next(iter(trainer.get_train_dataloader()))
 

@@ -1,4 +1,5 @@
-"""Keeps what TRL would drop from a record with images: its tools and options, and for a reward model the images.
+"""Keeps what TRL would drop from a record with images: its tools and options, and for a reward model the images. Keeps
+it from teaching a table's gaps as arguments, and a record with no reasoning as a reason not to think.
 
 TRL has no hook for these, so a few of its functions are wrapped as it is imported. They pass other models' calls on.
 """
@@ -10,6 +11,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -21,10 +23,14 @@ from transformers import AutoProcessor, AutoTokenizer
 from ..upstream.methods import SupervisedTraining, TrlData, wrap_once
 from ..upstream.transformers_internals import keep_columns
 from .batches import Sample, padded
+from .table_rows import as_written, has_gaps
+from .thinking_mode import has_thinking_switch, leaves_thinking_open
 
 Record = Mapping[str, Any]
 _OPTION_COLUMNS = ("tools", "chat_template_kwargs")
 _SIDES = ("chosen", "rejected")
+_ANSWER_COLUMNS = ("messages", "completion", *_SIDES)
+_CHAT_COLUMNS = ("prompt", *_ANSWER_COLUMNS)
 
 
 def _is_ours(processor: Any) -> bool:
@@ -33,10 +39,17 @@ def _is_ours(processor: Any) -> bool:
     return hasattr(tokenizer, "_vocabulary") or hasattr(tokenizer, "_keeps_messages_plain")
 
 
-def _options_of(record: Record) -> dict[str, Any]:
+def _options_of(record: Record, processor: Any) -> dict[str, Any]:
     """As TRL reads them from a record without images."""
     tools = json.loads(tools) if isinstance(tools := record.get("tools"), str) else tools
-    return ({"tools": tools} if tools else {}) | (record.get("chat_template_kwargs") or {})
+    return ({"tools": tools} if tools else {}) | _template_options(record, lambda: has_thinking_switch(processor))
+
+
+def _template_options(record: Record, has_switch: Callable[[], bool]) -> dict[str, Any]:
+    options = record.get("chat_template_kwargs") or {}
+    chats = {key: record[key] for key in _CHAT_COLUMNS if isinstance(record.get(key), list)}
+    is_open = leaves_thinking_open((message for chat in chats.values() for message in chat), options)
+    return options | {"thinking": False} if chats.keys() - {"prompt"} and is_open and has_switch() else options
 
 
 def _rendering_options(render: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,7 +59,7 @@ def _rendering_options(render: Callable[..., Any]) -> Callable[..., Any]:
         if not _is_ours(processor) or args:
             return render(record, processor, *args, **kwargs)
         rest = {key: value for key, value in record.items() if key not in _OPTION_COLUMNS}
-        return render(rest, processor, **_options_of(record) | kwargs)
+        return render(rest, processor, **_options_of(record, processor) | kwargs)
 
     return run
 
@@ -55,12 +68,14 @@ def _collating_options(collate: Callable[..., Any]) -> Callable[..., Any]:
     """For records with `messages`, which TRL encodes all in one call."""
 
     def run(collator: Any, records: list[Record]) -> Any:
-        if not (_is_ours(collator.processor) and "messages" in records[0] and any(map(_options_of, records))):
+        if not (_is_ours(collator.processor) and "messages" in records[0]):
+            return collate(collator, records)
+        if not any(options := [_options_of(record, collator.processor) for record in records]):
             return collate(collator, records)
         samples, own = [], copy.copy(collator)
-        for record in records:
+        for record, its_options in zip(records, options, strict=True):
             own.processor = copy.copy(collator.processor)
-            encode = functools.partial(collator.processor.apply_chat_template, **_options_of(record))
+            encode = functools.partial(collator.processor.apply_chat_template, **its_options)
             vars(own.processor)["apply_chat_template"] = encode
             samples.append(Sample.of(collate(own, [record])))
         return padded(samples, collator.processor.tokenizer.pad_token_id)
@@ -111,7 +126,7 @@ class _PairCollator:
             raise ValueError("A reward model takes images only with conversations, and not with plain text")
         with_images = sys.modules["trl.data_utils"].prepare_multimodal_messages
         messages = with_images([*(record.get("prompt") or ()), *record[side]], images)
-        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", **_options_of(record)}
+        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"} | _options_of(record, self.processor)
         return Sample.of(self.processor.apply_chat_template(messages, **options))
 
     def ids(self, record: Record) -> dict[str, list[int]]:
@@ -149,6 +164,62 @@ def _showing_images(initialize: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def _restoring_tables(initialize: Callable[..., None]) -> Callable[..., None]:
+    def run(*args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(initialize).bind(*args, **kwargs).arguments
+        if (processor := _our_encoder(given)) is None:
+            return initialize(*args, **kwargs)
+        # A collator of the caller's own has the last word on thinking.
+        chooses_mode = given.get("data_collator") is None and has_thinking_switch(processor)
+        for name in ("train_dataset", "eval_dataset"):
+            if isinstance(tables := given.get(name), dict):
+                given[name] = {key: _restored(table, chooses_mode) for key, table in tables.items()}
+            elif tables is not None:
+                given[name] = _restored(tables, chooses_mode)
+        initialize(**given)
+
+    return run
+
+
+def _for_reward_models(initialize: Callable[..., None]) -> Callable[..., None]:
+    return _restoring_tables(functools.wraps(initialize)(_showing_images(initialize)))
+
+
+def _our_encoder(given: Mapping[str, Any]) -> Any:
+    """Returns the tokenizer or the processor of a trainer with these arguments, if its model is one of ours."""
+    if (processor := given.get("processing_class")) is None:
+        if not isinstance(model := given.get("model"), str) and not hasattr(model, "_base_record"):
+            return None
+        with suppress(OSError, ValueError):  # TRL will say so itself
+            source = model if isinstance(model, str) else model.config.name_or_path  # type: ignore[union-attr]
+            processor = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    return processor if _is_ours(processor) else None
+
+
+def _restored(table: Any, chooses_mode: bool) -> Any:
+    """The columns that change become JSON, which has no gaps. With images, each record's mode is chosen later."""
+    if not (features := getattr(table, "features", None)) or getattr(table, "format", {}).get("type") is not None:
+        return table
+    read = [name for name in (*_CHAT_COLUMNS, *_OPTION_COLUMNS) if name in features]
+    changed = [name for name in read if has_gaps(features[name], name)]
+    has_answers = any(name in _ANSWER_COLUMNS and hasattr(features[name], "feature") for name in read)
+    if chooses_mode := chooses_mode and has_answers and not {"image", "images"} & features.keys():
+        changed.append("chat_template_kwargs")
+    if not changed:
+        return table
+
+    def restore(*values: Any) -> dict[str, Any]:
+        row = as_written(dict(zip(read, values, strict=True)), features, decoded=True)
+        row["chat_template_kwargs"] = _template_options(row, lambda: chooses_mode)
+        return {name: row[name] for name in changed}
+
+    library = sys.modules["datasets"]
+    exact = {
+        name: library.Json() if name == "chat_template_kwargs" else library.List(library.Json()) for name in changed
+    }
+    return table.map(restore, input_columns=read, features=library.Features({**features, **exact}))
+
+
 _FOR_TEXT = {TrlData.tokenize.name: _refusing_media}
 _FOR_BOTH = _FOR_TEXT | {"apply_chat_template": _rendering_options}
 # By module: the path of a function in it, and its wrapper.
@@ -156,11 +227,14 @@ _WRAPPED: dict[str, dict[str, Callable[..., Any]]] = {
     "trl.trainer.sft_trainer": {
         **_FOR_BOTH,
         "DataCollatorForVisionLanguageModeling.torch_call": _collating_options,
+        "SFTTrainer.__init__": _restoring_tables,
         f"SFTTrainer.{SupervisedTraining.choose_columns.name}": _keeping_options,
     },
-    "trl.trainer.dpo_trainer": {**_FOR_BOTH},
-    "trl.trainer.kto_trainer": {**_FOR_BOTH},
-    "trl.trainer.reward_trainer": {**_FOR_TEXT, "RewardTrainer.__init__": _showing_images},
+    "trl.trainer.dpo_trainer": {**_FOR_BOTH, "DPOTrainer.__init__": _restoring_tables},
+    "trl.trainer.kto_trainer": {**_FOR_BOTH, "KTOTrainer.__init__": _restoring_tables},
+    "trl.trainer.grpo_trainer": {"GRPOTrainer.__init__": _restoring_tables},
+    "trl.trainer.rloo_trainer": {"RLOOTrainer.__init__": _restoring_tables},
+    "trl.trainer.reward_trainer": {**_FOR_TEXT, "RewardTrainer.__init__": _for_reward_models},
 }
 
 

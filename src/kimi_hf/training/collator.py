@@ -1,6 +1,7 @@
 """Conversations become a batch whose labels are the assistant's tokens."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,10 +11,25 @@ from transformers import ProcessorMixin
 
 from ..layers.loss import IGNORED
 from ..processing.batches import Sample, in_one_row, padded
-from .layouts import in_our_layout
-from .records import Message, is_image, is_learnt, is_plain_text, media_parts_of, messages_of, options_of
+from ..processing.requests import pop_thinking
+from ..processing.thinking_mode import has_reasoning, has_thinking_switch, leaves_thinking_open
+from .escapes import escaped
+from .layouts import read_record
+from .records import (
+    MEDIA_KINDS,
+    Message,
+    Record,
+    is_image,
+    is_learnt,
+    is_plain_text,
+    media_parts_of,
+    messages_of,
+    options_of,
+)
 
 _THINKING_OPTIONS = {"thinking", "enable_thinking", "reasoning_effort"}  # a record's own replaces any of them
+_UNSEEN = "\ue000"  # a character of private use, with which no answer starts
+_TAGS = tuple(f"<{kind}>" for kind in MEDIA_KINDS)
 _AS_TENSORS = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "return_assistant_tokens_mask": True}
 
 
@@ -26,6 +42,7 @@ class ConversationCollator:
         padding_free: Joins the conversations into one row, kept apart by `position_ids`. Otherwise rows are padded.
         skip_logits: Tells the model to return the loss alone. Turn it off for `compute_metrics`.
         **chat_template_kwargs: For `apply_chat_template`, such as `thinking=False`. A record's own come first.
+            Unless one of them says otherwise, a record with no reasoning is taught with thinking off.
     """
 
     def __init__(
@@ -41,7 +58,9 @@ class ConversationCollator:
             raise ValueError(f"`max_length` must be positive, not {max_length}.")
         self.processor, self.max_length = processor, max_length
         self.padding_free, self.skip_logits = padding_free, skip_logits
-        self.chat_template_kwargs = chat_template_kwargs
+        self.chat_template_kwargs = {
+            key: value for key, value in chat_template_kwargs.items() if value is not None or key == "thinking_effort"
+        }
 
     def __call__(self, records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if not records:
@@ -52,27 +71,69 @@ class ConversationCollator:
         return batch | {"skip_logits": True} if self.skip_logits else batch
 
     def _encode_record(self, record: Mapping[str, Any]) -> Sample:
+        from_file, lenient = isinstance(record, Record), getattr(record, "lenient", False)
         try:
-            if is_plain_text(ours := in_our_layout(record)):
+            # A file's record has been read already, and any tag that it still has was named as text.
+            ours = record if lenient else read_record(record, _TAGS if from_file else ())[0]
+            if is_plain_text(ours):
                 return self._encode_text(ours["text"])
-            messages, own = messages_of(ours), options_of(ours)
-            replaced = _THINKING_OPTIONS if own.keys() & _THINKING_OPTIONS else ()
-            shared = {key: x for key, x in self.chat_template_kwargs.items() if key not in replaced}
-            return self._fit(messages, shared | own)
+            messages = messages_of(ours)
+            return self._fit(messages, self._options(ours, messages), lenient)
         except (ValueError, TypeError, OSError) as error:
             if source := getattr(record, "source", ""):
-                raise ValueError(f"{source}: {error}") from error
+                raise ValueError(f"{source}: {escaped(error)}") from None
             raise
+
+    def _options(self, record: Mapping[str, Any], messages: list[Message]) -> dict[str, Any]:
+        own = options_of(record)
+        replaced = _THINKING_OPTIONS if own.keys() & _THINKING_OPTIONS else ()
+        options = {key: x for key, x in self.chat_template_kwargs.items() if key not in replaced} | own
+        return (
+            options | {"thinking": False} if leaves_thinking_open(messages, options) and self._has_switch else options
+        )
+
+    def _thinking_of(self, record: Record) -> tuple[str | None, bool]:
+        """Returns a record's mode, as `kimi-hf chat --thinking` names it, and whether that drops its reasoning."""
+        if is_plain_text(record):
+            return None, False
+        thinks, effort = pop_thinking(self._options(record, messages := record["messages"]))
+        if thinks is False and self._has_switch:
+            return "off", has_reasoning(messages)
+        return effort.get("thinking_effort") or "max", False
+
+    @cached_property
+    def _has_switch(self) -> bool:
+        return has_thinking_switch(self.processor)
+
+    @cached_property
+    def _empty_reasoning(self) -> Tensor:
+        """The assistant's tokens before an answer that has no reasoning, with thinking on."""
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "A"}]
+        tokens = self._encode(messages, {}, learns_empty_reasoning=True).tokens
+        labels = tokens["labels"][: self._answer_start(messages, {}, tokens["input_ids"])]
+        return labels[labels != IGNORED]
+
+    def _answer_start(self, messages: list[Message], options: dict[str, Any], ids: Tensor) -> int:
+        """The first answer that is learnt starts where the ids part from those of another answer, in any format."""
+        at = next(
+            at for at, message in enumerate(messages) if message.get("role") == "assistant" and is_learnt(message)
+        )
+        changed = [*messages[:at], _with_another_answer(messages[at]), *messages[at + 1 :]]
+        others = self._encode(changed, options, learns_empty_reasoning=True).tokens["input_ids"]
+        length = min(len(ids), len(others))
+        return int((ids[:length] == others[:length]).cumprod(0).sum())
 
     def _encode_text(self, text: str) -> Sample:
         """All of it is learnt, with the token that ends it. A special token's spelling stays text."""
         tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # JSON can hold half of an emoji
         whole = [*tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True), tokenizer.eos_token_id]
         ids = torch.tensor(whole[: self.max_length])
         return Sample({"input_ids": ids, "labels": F.pad(ids[1:], (1, 0), value=IGNORED)}, {}, len(ids) < len(whole))
 
-    def _fit(self, messages: list[Message], options: dict[str, Any]) -> Sample:
-        sample = self._encode(messages, options)
+    def _fit(self, messages: list[Message], options: dict[str, Any], lenient: bool) -> Sample:
+        asked_to_think = any(options.get(key) is True for key in ("thinking", "enable_thinking"))
+        sample = self._encode(messages, options, learns_empty_reasoning=asked_to_think or lenient)
         ids, labels = sample.tokens["input_ids"], sample.tokens["labels"]
         if not len(trained := (labels != IGNORED).nonzero().flatten()):
             raise ValueError("The conversation has no assistant message in the loss, so there is nothing to train on.")
@@ -83,6 +144,11 @@ class ConversationCollator:
                 f"The assistant starts at token {int(trained[0]) + 1}, beyond `max_length` ({self.max_length}). "
                 "Raise that, or lower `in_patch_limit` so that images take fewer tokens."
             )
+        if not lenient and (start := self._answer_start(messages, options, ids)) >= self.max_length:
+            raise ValueError(
+                f"The answer starts at token {start + 1}, after its reasoning and beyond `max_length` "
+                f"({self.max_length}), so none of it would be learnt. Raise that, or remove the record."
+            )
         end = int(trained[trained < self.max_length][-1]) + 1  # not inside an image, which has no labels
         slots = [getattr(self.processor, f"{kind}_token_id", None) or -1 for kind in ("image", "video", "audio")]
         inside = torch.isin(ids[end - 1 :], torch.tensor(slots))
@@ -90,9 +156,9 @@ class ConversationCollator:
             return Sample({name: row[:end] for name, row in sample.tokens.items()}, sample.media, truncated=True)
         if not all(is_image(part) for message in messages for part in media_parts_of(message)):
             lost = 1  # a video has several runs of tokens
-        return self._fit(_before_last_media(messages, lost), options)._replace(truncated=True)
+        return self._fit(_before_last_media(messages, lost), options, lenient)._replace(truncated=True)
 
-    def _encode(self, messages: list[Message], options: dict[str, Any]) -> Sample:
+    def _encode(self, messages: list[Message], options: dict[str, Any], learns_empty_reasoning: bool) -> Sample:
         if not hasattr(self.processor, "tokenizer") and any(map(media_parts_of, messages)):
             raise ValueError("The conversation has images, so the collator needs the processor, not the tokenizer.")
         encoded = dict(
@@ -100,7 +166,10 @@ class ConversationCollator:
         )
         encoded.pop("attention_mask", None)
         ids = encoded["input_ids"]
-        encoded["labels"] = ids.masked_fill(~_learnt_tokens(encoded.pop("assistant_masks"), messages), IGNORED)
+        learnt = _learnt_tokens(encoded.pop("assistant_masks"), messages)
+        if not learns_empty_reasoning:
+            _unlearn_openings(learnt[0], ids[0], self._empty_reasoning)
+        encoded["labels"] = ids.masked_fill(~learnt, IGNORED)
         encoded["labels"][:, 0] = IGNORED  # in a joined row, the conversation before would be asked to predict it
         return Sample.of(encoded)
 
@@ -114,6 +183,23 @@ def _learnt_tokens(mask: Tensor, messages: list[Message]) -> Tensor:
     if runs.max() != len(learnt):
         raise ValueError("An answer is left out of the loss, and the answers cannot be told apart: one holds an image.")
     return mask & learnt[runs - 1]
+
+
+def _unlearn_openings(learnt: Tensor, ids: Tensor, opening: Tensor) -> None:
+    """Takes `opening` out of the mask, in place, wherever an answer starts with it. All three are [length]."""
+    for start in (learnt & ~F.pad(learnt, (1, 0))[:-1]).nonzero().flatten().tolist():
+        if torch.equal(ids[start : start + len(opening)], opening):
+            learnt[start : start + len(opening)] = False
+
+
+def _with_another_answer(message: Message) -> Message:
+    if not message.get("content") and not message.get("refusal"):
+        calls = message.get("tool_calls") or [{"type": "function", "function": message.get("function_call")}]
+        first = {"type": "function", "function": {"name": _UNSEEN, "arguments": {}}}
+        return message | {"tool_calls": [first, *calls], "function_call": None}
+    if isinstance(content := message.get("content") or "", str):
+        return message | {"content": _UNSEEN + content, "refusal": None}
+    return message | {"content": [{"type": "text", "text": _UNSEEN}, *content]}
 
 
 def _before_last_media(messages: list[Message], parts: int) -> list[Message]:

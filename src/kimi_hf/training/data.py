@@ -1,11 +1,9 @@
 """Reads conversations, and finds what is wrong with them before a model is loaded."""
 
 import os
-import re
-import urllib.request
 from bisect import bisect
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,21 +11,26 @@ from typing import Any
 from transformers.utils import logging
 
 from .collator import ConversationCollator
-from .layouts import in_our_layout
-from .records import MEDIA_KINDS, MOVED_COLUMNS, Record, is_plain_text, messages_of, parts_of
+from .escapes import escaped
+from .layouts import read_record
+from .media_files import MediaFiles
+from .records import Record
 from .tables import Table, open_tables
 
 _MOST_PROBLEMS = 20
-_SOURCE_KEY = re.compile(r"(input_)?(image|video|audio)(_url)?|url|path|bytes")
 
 
 class Conversations(Sequence[Record]):
     """A data set for Trainer. A record is read from disk when it is asked for."""
 
-    def __init__(self, tables: list[Table], root: Path | None) -> None:
-        self._tables, self._root = tables, root
+    def __init__(self, tables: list[Table], media: MediaFiles, ignored: set[str], lenient: bool) -> None:
+        self._tables, self._media, self._ignored, self._lenient = tables, media, ignored, lenient
         self._starts = [0, *accumulate(len(table.rows) for table in tables)]
-        self.tokens = self.longest = 0  # once they have been checked
+
+        # `check` finds these.
+        self.tokens = self.longest = 0
+        self.left_out: Counter[str] = Counter()  # the number of records with each key that is not read
+        self.modes: Counter[str] = Counter()  # the number of conversations that are taught in each mode of thinking
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -36,18 +39,63 @@ class Conversations(Sequence[Record]):
         if isinstance(place := range(len(self))[index], range):
             return [self[each] for each in place]
         table = self._tables[at := bisect(self._starts, place) - 1]
-        source = table.place(row := place - self._starts[at])
+        source = escaped(table.place(row := place - self._starts[at]))
         try:
-            locate = partial(_locate, folder=table.folder or self._root, root=self._root)
-            return Record(_with_full_paths(in_our_layout(table.record(row)), locate), source)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{source}: {error}") from error
+            fields, left_out = read_record(table.record(row, self._lenient), self._ignored, self._lenient)
+            return Record(self._media.in_record(fields, table.folder), source, left_out, self._lenient)
+        except (ValueError, TypeError, OSError) as error:
+            raise ValueError(f"{source}: {escaped(error)}") from None
+
+    def check(self, name: str, collator: ConversationCollator, may_cut: bool = True) -> None:
+        """Raises a ValueError that lists the bad records. Unless it `may_cut` them, those that are too long are bad."""
+        problems: list[str] = []
+        cut: list[str] = []
+        self._media.refreshes = True
+        for index in logging.tqdm(range(len(self)), desc=f"Checking {escaped(Path(name).name)}", unit=" records"):
+            if len(problems) == _MOST_PROBLEMS:
+                problems.append("The rest of the file was not checked.")
+                break
+            try:
+                sample = collator._encode_record(record := self[index])
+            except ValueError as error:
+                problems.append(str(error))
+                continue
+            if sample.truncated and not may_cut:
+                problems.append(
+                    f"{record.source}: The record has more than {collator.max_length:,} tokens. Give a --max_length: "
+                    "a larger one to keep its end, or any other to cut it there."
+                )
+            cut += [record.source] * sample.truncated
+            self.tokens += (length := len(sample.tokens["labels"]))
+            self.longest = max(self.longest, length)
+            mode, drops_reasoning = collator._thinking_of(record)
+            self.modes.update([mode] if mode else [])
+            self.left_out.update({*map(str, record.left_out), *["reasoning_content"] * drops_reasoning})
+        self._media.refreshes = False
+        if problems or not self:
+            raise ValueError("\n".join(problems) or f"{escaped(name)} has no records.")
+        if cut:
+            logging.get_logger("transformers").warning(
+                f"{len(cut)} of {len(self)} records are cut to `max_length` ({collator.max_length}). "
+                f"The first is {cut[0]}."
+            )
 
 
-def open_conversations(name: str | os.PathLike[str], root: str | os.PathLike[str] | None, split: str) -> Conversations:
+def open_conversations(
+    name: str | os.PathLike[str],
+    root: str | os.PathLike[str] | None,
+    split: str,
+    processor: Any = None,
+    ignored: Iterable[str] = (),
+    lenient: bool = False,
+) -> Conversations:
+    """No record is read yet. `processor` has the limits for URLs, and `lenient` is as in `Record`."""
     tables = open_tables(name, split)
     root = root or (name if os.path.isdir(name) else tables[0].folder if tables else None)
-    return Conversations(tables, None if root is None else Path(os.path.abspath(root)))
+    limits = getattr(getattr(processor, "image_processor", None), "_limits", None)
+    media = MediaFiles(None if root is None else Path(os.path.abspath(root)), limits, follows_links=not lenient)
+    keys = {key.strip().lower() for key in ([ignored] if isinstance(ignored, str) else ignored)}
+    return Conversations(tables, media, keys, lenient)
 
 
 def read_conversations(
@@ -56,79 +104,14 @@ def read_conversations(
     *,
     image_root: str | os.PathLike[str] | None = None,
     split: str = "train",
+    ignore_columns: Iterable[str] = (),
 ) -> Conversations:
     """The records of a JSONL, JSON, CSV or Parquet file, a folder of those, or a data set on the Hub.
 
     Each is put through `collator`, which opens its images. A ValueError lists the bad ones by line or row. Image paths
-    are relative to their file, and must lie inside `image_root`, by default the data's folder.
+    are relative to their file, and must lie inside `image_root`, by default the data's folder. A record is bad if it
+    has text or media that training would not read, unless `ignore_columns` names the key.
     """
-    records, problems, truncated, first = open_conversations(path, image_root, split), [], 0, ""
-    for index in logging.tqdm(range(len(records)), desc=f"Checking {Path(path).name}", unit=" records"):
-        try:
-            sample = collator._encode_record(record := records[index])
-        except ValueError as error:
-            problems.append(str(error))
-            if len(problems) == _MOST_PROBLEMS:
-                problems.append("The rest of the file was not checked.")
-                break
-            continue
-        records.tokens += (length := len(sample.tokens["labels"]))
-        records.longest, truncated = max(records.longest, length), truncated + sample.truncated
-        first = first or record.source * sample.truncated
-    if problems or not records:
-        raise ValueError("\n".join(problems) or f"{path} has no records.")
-    if truncated:
-        logging.get_logger("transformers").warning(
-            f"{truncated} of {len(records)} records are cut to `max_length` ({collator.max_length}). "
-            f"The first is {first}."
-        )
+    records = open_conversations(path, image_root, split, collator.processor, ignore_columns)
+    records.check(str(path), collator)
     return records
-
-
-def _with_full_paths(value: Any, locate: Callable[[str], str]) -> dict[str, Any]:
-    if value == {}:
-        raise ValueError("A record needs a list of `messages`.")
-    if is_plain_text(value):
-        return dict(value)
-    messages = messages_of(value)
-    for part in (part for message in messages for part in parts_of(message)):
-        part.update(_located(part, locate))
-        kind = str(part.get("type")).removesuffix("_url")
-        if kind in MEDIA_KINDS:  # its path has been checked, so it counts as the caller's own
-            part.update({"type": kind} | ({kind: part.pop(f"{kind}_url")} if f"{kind}_url" in part else {}))
-    return {key: item for key, item in value.items() if key not in MOVED_COLUMNS} | {"messages": messages}
-
-
-def _located(fields: Mapping[str, Any], locate: Callable[[str], str]) -> dict[str, Any]:
-    located = dict(fields)
-    for key, source in fields.items():
-        if key in ("base64", "data") and source is not None:
-            # Without the prefix it would first be tried as a path.
-            located[key] = source if str(source).startswith("data:") else f"data:;base64,{source}"
-        elif _SOURCE_KEY.fullmatch(key) and source is not None:
-            located[key] = _located_source(source, locate)
-    return located
-
-
-def _located_source(source: Any, locate: Callable[[str], str]) -> Any:
-    if isinstance(source, list):  # a video's frames
-        return [_located_source(frame, locate) for frame in source]
-    if isinstance(data := source.get("bytes") if isinstance(source, Mapping) else source, bytes):  # from a table
-        return data
-    if not isinstance(source, str | Mapping):
-        raise ValueError(f"An image, video or sound must be a path, a URL or a data URL, not {type(source).__name__}.")
-    return locate(source) if isinstance(source, str) else _located(source, locate)
-
-
-def _locate(source: str, folder: Path | None, root: Path | None) -> str:
-    if source.lower().startswith(("http://", "https://", "data:")):
-        return source
-    if folder is None or root is None:
-        raise ValueError(f"{source!r:.200} is a path. Set `image_root` to the folder that it starts from.")
-    name = urllib.request.url2pathname(source[len("file://") :]) if source.lower().startswith("file://") else source
-    if not os.path.exists(folder / name):  # the file may have been written on Windows
-        name = name.replace("\\", "/")
-    # Links are not followed: the Hub's cache keeps a data set's files as links to another folder.
-    if not (path := Path(os.path.abspath(folder / name))).is_relative_to(root):
-        raise ValueError(f"{source!r:.200} lies outside {root}. To allow it, set `image_root` to a folder above both.")
-    return str(path)

@@ -1,12 +1,15 @@
 """Records as LLaMA-Factory, ms-swift and TRL write them become `messages`, or stay plain `text`."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..processing.requests import check_text_depth
-
-Message = dict[str, Any]
+from ..processing.requests import REASONING_KEYS, check_text_depth
+from ..processing.table_rows import as_written, shows_gaps
+from ..processing.thinking_mode import has_reasoning
+from .records import MEDIA_KINDS, Message, is_learnt, kind_of, parts_of, typed
+from .unread import READ_COLUMNS, accounted, refuse_preferences
 
 # The keys of a question and of its answer.
 _PAIRS = (
@@ -15,6 +18,8 @@ _PAIRS = (
 )
 _CHATS = ("messages", "conversations", "conversation")
 _JSON_COLUMNS = (*_CHATS, "history", "images", "videos", "audios", "chat_template_kwargs")  # text, in a CSV file
+_KNOWN = {*_JSON_COLUMNS, *READ_COLUMNS, *REASONING_KEYS, "text", *(key for pair in _PAIRS for key in pair)}
+_SWITCHES = ("enable_thinking", *REASONING_KEYS)  # which hold reasoning, or say whether there is any
 _ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "assistant"), "assistant"),
@@ -22,51 +27,70 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "tool_call"),
     "system": "system",
 }
+_TAGS = {"image": r"<image>|<img>[^<>]+</img>", "video": "<video>", "audio": "<audio>"}
 
 
-def in_our_layout(record: Any) -> Any:
-    """What is no record at all is left for `messages_of` to describe."""
+def read_record(record: Any, ignored: Collection[str] = (), lenient: bool = False) -> tuple[Any, list[str]]:
+    """Returns the record in our layout, and the keys that are left out. `ignored` names are in lower case.
+
+    What is no record at all is left for `messages_of` to describe.
+    """
     if not isinstance(record, Mapping) or not record:
-        return record
-    columns = _columns(record)
+        return record, []
+    named = [key for key in record if str(key).strip().lower() in ignored]
+    columns = _columns({key: value for key, value in record.items() if key not in named})
+    if not lenient:
+        refuse_preferences(columns)
+        columns = as_written(columns, {}) if shows_gaps(columns.get("messages"), columns.get("tools")) else columns
+    if (ours := _in_our_layout(columns, lenient)) is None:
+        keys = {str(key).strip().lower() for key in record if key not in named}
+        if empty := [key for pair in _PAIRS if {*pair} <= keys for key in pair if key not in columns]:
+            raise ValueError(f"The record's `{empty[0]}` is empty.")
+        raise ValueError(f"A record needs a list of `messages`. This one has the keys {list(record)!r:.200}.")
+    if lenient:
+        return {key: value for key, value in ours.items() if key != "thinking"}, []
+    _check_tags(ours, ignored)
+    ours, left_out = accounted(ours, ignored)
+    return ours, [*named, *left_out]
+
+
+def _in_our_layout(columns: dict[str, Any], lenient: bool) -> dict[str, Any] | None:
     chats, pairs = [key for key in _CHATS if key in columns], [keys for keys in _PAIRS if {*keys} <= columns.keys()]
     pairs = pairs[:-1] if pairs[:1] == [_PAIRS[0]] and "input" in columns else pairs  # Alpaca's `input` is no question
     if len(chats) > 1 or (not chats and len(pairs) > 1):
         found = " and ".join(f"`{x}`" for x in chats or map("`/`".join, pairs))
         raise ValueError(f"The record has both {found}. Keep the one to train on.")
     if chats and isinstance(chat := columns.pop(chats[0]), list | tuple):
-        messages = _from_chat(chat, chats[0] == "messages")
-        for _, key in {_PAIRS[0]} & {*pairs}:  # many data sets repeat their last turn
-            if not messages or not isinstance(messages[-1], Mapping) or columns[key] != messages[-1].get("content"):
-                raise ValueError(f"The record has `{chats[0]}`, and another answer in `{key}`.")
-            del columns[key]
+        messages = _from_chat(chat, chats[0] == "messages", lenient)
     elif chats:
         raise ValueError(f"A record needs a list of `{chats[0]}`, not {type(chat).__name__}.")
     elif pairs:
         messages = _from_pair(columns, *pairs[0])
+        reasoning = next((key for key in REASONING_KEYS if isinstance(columns.get(key), str)), None)
+        if reasoning and not lenient and isinstance(messages[-1], Mapping) and not has_reasoning(messages[-1:]):
+            messages[-1] = {**messages[-1], "reasoning_content": columns.pop(reasoning)}
     elif "text" in columns:
-        return _plain_text(columns)
+        if not isinstance(columns["text"], str):
+            raise ValueError(f"`text` must be a string, not {type(columns['text']).__name__}.")
+        return columns
     else:
-        named = {str(key).strip().lower() for key in record}
-        if empty := [key for keys in _PAIRS if {*keys} <= named for key in keys if key not in columns]:
-            raise ValueError(f"The record's `{empty[0]}` is empty.")
-        return record
-    if chats != ["messages"]:
-        _check_tags(messages, columns)
-        columns |= {"tools": _wrapped_tools(columns["tools"])} if "tools" in columns else {}
-    return columns | {"messages": messages}
+        return None
+    if chats != ["messages"] and "tools" in columns:
+        columns["tools"] = _wrapped_tools(columns["tools"])
+    return columns | {"messages": messages} if messages else None
 
 
 def _columns(record: Mapping[Any, Any]) -> dict[str, Any]:
     """Without a table's gaps, and whatever the letter case of its heading."""
     columns: dict[str, Any] = {}
     for given, value in record.items():
-        if value is None or (isinstance(value, str) and not value):
+        if value is None or (isinstance(value, str | list) and not value):
             continue
-        if (key := str(given).strip().lower()) in columns:
+        name = str(given).strip()
+        if (key := name.lower() if name.lower() in _KNOWN else name) in columns:
             raise ValueError(f"The record has `{key}` twice, in different letter cases.")
         is_json = key in _JSON_COLUMNS and isinstance(value, str) and value.lstrip().startswith(("[", "{"))
-        columns[key] = _parsed(value, f"`{key}`") if is_json else value
+        columns[key] = _parsed(value, f"`{key}`") if is_json else typed(value) if key in _SWITCHES else value
     return columns
 
 
@@ -80,16 +104,6 @@ def _parsed(text: Any, what: str) -> Any:
         raise ValueError(f"{what} is text, but not JSON: {error}") from None
 
 
-def _plain_text(columns: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(columns["text"], str):
-        raise ValueError(f"`text` must be a string, not {type(columns['text']).__name__}.")
-    said = {key for keys in _PAIRS for key in keys} | {"system", "tools", "label", "chosen", "rejected", "history"}
-    for key, value in columns.items():
-        if (key in said or key.removesuffix("s") in ("image", "video", "audio")) and value != []:
-            raise ValueError(f"The record has plain `text`, and `{key}`, which training would leave out.")
-    return {"text": columns["text"]}
-
-
 def _from_pair(columns: dict[str, Any], asked: str, answered: str) -> list[Message]:
     question, answer, earlier = columns.pop(asked), columns.pop(answered), columns.pop("history", [])
     if isinstance(question, list) and isinstance(answer, list) and not earlier:  # as in TRL, the prompt is not learnt
@@ -98,37 +112,41 @@ def _from_pair(columns: dict[str, Any], asked: str, answered: str) -> list[Messa
     further = columns.pop("input", "") if asked == "instruction" else ""
     if not all(isinstance(text, str) for text in (question, further, answer)):
         raise ValueError(f"`{asked}` and `{answered}` must both be strings, or both lists of messages.")
-    if lost := [key for key in ("input", "context", "choices", "options") if columns.get(key)]:
-        raise ValueError(f"The record has `{lost[0]}`, which training would leave out. Put it into `{asked}`.")
     if not isinstance(earlier, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in earlier):
         raise ValueError("`history` must be a list of pairs, each a question and its answer.")
     turns = [*earlier, (f"{question}\n{further}" if further else question, answer)]
     return [{"role": role, "content": x} for turn in turns for role, x in zip(("user", "assistant"), turn, strict=True)]
 
 
-def _from_chat(turns: Any, are_messages: bool) -> list[Any]:
+def _from_chat(turns: Any, are_messages: bool, lenient: bool) -> list[Any]:
     messages: list[Any] = []
     calls_go_on = False
     for turn in turns:
         if isinstance(turn, Mapping) and {"human", "assistant"} <= turn.keys():  # ms-swift's earlier ShareGPT
-            messages += [
-                {"role": "user", "content": turn["human"]},
-                {"role": "assistant", "content": turn["assistant"]},
-            ]
+            others = {key: value for key, value in turn.items() if key not in ("human", "assistant")}
+            messages.append({"role": "user", "content": turn["human"]})
+            messages.append(_with_content(others, "assistant", turn["assistant"], lenient))
             continue
-        message = _as_message(turn, are_messages)
+        message = _as_message(turn, are_messages, lenient)
         if not (isinstance(message, dict) and message.get("role") == "tool_call"):
             messages.append(message)
             calls_go_on = isinstance(message, dict) and message.get("role") == "assistant"
             continue
         thought, calls = _calls_in(message.pop("content", None))
-        if not calls_go_on or thought:  # otherwise they belong to the text or the calls before them
+        if not calls_go_on or thought or (has_reasoning([message]) and not lenient):
             messages.append(message | {"role": "assistant", "content": thought})
+        elif not lenient:  # they belong to the text or the calls before them
+            if is_learnt(message) != is_learnt(messages[-1]):
+                raise ValueError(
+                    "A tool call and the turn before it are one answer, and only one of them is left out of the loss. "
+                    "An answer is trained on in full, or not at all."
+                )
+            messages[-1] = message | {key: value for key, value in messages[-1].items() if value is not None}
         messages[-1]["tool_calls"], calls_go_on = [*(messages[-1].get("tool_calls") or ()), *calls], True
     return messages
 
 
-def _as_message(turn: Any, is_message: bool) -> Any:
+def _as_message(turn: Any, is_message: bool, lenient: bool) -> Any:
     if not isinstance(turn, Mapping):
         return turn
     keys = {str(key).lower(): key for key, value in turn.items() if value is not None}
@@ -139,7 +157,13 @@ def _as_message(turn: Any, is_message: bool) -> Any:
     if (role := _ROLES.get(str(turn[keys["from"]]).lower())) is None:
         raise ValueError(f"A turn is `from` {turn[keys['from']]!r:.60}, which is none of {', '.join(_ROLES)}.")
     others = {key: value for key, value in turn.items() if key not in (keys["from"], keys["value"])}
-    return others | {"role": role, "content": turn[keys["value"]]}
+    return _with_content(others, role, turn[keys["value"]], lenient)
+
+
+def _with_content(others: dict[str, Any], role: str, content: Any, lenient: bool) -> Message:
+    if others.get("content") not in (None, "", content) and not lenient:
+        raise ValueError("A turn has its text, and another in `content`. Keep the one to train on.")
+    return others | {"role": role, "content": content}
 
 
 def _calls_in(value: Any) -> tuple[str, list[dict[str, Any]]]:
@@ -164,8 +188,16 @@ def _wrapped_tools(tools: Any) -> Any:
     return [{"type": "function", "function": x} if isinstance(x, dict) and "name" in x else x for x in tools]
 
 
-def _check_tags(messages: list[Any], columns: Mapping[str, Any]) -> None:
-    texts = [text for x in messages if isinstance(x, Mapping) and isinstance(text := x.get("content"), str)]
-    for kind in ("image", "video", "audio"):
-        if any(f"<{kind}>" in text for text in texts) and all(columns.get(key, []) == [] for key in (kind, f"{kind}s")):
-            raise ValueError(f"The text has <{kind}>, but the record has no `{kind}s`.")
+def _check_tags(record: Mapping[str, Any], ignored: Collection[str]) -> None:
+    """A tag with no media shows that those were lost. An answer may well have HTML's tags for video and sound."""
+    messages = [dict(message) for message in record.get("messages", ()) if isinstance(message, Mapping)]
+    given = {kind_of(part) for message in messages for part in parts_of(message)}
+    given |= {kind for kind in MEDIA_KINDS if any(record.get(key, []) != [] for key in (kind, f"{kind}s"))}
+    for kind in (kind for kind in MEDIA_KINDS if kind not in given and f"<{kind}>" not in ignored):
+        for message in (x for x in messages if kind == "image" or x.get("role") != "assistant"):
+            texts = message.get("content"), *(part.get("text") for part in parts_of(message))
+            if any(isinstance(text, str) and re.search(_TAGS[kind], text) for text in texts):
+                raise ValueError(
+                    f"The text has <{kind}>, but the record has no `{kind}s`. If the tag is plain text, name "
+                    f"'<{kind}>' in `--ignore_columns`."
+                )

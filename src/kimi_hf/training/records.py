@@ -3,30 +3,55 @@
 import json
 import re
 from collections import UserDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from ..processing.requests import REASONING_KEYS
+from ..processing.requests import FOR_DECODING, REASONING_KEYS
+from ..processing.thinking_mode import THINKING_OPTIONS
 
 Message = dict[str, Any]
 
 MEDIA_KINDS = ("image", "video", "audio")
 MOVED_COLUMNS = ("system", *MEDIA_KINDS, *(f"{kind}s" for kind in MEDIA_KINDS))  # by `messages_of`, into the messages
-_UNREAD_COLUMN = re.compile(
-    r"(?i)system_(prompt|message)|history|completion|chosen|rejected(_\w+)?|functions|documents|objects|"
-    r"(image|video|audio)_(url|path|file)s?|(sample_|loss_)?weights?|loss(_mask|_scale)?"
+OPTION_COLUMNS = ("tools", "tool_choice", "response_format", *sorted(THINKING_OPTIONS))
+LOSS_KEYS = ("loss", "weight", "train", "training", "trainable", "loss_mask", "loss_scale", "step_loss_mask")
+# `apply_chat_template` takes these too. With them a record could turn its text into control tokens, or lose it.
+_NOT_FOR_A_RECORD = (
+    *("chat_template", "sanitize_control_tokens", "images", "processor_kwargs", "continue_final_message"),
+    *("truncation", "max_length", "padding", *FOR_DECODING),
 )
-_OPTION_COLUMNS = ("tools", "tool_choice", "response_format", "reasoning_effort", "thinking_effort", "enable_thinking")
-_LOSS_KEYS = ("loss", "weight", "train", "training", "trainable", "loss_mask", "loss_scale", "step_loss_mask")
 _THINKING = re.compile(r"\s*<think>(?P<reasoning>.*?)(?:(?P<end></think>)\n*|\Z)", re.DOTALL)
 
 
 class Record(UserDict[str, Any]):
-    """A record that knows its file and line. It is no dict, so Trainer does not remove its keys as unused columns."""
+    """A record that knows its file and line. It is no dict, so Trainer does not remove its keys as unused columns.
 
-    def __init__(self, fields: Mapping[str, Any] | None = None, source: str = "") -> None:
+    A `lenient` one belongs to a run of format version 2, which resumes with the ids and labels that it began with.
+    """
+
+    def __init__(
+        self,
+        fields: Mapping[str, Any] | None = None,
+        source: str = "",
+        left_out: Sequence[str] = (),
+        lenient: bool = False,
+    ) -> None:
         super().__init__(fields)
-        self.source = source
+        self.source, self.left_out, self.lenient = source, left_out, lenient
+
+
+class Cell(str):
+    """A value from a CSV file, which is text whatever it stands for."""
+
+
+def typed(value: Any) -> Any:
+    """Returns the number or the truth value that a cell spells, and any other value as it is."""
+    if not isinstance(value, Cell):
+        return value
+    with suppress(ValueError):
+        return int(number) if (number := float(value)).is_integer() else number
+    return {"true": True, "false": False}.get(value.strip().lower(), value)
 
 
 def messages_of(record: Any) -> list[Message]:
@@ -38,9 +63,6 @@ def messages_of(record: Any) -> list[Message]:
     if not isinstance(messages := record.get("messages"), list | tuple) or not messages:
         raise ValueError(f"A record needs a list of `messages`. This one has the keys {list(record)!r:.200}.")
     messages = [_copy(message) for message in messages]
-    for key in record:
-        if _UNREAD_COLUMN.fullmatch(str(key)) and record[key] not in (None, "", []):
-            raise ValueError(f"The record has `{key}`, which training would leave out. Put it into `messages`.")
     if system := record.get("system"):
         if messages[0].get("role") not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": system})
@@ -54,17 +76,21 @@ def messages_of(record: Any) -> list[Message]:
 
 
 def is_plain_text(record: Any) -> bool:
-    return isinstance(record, Mapping) and record.keys() == {"text"}
+    return isinstance(record, Mapping) and "text" in record and "messages" not in record
 
 
-def is_learnt(message: Message) -> bool:
+def has_answer(message: Mapping[str, Any]) -> bool:
+    return any(message.get(key) for key in ("content", "tool_calls", "function_call", "refusal"))
+
+
+def is_learnt(message: Mapping[str, Any]) -> bool:
     """Data sets have several ways to leave an answer out of the loss."""
-    for key in _LOSS_KEYS:
+    for key in LOSS_KEYS:
         if message.get(key) not in (None, 0, 1):
             raise ValueError(
                 f"A message's `{key}` is {message[key]!r}. An answer is trained on in full, or not at all."
             )
-    return all(message.get(key) != 0 for key in _LOSS_KEYS)
+    return all(message.get(key) != 0 for key in LOSS_KEYS)
 
 
 def _given(column: Any) -> list[Any]:
@@ -82,8 +108,14 @@ def options_of(record: Mapping[str, Any]) -> dict[str, Any]:
             tools = json.loads(tools)
         except ValueError as error:
             raise ValueError(f"`tools` is a string, but not JSON: {error}") from None
-    columns = {key: record[key] for key in _OPTION_COLUMNS if record.get(key) is not None}
-    return _without_gaps({**columns, "tools": tools, **options})
+    columns = {key: record[key] for key in OPTION_COLUMNS if record.get(key) is not None}
+    columns, options = _without_gaps(columns | {"tools": tools}), _without_gaps(options)
+    for key in options:
+        if key in _NOT_FOR_A_RECORD:
+            raise ValueError(f"A record's `chat_template_kwargs` cannot set `{key}`.")
+        if columns.get(key, options[key]) != options[key]:
+            raise ValueError(f"The record has `{key}`, and another in `chat_template_kwargs`.")
+    return columns | options
 
 
 def parts_of(message: Message) -> list[dict[str, Any]]:
@@ -93,6 +125,12 @@ def parts_of(message: Message) -> list[dict[str, Any]]:
 
 def media_parts_of(message: Message) -> list[dict[str, Any]]:
     return [part for part in parts_of(message) if not isinstance(part.get("text"), str) or is_image(part)]
+
+
+def kind_of(part: Mapping[str, Any]) -> str | None:
+    """Returns the kind of media that a content part holds, or None for text."""
+    kind = str(part.get("type")).removesuffix("_url").removeprefix("input_")
+    return kind if kind in MEDIA_KINDS else None
 
 
 def is_image(part: dict[str, Any]) -> bool:
@@ -106,11 +144,12 @@ def _copy(message: Any) -> Message:
     if isinstance(content := message.get("content"), list | tuple):
         copy["content"] = [_without_gaps(part) if isinstance(part, Mapping) else part for part in content]
     if copy.get("role") == "assistant":
+        if any(part.get("type") in REASONING_KEYS for part in parts_of(copy)):
+            raise ValueError("An answer has its reasoning in a content part. Move that to `reasoning_content`.")
         _split_reasoning(copy)
-        has_answer = any(copy.get(key) for key in ("content", "tool_calls", "function_call", "refusal"))
-        if is_learnt(copy) and not has_answer:
+        if is_learnt(copy) and not has_answer(copy):
             raise ValueError(f"An assistant message has no answer in `content`. Its keys are {list(message)!r:.200}.")
-    elif any(copy.get(key) for key in _LOSS_KEYS if key != "weight"):
+    elif any(copy.get(key) for key in LOSS_KEYS if key != "weight"):
         raise ValueError(f"A message from the {copy.get('role')} asks to be trained on, and only the assistant's are.")
     return copy
 

@@ -1,35 +1,39 @@
 """A fine-tuning run, from its options to its saved result. `kimi-hf finetune` and the example scripts share it."""
 
-import json
 import os
 import shlex
+import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
-import yaml
 from tqdm import tqdm
 from transformers import HfArgumentParser
+from transformers.utils import CONFIG_NAME
 
+from ..checkpoint.files import Source
 from ..upstream.transformers_internals import tensor_parallelism_on_cpus
+from .escapes import escaped
+from .options import check_arguments, given_options, parser_for, trial_optimizer, with_file_options
+from .run_folder import Settings, adopt_settings, check_resuming, find_checkpoint, locked, output_folder, write_record
 from .setup import FinetuningSetup
-from .tables import fingerprint
 
-RUN_RECORD = "run_settings.json"
-# A checkpoint means something else under other values of these, or would override them unseen.
-_SAME_THROUGHOUT = (
-    *("full", "expand_experts", "lora_rank", "lora_alpha", "lora_vision", "lora_experts", "thinking", "in_patch_limit"),
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "seed", "data_seed", "max_length", "packing"),
-    *("learning_rate", "lr_scheduler_type", "weight_decay"),
-)
 _PATIENCE = 5  # seconds
 
 MakeTrainer = Callable[[FinetuningSetup, Any], Any]
+
+
+@dataclass
+class Run:
+    setup: FinetuningSetup
+    folder: Path
+    checkpoint: Path | None
+    record: Settings  # the first rank alone has it
 
 
 def finetune(make_trainer: MakeTrainer, arguments_class: type, argv: Sequence[str] | None = None) -> Any:
@@ -37,104 +41,88 @@ def finetune(make_trainer: MakeTrainer, arguments_class: type, argv: Sequence[st
 
     `make_trainer` gets a `FinetuningSetup`, and an `arguments_class` such as `TrainingArguments`. Returns its trainer.
     """
-    try:
-        argv = with_file_options(sys.argv[1:] if argv is None else argv)
-        trainer, setup, record = prepare(make_trainer, parser_for(arguments_class, argv, make_trainer.__doc__), argv)
-    except (ValueError, OSError, ImportError) as error:
-        sys.exit(str(error))
-    train(trainer, setup, record)
+    with ExitStack() as stack:
+        try:
+            argv = with_file_options(sys.argv[1:] if argv is None else argv)
+            parser = parser_for(arguments_class, argv, make_trainer.__doc__)
+            trainer, run = stack.enter_context(prepared(make_trainer, parser, argv))
+        except (ValueError, OSError, ImportError) as error:
+            sys.exit(escaped(error))
+        train(trainer, run)
     if dist.is_initialized():
         dist.destroy_process_group()
     return trainer
 
 
-def with_file_options(argv: Sequence[str]) -> list[str]:
-    """A YAML or JSON file, first or after --config, stands for its options. Those on the command line win."""
-    argv, words = list(argv), []
-    if "--config" in argv[:-1]:
-        file = argv.pop(at := argv.index("--config") + 1)
-        del argv[at - 1]
-    elif argv and not argv[0].startswith("-"):
-        file = argv.pop(0)
-    else:
-        return argv
-    try:
-        options = (json.loads if file.lower().endswith(".json") else yaml.safe_load)(Path(file).read_bytes())
-    except (ValueError, yaml.YAMLError) as error:
-        raise ValueError(f"{file} cannot be read: {' '.join(str(error).split())}") from None
-    if not isinstance(options, dict):
-        raise ValueError(f"{file} must map options to their values, as in `model: /models/Kimi-K3`")
-    for name, value in options.items():
-        if value is False and str(name).endswith("_strategy"):  # YAML reads `no` so
-            value = "no"
-        if isinstance(value, list):
-            words += [f"--{name}", *map(str, value)]
-        elif value is not None:
-            words.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
-    return words + argv
+@contextmanager
+def opened(setup: FinetuningSetup, arguments: Any, given: Collection[str]) -> Iterator[Run]:
+    """Checks the options and the folder, which stays locked. `given` names the options that the user has set."""
+    folder, leads = output_folder(setup, arguments), os.environ.get("RANK", "0") == "0"
+    setup.arguments, setup.may_cut = arguments, "max_length" in given
+    check_arguments(arguments)
+    trial = trial_optimizer(arguments, setup.outline)
+    with locked(folder) if leads else nullcontext():
+        adopt_settings(setup, checkpoint := find_checkpoint(folder, arguments), given)
+        yield Run(
+            setup, folder, checkpoint, check_resuming(setup, arguments, folder, checkpoint, trial) if leads else {}
+        )
 
 
-def parser_for(arguments_class: type, argv: Sequence[str], description: str | None, **options: Any) -> HfArgumentParser:
-    parser = HfArgumentParser(
-        (FinetuningSetup, arguments_class), description=description, allow_abbrev=False, **options
-    )
-    parser.set_defaults(
-        activation_checkpointing=True,
-        per_device_train_batch_size=1,
-        per_device_eval_batch_size=1,
-        logging_steps=10,
-        save_steps=100,
-        save_total_limit=2,
-        max_length=8192,  # as `kimi-hf plan` assumes
-        use_cpu=not torch.accelerator.is_available(),
-        bf16=torch.accelerator.is_available(),
-    )
-    given = parser.parse_args(argv)
-    parser.set_defaults(learning_rate=1e-5 if given.full else 1e-4, eval_strategy="epoch" if given.eval_file else "no")
-    return parser
-
-
-def prepare(
-    make_trainer: MakeTrainer, parser: HfArgumentParser, argv: Sequence[str], checked: bool = False
-) -> tuple[Any, FinetuningSetup, dict[str, str]]:
-    """`checked` says that another process has checked the data, and has described the run."""
+@contextmanager
+def prepared(
+    make_trainer: MakeTrainer, parser: HfArgumentParser, argv: Sequence[str], checked_mode: str | None = None
+) -> Iterator[tuple[Any, Run]]:
+    """If another process has checked the data and has described the run, `checked_mode` is its `setup.mode`."""
     setup, arguments = parser.parse_args_into_dataclasses(argv, look_for_args_file=False)
-    record = check_resuming(setup, arguments, int(os.environ.get("WORLD_SIZE", 1)))
-    setup.arguments, setup.checks = arguments, not checked
-    with _for_its_layout(setup, arguments):
-        return make_trainer(setup, arguments), setup, record
+    if checked_mode is not None:
+        setup.checks, setup.mode = False, checked_mode
+    with opened(setup, arguments, given_options(parser, argv)) as run:
+        with _for_its_layout(setup, arguments):
+            trainer = make_trainer(setup, arguments)
+        yield trainer, run
 
 
 def _for_its_layout(setup: FinetuningSetup, arguments: Any) -> AbstractContextManager[None]:
     return tensor_parallelism_on_cpus() if setup.tp_size > 1 and arguments.use_cpu else nullcontext()
 
 
-def train(trainer: Any, setup: FinetuningSetup, record: dict[str, str]) -> None:
-    folder, leads = Path(trainer.args.output_dir), trainer.is_world_process_zero()
-    checkpoint = trainer.args.resume_from_checkpoint or trainer.last_checkpoint()
-    if leads:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / RUN_RECORD).write_text(json.dumps(record, indent=1) + "\n")
+def train(trainer: Any, run: Run) -> None:
+    """A signal to stop ends the process after a checkpoint, with the status that a shell gives for that signal."""
+    from .safeguards import StopSignals  # which imports PEFT, and that takes seconds
+
+    if leads := trainer.is_world_process_zero():
+        write_record(run.folder, run.record)
         trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
-        print(f"Training {trained:,} parameters, from {checkpoint or 'the start'}.", flush=True)
-    with _showing_first_step(trainer), _for_its_layout(setup, trainer.args):
-        trainer.train(checkpoint)
-    trainer.save_model()
-    trainer.save_state()
+        print(escaped(f"Training {trained:,} parameters, from {run.checkpoint or 'the start'}."), flush=True)
+    try:
+        with _attending(trainer, run), _for_its_layout(run.setup, trainer.args):
+            trainer.train(run.checkpoint and str(run.checkpoint))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    with StopSignals():  # only the saving is left to do
+        trainer.save_model()
+        trainer.save_state()
     if leads:
-        print(_next_steps(setup, folder), flush=True)
+        print(escaped(_next_steps(run.setup, run.folder)), flush=True)
 
 
 @contextmanager
-def _showing_first_step(trainer: Any) -> Iterator[None]:
-    """Trainer's bar stands still while kernels are compiled and tuned, which takes minutes on a new machine."""
+def _attending(trainer: Any, run: Run) -> Iterator[None]:
+    """Gives each checkpoint the run's record, and says why the first step is slow.
+
+    Trainer's bar stands still while kernels are compiled and tuned, which takes minutes on a new machine.
+    """
     from transformers import TrainerCallback  # which imports PEFT, and that takes seconds
 
     done = threading.Event()
 
-    class FirstStep(TrainerCallback):
+    class Attendant(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             done.set()
+
+        def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            if state.is_world_process_zero and (folder := run.folder / f"checkpoint-{state.global_step}").is_dir():
+                write_record(folder, run.record)
 
     def tick() -> None:
         if trainer.is_world_process_zero() and not done.wait(_PATIENCE):
@@ -143,7 +131,7 @@ def _showing_first_step(trainer: Any) -> Iterator[None]:
                 while not done.wait(_PATIENCE):
                     bar.refresh()
 
-    trainer.add_callback(callback := FirstStep())
+    trainer.add_callback(callback := Attendant())
     (thread := threading.Thread(target=tick, daemon=True)).start()
     try:
         yield
@@ -154,38 +142,18 @@ def _showing_first_step(trainer: Any) -> Iterator[None]:
 
 
 def _next_steps(setup: FinetuningSetup, folder: Path) -> str:
-    model, result, merged = (shlex.quote(str(x)) for x in (setup.model, folder, f"{folder}-merged"))
+    # `convert` takes a folder, and a model from the Hub has one in the cache.
+    config = None if os.path.isdir(setup.model) else Source.of(setup.model, {}).find(CONFIG_NAME)
+    names = setup.model, config.parent if config else setup.model, folder, f"{folder}-merged"
+    model, source, result, merged = (shlex.quote(str(name)) for name in names)
     loaded = result if setup.full else f"{model} --adapter {result}"
-    packs = f"{result} {merged}" if setup.full else f"{model} {merged} --adapter {result}"
+    packs = f"{result} {merged}" if setup.full else f"{source} {merged} --adapter {result}"
+    thinking, advice = "", ""
+    if setup.mode != "max":
+        thinking, effort = f" --thinking {setup.mode}", "none" if setup.mode == "off" else setup.mode
+        advice = f' It was taught with thinking {setup.mode}, so a request needs "reasoning_effort": "{effort}".'
     return (
-        f"Saved in {folder}.\n  Run it:    kimi-hf chat {loaded}\n  Serve it:  kimi-hf serve {loaded}\n"
+        f"Saved in {folder}.{advice}\n  Run it:    kimi-hf chat {loaded}{thinking}\n"
+        f"  Serve it:  kimi-hf serve {loaded}\n"
         f"  {'Pack it: ' if setup.full else 'Merge it:'}  kimi-hf convert {packs} --to mxfp4"
     )
-
-
-def check_resuming(setup: FinetuningSetup, arguments: Any, ranks: int) -> dict[str, str]:
-    """Raises if the folder holds another run. Returns this run's record."""
-    given = vars(arguments) | vars(setup) | {"lora_alpha": setup.lora_alpha or 2 * setup.lora_rank}
-    record = {name: str(getattr(given[name], "value", given[name])) for name in _SAME_THROUGHOUT if name in given}
-    record |= {"train_file": fingerprint(setup.train_file), "nproc-per-node": str(ranks)}
-
-    resumed = arguments.resume_from_checkpoint
-    for folder in (Path(arguments.output_dir), *([Path(resumed).parent] if isinstance(resumed, str) else [])):
-        if not any(folder.glob("trainer_state.json")) and not any(folder.glob("checkpoint-*/trainer_state.json")):
-            continue
-        saved = json.loads((folder / RUN_RECORD).read_bytes()) if (folder / RUN_RECORD).is_file() else {}
-        if not saved and not resumed and _is_finished(folder, arguments):
-            raise ValueError(f"{folder} holds a finished run, with no record of its data. Name another --output_dir")
-        if changed := [f"--{name}" for name in saved if saved[name] != record.get(name, saved[name])]:
-            raise ValueError(f"{folder} holds a run with another {', '.join(changed)}. Name another --output_dir")
-    return record
-
-
-def _is_finished(folder: Path, arguments: Any) -> bool:
-    """Whether its run has ended, and this one is no longer."""
-    if not (folder / "trainer_state.json").is_file():
-        return False
-    state = json.loads((folder / "trainer_state.json").read_bytes())
-    if arguments.max_steps > 0:
-        return arguments.max_steps <= state["global_step"]
-    return arguments.num_train_epochs <= state["epoch"]

@@ -7,7 +7,6 @@ import re
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +14,20 @@ import torch
 from accelerate.utils import set_seed
 from transformers import DistributedConfig, PreTrainedModel
 
-from ..checkpoint.pretrained import empty_model
+from ..checkpoint.files import Checkpoint
+from ..checkpoint.pretrained import outline
 from ..experts.device_room import USABLE, free_memory
 from ..experts.routed_experts import Experts
-from ..layers.loss import IGNORED
 from ..parallel.device_maps import parse_size
 from ..parallel.distribution import all_at_once, check_settings
 from ..parallel.estimates import Estimator, Hardware, HostPlan
 from ..parallel.memory import Workload, available_on_host
 from .adapters import prepare_lora, require_peft
 from .collator import ConversationCollator
-from .data import Conversations, open_conversations, read_conversations
+from .data import Conversations, open_conversations
+from .escapes import TERMINAL_CODES  # noqa: F401 - `kimi-hf chat` takes it from here
 from .expansion import expand_experts
-
-_SHOWN = 3000  # characters of a record
-TERMINAL_CODES = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
+from .preview import preview
 
 
 def option(default: Any, text: str, **metadata: Any) -> Any:
@@ -45,7 +43,10 @@ class FinetuningSetup:
     eval_file: str | None = option(None, "evaluated after each epoch, unless --eval_strategy says otherwise")
     image_root: str | None = option(None, "the folder that images must lie in. Default: that of the data")
     in_patch_limit: int | None = option(None, "scale larger images down to this many patches, 4 to a token")
-    thinking: bool = option(True, "False for data without reasoning")
+    ignore_columns: list[str] | None = field(
+        default=None, metadata={"help": "keys of records or messages that training is to leave out", "action": "extend"}
+    )
+    thinking: bool | None = option(None, "default: on for each record that has reasoning", nargs="?", const=True)
 
     full: bool = option(False, "train the weights themselves, apart from packed or offloaded experts")
     expand_experts: bool = option(False, "with --full: unpack the routed experts, and train them too")
@@ -69,44 +70,64 @@ class FinetuningSetup:
     def __post_init__(self) -> None:
         self.arguments: Any = None  # the trainer's
         self.ranks, self.checks = int(os.environ.get("WORLD_SIZE", 1)), True
+        self.may_cut = self.lenient = False  # whether --max_length was given, and as in `Record`
+        self.mode = "max"  # of thinking, in which most records are taught
         self._longest: int | None = None  # record, in tokens
+        named = {name.strip().lower() for word in self.ignore_columns or () for name in word.split(",")}
+        self.ignore_columns = sorted(named)
         if self.full and (self.lora_vision or self.lora_experts):
             raise ValueError("--full takes no --lora_vision or --lora_experts")
         if self.expand_experts and not self.full:
             raise ValueError("--expand_experts needs --full")
-        if self.expand_experts and (self.expert_offload or self.ranks > 1):
-            raise ValueError("--expand_experts needs one process, and no offload. Convert the checkpoint instead")
-        if self.lora_rank < 1:
-            raise ValueError("--lora_rank must be positive")
+        for name in ("lora_rank", "lora_alpha", "in_patch_limit"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ValueError(f"--{name} must be positive")
+        if not 0 <= self.lora_dropout < 1:
+            raise ValueError("--lora_dropout must be at least 0, and below 1")
 
     @property
     def chat_options(self) -> dict[str, Any]:
-        return {"thinking": self.thinking} | ({"in_patch_limit": self.in_patch_limit} if self.in_patch_limit else {})
+        options = {"thinking": self.thinking, "in_patch_limit": self.in_patch_limit}
+        return {name: value for name, value in options.items() if value is not None}
 
     def read_data(self, collator: ConversationCollator) -> dict[str, Conversations]:
         """`train_dataset` and any `eval_dataset`. It shows the first record, and estimates the run's time."""
-        self._left_alone(self._outline)  # mistakes in the options come first
+        self._left_alone(self.outline)  # mistakes in the options come first
         self._distributed()
-        data, root = {}, self.image_root
+        self._check_sampling()
+        data, ignored = {}, self.ignore_columns or ()
         for key, split, name in (
             ("train_dataset", "train", self.train_file),
             ("eval_dataset", "validation", self.eval_file),
         ):
+            if name:
+                data[key] = open_conversations(name, self.image_root, split, collator.processor, ignored, self.lenient)
             if name and self.checks:
-                data[key] = read_conversations(name, collator, image_root=root, split=split)
-            elif name:
-                data[key] = open_conversations(name, root, split)
+                chosen = collator.max_length != getattr(self.arguments, "max_length", None)  # by the script itself
+                data[key].check(name, collator, may_cut=self.may_cut or self.lenient or chosen)
         if self.checks:
             self._longest = max(records.longest for records in data.values())
-        if self.checks and os.environ.get("RANK", "0") == "0":
-            first = data["train_dataset"][0]
-            print(f"{first.source}, with the part that is trained on in ⟦ ⟧:\n\n{_marked(collator, first)}\n")
-            print(self._estimate(data["train_dataset"]), flush=True)
+            self.mode = max(modes := data["train_dataset"].modes, key=modes.__getitem__, default=self.mode)
+            estimate = self._estimate(data["train_dataset"])
+            if os.environ.get("RANK", "0") == "0":
+                print(
+                    preview(collator, data["train_dataset"], data.get("eval_dataset")), estimate, sep="\n", flush=True
+                )
         return data
+
+    def _check_sampling(self) -> None:
+        """Trainer finds lengths only in a table of ids, which TRL is given for packing."""
+        arguments, strategy = self.arguments, self.arguments.train_sampling_strategy
+        has_ids = hasattr(arguments, "packing") and (arguments.packing or arguments.padding_free)
+        if strategy in ("group_by_length", "batch_rebalance") and not has_ids:
+            raise ValueError(
+                f"--train_sampling_strategy {strategy} needs records that are tokenised already. To save the work on "
+                "padding, use --padding_free"
+            )
 
     def load_model(self, seed: int) -> Any:
         """With its adapters, unless it is tuned in full."""
-        model = type(self._outline).from_pretrained(self.model, dtype=self._dtype, **self._placement())
+        model = type(self.outline).from_pretrained(self.model, dtype=self._dtype, **self._placement())
         if self.expand_experts:
             expand_experts(model)
         if self.full:
@@ -124,12 +145,21 @@ class FinetuningSetup:
         )
         return get_peft_model(model, prepare_lora(model, config, routed_experts=bool(self.lora_experts)))
 
+    @property
+    def outline(self) -> PreTrainedModel:
+        """The model on the meta device."""
+        return self._opened[0]
+
+    @property
+    def stored(self) -> Checkpoint:
+        return self._opened[1]
+
     @cached_property
-    def _outline(self) -> PreTrainedModel:
+    def _opened(self) -> tuple[PreTrainedModel, Checkpoint]:
         if not self.full:
             require_peft()
-        model = empty_model(self.model)
-        return model if self._dtype == "auto" else model.to(getattr(torch, self._dtype))
+        model, checkpoint = outline(self.model)
+        return model if self._dtype == "auto" else model.to(getattr(torch, self._dtype)), checkpoint
 
     @property
     def _dtype(self) -> str:
@@ -148,14 +178,16 @@ class FinetuningSetup:
         return placement
 
     def _distributed(self) -> DistributedConfig | None:
+        if self.expand_experts and (self.expert_offload or self.ranks > 1):
+            raise ValueError("--expand_experts needs one process, and no offload. Convert the checkpoint instead")
         if self.ranks * self.tp_size * self.ep_size == 1:
             return None
         if min(self.tp_size, self.ep_size) < 1 or self.ranks % self.tp_size or self.ranks % self.ep_size:
             raise ValueError(f"--tp_size and --ep_size must divide the {self.ranks} process(es) that were started")
         settings = DistributedConfig(fsdp_size=self.ranks // self.tp_size, tp_size=self.tp_size, ep_size=self.ep_size)
         if self.ep_size == self.tp_size == self.ranks:
-            settings.tp_plan = all_at_once(self._outline, self.ranks).tp_plan
-        check_settings(self._outline, settings)
+            settings.tp_plan = all_at_once(self.outline, self.ranks).tp_plan
+        check_settings(self.outline, settings)
         return settings
 
     def _plan(self) -> HostPlan | None:
@@ -168,10 +200,10 @@ class FinetuningSetup:
             return None
         if self.ranks == 1:
             free = min(free_memory(torch.device(accelerator.type, index)) or free for index in range(count))
-        adapted = expert_layers(self.lora_experts, self._outline, "--lora_experts")
+        adapted = expert_layers(self.lora_experts, self.outline, "--lora_experts")
         context = self._longest or getattr(arguments, "max_length", None) or 8192
         workload = Workload(
-            self._outline,
+            self.outline,
             context,
             arguments.per_device_train_batch_size,
             0 if self.full else self.lora_rank,
@@ -181,9 +213,20 @@ class FinetuningSetup:
         cache = None if self.expert_cache is None else parse_size(self.expert_cache, "--expert_cache")
         return HostPlan(workload, count, free, int(USABLE * available_on_host()), cache, parallel=self.ranks > 1)
 
+    def _refuse_frozen_experts(self, plan: HostPlan) -> None:
+        """A full run would train the experts that happen to fit the devices, and not the others."""
+        floats = any(isinstance(module, Experts) and not module.spec.packed for module in self.outline.modules())
+        if self.full and (floats or self.expand_experts) and plan.places and not self.expert_offload:
+            raise ValueError(
+                "The routed experts do not fit the devices, and offloaded ones cannot be trained. To leave them all as "
+                "they are, give --expert_offload cpu, and no --expand_experts"
+            )
+
     def _estimate(self, records: Conversations) -> str:
         arguments, groups = self.arguments, self.ranks // self.tp_size
         rows, passes = arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps
+        if arguments.dataloader_drop_last and len(records) < rows * groups:
+            raise ValueError(f"--dataloader_drop_last would drop all {len(records)} records, which fill no batch")
         epoch = math.ceil(len(records) / (rows * passes * groups))
         steps = arguments.max_steps if arguments.max_steps > 0 else math.ceil(epoch * arguments.num_train_epochs)
         text = (
@@ -192,10 +235,11 @@ class FinetuningSetup:
         if self.device_map is not None or (self.ranks > 1 and not self.tp_size == self.ep_size == self.ranks):
             return f"{text}."
         if (plan := self._plan()) is not None:
+            self._refuse_frozen_experts(plan)
             estimator, host = plan.estimator(Hardware()), "at an Ascend 910B's rates"
         else:
             rates = Hardware(device_bandwidth=2e10, device_flops=2e10 * torch.get_num_threads())
-            estimator, host = Estimator(self._outline, rates, 0.0), "on this CPU"
+            estimator, host = Estimator(self.outline, rates, 0.0), "on this CPU"
         seconds = steps * passes * estimator.training(rows, math.ceil(records.tokens / len(records)))
         return f"{text}, which take roughly {timedelta(seconds=math.ceil(seconds))} {host}, after the load."
 
@@ -224,16 +268,3 @@ def expert_layers(text: str | None, model: PreTrainedModel, name: str) -> set[in
             raise ValueError(f"{name} has {item.strip()}, but the model has no such layers with routed experts")
         chosen |= run
     return chosen
-
-
-def _marked(collator: ConversationCollator, record: Any) -> str:
-    """As the model will see it."""
-    batch, tokenizer, text = collator([record]), getattr(collator.processor, "tokenizer", collator.processor), ""
-    for learnt, run in groupby(
-        zip(*(batch[key][0].tolist() for key in ("input_ids", "labels")), strict=True), lambda x: x[1] != IGNORED
-    ):
-        part = tokenizer.decode([token for token, _ in run])
-        text += f"⟦{part}⟧" if learnt else part
-    text = re.sub(r"(<\|\w+\|>)\1+", lambda match: f"{match[1]}×{len(match[0]) // len(match[1])}", text)
-    text = text if len(text) <= _SHOWN else f"{text[: _SHOWN // 2]} … {text[-_SHOWN // 2 :]}"
-    return TERMINAL_CODES.sub(lambda match: repr(match[0])[1:-1], text)

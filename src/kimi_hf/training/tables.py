@@ -8,10 +8,16 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-_TEXT, _BINARY = (".jsonl", ".ndjson", ".json", ".csv", ".tsv"), (".parquet", ".arrow")
+from ..processing.table_rows import as_written
+from .records import Cell
+
+RUN_RECORD = "run_settings.json"  # marks a run's folder, whose files are no data
+_SPREADSHEETS = (".csv", ".tsv")
+_TEXT, _BINARY = (".jsonl", ".ndjson", ".json", *_SPREADSHEETS), (".parquet", ".arrow")
 _NOT_DATA = re.compile(r"(dataset_(infos?|dict)|state)\.json|\..*|__.*")
 _SPLITS = {"train": "train(ing)?", "validation": "val|valid|validation|dev|eval", "test": "test"}
 _HUB_NAME = re.compile(r"(?P<name>[\w.-]+/[\w.-]+)(?::(?P<subset>[\w.-]+))?")
@@ -31,24 +37,37 @@ class Table:
             return f"{self.name}:{self.rows[index]['line'][0]}"
         return f"{self.name}, row {index + 1}"
 
-    def record(self, index: int) -> Any:
+    def record(self, index: int, lenient: bool) -> Any:
         (row,) = self.rows[index].to_pylist()
-        if self.is_text:
-            record = json.loads(row["json"])
-        else:  # the processor opens media, within its limits and the folder
-            record = type(self.rows.features)(_undecoded(self.rows.features)).decode_example(row)
+        if not self.is_text:  # the processor opens media, within its limits and the folder
+            record = as_written(row, self.rows.features, keep_gaps=lenient)
+        elif self.name.lower().endswith(_SPREADSHEETS):
+            record = {name: Cell(text) for name, text in json.loads(row["json"]).items()}
+        else:
+            record = json.loads(row["json"], object_pairs_hook=None if lenient else unique_keys)
         if Path(self.name).stem == "metadata" and isinstance(record, dict) and "file_name" in record:
             record["image"] = record.pop("file_name")
         return record
 
 
-def _undecoded(feature: Any) -> Any:
-    if isinstance(feature, dict):
-        return {name: _undecoded(inner) for name, inner in feature.items()}
-    if hasattr(feature, "feature"):
-        return dataclasses.replace(feature, feature=_undecoded(feature.feature))
-    is_media = type(feature).__name__ in ("Image", "Audio", "Video")
-    return dataclasses.replace(feature, decode=False) if is_media else feature
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Makes a JSON object. Of a key that is given twice, Python would keep the last value alone."""
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if fields.setdefault(key, value) is not value and fields[key] != value:
+            raise ValueError(f"`{key}` is given twice.")
+    return fields
+
+
+@contextmanager
+def _without_logs(datasets: Any) -> Iterator[None]:
+    """The library logs a file's name as it is, with any escape codes, before it raises the same error."""
+    level = datasets.logging.get_verbosity()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    try:
+        yield
+    finally:
+        datasets.logging.set_verbosity(level)
 
 
 def open_tables(name: str | os.PathLike[str], split: str) -> list[Table]:
@@ -68,12 +87,13 @@ def open_tables(name: str | os.PathLike[str], split: str) -> list[Table]:
             if file.suffix.lower() == ".arrow":
                 rows = datasets.Dataset.from_file(str(file))
             elif file.suffix.lower() == ".parquet":
-                rows = datasets.Dataset.from_parquet(glob.escape(os.path.abspath(file)))
+                with _without_logs(datasets):
+                    rows = datasets.Dataset.from_parquet(glob.escape(os.path.abspath(file)))
             elif next(_numbered(file), None) is not None:
                 columns = datasets.Features({"line": datasets.Value("int64"), "json": datasets.Value("large_string")})
                 options = {
                     "gen_kwargs": {"path": str(file)},
-                    "fingerprint": f"kimi-hf-1-{_digest(file)[:32]}{file.suffix}",
+                    "fingerprint": f"kimi-hf-2-{_digest(file)[:32]}{file.suffix}",
                 }
                 rows = datasets.Dataset.from_generator(_as_rows, columns, **options)
             else:
@@ -114,9 +134,11 @@ def data_files(path: Path, split: str) -> list[Path]:
             raise FileNotFoundError(f"There is no file or folder {path}")
         return [path]
     groups: dict[str, list[Path]] = {}
+    runs = [file.parent for file in path.rglob(RUN_RECORD) if file.parent != path]
     for file in sorted(path.rglob("*")):
         within = file.relative_to(path)
         hidden = any(_NOT_DATA.fullmatch(part) for part in within.parts) or file.name.startswith("cache-")
+        hidden = hidden or any(map(file.is_relative_to, runs))
         if file.suffix.lower() in (*_TEXT, *_BINARY) and file.is_file() and not hidden:
             named = (
                 key for key, word in _SPLITS.items() if re.search(rf"(?i)(?<![a-z])({word})(?![a-z])", str(within))
@@ -149,7 +171,7 @@ def _numbered(path: Path) -> Iterator[tuple[int, str]]:
         encoding = json.detect_encoding(file.read(4))  # PowerShell writes UTF-16
     try:
         with path.open(encoding=encoding) as text:
-            yield from (_csv_records if path.suffix.lower() in (".csv", ".tsv") else _json_records)(text, path)
+            yield from (_csv_records if path.suffix.lower() in _SPREADSHEETS else _json_records)(text, path)
     except UnicodeDecodeError as error:
         with path.open(encoding=encoding, errors="replace") as text:
             line = next(number for number, row in enumerate(text, 1) if "\ufffd" in row)
@@ -174,7 +196,8 @@ def _csv_records(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
             elif any(cell.strip() for cell in row):
                 if len(names := [name for name in row if name]) > len(set(names)):
                     raise csv.Error("The heading names a column twice")
-                if len(heading := row) == 1 and re.search("[;\t]", row[0]):
+                heading = [name or f"column {place}" for place, name in enumerate(row, 1)]
+                if len(heading) == 1 and re.search("[;\t]", row[0]):
                     raise csv.Error("The columns must be separated by commas, or in a .tsv file by tabs")
             line = rows.line_num + 1
     except csv.Error as error:

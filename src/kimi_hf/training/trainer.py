@@ -96,6 +96,8 @@ class TrainerMixin(_Trainer):
     """Goes before a trainer class: `class Tuner(TrainerMixin, Trainer)`.
 
     - Training logs gain `expert_load_max` and `experts_idle`.
+    - A step whose gradient is not finite is skipped, and the run stops if that recurs. Such weights are never saved.
+    - Ctrl-C, SIGTERM and SIGHUP end the run after the next step, with a checkpoint.
     - `resume_from_checkpoint=True` passes over a checkpoint whose writing was cut short.
     - Adapters resume through host memory. Trainer would put them all on the first device.
     - A model loaded with `distributed_config` can resume, which Trainer refuses.
@@ -119,11 +121,14 @@ class TrainerMixin(_Trainer):
             self.model.register_forward_hook(lambda _, __, output: send_to_device(output, device))
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        from .safeguards import guarded  # which imports Trainer's callbacks, and that takes seconds
+
         if resume_from_checkpoint is True and not (resume_from_checkpoint := self.last_checkpoint()):
             raise ValueError(f"{self.args.output_dir} has no complete checkpoint to resume from")
         self._expert_load = ExpertLoad(self.model)
         try:
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            with guarded(self):
+                return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             getattr(self.model, "_restore_reply_end", lambda: None)()
             self._expert_load.remove()
@@ -131,9 +136,19 @@ class TrainerMixin(_Trainer):
 
     def last_checkpoint(self) -> str | None:
         """The latest complete checkpoint in `output_dir`."""
-        folders = Path(self.args.output_dir).glob("checkpoint-*")
-        steps = {int(match[1]): path for path in folders if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))}
-        return next((str(steps[step]) for step in sorted(steps, reverse=True) if _is_complete(steps[step])), None)
+        return last_checkpoint_in(Path(self.args.output_dir))
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """A checkpoint starts with this too, so a bad one is neither written nor pushes a good one out."""
+        from .safeguards import are_finite, largest_of_ranks
+
+        ruined = not are_finite(_trained(self.model).values())
+        if largest_of_ranks(ruined, self.args) if self._sharded or self.is_fsdp_enabled else ruined:
+            raise RuntimeError(
+                f"The weights are NaN or infinite after step {self.state.global_step}, so they are not saved. The "
+                "earlier checkpoints are kept."
+            )
+        super().save_model(*args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self._expert_load is not None and "loss" in logs:
@@ -200,7 +215,13 @@ def _check_adapter_settings(folder: str, config: Any) -> None:
                 raise ValueError(f"{folder} was trained with `{key}` {saved.get(key)}, and cannot resume with {now}")
 
 
-def _is_complete(folder: Path) -> bool:
+def last_checkpoint_in(folder: Path) -> str | None:
+    folders = folder.glob("checkpoint-*")
+    steps = {int(match[1]): path for path in folders if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))}
+    return next((str(steps[step]) for step in sorted(steps, reverse=True) if is_complete(steps[step])), None)
+
+
+def is_complete(folder: Path) -> bool:
     """Trainer writes its state last."""
     try:
         return bool(json.loads((folder / "trainer_state.json").read_bytes()))

@@ -1,0 +1,161 @@
+"""Reads a run's options. Each is honoured or refused, and whatever Trainer would trip over is found before the load."""
+
+import argparse
+import copy
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from huggingface_hub import get_token
+from transformers import HfArgumentParser, PreTrainedModel
+
+from .setup import FinetuningSetup
+from .tables import unique_keys
+
+# Whoever repeats one of these means both values, and argparse would keep the last.
+_ONCE = ("train_file", "eval_file", "image_root", "lora_experts", "report_to")
+_LORA_OPTIONS = ("lora_rank", "lora_alpha", "lora_dropout")
+
+
+def with_file_options(argv: Sequence[str]) -> list[str]:
+    """A YAML or JSON file, first or after --config, stands for its options. Those on the command line win."""
+    argv, words = list(argv), []
+    named = [match[1].replace("-", "_") for word in argv if (match := re.match(r"--([\w-]+)(=|$)", word))]
+    if twice := [name for name in _ONCE if named.count(name) > 1]:
+        hint = " To read several files, put them in a folder, and name that" if twice[0].endswith("_file") else ""
+        raise ValueError(f"--{twice[0]} is given twice, and takes one value.{hint}")
+    if "--config" in argv[:-1]:
+        file = argv.pop(at := argv.index("--config") + 1)
+        del argv[at - 1]
+    elif argv and not argv[0].startswith("-"):
+        file = argv.pop(0)
+    else:
+        return argv
+    for name, value in _read_options(file).items():
+        if value is False and str(name).endswith("_strategy"):  # YAML reads `no` so
+            value = "no"
+        if isinstance(value, list):
+            words += [f"--{name}", *map(str, value)] if value else []
+        elif value is not None:
+            words.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
+    return words + argv
+
+
+def _read_options(file: str) -> dict[str, Any]:
+    data = Path(file).read_bytes()
+    try:
+        if file.lower().endswith(".json"):
+            options = json.loads(data, object_pairs_hook=unique_keys)
+        elif isinstance(options := yaml.safe_load(data), dict):
+            pairs = getattr(yaml.compose(data, yaml.SafeLoader), "value", ())
+            unique_keys([(key.value, yaml.serialize(value)) for key, value in pairs])
+    except (ValueError, yaml.YAMLError) as error:
+        raise ValueError(f"{file} cannot be read: {' '.join(str(error).split())}") from None
+    if not isinstance(options, dict):
+        raise ValueError(f"{file} must map options to their values, as in `model: /models/Kimi-K3`")
+    return options
+
+
+def parser_for(arguments_class: type, argv: Sequence[str], description: str | None, **options: Any) -> HfArgumentParser:
+    """Returns a parser whose defaults suit the options that `argv` gives."""
+    parser = HfArgumentParser(
+        (FinetuningSetup, arguments_class), description=description, allow_abbrev=False, **options
+    )
+    parser.add_argument("--no_thinking", "--no-thinking", dest="thinking", action="store_false", default=None)
+    given = given_options(parser, argv)
+    if given.get("full") and (unused := [name for name in _LORA_OPTIONS if name in given]):
+        raise ValueError(f"--full takes no --{unused[0]}")
+    on_accelerator = torch.accelerator.is_available()
+    parser.set_defaults(
+        activation_checkpointing=given.get("gradient_checkpointing", True),  # its former name
+        per_device_train_batch_size=1,
+        per_device_eval_batch_size=1,
+        learning_rate=1e-5 if given.get("full") else 1e-4,
+        eval_strategy=_eval_strategy(given),
+        logging_steps=10,
+        save_steps=100,
+        save_total_limit=2,
+        use_cpu=not on_accelerator,
+        bf16=on_accelerator and not given.get("fp16"),
+        **{"max_length": 8192} if hasattr(arguments_class, "max_length") else {},  # as `kimi-hf plan` assumes
+    )
+    return parser
+
+
+def given_options(parser: argparse.ArgumentParser, argv: Sequence[str]) -> dict[str, Any]:
+    """Returns the options that `argv` sets, without the defaults."""
+    unset = argparse.Namespace(**dict.fromkeys(vars(parser.parse_args(argv))))
+    return {name: value for name, value in vars(parser.parse_args(argv, unset)).items() if value is not None}
+
+
+def _eval_strategy(given: dict[str, Any]) -> str:
+    """Trainer itself reads neither the `do_` options, nor a number of steps without its strategy."""
+    if given.get("do_train") is False or given.get("do_predict"):
+        raise ValueError("This command trains: it takes no --do_train False or --do_predict. `kimi-hf eval` evaluates")
+    for name in ("eval", "save", "logging"):
+        if f"{name}_steps" in given and (other := given.get(f"{name}_strategy", "no")) not in ("steps", "no"):
+            raise ValueError(f"--{name}_steps has no effect with --{name}_strategy {other}")
+    wanted = "steps" if given.get("eval_steps") else "epoch" if given.get("do_eval") or "eval_file" in given else "no"
+    strategy = given.get("eval_strategy", "no" if given.get("do_eval") is False else wanted)
+    needing = [f"--{name}" for name in ("do_eval", "load_best_model_at_end") if given.get(name)]
+    needing += [
+        f"--{name} {given[name]}"
+        for name in ("save_strategy", "lr_scheduler_type")
+        if given.get(name) in ("best", "reduce_lr_on_plateau", "greedy")
+    ]
+    if "eval_file" not in given and (needing or strategy != "no" or given.get("eval_on_start")):
+        raise ValueError("Evaluation needs an --eval_file" + (f", and {needing[0]} asks for it" if needing else ""))
+    if needing and strategy == "no":
+        raise ValueError(f"{needing[0]} needs an --eval_strategy")
+    if given.get("do_eval") is False and strategy != "no":
+        raise ValueError(f"--do_eval False contradicts --eval_strategy {strategy}")
+    return strategy
+
+
+def check_arguments(arguments: Any) -> None:
+    """`arguments` are a trainer's, or a namespace with the same names."""
+    from transformers.integrations import get_reporting_integration_callbacks
+
+    for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
+        if getattr(arguments, name) < 1:
+            raise ValueError(f"--{name} must be positive")
+    if arguments.max_steps == 0 or (arguments.max_steps < 0 and arguments.num_train_epochs <= 0):
+        raise ValueError("--max_steps or --num_train_epochs must be positive")
+    if arguments.save_strategy == "best" and not (arguments.metric_for_best_model or arguments.load_best_model_at_end):
+        raise ValueError("--save_strategy best needs --metric_for_best_model loss")
+    if arguments.dataloader_persistent_workers and not arguments.dataloader_num_workers:
+        raise ValueError("--dataloader_persistent_workers needs --dataloader_num_workers")
+    if arguments.use_liger_kernel:
+        raise ValueError("--use_liger_kernel does not apply: these models have kernels of their own")
+    if arguments.push_to_hub and not (arguments.hub_token or get_token()):
+        raise ValueError("--push_to_hub needs a token: run `hf auth login`")
+    try:
+        for callback in get_reporting_integration_callbacks(arguments.report_to):
+            callback()  # which looks for its package, and starts nothing
+    except (ImportError, RuntimeError, ValueError) as error:
+        raise ValueError(f"--report_to: {error}") from None
+
+
+def trial_optimizer(arguments: Any, outline: PreTrainedModel) -> torch.optim.Optimizer | None:
+    """Builds the run's optimiser and schedule on one number. Returns None if it needs the model's weights."""
+    from transformers import Trainer, get_scheduler
+    from transformers.training_args import OptimizerNames
+
+    (arguments := copy.copy(arguments)).optim = OptimizerNames(arguments.optim)
+    try:
+        kind, options = Trainer.get_optimizer_cls_and_kwargs(arguments, outline)
+        if options.keys() & {"params", "model", "optimizer_dict"} or not isinstance(kind, type):
+            return None
+        optimizer = kind([torch.zeros(1, 1, requires_grad=True)], **options)
+    except (ImportError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"--optim {arguments.optim.value}: {error}") from None
+    try:
+        extras = json.loads(text) if isinstance(text := arguments.lr_scheduler_kwargs, str) else text
+        get_scheduler(arguments.lr_scheduler_type, optimizer, 0, 10**9, extras)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"--lr_scheduler_type and --lr_scheduler_kwargs: {error}") from None
+    return optimizer

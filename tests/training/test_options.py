@@ -1,0 +1,64 @@
+"""Each option of `kimi-hf finetune` is honoured, or refused before the load."""
+
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+EVALUATING = "--eval_file train.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--train-file=other.jsonl", "--train_file is given twice"),
+        (f"{EVALUATING} {EVALUATING}", "--eval_file is given twice"),
+        ("--eval_steps 1", "needs an --eval_file"),
+        ("--eval_strategy epoch", "needs an --eval_file"),
+        ("--eval_on_start", "needs an --eval_file"),
+        ("--do_eval", "needs an --eval_file"),
+        ("--lr_scheduler_type reduce_lr_on_plateau", "needs an --eval_file"),
+        (f"{EVALUATING} --do_eval --do_train False", "no --do_train False"),
+        (f"{EVALUATING} --eval_steps 1 --eval_strategy epoch", "--eval_steps has no effect"),
+        (f"{EVALUATING} --metric_for_best_model accuracy", "must be loss"),
+        ("--save_steps 1 --save_strategy epoch", "--save_steps has no effect"),
+        ("--do_predict", "--do_predict"),
+        ("--full --lora_rank 4", "--full takes no --lora_rank"),
+        ("--max_steps 0", "must be positive"),
+        ("--report_to comet_ml", "--report_to: .*comet"),
+        ("--report_to nobody", "--report_to: nobody"),
+        ("--report_to comet_ml --devices 2", "--report_to: .*comet"),
+        ("--optim adamw_8bit", "--optim adamw_8bit: .*bitsandbytes"),
+        ("--optim adamw_8bit --devices 2", "--optim adamw_8bit: .*bitsandbytes"),
+        ("--lr_scheduler_type cosine_with_min_lr", "--lr_scheduler_type"),
+        ("--train_sampling_strategy group_by_length", "group_by_length needs"),
+        ("--train_sampling_strategy batch_rebalance", "batch_rebalance needs"),
+        ("--dataloader_drop_last --per_device_train_batch_size 3", "would drop all"),
+        ("--use_liger_kernel", "does not apply"),
+        ("--output_dir train.jsonl/out", "cannot be written to"),
+        ("--output_dir new/inner --lora_experts 9", "no such layers"),
+    ],
+)
+def test_a_mistake_is_found_before_the_load(refused, words, cause):
+    assert re.search(cause, refused(*words.split()))
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.yaml", "seed: 1\nseed: 2"), ("a.json", '{"seed": 1, "seed": 2}')])
+def test_a_file_of_options_has_each_once(refused, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert "`seed` is given twice" in refused("--config", name)
+
+
+def test_options_that_trainer_would_pass_over_are_honoured(finetune, tmp_path):
+    words = f"{EVALUATING} --eval_steps 1 --max_steps 2 --gradient_checkpointing False --label_smoothing_factor 0.1"
+    assert finetune(*words.split())[0] == 0
+    history = json.loads((tmp_path / "out" / "trainer_state.json").read_text())["log_history"]
+    assert [entry["step"] for entry in history if "eval_loss" in entry] == [1, 2]
+    assert not torch.load(tmp_path / "out" / "training_args.bin", weights_only=False).activation_checkpointing
+
+
+def test_experts_that_were_to_be_trained_are_not_offloaded_and_frozen(refused, monkeypatch):
+    monkeypatch.setattr("kimi_hf.FinetuningSetup._plan", lambda _: SimpleNamespace(places={"experts": "cpu"}))
+    assert "offloaded ones cannot be trained" in refused("--full", "--expand_experts")
