@@ -144,6 +144,12 @@ def test_only_a_checkpoint_of_the_same_run_is_resumed(refused, out, tmp_path):
     assert "another --adam_beta2" in refused("--max_steps", 3, "--adam_beta2", 0.9)
 
 
+def test_a_run_that_began_from_another_folder_goes_on_from_its_own(finetune, out):
+    words = "--resume_from_checkpoint", "out/checkpoint-2", "--max_steps"
+    assert "from out/checkpoint-2" in finetune(*words, 3, out="new")[1]
+    assert "from new/checkpoint-3" in finetune(*words, 4, out="new")[1]
+
+
 def test_the_model_may_move_but_not_change(finetune, refused, out, tmp_path):
     model = shutil.copytree(MODEL_FOLDER, tmp_path / "model")
     assert finetune("--max_steps", 3, model=model)[0] == 0

@@ -15,7 +15,7 @@ VALUES = {  # with a schema, and what a call may give
     "device": ({"type": "string", "enum": ["fan", "lamp"]}, ["fan", "lamp"]),
     "on": ({"type": "boolean"}, [True, False]),
     "level": ({"type": "number", "minimum": 0}, [0, 3, 0.3, -2.5]),
-    "place": ({"type": "object", "minimum": 0.5}, [{"x": 1}, {"y": 0.25}, {"x": 2, "y": 2}]),
+    "place": ({"type": "object", "minimum": 0.5}, [{"x": 1}, {"x": 0.25}, {"x": 2, "y": 2}]),
     "days": ({"type": "array", "items": {"type": "integer"}}, [[], [1, 2]]),
     "note": ({"anyOf": [{"type": "string"}, {"type": "null"}], "default": None}, [None, "soon"]),
 }

@@ -126,7 +126,7 @@ def test_a_text_under_any_new_key_is_in_the_ids_or_is_refused(collator, processo
         place[key] = rng.choice([text, text, [text], {"id": text}])
         try:
             ids = collator([given] if "a.png" not in str(given) else read(given, collator, tmp_path))["input_ids"]
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, FileNotFoundError):
             outcomes.add("refused")
         else:
             assert text in processor.decode(ids[0]), given

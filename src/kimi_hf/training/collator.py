@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import ProcessorMixin
 
 from ..layers.loss import IGNORED
+from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
 from ..processing.batches import Sample, in_one_row, padded
 from ..processing.requests import pop_thinking
 from ..processing.thinking_mode import has_reasoning, has_thinking_switch, leaves_thinking_open
@@ -99,7 +100,7 @@ class ConversationCollator:
         thinks, effort = pop_thinking(self._options(record, messages := record["messages"]))
         if thinks is False and self._has_switch:
             return "off", has_reasoning(messages)
-        return effort.get("thinking_effort") or "max", False
+        return level if (level := effort.get("thinking_effort")) in K31_EFFORTS else "max", False
 
     @cached_property
     def _has_switch(self) -> bool:

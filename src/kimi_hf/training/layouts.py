@@ -161,9 +161,11 @@ def _as_message(turn: Any, is_message: bool, lenient: bool) -> Any:
 
 
 def _with_content(others: dict[str, Any], role: str, content: Any, lenient: bool) -> Message:
-    if others.get("content") not in (None, "", content) and not lenient:
-        raise ValueError("A turn has its text, and another in `content`. Keep the one to train on.")
-    return others | {"role": role, "content": content}
+    message = {"role": role, "content": content}
+    for key, value in message.items():
+        if others.get(key) not in (None, "", value) and not lenient:
+            raise ValueError(f"A turn has `{key}` too, which training would leave out. Keep one layout.")
+    return others | message
 
 
 def _calls_in(value: Any) -> tuple[str, list[dict[str, Any]]]:

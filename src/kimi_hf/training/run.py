@@ -79,6 +79,8 @@ def prepared(
     with opened(setup, arguments, given_options(parser, argv)) as run:
         with _for_its_layout(setup, arguments):
             trainer = make_trainer(setup, arguments)
+        if Path(trainer.args.output_dir) != run.folder:
+            raise ValueError(f"The trainer would write to {trainer.args.output_dir}. Give that as --output_dir")
         yield trainer, run
 
 

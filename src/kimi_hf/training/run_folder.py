@@ -71,7 +71,8 @@ def output_folder(setup: FinetuningSetup, arguments: Any) -> Path:
 
 def find_checkpoint(folder: Path, arguments: Any) -> Path | None:
     """Returns the checkpoint that the run goes on from, or None if it starts anew."""
-    if (named := arguments.resume_from_checkpoint or last_checkpoint_in(folder)) is None:
+    own = last_checkpoint_in(folder)
+    if (named := arguments.resume_from_checkpoint or own) is None:
         return None
     checkpoint = Path(str(named)).expanduser()
     if not is_complete(checkpoint):
@@ -81,6 +82,9 @@ def find_checkpoint(folder: Path, arguments: Any) -> Path | None:
             f"{checkpoint} has weights, but no optimiser's state to resume with. To train them further, give a new run "
             "their model as --model: `kimi-hf convert --adapter` merges an adapter into one"
         )
+    # A run that began from another folder's checkpoint has since made its own.
+    if own and checkpoint.resolve().parent != folder.resolve() and _step_of(Path(own)) > _step_of(checkpoint):
+        return Path(own)
     return checkpoint
 
 
@@ -207,6 +211,10 @@ def _optimizer_state(checkpoint: Path) -> dict[str, Any]:
     if (file := _optimizer_file(checkpoint)) is None or file.suffix != ".pt":
         return {}
     return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+
+
+def _step_of(checkpoint: Path) -> int:
+    return read_json_object(checkpoint / _STATE)["global_step"]
 
 
 def _steps_left(folder: Path, arguments: Any) -> float:

@@ -190,7 +190,8 @@ def _csv_records(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
     try:
         for row in rows:
             if heading and any(cell.strip() for cell in row[len(heading) :]):
-                raise csv.Error(f"The row has {len(row)} cells, and the heading {len(heading)}. Put text in quotes")
+                advice = "Put text in quotes, and remove any lines above the heading"
+                raise csv.Error(f"The row has {len(row)} cells, and the heading {len(heading)}. {advice}")
             if heading and any(cell.strip() for cell in row):
                 yield line, json.dumps(dict(zip(heading, row, strict=False)))
             elif any(cell.strip() for cell in row):

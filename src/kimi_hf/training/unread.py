@@ -61,7 +61,8 @@ def accounted(record: Mapping[str, Any], ignored: Collection[str]) -> tuple[dict
     """Takes a record in our layout. Returns it with the harmless keys, and the names of all that is not read."""
     messages = [] if is_plain_text(record) else record["messages"]
     audit = _Audit(record, [message for message in messages if isinstance(message, Mapping)], ignored)
-    kept = audit.sift(record, READ_COLUMNS if messages else ("text",), nested=False)
+    read = [key for key in READ_COLUMNS if key != "thinking" or isinstance(record.get(key), int)]  # as a switch
+    kept = audit.sift(record, read if messages else ("text",), nested=False)
     if messages:
         kept["messages"] = [audit.message(x) if isinstance(x, Mapping) else x for x in messages]
     if refused := list(dict.fromkeys(audit.refused))[:10]:
