@@ -12,7 +12,6 @@ from transformers import ProcessorMixin
 from ..layers.loss import IGNORED
 from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
 from ..processing.batches import Sample, in_one_row, padded
-from ..processing.requests import pop_thinking
 from ..processing.thinking_mode import has_reasoning, has_thinking_switch, leaves_thinking_open
 from .escapes import escaped
 from .layouts import read_record
@@ -28,7 +27,8 @@ from .records import (
     options_of,
 )
 
-_THINKING_OPTIONS = {"thinking", "enable_thinking", "reasoning_effort"}  # a record's own replaces any of them
+_SWITCHES = ("thinking", "enable_thinking")
+_THINKING_OPTIONS = {*_SWITCHES, "reasoning_effort"}  # a record's own replaces any of them
 _UNSEEN = "\ue000"  # a character of private use, with which no answer starts
 _TAGS = tuple(f"<{kind}>" for kind in MEDIA_KINDS)
 _AS_TENSORS = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "return_assistant_tokens_mask": True}
@@ -97,10 +97,11 @@ class ConversationCollator:
         """Returns a record's mode, as `kimi-hf chat --thinking` names it, and whether that drops its reasoning."""
         if is_plain_text(record):
             return None, False
-        thinks, effort = pop_thinking(self._options(record, messages := record["messages"]))
-        if thinks is False and self._has_switch:
+        options = self._options(record, messages := record["messages"])
+        effort = options.get("thinking_effort") or options.get("reasoning_effort")
+        if (effort == "none" or False in map(options.get, _SWITCHES)) and self._has_switch:
             return "off", has_reasoning(messages)
-        return level if (level := effort.get("thinking_effort")) in K31_EFFORTS else "max", False
+        return effort if effort in K31_EFFORTS else "max", False
 
     @cached_property
     def _has_switch(self) -> bool:
@@ -133,7 +134,7 @@ class ConversationCollator:
         return Sample({"input_ids": ids, "labels": F.pad(ids[1:], (1, 0), value=IGNORED)}, {}, len(ids) < len(whole))
 
     def _fit(self, messages: list[Message], options: dict[str, Any], lenient: bool) -> Sample:
-        asked_to_think = any(options.get(key) is True for key in ("thinking", "enable_thinking"))
+        asked_to_think = any(options.get(key) is True for key in _SWITCHES)
         sample = self._encode(messages, options, learns_empty_reasoning=asked_to_think or lenient)
         ids, labels = sample.tokens["input_ids"], sample.tokens["labels"]
         if not len(trained := (labels != IGNORED).nonzero().flatten()):
