@@ -89,9 +89,8 @@ class ConversationCollator:
         own = options_of(record)
         replaced = _THINKING_OPTIONS if own.keys() & _THINKING_OPTIONS else ()
         options = {key: x for key, x in self.chat_template_kwargs.items() if key not in replaced} | own
-        return (
-            options | {"thinking": False} if leaves_thinking_open(messages, options) and self._has_switch else options
-        )
+        turns_off = leaves_thinking_open(messages, options) and self._has_switch
+        return options | {"thinking": False} if turns_off else options
 
     def _thinking_of(self, record: Record) -> tuple[str | None, bool]:
         """Returns a record's mode, as `kimi-hf chat --thinking` names it, and whether that drops its reasoning."""
@@ -117,9 +116,7 @@ class ConversationCollator:
 
     def _answer_start(self, messages: list[Message], options: dict[str, Any], ids: Tensor) -> int:
         """The first answer that is learnt starts where the ids part from those of another answer, in any format."""
-        at = next(
-            at for at, message in enumerate(messages) if message.get("role") == "assistant" and is_learnt(message)
-        )
+        at = next(at for at, x in enumerate(messages) if x.get("role") == "assistant" and is_learnt(x))
         changed = [*messages[:at], _with_another_answer(messages[at]), *messages[at + 1 :]]
         others = self._encode(changed, options, learns_empty_reasoning=True).tokens["input_ids"]
         length = min(len(ids), len(others))
