@@ -72,7 +72,7 @@ def test_mxfp4_says_which_layers_are_packed(checkpoint, tmp_path, family):
     ],
 )
 def test_the_format_that_suits_the_host(monkeypatch, tmp_path, device, chip, driver, advice):
-    from kimi_hf.converting.advice import format_for_host
+    from kimi_hf.formats.advice import format_for_host
 
     monkeypatch.setattr("kimi_hf.ops.ascend_host._DEVICE_FILE", tmp_path if driver else tmp_path / "absent")
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: device and SimpleNamespace(type=device))

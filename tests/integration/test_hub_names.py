@@ -37,7 +37,7 @@ def test_no_flattened_file_needs_more_than_the_declared_dependencies(tmp_path):
         if own := next((x for x in classes if x.__module__ == found.name), None):
             write_remote_code(own, tmp_path)
     # Not what those bring with them: torch brings Triton on some hosts only.
-    declared = {canonicalize_name(x.name) for x in DECLARED} | {"huggingface-hub"}
+    declared = {canonicalize_name(x.name) for x in DECLARED}
     providers = metadata.packages_distributions().items()
     allowed = {module for module, names in providers if declared & set(map(canonicalize_name, names))}
     allowed |= sys.stdlib_module_names - NOT_ON_EVERY_SYSTEM

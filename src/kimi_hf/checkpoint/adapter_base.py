@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME
 
 from ..formats.modelslim import bare_name
-from ..parallel.ranks import local
+from ..layers.ranks import local
 from .adapter_values import checked_digest
 from .files import Checkpoint, Source, read_headers
 from .json_files import read_json_object, write_json_object

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..experts.routed_experts import Experts
-from ..parallel.ranks import local
+from ..layers.ranks import local
 from ..upstream.methods import Stock
 from .adapter_base import check_named_base, check_saved_adapter, check_unmerged, merged_digests, save_with_record
 from .adapter_values import check_finite, checked_digest

@@ -156,7 +156,7 @@ def addresses_in(spec: ExpertSpec, stacks: Stacks) -> Tensor:
 
 # Seconds for a thread to take a byte of an expert: once, and again for each row. x86's were measured on cores with
 # two threads each. NEON's follow from its loop's instructions, two to a cycle at 2.6 GHz.
-_THREAD_SECONDS = {"avx512": (0.11e-9, 0.046e-9), "avx2": (0.22e-9, 0.1e-9), "neon": (0.23e-9, 0.13e-9)}
+_THREAD_SECONDS = {"avx512": (0.11e-9, 0.046e-9), "avx2": (0.12e-9, 0.1e-9), "neon": (0.17e-9, 0.14e-9)}
 _THREAD_COPY_SECONDS = 0.45e-9  # the same for a copy into a pinned buffer
 _MOST_HOST_BANDWIDTH = 400e9
 _LINK_DELAY = 0.45e-3  # the launches around a wave, and its product

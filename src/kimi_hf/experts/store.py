@@ -63,30 +63,27 @@ def copy_on_host(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
 
 
 class HostBlock:
-    """Anonymous memory in huge pages, which the first copy into them spreads over the NUMA nodes."""
+    """Anonymous memory, on the NUMA nodes of the host kernel's threads if there are any."""
 
     def __init__(self, size: int) -> None:
         self._pages = size + -size % ALIGNMENT
+        kernel, whole = host_kernel(), self._pages + ALIGNMENT
         try:
-            self._map = mmap.mmap(-1, self._pages + ALIGNMENT, access=mmap.ACCESS_COPY)
+            self._map = kernel.cores.allocate(whole) if kernel else mmap.mmap(-1, whole, access=mmap.ACCESS_COPY)
         except OSError as error:
             raise MemoryError(f"The host has no memory left for experts ({error})") from error
-        self._advise("MADV_HUGEPAGE")
         with torch.inference_mode(False):
             memory = torch.frombuffer(self._map, dtype=torch.uint8)
             self.memory = memory[-memory.data_ptr() % ALIGNMENT :][:size]
         self.device_address = 0  # once it is pinned
-
-    def _advise(self, advice: str) -> None:
-        with suppress(AttributeError, OSError):  # not on every system
-            self._map.madvise(getattr(mmap, advice))
 
     def pin(self, device: torch.device) -> None:
         runtime = runtime_of(device)
         assert runtime is not None
         address = runtime.pin(self.memory.data_ptr(), self._pages)
         weakref.finalize(self, lambda memory: runtime.unpin(memory.data_ptr()), self.memory).atexit = False
-        self._advise("MADV_DONTFORK")  # a data loader's worker would get its own copy of pinned pages at once
+        with suppress(AttributeError, OSError):  # not on every system
+            self._map.madvise(mmap.MADV_DONTFORK)  # a data loader's worker would get a copy of pinned pages at once
         self.device_address = address
 
 

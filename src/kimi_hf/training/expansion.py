@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from ..checkpoint.remote_code import class_for
 from ..experts.routed_experts import Experts
 from ..experts.spec import MATRICES, entries_of, read_matrix, write_matrix
+from ..formats.merging import before_tuning, merge_quantized
 from ..formats.mxfp4 import Mxfp4
 from ..formats.packed_linear import PackedLinear, PackedModule
 from ..ops.packed_products import GROUP_SIZE
@@ -29,7 +30,7 @@ def expand_experts(model: PreTrainedModel) -> None:
 
 @torch.no_grad()
 def pack_experts(model: PreTrainedModel) -> None:
-    """Replace floating-point routed experts by the nearest in MXFP4, the release's format."""
+    """Round floating-point routed experts to MXFP4, the release's format. An update from tuning is kept."""
     _check_in_memory(model, "Pack", "mxfp4")
     if model.is_quantized:
         raise ValueError("This model is quantised already. To change its format, call `expand_experts` first")
@@ -44,9 +45,12 @@ def pack_experts(model: PreTrainedModel) -> None:
             packed = experts(floats.num_experts, replace(floats.spec, gate_up=form, down=form))
         for source, target in zip(entries_of(floats.stacks), entries_of(packed.stacks), strict=True):
             for matrix in MATRICES:
-                write_matrix(
-                    packed.spec, target, matrix, form.quantize(read_matrix(floats.spec, source, matrix, torch.float32))
-                )
+                weight = read_matrix(floats.spec, source, matrix, torch.float32)
+                base = before_tuning(weight, [form], model.dtype)
+                tensors = form.quantize(base)
+                if base is not weight:
+                    tensors = merge_quantized(form, tensors, base, weight)[0]
+                write_matrix(packed.spec, target, matrix, tensors)
         packed.kernels_enabled = floats.kernels_enabled
         model.set_submodule(path, packed.train(floats.training))
     model.config.get_text_config()._quantization = form.settings()

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from transformers.utils import logging
 
 from ..experts.spec import Adapter, matrix_features, merged_matrix, write_matrix
-from ..formats.merging import Tally, merge_quantized
+from ..formats.merging import Tally, merge_floats, merge_quantized
 from ..layers.norms import Weight
 from ..layers.ranks import ALONE, DividedLinear
 from ..parallel.adapters import PLAIN_INITIALIZATIONS
@@ -43,6 +43,21 @@ class LinearLora(lora.Linear):
             inputs = x if torch.is_autocast_enabled(x.device.type) else Lora.cast_input.of(self)(x, reduce.weight.dtype)
             total = total + expand(reduce(self.lora_dropout[name](inputs)) * self.scaling[name])
         return total.to(plain.dtype)
+
+    @torch.no_grad()
+    def unload_and_optionally_merge_module(self, merge: bool, safe_merge: bool, adapter_names: Any) -> nn.Module:
+        """PEFT rounds to the nearest 16-bit float, which undoes a small update. This merge need not be undone."""
+        layer = self.get_base_layer()
+        plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and layer.weight.element_size() == 2
+        if merge and plain and not self.lora_variant and not any(self.lora_bias.values()):
+            for name in (name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A):
+                base = layer.weight.float()
+                wanted = base + self.get_delta_weight(name).to(base)
+                layer.weight.data = merge_floats(base, wanted, layer.weight.dtype)[0]
+                self.merged_adapters.append(name)
+        elif merge:
+            self.merge(safe_merge, adapter_names)
+        return layer
 
     def _can_accumulate(self, x: Tensor, name: str) -> bool:
         layer, factors, kind = self.base_layer, (self.lora_A[name], self.lora_B[name]), x.device.type

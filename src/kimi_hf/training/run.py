@@ -17,6 +17,7 @@ from transformers import HfArgumentParser
 from transformers.utils import CONFIG_NAME
 
 from ..checkpoint.files import Source
+from ..formats.advice import format_for_host
 from ..upstream.transformers_internals import tensor_parallelism_on_cpus
 from .escapes import escaped
 from .options import check_arguments, given_options, parser_for, trial_optimizer, with_file_options
@@ -157,5 +158,5 @@ def _next_steps(setup: FinetuningSetup, folder: Path) -> str:
     return (
         f"Saved in {folder}.{advice}\n  Run it:    kimi-hf chat {loaded}{thinking}\n"
         f"  Serve it:  kimi-hf serve {loaded}\n"
-        f"  {'Pack it: ' if setup.full else 'Merge it:'}  kimi-hf convert {packs} --to mxfp4"
+        f"  {'Pack it: ' if setup.full else 'Merge it:'}  kimi-hf convert {packs} --to {format_for_host()}"
     )
