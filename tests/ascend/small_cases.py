@@ -14,6 +14,7 @@ _NARROW = {
     "quantized_linear": {"inputs": 64, "outputs": 16},
     "sort_rows": {"width": 16, "experts": 20, "top_k": 2},
     "sum_rows": {"width": 16, "experts": 20, "top_k": 2},
+    "linear_sum": {"inputs": 16, "outputs": 16},
     "grouped_outer": {"inputs": 16, "outputs": 16},
     "grouped_linear": {"inputs": 16, "outputs": 16},
     "short_conv": {"width": 16},
