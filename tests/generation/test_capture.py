@@ -1,5 +1,6 @@
 """Captured decoding against eager decoding: on the stand-in NPUs, which enforce torch_npu's rules, and on a GPU."""
 
+import gc
 import os
 
 import pytest
@@ -28,6 +29,7 @@ def assert_captured(name, eager, captured):
 def on_npus(folder):
     found = {name: eager_and_captured(folder, "npu:1", name) for name in CASES}
     model, os.environ["TASK_QUEUE_ENABLE"] = load(folder, "npu:1"), "2"
+    gc.collect()
     return found | {"task queue": [reply(model) for _ in range(2)], "graphs left": len(stand_in_graphs.live)}
 
 
@@ -47,8 +49,8 @@ def test_an_npu_that_refuses_to_capture_gives_one_warning(found):
     assert ["TASK_QUEUE_ENABLE" in text for text in first["warnings"] + second["warnings"]] == [True]
 
 
-def test_graphs_do_not_pile_up(found):
-    assert found["graphs left"] <= 4  # one on each device holds the memory for the next call
+def test_graphs_end_with_their_model(found):
+    assert found["graphs left"] == 0
 
 
 @pytest.mark.gpu

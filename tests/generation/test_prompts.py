@@ -75,12 +75,12 @@ def test_cold_experts_make_the_pieces_as_large_as_memory_allows(tmp_path, monkey
     monkeypatch.setattr("kimi_hf.parallel.memory.PROMPT_PIECE", 10)
     tiny_model().save_pretrained(tmp_path)
     decoder = AutoModelForCausalLM.from_pretrained(tmp_path, expert_offload="cpu", expert_cache=0).get_decoder()
-    room = decoder._offloaded[0].hot.room
+    budget = decoder._offloaded[0].hot.budget
     assert prompt_piece(decoder, 1, 1000, 1000) == 10  # a CPU does not say what it has
-    for room.headroom in (3 * 10**6, 5 * 10**6):
+    for budget.headroom in (3 * 10**6, 5 * 10**6):
         piece, cache = prompt_piece(decoder, 1, 1000, 1000), sum(map(Workload(decoder, 1000, 1).kept, range(4)))
         needs = [cache + Workload(decoder, 1000, 1, piece=size).activations for size in (piece, piece + 40)]
-        assert needs[0] < room.headroom < 1.04 * needs[1]
+        assert needs[0] < budget.headroom < 1.04 * needs[1]
     assert piece > 10
 
 

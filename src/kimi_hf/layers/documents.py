@@ -20,8 +20,8 @@ class Step:
 
     visible: Tensor | None  # [batch, slots], false for padding; None if there is none
     real: Tensor | None  # the new tokens' entries in `visible`: [batch], or [batch, tokens] for a block
-    shares: TokenShares = WHOLE
-    project: Projections = SEPARATE
+    shares: TokenShares
+    project: Projections
     paged: bool = False  # whether the cache is in the runner's pool
 
 
@@ -77,20 +77,24 @@ def check_mask_values(mask: Tensor) -> None:
 
 
 def describe_step(attention_mask: Tensor | None, batch: int, cache: Cache, length: int = 1) -> Step:
-    if attention_mask is None:
-        return Step(None, None)
+    return Step(*_step_masks(attention_mask, batch, cache, length), WHOLE, SEPARATE)
+
+
+def _step_masks(mask: Tensor | None, batch: int, cache: Cache, length: int) -> tuple[Tensor | None, Tensor | None]:
+    if mask is None:
+        return None, None
     known = length_on_host(cache)
-    check_mask(attention_mask, batch, (known or 0) + length)
-    if attention_mask.is_cpu and not torch.compiler.is_compiling():  # on a device, a step must not wait
-        check_mask_values(attention_mask)
-    visible = attention_mask.bool()
+    check_mask(mask, batch, (known or 0) + length)
+    if mask.is_cpu and not torch.compiler.is_compiling():  # on a device, a step must not wait
+        check_mask_values(mask)
+    visible = mask.bool()
     if known is not None:
-        return Step(visible, visible[:, known : known + length].squeeze(1))
+        return visible, visible[:, known : known + length].squeeze(1)
     if (unlisted := cache.get_max_length() - visible.shape[1]) > 0:
         visible = torch.nn.functional.pad(visible, (0, unlisted))
     past = torch.as_tensor(cache.get_seq_length(), device=visible.device)
     slots = past.view(1) if length == 1 else past + torch.arange(length, device=visible.device)
-    return Step(visible, visible.index_select(1, slots).squeeze(1))
+    return visible, visible.index_select(1, slots).squeeze(1)
 
 
 def describe_documents(

@@ -18,7 +18,7 @@ OPTIONS = {"max_new_tokens": 4, "attention_mask": torch.tensor([[0, 1, 1, 1, 1]]
 def scenario(folder):
     places = {f"model.layers.{index}": index % 3 for index in range(4)} | {"model.embed_tokens": 0, "lm_head": 2}
     places |= dict.fromkeys(("model.output_attn_res_norm", "model.output_attn_res_proj", "model.norm"), 1)
-    model = KimiK3ForCausalLM.from_pretrained(folder / "model", device_map=places, use_kernels=False)
+    model = KimiK3ForCausalLM.from_pretrained(folder / "model", device_map=places, dtype=torch.float32)
     halves = {"fc": 3, "hidden_norm": 3, "layers.0": 3, "layers.1": 1, "norm": 1, "markov_head": 2, "d2t": 3}
     found = []
     for kind, device_map, prompt_on in (("mla", "npu:3", "npu:0"), ("gqa", halves, "cpu")):
