@@ -1,4 +1,4 @@
-"""Checks and times the deep model, the kernels and the slice on a GPU or an NPU: python -m benchmarks"""
+"""Checks and times a rank, the deep model, the kernels and the slice on a GPU or an NPU: python -m benchmarks"""
 
 import argparse
 import dataclasses
@@ -19,6 +19,7 @@ from . import (
     offload,
     operators,
     overheads,
+    rank,
     speculative,
     training,
     whole_slice,
@@ -27,6 +28,7 @@ from .measuring import Ceilings, Row, backend, release_memory
 
 SECTIONS = {
     "operators": operators.measure,  # before any training, which would keep the peer, fla, from tuning itself
+    "rank": rank.measure,
     "deep": deep.measure,
     "deep-training": deep.measure_training,
     "overheads": overheads.measure,

@@ -3,30 +3,27 @@
 Sharing lets it fit one GPU. Each set of weights is far larger than any cache, so every layer reads its bytes afresh.
 """
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
+from contextlib import contextmanager
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from accelerate import dispatch_model
-from kimi_hf.experts.device_room import DeviceRoom, transit_bytes
 from transformers import AutoModelForCausalLM
 
 from kimi_hf import KimiK3ForCausalLM, KimiK3TextConfig
 from kimi_hf.experts.hot_experts import HotExperts
+from kimi_hf.experts.hot_set import COLD
+from kimi_hf.experts.link import Upload
+from kimi_hf.experts.memory_budget import ExpertMemoryBudget, transit_bytes
 from kimi_hf.experts.routed_experts import Experts, routed_experts
-from kimi_hf.experts.spec import Stacks, as_parts, entries_of, expert_bytes
-from kimi_hf.experts.store import ExpertStore, HostMemory, Room, matched
-from kimi_hf.layers.moe import Router
-from kimi_hf.ops.dispatch import TORCH_ONLY, WITH_KERNELS
-from kimi_hf.ops.moe import choice_weights
+from kimi_hf.experts.spec import Entry, Stacks, as_parts, entries_of, expert_bytes
+from kimi_hf.experts.store import ExpertStore, HostBuffer, HostMemory, matched
+from kimi_hf.layers.projections import share_buffers
 
 from .measuring import device
-from .slice_model import k3_config, randomize
+from .routing import Texts, fill_weights
+from .slice_model import k3_config
 
 _SETS = 2  # of weights, for each kind of layer
 
@@ -37,8 +34,8 @@ def deep_config() -> KimiK3TextConfig:
     return config
 
 
-def build_deep(config: KimiK3TextConfig) -> KimiK3ForCausalLM:
-    """With the hooks that a device map puts on every layer."""
+def build_deep(config: KimiK3TextConfig, texts: Texts | None = None) -> KimiK3ForCausalLM:
+    """With the hooks that a device map puts on every layer. Without `texts`, random tokens are routed evenly."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     made = {}
@@ -54,115 +51,56 @@ def build_deep(config: KimiK3TextConfig) -> KimiK3ForCausalLM:
             module._parameters.update(made[key]._parameters)
         else:
             made[key] = module.to_empty(device=device(), recurse=False)
-    for module in reversed(made.values()):  # a parent may initialise its children otherwise
-        model._init_weights(module)
-    randomize(model)
+    fill_weights(model)
+    (texts or Texts(config.hidden_size, 0)).plant(model)
+    share_buffers(model)
     model.generation_config.eos_token_id = None  # a random token may be that one
 
     decoder = model.get_decoder()
     names = [name for name, _ in decoder.named_children() if name != "layers"]
     names += [f"layers.{index}" for index in range(len(decoder.layers))]
     places = dict.fromkeys(["lm_head", *(f"model.{name}" for name in names)], device())
-    _even_out(model)
     return dispatch_model(model, places, skip_keys=model._skip_keys_device_placement, force_hooks=True)
 
 
-@torch.no_grad()
-def _even_out(model: KimiK3ForCausalLM) -> None:
-    """Random attention gives all tokens much the same output, which would send them to the same experts.
-
-    So it is turned down, and each router is made blind to what its tokens still share.
-    """
-
-    def blind(router: Router, inputs: tuple[torch.Tensor]) -> None:
-        shared = F.normalize(inputs[0].mean(0, dtype=torch.float32), dim=0)
-        router.weight -= torch.outer(router.weight.float() @ shared, shared)
-
-    for name, weight in model.named_parameters():
-        if "o_proj" in name:
-            weight.mul_(0.25)
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if isinstance(module, Router):
-                hooks.enter_context(module.register_forward_pre_hook(blind))
-        ids = torch.randint(model.config.vocab_size, (1, 1024), device=device())
-        model(ids, use_cache=False, logits_to_keep=1)
-
-
-def set_routing(model: KimiK3ForCausalLM, skew: float) -> None:
-    """Each layer ranks its experts anew, and gives each a correction bias of `-skew * ln(rank)`."""
-    for name in routed_experts(model):
-        bias = model.get_submodule(name.removesuffix("experts") + "gate").e_score_correction_bias
-        bias.copy_(-skew * (torch.randperm(len(bias)) + 1).log())
-
-
-@contextmanager
-def keeping_choices(model: KimiK3ForCausalLM) -> Iterator[torch.Tensor]:
-    """Each router's experts for the first token of the last pass, [routers, top_k]. A hook would prevent capture."""
-    route, places = WITH_KERNELS.route, _router_places(model)
-    kept = torch.zeros(len(places), model.config.num_experts_per_token, dtype=torch.int32, device=device())
-
-    def keep(x, weight, bias, *settings):
-        _, experts, _ = routing = route(x, weight, bias, *settings)
-        kept[places[id(bias)]].copy_(experts[0])
-        return routing
-
-    with patch.object(WITH_KERNELS, "route", keep):
-        yield kept
-
-
-@contextmanager
-def choosing(model: KimiK3ForCausalLM, choices: torch.Tensor) -> Iterator[None]:
-    """On the torch path, routers weigh these experts, [routers, tokens, top_k]. Their own would flip on near ties."""
-    route, places = TORCH_ONLY.route, _router_places(model)
-
-    def weigh(x, weight, bias, *settings):
-        logits, experts = route(x, weight, bias, *settings)[0], choices[places[id(bias)]]
-        return logits, experts, choice_weights(logits, experts, *settings[-3:])
-
-    with patch.object(TORCH_ONLY, "route", weigh):
-        yield
-
-
-def _router_places(model: KimiK3ForCausalLM) -> dict[int, int]:
-    routers = (module for module in model.modules() if isinstance(module, Router))
-    return {id(router.e_score_correction_bias): place for place, router in enumerate(routers)}
-
-
-class _SharedRooms(HostMemory):
-    """Every layer's expert `n` rests in the same room."""
+class _SharedBuffers(HostMemory):
+    """Every layer's expert `n` rests in the same buffer."""
 
     def __init__(self, stacks: Stacks) -> None:
         super().__init__(math.inf)
-        self.rooms = super().take(stacks, range(len(next(iter(stacks.values())))))
-        for room, entry in zip(self.rooms, entries_of(stacks), strict=True):
-            for target, source in matched(room.entry, as_parts(entry)):
+        self.buffers = super().take(stacks, range(len(next(iter(stacks.values())))))
+        for buffer, entry in zip(self.buffers, entries_of(stacks), strict=True):
+            for target, source in matched(buffer.entry, as_parts(entry)):
                 target.copy_(source)
 
-    def take(self, like: Stacks, experts: Sequence[int], required: bool = False) -> list[Room]:
-        return [self.rooms[expert] for expert in experts]
+    def take(self, like: Stacks, experts: Sequence[int], required: bool = False) -> list[HostBuffer]:
+        return [self.buffers[expert] for expert in experts]
 
-    def has_pinned_room(self, like: Stacks) -> bool:
-        return self.blocks[0].pinned
-
-    def give_back(self, like: Stacks, room: Room) -> None:
+    def give_back(self, like: Stacks, buffer: HostBuffer) -> None:
         pass
 
 
 class _SharedSlots(HotExperts):
     """Every layer's expert `n` has slot `n`. A swap makes all of its copies, of bytes that are already there."""
 
-    def slot_for(self, incoming: int, outgoing: int) -> int:
-        return incoming
+    def empty_slots(self) -> list[int]:
+        return [0] * (self.count - int((self.slot_of >= 0).sum()))
+
+    def arrival(self, target: Entry, expert: int) -> Upload:
+        in_slot = all(x.untyped_storage().data_ptr() == self.stacks[name].data_ptr() for name, x in target.items())
+        return super().arrival(self.entry(expert) if in_slot else target, expert)
+
+    def place(self, expert: int, slot: int) -> None:
+        super().place(expert, COLD if slot == COLD else expert)
 
     def resize(self, count: int) -> None:
-        self.room.finish_swaps()
-        ranked = np.array(self.ranked(hot=True) + self.ranked(hot=False))
-        for place, expert in enumerate(ranked.tolist()):
-            self.place(expert, expert if place < count else -1)
-        self.store.rooms = dict(
-            zip(ranked[count:].tolist(), self.store.memory.take(self.like, ranked[count:]), strict=True)
-        )
+        if count != self.count or not self.store.buffers:
+            self.budget.hot_set.settle()
+            self.budget.hot_set.moved()
+            ranked, self.count = self.ranked(hot=True) + self.ranked(hot=False), count
+            for place, expert in enumerate(ranked):
+                self.store.adopt(expert, self.store.memory.buffers[expert])
+                self.place(expert, expert if place < count else COLD)
 
 
 class HostCopy:
@@ -171,26 +109,27 @@ class HostCopy:
     def __init__(self, model: KimiK3ForCausalLM) -> None:
         self.model, self.resident = model, routed_experts(model)
         self.stacks = {name: stack.data for name, stack in next(iter(self.resident.values())).stacks.items()}
-        self.memory = _SharedRooms(self.stacks)
+        self.memory = _SharedBuffers(self.stacks)
 
     @contextmanager
     def offloading(self, cold: float) -> Iterator[list[HotExperts]]:
         """As after loading a model whose device has no room for that share of the experts."""
         each, like = expert_bytes(self.stacks), {name: stack.to("meta") for name, stack in self.stacks.items()}
         slots = each * round((1 - cold) * sum(module.num_experts for module in self.resident.values()))
-        room, modules = DeviceRoom(device(), None, 0), {}
-        room.size = next(size for size in range(slots, 2 * slots, each) if size - transit_bytes(size, each) >= slots)
+        budget, modules = ExpertMemoryBudget(device(), None, 0), {}
+        budget.size = next(size for size in range(slots, 2 * slots, each) if size - transit_bytes(size, each) >= slots)
         for name, resident in self.resident.items():
             with torch.device("meta"):
                 modules[name] = Experts(resident.num_experts, resident.spec)
-            modules[name].offload(hot := _SharedSlots(ExpertStore(like, None, self.memory, "cpu"), room))
-            hot.stacks = self.stacks
-        room.fit()
+            modules[name].offload(hot := _SharedSlots(ExpertStore(like, None, self.memory, "cpu"), budget))
+            hot._take(self.stacks)
+            hot.count = 0
+        budget.fit()
         try:
             with self._using(modules):
-                yield room.layers
+                yield budget.layers
         finally:
-            room.finish_swaps()
+            budget.link.drain()
 
     @contextmanager
     def _using(self, modules: dict[str, Experts]) -> Iterator[None]:
@@ -208,15 +147,3 @@ class HostCopy:
 
     def all_resident(self):
         return self._using(self.resident)
-
-
-def in_type(cache, dtype: torch.dtype, rows: int = 1):
-    """A copy of a dynamic cache's first rows."""
-    cache = copy.deepcopy(cache)
-    cache.reorder_cache(torch.arange(rows, device=device()))
-    for layer in cache.layers:
-        if hasattr(layer, "keys"):
-            layer.keys, layer.values = layer.keys.to(dtype), layer.values.to(dtype)
-        else:
-            layer.conv_states[0] = layer.conv_states[0].to(dtype)
-    return cache

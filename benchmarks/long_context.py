@@ -9,9 +9,9 @@ import torch
 from kimi_hf.cache.seen_tokens import remember
 from kimi_hf.parallel.memory import Workload
 
-from .deep import now
 from .deep_model import build_deep, deep_config
 from .measuring import Ceilings, Row, device, peak_gigabytes, release_memory
+from .replies import now
 from .slice_model import build_slice, slice_config
 
 INDEXERS = {"index_topk": 2048, "index_head_dim": 128, "index_num_heads": 32}

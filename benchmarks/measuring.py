@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.profiler import DeviceType, profile, supported_activities
 
 from kimi_hf.parallel.estimates import Hardware
 
@@ -52,6 +53,16 @@ def peak_gigabytes(call: Callable[[], object]) -> float:
     before = backend().memory_allocated()
     call()
     return (backend().max_memory_allocated() - before) / 1e9
+
+
+def kernel_times(call) -> dict[str, tuple[int, float]]:
+    """The launches and milliseconds of each device kernel, slowest first."""
+    with profile(activities=supported_activities()) as profiler:
+        call()
+        backend().synchronize()
+    kernels = [event for event in profiler.key_averages() if event.device_type != DeviceType.CPU]
+    kernels.sort(key=lambda event: -event.device_time_total)
+    return {event.key: (event.count, event.device_time_total / 1e3) for event in kernels}
 
 
 def release_memory() -> None:

@@ -1,20 +1,19 @@
 """The slice from a checkpoint on disk, with room for half of its experts, through `from_pretrained` and `generate`."""
 
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LogitsProcessor
+from transformers import AutoModelForCausalLM
 
 from kimi_hf.experts.routed_experts import routed_experts
 from kimi_hf.experts.spec import expert_bytes
 
 from .measuring import Ceilings, Row, device, median_error, release_memory
+from .replies import Reply, torch_path
 from .slice_model import build_slice, decode_bytes
-from .whole_slice import torch_path
 
 _WARM_UP = 12  # tokens
 
@@ -28,18 +27,11 @@ def saved_slice(build) -> Iterator[tuple[object, str]]:
 
 def _decode(model, ids: Tensor, context: int) -> tuple[float, float, Tensor]:
     """Milliseconds a token, the share of choices that were cold, and the last logits. The tokens are those of `ids`."""
-    layers, marks, logits = [module.hot for module in routed_experts(model).values() if module.hot], [], []
-
-    class Stopwatch(LogitsProcessor):
-        def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-            logits.append(scores[0])
-            marks.append((time.perf_counter(), sum(x.misses for x in layers), sum(x.hits + x.misses for x in layers)))
-            return torch.full_like(scores, -torch.inf).scatter_(1, ids[:, input_ids.shape[1], None], 0)
-
-    model.generate(ids[:, :context], max_new_tokens=ids.shape[1] - context, logits_processor=[Stopwatch()])
-    del marks[: len(marks) // 2]  # until then, the hot experts are still being found
-    seconds, missed, chosen = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
-    return 1e3 * seconds / (len(marks) - 1), missed / chosen, torch.stack(logits[-len(marks) :]).cpu()
+    logits = []
+    with model.get_output_embeddings().register_forward_hook(lambda _, __, out: logits.append(out[0, -1])):
+        reply = Reply(model, ids, context)
+    timed = reply.tokens // 2 - 1  # until then, the hot experts are still being found
+    return *reply.mean_step(timed), torch.stack(logits[-timed:]).cpu()
 
 
 def measure(ceilings: Ceilings, build=build_slice, context: int = 1024, tokens: int = 256) -> Iterator[Row]:
@@ -52,7 +44,6 @@ def measure(ceilings: Ceilings, build=build_slice, context: int = 1024, tokens: 
         model.generation_config.eos_token_id = None  # a random token may be that one
         chosen = experts * config.num_experts_per_token / config.num_experts
 
-        # The second follows a long prompt, which on a GPU pins the host's experts.
         for name, length in (("a short prompt", 8), (f"a prompt of {context:,} tokens", context)):
             ids = torch.randint(config.vocab_size, (1, length + tokens), device=device())
             _decode(model, ids[:, : length + _WARM_UP].flip(1), length)  # for Triton's compilation

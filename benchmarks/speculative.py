@@ -7,9 +7,9 @@ from transformers import CompileConfig, DynamicCache, StaticCache
 
 from kimi_hf.cache.interface import start_recording
 
-from .measuring import Ceilings, Row, device, milliseconds
+from .measuring import Ceilings, Row, device, kernel_times, milliseconds
 from .slice_model import build_slice, decode_bytes
-from .whole_slice import _check, kernel_times
+from .whole_slice import _check
 
 TOKENS, ACCEPTED, ROUNDS = 8, 4, 30
 _WARM_UP = 4  # steps, for compilation and capture

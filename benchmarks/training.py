@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM
 
 import kimi_hf
 
-from .measuring import Ceilings, Row, device, error, milliseconds, peak_gigabytes, release_memory
+from .measuring import Ceilings, Row, device, error, kernel_times, milliseconds, peak_gigabytes, release_memory
 from .offload import saved_slice
+from .replies import torch_path
 from .slice_model import VOCABULARY, build_slice
-from .whole_slice import kernel_times, torch_path
 
 TOKENS, CHECKED_TOKENS, RANK = 8192, 512, 16
 

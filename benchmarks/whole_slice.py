@@ -2,17 +2,27 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.profiler import DeviceType, profile, supported_activities
 from transformers import AutoModelForCausalLM, CompileConfig, LogitsProcessor
 
 from kimi_hf.layers.documents import describe_documents
 
-from .measuring import Ceilings, Row, backend, device, mark, median_error, median_gap, milliseconds, peak_gigabytes
+from .measuring import (
+    Ceilings,
+    Row,
+    backend,
+    device,
+    kernel_times,
+    mark,
+    median_error,
+    median_gap,
+    milliseconds,
+    peak_gigabytes,
+)
+from .replies import torch_path
 from .slice_model import VOCABULARY, build_slice, decode_bytes, prefill_operations
 
 _NEW_TOKENS, _WARM_UP = 72, 8
@@ -32,18 +42,6 @@ def _prompt(batch: int, tokens: int) -> Tensor:
     return torch.randint(VOCABULARY, (batch, tokens), device=device())
 
 
-@contextmanager
-def torch_path(model, dtype: torch.dtype) -> Iterator[None]:
-    model.use_kernels = False
-    narrow = [parameter for parameter in model.parameters() if parameter.dtype == torch.bfloat16]
-    for parameter in narrow:
-        parameter.data = parameter.data.to(dtype)
-    yield
-    for parameter in narrow:
-        parameter.data = parameter.data.to(torch.bfloat16)
-    model.use_kernels = True
-
-
 def _check(row: Row, model, tokens: Tensor, logits: Tensor) -> Row:
     """`logits` are those of the last of `tokens`."""
     references = []
@@ -53,16 +51,6 @@ def _check(row: Row, model, tokens: Tensor, logits: Tensor) -> Row:
     exact, narrow = references
     row.error, row.torch_error = median_error(logits, exact), median_error(narrow, exact)
     return row
-
-
-def kernel_times(call) -> dict[str, tuple[int, float]]:
-    """The launches and milliseconds of each device kernel, slowest first."""
-    with profile(activities=supported_activities()) as profiler:
-        call()
-        backend().synchronize()
-    kernels = [event for event in profiler.key_averages() if event.device_type != DeviceType.CPU]
-    kernels.sort(key=lambda event: -event.device_time_total)
-    return {event.key: (event.count, event.device_time_total / 1e3) for event in kernels}
 
 
 def _decode(model, ceilings: Ceilings, name: str, batch: int, context: int, ratio: float, **options) -> Row:

@@ -6,13 +6,14 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from benchmarks import deep, deep_model, long_context, offload, overheads
+from benchmarks import deep, deep_model, long_context, offload, overheads, rank, rank_model
 from benchmarks.measuring import FLOAT32_TOLERANCE, Ceilings
 from kimi_hf import KimiK3Config
 from kimi_hf.layers.sparse_mla import Indexer
+from tests.ascend.stand_in_graphs import graphs_on_cpu
 from tests.support import release_folder, tiny_config, tiny_model
 
-SIZES = deep.Sizes(prompt=70, long_prompt=80, timed=6, settling=4, shifting=7, skew=0.3)
+SIZES = deep.Sizes(prompt=70, long_prompt=80, timed=6, settling=4, texts=2, text_length=50)
 LAYERS = {"num_hidden_layers": 7, "kda": {"kda_layers": [1, 2, 3, 5, 6], "full_attn_layers": [4, 7]}}
 
 
@@ -74,3 +75,31 @@ def test_the_long_contexts_run_on_indexers():
         rows = list(long_context.measure(Ceilings(), config, config, indexers, long_context.Lengths(8, 40, 90, 2)))
     assert indexer.called
     assert [row.limit is not None for row in rows] == [True, True, False, False, True]
+
+
+def test_the_ranks_files_have_the_releases_tensors():
+    release = KimiK3Config.from_pretrained(release_folder())
+    ours, theirs = (rank_model.outline(config).state_dict() for config in (rank_model.release_config(), release))
+    assert {name: x.shape for name, x in ours.items()} == {name: x.shape for name, x in theirs.items()}
+
+
+@pytest.mark.usefixtures("benchmarks_on_cpu")
+@pytest.mark.parametrize("reads", [True, False])
+@torch.no_grad()
+def test_the_ranks_results_are_checked_and_right(reads):
+    torch.manual_seed(0)
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "kda": {"num_heads": 4}}
+    config = tiny_config(**heads, moe_intermediate_size=64, eos_token_id=None)
+    sizes = rank.Sizes(2, 2, 60, context=70, settling=4, timed=8, prompts=((6, 1), (70, 1)))
+    with graphs_on_cpu():
+        rows = rank.measure(Ceilings(), config, sizes, reads=reads, expert_offload="cpu", expert_cache="80KB")
+        rows = {row.name: row for row in rows}
+    checked = [row for row in rows.values() if row.error is not None]
+    assert len(checked) == 5
+    assert all(row.correct and FLOAT32_TOLERANCE < row.torch_error < 0.2 for row in checked), checked
+    assert rows["Collectives in a layer"].value == 4
+    assert (
+        0
+        < rows["A step"].details["share of cold choices"]
+        < rows["A step, even routing"].details["share of cold choices"]
+    )

@@ -23,8 +23,9 @@ def compile_for_hopper(launch):
 
     signature = {name: launch.signature.get(name, "constexpr") for name in launch.kernel.arg_names}
     aligned = {
-        (i,): [["tt.divisibility", 16]]
-        for i, (kind, parameter) in enumerate(zip(signature.values(), launch.kernel.params, strict=True))
+        (i, *inner): [["tt.divisibility", 16]]
+        for i, (kinds, parameter) in enumerate(zip(signature.values(), launch.kernel.params, strict=True))
+        for *inner, kind in (enumerate(kinds) if isinstance(kinds, tuple) else [[kinds]])
         if kind[0] == "*"
         or (kind == "i32" and not parameter.do_not_specialize and launch.values[parameter.name] % 16 == 0)
     }
@@ -61,11 +62,28 @@ def trainable_calls(build):
     return [(name, {"tokens": 8192}, step) for name in ("mxfp4_experts", "int4_experts")]
 
 
+def step_calls(build):
+    """Those that only the CUDA build has."""
+
+    def in_place(x, experts, weights, *arguments):
+        table = torch.empty(len(arguments[0]) + 1, 4, dtype=torch.int64)
+        build.gather_entries(table[:, 0], arguments[0])
+        coding = "e2m1" if arguments[1].dtype == torch.uint8 else "int4"
+        build.experts_at(x, experts, weights, table, arguments[:4], coding, *arguments[4:])
+
+    return [
+        *[("linear_sum", {"rows": 1, "more": more}) for more in ((), (384, 48))],
+        *[("mxfp4_experts", {"tokens": n, "inner": inner}, in_place) for n in (1, 8) for inner in (192, 3072)],
+        ("int4_experts", {"tokens": 1, "inner": 128}, in_place),
+    ]
+
+
 def compile_all(part=0, parts=1):
     build, small = import_build("cuda"), {"experts": 8, "top_k": 2, "width": 64, "inner": 32}
     portable = [("mxfp4_experts", {"tokens": tokens, **small}) for tokens in (1, 1000)]  # these take no PTX
     narrow = [("mxfp4_experts", {"tokens": tokens}) for tokens in (512, 1024, 2048, 4096)]
     launches = record_launches(build) + record_launches(build, portable + narrow + trainable_calls(build))
+    launches += record_launches(build, step_calls(build))
     launches += record_launches(build, portable, torch.float32)
     launches += [x for x in record_launches(build, trainable_calls(build)[:1], torch.float16) if "_wide" in x.name]
     for launch in launches[part::parts]:

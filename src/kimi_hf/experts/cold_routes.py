@@ -104,7 +104,7 @@ def _slots(hot: HotExperts, experts: Tensor) -> Tensor:
 
 
 def _cold(hot: HotExperts, experts: Tensor) -> Tensor:
-    return (_slots(hot, experts) == hot.count) & (experts < hot.store.count)
+    return (_slots(hot, experts) == hot.no_slot) & (experts < hot.store.count)
 
 
 def _turns(experts: Tensor, cold: Tensor, count: int) -> Tensor:

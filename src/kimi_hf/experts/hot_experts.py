@@ -39,6 +39,7 @@ class HotExperts:
 
     def _take(self, stacks: Stacks) -> None:
         self.stacks, self.count = stacks, len(next(iter(stacks.values()), ()))  # of slots
+        self.no_slot = self.count  # the number that the device's table gives a cold expert
         steps = [x.stride(0) * x.element_size() for x in stacks.values()]
         # For each stack: its address, an entry's bytes, and an entry's place in a host buffer.
         self.addressing = [x.data_ptr() for x in stacks.values()], steps, entry_offsets(self.like)[:-1]

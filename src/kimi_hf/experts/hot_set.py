@@ -79,7 +79,7 @@ class HotSet:
                 array[index, 0, : len(values)] = values
         on_host = np.where(mapped[..., None] > 0, mapped[..., None] + offset, 0)
         addresses = np.where(hot[..., None], first + step * self.slot_of[..., None], on_host)
-        slots = np.where(hot, self.slot_of, np.array([[layer.count] for layer in layers], np.int32))
+        slots = np.where(hot, self.slot_of, np.array([[layer.no_slot] for layer in layers], np.int32))
         new = [self.link.send(torch.from_numpy(table)) for table in (slots, addresses)]
         with torch.inference_mode(False):  # a later step may be outside it
             self._tables = self._tables or [torch.empty_like(table) for table in new]

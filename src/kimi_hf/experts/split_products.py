@@ -142,7 +142,7 @@ class _Call:
         size = max((buffer.size for _, buffer, _ in self._sent), default=1)
         groups = [wave for wave, _, _ in self._sent] + [cold[at : at + size] for at in range(0, len(cold), size)]
         in_slots = np.flatnonzero((hot.slot_of >= 0) & with_hot)
-        slots = hot.count if len(in_slots) else 0
+        slots = hot.no_slot if len(in_slots) else 0
         members = np.zeros(slots, np.int64)
         members[hot.slot_of[in_slots]] = in_slots
 

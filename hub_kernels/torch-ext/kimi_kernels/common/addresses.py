@@ -17,7 +17,7 @@ def entry_of(STACK, TABLE, table_stride, expert, COLUMN: tl.constexpr, SIZE: tl.
     if TABLE is None:
         return STACK + tl.cast(expert, tl.int64) * SIZE
     else:
-        return (tl.load(TABLE + expert * table_stride + COLUMN) // 16 * 16).to(STACK.dtype)
+        return tl.multiple_of(tl.load(TABLE + expert * table_stride + COLUMN).to(STACK.dtype), 16)
 
 
 def placeholders(like: list[Tensor], device: torch.device) -> list[Tensor]:

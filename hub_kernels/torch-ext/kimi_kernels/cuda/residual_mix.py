@@ -45,7 +45,7 @@ def _mix_at_once(
 
     mixture = stream.to(tl.float32)
     if BANKED > 0:
-        sources, place = (*bank, stream), tl.arange(0, 16)
+        sources, place = bank + (stream,), tl.arange(0, 16)  # noqa: RUF005 (Triton 3.6 has no star)
         sums = tl.zeros((WARPS, 16, 2), tl.float32)
         for index in tl.static_range(BANKED + 1):
             source = sources[index].to(tl.float32)

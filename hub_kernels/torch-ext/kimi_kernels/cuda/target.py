@@ -130,7 +130,7 @@ def row_tiles(outputs: int, inputs: tuple[int, ...]) -> dict[str, Any]:
 
 def token_tiles() -> tuple[Tiles, Tiles]:
     """For the first product, whose DEPTH counts words of eight weights, and for the second."""
-    return {"ROWS": 4, "DEPTH": 64, "num_warps": 4}, {"ROWS": 8, "num_warps": 4}
+    return {"ROWS": 4, "DEPTH": 512, "num_warps": 4}, {"ROWS": 8, "num_warps": 4}
 
 
 def expert_tiles(pairs: int, experts: int, ptx: bool, inputs: int, outputs: int) -> Tiles:

@@ -12,26 +12,28 @@ from torch import Tensor
 
 from ..common.activations import situ
 from ..common.addresses import entry_of
-from ..common.decoding import repeat_columns, scale_values
+from ..common.decoding import scale_values
 from ..common.launch import block_for, cdiv, launch
 from . import target
 
 
 @triton.jit
-def _products(
-    X, CODES, SCALES, first, row, exists, WORDS: tl.constexpr, DEPTH: tl.constexpr, CODING: tl.constexpr
-):  # fmt: skip
-    """For DEPTH words of eight codes in each row, their products with X, [rows, DEPTH]."""
-    word, group, place = first + tl.arange(0, DEPTH), first // 4 + tl.arange(0, DEPTH // 4), tl.arange(0, 8)
-    codes = tl.load(CODES + row * WORDS + word[None, :], exists & (word[None, :] < WORDS), 0)[:, :, None]
-    scales = tl.load(SCALES + row * (WORDS // 4) + group[None, :], exists & (group[None, :] < WORDS // 4), 0)
-    x = tl.load(X + word[:, None] * 8 + place[None, :], word[:, None] < WORDS, 0.0).to(tl.float32)[None, :, :]
+def _products(X, CODES, SCALES, row, exists, first, WORDS: tl.constexpr, DEPTH: tl.constexpr, CODING: tl.constexpr):
+    """The products of DEPTH words of eight codes in each row, by group of 32: [choices, rows, DEPTH / 4].
+
+    The pointers are scalars or [choices, 1, 1], and `row` is [1, rows, 1].
+    """
+    word, group = first + tl.arange(0, DEPTH)[None, None, :], first // 4 + tl.arange(0, DEPTH // 4)[None, None, :]
+    place = tl.arange(0, 8)[None, None, None, :]
+    codes = tl.load(CODES + row * WORDS + word, exists & (word < WORDS), 0)[:, :, :, None]
+    scales = tl.load(SCALES + row * (WORDS // 4) + group, exists & (group < WORDS // 4), 0)
+    x = tl.load((X + word * 8)[:, :, :, None] + place, word[:, :, :, None] < WORDS, 0.0).to(tl.float32)
     if CODING == "e2m1":  # a code's bits become the sign and the lowest normal numbers: its value times 2^-126
-        values = ((codes << (28 - 4 * place)[None, None, :] >> 6) & -0x7E400000).to(tl.float32, bitcast=True)
-        sums = tl.sum(values * (x * 2.0**90), 2) * 2.0**36
+        values = ((codes << (28 - 4 * place) >> 6) & -0x7E400000).to(tl.float32, bitcast=True)
+        sums = tl.sum(values * (x * 2.0**90), 3) * 2.0**36
     else:
-        sums = tl.sum((((codes >> (4 * place)[None, None, :]) & 15) - 8).to(tl.float32) * x, 2)
-    return sums * repeat_columns(scale_values(scales), 4)
+        sums = tl.sum((((codes >> 4 * place) & 15) - 8).to(tl.float32) * x, 3)
+    return tl.sum(tl.reshape(sums, (sums.shape[0], sums.shape[1], DEPTH // 4, 4)), 3) * scale_values(scales)
 
 
 @triton.jit(do_not_specialize=["tasks", "held"])
@@ -43,14 +45,14 @@ def _activate(
     """A task is ROWS channels of one choice."""
     pair, first = tl.program_id(0) // (INNER // ROWS), tl.program_id(0) % (INNER // ROWS) * ROWS
     expert, lane = tl.load(EXPERTS + pair), tl.arange(0, 2 * ROWS)
-    row = (first + lane // 2 + lane % 2 * INNER)[:, None]
+    row = (first + lane // 2 + lane % 2 * INNER)[None, :, None]
     exists, expert = row < tl.where(expert < held, 2 * INNER, 0), tl.minimum(expert, held - 1)
     codes = entry_of(CODES, TABLE, table_stride, expert, 0, 2 * INNER * WIDTH // 8)
     scales = entry_of(SCALES, TABLE, table_stride, expert, 1, 2 * INNER * WIDTH // 32)
-    total = tl.zeros((2 * ROWS, DEPTH), tl.float32)
+    total = tl.zeros((1, 2 * ROWS, DEPTH // 4), tl.float32)
     for word in tl.static_range(0, WIDTH // 8, DEPTH):
-        total += _products(X, codes, scales, word, row, exists, WIDTH // 8, DEPTH, CODING)
-    gate, up = tl.split(tl.reshape(tl.sum(total, 1), (ROWS, 2)))
+        total += _products(X, codes, scales, row, exists, word, WIDTH // 8, DEPTH, CODING)
+    gate, up = tl.split(tl.reshape(tl.sum(total, 2), (ROWS, 2)))
     hidden = situ(gate, up, BETA, LINEAR_BETA, APPROXIMATE)
     tl.store(OUT + pair * INNER + first + tl.arange(0, ROWS), hidden.to(OUT.dtype.element_ty))
 
@@ -59,19 +61,20 @@ def _activate(
 def _project_and_sum(
     tasks, HIDDEN, CODES, SCALES, TABLE, EXPERTS, WEIGHTS, OUT, held, table_stride,
     WIDTH: tl.constexpr, INNER: tl.constexpr, TOP_K: tl.constexpr, CODING: tl.constexpr,
-    ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    SLOTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A task is ROWS outputs of all choices."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    total = tl.zeros((ROWS, DEPTH), tl.float32)
-    for pair in tl.static_range(TOP_K):
-        expert = tl.load(EXPERTS + pair)
-        exists, expert = row[:, None] < tl.where(expert < held, WIDTH, 0), tl.minimum(expert, held - 1)
-        codes = entry_of(CODES, TABLE, table_stride, expert, 2, WIDTH * INNER // 8)
-        scales = entry_of(SCALES, TABLE, table_stride, expert, 3, WIDTH * INNER // 32)
-        terms = _products(HIDDEN + pair * INNER, codes, scales, 0, row[:, None], exists, INNER // 8, DEPTH, CODING)
-        total += terms * tl.load(WEIGHTS + pair).to(tl.float32)
-    tl.store(OUT + row, tl.sum(total, 1).to(OUT.dtype.element_ty), row < WIDTH)
+    slot = tl.arange(0, SLOTS)
+    pair = tl.minimum(slot, TOP_K - 1)
+    expert, weights = tl.load(EXPERTS + pair), tl.load(WEIGHTS + pair).to(tl.float32)[:, None]
+    exists = row[None, :, None] < tl.where((expert < held) & (slot < TOP_K), WIDTH, 0)[:, None, None]
+    expert = tl.minimum(expert, held - 1)
+    codes = entry_of(CODES, TABLE, table_stride, expert, 2, WIDTH * INNER // 8)[:, None, None]
+    scales = entry_of(SCALES, TABLE, table_stride, expert, 3, WIDTH * INNER // 32)[:, None, None]
+    hidden = HIDDEN + pair[:, None, None] * INNER
+    terms = tl.sum(_products(hidden, codes, scales, row[None, :, None], exists, 0, INNER // 8, DEPTH, CODING), 2)
+    tl.store(OUT + row, tl.sum(terms * weights, 0).to(OUT.dtype.element_ty), row < WIDTH)
 
 
 def token_experts(
@@ -95,6 +98,6 @@ def token_experts(
     )  # fmt: skip
     launch(
         _project_and_sum, cdiv(width, second["ROWS"]), hidden, *matrices[2:], *where, weights.contiguous(), out, *sizes,
-        top_k, coding, DEPTH=block_for(inner // 8, 4), **second,
+        top_k, coding, block_for(top_k, 1), DEPTH=block_for(inner // 8, 4), **second,
     )  # fmt: skip
     return out

@@ -1,0 +1,201 @@
+"""One rank of sixteen at the release's full size, through default `generate`."""
+
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from kimi_hf.experts.routed_experts import routed_experts
+from kimi_hf.experts.spec import expert_bytes
+from kimi_hf.layers.ranks import local
+
+from .measuring import Ceilings, Row, device, kernel_times
+from .rank_model import RANKS, as_one_rank, fill_rank, load_rank, outline, release_config, sparse_checkpoint
+from .replies import CHECKED, Choices, Reply, checked_prompt, extra_wait, now, torch_path, with_default_adapter
+from .routing import Texts
+
+BLOCK, ACCEPTED = 8, 4  # tokens that a step checks, and that stay
+
+
+@dataclass(frozen=True)
+class Sizes:
+    ranks: int = RANKS
+    texts: int = 32
+    text_length: int = 2048
+    context: int = 1024
+    settling: int = 64  # steps after a prompt, which are not timed
+    timed: int = 128
+    prompts: tuple[tuple[int, float], ...] = ((64, 250), (1024, 1000), (8192, 1500))  # with their targets
+
+
+class _Oracle:
+    """A draft that costs nothing. It guesses the text, of which only the first tokens of each block are let stay."""
+
+    block_size, prefill_arguments = BLOCK - 1, {}
+
+    def __init__(self, text: Tensor, config) -> None:
+        self.text, self.times = text, []
+        self.config = SimpleNamespace(check_target=lambda _: None, get_text_config=config.get_text_config)
+        self.config.is_encoder_decoder = False
+        read = [config.get_text_config().num_hidden_layers * n // 5 for n in range(5)]
+        self.forward_arguments = {"output_hidden_states": read, "hidden_states_kind": "materialized"}
+
+    def _proposer(self, *_):
+        return self
+
+    def propose(self, ids: Tensor, mask) -> tuple[Tensor, None]:
+        self.times.append(now())
+        start = ids.shape[1] + torch.arange(self.block_size, device=ids.device)
+        return self.text[:, start + (start >= start[ACCEPTED - 1])], None
+
+    def observe(self, *_) -> None:
+        pass
+
+    finish = observe
+
+
+@contextmanager
+def _compilations() -> Iterator[list[str]]:
+    """The kernels of which Triton meets a new form."""
+    names = []
+    if device().type == "cpu":
+        yield names
+        return
+    from triton.runtime.jit import JITFunction
+
+    call_hook = JITFunction._call_hook
+
+    def note(kernel, *arguments, **options):
+        names.append(kernel.__name__)
+        return call_hook(kernel, *arguments, **options)
+
+    with patch.object(JITFunction, "_call_hook", note):
+        yield names
+
+
+class Bench:
+    def __init__(self, ceilings: Ceilings, model, texts: Texts, sizes: Sizes) -> None:
+        self.ceilings, self.model, self.texts, self.sizes, self.choices = ceilings, model, texts, sizes, Choices(model)
+        self.reference = partial(torch_path, model)
+        experts = routed_experts(model).values()
+        read = {*model.get_decoder().parameters(), model.get_output_embeddings().weight}
+        read -= {model.get_input_embeddings().weight, *(x for module in experts for x in module.parameters())}
+        self.dense = sum(local(x).nbytes for x in read)
+        top_k = model.config.get_text_config().num_experts_per_token
+        self.routed = top_k * sum(expert_bytes(module.stacks) for module in experts)
+
+    def decoding(self, name: str, ids, model=None, checked: bool = True) -> Row:
+        """`ids` makes the text, given its rows and its length."""
+        sizes = self.sizes
+        text = ids(1, sizes.context + sizes.settling + sizes.timed + CHECKED)
+        reply = Reply(model or self.model, text, sizes.context, self.choices)
+        step, missed = reply.mean_step(sizes.timed)
+        floor = self.ceilings.floor(self.dense + self.routed * (1 - missed))
+        row = Row(name, step, floor=floor + self.ceilings.link_floor(self.routed * missed))
+        row.details = {
+            "share of cold choices": missed,
+            "the first steps": reply.mean_step(sizes.settling // 2, sizes.settling // 2 + 1),
+        }
+        self.text = text
+        return reply.check(row, self.reference) if checked else row
+
+    def counts(self) -> Iterator[Row]:
+        """The launches are those by which two replies differ."""
+        runner = self.model.get_decoder()._runner
+        few, more = (kernel_times(partial(Reply, self.model, self.text[:, -length - 1 :], 1)) for length in (2, 6))
+        step = {name: [(b - a) / 4 for a, b in zip(few.get(name, (0, 0)), x, strict=True)] for name, x in more.items()}
+        graphs = next(reversed(runner.captures.values())).graphs
+        yield Row("Dense bytes that a token reads", self.dense / 1e9, "GB", limit=9, target="9 GB")
+        yield Row("Graphs in a step", len(graphs), "", limit=2, target="2")
+        yield Row("Python calls between them", graphs.calls, "", limit=2, target="2")
+        launches = sum(count for count, _ in step.values())
+        yield Row("Launches in a step", launches, "", limit=1600, target="1,600", details={"kernels": step})
+
+    def collectives(self) -> Row:
+        layer, counted = self.model.get_decoder().layers[-1], []
+        with (
+            patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums,
+            patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gathers,
+            layer.register_forward_pre_hook(lambda *_: counted.append(-sums.call_count - gathers.call_count)),
+            layer.register_forward_hook(lambda *_: counted.append(sums.call_count + gathers.call_count)),
+        ):
+            Reply(self.model, self.text[:, :2], 1, capture=False)
+        return Row("Collectives in a layer", sum(counted), "", limit=4, target="4")
+
+    def guesses(self) -> Row:
+        sizes = self.sizes
+        text = self.texts.new(1, sizes.context + sizes.settling + 2 * sizes.timed + BLOCK)
+        Reply(self.model, text[:, :-BLOCK], sizes.context, assistant_model=(draft := _Oracle(text, self.model.config)))
+        steps = [after - before for before, after in pairwise(draft.times[sizes.settling // ACCEPTED : -2])]
+        return Row(f"Checking {BLOCK} guessed tokens", statistics.mean(steps), limit=30, target="30 ms")
+
+    def prompt(self, length: int, limit: float) -> Row:
+        """Each is a new text, whose subject has other popular experts."""
+        times = [Reply(self.model, self.texts.new(1, length + 1), length).steps[0] for _ in range(3)]
+        name, target = f"Prompt of {length:,} tokens", f"{limit} ms"
+        return Row(name, statistics.median(times), limit=limit, target=target, details={"each": times})
+
+    def check_prompt(self, row: Row, length: int) -> Row:
+        """The check's hook keeps a short prompt from its graph, so it has a pass of its own."""
+        checked = checked_prompt(row.name, self.model, self.texts.new(1, length + 1), self.reference)
+        return replace(row, error=checked.error, torch_error=checked.torch_error)
+
+    def rows(self) -> Iterator[Row]:
+        start = now()
+        self.model.warm_up()
+        yield Row("Warming up", (now() - start) / 1e3, "s")
+        with _compilations() as compiled:
+            plain = self.decoding("A step", self.texts.new)
+            plain.limit, plain.target = 15, "15 ms"
+            yield plain
+            wait = extra_wait(self.model, self.text[:, : self.sizes.context], plain.value)
+            yield Row("Extra wait in a later call of `generate`", wait, limit=50, target="50 ms")
+            yield from self.counts()
+            even = self.decoding("A step, even routing", self.texts.even)
+            even.limit, even.target = 28, "28 ms"
+            yield even
+            prompts = {length: self.prompt(length, limit) for length, limit in self.sizes.prompts}
+        names = sorted(set(compiled))
+        yield Row(
+            "Kernels compiled after the warm-up", len(names), "", limit=0, target="none", details={"names": names}
+        )
+        yield self.guesses()
+        yield from (self.check_prompt(row, length) for length, row in prompts.items())
+        yield self.collectives()
+        adapted = with_default_adapter(self.model)
+        row = self.decoding("A step, with the default adapter", self.texts.new, adapted)
+        row.limit, row.target, row.peer, row.peer_value = 1.25 * plain.value, "1.25 x", "no adapter", plain.value
+        yield row
+        wait = extra_wait(adapted, self.text[:, : self.sizes.context], row.value)
+        yield Row("Extra wait, with that adapter", wait, limit=50, target="50 ms")
+
+
+@contextmanager
+def loaded(ceilings: Ceilings, empty, sizes: Sizes, reads: bool = True, **options) -> Iterator[tuple[Bench, float]]:
+    """Gives the seconds that the load took too."""
+    texts = Texts(empty.config.get_text_config().hidden_size, sizes.texts, sizes.text_length)
+    with as_one_rank(sizes.ranks), sparse_checkpoint(empty, original=reads) as folder:
+        start = now()
+        model = load_rank(folder, reads, **options)
+        seconds = (now() - start) / 1e3
+        fill_rank(model)
+        texts.plant(model)
+        with (bench := Bench(ceilings, model, texts, sizes)).choices.kept():
+            yield bench, seconds
+
+
+def measure(ceilings: Ceilings, config=None, sizes: Sizes | None = None, **options) -> Iterator[Row]:
+    with loaded(ceilings, outline(config or release_config()), sizes or Sizes(), **options) as (bench, seconds):
+        hot = [module.hot.count for module in bench.model.get_decoder()._offloaded]
+        yield Row(
+            "One rank of sixteen: loading", seconds, "s", details={"hot experts in a layer": statistics.mean(hot)}
+        )
+        yield from bench.rows()

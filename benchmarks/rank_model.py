@@ -1,0 +1,119 @@
+"""Rank 0 of 16, loaded through `from_pretrained` from sparse files with real headers, and then given random weights.
+
+The other ranks are torch's fake process group, so collectives cost nothing and nobody is waited for.
+"""
+
+import json
+import os
+import struct
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoModelForCausalLM, DistributedConfig
+
+from kimi_hf import KimiK3Config
+from kimi_hf.checkpoint import writing
+from kimi_hf.experts.routed_experts import routed_experts
+from kimi_hf.experts.spec import empty_stacks
+from kimi_hf.experts.store import entry_in, packed_size
+from kimi_hf.parallel.placement import ExpertFiles
+
+from .deep_model import deep_config
+from .measuring import backend
+from .routing import fill_packed, fill_weights
+
+RANKS, CORES, DEVICE_MEMORY = 16, 12, 64 << 30
+_SHARD = 16 << 30
+_TYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.uint8: "U8", torch.int8: "I8"}
+_TYPES |= {torch.int32: "I32", torch.int64: "I64"}
+
+
+def release_config() -> KimiK3Config:
+    return KimiK3Config(text_config=deep_config(), vision_config={"qkv_hidden_size": 1536})
+
+
+def outline(config) -> torch.nn.Module:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def _write_sparse(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Tensors on the meta device leave holes."""
+    header, end = {}, 0
+    for name, x in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
+        header[name] = {"dtype": _TYPES[x.dtype], "shape": x.shape, "data_offsets": [end, end := end + x.nbytes]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        start = file.write(struct.pack("<Q", len(text)) + text)
+        for name, x in tensors.items():
+            if not x.is_meta:
+                file.seek(start + header[name]["data_offsets"][0])
+                file.write(x.numpy().tobytes())
+        file.truncate(start + end)
+
+
+@contextmanager
+def sparse_checkpoint(model, original: bool = True) -> Iterator[str]:
+    """The files of a model on the meta device. Unless they are `original`, each layer's experts are stacked."""
+    with tempfile.TemporaryDirectory() as folder:
+        with patch.object(writing, "write_shard", _write_sparse), patch.object(Tensor, "cpu", lambda x: x):
+            writing.write_weights(model, model.state_dict(), Path(folder), _SHARD, None, original)
+        model.config.save_pretrained(folder)
+        yield folder
+
+
+@contextmanager
+def as_one_rank(ranks: int = RANKS) -> Iterator[None]:
+    """The fake group would gather with a launch for each rank, and exchange nothing."""
+
+    def gather(whole: Tensor, own: Tensor, *_) -> None:
+        whole.view(ranks, *own.shape).copy_(own)
+
+    with ExitStack() as stack:
+        stack.callback(os.sched_setaffinity, 0, cores := os.sched_getaffinity(0))
+        os.sched_setaffinity(0, sorted(cores)[:CORES])
+        stack.enter_context(patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks)))
+        stack.enter_context(patch.object(dist, "all_gather_into_tensor", gather))
+        dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+        stack.callback(dist.destroy_process_group)
+        yield
+
+
+def _unread_slices(files, path, module, experts: range, link):
+    yield range(len(experts)), empty_stacks(module.stacks, len(experts), link.device)
+
+
+def load_rank(folder: str, reads: bool = True, **options):
+    """While it loads, the device has only as much memory free as one of the host's. Tuning need not read experts."""
+    with ExitStack() as stack:
+        if not reads:
+            stack.enter_context(patch.object(ExpertFiles, "slices", _unread_slices))
+        if hasattr(backend(), "mem_get_info"):
+            free, total = backend().mem_get_info()
+            used = backend().memory_reserved()
+            limited = lambda *_: (min(free, DEVICE_MEMORY) + used - backend().memory_reserved(), total)  # noqa: E731
+            stack.enter_context(patch.object(backend(), "mem_get_info", limited))
+        settings = DistributedConfig(tp_size=dist.get_world_size())
+        return AutoModelForCausalLM.from_pretrained(folder, distributed_config=settings, **options)
+
+
+@torch.no_grad()
+def fill_rank(model) -> None:
+    fill_weights(model)
+    model.generation_config.eos_token_id = None  # a random token may be that one
+    for hot in (module.hot for module in routed_experts(model).values() if module.hot):
+        hot.budget.pin()
+        cold = torch.empty(len(hot.store.buffers), packed_size(hot.like), dtype=torch.uint8, device=hot.budget.device)
+        for name, stack in (*hot.stacks.items(), *entry_in(cold, hot.like).items()):
+            fill_packed(name, stack)
+        for buffer, values in zip(hot.store.buffers.values(), cold, strict=True):
+            buffer.memory.copy_(values, non_blocking=bool(buffer.device_address))
+    backend().synchronize()

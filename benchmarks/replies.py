@@ -1,0 +1,178 @@
+"""Times calls of `generate` token by token, and checks their last steps against the torch path."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import pairwise
+from unittest.mock import patch
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+import kimi_hf
+from kimi_hf.layers.moe import Router
+from kimi_hf.layers.ranks import local
+from kimi_hf.ops.dispatch import TORCH_ONLY, WITH_KERNELS
+from kimi_hf.ops.moe import choice_weights
+
+from .measuring import Row, backend, device, median_error
+
+CHECKED = 3  # decoded tokens
+Reference = Callable[[torch.dtype], AbstractContextManager]
+
+
+def now() -> float:
+    backend().synchronize()
+    return 1e3 * time.perf_counter()
+
+
+@contextmanager
+def torch_path(model, dtype: torch.dtype) -> Iterator[None]:
+    """The model computes on copies of its bfloat16 weights, so that its graphs are still good afterwards."""
+    held = [(module, *named) for module in model.modules() for named in module.named_parameters(recurse=False)]
+    copies = {x: None for _, _, x in held if x.dtype == torch.bfloat16 != dtype}
+    copies = {x: nn.Parameter(x.detach().to(dtype), x.requires_grad) for x in copies}
+    try:
+        model.use_kernels = False
+        for module, name, parameter in held:
+            module.register_parameter(name, copies.get(parameter, parameter))
+        yield
+    finally:
+        model.use_kernels = True
+        for module, name, parameter in held:
+            module.register_parameter(name, parameter)
+
+
+def with_default_adapter(model):
+    """As `kimi-hf finetune` makes it. Its second factors are filled, or it would change nothing."""
+    config = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
+    adapted = get_peft_model(model, kimi_hf.prepare_lora(model, config, routed_experts=False)).eval()
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            local(weight).detach().normal_(std=1e-4)
+    return adapted
+
+
+class Choices:
+    """Holds on to each router's last choices, which a replay overwrites. A hook would prevent capture."""
+
+    def __init__(self, model) -> None:
+        self._biases = [id(x.e_score_correction_bias) for x in model.modules() if isinstance(x, Router)]
+        self._latest: dict[tuple[int, int], Tensor] = {}
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """It must surround every capture whose choices are asked for."""
+        route = WITH_KERNELS.route
+
+        def keep(x, weight, bias, *settings):
+            _, self._latest[id(bias), len(x)], _ = routing = route(x, weight, bias, *settings)
+            return routing
+
+        with patch.object(WITH_KERNELS, "route", keep):
+            yield
+
+    def latest(self, tokens: int) -> Tensor:
+        """Those of the last pass over so many tokens, [routers, tokens, top_k]."""
+        return torch.stack([self._latest[bias, tokens] for bias in self._biases])
+
+    @contextmanager
+    def imposed(self, choices: Tensor) -> Iterator[None]:
+        """On the torch path, routers weigh these experts. Their own would flip on near ties."""
+        route = TORCH_ONLY.route
+
+        def weigh(x, weight, bias, *settings):
+            logits, experts = route(x, weight, bias, *settings)[0], choices[self._biases.index(id(bias))]
+            return logits, experts, choice_weights(logits, experts, *settings[-3:])
+
+        with patch.object(TORCH_ONLY, "route", weigh):
+            yield
+
+
+class Reply:
+    """One call of `generate`, which is made to answer with the rest of `ids`. A random model would repeat itself."""
+
+    def __init__(self, model, ids: Tensor, prompt: int, choices: Choices | None = None, **options) -> None:
+        """With `choices`, its last steps can be checked."""
+        self.model, self.ids, self.tokens, self._choices = model, ids, ids.shape[1] - prompt, choices
+        self.cache = options.pop("cache", None) or DynamicCache(config=model.config)
+        self._hot_sets = {experts.hot.budget.hot_set for experts in model.get_decoder()._offloaded}
+        self.logits, self.chosen, self.missed, self.times = [], [], [], [now()]
+        model.generate(
+            ids[:, :prompt], max_new_tokens=self.tokens, cache=self.cache, logits_processor=[self], **options
+        )
+        self.total, self.steps = now() - self.times[0], [after - before for before, after in pairwise(self.times)]
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        forced = torch.full_like(scores, -torch.inf).scatter_(1, self.ids[:, ids.shape[1], None], 0)
+        self.times.append(now())  # it waits for the step, as the check for the reply's end would next
+        self.missed.append([sum(x.misses for x in self._hot_sets), sum(x.hits + x.misses for x in self._hot_sets)])
+        if self._choices and (left := self.tokens - len(self.missed)) == CHECKED:
+            self._before_checked = copy.deepcopy(self.cache)
+        elif self._choices and left < CHECKED:
+            self.logits.append(scores[0].cpu())
+            self.chosen.append(self._choices.latest(len(ids))[:, 0])
+        return forced
+
+    def mean_step(self, count: int, end: int | None = None) -> tuple[float, float]:
+        """Over `count` steps up to `end`, or before the checked ones: milliseconds, and the share of cold choices."""
+        end = end or self.tokens - CHECKED * bool(self._choices)
+        missed, chosen = (b - a for a, b in zip(self.missed[end - count - 1], self.missed[end - 1], strict=True))
+        return statistics.mean(self.steps[end - count : end]), missed / max(1, chosen)
+
+    def check(self, row: Row, reference: Reference) -> Row:
+        """The last steps of the first row, through all layers, from the cache before them and with their experts."""
+        ids, references = self.ids[:1, -CHECKED - 1 : -1], []
+        for dtype in (torch.float32, torch.bfloat16):
+            with reference(dtype), self._choices.imposed(torch.stack(self.chosen, 1)):
+                references.append(self.model(ids, cache=_in_type(self._before_checked, dtype)).logits[0].cpu())
+        row.error, row.torch_error = (median_error(x, references[0]) for x in (torch.stack(self.logits), references[1]))
+        return row
+
+
+def _in_type(cache, dtype: torch.dtype):
+    """A copy of a dynamic cache's first row, which has forgotten the weights that filled it."""
+    cache = copy.deepcopy(cache)
+    cache.reorder_cache(torch.arange(1, device=device()))
+    del cache._read_with
+    for layer in cache.layers:
+        if hasattr(layer, "keys"):
+            layer.keys, layer.values = layer.keys.to(dtype), layer.values.to(dtype)
+        else:
+            layer.conv_states[0] = layer.conv_states[0].to(dtype)
+    return cache
+
+
+def extra_wait(model, ids: Tensor, step: float) -> float:
+    """What a call takes beyond its steps, when it goes on from a cache that has all of `ids` but the last eight."""
+    cache = Reply(model, ids[:, :-8], ids.shape[1] - 10).cache
+    reply = Reply(model, ids, ids.shape[1] - 8, cache=cache)
+    return reply.total - 8 * step
+
+
+@contextmanager
+def _watching(model) -> Iterator[dict]:
+    """Keeps what a late layer takes in a pass, and what it gives."""
+    layer, seen = model.get_decoder().layers[-3], {}
+
+    def keep(_, states, options, out) -> None:
+        seen.setdefault("call", (layer, states, options, out[1]))
+
+    with layer.register_forward_hook(keep, with_kwargs=True):
+        yield seen
+
+
+def checked_prompt(name: str, model, ids: Tensor, reference: Reference) -> Row:
+    """The wait for the first token. One late layer is checked, since all would take the torch path minutes."""
+    with _watching(model) as seen:
+        (wait,) = Reply(model, ids, ids.shape[1] - 1).steps
+    row, (layer, states, options, actual), references = Row(name, wait), seen["call"], []
+    for dtype in (torch.float32, torch.bfloat16):
+        with reference(dtype):
+            references.append(layer(*(x.to(dtype) for x in states), **options | {"cache": None})[1][0])
+    row.error, row.torch_error = (median_error(x, references[0]) for x in (actual[0], references[1]))
+    return row
