@@ -3,7 +3,6 @@
 import copy
 import functools
 import random
-import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,7 +19,9 @@ from kimi_hf.checkpoint.writing import as_stored
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
 from kimi_hf.experts import split_products
 from kimi_hf.experts.device_products import Products
+from kimi_hf.experts.routed_experts import routed_experts
 from kimi_hf.parallel import memory as memory_room
+from kimi_hf.parallel.placement import ExpertFiles
 from tests.parallel.scenarios import EXPERT_BYTES, assert_same, behaviour, load, offloaded
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, read_tensors, tiny_model
 
@@ -70,12 +71,12 @@ def test_checkpointed_training_through_a_cache_smaller_than_a_layer(checkpoints,
     ids=str,
 )
 def test_checkpointing_does_not_fetch_the_experts_again(checkpoints, monkeypatch, options, passes):
-    model, fetches, waves = load(checkpoints["packed"], expert_offload="cpu").train(), [], split_products._Call.waves
-    monkeypatch.setattr(split_products._Call, "waves", lambda *x, **y: fetches.append(x[0].hot) or waves(*x, **y))
+    model, fetches, send = load(checkpoints["packed"], expert_offload="cpu").train(), set(), split_products._Call._send
+    monkeypatch.setattr(split_products._Call, "_send", lambda call, cold: fetches.add(call) or send(call, cold))
     monkeypatch.setattr("transformers.modeling_utils.save_on_cpu", lambda **_: save_on_cpu())  # nothing pins here
     model.activation_checkpointing_enable(**options)
     model(IDS, labels=IDS).loss.backward()
-    assert [fetches.count(module.hot) for module in offloaded(model)] == [passes] * 3
+    assert [sum(call.hot is module.hot for call in fetches) for module in offloaded(model)] == [passes] * 3
 
 
 @pytest.mark.parametrize("kind", ["float", "packed"])
@@ -118,6 +119,19 @@ def test_the_kernel_runs_on_slots_for_few_tokens_and_many(checkpoints, device, k
         kernels_run.clear()
 
 
+def own_only(monkeypatch, experts):
+    """Models that are loaded from now on hold these of each layer, as a rank of `ep_size` would."""
+    store = ExpertFiles.store
+
+    def shared_out(files, name, module, memory):
+        module.own = experts
+        for stack, whole in module.stacks.items():
+            setattr(module, stack, torch.nn.Parameter(whole[experts.start : experts.stop], requires_grad=False))
+        return store(files, name, module, memory)
+
+    monkeypatch.setattr(ExpertFiles, "store", shared_out)
+
+
 @pytest.mark.parametrize(("tokens", "trains"), [(5, True), (5, False), (70, False)])
 def test_ranges_of_experts_add_up_to_the_layer(checkpoints, monkeypatch, tokens, trains):
     module = load(checkpoints["packed"]).get_decoder().layers[1].block_sparse_moe.experts
@@ -126,10 +140,10 @@ def test_ranges_of_experts_add_up_to_the_layer(checkpoints, monkeypatch, tokens,
 
     total = 0
     for served in (range(3), range(3, 11), range(11, 12)):
-        monkeypatch.setattr("kimi_hf.parallel.placement.own_experts", lambda *_, served=served: served)
-        share = offloaded(load(checkpoints["packed"], expert_offload="cpu", expert_cache="20KB"))[0]
-        own = (experts - served.start).masked_fill((experts < served.start) | (experts >= served.stop), len(served))
-        total = total + share(x, own, weights, partial=True)
+        with monkeypatch.context() as patch:
+            own_only(patch, served)
+            share = offloaded(load(checkpoints["packed"], expert_offload="cpu", expert_cache="20KB"))[0]
+        total = total + share(x, experts, weights)
     outputs = total, module(x, experts, weights)
     actual, expected = ((y, *(torch.autograd.grad(y.square().sum(), (x, weights)) if trains else ())) for y in outputs)
     assert all(error(a, b) < OUTPUT_TOLERANCE for a, b in zip(actual, expected, strict=True))
@@ -137,10 +151,12 @@ def test_ranges_of_experts_add_up_to_the_layer(checkpoints, monkeypatch, tokens,
 
 @pytest.mark.parametrize("place", ["cpu", "disk"])
 def test_a_range_of_each_layer_is_loaded_under_its_own_numbers(checkpoints, monkeypatch, place):
-    monkeypatch.setattr("kimi_hf.parallel.placement.own_experts", lambda *_: range(4, 7))
-    held = {name: x for name, x, _ in as_stored(load(checkpoints["packed"], expert_offload=place), {})}
-    share = {key: x for key, x in read_tensors(checkpoints["packed"]).items() if re.search(r"\.experts\.[456]\.", key)}
-    torch.testing.assert_close(held, share, rtol=0, atol=0)
+    whole = routed_experts(load(checkpoints["packed"]))
+    own_only(monkeypatch, range(4, 7))
+    for name, module in routed_experts(load(checkpoints["packed"], expert_offload=place)).items():
+        for stack, expected in whole[name].stacks.items():
+            held = [torch.cat(module.read(expert, [stack])[stack]) for expert in range(module.hot.store.count)]
+            assert torch.equal(torch.stack(held), expected[4:7])
 
 
 def test_the_pipeline_passes_the_options_on():
@@ -230,20 +246,20 @@ def test_a_checkpoint_four_times_the_cache_generates_from_disk_within_it(checkpo
     model = load(folder, expert_offload="disk", expert_cache=size)
     assert_same(behaviour(model), resident(folder))
     layers = [module.hot for module in offloaded(model)]
-    stacks = [x.stacks for x in (*layers, *layers[0].room.wave_buffers(layers[0].like))]
+    stacks = [x.stacks for x in (*layers, *layers[0].budget.wave_buffers(layers[0].like))]
     assert (
         size - EXPERT_BYTES["packed"]
         < sum(x.untyped_storage().nbytes() for held in stacks for x in held.values())
         <= size
     )
-    assert all(layer.hits and layer.misses for layer in layers)
+    assert min(layers[0].budget.hot_set.hits, layers[0].budget.hot_set.misses) > 0
     assert not layers[0].store.memory.blocks
     assert not any(x.numel() for module in offloaded(model) for x in (*module.parameters(), *module.buffers()))
 
 
 def test_the_cache_is_no_larger_than_the_experts(checkpoints):
     model = load(checkpoints["packed"], expert_offload="cpu", expert_cache="1TiB")
-    assert [(len(module.hot.stacks["down_packed"]), module.hot.store.rooms) for module in offloaded(model)] == [
+    assert [(len(module.hot.stacks["down_packed"]), module.hot.store.buffers) for module in offloaded(model)] == [
         (12, {})
     ] * 3
 

@@ -57,15 +57,14 @@ def run_split(folder, kind, slots, share, place, adapted):
         layers = (f"language_model.model.layers.{layer}.block_sparse_moe.experts" for layer in (1, 2, 3))
         options |= {"device_map": {"": 2} | dict(zip(layers, ("cpu", "disk", "cpu"), strict=True))}
     model = load(folder, **options | ({"expert_offload": None} if place == "both" else {}))
-    layers, job = [module.hot for module in offloaded(model)], host_kernel().build.Job
+    hot_set, job = offloaded(model)[0].hot.budget.hot_set, host_kernel().build.Job
     with (
         patch.object(Rates, "for_host", lambda _, rows, *rest: int(share * len(rows))),
-        patch.object(Rates, "needs_link", lambda *_: share < 1),
         patch.object(job, "start", autospec=True, side_effect=job.start) as on_host,
         patch.object(HotExperts, "upload", autospec=True, side_effect=HotExperts.upload) as sent,
     ):
         found = observe(model, "npu:2", adapted)
-    return found | {"used": Counter(host=on_host.call_count, link=sent.call_count, slots=sum(x.hits for x in layers))}
+    return found | {"used": Counter(host=on_host.call_count, link=sent.call_count, slots=hot_set.hits)}
 
 
 def history(folder):

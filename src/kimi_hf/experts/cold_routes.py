@@ -60,14 +60,14 @@ class Route:
     def multiply(self, hot: HotExperts, products: Products, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """As `Products.multiply`. A choice beyond the last expert adds nothing."""
         hot.chosen, none, on_host = experts, hot.store.count, None
-        if self.job is not None:
-            theirs = _cold(hot, experts)
-            if self.link_share:  # the host has the first, and from then on the two take turns by their shares
-                turn = _turns(experts, theirs, none) * self.link_share
-                theirs = theirs & ((turn + self.link_share).floor() == turn.floor())
-            on_host = self.job.start(x, experts.masked_fill(~theirs, none), weights)
-            experts = experts.masked_fill(theirs, none)
         try:
+            if self.job is not None:
+                theirs = _cold(hot, experts)
+                if self.link_share:  # the host has the first, and from then on the two take turns by their shares
+                    turn = _turns(experts, theirs, none) * self.link_share
+                    theirs = theirs & ((turn + self.link_share).floor() == turn.floor())
+                on_host = self.job.start(x, experts.masked_fill(~theirs, none), weights)
+                experts = experts.masked_fill(theirs, none)
             if self.in_place is not None:
                 out = self.in_place(x, experts, weights, hot.budget.hot_set.tables(hot)[1], products, hot.like)
             else:
@@ -75,7 +75,7 @@ class Route:
                 if self.gather is not None:
                     out = out + self._gathered(hot, products, x, experts, weights)
         finally:
-            if on_host is not None:
+            if self.job is not None:
                 hot.budget.link.join()
         return out if on_host is None else (on_host + out).to(x.dtype)
 

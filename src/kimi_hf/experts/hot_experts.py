@@ -31,17 +31,18 @@ class HotExperts:
         self.routes: dict[Any, Any] = {}  # for each shape of step
         self.shared = False
         self.edition = uuid.uuid4()  # stands for the experts' values
-        self._take({})
+        self.stacks: Stacks = {}
+        self.count = 0  # of slots
+        self.addressing = self._addressing({})
 
     def __deepcopy__(self, memo: Any) -> "HotExperts":
         self.shared = True  # a copy of the model has the same experts, until one of the two changes them
         return self
 
-    def _take(self, stacks: Stacks) -> None:
-        self.stacks, self.count = stacks, len(next(iter(stacks.values()), ()))  # of slots
+    def _addressing(self, stacks: Stacks) -> tuple[list[int], ...]:
+        """Gives each stack's address, the bytes of its entries, and an entry's place in a host buffer."""
         steps = [x.stride(0) * x.element_size() for x in stacks.values()]
-        # For each stack: its address, an entry's bytes, and an entry's place in a host buffer.
-        self.addressing = [x.data_ptr() for x in stacks.values()], steps, entry_offsets(self.like)[:-1]
+        return [x.data_ptr() for x in stacks.values()], steps, entry_offsets(self.like)[:-1]
 
     def entry(self, slot: int) -> Entry:
         return {name: stack[slot] for name, stack in self.stacks.items()}
@@ -97,6 +98,8 @@ class HotExperts:
         kept, leaving = (hot := self.ranked(hot=True))[:count], hot[count:]
         incoming, link = self.ranked(hot=False)[: count - len(kept)], self.budget.link
         stacks = empty_stacks(self.like, count, link.device) if count else {}
+        for expert in leaving:  # an interrupted swap may have left it half of a buffer's records
+            self.store.release(expert)
         self.store.keep(leaving, lambda expert: as_parts(self.entry(int(self.slot_of[expert]))))
         try:
             sources = torch.from_numpy(self.slot_of[kept]).long().to(link.device)
@@ -114,11 +117,8 @@ class HotExperts:
         self.budget.hot_set.moved()
         slot_of = np.full_like(self.slot_of, COLD)
         slot_of[experts] = np.arange(len(experts))
-        try:
-            self._take(stacks)
-        finally:  # an interrupt must not leave the new slots with the old numbers
-            self._take(stacks)
-            self.slot_of[:] = slot_of
+        housed = stacks, len(experts), self._addressing(stacks), slot_of
+        self.stacks, self.count, self.addressing, self.slot_of[:] = housed  # with no call between, for a Ctrl-C
         for expert in experts:
             self.store.release(expert)
 

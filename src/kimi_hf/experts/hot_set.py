@@ -33,9 +33,10 @@ class HotSet:
         self.version = 0  # of all addresses that a captured step holds
         self.still = False  # whether uses go uncounted
         self.hits = self.misses = 0
-        self.check_host: Callable[[], object] = lambda: None  # raises if the host's part of a step has failed
+        self.check_host: Callable[[], object] | None = None  # raises if the host's part of a step has failed
         self.stale = True  # whether the device's tables are behind
-        self._sent: tuple[list[int], Tensor, Any] | None = None  # the last pass's layers, choices and arrival
+        # The last pass's layers, the tokens of each, their choices, and the event after which those have arrived.
+        self._sent: tuple[list[int], np.ndarray, Tensor, Any] | None = None
         self._before: Any = None  # the event after which earlier passes are over
         self.replace([])
 
@@ -96,18 +97,21 @@ class HotSet:
         """Counts the choices of the pass before this one, which have arrived, and queues the swaps that are due."""
         sent, self._sent = self._sent, None
         if noted := [layer for layer in self.layers if layer.chosen is not None]:
-            choices = torch.stack([layer.chosen for layer in noted])  # type: ignore[misc]
+            chosen: list[Any] = [layer.chosen for layer in noted]
             for layer in noted:
                 layer.chosen = None
-            self._sent = None if self.still else ([layer.index for layer in noted], *self.link.fetch(choices))
+            if not self.still:  # where ranks send each other tokens, each layer has its own number of them
+                tokens = np.array([x.shape[0] for x in chosen])
+                self._sent = [layer.index for layer in noted], tokens, *self.link.fetch(torch.cat(chosen))
         if sent is not None:
-            indices, choices, arrived = sent
+            indices, tokens, choices, arrived = sent
             arrived.synchronize()
-            self.check_host()
+            if self.check_host is not None:
+                self.check_host()
             width = self.uses.shape[1]
-            flat = choices.numpy().reshape(len(indices), -1) + width * np.arange(len(indices))[:, None]
+            flat = choices.numpy() + width * np.arange(len(indices)).repeat(tokens)[:, None]
             rows = np.bincount(flat.ravel(), minlength=width * len(indices)).reshape(-1, width)
-            self._count(indices, rows, choices.shape[1])
+            self._count(indices, rows, tokens)
         if not self.still:
             self._swap(_SWAPS)
         self.publish()
@@ -115,19 +119,20 @@ class HotSet:
     def count(self, layer: "HotExperts", rows: np.ndarray, tokens: int) -> None:
         """Counts each expert's `rows` in a call whose routing the host has seen."""
         if not self.still:
-            self._count([layer.index], np.pad(rows, (0, self.uses.shape[1] - len(rows)))[None], tokens)
+            self._count([layer.index], np.pad(rows, (0, self.uses.shape[1] - len(rows)))[None], np.array([tokens]))
 
-    def _count(self, layers: list[int], rows: np.ndarray, tokens: int) -> None:
+    def _count(self, layers: list[int], rows: np.ndarray, tokens: np.ndarray) -> None:
         slot_of, decay = self.slot_of[layers], 0.5 ** (1 / _HALF_LIFE)
         rows = np.where(slot_of == NO_EXPERT, 0, rows).astype(np.float32)
         totals, missed = rows.sum(1), int(rows[slot_of == COLD].sum())
         self.hits, self.misses = self.hits + int(totals.sum()) - missed, self.misses + missed
-        kept, weight = decay**tokens, (1 - decay**tokens) / (1 - decay) / tokens
-        self.uses[layers] = kept * self.uses[layers] + weight * rows
+        kept, weight = decay**tokens, (1 - decay**tokens) / (1 - decay) / np.maximum(tokens, 1)
+        self.uses[layers] = kept[:, None] * self.uses[layers] + weight[:, None] * rows
         self._chance[layers] = kept**2 * self._chance[layers] + weight**2 * totals / (slot_of != NO_EXPERT).sum(1)
 
     def settle(self) -> None:
         """Fills every slot, and waits until no copy is under way."""
+        self.link.enter()
         self._before = self.link.mark()
         self._swap(0)
         self.link.drain()
@@ -165,8 +170,9 @@ class HotSet:
 
     def _evict(self, leaving: list[tuple["HotExperts", int, int]]) -> None:
         homes = [(layer, expert, layer.store.home_for(expert, heir)) for layer, expert, heir in leaving]
-        # A device that reads cold experts in place would miss one whose buffer could not be pinned.
-        homes = [(x, expert, home) for x, expert, home in homes if x.store.is_readable(home)]
+        unpinned = (layer for layer, _, home in homes if home is not None and not home.device_address)
+        if any(route and route.link_share for layer in unpinned for route in layer.routes.values()):
+            self.moved()  # the system pins no more, so the steps must find routes on which the device reads no buffer
         copies = [(x.like, home, x.entry(int(x.slot_of[expert]))) for x, expert, home in homes if home is not None]
         if copies:
             self.link.wait_for(self.link.download(copies, self._before))

@@ -64,7 +64,7 @@ class Link:
         event.wait(self._computing)
 
     def drain(self) -> None:
-        for stream in (self._up, self._background, self._down, self._computing):
+        for stream in (self._up, self._background, self._down, self._side, self._computing):
             self.mark(stream).synchronize()
 
     def buffer(self, like: Stacks) -> Entry:

@@ -1,6 +1,8 @@
 """The memory that one device gives to its layers' experts: their slots, and buffers for cold ones that pass through."""
 
 import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +45,7 @@ class ExpertMemoryBudget:
         self._granted: int | None = None  # what the slots and buffers are sized for
         self._successors: dict[torch.device, ExpertMemoryBudget] = {}
         self._since_review = 0
+        self._pinned = False
         self.transit = 0  # bytes
         self._waves: tuple[object, list[WaveBuffer]] = None, []
 
@@ -64,7 +67,7 @@ class ExpertMemoryBudget:
 
     def add(self, layer: HotExperts) -> None:
         self.hot_set.replace([*self.layers, layer])
-        self._granted = None
+        self._granted, self._pinned = None, False
 
     def remove(self, layer: HotExperts) -> None:
         """Its experts all go to its store."""
@@ -120,10 +123,8 @@ class ExpertMemoryBudget:
         for layer, count in sorted(zip(self.layers, counts, strict=True), key=lambda pair: pair[1] - pair[0].count):
             layer.resize(count)
         self._granted = granted
-        if (
-            self.device.type != "cpu" and self.headroom is not None
-        ):  # or the old slots' memory would be cut up by activations
-            torch.get_device_module(self.device).empty_cache()
+        if self.device.type != "cpu" and self.headroom is not None:
+            torch.get_device_module(self.device).empty_cache()  # or activations would cut up the old slots' memory
 
     def divide(self, size: int) -> tuple[int, list[int]]:
         """The bytes for experts in transit, and each layer's slots: those of the most used experts of all layers."""
@@ -171,13 +172,36 @@ class ExpertMemoryBudget:
         if runtime_of(self.device) is None:
             return False
         memories = {layer.store.memory for layer in self.layers}
-        if unpinned := [memory for memory in memories if memory.pinned_for is None]:
-            for memory in unpinned:
+        if not self._pinned:  # it may take a minute, and goes on from where a Ctrl-C stopped it
+            for memory in memories:
                 memory.pin(self.device)
             for layer in self.layers:
                 layer.store.note_pinning()
-            self.hot_set.stale = True
+            self.hot_set.stale, self._pinned = True, True
         return not any(memory.refused_to_pin for memory in memories)
+
+
+@contextmanager
+def reporting_host_faults(layers: Sequence[HotExperts]) -> Iterator[None]:
+    """Around a run of passes. Each reports a failed callback of the one before, which leaves the last unreported."""
+
+    def check() -> None:
+        checks = {x.budget.link: found for x in layers if (found := x.budget.hot_set.check_host)}
+        for link in checks:
+            with suppress(RuntimeError):  # sampling from NaN can end a GPU's context
+                link.drain()
+        for check_host in checks.values():
+            check_host()
+
+    try:
+        yield
+    except Exception:
+        try:
+            check()
+        except MemoryError as cause:
+            raise cause from None
+        raise
+    check()
 
 
 def transit_bytes(size: int, each: int) -> int:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,9 +17,12 @@ from ..ops.self_check.choice import stored_verdicts
 from ..ops.self_check.compare import TOLERANCES, out_of_memory, summary
 from ..ops.self_check.samples import Samples
 from .device_products import Products
+from .link import Link
 from .runtimes import runtime_of
 from .spec import ExpertSpec, Stacks
 from .store import HostBlock
+
+R = TypeVar("R")
 
 _PURPOSES = {
     "gather_entries": "read host memory",
@@ -28,23 +31,28 @@ _PURPOSES = {
 }
 
 
-def _passes(name: str, device: torch.device, check: Callable[[], bool]) -> bool:
-    """It runs in a new thread, which has none of the caller's modes. On an NPU, a crash is remembered."""
+def _apart(device: torch.device, function: Callable[[], R]) -> R:
+    """Runs the function in a new thread, which has none of the caller's modes."""
 
-    def run() -> bool:
+    @torch.no_grad()
+    def run() -> R:
+        torch.get_device_module(device).set_device(device)
+        return function()
+
+    with torch.random.fork_rng(devices=[]), ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+def _passes(name: str, device: torch.device, check: Callable[[], bool]) -> bool:
+    """On an NPU a crash is remembered, under a lock that the operators' checks take too. So `check` must call none."""
+    try:
         with ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
-            torch.get_device_module(device).set_device(device)
             if device.type == "npu":
                 stack.enter_context((stored := stored_verdicts(optional_build(), device)).taking_turns())
                 if why := stored.fatal(name, "route"):
                     raise RuntimeError(why)
                 stack.enter_context(stored.trying(name, "route"))
-            return check()
-
-    try:
-        with torch.random.fork_rng(devices=[]), ThreadPoolExecutor(1) as thread:
-            if thread.submit(run).result():
+            if _apart(device, check):
                 return True
         reason = "the result is wrong"
     except Exception as error:  # drivers and compilers each fail in their own way
@@ -103,17 +111,21 @@ def _multiplies_in_place(spec: ExpertSpec, scales: torch.dtype, device: torch.de
     assert form is not None
     sizes: dict[str, Any] = {"width": spec.width, "inner": spec.inner, "activation": spec.activation, "scales": scales}
 
+    def case(tokens: int) -> tuple[Any, list[Tensor], Tensor]:
+        sample = getattr(Samples("cpu", dtype), name)(tokens, experts=2, top_k=2, **sizes)
+        on_device = [x.to(device) for x in sample[:7]]
+        return sample, on_device, getattr(Products(spec, True).ops, name)(*on_device, *spec.activation).float()
+
+    cases = _apart(device, lambda: [case(1), case(3)])
+
     def check() -> bool:
         build: Any = optional_build()
-        for tokens in (1, 3):
-            sample = getattr(Samples("cpu", dtype), name)(tokens, experts=2, top_k=2, **sizes)
-            on_device = [x.to(device) for x in sample[:7]]
+        for sample, on_device, exact in cases:
             _blocks, columns = zip(*(_mapped(stack, device) for stack in sample[3:7]), strict=True)
             addresses = torch.stack(columns, 1)
             addresses[0] = torch.tensor([stack.data_ptr() for stack in on_device[3:]])
             table = torch.cat([addresses, torch.zeros_like(addresses[:1])]).to(device)
             found = build.experts_at(*on_device[:3], table, on_device[3:], form.coding, *spec.activation).float()
-            exact = getattr(Products(spec, True).ops, name)(*on_device, *spec.activation).float()
             if not (found - exact).norm() <= TOLERANCES[dtype] * exact.norm():
                 return False
         return True
@@ -123,7 +135,7 @@ def _multiplies_in_place(spec: ExpertSpec, scales: torch.dtype, device: torch.de
 
 @functools.cache
 def calls_back(device: torch.device) -> bool:
-    """Whether each replay of a graph runs the host's kernel, between the copies on either side of it."""
+    """Whether each replay of a graph runs the host's kernel between its two copies, on a second stream."""
     runtime, kernel, backend = runtime_of(device), host_kernel(), torch.get_device_module(device)
     assert runtime is not None
     assert kernel is not None
@@ -136,11 +148,15 @@ def calls_back(device: torch.device) -> bool:
         x, out = (torch.zeros(1, 64, device="cpu", pin_memory=True) for _ in range(2))
         description = kernel.build.describe(64, 32, formats, "silu", None, None)
         job = kernel.cores.prepare(description, matrices, x, experts, weights, out=out)
-        sent, received = torch.zeros(2, 1, 64, device=device)
+        (sent, received), link = torch.zeros(2, 1, 64, device=device), Link(device)
         with capturing(device, backend.Stream(device), backend.graph_pool_handle()) as graph:
-            x.copy_(sent, non_blocking=True)
-            runtime.call_on_stream(*job.callback())
-            received.copy_(out, non_blocking=True)
+            try:
+                with link.beside():
+                    x.copy_(sent, non_blocking=True)
+                    runtime.call_on_stream(*job.callback())
+                    received.copy_(out, non_blocking=True)
+            finally:
+                link.join()
         for values in torch.randn(2, 1, 64, device="cpu"):
             sent.copy_(values)
             graph.replay()

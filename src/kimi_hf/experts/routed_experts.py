@@ -182,15 +182,17 @@ class Experts(PackedModule, Divided):
         assert old is not None
         with experts_lock:
             store, memory = old.store, old.store.memory
-            if memory.pinned_for not in (None, budget.device):  # an NPU maps memory for itself alone
+            pinned_elsewhere = memory.pinned_for not in (None, budget.device)  # an NPU maps memory for itself alone
+            if budget is not old.budget:
                 memory = budget.layers[0].store.memory if budget.layers else memory.for_another_device()
-            if old.shared or memory is not store.memory or layout_of(like) != layout_of(old.like):
+            if old.shared or pinned_elsewhere or layout_of(like) != layout_of(old.like):
                 store = ExpertStore(like, store.read_file, memory, store.place, store.mapped)
                 store.keep(range(store.count), old.read)
             if not old.shared:
                 old.budget.remove(old)
                 for expert in list(old.store.buffers) if store is not old.store else ():
                     old.store.release(expert)
+            store.move_to(memory)
             self.offload(HotExperts(store, budget, old.share, old.ranks))
 
     def extra_repr(self) -> str:

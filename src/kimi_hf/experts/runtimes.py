@@ -4,6 +4,7 @@ Both are taken from the driver's own library. A Python callback would need the G
 """
 
 import ctypes
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -61,8 +62,10 @@ class Runtime:
         return mapped.value or 0
 
     def unpin(self, address: int) -> None:
-        self._backend.synchronize(self.device)
-        self._call(self._names.unregister, ctypes.c_void_p(address))
+        """Does nothing if the memory is not pinned."""
+        with suppress(RuntimeError):
+            self._backend.synchronize(self.device)
+            self._call(self._names.unregister, ctypes.c_void_p(address))
 
     def call_on_stream(self, function: int, argument: int) -> None:
         """Queues `function(argument)` on the current stream, whose later work waits until it has returned."""

@@ -76,9 +76,9 @@ class _Call:
         """Starts on the likeliest cold experts while the device is still busy with what comes before the router."""
         hot = self.hot
         rows = experts.numel() * (hot.share if experts.shape[1] > 1 else 1) / hot.store.count
+        hot.budget.pin()
         if rows < DENSE_ROWS:
             return
-        hot.budget.pin()
         cold = hot.ranked(hot=False)
         kept = for_host(hot, None if trains else self.products.on_host(x), np.full(len(cold), rows), cold)
         self._send(cold[: len(cold) - kept])

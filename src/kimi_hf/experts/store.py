@@ -75,16 +75,24 @@ class HostBlock:
         with torch.inference_mode(False):
             memory = torch.frombuffer(self._map, dtype=torch.uint8)
             self.memory = memory[-memory.data_ptr() % ALIGNMENT :][:size]
-        self.device_address = 0  # once it is pinned
+        self.device: torch.device | None = None  # for which it is pinned
+        self.device_address = 0
 
     def pin(self, device: torch.device) -> None:
+        if self.device is not None:
+            raise RuntimeError(f"they share their pages with experts of {self.device}")
         runtime = runtime_of(device)
         assert runtime is not None
-        address = runtime.pin(self.memory.data_ptr(), self._pages)
-        weakref.finalize(self, lambda memory: runtime.unpin(memory.data_ptr()), self.memory).atexit = False
-        with suppress(AttributeError, OSError):  # not on every system
-            self._map.madvise(mmap.MADV_DONTFORK)  # a data loader's worker would get a copy of pinned pages at once
-        self.device_address = address
+        unpin = weakref.finalize(self, lambda memory: runtime.unpin(memory.data_ptr()), self.memory)
+        unpin.atexit = False
+        try:
+            address = runtime.pin(self.memory.data_ptr(), self._pages)
+            with suppress(AttributeError, OSError):  # not on every system
+                self._map.madvise(mmap.MADV_DONTFORK)  # a data loader's worker would get a copy of pinned pages at once
+            self.device, self.device_address = device, address
+        except BaseException:  # a Ctrl-C arrives as the driver returns, which would then refuse a second try
+            unpin()
+            raise
 
 
 class HostBuffer(NamedTuple):
@@ -124,11 +132,11 @@ class HostMemory:
             more = int(min(count - len(free), affordable, max(1, _LARGEST_BLOCK // each)))
             self.blocks.append(block := HostBlock(more * each))
             self._left[0] -= more * size
+            if self.pinned_for is not None:
+                self.pin(self.pinned_for)
             with torch.inference_mode(False):  # a later step may be outside it
                 rows = block.memory.view(more, each)
                 free += map(HostBuffer, rows, entries_of(entry_in(rows, like)), [block] * more)
-            if self.pinned_for is not None:
-                self.pin(self.pinned_for)
         return free
 
     def take(self, like: Stacks, experts: Sequence[int], required: bool = False) -> list[HostBuffer]:
@@ -144,7 +152,7 @@ class HostMemory:
         self.pinned_for = device
         try:
             for block in () if self.refused_to_pin else self.blocks:
-                if not block.device_address:
+                if block.device != device:
                     block.pin(device)
         except RuntimeError as error:
             self.refused_to_pin = True
@@ -187,6 +195,11 @@ class ExpertStore:
     def is_pinned(self, expert: int) -> bool:
         return bool(self.mapped_at[expert])
 
+    def move_to(self, memory: HostMemory) -> None:
+        """Its buffers stay where they are, and become another device's."""
+        memory.blocks = list(dict.fromkeys([*memory.blocks, *(buffer.block for buffer in self.buffers.values())]))
+        self.memory = memory
+
     def note_pinning(self) -> None:
         for expert, buffer in self.buffers.items():
             self.mapped_at[expert] = buffer.device_address
@@ -223,13 +236,6 @@ class ExpertStore:
         required = self.read_file is None or heir in self.buffers
         taken = self.memory.take(self.like, [expert], required) if required or self.place == "cpu" else []
         return taken[0] if taken else None
-
-    def is_readable(self, home: HostBuffer | None) -> bool:
-        """Whether the device could read an expert there, if it can all others. If not, the buffer is given back."""
-        if home is None or home.device_address or not self.mapped_at[list(self.buffers)].all() or not self.buffers:
-            return True
-        self.memory.give_back(self.like, home)
-        return False
 
     def adopt(self, expert: int, buffer: HostBuffer | None) -> None:
         """Takes an expert that is now in this buffer, or for None only in its file."""
