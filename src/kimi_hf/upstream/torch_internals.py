@@ -1,6 +1,7 @@
 """What kimi-hf uses of torch's private modules and attributes."""
 
 import atexit
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -81,6 +82,17 @@ def before_process_groups_end(method: Callable[[], object]) -> None:
 
     group.shutdown = shutdown  # type: ignore[method-assign]
     atexit.register(call)
+
+
+def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    """Does for the allocator what a graph does when its capture ends and when it is freed.
+
+    Raises RuntimeError if no capture into the pool is under way.
+    """
+    native, prefix = sys.modules["torch_npu" if device.type == "npu" else "torch"]._C, f"_{device.type}_"
+    end = getattr(native, f"{prefix}endAllocateToPool", None)
+    (end or getattr(native, f"{prefix}endAllocateCurrentStreamToPool"))(device.index, pool)  # its older name
+    getattr(native, f"{prefix}releasePool")(device.index, pool)
 
 
 def current_backward_pass() -> int:
