@@ -51,29 +51,43 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 };
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 
+// Allocations of one kind, by their starts and sizes.
+struct Spans {
+  std::mutex lock;
+  std::map<const char*, size_t> sizes;
+  void* allocate(size_t n) {
+    void* p = c10::alloc_cpu(n);
+    std::lock_guard<std::mutex> guard(lock);
+    sizes[static_cast<char*>(p)] = n;
+    return p;
+  }
+  void release(void* p) {
+    std::lock_guard<std::mutex> guard(lock);
+    sizes.erase(static_cast<char*>(p));
+    c10::free_cpu(p);
+  }
+  bool hold(const void* p) {
+    std::lock_guard<std::mutex> guard(lock);
+    auto after = sizes.upper_bound(static_cast<const char*>(p));
+    return after != sizes.begin() && p < std::prev(after)->first + std::prev(after)->second;
+  }
+};
+auto &on_device = *new Spans, &pinned_by_torch = *new Spans;  // never freed, since tensors outlive static objects
+
 struct Memory final : c10::Allocator {
   c10::DataPtr allocate(size_t n) override {
-    void* p = n ? c10::alloc_cpu(n) : nullptr;
+    void* p = n ? on_device.allocate(n) : nullptr;
     if (p) std::memset(p, 0xff, n);  // torch.empty gives NaN, so reading unwritten memory shows
-    return {p, p, &c10::free_cpu, Device(NPU, current)};
+    return {p, p, [](void* p) { on_device.release(p); }, Device(NPU, current)};
   }
   void copy_data(void* to, const void* from, size_t n) const override { default_copy_data(to, from, n); }
 } memory;
 
-// Host memory that torch has pinned, by its start and size. Only such memory can be copied within a graph.
-std::mutex pinned_lock;
-auto& pinned_sizes = *new std::map<const char*, size_t>;
+// Only pinned host memory can be copied within a graph.
 struct Pinned final : c10::Allocator {
-  static void release(void* p) {
-    std::lock_guard<std::mutex> guard(pinned_lock);
-    pinned_sizes.erase(static_cast<char*>(p));
-    c10::free_cpu(p);
-  }
   c10::DataPtr allocate(size_t n) override {
-    void* p = c10::alloc_cpu(n + 1);
-    std::lock_guard<std::mutex> guard(pinned_lock);
-    pinned_sizes[static_cast<char*>(p)] = n + 1;
-    return {p, p, &release, Device(c10::DeviceType::CPU)};
+    void* p = pinned_by_torch.allocate(n + 1);
+    return {p, p, [](void* p) { pinned_by_torch.release(p); }, Device(c10::DeviceType::CPU)};
   }
   void copy_data(void* to, const void* from, size_t n) const override { default_copy_data(to, from, n); }
 } pinned;
@@ -83,11 +97,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned; }
-  bool isPinnedPtr(const void* p) const override {
-    std::lock_guard<std::mutex> guard(pinned_lock);
-    auto after = pinned_sizes.upper_bound(static_cast<const char*>(p));
-    return after != pinned_sizes.begin() && p < std::prev(after)->first + std::prev(after)->second;
-  }
+  bool isPinnedPtr(const void* p) const override { return pinned_by_torch.hold(p); }
 };
 const bool registered = (c10::SetAllocator(NPU, &memory), at::RegisterPrivateUse1HooksInterface(new Hooks), true);
 const c10::DispatchKeySet KEYS(c10::DispatchKey::PrivateUse1);
@@ -173,3 +183,5 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
     m.impl(op, torch::CppFunction::makeFromBoxedFunction<&checked>());
 }
 }  // namespace
+
+extern "C" bool is_device_memory(const void* p) { return on_device.hold(p); }

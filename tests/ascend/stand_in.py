@@ -18,6 +18,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.ascend import stand_in_acl, stand_in_graphs
@@ -36,7 +37,7 @@ def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False, host_kernel=
     are documented, or for "torch_npu" only those. Otherwise the devices have no kernels, and neither has the host
     without `host_kernel`. CANN's runtime `lacks` the abilities that `stand_in_acl.py` names.
     """
-    torch.ops.load_library(str(build_library()))
+    torch.ops.load_library(library := str(build_library()))
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", _device_module(bytes_per_device, chip))
     torch.utils.generate_methods_for_privateuse1_backend()
@@ -46,12 +47,14 @@ def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False, host_kernel=
     _registrations.append(aten := torch.library.Library("aten", "IMPL"))
     aten.impl("bmm.dtype", bmm_to_float32, "PrivateUse1")
     aten.impl("histc", lambda x, *rest: torch.histc(x.cpu().float(), *rest).to(x.device, x.dtype), "PrivateUse1")
+    aten.impl("multinomial", _multinomial, "PrivateUse1")
     # `torch.save` copies a storage to the host through this.
     aten.impl("set_.source_Storage", lambda x, s: x.set_(s, 0, [s.nbytes() // x.element_size()]), "PrivateUse1")
 
-    version = torch.__version__.partition("+")[0]
+    version, pool = torch.__version__.partition("+")[0], stand_in_graphs.Pool
+    native = types.SimpleNamespace(_npu_endAllocateCurrentStreamToPool=pool.end, _npu_releasePool=pool.release)
     for module in (
-        _module("torch_npu", __version__=version, __path__=[], npu=torch.npu, npu_fusion_attention=None),
+        _module("torch_npu", __version__=version, __path__=[], npu=torch.npu, npu_fusion_attention=None, _C=native),
         _module("torch_npu.utils", __path__=[]),
         _module("torch_npu.utils.collect_env", get_cann_version=lambda: cann),
     ):
@@ -60,7 +63,7 @@ def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False, host_kernel=
         if kernels == "torch_npu":
             sys.modules["triton"] = None
         else:
-            _interpret_triton()
+            _interpret_triton(ctypes.CDLL(library))
         for name, operator in OPERATORS.items():
             setattr(torch.ops.npu, name, operator)
     elif host_kernel:
@@ -117,6 +120,12 @@ def _serve(folder):
     torch.save(runpy.run_path(file)[name](*arguments), Path(folder, "result"))
 
 
+def _multinomial(weights, *arguments, **options):
+    if torch.npu.default_generators[weights.device.index].marked:
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly")
+    return torch.multinomial(weights.cpu(), *arguments, **options).to(weights.device)
+
+
 def _module(name, **members):
     module = types.ModuleType(name)
     vars(module).update(members, __spec__=importlib.machinery.ModuleSpec(name, None))
@@ -153,18 +162,19 @@ def _device_module(bytes_per_device, chip):
         current_stream=stand_in_graphs.current_stream,
         stream=stand_in_graphs.stream,
         NPUGraph=stand_in_graphs.Graph,
-        graph_pool_handle=object,
+        graph_pool_handle=stand_in_graphs.Pool,
+        default_generators=[stand_in_graphs.Generator() for _ in range(DEVICES)],
         manual_seed_all=returning(None),
         random=_module("torch.npu.random", **random_state),
         **random_state,
-        empty_cache=returning(None),
+        empty_cache=stand_in_graphs.empty_cache,
         memory_allocated=returning(0),
         memory_reserved=returning(0),
         mem_get_info=returning((bytes_per_device, bytes_per_device)),
     )
 
 
-def _interpret_triton():
+def _interpret_triton(library):
     """Like triton-ascend, the stand-in launches on the current device. A tensor elsewhere is an error."""
     os.environ["TRITON_INTERPRET"] = "1"
     import triton
@@ -174,6 +184,7 @@ def _interpret_triton():
     triton.knobs.runtime.interpret = True
     del os.environ["TRITON_INTERPRET"]
     set_up_once_a_launch()
+    by_address = stand_in_acl.check_loads(library.is_device_memory)
     interpret, cores = GridExecutor.__call__, {"num_aicore": 20, "num_vectorcore": 40}
     utils = types.SimpleNamespace(get_device_properties=lambda index: cores)
     triton.runtime.driver.set_active(types.SimpleNamespace(utils=utils))
@@ -184,11 +195,29 @@ def _interpret_triton():
             raise RuntimeError(f"{executor.fn.__name__} was launched on {current} with tensors on {strays}")
 
         def run():
+            by_address.clear()
             interpret(executor, *tree_map_only(torch.Tensor, _host_view, arguments), **constants)
 
         return graph.launch(run, arguments) if (graph := getattr(stand_in_graphs.state, "graph", None)) else run()
 
     GridExecutor.__call__ = launch
+
+
+def as_kernel(reference):
+    """A kernel that computes what an operator's reference does, far sooner than the interpreter would."""
+
+    def kernel(*arguments):
+        def run():
+            with _disable_current_modes():
+                return reference(*arguments)
+
+        out = run()
+        if graph := stand_in_graphs.capturing():
+            graph.made.append(out)
+            graph.work.append(lambda: out.copy_(run()))
+        return out
+
+    return kernel
 
 
 def _host_view(x):

@@ -19,7 +19,9 @@ COLLECTIVES = ("c10d::allreduce_", "c10d::_allgather_base_", "c10d::_reduce_scat
 
 state = threading.local()  # `stream`, if it is not the default one, and the `graph` being captured
 live = weakref.WeakSet()
-counts = {"captures": 0, "replays": 0, "captures with collectives": 0, "collectives": 0, "callbacks": 0}
+counts = {"captures": 0, "replays": 0, "captures with collectives": 0, "collectives": 0}
+counts |= {"callbacks": 0, "loads from the host": 0}
+diverted = set()  # the pools that take the allocator's memory
 # What captured work made. A device has computed none of it, but later captures here need indices that are in range.
 _unfilled = {}
 
@@ -67,7 +69,42 @@ class _Queue(TorchDispatchMode):
         return graph.capture(operator, args, kwargs or {}) if graph else operator(*args, **(kwargs or {}))
 
 
+class Generator:
+    """A device's default one. It refuses to work outside a graph while it is `marked`, and a copy is not."""
+
+    marked = False
+
+    def clone_state(self):
+        return Generator()
+
+    def graphsafe_set_state(self, other):
+        self.marked = other.marked
+
+
+class Pool:
+    """The memory of some graphs. Its functions are those of `torch_npu._C`."""
+
+    users = None  # until the first capture
+
+    @staticmethod
+    def end(index, pool):
+        if pool not in diverted:
+            raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+        diverted.remove(pool)
+
+    @staticmethod
+    def release(index, pool):
+        pool.users -= 1
+
+
+def empty_cache():
+    if diverted:
+        raise RuntimeError("captures_underway.empty() INTERNAL ASSERT FAILED")
+
+
 class Graph:
+    """As in NPUGraph.cpp, a capture marks the generator and diverts the allocator, which only a good end undoes."""
+
     def capture_begin(self, pool=None, capture_error_mode="global"):
         if os.environ.get("TASK_QUEUE_ENABLE") == "2":
             raise RuntimeError("Do not support TASK_QUEUE_ENABLE = 2 during NPU graph capture")
@@ -78,21 +115,32 @@ class Graph:
         self.device = getattr(state.stream, "device", torch.device("cpu"))
         if self.device.type == "npu" and self.device.index != torch.accelerator.current_device_index():
             raise RuntimeError(f"the capture stream is on {self.device}, which is not the current device")
+        self.pool, self.valid = pool or Pool(), True
+        self.generator = torch.npu.default_generators[self.device.index] if self.device.type == "npu" else Generator()
+        self.generator.marked = True
+        if self.pool.users == 0:
+            raise RuntimeError("the pool's graphs are all gone: use_count > 0 INTERNAL ASSERT FAILED")
+        self.pool.users = (self.pool.users or 0) + 1
+        diverted.add(self.pool)
         if sum(graph.device == self.device for graph in live) >= MOST_GRAPHS:
             raise RuntimeError("the device's streams are used up")
         self.origin, self.streams, self.unjoined, self.groups = state.stream, {id(state.stream)}, set(), []
         self.work, self.undo, self.made, self.watching, state.graph = [], [], [], True, self
+
+    def refuse(self, reason):
+        self.valid = False
+        raise RuntimeError(reason)
 
     def capture(self, operator, args, kwargs):
         name = operator.name()
         if not self.watching or (operator.is_view and "lift_fresh" not in name):
             return operator(*args, **kwargs)
         if id(state.stream) not in self.streams:
-            raise RuntimeError(f"{name} is on a stream that is no part of the capture")
+            self.refuse(f"{name} is on a stream that is no part of the capture")
         if name in COLLECTIVES:
             return self._collective(operator, args, kwargs)
         if any(word in name for word in ("_local_scalar_dense", "nonzero", "unique", "equal", "c10d", "lift_fresh")):
-            raise RuntimeError(f"{name} waits for the device or the host, which is not allowed during capture")
+            self.refuse(f"{name} waits for the device or the host, which is not allowed during capture")
         given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
         written = [given.get(x.name) for x in operator._schema.arguments if x.alias_info and x.alias_info.is_write]
         self.undo += [(x, x.clone()) for x in _tensors(written)]
@@ -101,7 +149,7 @@ class Graph:
         if name == "aten::copy_" and given.get("non_blocking") and all(x.is_pinned() for x in args[:2] if x.is_cpu):
             devices -= {torch.device("cpu")}
         if devices - {self.device} and any(device.type == "npu" for device in devices):
-            raise RuntimeError(f"{name} uses {devices} during a capture on {self.device}")
+            self.refuse(f"{name} uses {devices} during a capture on {self.device}")
         inputs = {x.untyped_storage().data_ptr() for x in _tensors((args, kwargs))}
         made = [x for x in _tensors(result) if x.untyped_storage().data_ptr() not in inputs]
         self.made += made
@@ -137,16 +185,22 @@ class Graph:
         self.work.append(run)
 
     def capture_end(self):
+        if capturing() is not self:
+            raise RuntimeError("the stream is not being captured")
         state.graph = None
         _unfilled.update({x.untyped_storage().data_ptr(): x for x in self.made})
         for tensor, before in reversed(self.undo):
             if 0 not in tensor.stride() and tensor.untyped_storage().data_ptr() not in _unfilled:
                 tensor.copy_(before)
+        if not self.valid:
+            raise RuntimeError("the capture is invalid after an earlier error")
         if not self.work:
             raise RuntimeError("the graph is empty")
         if self.unjoined:
             raise RuntimeError("a stream has left the capture and not joined it again")
-        self.undo = self.made = None
+        self.undo, self.made, self.generator.marked = None, None, False
+        Pool.end(self.device.index, self.pool)
+        weakref.finalize(self, Pool.release, self.device.index, self.pool)
         counts["captures with collectives"] += bool(self.groups)
         self.number = counts["captures with collectives"]
         live.add(self)
@@ -171,8 +225,8 @@ class Graph:
 
 def refuse_during_capture(function):
     def call(*args, **kwargs):
-        if getattr(state, "graph", None) is not None:
-            raise RuntimeError("synchronising is not allowed during capture")
+        if graph := capturing():
+            graph.refuse("synchronising is not allowed during capture")
         return function(*args, **kwargs)
 
     return call
@@ -185,7 +239,7 @@ def graphs_on_cpu():
 
     from kimi_hf.ops.graph_cuts import GRAPH_CLASSES
 
-    members = {"Graph": Graph, "stream": stream, "graph_pool_handle": object, "device": contextlib.nullcontext}
+    members = {"Graph": Graph, "stream": stream, "graph_pool_handle": Pool, "device": contextlib.nullcontext}
     with MonkeyPatch.context() as patch:
         patch.setitem(GRAPH_CLASSES, "cpu", "Graph")
         for name, member in members.items():

@@ -8,6 +8,8 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from ..upstream.torch_internals import stop_allocating_to_pool
+
 R = TypeVar("R")
 
 GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph"}  # in `torch.cuda` and `torch.npu`, with one interface
@@ -61,12 +63,23 @@ def capturing(device: torch.device, stream: Any, pool: Any) -> Iterator[Any]:
         stack.enter_context(backend.device(device))
         stack.enter_context(backend.stream(stream))
         graph = getattr(backend, GRAPH_CLASSES[device.type])()
-        with torch.inference_mode(False):  # it makes tensors for the random generator, which outlive the mode
-            graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
+            with torch.inference_mode(False):  # it makes tensors for the random generator, which outlive the mode
+                graph.capture_begin(pool, capture_error_mode="thread_local")
             yield graph
+            graph.capture_end()
         except BaseException:
-            with suppress(RuntimeError):
-                graph.capture_end()
+            _abandon(graph, device, pool)
             raise
+
+
+def _abandon(graph: Any, device: torch.device, pool: Any) -> None:
+    """A capture first marks the random generator and diverts the allocator. Only a good end undoes those."""
+    try:
         graph.capture_end()
+    except RuntimeError:
+        with suppress(RuntimeError, AttributeError):  # or `empty_cache` would fail from now on
+            stop_allocating_to_pool(device, pool)
+        with suppress(RuntimeError, AttributeError):  # or sampling would. A copy of the state has no mark.
+            generator = torch.get_device_module(device).default_generators[device.index]
+            generator.graphsafe_set_state(generator.clone_state())
