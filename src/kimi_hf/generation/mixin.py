@@ -18,6 +18,7 @@ from ..cache.interface import cached_tokens, is_recording
 from ..cache.seen_tokens import generate_from_cache
 from ..cache.weight_marks import weights_mark
 from ..context_values import holding
+from ..experts.memory_budget import reporting_host_faults
 from ..layers.decoder import check_ids, check_length, check_media_given
 from ..layers.documents import check_mask, check_mask_values
 from ..parallel.memory import advising_on_memory
@@ -50,6 +51,7 @@ class KimiGenerationMixin(GenerationMixin):
         with (
             turn,
             advising_on_memory(Peers(self)),
+            reporting_host_faults([experts.hot for experts in self.get_decoder()._offloaded]),
             holding(_may_capture, _may_capture.get() if capture is None else capture),
         ):
             return generate_from_cache(self, generate, args[0] if args else None, kwargs)

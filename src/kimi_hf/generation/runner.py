@@ -295,13 +295,8 @@ class Runner:
             held = sum(len(x.graphs) for y in self.captures.values() for x in (y, y.commit) if x is not None)
             if not self._peers.any(held + graphs > MOST_GRAPHS or len(self.captures) >= _MOST_SHAPES):
                 return
-            if len(self.captures) == 1:  # torch does not capture into a pool whose graphs are all gone
-                return self._drop_last()
             self.captures.popitem(last=False)
-
-    def _drop_last(self) -> None:
-        self.captures.clear()
-        self._graph_pools.clear()
+        self._graph_pools.clear()  # torch does not capture into a pool whose graphs are all gone, as after a Ctrl-C
 
     def _all_can(self, function: Callable[..., None], *arguments: Any) -> bool:
         """If it fails on any rank, all go on eagerly: for this call after a lack of memory, and otherwise for good."""
