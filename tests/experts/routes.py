@@ -78,7 +78,10 @@ def favour_cold_experts(model):
 
 def take_route(folder, case, device):
     """Gives the logits of a reply in each way, and what happened during the one that was only replayed."""
-    found, options = {}, {"assistant_model": kimi_hf.load_draft(folder / "draft", device_map=device)} if case.draft else {}
+    found, options = (
+        {},
+        {"assistant_model": kimi_hf.load_draft(folder / "draft", device_map=device)} if case.draft else {},
+    )
     with steered(case), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
         model = model_for(folder, case, device)
@@ -88,7 +91,9 @@ def take_route(folder, case, device):
             with (
                 patch.object(Graphs, "replay", autospec=True, side_effect=Graphs.replay) as replay,
                 patch.object(HotExperts, "place", autospec=True, side_effect=HotExperts.place) as place,
-                patch.object(cold_routes.Route, "multiply", autospec=True, side_effect=cold_routes.Route.multiply) as python,
+                patch.object(
+                    cold_routes.Route, "multiply", autospec=True, side_effect=cold_routes.Route.multiply
+                ) as python,
             ):
                 found[name] = logits_of(model, case.tokens, capture=capture, **options)
         found |= {

@@ -59,7 +59,11 @@ CALLBACK, BOTH = Case(None, True), Case("gathered", True)
 def quick_kernels():
     """Only the kernels that take addresses are interpreted. Others are needed where a reference would cut a graph."""
     build = require_build()
-    build.__all__, build.vendor.__all__, build.vendor.fallbacks = ["mxfp4_experts", "packed_linear", "grouped_linear"], [], {}
+    build.__all__, build.vendor.__all__, build.vendor.fallbacks = (
+        ["mxfp4_experts", "packed_linear", "grouped_linear"],
+        [],
+        {},
+    )
     for name in build.__all__:
         setattr(build, name, as_kernel(inspect.unwrap(getattr(TORCH_ONLY, name))))
         CASES[name] = SMALL_CASES[name][:1] * 2
@@ -126,10 +130,13 @@ def failing_host(folder):
         model = model_for(folder, CALLBACK, on("npu:2"))
         logits_of(model, 3)
         calls = [route.job._job._call for module in offloaded(model) for route in module.hot.routes.values()]
-        ways = {"last step": (1, {}), "earlier step": (4, {}), "sampling": (4, {"do_sample": True})}
+        ways = {"earlier step": (4, {}), "last step": (1, {}), "sampling": (4, {"do_sample": True})}
+        hot_set = offloaded(model)[0].hot.budget.hot_set
         resource.setrlimit(resource.RLIMIT_AS, (8 << 30, limits[1]))
         for name, (tokens, options) in ways.items():
             inner = calls[0].inner
+            hot_set.still = name != "earlier step"  # no pass then sees the fault, as when a device is behind Python
+            logits_of(model, 1)
             for call in calls:
                 call.inner = 1 << 30  # so that its scratch memory would take 12 GiB for each pair
             with pytest.raises(MemoryError) as caught:
@@ -188,9 +195,9 @@ def moved_apart(folder):
 
 def wrong_gather():
     build = require_build()
-    with patch.object(build, "gather_entries", lambda addresses, like: like[[0, 1, 2, 0]].to(addresses.device)):
-        with pytest.warns(RuntimeWarning) as caught:
-            kernel = route_checks.gathering_kernel.__wrapped__(torch.device(on("npu:0")))
+    wrong = patch.object(build, "gather_entries", lambda addresses, like: like[[0, 1, 2, 0]].to(addresses.device))
+    with wrong, pytest.warns(RuntimeWarning) as caught:
+        kernel = route_checks.gathering_kernel.__wrapped__(torch.device(on("npu:0")))
     return kernel, [str(x.message) for x in caught]
 
 
@@ -198,9 +205,15 @@ def scenario(folder):
     quick_kernels()
     # This one comes first, so that the operator which it is compared with has had no check of its own yet.
     experts = offloaded(model_for(folder, CALLBACK, "cpu"))[0]
-    found = {"first check": route_checks._multiplies_in_place(experts.spec, torch.uint8, torch.device("npu:1"), torch.float32)}
+    found = {
+        "first check": route_checks._multiplies_in_place(
+            experts.spec, torch.uint8, torch.device("npu:1"), torch.float32
+        )
+    }
     found |= {name: counted_route(folder, *route) for name, route in ROUTES.items()}
-    found |= {(device, trains): uploads(folder, device, trains) for device in ("npu:0", "npu:2") for trains in (False, True)}
+    found |= {
+        (device, trains): uploads(folder, device, trains) for device in ("npu:0", "npu:2") for trains in (False, True)
+    }
     found |= {"interrupts": after_interrupts(folder, CALLBACK, 9) + after_interrupts(folder, BOTH, 3)}
     return found | {"moved": moved_apart(folder), "wrong": wrong_gather(), "faults": failing_host(folder)}
 

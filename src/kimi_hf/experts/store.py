@@ -73,8 +73,9 @@ class HostBlock:
         except OSError as error:
             raise MemoryError(f"The host has no memory left for experts ({error})") from error
         with torch.inference_mode(False):
-            memory = torch.frombuffer(self._map, dtype=torch.uint8)
-            self.memory = memory[-memory.data_ptr() % ALIGNMENT :][:size]
+            start = -torch.frombuffer(self._map, dtype=torch.uint8).data_ptr() % ALIGNMENT
+            # It is no view, since torch asks whether a tensor is pinned at its storage's first byte.
+            self.memory = torch.frombuffer(self._map, dtype=torch.uint8, offset=start, count=size)
         self.device: torch.device | None = None  # for which it is pinned
         self.device_address = 0
 
