@@ -122,8 +122,7 @@ class HostCopy:
             with torch.device("meta"):
                 modules[name] = Experts(resident.num_experts, resident.spec)
             modules[name].offload(hot := _SharedSlots(ExpertStore(like, None, self.memory, "cpu"), budget))
-            hot._take(self.stacks)
-            hot.count = 0
+            hot.stacks, hot.addressing = self.stacks, hot._addressing(self.stacks)
         budget.fit()
         try:
             with self._using(modules):
