@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -66,18 +66,12 @@ class _Oracle:
 def _compilations() -> Iterator[list[str]]:
     """The kernels of which Triton meets a new form."""
     names = []
-    if device().type == "cpu":
-        yield names
-        return
-    from triton.runtime.jit import JITFunction
+    with ExitStack() as stack:
+        if device().type == "cuda":
+            from triton import knobs
 
-    call_hook = JITFunction._call_hook
-
-    def note(kernel, *arguments, **options):
-        names.append(kernel.__name__)
-        return call_hook(kernel, *arguments, **options)
-
-    with patch.object(JITFunction, "_call_hook", note):
+            stack.enter_context(knobs.runtime.scope())
+            knobs.runtime.jit_post_compile_hook = lambda fn, **_: names.append(fn.name)
         yield names
 
 

@@ -26,7 +26,7 @@ from kimi_hf.experts.store import entry_in, packed_size
 from kimi_hf.parallel.placement import ExpertFiles
 
 from .deep_model import deep_config
-from .measuring import backend
+from .measuring import backend, release_memory
 from .routing import fill_packed, fill_weights
 
 RANKS, CORES, DEVICE_MEMORY = 16, 12, 64 << 30
@@ -97,8 +97,8 @@ def load_rank(folder: str, reads: bool = True, **options):
         if not reads:
             stack.enter_context(patch.object(ExpertFiles, "slices", _unread_slices))
         if hasattr(backend(), "mem_get_info"):
-            free, total = backend().mem_get_info()
-            used = backend().memory_reserved()
+            release_memory()
+            (free, total), used = backend().mem_get_info(), backend().memory_reserved()
             limited = lambda *_: (min(free, DEVICE_MEMORY) + used - backend().memory_reserved(), total)  # noqa: E731
             stack.enter_context(patch.object(backend(), "mem_get_info", limited))
         settings = DistributedConfig(tp_size=dist.get_world_size())
