@@ -54,7 +54,7 @@ def test_demo_and_generate_commands(tmp_path, capsys):
     picture, file = draw_picture(random.Random(7)), str(tmp_path / "图 片.png")
     assert main(["demo", "--seed", "7", "--save", file]) == 0
     assert f"Answer:    A {picture.colour} {picture.shape}." in capsys.readouterr().out
-    assert main(["generate", str(MODEL_FOLDER), "--image", file, "What shape is it?"]) == 0
+    assert main(["generate", str(MODEL_FOLDER), "--image", file, "What shape is it?", "--temperature", "0"]) == 0
     printed = capsys.readouterr()
     assert printed.out == f"It is a {picture.shape}.\n"
     assert f"I see a {picture.colour} {picture.shape}.\n" in printed.err

@@ -21,6 +21,7 @@ from transformers import (
 import kimi_hf
 from kimi_hf.cli.main import main
 from kimi_hf.cli.reply_printing import ReplyPrinter
+from kimi_hf.cli.terminal import plain
 from kimi_hf.serving.replies import chat_reader
 from tests.processing.relatives.folders import part, tone, user, write_whole
 from tests.processing.samples import TRANSPARENT, picture
@@ -96,13 +97,14 @@ def test_the_generate_command_gives_the_models_reply(folder, model, processor, c
     inputs = processor(messages=user(part("image", str(TRANSPARENT)), "What?"))
     reply = model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, -4:]
     capsys.readouterr()
-    assert main(["generate", str(folder), "What?", "--image", str(TRANSPARENT), "--max-new-tokens", "4"]) == 0
+    options = ["--image", str(TRANSPARENT), "--max-new-tokens", "4", "--temperature", "0"]
+    assert main(["generate", str(folder), "What?", *options]) == 0
     reasoning, _, answer = processor.decode(reply, skip_special_tokens=True).partition("</think>")
     printed = capsys.readouterr()
-    assert printed.out.removesuffix("\n") == answer
+    assert printed.out.removesuffix("\n") == plain(answer)
     before, cut, _ = printed.err.partition("kimi-hf: the reply was cut")
     assert cut
-    assert before.removesuffix("\n").endswith(reasoning)  # after any progress bar
+    assert before.removesuffix("\n").endswith(plain(reasoning))  # after any progress bar
 
 
 def test_the_generate_command_refuses_a_long_prompt_before_loading(folder, model, tmp_path, monkeypatch, capsys):

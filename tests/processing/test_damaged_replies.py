@@ -83,9 +83,11 @@ def test_no_text_and_no_complete_call_is_lost_to_one_damaged_marker(tokenizer, m
             assert message["content"] in parsed["content"], damage
 
         stream, reasoning = streamed(tokenizer, prompt, ids), parsed.get("reasoning_content", "")
-        assert stream["content"] == parsed["content"], damage
-        # An answer that never left `think` has gone out as reasoning before its end shows what it is.
-        assert stream["reasoning"] == reasoning or (not reasoning and stream["reasoning"] == stream["content"]), damage
+        # An answer that never left `think` has gone out as reasoning before its end shows what it is, and only so.
+        if reasoning or not stream["reasoning"]:
+            assert stream == {"reasoning": reasoning, "content": parsed["content"]}, damage
+        else:
+            assert stream["reasoning"] + stream["content"] == parsed["content"], damage
 
 
 def test_tools_that_open_inside_the_reasoning(tokenizer):

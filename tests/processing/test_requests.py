@@ -32,6 +32,11 @@ def test_moonshots_requests_give_their_token_counts(release_folder, release_proc
         ({"reasoning_effort": "none"}, {"thinking": False}),
         ({"thinking": {"type": "disabled"}}, {"thinking": False}),
         ({"thinking": {"type": "enabled", "effort": "high"}}, {"thinking_effort": "high"}),
+        ({"reasoning_effort": "minimal"}, {"thinking_effort": "low"}),
+        ({"reasoning_effort": "medium"}, {"thinking_effort": "high"}),
+        ({"thinking": {"effort": "low", "keep": "all"}, "reasoning_effort": "max"}, {"thinking_effort": "low"}),
+        ({"thinking": {"effort": "low"}, "reasoning_effort": "none"}, {"thinking_effort": "low"}),
+        ({"thinking": {"type": "disabled", "keep": "none", "effort": "high"}}, {"thinking": False}),
     ],
 )
 def test_other_names_for_an_option(render, theirs, ours):
@@ -59,7 +64,11 @@ def test_a_named_tool_is_required_and_named(render):
 @pytest.mark.parametrize(
     "options",
     [
-        {"reasoning_effort": "minimal"},
+        {"reasoning_effort": "utmost"},
+        {"thinking": {"budget_tokens": 100}},
+        {"thinking": {"keep": "none"}},
+        {"thinking": {"efort": "low"}},
+        {"thinking": {"type": "adaptive"}},
         {"reasoning_effort": "none", "thinking": True},
         {"thinkng": False},
         {"tool_choice": "any"},

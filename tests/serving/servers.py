@@ -24,7 +24,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 _NO_END = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "minLength": 10**6}}}
 ENDLESS = {"messages": HELLO, "response_format": _NO_END, "reasoning_effort": "none", "stream": True}
 JSON = {"Content-Type": "application/json"}
-ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "no_proxy": "127.0.0.1"}
+ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "no_proxy": "127.0.0.1"}
 
 
 @dataclass

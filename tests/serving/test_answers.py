@@ -2,17 +2,15 @@
 
 import json
 import shutil
-from unittest.mock import patch
 
 import openai
 import pytest
 import torch
 from transformers import AutoProcessor, pipeline
 
-from kimi_hf.cli.loading import open_requests
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.serving.replies import ARGUMENTS, CALL, CALL_END, CALLS, CALLS_END, THINK_END
-from tests.processing.relatives.folders import K25_TOKENS, write_whole
+from tests.processing.relatives.folders import write_whole
 from tests.serving.servers import ENDLESS, HELLO, PICTURES, about, described, serving
 from tests.support import release_folder, tiny_model
 
@@ -117,9 +115,8 @@ def test_the_relatives_are_served(family, tmp_path):
         assert (reply.usage.prompt_tokens_details.cached_tokens > 0) == (family == "k25")  # a window cannot go back
 
 
-def test_k25_is_held_to_its_own_form_of_a_call(tmp_path):
-    with patch.dict(K25_TOKENS, {13: CALLS, 14: CALLS_END, 15: ARGUMENTS}):
-        requests = open_requests(str(write_whole("k25", tmp_path)), "toy", 100, 0)
+def test_k25_is_held_to_its_own_form_of_a_call(requests_of):
+    requests = requests_of["k25"]
     (job,) = requests.chat({"messages": HELLO, "tools": TOOLS, "tool_choice": "required"})
     constraint, tokenizer = requests.grammars.start(job.work.grammar), requests.tokenizer
     arguments = '{"colour": "red", "wet": true}'
@@ -133,7 +130,7 @@ def test_k25_is_held_to_its_own_form_of_a_call(tmp_path):
     assert job.reply.end()[1]["tool_calls"][0]["function"] == {"name": "paint", "arguments": arguments}
 
 
-def test_moonshots_requests_give_their_prompt_tokens(tmp_path):
+def test_moonshots_requests_give_their_prompt_tokens_whole_and_streamed(tmp_path):
     release = release_folder()
     tiny_model(vision=False, vocab_size=163840, max_position_embeddings=2**20).save_pretrained(tmp_path)
     for name in ("tiktoken.model", "tokenizer_config.json"):
@@ -144,6 +141,10 @@ def test_moonshots_requests_give_their_prompt_tokens(tmp_path):
         for case in map(json.loads, cases):
             status, reply = server.send(case["request"])
             assert (status, reply.get("usage", {}).get("prompt_tokens")) == (200, case["expected_prompt_tokens"]), reply
+            *_, last = server.client().chat.completions.create(
+                model="toy", messages=[], stream=True, extra_body=case["request"]
+            )
+            assert last.choices[0].usage["prompt_tokens"] == case["expected_prompt_tokens"]
 
 
 def test_two_ranks_answer_and_outlive_a_refusal_and_a_client_that_leaves():

@@ -5,6 +5,7 @@ import base64
 import http.client
 import json
 import os
+import select
 import sys
 import threading
 import time
@@ -19,13 +20,15 @@ from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
 from ..serving.engine import End, Engine
 from ..serving.requests import Requests
 from ..serving.responses import ChatResponse
-from ..training.setup import TERMINAL_CODES
+from ..serving.sampling import MAX_NEW_TOKENS
 from .loading import add_model_options, load_engine, open_requests, with_placement
 from .reply_printing import PromptBar
+from .terminal import plain
 
 Chunks = Generator[dict[str, Any], None, None]
 
 _HELP = "/image FILE adds a picture to the next message, /clear starts again, and /exit leaves. Ctrl-C stops a reply."
+_PASTE_GAP = 0.05  # seconds. Nobody starts to type a line so soon after the last.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a folder, a Hub name, or the URL of `kimi-hf serve`")
     add("--system", metavar="TEXT", help="the system message")
     add("--thinking", choices=("off", *K31_EFFORTS), help="default: the model's own")
-    add("--temperature", type=float, metavar="T", help="default: the model's own")
-    add("--max-new-tokens", type=int, default=32768, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, metavar="T", help="0 is greedy; default: the model's own, or 1")
+    add("--max-new-tokens", type=int, default=MAX_NEW_TOKENS, metavar="N", help="default: %(default)s")
     add_model_options(parser, with_ranks=False)
 
 
@@ -87,10 +90,13 @@ def _from_server(url: str, body: dict[str, Any]) -> Chunks:
                     raise RuntimeError(json.loads(response.read())["error"]["message"])
                 raise RuntimeError(f"{url} answers {response.status} {response.reason}")
             for line in response:
-                if line.startswith(b"data: {"):
+                if line.startswith(b"data: [DONE]"):
+                    return
+                if line.startswith(b"data: {") and line.endswith(b"\n"):
                     if "error" in (chunk := json.loads(line[6:])):
                         raise RuntimeError(chunk["error"]["message"])
                     yield chunk
+    raise ConnectionError(f"The connection to {url} broke before the reply's end. This turn is not kept")
 
 
 def _request(arguments: argparse.Namespace, messages: list[dict[str, Any]]) -> dict[str, Any]:
@@ -108,28 +114,42 @@ def _request(arguments: argparse.Namespace, messages: list[dict[str, Any]]) -> d
 def _talk(arguments: argparse.Namespace, ask: Callable[[dict[str, Any]], Chunks]) -> None:
     if sys.stdin.isatty():
         with suppress(ImportError):
-            import readline  # noqa: F401 - gives `input` a history and editing
+            import readline  # gives `input` a history and editing
+
+            readline.parse_and_bind("set enable-bracketed-paste on")
     print(_HELP, file=sys.stderr)
     messages: list[dict[str, Any]] = []
     images: list[dict[str, Any]] = []
     while True:
         try:
-            command, _, rest = (line := input("> ").strip()).partition(" ")
-            if command == "/exit":
+            line = (text := _read_turn()).strip()
+            if line == "/exit":
                 return
-            if command == "/clear":
+            if line == "/clear":
                 messages, images = [], []
-            elif command == "/image":
-                images.append({"type": "image_url", "image_url": {"url": _as_url(rest.strip().strip("'\""))}})
+            elif line.partition(" ")[0] == "/image" and "\n" not in line:
+                source = line.removeprefix("/image").strip().strip("'\"")
+                images.append({"type": "image_url", "image_url": {"url": _as_url(source)}})
             elif line:
-                question, images = {"role": "user", "content": [*images, {"type": "text", "text": line}]}, []
+                question, images = {"role": "user", "content": [*images, {"type": "text", "text": text}]}, []
                 messages += [question, _show_reply(ask(_request(arguments, [*messages, question])))]
         except EOFError:
             return print()
         except KeyboardInterrupt:
             print(f"\n{_HELP}", file=sys.stderr)
         except (OSError, ValueError, RuntimeError, http.client.HTTPException) as error:  # the conversation goes on
-            print(f"kimi-hf: {TERMINAL_CODES.sub('', str(error))}", file=sys.stderr)
+            print(f"kimi-hf: {plain(str(error))}", file=sys.stderr)
+
+
+def _read_turn() -> str:
+    """A line, or all the lines of a paste. A terminal that does not mark a paste sends them at once."""
+    lines = [input("> ")]
+    while sys.stdin.isatty() and select.select([sys.stdin], [], [], _PASTE_GAP)[0]:
+        try:
+            lines.append(input())
+        except EOFError:
+            break
+    return "\n".join(lines).rstrip("\n")
 
 
 def _as_url(source: str) -> str:
@@ -150,7 +170,7 @@ def _show_reply(chunks: Chunks) -> dict[str, Any]:
                 for choice in chunk["choices"]:
                     for key, text in ((key, text) for key in texts if (text := choice["delta"].get(key))):
                         texts[key] += text
-                        safe = "\n" * (shown not in (None, key)) + TERMINAL_CODES.sub("", text)
+                        safe = "\n" * (shown not in (None, key)) + plain(text)
                         print(safe if (shown := key) == "content" else dimmed.format(safe), end="", flush=True)
                     times += [time.perf_counter()] if any(choice["delta"].get(key) for key in texts) or times else []
                     notes += ["cut at --max-new-tokens"] if choice["finish_reason"] == "length" else []
@@ -159,5 +179,8 @@ def _show_reply(chunks: Chunks) -> dict[str, Any]:
                     notes.insert(0, f"{tokens} tokens, {(tokens - 1) / max(times[-1] - times[0], 1e-9):.1f} a second")
     except KeyboardInterrupt:
         notes.append("stopped")
+    except Exception:
+        print(end="\n" * (shown is not None))  # the error starts a line
+        raise
     print("\n" + dimmed.format(f"[{'; '.join(notes)}]"))
     return {"role": "assistant", "content": texts["content"]} | {key: text for key, text in texts.items() if text}

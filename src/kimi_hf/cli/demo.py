@@ -8,6 +8,7 @@ from transformers import pipeline
 from transformers.utils import logging
 
 from ..demo.pictures import MODEL_FOLDER, draw_picture
+from .terminal import plain
 
 _QUESTION = "What is in the picture?"
 
@@ -30,5 +31,5 @@ def run(arguments: argparse.Namespace) -> None:
     reply = pipe(text=[{"role": "user", "content": content}], max_new_tokens=64)[0]["generated_text"][-1]
     print(f"Drew:      a {picture.colour} {picture.shape}")
     print(f"Question:  {_QUESTION}")
-    print(f"Reasoning: {reply.get('reasoning_content', '')}")
-    print(f"Answer:    {reply['content']}")
+    print(f"Reasoning: {plain(reply.get('reasoning_content', ''))}")
+    print(f"Answer:    {plain(reply['content'])}")

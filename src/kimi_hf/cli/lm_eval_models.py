@@ -1,5 +1,6 @@
 """lm-eval's models for a format that reasons. Choices are scored with thinking off, as the start of the answer."""
 
+import sys
 from typing import Any
 
 from lm_eval.api.registry import register_model
@@ -10,10 +11,11 @@ from tqdm import tqdm
 
 from ..checkpoint.pretrained import model_class_of
 from ..serving.replies import Reply, chat_reader
+from ..serving.sampling import MAX_NEW_TOKENS, checked_logits
 from ..training.adapters import load_adapter
-from .loading import load_encoder, read_config, reply_ends
+from .loading import check_adapter_for, default_sampling, load_encoder, read_config, reply_ends
 
-_REASONING_TOKENS = 32768  # beyond a task's own limit, which is meant for the answer
+_WINDOW = 8192  # tokens, in which perplexity is measured
 
 
 def _rendering(add_generation_prompt: bool) -> dict[str, bool]:
@@ -24,8 +26,22 @@ def _tokenizer(name: str) -> Any:
     return getattr(encoder := load_encoder(name, read_config(name)), "tokenizer", encoder)
 
 
+class _InWindows:
+    """lm-eval has one length for the windows of perplexity, and for cutting the start off any other prompt."""
+
+    max_length: int = 0  # a plain attribute, where lm-eval may have a property
+    window: int
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        whole, self.max_length = self.max_length, min(self.max_length, self.window)
+        try:
+            return super().loglikelihood_rolling(requests, disable_tqdm)  # type: ignore[misc]
+        finally:
+            self.max_length = whole
+
+
 @register_model("kimi")
-class InProcess(HFLM):
+class InProcess(_InWindows, HFLM):
     def __init__(
         self,
         pretrained: str,
@@ -36,9 +52,12 @@ class InProcess(HFLM):
         device: str | None = None,  # lm-eval always passes one
         **options: Any,
     ) -> None:
-        tokenizer = _tokenizer(pretrained)
+        tokenizer, self._sampling = _tokenizer(pretrained), default_sampling(pretrained)
+        if adapter is not None:
+            check_adapter_for(pretrained, adapter)
         model = model_class_of(pretrained).from_pretrained(pretrained, dtype=dtype, device_map=device_map)
-        options.setdefault("max_length", min(8192, model.config.get_text_config().max_position_embeddings))
+        self._context = model.config.get_text_config().max_position_embeddings
+        self.max_length, self.window = options.get("max_length") or self._context, options.get("max_length") or _WINDOW
         super().__init__(
             model if adapter is None else load_adapter(model, adapter), "causal", tokenizer=tokenizer, **options
         )
@@ -50,6 +69,20 @@ class InProcess(HFLM):
         text = self.tokenizer.apply_chat_template(chat_history, tokenize=False, thinking=False, **options)
         self._chats[text] = chat_history, add_generation_prompt
         return text
+
+    def _model_call(self, *args: Any, **kwargs: Any) -> Any:
+        return checked_logits(super()._model_call(*args, **kwargs))
+
+    def _model_generate(self, context: Any, max_length: int, stop: list[str], **options: Any) -> Any:
+        return super()._model_generate(context, max_length, stop, **self._for_generate(options))
+
+    def _for_generate(self, options: dict[str, Any]) -> dict[str, Any]:
+        """A task that samples gets the server's defaults, and not transformers' top-k of 50."""
+        checking = {"logits_processor": [lambda _, scores: checked_logits(scores)]}
+        if not options.get("do_sample"):
+            return {key: value for key, value in options.items() if key != "temperature"} | checking
+        own = self._sampling
+        return {"temperature": own.temperature or 1.0, "top_p": own.top_p, "top_k": own.top_k} | options | checking
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         if not all(request.args[0] in self._chats for request in requests):  # plain text, with no chat template
@@ -63,22 +96,27 @@ class InProcess(HFLM):
             messages, thinking=thinks, return_tensors="pt", **_rendering(starts)
         )
         reply = Reply(chat_reader(self.tokenizer, inputs["input_ids"][0].tolist()), options.pop("until", ()))
-        if not options.get("do_sample"):
-            options.pop("temperature", None)
 
         def add(ids: Any, *_: Any, **__: Any) -> Any:
             reply.add(int(ids[0, -1]))
             return ids.new_tensor([reply.stopped]).bool()
 
-        options["max_new_tokens"] = options.pop("max_gen_toks") + _REASONING_TOKENS * thinks
+        # A task's own limit is meant for the answer.
+        room = self._context - inputs["input_ids"].shape[1]
+        options["max_new_tokens"] = min(options.pop("max_gen_toks") + MAX_NEW_TOKENS * thinks, room)
+        options = self._for_generate(options)
         self.model.generate(**inputs.to(self.device), **options, eos_token_id=self._ends, stopping_criteria=[add])
         self.cache_hook.add_partial("generate_until", (text, settings), answer := reply.end()[1]["content"])
         return answer
 
 
 @register_model("kimi-completions")
-class ThroughServer(LocalCompletionsAPI):
+class ThroughServer(_InWindows, LocalCompletionsAPI):
     """For choices and perplexity. lm-eval's own `local-chat-completions` gets generated answers right."""
+
+    def __init__(self, **options: Any) -> None:
+        self.window = options.get("max_length") or _WINDOW
+        super().__init__(**{"max_length": sys.maxsize} | options)  # the server refuses what is too long
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         options = _rendering(add_generation_prompt)

@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from transformers import PROCESSOR_MAPPING, AutoTokenizer, PreTrainedConfig
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, GENERATION_CONFIG_NAME, IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
@@ -17,9 +19,10 @@ from ..models.dspark.modeling_dspark import load_draft, read_draft_config
 from ..models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
 from ..parallel.distribution import all_at_once
-from ..serving.engine import Engine
+from ..serving.engine import Engine, host_group
 from ..serving.grammars import Grammars
 from ..serving.requests import Requests
+from ..serving.sampling import Sampling
 from ..training.adapters import load_adapter, require_peft
 from .ranks import check_device_count, run_on_ranks
 
@@ -54,11 +57,27 @@ def load_encoder(name: str, config: PreTrainedConfig) -> Any:
     return (PROCESSOR_MAPPING[type(config)] if sees else AutoTokenizer).from_pretrained(name)
 
 
-def reply_ends(name: str, config: PreTrainedConfig, tokenizer: Any) -> list[int]:
+def _generation_settings(name: str) -> dict[str, Any]:
+    """The release's config.json has `do_sample` and `top_k` too, but only as an old transformers' defaults."""
     file = Source.of(name, {}).find(GENERATION_CONFIG_NAME)
-    given = read_json_object(file).get("eos_token_id") if file else config.get_text_config().eos_token_id
+    return read_json_object(file) if file else {}
+
+
+def default_sampling(name: str) -> Sampling:
+    return Sampling.of_checkpoint(_generation_settings(name))
+
+
+def reply_ends(name: str, config: PreTrainedConfig, tokenizer: Any) -> list[int]:
+    given = _generation_settings(name).get("eos_token_id", config.get_text_config().eos_token_id)
     ends = [*(given if isinstance(given, list) else [given]), tokenizer.eos_token_id]
     return [end for end in dict.fromkeys([*ends, tokenizer.get_added_vocab().get("[EOS]")]) if end is not None]
+
+
+def check_adapter_for(model: str, adapter: str) -> None:
+    """Finds what is wrong with an adapter before the model's weights are read."""
+    require_peft()
+    if Source.of(adapter, {}).find(ADAPTER_SAFE_WEIGHTS_NAME) is None:
+        raise FileNotFoundError(f"{adapter} is no adapter: it has no {ADAPTER_SAFE_WEIGHTS_NAME}")
 
 
 def with_placement(arguments: argparse.Namespace, function: Callable[..., None], *others: Any) -> None:
@@ -66,15 +85,19 @@ def with_placement(arguments: argparse.Namespace, function: Callable[..., None],
     if arguments.draft is not None:
         read_draft_config(arguments.draft)[1].check_target(empty_model(arguments.model).config)
     if arguments.adapter is not None:
-        require_peft()
-        if Source.of(arguments.adapter, {}).find(ADAPTER_SAFE_WEIGHTS_NAME) is None:
-            raise FileNotFoundError(f"{arguments.adapter} is no adapter: it has no {ADAPTER_SAFE_WEIGHTS_NAME}")
+        check_adapter_for(arguments.model, arguments.adapter)
     if (devices := getattr(arguments, "devices", None)) is None:
         device_map = _read_device_map(arguments.device_map) if arguments.device_map else "auto"
         return function(arguments, {"device_map": device_map}, *others)
     check_device_count(devices)
     settings = all_at_once(empty_model(arguments.model), devices)
-    run_on_ranks(devices, function, arguments, {"distributed_config": settings}, *others)
+    run_on_ranks(devices, _on_rank, function, arguments, {"distributed_config": settings}, *others)
+
+
+def _on_rank(function: Callable[..., None], *arguments: Any) -> None:
+    """There is nothing to save, and a rank that waits in a collective would not see a KeyboardInterrupt."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    function(*arguments)
 
 
 def _read_device_map(file: Path) -> dict[str, int | str]:
@@ -94,6 +117,9 @@ def load_model(arguments: argparse.Namespace, placement: dict[str, Any]) -> tupl
     draft = None if arguments.draft is None else load_draft(arguments.draft, device_map=device)
     offload = {"expert_offload": arguments.expert_offload, "expert_cache": arguments.expert_cache}
     model = model_class_of(arguments.model).from_pretrained(arguments.model, **placement, **offload)
+    if (group := host_group()) is not None:  # the model's own collectives would not wait so long for the slowest
+        dist.barrier(group)
+        dist.destroy_process_group(group)
     return model if arguments.adapter is None else load_adapter(model, arguments.adapter), draft
 
 
@@ -102,7 +128,7 @@ def open_requests(model: str, name: str, max_new_tokens: int, max_media: int) ->
     encoder = load_encoder(model, config := read_config(model))
     tokenizer = getattr(encoder, "tokenizer", encoder)
     grammars = Grammars(tokenizer, config.get_text_config().vocab_size, reply_ends(model, config, tokenizer))
-    return Requests(name, config, encoder, grammars, max_new_tokens, max_media)
+    return Requests(name, config, encoder, grammars, max_new_tokens, max_media, default_sampling(model))
 
 
 def load_engine(

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from . import chat, convert, demo, doctor, eval, finetune, generate, overlay, plan, publish_kernels, run, serve, verify
+from .terminal import plain
 
 _COMMANDS = (chat, convert, demo, doctor, eval, finetune, generate, overlay, plan, publish_kernels, run, serve, verify)
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`\n")
+        self.exit(2, f"{self.prog}: {plain(message)}. See `{self.prog} --help`\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,6 +39,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         foreseen = isinstance(error, OSError | ValueError | RuntimeError)
         message = str(error) if foreseen else f"{type(error).__name__}: {error}"
-        lines = message.splitlines() if hasattr(arguments, "words") else [message]  # a line for each bad record
-        print(*(f"kimi-hf: {' '.join(line.split())}" for line in lines), sep="\n", file=sys.stderr)
+        lines = message.strip().split("\n") if hasattr(arguments, "words") else [message]  # a line for each bad record
+        print(*(plain(f"kimi-hf: {' '.join(line.split())}") for line in lines), sep="\n", file=sys.stderr)
         return 1

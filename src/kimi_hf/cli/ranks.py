@@ -1,17 +1,33 @@
-"""Starts a process on each of a host's devices, with torch's launcher."""
+"""Starts a process on each of a host's devices. They talk on loopback alone, and none outlives the launcher."""
 
-import logging
+import json
+import math
 import os
-import uuid
-from collections.abc import Callable
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
-from typing import Any
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
-from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher import LaunchConfig, elastic_launch
+
+_LOOPBACK = "127.0.0.1"
+_TICK = 0.1  # seconds. Signals within one count once: `timeout` sends its own twice.
+_GRACE = 30.0  # seconds for the others to follow a rank that has left, unasked, with a status other than 0
+# Until its imports are done, Ctrl-C ends a rank without a traceback.
+_PROGRAM = (
+    "import signal, sys; before = signal.signal(signal.SIGINT, signal.SIG_DFL); "
+    f"from {__name__} import _run_rank; signal.signal(signal.SIGINT, before); _run_rank(int(sys.argv[1]))"
+)
 
 
 def check_device_count(count: int) -> None:
@@ -23,41 +39,151 @@ def check_device_count(count: int) -> None:
         raise ValueError(f"--devices is {count}, but this host shows {present}")
 
 
-def run_on_ranks(count: int, function: Callable[..., None], *arguments: Any) -> None:
-    """Only the first rank prints. If one fails, the others are stopped, and its error is raised here."""
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # as under torchrun; the host kernel shares the cores out itself
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    config = LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
-        nproc_per_node=count,
-        run_id=uuid.uuid4().hex,
-        rdzv_backend="c10d",
-        rdzv_endpoint="localhost:0",
-        local_addr="localhost",
-        max_restarts=0,
-    )
-    try:
-        # In a tuple, since the launcher would expand `$` in an argument that is a string.
-        elastic_launch(config, _rank)(function, arguments)
-    except SignalException as signal:
-        raise KeyboardInterrupt from signal
-    except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        if isinstance(failure.message, dict):
-            raise RuntimeError(f"Rank {rank}: {failure.message['message']}") from error
-        hint = ". The system sends that when the host runs out of memory" if failure.signal_name() == "SIGKILL" else ""
-        raise RuntimeError(f"Rank {rank} ended with {failure.exitcode} ({failure.signal_name()}){hint}") from error
+def run_on_ranks(count: int, function: Callable[..., int | None], *arguments: Any) -> None:
+    """Each rank calls `function`, which it must be able to import, under torchrun's variables. Only the first prints.
 
-
-def _rank(function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-    rank = int(os.environ["LOCAL_RANK"])
-    if torch.accelerator.is_available():
-        torch.accelerator.set_device_index(rank)
+    If one fails, the others are killed, and its error is raised as a RuntimeError. SIGINT and SIGTERM are passed on,
+    and the ranks then end by themselves, or at a second signal. A status other than 0 is raised as a SystemExit.
+    """
+    call = pickle.dumps((function, arguments))
     with ExitStack() as stack:
-        if rank:
-            nowhere = stack.enter_context(open(os.devnull, "w"))
-            stack.enter_context(redirect_stdout(nowhere))
-            stack.enter_context(redirect_stderr(nowhere))
-        function(*arguments)
-    dist.destroy_process_group()
+        signals = stack.enter_context(_catching_signals())
+        # Left to itself, the store would listen on every address. It closes the socket that it is given.
+        listener = socket.create_server((_LOOPBACK, 0))
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
+        ranks = [_Rank(index, _environment(index, count, store.port), stack) for index in range(count)]
+        for rank in ranks:
+            rank.send(call)
+        if status := _watch(ranks, signals):
+            raise SystemExit(status)
+
+
+def _environment(index: int, count: int, port: int) -> dict[str, str]:
+    interface = next(name for name, own in psutil.net_if_addrs().items() if any(x.address == _LOOPBACK for x in own))
+    # As under torchrun. The host kernel shares the cores out itself.
+    return {"OMP_NUM_THREADS": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **os.environ} | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(index)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),
+        **dict.fromkeys(("MASTER_ADDR", "HCCL_IF_IP"), _LOOPBACK),
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"), interface),
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",  # or the first rank would open a store of its own
+    }
+
+
+@contextmanager
+def _catching_signals() -> Iterator[list[int]]:
+    """The list gets SIGINT and SIGTERM as they come. What is ignored stays so, like SIGHUP under nohup."""
+    received: list[int] = []
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+            if (before := signal.getsignal(number)) is not signal.SIG_IGN:
+                stack.callback(signal.signal, number, before)
+                signal.signal(number, lambda number, _: received.append(number))
+        yield received
+
+
+class _End(NamedTuple):
+    time: float  # 0 for a rank that died without a word: the others' errors follow from that
+    status: int
+    error: str | None = None
+
+
+class _Rank:
+    def __init__(self, index: int, environment: dict[str, str], stack: ExitStack) -> None:
+        """Closing `stack` kills the process."""
+        self.index, self._report = index, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _PROGRAM, str(self._report.fileno())],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL if index else None,
+            pass_fds=[self._report.fileno()],
+            start_new_session=True,  # or Ctrl-C would reach it twice, from the terminal and from here
+        )
+        stack.callback(self._kill)
+
+    def send(self, call: bytes) -> None:
+        assert self.process.stdin is not None
+        with suppress(BrokenPipeError):  # it has died, which `end` tells
+            self.process.stdin.write(call)
+            self.process.stdin.flush()
+
+    def end(self, passed_on: int | None) -> _End | None:
+        """None while it runs. `passed_on` is the signal that it was sent."""
+        if (code := self.process.poll()) is None:
+            return None
+        self._report.seek(0)
+        if report := self._report.read():
+            return _End(*json.loads(report))
+        if -code == passed_on:
+            return _End(0, 128 - code)
+        cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
+        hint = ". The system sends that SIGKILL when the host runs out of memory" if -code == signal.SIGKILL else ""
+        return _End(0, 1, f"Rank {self.index} ended with {cause}{hint}")
+
+    def _kill(self) -> None:
+        with suppress(BrokenPipeError), self.process:  # which closes the pipe, and waits
+            if self.process.poll() is None:
+                os.killpg(self.process.pid, signal.SIGKILL)  # with its children, such as a data loader's workers
+
+
+def _watch(ranks: list[_Rank], signals: list[int]) -> int:
+    """Waits for the ranks, and returns their status."""
+    passed_on, deadline = None, math.inf
+    while True:
+        time.sleep(_TICK)
+        if signals and passed_on is not None:
+            return 128 + signals[-1]
+        if signals:
+            passed_on, signals[:] = signals[0], []
+            for rank in ranks:
+                rank.process.send_signal(passed_on)
+        ends = {rank.index: end for rank in ranks if (end := rank.end(passed_on)) is not None}
+        if failures := sorted(end for end in ends.values() if end.error):
+            raise RuntimeError(failures[0].error)
+        left = next((index for index, end in ends.items() if end.status), None)
+        if len(ends) == len(ranks):
+            return 0 if left is None else ends[left].status
+        if left is not None and passed_on is None:
+            deadline = min(deadline, time.monotonic() + _GRACE)
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"Rank {left} ended with status {ends[left].status}, and the others did not")
+
+
+def _run_rank(report: int) -> None:
+    """The whole of a rank's process. It tells how it ended in the file `report`."""
+    index, status, error = int(os.environ["LOCAL_RANK"]), 1, None
+    try:
+        try:
+            function, arguments = pickle.load(sys.stdin.buffer)  # a pipe from the launcher
+            threading.Thread(target=_die_with_launcher, args=[os.dup(0)], daemon=True).start()
+            sys.stdin = open(os.devnull)  # noqa: SIM115
+            if index:  # Python's alone: what a driver says of a crash still shows
+                sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+            if torch.accelerator.is_available():
+                torch.accelerator.set_device_index(index)
+            status = function(*arguments) or 0
+            if dist.is_initialized():
+                dist.destroy_process_group()
+        except SystemExit as end:
+            status, error = (1, f"Rank {index}: {end}") if isinstance(end.code, str) else (end.code or 0, None)
+        except Exception as problem:
+            status, error = 1, f"Rank {index}: {type(problem).__name__}: {problem}"
+            if sys.flags.dev_mode:
+                traceback.print_exc(file=sys.__stderr__)
+    except KeyboardInterrupt:  # it may come only after the error of a collective that another rank has left
+        status, error = 128 + signal.SIGINT, None
+    os.write(report, json.dumps(_End(time.time(), status, error)).encode())
+    if status:  # at once, since a process group may wait for the other ranks as it is destroyed
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):
+                stream.flush()
+        os._exit(status)
+
+
+def _die_with_launcher(pipe: int) -> None:
+    os.read(pipe, 1)  # which returns when the launcher's end is closed
+    os.killpg(0, signal.SIGKILL)

@@ -8,6 +8,7 @@ from transformers.generation.streamers import BaseStreamer
 
 from ..parallel.memory import PROMPT_PIECE
 from ..serving.replies import Pieces, Reader
+from .terminal import plain
 
 
 class ReplyPrinter(BaseStreamer):
@@ -31,7 +32,7 @@ class ReplyPrinter(BaseStreamer):
             self._write(text)
 
     def _write(self, text: str) -> None:
-        print(text, end="", flush=True, file=sys.stderr if self._channel == "reasoning" else sys.stdout)
+        print(plain(text), end="", flush=True, file=sys.stderr if self._channel == "reasoning" else sys.stdout)
 
 
 class PromptBar:

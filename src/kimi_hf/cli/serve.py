@@ -9,12 +9,14 @@ import threading
 from typing import Any
 
 from ..parallel.device_maps import parse_size
+from ..serving.sampling import MAX_NEW_TOKENS
 from .loading import add_model_options, load_engine, open_requests, with_placement
 
 _KEY = "KIMI_HF_API_KEY"
-# Of each image, video or sound. Requests come from other people, so these are tighter than the processor's own.
+# Requests come from other people, so these are tighter than the processor's own.
 _MEDIA_LIMITS = {"allow_paths": False, "max_download_bytes": 25_000_000, "download_timeout": 20.0}
 _MEDIA_LIMITS |= {"max_image_pixels": 50_000_000, "max_video_patches": 2**19, "max_audio_seconds": 1800.0}
+_MEDIA_LIMITS |= {"max_total_video_pixels": 10**11, "max_total_audio_seconds": 7200.0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,10 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8000, help="default: %(default)s")
     add("--api-key", default=os.environ.get(_KEY), help=f"default: {_KEY}, which other users of the host cannot see")
     add("--name", help="that clients ask for; default: MODEL")
-    add("--max-new-tokens", type=int, default=32768, metavar="N", help="of a reply; default: %(default)s")
+    add("--max-new-tokens", type=int, default=MAX_NEW_TOKENS, metavar="N", help="of a reply; default: %(default)s")
     add("--max-queue", type=int, default=32, metavar="N", help="requests at once; default: %(default)s")
     add("--max-body", default="32MB", metavar="SIZE", help="of a request; default: %(default)s")
     add("--max-media", type=int, default=64, metavar="N", help="images in a request; default: %(default)s")
+    add("--max-pixels", type=int, default=200_000_000, metavar="N", help="in a request; default: %(default)s")
     add("--prefix-cache", default="16GiB", metavar="SIZE", help="of host memory, on each rank; default: %(default)s")
     add("--no-urls", action="store_true", help="take media only as data URLs, and fetch nothing")
     add_model_options(parser)
@@ -40,17 +43,18 @@ def run(arguments: argparse.Namespace) -> None:
 
     if not arguments.api_key and not is_loopback(arguments.host):
         raise ValueError(f"Others can reach {arguments.host or 'every address'}, so it needs an API key: set {_KEY}")
-    if min(arguments.max_new_tokens, arguments.max_queue) < 1 or arguments.max_media < 0:
-        raise ValueError("--max-new-tokens and --max-queue must be positive, and --max-media 0 or more")
+    if min(arguments.max_new_tokens, arguments.max_queue, arguments.max_pixels) < 1 or arguments.max_media < 0:
+        raise ValueError("--max-new-tokens, --max-queue and --max-pixels must be positive, and --max-media 0 or more")
     sizes = parse_size(arguments.max_body, "--max-body"), parse_size(arguments.prefix_cache, "--prefix-cache")
     _listen(arguments).close()  # a port that is taken shows now, and not after the ranks have started
     with_placement(arguments, _serve, *sizes)
 
 
 def _listen(arguments: argparse.Namespace) -> socket.socket:
-    family = socket.AF_INET6 if ":" in arguments.host else socket.AF_INET
+    from ..serving.app import listen
+
     try:
-        return socket.create_server((arguments.host, arguments.port), family=family)
+        return listen(arguments.host, arguments.port)
     except (OSError, OverflowError) as error:
         raise ValueError(f"Cannot listen on {arguments.host}, port {arguments.port}: {error}") from None
 
@@ -66,7 +70,8 @@ def _serve(arguments: argparse.Namespace, placement: dict[str, Any], max_body: i
     if "distributed_config" in placement and os.environ["RANK"] != "0":
         return load_engine(arguments, placement, requests, cache_size).run()
     if requests.encoder is not requests.tokenizer:
-        for name, value in (_MEDIA_LIMITS | {"allow_urls": not arguments.no_urls}).items():
+        chosen = {"allow_urls": not arguments.no_urls, "max_total_pixels": arguments.max_pixels}
+        for name, value in (_MEDIA_LIMITS | chosen).items():
             setattr(requests.encoder, name, value)
 
     # It listens from the start, and says that the model is loading. The model stays on the thread that loaded it.

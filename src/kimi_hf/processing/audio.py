@@ -1,7 +1,7 @@
 """Turns a sound, from wherever a caller has it, into mono samples at the model's rate."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,15 @@ def flatten_audio(audio: Any) -> list[Any]:
     if isinstance(audio, list | tuple) and not (audio and np.isscalar(audio[0]) and np.isreal(audio[0])):
         return [sound for item in audio for sound in flatten_audio(item)]
     return [] if audio is None else [audio]
+
+
+def load_sounds(sources: Sequence[Any], rate: int, limits: MediaLimits) -> list[np.ndarray]:
+    sounds, seconds = [], 0.0
+    for source in sources:
+        sounds.append(load_audio(source, rate, limits))
+        seconds += len(sounds[-1]) / rate
+        limits.check_total("max_total_audio_seconds", seconds, "seconds in the sounds")
+    return sounds
 
 
 def load_audio(source: Any, rate: int, limits: MediaLimits) -> np.ndarray:

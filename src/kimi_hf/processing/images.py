@@ -1,10 +1,12 @@
 """Opens images in their own modes, which transformers' loader does not keep, and cuts them into patches."""
 
 import dataclasses
+import io
 import math
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -45,9 +47,39 @@ def load_image(source: Any, limits: MediaLimits) -> Image.Image:
     )
 
 
+def load_images(images: Any, limits: MediaLimits) -> Iterator[Image.Image]:
+    """All sizes are read from the headers first. Then the images are decoded as they are asked for, one at a time."""
+    loaders, pixels = [], 0
+    for source in flatten_images(images):
+        size, load = _size_and_loader(source, limits)
+        loaders.append(load)
+        pixels += math.prod(size)
+        limits.check_total("max_total_pixels", pixels, "pixels in the images")
+    if not loaders:
+        raise ValueError("No images were given.")
+    return (load() for load in loaders)
+
+
+def _size_and_loader(source: Any, limits: MediaLimits) -> tuple[tuple[int, int], Callable[[], Image.Image]]:
+    if not isinstance(source, FileSource):
+        image = source if isinstance(source, Image.Image) else load_image(source, limits)
+        check_pixels(image.size, "The image", limits)
+        return image.size, partial(load_image, image, limits)
+    file, name = open_source(source, "image", limits)
+    with file:
+        size = _read_header(file, name, limits).size
+        if isinstance(file, io.BytesIO):  # it may have been downloaded
+            return size, partial(_decode_image, io.BytesIO(file.getvalue()), name, limits)
+    return size, partial(load_image, source, limits)  # closed meanwhile, since there may be thousands
+
+
 def load_rgb(source: Any, limits: MediaLimits) -> Image.Image:
-    """An image in RGB, with white where it was transparent."""
-    image = to_8_bits(load_image(source, limits))
+    return on_white(load_image(source, limits))
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    """The image in RGB, with white where it was transparent."""
+    image = to_8_bits(image)
     if image.mode == "RGB" and "transparency" not in image.info:
         return image
     return Image.fromarray(convert_to_rgb(image, return_numpy=True))
@@ -81,13 +113,18 @@ def check_pixels(size: tuple[int, int], name: str, limits: MediaLimits) -> None:
         )
 
 
-def _decode_image(file: IO[bytes], name: str, limits: MediaLimits) -> Image.Image:
+def _read_header(file: IO[bytes], name: str, limits: MediaLimits) -> Image.Image:
     Image.init()
     if b"ftyphei" in file.read(12) and "HEIF" not in Image.OPEN:
         raise ValueError(f"{name} is a HEIC photo. Install pillow-heif and call `pillow_heif.register_heif_opener()`.")
     with _naming_damage(name):
         image = Image.open(file, formats=[known for known in _FORMATS if known in Image.OPEN])
-    check_pixels(image.size, name, limits)  # from the header, before any pixel is decoded
+    check_pixels(image.size, name, limits)
+    return image
+
+
+def _decode_image(file: IO[bytes], name: str, limits: MediaLimits) -> Image.Image:
+    image = _read_header(file, name, limits)
     with _naming_damage(name):
         image.load()  # of an animation, the first frame
         # Pillow turns the pixels and then rewrites the EXIF data, which fails if some other tag is malformed.

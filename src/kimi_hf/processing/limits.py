@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclasses.dataclass
 class MediaLimits:
-    """Each limit is for one file."""
+    """A limit is for one file, or with `total` in its name for all those of a call."""
 
     allow_urls: bool = True
     allow_paths: bool = True
@@ -20,6 +20,13 @@ class MediaLimits:
     max_video_seconds: float = 7200.0
     max_video_patches: int = 2**22  # 1,024 of K2.5's largest frames, which fill its context
     max_audio_seconds: float = 7200.0
+    max_total_pixels: int = 2_000_000_000  # of the images; and, apart from those, of the frames that videos give
+    max_total_video_pixels: int = 2_000_000_000_000  # of all frames, since those between the sampled are decoded too
+    max_total_audio_seconds: float = 86400.0
+
+    def check_total(self, name: str, total: float, what: str) -> None:
+        if total > (limit := getattr(self, name)):
+            raise ValueError(f"There are more than {limit:,.0f} {what} together (`{name}`).")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("allow_"):

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..upstream.transformers_internals import template_variables
 from .limits import pop_limits
@@ -77,7 +77,7 @@ def read_message(message: Any, roles: Sequence[str]) -> Mapping[str, Any]:
 
 
 def _in_todays_names(message: Mapping[str, Any], roles: Sequence[str]) -> Mapping[str, Any]:
-    """OpenAI's older and newer spellings."""
+    """OpenAI's older and newer spellings, and other clients'."""
     renamed = dict(message)
     if (role := message.get("role")) in ("developer", "function") and role not in roles:
         renamed["role"] = "system" if role == "developer" else "tool"
@@ -85,7 +85,19 @@ def _in_todays_names(message: Mapping[str, Any], roles: Sequence[str]) -> Mappin
         renamed["tool_calls"] = [{"type": "function", "function": renamed.pop("function_call")}]
     if message.get("refusal") and not message.get("content"):
         renamed["content"] = renamed.pop("refusal")
+    for key in ("thinking_blocks", "reasoning_details"):  # LiteLLM's and OpenRouter's copies of the reasoning
+        if role == "assistant" and isinstance(message.get(key), list | tuple):
+            text = "".join(map(_block_text, renamed.pop(key)))
+            if text and not any(map(renamed.get, REASONING_KEYS)):
+                renamed["reasoning_content"] = text
     return renamed
+
+
+def _block_text(block: Any) -> str:
+    """Empty for a block that its maker has encrypted."""
+    if not isinstance(block, Mapping):
+        raise ValueError("`thinking_blocks` and `reasoning_details` must be lists of dicts.")
+    return next((block[key] for key in ("thinking", "text", "summary") if isinstance(block.get(key), str)), "")
 
 
 def _check_keys(message: Mapping[str, Any]) -> None:
@@ -117,26 +129,66 @@ FOR_DECODING = (
 _NEUTRAL = {"tool_choice": "auto", "response_format": {"type": "text"}, "parallel_tool_calls": True}
 
 
-def pop_thinking(options: dict[str, Any]) -> tuple[bool | None, dict[str, Any]]:
-    """Whether to think, if the options say, and `thinking_effort` if they give one."""
-    switches, efforts = [], []
-    for name in ("thinking", "enable_thinking"):
-        if isinstance(value := options.pop(name, None), Mapping):  # as in Moonshot's API
-            efforts += [value["effort"]] if value.get("effort") else []
-            value = {"enabled": True, "disabled": False}.get(value.get("type", "enabled"), value)
-        if value is not None and value not in (True, False):
-            raise ValueError(f"`{name}` must be True or False, not {value!r}.")
-        switches += [] if value is None else [bool(value)]
-    if (effort := options.pop("reasoning_effort", None)) == "none":
-        switches.append(False)
-    elif effort is not None:
-        efforts.append(effort)
-    efforts += [options.pop("thinking_effort")] if "thinking_effort" in options else []
-    if len(set(switches)) > 1:
-        raise ValueError('`thinking`, `enable_thinking` and `reasoning_effort="none"` are the same option, and differ.')
-    if any(effort != efforts[0] for effort in efforts):
-        raise ValueError("`reasoning_effort` and `thinking_effort` are the same option, and differ.")
-    return (switches[0] if switches else None), {"thinking_effort": efforts[0]} if efforts else {}
+# OpenAI's levels of effort, and the nearest that K3 has.
+NEAREST_EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
+
+
+class Thinking(NamedTuple):
+    """Each field is None or empty where the options do not say."""
+
+    enabled: bool | None
+    effort: dict[str, Any]  # holds `thinking_effort`, which may itself be None
+    preserved: bool | None  # whether finished turns keep their reasoning
+
+
+def pop_thinking(options: dict[str, Any], levels: Collection[str]) -> Thinking:
+    """Takes every spelling of these options out. An API's level of effort becomes the nearest of `levels`, if any."""
+    settings = {}
+    if isinstance(options.get("thinking"), Mapping):
+        settings = _moonshots_thinking(options.pop("thinking"))
+    switches = [options.pop("thinking", None), options.pop("enable_thinking", None), settings.get("enabled")]
+    asked = options.pop("reasoning_effort", None)
+    if (asked := settings.get("effort", asked)) == "none":
+        switches, asked = [*switches, False], None
+    enabled = _agreed(switches, '`thinking`, `enable_thinking` and `reasoning_effort="none"`')
+    keeping = [options.pop("preserve_thinking", None), settings.get("preserved")]
+
+    effort = {"thinking_effort": options.pop("thinking_effort")} if "thinking_effort" in options else {}
+    if asked is not None and asked not in tuple(NEAREST_EFFORTS):
+        raise ValueError(f"`reasoning_effort` must be one of none, {', '.join(NEAREST_EFFORTS)}, not {asked!r:.60}.")
+    if asked is not None and levels:
+        level = asked if asked in levels else NEAREST_EFFORTS[asked]
+        if effort.setdefault("thinking_effort", level) != level:
+            raise ValueError("`reasoning_effort` and `thinking_effort` are the same option, and differ.")
+    return Thinking(enabled, effort, _agreed(keeping, "`preserve_thinking` and `thinking.keep`"))
+
+
+def _moonshots_thinking(given: Mapping[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in given.items() if value is not None}
+    if unread := [key for key in given if key not in ("type", "effort", "keep")]:
+        raise ValueError(f"A prompt has no place for `thinking.{unread[0]:.60}`. It takes `type`, `effort` and `keep`.")
+    if given.get("type") not in (None, "enabled", "disabled"):
+        raise ValueError(f'`thinking.type` must be "enabled" or "disabled", not {given["type"]!r:.60}.')
+    if given.get("type") == "disabled":  # Moonshot's API then ignores the others
+        return {"enabled": False}
+    if given.get("keep", "all") != "all":
+        raise ValueError(f'`thinking.keep` must be "all", not {given["keep"]!r:.60}.')
+    return given | {"enabled": "type" in given or None, "preserved": "keep" in given or None}
+
+
+def _agreed(values: list[Any], names: str) -> bool | None:
+    given = [value for value in values if value is not None]
+    if wrong := [value for value in given if value not in (True, False)]:
+        raise ValueError(f"{names} are one switch, which must be True or False, not {wrong[0]!r:.60}.")
+    if len(set(given)) > 1:
+        raise ValueError(f"{names} are the same option, and differ.")
+    return bool(given[0]) if given else None
+
+
+def without_earlier_reasoning(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Only what follows the last user message keeps it, as the steps of a tool loop need to."""
+    last = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+    return [*({key: x[key] for key in x if key not in REASONING_KEYS} for x in messages[:last]), *messages[last:]]
 
 
 def refuse_unread(options: Mapping[str, Any], read: Collection[str] = ()) -> None:
@@ -154,11 +206,13 @@ def refuse_unread(options: Mapping[str, Any], read: Collection[str] = ()) -> Non
 def for_template(options: dict[str, Any], chats: list[Any], template: str, method: Any) -> dict[str, Any]:
     """Takes the template's options out of `options`, under its names. What stays is for `method`, or for encoding."""
     variables = template_variables(template) - inspect.signature(method).parameters.keys()
+    own: dict[str, Any] = {}
     if "reasoning_effort" in variables and options.get("reasoning_effort") not in (None, "none"):
-        own = {"reasoning_effort": options.pop("reasoning_effort")}
-    else:
-        own = {}
-    thinking, effort = pop_thinking(options)
+        own["reasoning_effort"] = options.pop("reasoning_effort")
+    thinking, effort, preserved = pop_thinking(options, NEAREST_EFFORTS if "thinking_effort" in variables else ())
+    if preserved is False:
+        chats[:] = map(without_earlier_reasoning, chats)
+    own |= {} if preserved is None else {"preserve_thinking": preserved}
     switches = variables & {"thinking", "enable_thinking"}
     reasons = options.get("add_generation_prompt") or any(x.get("reasoning_content") for chat in chats for x in chat)
     if thinking is False and reasons and not switches:

@@ -1,5 +1,6 @@
 """Text that remembers which of its parts may hold control tokens."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, SupportsIndex
 
@@ -12,6 +13,15 @@ MEDIA_CONTENT = "<|media_content|>"
 MEDIA_END = "<|media_end|>"
 MEDIA_PAD = "<|media_pad|>"
 IMAGE_PLACEHOLDER = "<|kimi_image_placeholder|>"  # not a token: it stands where an image block will go
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def well_formed(text: str) -> str:
+    """JSON can hold half of a surrogate pair, and UTF-8 cannot. It becomes U+FFFD, as in Moonshot's tokenizer."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class Segment(NamedTuple):
@@ -34,7 +44,7 @@ class SegmentedText(str):
     ending: tuple[int, ...] | None = None  # of a decoded reply: the ids that were left off its end
 
     def __new__(cls, segments: Iterable[Segment]) -> "SegmentedText":
-        kept = tuple(Segment(segment.text, segment.control) for segment in segments if segment.text)
+        kept = tuple(Segment(well_formed(segment.text), segment.control) for segment in segments if segment.text)
         text = super().__new__(cls, "".join(segment.text for segment in kept))
         text.segments = kept
         return text

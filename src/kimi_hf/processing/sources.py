@@ -9,9 +9,9 @@ import threading
 import time
 import urllib.parse
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import contextmanager, suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from pathlib import Path
 from typing import IO, Any
@@ -47,58 +47,66 @@ def download(url: str, limits: MediaLimits) -> bytes:
 
 def _get(url: str, limits: MediaLimits) -> bytes:
     max_bytes, deadline = limits.max_download_bytes, time.monotonic() + limits.download_timeout
-    # No compression, and redirects by hand: either would let the client read a body of any size.
-    with httpx.Client(timeout=limits.download_timeout, headers={"Accept-Encoding": "identity"}) as client:
-        location = httpx.URL(url)
-        for _ in range(_MAX_REDIRECTS + 1):
-            with closing(_send(client, location, limits.allow_private_urls)) as response:
-                if response.has_redirect_location:
-                    location = location.join(response.headers["Location"])
-                    continue
-                if not response.is_success:
-                    raise OSError(f"{url:.200} could not be downloaded: HTTP status {response.status_code}.")
-                body = bytearray()
-                announced = int(response.headers.get("Content-Length", 0))
-                for chunk in response.iter_raw():
-                    body += chunk
-                    if max(len(body), announced) > max_bytes:
-                        raise ValueError(f"{url:.200} is larger than {max_bytes:,} bytes (`max_download_bytes`).")
-                    if time.monotonic() > deadline:
-                        raise TimeoutError
-                return bytes(body)
+    location = httpx.URL(url)
+    for _ in range(_MAX_REDIRECTS + 1):
+        with _requested(location, limits) as response:
+            if response.has_redirect_location:
+                location = location.join(response.headers["Location"])
+                continue
+            if not response.is_success:
+                raise OSError(f"{url:.200} could not be downloaded: HTTP status {response.status_code}.")
+            body = bytearray()
+            announced = int(response.headers.get("Content-Length", 0))
+            for chunk in response.iter_raw():
+                body += chunk
+                if max(len(body), announced) > max_bytes:
+                    raise ValueError(f"{url:.200} is larger than {max_bytes:,} bytes (`max_download_bytes`).")
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+            return bytes(body)
     raise OSError(f"{url:.200} could not be downloaded: more than {_MAX_REDIRECTS} redirects.")
 
 
-def _send(client: Any, url: Any, anywhere: bool) -> Any:
-    """Connects to the very address that was checked, since a name may resolve otherwise the second time."""
-    host, request = url.raw_host.decode(), client.build_request("GET", url)
-    proxied = bool({url.scheme, "all"} & getproxies().keys()) and not proxy_bypass(host)
-    if anywhere or not (addresses := _public_addresses(url, host, proxied)) or proxied:
-        return client.send(request, stream=True)
-    request.extensions["sni_hostname"], request.headers["Connection"] = host, "close"
-    for address in addresses[:-1]:
-        request.url = url.copy_with(host=address)
-        with suppress(httpx.ConnectError):
+@contextmanager
+def _requested(url: Any, limits: MediaLimits) -> Iterator[Any]:
+    """The response, from the very address that was checked. Asked again, or by a proxy, a name may lead elsewhere."""
+    host, proxies = url.raw_host.decode(), getproxies()
+    proxy = None if proxy_bypass(url.netloc.decode()) else proxies.get(url.scheme, proxies.get("all"))
+    *others, last = [host] if limits.allow_private_urls else _public_addresses(url, host, proxy is not None)
+    # Given a transport, the client does not choose a proxy again, by the address.
+    transport = httpx.HTTPTransport(proxy=proxy if proxy is None or "://" in proxy else f"http://{proxy}")
+    with httpx.Client(transport=transport, timeout=limits.download_timeout) as client:
+        # No compression, and redirects by hand: either would let the client read a body of any size.
+        headers, extensions = {"Accept-Encoding": "identity"}, {"sni_hostname": host}
+        request = client.build_request("GET", url, headers=headers, extensions=extensions)
+
+        def send(address: str) -> Any:
+            request.url = url.copy_with(host=address)
             return client.send(request, stream=True)
-    request.url = url.copy_with(host=addresses[-1])
-    return client.send(request, stream=True)
+
+        for address in others:
+            with suppress(httpx.ConnectError, httpx.ProxyError):
+                response = send(address)
+                break
+        else:
+            response = send(last)
+        yield response
 
 
 def _public_addresses(url: Any, host: str, proxied: bool) -> list[str]:
-    """Empty only where a proxy is the one to know the name."""
+    """IPv4 first, since a proxy does not say that it lacks IPv6."""
     try:
         found = socket.getaddrinfo(host, url.port or url.scheme, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
-        if proxied and "." in host.rstrip("."):
-            return []
-        raise OSError(f"{url!s:.200} could not be downloaded: {error}") from error
+        advice = ". Where only a proxy knows the name, its address cannot be checked: send the file as data" * proxied
+        raise OSError(f"{url!s:.200} could not be downloaded: {error}{advice}") from error
     addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
     if not all(map(_is_public, addresses)):
         raise ValueError(
             f"{url!s:.200} leads to a loopback, private or link-local address. To allow those, set "
             "`allow_private_urls=True` on the processor."
         )
-    return addresses
+    return sorted(addresses, key=lambda address: ":" in address)
 
 
 def _is_public(text: str) -> bool:

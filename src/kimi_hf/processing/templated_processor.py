@@ -18,13 +18,14 @@ from transformers.video_processing_utils import VideoProcessorMixin
 from ..checkpoint.remote_code import write_remote_code
 from ..upstream.methods import Processing, Stock
 from ..upstream.transformers_internals import template_variables
-from .audio import flatten_audio, load_audio
+from .audio import flatten_audio, load_sounds
 from .base import Processor, as_prompts, check_counts
 from .images import flatten_images
 from .requests import check_depth, for_template, refuse_unread, split_batch
 from .templates import (
     AssistantTurns,
     PlainText,
+    check_preserving,
     drop_breakers_when_encoding,
     fill_image_parts,
     json_tools,
@@ -93,7 +94,8 @@ class TemplatedProcessor(Processor):
             "tools": json_tools(tools)
         }
         read = template_variables(template) | inspect.signature(ProcessorMixin.apply_chat_template).parameters.keys()
-        self._refuse_unread({name: value for name, value in kwargs.items() if name not in read} | processor_kwargs)
+        unread = {name: value for name, value in kwargs.items() if name not in (*read, "preserve_thinking")}
+        self._refuse_unread(unread | processor_kwargs)
         if kwargs.get("documents") and "documents" not in template_variables(template):
             raise ValueError("This model's chat template takes no `documents`.")
         check_depth(kwargs, 0)
@@ -101,6 +103,8 @@ class TemplatedProcessor(Processor):
         if sanitize_control_tokens is not False:
             chats, kwargs = PlainText(self.tokenizer)([chats, kwargs])
         plain, template = template, self._after_escaping(chats, kwargs, template)
+        if "preserve_thinking" not in read:  # the hook has seen to it
+            kwargs.pop("preserve_thinking", None)
         finds_turns = kwargs.get("return_assistant_tokens_mask") and not _GENERATION_BLOCK.search(template)
         if finds_turns:
             kwargs["return_assistant_tokens_mask"] = False
@@ -121,7 +125,7 @@ class TemplatedProcessor(Processor):
 
     def _after_escaping(self, chats: list[Any], options: dict[str, Any], template: str) -> str:
         """The same, where that takes control tokens. Returns the template to render."""
-        return template
+        return check_preserving(chats, options, template)
 
     def _refuse_unread(self, options: dict[str, Any]) -> None:
         """transformers would log them and go on."""
@@ -188,7 +192,7 @@ class TemplatedProcessor(Processor):
     @Processing.audio
     def _encode_audio(self, stock: Stock, audio: list[Any], **kwargs: Any) -> tuple[Any, list[str]]:
         rate = self.feature_extractor.sampling_rate
-        return stock([load_audio(item, rate, self.image_processor._limits) for item in audio], **kwargs)
+        return stock(load_sounds(audio, rate, self.image_processor._limits), **kwargs)
 
     def check_argument_for_proper_class(self, argument_name: str, argument: Any) -> Any:
         if argument_name == "video_processor" and isinstance(argument, VideoProcessorMixin):

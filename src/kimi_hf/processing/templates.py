@@ -15,9 +15,12 @@ from functools import partial
 from typing import Any
 
 from tokenizers import AddedToken, normalizers
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TokenizersBackend
 from transformers.utils import get_json_schema
+from transformers.utils.chat_template_utils import render_jinja_template
 
+from ..upstream.methods import Tokenizing
+from ..upstream.transformers_internals import template_variables
 from .requests import (
     REASONING_KEYS,
     check_depth,
@@ -28,6 +31,7 @@ from .requests import (
     refuse_unread,
     split_batch,
 )
+from .segments import well_formed
 from .sources import source_in
 from .video import Frames
 
@@ -57,9 +61,7 @@ class PlainText:
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str):
-            # JSON can hold half of a surrogate pair, which the tokenizer cannot.
-            whole = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            return self._pattern.sub(rf"\g<0>{_BREAKER}", whole)
+            return self._pattern.sub(rf"\g<0>{_BREAKER}", well_formed(value))
         if isinstance(value, Mapping):
             return {self(key): self(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -238,6 +240,15 @@ def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
+def check_preserving(chats: list[Any], options: dict[str, Any], template: str) -> str:
+    """Refuses `preserve_thinking` where the template would drop the reasoning all the same. Returns the template."""
+    if options.get("preserve_thinking") and "preserve_thinking" not in template_variables(template):
+        sample = [*_QUESTION, {"role": "assistant", "reasoning_content": _ANSWER, "content": "a"}, _QUESTION[1]]
+        if _ANSWER not in render_jinja_template([sample], chat_template=template)[0][0]:
+            raise ValueError("This model's chat template drops earlier reasoning, and has no `preserve_thinking`.")
+    return template
+
+
 def apply_chat_template(
     tokenizer: PreTrainedTokenizerBase,
     conversation: Any,
@@ -261,13 +272,24 @@ def apply_chat_template(
     if tokenizer.sanitize_control_tokens if sanitize_control_tokens is None else sanitize_control_tokens:
         drop_breakers_when_encoding(tokenizer)
         chats, kwargs = PlainText(tokenizer)([chats, kwargs])
-    if hasattr(tokenizer, "_after_escaping"):
-        template = tokenizer._after_escaping(chats, kwargs, template)
+    template = getattr(tokenizer, "_after_escaping", check_preserving)(chats, kwargs, template)
     return render(chats if is_batch else chats[0], chat_template=template, sanitize_control_tokens=False, **kwargs)
 
 
+def encode_well_formed(tokenizer: PreTrainedTokenizerBase, text: Any, text_pair: Any = None, **kwargs: Any) -> Any:
+    """The backend refuses a string with half a character."""
+
+    def mended(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(mended, value))
+        return well_formed(value) if isinstance(value, str) else value
+
+    return Tokenizing.encode.of(TokenizersBackend)(tokenizer, mended(text), mended(text_pair), **kwargs)
+
+
 def keep_messages_plain(tokenizer: PreTrainedTokenizerBase) -> None:
-    """Gives that method to a tokenizer, which may be of transformers' own class."""
+    """Gives those two methods to a tokenizer, which may be of transformers' own class."""
+    setattr(tokenizer, Tokenizing.encode.name, partial(encode_well_formed, tokenizer))
     tokenizer.sanitize_control_tokens = True
     vars(tokenizer).update(apply_chat_template=partial(apply_chat_template, tokenizer), _keeps_messages_plain=True)
     tokenizer.init_kwargs.pop("sanitize_control_tokens", None)  # would reach every call, and drop its offsets

@@ -1,6 +1,7 @@
 """Opens videos with PyAV, which is optional. Frames come one at a time, so only the shrunken ones are held."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
@@ -170,10 +171,16 @@ class FrameProcessor(WithMediaLimits, VideoProcessorMixin):
         if not (sources := flatten_videos(videos)):
             raise ValueError("No videos were given.")
 
-        clips, metadata = [], []
+        clips, metadata, decoded, kept = [], [], 0, 0
         for source, given in zip(sources, _per_video(options["video_metadata"], len(sources)), strict=True):
             with open_video(source, self._limits, given) as video:
-                clips.append(self._read(video, self._choose_frames(video, source, options), options))
+                indices = self._choose_frames(video, source, options)
+                size = self._checked_size(video, len(indices), options)
+                decoded += video.metadata.total_num_frames * video.metadata.width * video.metadata.height
+                kept += len(indices) * math.prod(size)
+                self._limits.check_total("max_total_video_pixels", decoded, "pixels in all frames of the videos")
+                self._limits.check_total("max_total_pixels", kept, "pixels in the frames taken from the videos")
+                clips.append([resized_pixels(frame, size, options["resample"]) for frame in video.frames(indices)])
                 metadata.append(video.metadata)
         inputs = BatchFeature(self._patches(clips, options), tensor_type=options.get("return_tensors"))
         if options["return_metadata"]:
@@ -193,14 +200,14 @@ class FrameProcessor(WithMediaLimits, VideoProcessorMixin):
             metadata.frames_indices = list(indices)
         return indices
 
-    def _read(self, video: Video, indices: Sequence[int], options: dict[str, Any]) -> list[np.ndarray]:
-        size, patches_per_frame = self._frame_size(video.metadata, len(indices), options)
-        if (num_patches := len(indices) * patches_per_frame) > self.max_video_patches:
+    def _checked_size(self, video: Video, num_frames: int, options: dict[str, Any]) -> tuple[int, int]:
+        size, patches_per_frame = self._frame_size(video.metadata, num_frames, options)
+        if (num_patches := num_frames * patches_per_frame) > self.max_video_patches:
             raise ValueError(
                 f"{video.name} would give {num_patches:,} patches, more than {self.max_video_patches:,} "
                 "(`max_video_patches`). Take fewer frames, with `fps` or `num_frames`."
             )
-        return [resized_pixels(frame, size, options["resample"]) for frame in video.frames(indices)]
+        return size
 
     def _frame_size(
         self, metadata: VideoMetadata, num_frames: int, options: dict[str, Any]

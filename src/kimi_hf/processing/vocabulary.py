@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import AddedToken, Encoding, Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter, bytes_to_unicode
 
-from .segments import Segment
+from .segments import Segment, well_formed
 
 NUM_SPECIAL_IDS = 256
 _WINDOW_LENGTH = 400_000
@@ -38,6 +38,10 @@ PRE_TOKENIZER_PATTERN = "|".join(
 
 # Tokens are bytes. As strings they are spelled in GPT-2's alphabet, which has a printable character for each byte.
 _CHARACTER_TO_BYTE = {ord(character): byte for byte, character in bytes_to_unicode().items()}
+
+
+def token_bytes(token: str) -> bytes:
+    return token.translate(_CHARACTER_TO_BYTE).encode("latin-1")
 
 
 class _Converter(TikTokenConverter):
@@ -111,7 +115,7 @@ class Vocabulary:
         return encoding
 
     def _parts(self, segments: Iterable[Segment]) -> Iterator[Segment]:
-        cut = (Segment(text, segment.control) for segment in segments for text in _cut_long_text(segment.text))
+        cut = (Segment(well_formed(text), x.control) for x in segments for text in _cut_long_text(x.text))
         return self.isolate_specials(cut)
 
     def isolate_specials(self, segments: Iterable[Segment]) -> Iterator[Segment]:
@@ -128,7 +132,7 @@ class Vocabulary:
 
     def bytes_of(self, index: int) -> bytes:
         if 0 <= index < self.special_range.start:
-            return self._plain.id_to_token(index).translate(_CHARACTER_TO_BYTE).encode("latin-1")
+            return token_bytes(self._plain.id_to_token(index))
         if index not in self.spellings:
             raise ValueError(f"Token id {index} is outside the vocabulary, whose ids are 0 to {max(self.spellings)}.")
         return self.spellings[index].encode()

@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import json
 import secrets
+import socket
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
@@ -15,12 +16,14 @@ from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ..processing.requests import check_text_depth
 from .engine import End, Engine, Job
-from .requests import BadRequest, Requests
+from .fields import BadRequest
+from .requests import Requests
 from .responses import ChatResponse, Choice, CompletionResponse
 
 BODY_SECONDS = 60
+READING_SECONDS = 60  # for a client to take some of what waits for it
+_SEND_BUFFER = 2**16  # bytes. The system's megabytes would hold an hour of tokens that nobody reads.
 _KEEP_ALIVE = 10  # seconds between comments in a silent stream, since a prompt may take minutes
 _PREPARING = 4  # threads that fetch images and encode prompts
 
@@ -29,6 +32,15 @@ def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Connections inherit its options."""
+    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or the last bytes of a response would wait for ever
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * READING_SECONDS))
+    return listener
 
 
 @dataclass
@@ -79,8 +91,9 @@ def _parsed(body: bytes) -> Any:
         raise ValueError(f"{constant} is no number")
 
     try:
-        check_text_depth(text := body.decode("utf-8-sig"))
-        return json.loads(text, parse_constant=refuse)
+        return json.loads(body.decode("utf-8-sig"), parse_constant=refuse)
+    except RecursionError:
+        raise ValueError("The body's JSON is nested too deeply") from None
     except ValueError as error:
         raise ValueError(f"The body is not JSON that this server reads: {error}") from None
 
@@ -91,8 +104,9 @@ def _error(problem: Exception) -> tuple[int, dict[str, Any]]:
     else:
         status = getattr(problem, "status", 400 if isinstance(problem, ValueError) else 500)
         message = str(problem)[:2000]
-    kind, field = "invalid_request_error" if status < 500 else "server_error", getattr(problem, "field", None)
-    return status, {"error": {"message": message, "type": kind, "param": field, "code": None}}
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    field, code = (problem.field, problem.code) if isinstance(problem, BadRequest) else (None, None)
+    return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
 
 
 def _json(content: Any, status: int = 200, headers: Any = None) -> Response:
@@ -109,10 +123,16 @@ class _Exchange(Response):
         self.service, self.prepare, self.kind, self.pool = service, prepare, kind, pool
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        async def send_in_time(message: Any) -> None:
+            async with asyncio.timeout(READING_SECONDS):
+                await send(message)
+
         service = self.service
         service.admitted += 1
         try:
-            await (await self._response(Request(scope, receive)))(scope, receive, send)
+            response = await self._response(Request(scope, receive))
+            with suppress(OSError):  # the client has gone, or has stopped reading
+                await response(scope, receive, send_in_time)
         finally:
             service.admitted -= 1
 
@@ -128,7 +148,7 @@ class _Exchange(Response):
             response = self.kind(service.requests.name, service.requests.tokenizer, jobs, body)
             chunks = _chunks(engine, response, request)
             if body.get("stream"):
-                return _Stream(chunks, response, bool((body.get("stream_options") or {}).get("include_usage")))
+                return _Stream(chunks, response)
             async with aclosing(chunks):
                 async for _ in chunks:
                     pass
@@ -145,22 +165,21 @@ class _Exchange(Response):
 
 
 class _Stream(StreamingResponse):
-    def __init__(self, chunks: Any, response: Any, with_usage: bool) -> None:
-        super().__init__(self._lines(chunks, response, with_usage), media_type="text/event-stream")
+    def __init__(self, chunks: Any, response: Any) -> None:
+        super().__init__(self._lines(chunks, response), media_type="text/event-stream")
         self._chunks = chunks
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         async with aclosing(self._chunks):  # at once, which frees the model
-            with suppress(OSError):
-                await self.stream_response(send)
+            await self.stream_response(send)
 
     @staticmethod
-    async def _lines(chunks: AsyncIterator[list[Choice] | None], response: Any, with_usage: bool) -> AsyncIterator[str]:
+    async def _lines(chunks: AsyncIterator[list[Choice] | None], response: Any) -> AsyncIterator[str]:
         try:
             async for choices in chunks:
                 lines = [f"data: {json.dumps(response.chunk([choice]))}\n\n" for choice in choices or ()]
                 yield ": working\n\n" if choices is None else "".join(lines)
-            if with_usage:
+            if response.usage_comes_apart:
                 yield f"data: {json.dumps(response.chunk([], usage=response.usage()))}\n\n"
         except (HTTPException, ValueError, RuntimeError) as problem:
             yield f"data: {json.dumps(_error(problem)[1])}\n\n"

@@ -1,14 +1,16 @@
 """Gives the model to one request at a time. Under several ranks, the first has the queue and tells the others."""
 
+import json
 import logging
 import queue
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -19,8 +21,10 @@ from ..context_values import holding
 from ..generation.prompts import prompt_progress
 from .grammars import Grammars
 from .replies import Pieces, Reply
+from .sampling import BadLogits, Sampling, checked_logits
 
 _HEARTBEAT = 2.0  # seconds. The other ranks' wait for work would time out without one.
+_RANKS_LOAD_WITHIN = timedelta(days=7)  # no limit, in effect: the launcher sees a rank that has died
 _RANKS_AGREE_WITHIN = timedelta(minutes=2)
 _SCORED_AT_ONCE = 2048  # tokens, whose logits take 2 GB
 
@@ -34,11 +38,24 @@ class Work:
     inputs: dict[str, Tensor]
     max_new_tokens: int
     seed: int
-    sampling: dict[str, Any]  # for `generate`
-    penalties: tuple[float, float] = (0.0, 0.0)  # for a token's presence, and for each use
+    sampling: Sampling
     grammar: str | None = None
+    reasoning_budget: int | None = None  # in tokens; it needs a grammar
     top_logprobs: int | None = None  # None for no log-probabilities at all
     scores_prompt: bool = False
+    ignores_end: bool = False
+
+    def to_bytes(self) -> bytes:
+        """JSON and then safetensors. Reading a pickle from a socket would run whatever was sent there."""
+        settings = {x.name: getattr(self, x.name) for x in fields(self) if x.name != "inputs"}
+        tensors = {name: x.clone(memory_format=torch.contiguous_format) for name, x in self.inputs.items()}
+        return json.dumps(settings, default=asdict).encode() + b"\n" + safetensors.torch.save(tensors)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Work":
+        line, _, tensors = data.partition(b"\n")
+        settings = json.loads(line)
+        return cls(safetensors.torch.load(tensors), **settings | {"sampling": Sampling(**settings["sampling"])})
 
 
 class Chance(NamedTuple):
@@ -78,13 +95,18 @@ class _Cancelled(Exception):
     pass
 
 
+def host_group() -> dist.ProcessGroup | None:
+    """A group of all ranks on the host, or None for one process. Its ranks may be hours apart."""
+    return dist.new_group(backend="gloo", timeout=_RANKS_LOAD_WITHIN) if dist.is_initialized() else None
+
+
 class Engine:
     def __init__(self, model: PreTrainedModel, draft: Any, grammars: Grammars, cache_size: int) -> None:
         self.model, self.draft, self.grammars, self.ends = model, draft, grammars, grammars.ends
         self.cache = PrefixCache(model.config, cache_size)
         self._jobs: deque[Job] = deque()
         self._changed, self._closed = threading.Condition(), False
-        self._peers = dist.new_group(backend="gloo") if dist.is_initialized() else None  # on the host
+        self._peers = host_group()
 
     def submit(self, job: Job) -> None:
         with self._changed:
@@ -113,27 +135,42 @@ class Engine:
             with self._changed:
                 self._changed.wait_for(lambda: self._jobs or self._closed, _HEARTBEAT)
                 job = self._jobs.popleft() if self._jobs else None
-        news = [self._closed, job and job.work]
-        if self._peers is not None:
-            dist.broadcast_object_list(news, 0, self._peers, torch.device("cpu"))
-        if news[0] or not isinstance(work := news[1], Work):
-            return not news[0]
+        closed, work = self._share(self._closed, None if job is None else job.work)
+        if closed or work is None:
+            return not closed
         try:
             self._answer(work, job)
         except _Cancelled:
             pass
         except Exception as error:  # it is this request's alone
-            if not isinstance(error, ValueError):
-                logger.exception("A request failed")
+            if isinstance(error, BadLogits):  # the cached states may hold NaNs too
+                self.cache.reset()
             if job is not None:  # as a new one, which keeps none of the model's tensors alive
                 job.emit((ValueError if isinstance(error, ValueError) else RuntimeError)(str(error)))
-            self._meet_after_failure()
+            self._meet_after(error)
+            if not isinstance(error, ValueError):
+                logger.error("A request failed: %r", error, exc_info=not isinstance(error, BadLogits))
         return True
 
-    def _meet_after_failure(self) -> None:
-        """A rank that failed alone has left the others waiting in a collective. That ends the server, with an error."""
+    def _share(self, closed: bool, work: Work | None) -> tuple[bool, Work | None]:
+        """Gives every rank the first one's arguments."""
+        if self._peers is None:
+            return closed, work
+        data = bytearray(b"" if work is None else work.to_bytes())
+        dist.broadcast(header := torch.tensor([closed, len(data)]), 0, self._peers)
+        if size := int(header[1]):
+            data = data or bytearray(size)
+            dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._peers)
+            work = work or Work.from_bytes(bytes(data))
+        return bool(header[0]), work
+
+    def _meet_after(self, error: Exception) -> None:
+        """A rank that failed alone has left the others waiting in a collective. Its error then ends the server."""
         if self._peers is not None:
-            dist.monitored_barrier(self._peers, _RANKS_AGREE_WITHIN)
+            try:
+                dist.monitored_barrier(self._peers, _RANKS_AGREE_WITHIN)
+            except RuntimeError:
+                raise error from None
 
     def _agree(self, flag: bool) -> bool:
         if self._peers is None:
@@ -158,10 +195,10 @@ class Engine:
             with holding(prompt_progress, between_pieces):
                 self.model.generate(
                     **inputs,
-                    **work.sampling,
+                    **work.sampling.for_generate(),
                     cache=cache,
                     max_new_tokens=work.max_new_tokens,
-                    eos_token_id=self.ends,
+                    eos_token_id=None if work.ignores_end else self.ends,
                     assistant_model=None if work.scores_prompt else self.draft,
                     logits_processor=LogitsProcessorList([steps.adjust]),
                     stopping_criteria=StoppingCriteriaList([steps.add]),
@@ -179,14 +216,14 @@ class Engine:
             between_pieces(start, ids.shape[1])
             piece = ids[:, start : start + _SCORED_AT_ONCE + 1]
             logits = self.model(input_ids=piece[:, :-1], cache=cache).logits[0]
-            chances = _chances(logits.float().log_softmax(-1), piece[0, 1:], work.top_logprobs or 0)
+            chances = _chances(checked_logits(logits).float().log_softmax(-1), piece[0, 1:], work.top_logprobs or 0)
             if job is not None:
                 job.emit(Delta([], chances))
 
 
 def _chances(logprobs: Tensor, tokens: Tensor, count: int) -> list[Chance]:
     """`logprobs` are [tokens, vocabulary]. JSON has no infinity, so that is -9999, as in OpenAI's API."""
-    logprobs = logprobs.nan_to_num_(-9999.0).clamp_min_(-9999.0)
+    logprobs = logprobs.clamp_min_(-9999.0)
     own, top = logprobs.gather(1, tokens.to(logprobs.device).unsqueeze(1)).flatten(), logprobs.topk(count)
     rows = zip(tokens.tolist(), own.tolist(), top.indices.tolist(), top.values.tolist(), strict=True)
     return [Chance(token, value, list(zip(ids, values, strict=True))) for token, value, ids, values in rows]
@@ -197,17 +234,16 @@ class _Steps:
 
     def __init__(self, engine: Engine, work: Work, job: Job | None) -> None:
         self.engine, self.work, self.job = engine, work, job
-        self.constraint = None if work.grammar is None else engine.grammars.start(work.grammar)
+        self.constraint = None if work.grammar is None else engine.grammars.start(work.grammar, work.reasoning_budget)
         self.tokens: list[int] = []
         self.counts: Counter[int] = Counter()
         self.failure: Exception | None = None
 
-    def adjust(self, _: Tensor, scores: Tensor) -> Tensor:
+    def adjust(self, ids: Tensor, scores: Tensor) -> Tensor:
         """Log-probabilities are the model's own, before penalties, constraints and temperature."""
+        checked_logits(scores)
         self.logprobs = None if self.work.top_logprobs is None else scores.log_softmax(-1)
-        if any(self.work.penalties) and self.counts:
-            used, counts = torch.tensor(list(self.counts.items()), device=scores.device).T
-            scores = scores.index_add(1, used, -(self.work.penalties[0] + self.work.penalties[1] * counts)[None])
+        scores = self.work.sampling.penalised(scores, ids, self.counts)
         return scores if self.constraint is None else self.constraint.mask(scores)
 
     def add(self, ids: Tensor, _: Any, **__: Any) -> Tensor:
@@ -230,6 +266,8 @@ class _Steps:
         assert self.job is not None
         pieces, message = self.job.reply.end()
         self.job.emit(Delta(pieces, []))
-        ended = self.job.reply.stopped or bool({*self.tokens[-1:]} & {*self.engine.ends})
+        ended = self.job.reply.stopped or (
+            not self.work.ignores_end and bool({*self.tokens[-1:]} & {*self.engine.ends})
+        )
         reason = "length" if not ended else "tool_calls" if message.get("tool_calls") else "stop"
         return End(message, reason, len(self.tokens), min(cached, self.job.prompt_tokens))

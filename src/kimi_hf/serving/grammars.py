@@ -1,8 +1,8 @@
-"""Holds a reply to `response_format` or `tool_choice`, with llguidance. The reasoning before it stays free."""
+"""Holds a reply to `response_format` and to its tools, with llguidance. The reasoning before it stays free."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,26 +11,33 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from ..models.kimi_k3.chat_kimi_k3 import escape_attribute
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
-from ..processing.segments import CLOSE, OPEN, SEP
+from ..processing.segments import CLOSE, OPEN, SEP, well_formed
 from .replies import ARGUMENTS, CALL, CALL_END, CALLS, CALLS_END, THINK_END
+from .scalars import ANY, regex
+from .schema_rules import Notation, Rules, SchemaRules
+from .schemas import Schema, Schemas, Unenforceable
 
-_ANNOTATIONS = {"description", "title", "default", "examples", "$schema"}
-_K3_TYPES = {"integer": "number", **{kind: kind for kind in ("number", "boolean", "object", "array", "null")}}
-_OBJECT = {"type": "object"}
+_NO_ARGUMENTS = {"additionalProperties": False}
+# Several times llguidance's own, for agents with hundreds of tools.
+_LIMITS: dict[str, Any] = {"max_items_in_row": 20_000, "step_max_items": 500_000}
+_LIMITS |= {"initial_lexer_fuel": 10**7, "step_lexer_fuel": 10**6}
 
 
 @dataclass(frozen=True)
 class Demands:
-    thinks: bool
     schema: Any = None  # of the content
-    tools: Sequence[Mapping[str, Any]] = ()  # the functions that may be called
+    tools: Sequence[Mapping[str, Any]] = ()  # the functions that may be called, each of which may be `strict`
     must_call: bool = False
+    one_call: bool = False  # at most
+    strict_schema: bool = True
 
 
 class Grammars:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int, ends: Sequence[int]) -> None:
         self._tokenizer, self._vocab_size, self.ends = tokenizer, vocab_size, list(ends)
+        self._is_k3 = isinstance(tokenizer, KimiK3Tokenizer)
 
     @cached_property
     def _vocabulary(self) -> Any:
@@ -43,101 +50,130 @@ class Grammars:
         size = max(self._vocab_size, len(self._tokenizer))
         return LLTokenizer(json.dumps(settings), n_vocab=size, eos_token=self.ends)
 
-    def write(self, demands: Demands) -> str:
-        """In llguidance's Lark. Raises ValueError for a schema that it cannot enforce."""
-        from llguidance import LLMatcher
-
-        rules: list[str] = []
-        start = (self._k3 if isinstance(self._tokenizer, KimiK3Tokenizer) else self._relative)(demands, rules)
-        grammar = LLMatcher.grammar_from_lark("\n".join([f"start: {start}", "text: TEXT?", "TEXT: /(.|\\n)+/", *rules]))
-        if problem := LLMatcher.validate_grammar(grammar, self._vocabulary):
-            raise ValueError(f"The schema cannot be enforced: {problem.splitlines()[0][:300]}")
+    def write(self, demands: Demands, thinks: bool) -> str:
+        """In llguidance's Lark. Raises ValueError for a strict schema that it cannot enforce."""
+        problem = self._matcher(grammar := self._lark(demands, thinks)).get_error()
+        if problem:  # they are too large together, so only the strict ones are kept
+            tools = [tool if tool.get("strict") else {**tool, "parameters": {}} for tool in demands.tools]
+            schema = demands.schema if demands.strict_schema else {}
+            problem = self._matcher(
+                grammar := self._lark(replace(demands, tools=tools, schema=schema), thinks)
+            ).get_error()
+        if problem:
+            raise ValueError(f"The strict schemas cannot be enforced together: {problem.splitlines()[0][:300]}")
         return grammar
 
-    def start(self, grammar: str) -> "Constraint":
-        from llguidance import LLMatcher
+    def start(self, grammar: str, reasoning_budget: int | None = None) -> "Constraint":
+        closing = self._tokenizer.convert_tokens_to_ids(CLOSE if self._is_k3 else THINK_END)
+        return Constraint(self._matcher(grammar), reasoning_budget, closing)
 
-        return Constraint(LLMatcher(self._vocabulary, grammar, log_level=0))
+    def _matcher(self, grammar: str) -> Any:
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(**_LIMITS)
+        return LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
+
+    def _lark(self, demands: Demands, thinks: bool) -> str:
+        rules = Rules()
+        text = rules.terminal(regex(f"{ANY}*"))
+        calls = " | ".join((self._k3_call if self._is_k3 else self._k25_call)(tool, rules) for tool in demands.tools)
+        calls = calls and f"({calls}){'' if demands.one_call else '+'}"
+        if self._is_k3:
+            reasoning = f"{text} {self._tag(CLOSE, 'think')} {self._tag(OPEN, 'response')}"
+            closed, end = self._tag(CLOSE, "response"), self._tag(CLOSE, "message")
+            calls = calls and f"{self._tag(OPEN, 'tools')} {calls} {self._tag(CLOSE, 'tools')}"
+        else:
+            reasoning, closed, end = f"{text} {self._id(THINK_END)}", "", ""
+            calls = calls and f"{self._id(CALLS)} {calls} {self._id(CALLS_END)}"
+
+        if demands.must_call:
+            answer = f"{closed} {calls}"
+        elif demands.schema is None:
+            answer = f"{text} {closed} {calls and f'({calls})?'}"
+        else:
+            content = _enforced(rules, demands.schema, demands.strict_schema, "The schema of `response_format`", _json)
+            answer = f"({content} {closed} {calls and f'| {closed} {calls}'})"
+        return rules.text(f"{reasoning if thinks else ''} {answer} {end}")
 
     def _id(self, marker: str) -> str:
         return f"<[{self._tokenizer.convert_tokens_to_ids(marker)}]>"
 
     def _tag(self, marker: str, text: str, more: str = "") -> str:
-        return f"{self._id(marker)} {json.dumps(text, ensure_ascii=False)} {more} {self._id(SEP)}"
+        return f"{self._id(marker)} {json.dumps(well_formed(text))} {more} {self._id(SEP)}"
 
-    def _k3(self, demands: Demands, rules: list[str]) -> str:
-        reasoning = f"text {self._tag(CLOSE, 'think')} {self._tag(OPEN, 'response')}" if demands.thinks else ""
-        closed, end = self._tag(CLOSE, "response"), self._tag(CLOSE, "message")
-        calls = " | ".join(self._k3_call(tool, rules) for tool in demands.tools)
-        calling = f"{closed} {self._tag(OPEN, 'tools')} ({calls})+ {self._tag(CLOSE, 'tools')}"
-        return f"{reasoning} {_either(demands, rules, calling, closed)} {end}"
+    def _k3_call(self, tool: Mapping[str, Any], rules: Rules) -> str:
+        head = self._tag(OPEN, f'call tool="{escape_attribute(tool["name"])}" index="', '/[1-9][0-9]{0,3}/ "\\""')
+        return rules.rule(f"{head} {_arguments(tool, rules, self._k3_arguments)}")
 
-    def _k3_call(self, tool: Mapping[str, Any], rules: list[str]) -> str:
-        """An element for each argument, as K3 writes them. A schema that those cannot hold to goes as one JSON."""
-        schema: Any = tool.get("parameters") or _OBJECT | {"properties": {}}
-        arguments = [self._k3_argument(key, x, schema, rules) for key, x in (schema.get("properties") or {}).items()]
-        is_plain = schema.keys() <= {"type", "properties", "required", "additionalProperties", "$defs", *_ANNOTATIONS}
-        is_listed = "properties" in schema and {*schema.get("required", ())} <= {*schema["properties"]}
-        body = " ".join(arguments)
-        if not (is_plain and is_listed and all(arguments)):
-            whole = _json(_OBJECT | schema, rules)
-            body = f"{self._tag(OPEN, 'json type=' + _quoted('object'))} {whole} {self._tag(CLOSE, 'json')}"
-        head = self._tag(OPEN, f'call tool={_quoted(tool["name"])} index="', '/[1-9][0-9]?/ "\\""')
-        return f"({head} {body} {self._tag(CLOSE, 'call')})"
+    def _k3_arguments(self, writer: SchemaRules) -> str:
+        """An element for each argument, up to the call's end. Its tag has its type, and a string stands as it is."""
 
-    def _k3_argument(self, key: str, schema: Any, whole: Mapping[str, Any], rules: list[str]) -> str:
-        """Empty if it has no such form. Strings are written as they are, and not as JSON."""
-        kind = schema.get("type") if isinstance(schema, Mapping) else None
-        if kind == "string" and schema.keys() <= {"type", "enum", *_ANNOTATIONS}:
-            choices = [json.dumps(x, ensure_ascii=False) for x in schema.get("enum", ()) if isinstance(x, str)]
-            value = f"({' | '.join(choices)})" if "enum" in schema else "text"
-        elif isinstance(kind, str) and kind in _K3_TYPES:
-            value = _json({**schema, "$defs": whole.get("$defs", {})}, rules)
-        else:
-            return ""
-        head = self._tag(OPEN, f"argument key={_quoted(key)} type={_quoted(_K3_TYPES.get(kind, 'string'))}")
-        return f"({head} {value} {self._tag(CLOSE, 'argument')}){'' if key in whole.get('required', ()) else '?'}"
+        def argument(key: str, schemas: Schemas) -> str:
+            forms = dict.fromkeys(
+                f"{json.dumps(f' type={json.dumps(x.kind)}')} {self._id(SEP)} "
+                f"{writer.bare_string(x) if x.kind == 'string' else writer.json(x)}"
+                for x in writer.schema.shapes(schemas)
+            )
+            value = writer.rules.rule(" | ".join(forms))
+            return f'{self._id(OPEN)} "argument key=" {key} {value} {self._tag(CLOSE, "argument")}'
 
-    def _relative(self, demands: Demands, rules: list[str]) -> str:
-        calls = " | ".join(
-            f"({self._id(CALL)} {json.dumps('functions.' + tool['name'] + ':')} /[0-9]{{1,4}}/ {self._id(ARGUMENTS)} "
-            f"{_json(_OBJECT | (tool.get('parameters') or {}), rules)} {self._id(CALL_END)})"
-            for tool in demands.tools
+        closing = self._tag(CLOSE, "call")
+        escapes = {character: escape_attribute(character) for character in '"&'}
+        notation = Notation(argument, lambda name: [escape_attribute(name)], escapes, "", closing)
+        return " | ".join(writer.members(shape, notation) for shape in writer.top_shapes("object"))
+
+    def _k25_call(self, tool: Mapping[str, Any], rules: Rules) -> str:
+        name = json.dumps(well_formed(f"functions.{tool['name']}:"))
+        arguments = _arguments(tool, rules, _json_object)
+        return rules.rule(
+            f"{self._id(CALL)} {name} /[0-9]{{1,6}}/ {self._id(ARGUMENTS)} {arguments} {self._id(CALL_END)}"
         )
-        calling = calls and f"{self._id(CALLS)} ({calls})+ {self._id(CALLS_END)}"
-        return f"{f'text {self._id(THINK_END)}' if demands.thinks else ''} {_either(demands, rules, calling, '')}"
 
 
-def _either(demands: Demands, rules: list[str], calling: str, closed: str) -> str:
-    """What may follow the reasoning: calls, an answer, or one of the two."""
-    if demands.must_call:
-        return calling
-    answer = f"{'text' if demands.schema is None else _json(demands.schema, rules)} {closed}"
-    return f"({answer} | {calling})" if demands.tools else answer
+def _json(writer: SchemaRules) -> str:
+    return " | ".join(map(writer.json, writer.top_shapes()))
 
 
-def _json(schema: Any, rules: list[str]) -> str:
-    """Spaces are bounded, or a model could fill the reply with them."""
-    schema = {} if schema is True else schema
-    options = {"x-guidance": {"whitespace_pattern": r"[ \n]{0,20}"}}
-    rules.append(f"json_{len(rules)}: %json {json.dumps(schema | options)}")
-    return f"json_{len(rules) - 1}"
+def _json_object(writer: SchemaRules) -> str:
+    return " | ".join(map(writer.json, writer.top_shapes("object")))
 
 
-def _quoted(value: str) -> str:
-    return '"' + value.replace("&", "&amp;").replace('"', "&quot;") + '"'
+def _arguments(tool: Mapping[str, Any], rules: Rules, write: Callable[[SchemaRules], str]) -> str:
+    schema = _NO_ARGUMENTS if tool.get("parameters") is None else tool["parameters"]
+    return _enforced(rules, schema, bool(tool.get("strict")), f"The tool `{tool['name']:.100}`", write)
+
+
+def _enforced(rules: Rules, schema: Any, strict: bool, name: str, write: Callable[[SchemaRules], str]) -> str:
+    """A rule for all of the schema, or if it is not strict, for as much as can be enforced."""
+
+    def rule(schema: Any) -> str:
+        key = json.dumps([write.__name__, strict, schema])
+        return rules.once(key, lambda: write(SchemaRules(rules, Schema(schema, strict))))
+
+    try:
+        return rule(schema)
+    except Unenforceable as problem:
+        if strict:
+            raise ValueError(f"{name} is strict, but {problem}. With `strict: false`, the rest is enforced") from None
+    return rule({})
 
 
 class Constraint:
-    def __init__(self, matcher: Any) -> None:
-        self._matcher = matcher
+    """Follows one reply. After `budget` tokens of reasoning, the token `closing` is the only one allowed."""
+
+    def __init__(self, matcher: Any, budget: int | None, closing: int) -> None:
+        self._matcher, self._budget, self._closing = matcher, budget, closing
 
     def mask(self, scores: Tensor) -> Tensor:
         """`scores` are [1, vocabulary]."""
         allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
         if self._matcher.is_error():
             raise ValueError(f"The schema cannot be enforced: {self._matcher.get_error().splitlines()[0][:300]}")
+        if self._budget is not None and self._budget <= 0 and allowed[self._closing]:  # not within a character
+            allowed = np.arange(len(allowed)) == self._closing
         return scores.masked_fill(torch.from_numpy(allowed[: scores.shape[1]] == 0).to(scores.device), -torch.inf)
 
     def add(self, token: int) -> None:
         self._matcher.consume_token(token)
+        if self._budget is not None:
+            self._budget = None if token == self._closing else self._budget - 1

@@ -65,7 +65,7 @@ class TextReader:
         return [(self._part, text)] if text and self._part in ("reasoning", "content") else []
 
     def _switch(self, marker: str) -> None:
-        if marker == CALL_END and self._part == "arguments":
+        if marker in (CALL_END, CALL, CALLS_END) and self._part == "arguments":  # the first may be missing
             name = re.sub(r"^functions\.|:\d+$", "", self._texts["name"].strip())
             self._calls.append({"type": "function", "function": {"name": name, "arguments": self._texts["arguments"]}})
         if marker == CALL:
@@ -98,6 +98,7 @@ class Reply:
     def __init__(self, reader: Reader, stops: Sequence[str] = ()) -> None:
         self._reader, self._stops = reader, stops
         self._content, self._held = "", ""  # the second may be the start of a stop
+        self._reasoning: list[str] = []
         self.stopped = False
 
     def add(self, token: int) -> Pieces:
@@ -108,7 +109,14 @@ class Reply:
         pieces += [("content", self._held)] if self._held else []
         message = self._reader.message(has_its_end=True)
         message.pop("finish_reason", None)
-        return pieces, message | {"content": self._content + self._held}
+        content = self._content + self._held
+        if self._reasoning and "reasoning_content" not in message:  # it was an answer that never left `think`
+            content = "".join(self._reasoning) + content
+            content = content[: self._first_stop(content)]
+        return pieces, message | {"content": content}
+
+    def _first_stop(self, text: str) -> int | None:
+        return min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=None)
 
     def _before_stop(self, pieces: Pieces) -> Pieces:
         passed = []
@@ -117,12 +125,14 @@ class Reply:
                 break
             if channel == "content":
                 text, self._held = self._held + text, ""
-                if places := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-                    text, self.stopped = text[: min(places)], True
+                if (end := self._first_stop(text)) is not None:
+                    text, self.stopped = text[:end], True
                 else:
                     starts = range(max(0, len(text) - max(map(len, self._stops), default=0)), len(text))
                     at = next((x for x in starts if any(stop.startswith(text[x:]) for stop in self._stops)), len(text))
                     text, self._held = text[:at], text[at:]
                 self._content += text
+            else:
+                self._reasoning.append(text)
             passed += [(channel, text)] if text else []
         return passed

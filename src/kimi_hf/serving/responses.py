@@ -1,12 +1,16 @@
 """A job's events as OpenAI's objects: chunks of a stream, and the whole."""
 
+import codecs
 import json
 import secrets
 import time
+from collections import deque
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from ..processing.vocabulary import token_bytes
 from .engine import Chance, Delta, End, Job
 
 _KEYS = {"reasoning": "reasoning_content", "content": "content"}
@@ -21,6 +25,7 @@ class _Response:
         self.head = {"id": f"cmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
         self.ends: list[End] = []
         self.choices: list[Choice] = []
+        self.usage_comes_apart = bool((body.get("stream_options") or {}).get("include_usage"))
 
     def chunk(self, choices: list[Choice], **others: Any) -> dict[str, Any]:
         return self.head | {"object": self.kinds[1], "choices": choices, **others}
@@ -41,8 +46,24 @@ class _Response:
     def add(self, event: Delta | End) -> list[Choice]:
         raise NotImplementedError
 
+    def _ending(self, event: End) -> Choice:
+        """Where a stream has no chunk for the usage, its last choice has it, as in Moonshot's API."""
+        self.ends.append(event)
+        has_usage = len(self.ends) == len(self.jobs) and not self.usage_comes_apart
+        return {"finish_reason": event.finish_reason} | ({"usage": self.usage()} if has_usage else {})
+
+    @cached_property
+    def _added(self) -> dict[int, Any]:
+        return self.tokenizer.backend_tokenizer.get_added_tokens_decoder()
+
+    def _bytes(self, token: int) -> bytes:
+        """Every family's tokens are bytes, which may be a part of a character. A head may have rows beyond them."""
+        if token in self._added:
+            return self._added[token].content.encode()
+        return token_bytes(self.tokenizer.backend_tokenizer.id_to_token(token) or "")
+
     def _text(self, token: int) -> str:
-        return self.tokenizer.decode([token]) if token < len(self.tokenizer) else ""  # a head may have more rows
+        return self._bytes(token).decode(errors="replace")
 
 
 class ChatResponse(_Response):
@@ -67,20 +88,17 @@ class ChatResponse(_Response):
 
         calls = [_call(call["function"]) for call in event.message.get("tool_calls", ())]
         message = event.message | ({"tool_calls": calls} if calls else {})
-        self.ends.append(event)
         self.choices.append(
             {"index": 0, "message": message, "logprobs": self.logprobs, "finish_reason": event.finish_reason}
         )
         numbered = (self._choice({"tool_calls": [{"index": index, **call}]}) for index, call in enumerate(calls))
-        return [*numbered, self._choice({}, finish_reason=event.finish_reason)]
+        return [*numbered, self._choice({}, **self._ending(event))]
 
     def _choice(self, delta: dict[str, Any], **others: Any) -> Choice:
         return {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None} | others
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        text, vocabulary = self._text(token), getattr(self.tokenizer, "_vocabulary", None)
-        data = vocabulary.bytes_of(token) if vocabulary and "\ufffd" in text else text.encode()  # a part of a character
-        return {"token": text, "logprob": logprob, "bytes": list(data)}
+        return {"token": self._text(token), "logprob": logprob, "bytes": list(self._bytes(token))}
 
 
 def _call(function: dict[str, Any]) -> dict[str, Any]:
@@ -88,25 +106,48 @@ def _call(function: dict[str, Any]) -> dict[str, Any]:
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function | {"arguments": arguments}}
 
 
+class _Offsets:
+    """Counts the characters of a text that comes as bytes."""
+
+    def __init__(self, start: int) -> None:
+        self._characters, self._utf8 = start, codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def add(self, data: bytes) -> int:
+        """The index of the character that the first of these bytes belongs to."""
+        self._characters += len(self._utf8.decode(data[:1]))
+        index = self._characters - (bool(data) and not self._utf8.getstate()[0])
+        self._characters += len(self._utf8.decode(data[1:]))
+        return index
+
+
 class CompletionResponse(_Response):
     kinds = "text_completion", "text_completion"
 
     def start(self, job: Job) -> list[Choice]:
-        self.offset, ids = 0, job.work.inputs["input_ids"][0].tolist()
-        self.choices.append(self._choice("", None if job.work.top_logprobs is None else self._logprobs([])))
+        ids, has_logprobs = job.work.inputs["input_ids"][0].tolist(), job.work.top_logprobs is not None
+        pieces = list(map(self._bytes, ids)) if has_logprobs or self.body.get("echo") else []
+        prompt = b"".join(pieces).decode(errors="replace")
+        # Offsets count from the prompt's start, whether or not it is echoed.
+        self._in_prompt = deque(map(_Offsets(0).add, pieces) if job.work.scores_prompt else ())
+        self._in_reply = _Offsets(len(prompt))
+        self.choices.append(self._choice("", self._logprobs([]) if has_logprobs else None))
         if not self.body.get("echo"):
             return []
-        first = self._logprobs([Chance(ids[0], 0.0, [])]) | {"token_logprobs": [None], "top_logprobs": [None]}
-        return self._extend(self.tokenizer.decode(ids), first if job.work.scores_prompt else None)
+        unscored = {"token_logprobs": [None], "top_logprobs": [None]}
+        return self._extend(prompt, self._logprobs([Chance(ids[0], 0.0, [])]) | unscored if has_logprobs else None)
 
     def add(self, event: Delta | End) -> list[Choice]:
         if isinstance(event, Delta):
             logprobs = self._logprobs(event.chances) if event.chances else None
             return self._extend("".join(text for _, text in event.pieces), logprobs)
-        last = self._choice("", None) | {"finish_reason": event.finish_reason}
         self.choices[-1]["finish_reason"] = event.finish_reason
-        self.ends.append(event)
-        return [last]
+        return [self._choice("", None) | self._ending(event)]
+
+    def _offset(self, token: int) -> int:
+        if self._in_prompt:
+            return self._in_prompt.popleft()
+        is_left_out = token in self._added and self._added[token].special
+        return self._in_reply.add(b"" if is_left_out else self._bytes(token))
 
     def _choice(self, text: str, logprobs: Any) -> Choice:
         return {"index": len(self.ends), "text": text, "logprobs": logprobs, "finish_reason": None}
@@ -118,15 +159,11 @@ class CompletionResponse(_Response):
         return [self._choice(text, logprobs)] if text or logprobs else []
 
     def _logprobs(self, chances: list[Chance]) -> dict[str, list[Any]]:
-        tokens, offsets = [self._text(chance.token) for chance in chances], []
-        for token in tokens:
-            offsets.append(self.offset)
-            self.offset += len(token)
         # Tokens may share a spelling, and then the likelier stands.
         top = [{self._text(token): value for token, value in reversed(chance.top)} for chance in chances]
         return {
-            "tokens": tokens,
+            "tokens": [self._text(x.token) for x in chances],
             "token_logprobs": [x.logprob for x in chances],
             "top_logprobs": top,
-            "text_offset": offsets,
+            "text_offset": [self._offset(x.token) for x in chances],
         }

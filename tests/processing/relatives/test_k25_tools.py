@@ -87,7 +87,7 @@ def test_each_name_turns_thinking_off(render, options):
     assert render(add_generation_prompt=True).endswith("<think>")
 
 
-@pytest.mark.parametrize("options", [{"reasoning_effort": "low"}, {"tool_choice": "required"}, {"thinkng": False}])
+@pytest.mark.parametrize("options", [{"thinking_effort": "low"}, {"tool_choice": "required"}, {"thinkng": False}])
 def test_an_option_that_the_template_lacks_is_refused(render, options):
     with pytest.raises(ValueError, match=r"effort|no option"):
         render(**options)
@@ -104,6 +104,19 @@ def test_training_keeps_the_reasoning_of_each_answer_and_inference_blanks_it(k25
     assert render(messages) == render(messages[:-1], add_generation_prompt=True) + "Why 2.</think>Blue 2.<|im_end|>"
     assert "Why" not in render([*messages, *HI], add_generation_prompt=True)
     assert "Why 1." in render([*messages, *HI], add_generation_prompt=True, preserve_thinking=True)
+
+
+def test_reasoning_is_preserved_or_refused_where_the_template_has_no_switch(k25, processors):
+    messages, template = [*HI, answer(1), *HI], k25.chat_template.replace("preserve_thinking", "false")
+    for encoder in (k25, k25.tokenizer):
+        assert "Why" not in encoder.apply_chat_template(messages, chat_template=template, tokenize=False)
+        text = encoder.apply_chat_template(messages, chat_template=template, tokenize=False, thinking={"keep": "all"})
+        assert text == encoder.apply_chat_template(messages, tokenize=False, preserve_thinking=True)
+    dots = processors["dots"]
+    template = dots.chat_template.replace("message.reasoning_content", "''")
+    for encoder in (dots, dots.tokenizer):
+        with pytest.raises(ValueError, match="drops earlier reasoning"):
+            encoder.apply_chat_template(messages, chat_template=template, preserve_thinking=True)
 
 
 @pytest.mark.parametrize("special", [False, True])

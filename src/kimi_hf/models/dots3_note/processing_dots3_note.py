@@ -14,7 +14,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor, smart_resize
 from transformers.video_utils import VideoMetadata
 
-from ...processing.images import flatten_images, load_rgb, mean_and_std, normalized, resized_pixels
+from ...processing.images import load_images, mean_and_std, normalized, on_white, resized_pixels
 from ...processing.limits import WithMediaLimits
 from ...processing.templated_processor import TemplatedProcessor
 from ...processing.video import FrameProcessor
@@ -34,9 +34,7 @@ class Dots3NoteImageProcessor(WithMediaLimits, Qwen2VLImageProcessorPil, _Resizi
     def _open_images(self, stock: Stock, images: Any, **kwargs: Any) -> Iterator[np.ndarray]:
         """[3, height, width] arrays, one at a time, so that only the shrunk images add up."""
         mean_and_std(kwargs)
-        if not (sources := flatten_images(images)):
-            raise ValueError("No images were given.")
-        return (np.asarray(load_rgb(source, self._limits)).transpose(2, 0, 1) for source in sources)
+        return (np.asarray(on_white(image)).transpose(2, 0, 1) for image in load_images(images, self._limits))
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"image_processor_type": "Qwen2VLImageProcessor"}  # which plain transformers reads

@@ -167,14 +167,15 @@ def keep_reasoning(chats: list[list[dict[str, Any]]], options: dict[str, Any], t
     """The template blanks the reasoning of finished turns, even of the answer that is being learnt or continued.
 
     So that reasoning goes in at the start of the content, and the template that is returned drops its blank before it.
-    With assistant masks every turn is learnt, and otherwise the last.
+    With assistant masks every turn is learnt, and otherwise the last. K2.6's template has `preserve_thinking` itself.
     """
     thinks = options.get("thinking") is not False and options.get("continue_final_message") in (None, False, True)
     if not thinks or _NO_REASONING not in template or "endgeneration" in template:
         return template
     moved = False
+    preserves = options.get("preserve_thinking") and "preserve_thinking" not in template_variables(template)
     for messages in chats:
-        if options.get("return_assistant_tokens_mask"):
+        if preserves or options.get("return_assistant_tokens_mask"):
             learnt = messages
         elif messages[-1]["role"] == "assistant" and not options.get("add_generation_prompt"):
             answers = [at for at, x in enumerate(messages[:-1]) if x["role"] == "assistant" and not x.get("tool_calls")]

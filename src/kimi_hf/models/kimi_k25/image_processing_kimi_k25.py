@@ -12,10 +12,10 @@ from transformers.processing_utils import ImagesKwargs
 
 from ...processing.images import (
     PatchLayout,
-    flatten_images,
-    load_rgb,
+    load_images,
     mean_and_std,
     normalized,
+    on_white,
     positive,
     resized_pixels,
 )
@@ -58,13 +58,10 @@ class Kimi_K25ImageProcessor(K25Defaults, WithMediaLimits, PilBackend):
         options = ImageProcessing.with_defaults.of(self)(**kwargs)
         layout, (mean, std) = layout_of(options), mean_and_std(options)
         patches, grids = [], []
-        for source in flatten_images(images):
-            image = load_rgb(source, self._limits)
+        for image in map(on_white, load_images(images, self._limits)):
             size = layout.shrink(image.size)
             patches.append(layout.cut(resized_pixels(image, size, options["resample"])))
             grids.append([1, *layout.grid(size)])
-        if not patches:
-            raise ValueError("No images were given.")
         inputs = {"pixel_values": normalized(patches, mean, std), "image_grid_thw": np.array(grids, np.int64)}
         return BatchFeature(inputs, options.get("return_tensors"))
 

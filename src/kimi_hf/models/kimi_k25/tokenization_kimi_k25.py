@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import TokenizersBackend
 
-from ...processing.templates import apply_chat_template
+from ...processing.templates import apply_chat_template, encode_well_formed
 from ...processing.vocabulary import NUM_SPECIAL_IDS, add_special_ids, read_bpe
 from ...upstream.methods import Stock, Tokenizing
 from .chat_kimi_k25 import add_tools, keep_reasoning
@@ -19,6 +19,10 @@ class KimiK25Tokenizer(TokenizersBackend):
     apply_chat_template = apply_chat_template  # type: ignore[assignment]
     _keeps_messages_plain = True
     _before_escaping, _after_escaping = staticmethod(add_tools), staticmethod(keep_reasoning)
+
+    @Tokenizing.encode
+    def _encode_well_formed(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        return encode_well_formed(self, *args, **kwargs)
 
     @classmethod
     def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from ...processing.requests import (
     name_and_arguments,
     pop_thinking,
     read_message,
+    without_earlier_reasoning,
 )
 from ...processing.segments import CLOSE, END_OF_MESSAGE, IMAGE_PLACEHOLDER, OPEN, SEP, Segment
 
@@ -178,6 +179,7 @@ class ChatOptions:
     tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None
     thinking: bool = True
     thinking_effort: str | None = "max"
+    preserve_thinking: bool = True
     tool_choice: Any = None
     response_format: Any = None
     response_schema: Any = None
@@ -199,11 +201,11 @@ class ChatOptions:
     @classmethod
     def pop_from(cls, kwargs: dict[str, Any], efforts: Sequence[str]) -> "ChatOptions":
         """Take the chat options out of a call's keyword arguments."""
-        thinking, effort = pop_thinking(kwargs)
+        thinking, effort, preserved = pop_thinking(kwargs, efforts)
         if thinking is not False and (level := effort.get("thinking_effort")) not in (*efforts, None):
             raise ValueError(f"`thinking_effort` must be one of {tuple(efforts)} or None, not {level!r}.")
         options = {field.name: kwargs.pop(field.name) for field in dataclasses.fields(cls) if field.name in kwargs}
-        return cls(thinking=thinking is not False, **effort, **options)
+        return cls(thinking=thinking is not False, preserve_thinking=preserved is not False, **effort, **options)
 
 
 def check_chat_template(chat_template: object) -> None:
@@ -214,6 +216,8 @@ def check_chat_template(chat_template: object) -> None:
 def render_chat(conversation: Sequence[Any], options: ChatOptions) -> list[Segment]:
     """The prompt for one conversation. Each image is a placeholder segment that holds its content part."""
     messages = read_messages(conversation)
+    if not options.preserve_thinking:
+        messages = without_earlier_reasoning(messages)
     unfinished = None
     if options.continue_final_message:
         if not messages:
@@ -377,10 +381,14 @@ def _note(kind: str, text: str) -> list[Segment]:
     return [*_open("message", role="system", type=kind), Segment(text), *_end_of_message()]
 
 
+def escape_attribute(value: str) -> str:
+    return value.replace("&", "&amp;").replace('"', "&quot;")
+
+
 def _open(tag: str, **attributes: object) -> list[Segment]:
     texts = [tag]
     for key, value in attributes.items():
-        texts += [f" {key}", '="', str(value).replace("&", "&amp;").replace('"', "&quot;"), '"']
+        texts += [f" {key}", '="', escape_attribute(str(value)), '"']
     return [Segment(OPEN, control=True), *map(Segment, texts), Segment(SEP, control=True)]
 
 

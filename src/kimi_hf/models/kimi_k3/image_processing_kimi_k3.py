@@ -16,13 +16,13 @@ from ...processing.base import SavedWithCode, write_json
 from ...processing.images import (
     PatchLayout,
     check_mean_and_std,
-    flatten_images,
     load_image,
+    load_images,
     normalized,
     positive,
     to_8_bits,
 )
-from ...processing.limits import WithMediaLimits, pop_limits
+from ...processing.limits import MediaLimits, WithMediaLimits, pop_limits
 
 _RELEASE_SETTINGS: dict[str, Any] = {
     "in_patch_limit": 65536,
@@ -88,8 +88,10 @@ class KimiK3ImageProcessor(SavedWithCode, WithMediaLimits, PilBackend):
         """Open an image, or nested lists of them, as PIL images in their own modes."""
         if isinstance(image_url_or_urls, list | tuple):
             return [self.fetch_images(source, timeout) for source in image_url_or_urls]
-        limits = dataclasses.replace(self._limits, download_timeout=timeout or self.download_timeout)
-        return load_image(image_url_or_urls, limits)
+        return load_image(image_url_or_urls, self._limits_with(timeout))
+
+    def _limits_with(self, timeout: float | None) -> MediaLimits:
+        return dataclasses.replace(self._limits, download_timeout=timeout or self.download_timeout)
 
     def preprocess(  # type: ignore[override]
         self,
@@ -100,18 +102,22 @@ class KimiK3ImageProcessor(SavedWithCode, WithMediaLimits, PilBackend):
         return_tensors: str | None = None,
     ) -> BatchFeature:
         """Return `pixel_values` [patches of all images, 3, patch, patch] and `image_grid_thw` [images, 3]."""
+        return BatchFeature(self._read(images, in_patch_limit, patch_limit_on_one_side)[0], return_tensors)
+
+    def _read(
+        self, images: Any, in_patch_limit: int | None, patch_limit_on_one_side: int | None, timeout: float | None = None
+    ) -> tuple[dict[str, np.ndarray], list[tuple[int, int]]]:
+        """The model's inputs, and each image's width and height before it was shrunk, which the prompt names."""
         layout = self._layout(in_patch_limit, patch_limit_on_one_side)
-        patches, grids = [], []
-        for source in flatten_images(images):
-            image = self.fetch_images(source)
+        patches, grids, sizes = [], [], []
+        for image in load_images(images, self._limits_with(timeout)):
+            sizes.append(image.size)
             size = layout.shrink(image.size)
             # Resized in its own mode: converting to RGB first would give other pixels than the model was trained on.
             patches.append(layout.cut(self._to_rgb(to_8_bits(image).resize(size, Image.Resampling.BICUBIC))))
             grids.append([1, *layout.grid(size)])
-        if not patches:
-            raise ValueError("No images were given.")
         pixel_values = normalized(patches, self.image_mean, self.image_std)
-        return BatchFeature({"pixel_values": pixel_values, "image_grid_thw": np.array(grids, np.int64)}, return_tensors)
+        return {"pixel_values": pixel_values, "image_grid_thw": np.array(grids, np.int64)}, sizes
 
     def get_number_of_image_patches(self, height: int, width: int, images_kwargs: dict[str, Any] | None = None) -> int:
         """How many patches an image of this size gives. It takes one token for each `merge_kernel_size ** 2`."""

@@ -181,8 +181,9 @@ class KimiK3Processor(SavedWithCode, Processor):
         return_mm_token_type_ids = kwargs.pop("return_mm_token_type_ids", False)
         refuse_others(kwargs)
 
-        pictures = self.image_processor.fetch_images(_image_sources(prompts, images), timeout)
-        blocks = (self._image_block(picture.width, picture.height, limits) for picture in pictures)
+        sources = _image_sources(prompts, images)
+        pixels, sizes = self.image_processor._read(sources, **limits, timeout=timeout) if sources else ({}, [])
+        blocks = (self._image_block(width, height, limits) for width, height in sizes)
         prompts = [
             [part for segment in prompt for part in ([segment] if segment.image_part is None else next(blocks))]
             for prompt in prompts
@@ -190,9 +191,7 @@ class KimiK3Processor(SavedWithCode, Processor):
         inputs = encode_prompts(self.tokenizer, self.tokenizer._vocabulary, prompts, options)
         if return_mm_token_type_ids:
             inputs["mm_token_type_ids"] = self.create_mm_token_type_ids(inputs["input_ids"])
-        if pictures:
-            inputs.update(self.image_processor(pictures, **limits))
-        return BatchFeature(inputs, tensor_type=return_tensors)
+        return BatchFeature(inputs | pixels, tensor_type=return_tensors)
 
     def _image_block(self, width: int, height: int, limits: dict[str, Any]) -> list[Segment]:
         num_patches = self.image_processor.get_number_of_image_patches(height, width, limits)

@@ -261,8 +261,8 @@ class ReplyParser:
             self._channel = "content"
         else:
             if name == "response" and thinking and not self._thought and self._texts["reasoning"]:
-                answer, self._texts["reasoning"] = "".join(self._texts["reasoning"]), []
-                self._add("content", answer)  # it never left `think`, and has closed an answer
+                # It never left `think`, and has closed an answer. A stream has had that text already.
+                self._texts = {"reasoning": [], "content": self._texts["content"] + self._texts["reasoning"]}
             self._channel = None
 
     def _end_call(self, complete: bool = True) -> None:

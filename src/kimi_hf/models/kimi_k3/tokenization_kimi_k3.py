@@ -28,6 +28,7 @@ from ...processing.segments import (
     Segment,
     SegmentedText,
     segments_of,
+    well_formed,
 )
 from ...processing.vocabulary import NUM_SPECIAL_IDS, RUN_LENGTH, Vocabulary, add_special_ids, read_bpe, reserved_name
 from ...upstream.methods import Stock, Tokenizing
@@ -147,7 +148,7 @@ _OPTIONAL_SETTINGS = ("padding_side", "truncation_side", "split_special_tokens",
 
 
 class _BySegments:
-    """A backend for text that has segments, or is long enough to be cut."""
+    """A backend for text that has segments or half a character, or is long enough to be cut."""
 
     def __init__(self, backend: Tokenizer, vocabulary: Vocabulary, plain: bool) -> None:
         vars(self).update(backend=backend, vocabulary=vocabulary, plain=plain)
@@ -248,7 +249,7 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
     ) -> Any:
         plain = self.split_special_tokens if (given := kwargs.get("split_special_tokens")) is None else given
         strings = (x for x in tree_leaves([text, text_pair]) if isinstance(x, str))
-        if not plain and not any(hasattr(x, "segments") or len(x) > RUN_LENGTH for x in strings):
+        if not plain and not any(hasattr(x, "segments") or len(x) > RUN_LENGTH or well_formed(x) != x for x in strings):
             return stock(text, text_pair, *args, **kwargs)
         twin = with_backend(self, _BySegments(self.backend_tokenizer, self._vocabulary, plain))
         return stock.__func__(twin, text, text_pair, *args, **kwargs)
