@@ -1,22 +1,93 @@
-"""`kimi-hf generate --devices`, on gloo."""
+"""`--devices`, on gloo, and the launcher under it."""
 
 import os
 import random
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
+from pathlib import Path
 
+import psutil
 import pytest
 
 from kimi_hf.cli.main import main
+from kimi_hf.cli.ranks import run_on_ranks
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
+from tests.cli.rank_programs import serve_and_run_out_of_memory
+from tests.serving.servers import ENVIRONMENT, wait_until
 
 pytestmark = pytest.mark.slow
 
 
 def command(*arguments):
     program = [sys.executable, "-c", "import sys; from kimi_hf.cli.main import main; sys.exit(main())"]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | ENVIRONMENT
     return subprocess.run([*program, *arguments], env=environment, capture_output=True, text=True, timeout=200)
+
+
+@contextmanager
+def launched(function, folder):
+    """The launcher, and its two ranks once they run a function of rank_programs.py."""
+    program = f"import rank_programs; rank_programs.launch({function!r}, {str(folder)!r})"
+    options = {"cwd": Path(__file__).parent, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen([sys.executable, "-c", program], env=os.environ | ENVIRONMENT, **options) as launcher:
+        ranks = []
+        try:
+            wait_until(lambda: len(list(folder.glob("pid-*"))) == 2 or launcher.poll() is not None)
+            ranks += [psutil.Process(int(file.name.split("-")[2])) for file in sorted(folder.glob("pid-*"))]
+            yield launcher, ranks
+        finally:
+            launcher.kill()
+            for rank in filter(is_alive, ranks):
+                rank.kill()
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def signals_in(folder):
+    return [file.read_text() for file in sorted(folder.glob("signals-*"))]
+
+
+def test_ctrl_c_reaches_each_rank_once_and_their_status_is_passed_on(tmp_path):
+    with launched("save_when_asked", tmp_path) as (launcher, _):
+        os.killpg(launcher.pid, signal.SIGINT)  # as a terminal does
+        wait_until(lambda: len(signals_in(tmp_path)) == 2)
+        (tmp_path / "saved").touch()
+        assert (launcher.wait(60), launcher.stderr.read(), signals_in(tmp_path)) == (75, "", ["SIGINT "] * 2)
+
+
+def test_a_second_signal_ends_the_ranks(tmp_path):
+    with launched("save_when_asked", tmp_path) as (launcher, ranks):
+        launcher.terminate()
+        wait_until(lambda: signals_in(tmp_path) == ["SIGTERM "] * 2)
+        launcher.send_signal(signal.SIGINT)
+        assert (launcher.wait(20), any(map(is_alive, ranks))) == (130, False)
+
+
+def test_no_rank_outlives_a_launcher_that_is_killed(tmp_path):
+    with launched("save_when_asked", tmp_path) as (launcher, ranks):
+        launcher.kill()
+        wait_until(lambda: not any(map(is_alive, ranks)))
+
+
+def test_a_rank_that_is_killed_is_the_one_error(tmp_path):
+    with launched("exchange", tmp_path) as (launcher, ranks):
+        ranks[1].kill()
+        assert (launcher.wait(60), is_alive(ranks[0])) == (1, False)
+        (line,) = launcher.stderr.read().splitlines()
+        assert "Rank 1 ended" in line
+        assert "out of memory" in line
+
+
+def test_a_serving_rank_that_alone_runs_out_of_memory_is_the_error():
+    with pytest.raises(RuntimeError, match=r"^Rank 1: OutOfMemoryError: Tried to allocate 2 GiB$"):
+        run_on_ranks(2, serve_and_run_out_of_memory)
 
 
 def test_two_ranks_give_one_reply(tmp_path):

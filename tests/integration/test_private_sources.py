@@ -1,6 +1,8 @@
 """What a stranger's message may name, in every family. Every connection goes to a server of the test's own."""
 
+import os
 import socket
+import ssl
 
 import pytest
 from transformers import AutoProcessor, pipeline
@@ -20,6 +22,8 @@ def network(server, monkeypatch):  # noqa: F811
     server.names, server.dialled = {"public.example": [PUBLIC]}, []
 
     def resolve(host, port, *_, **__):
+        if server.names.get(host) == []:
+            raise socket.gaierror("Name or service not known")
         return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (x, port)) for x in server.names.get(host, [host])]
 
     def connect(address, *_, **__):
@@ -61,6 +65,40 @@ def test_a_public_url_is_fetched_from_the_address_that_was_checked_and_cannot_le
     with pytest.raises(ValueError, match="allow_private_urls"):
         processor(messages=from_client("http://public.example/inside"))
     assert (network.requests[2:], network.dialled[2:]) == (["/inside"], [PUBLIC])
+
+
+@pytest.fixture
+def proxied(network, monkeypatch):
+    """The test's server is the proxy too."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("all_proxy", "http://proxy.example:3128")
+    network.files[f"http://{PUBLIC}/image"] = network.files["/image"]
+    return network
+
+
+def test_a_proxy_is_given_the_address_that_was_checked(processor, proxied, monkeypatch):
+    assert "pixel_values" in processor(messages=from_client("http://public.example/image"))
+    assert (proxied.requests, proxied.dialled) == ([f"http://{PUBLIC}/image"], ["proxy.example"])
+
+    def shake_hands(_, __, server_hostname, **___):
+        raise ssl.SSLError(f"A certificate for {server_hostname}")
+
+    monkeypatch.setattr(ssl.SSLContext, "wrap_socket", shake_hands)
+    with pytest.raises(OSError, match=r"A certificate for public\.example"):
+        processor(messages=from_client("https://public.example/image"))
+    assert proxied.requests[1:] == [f"{PUBLIC}:443"]
+
+    monkeypatch.setenv("no_proxy", "public.example")
+    assert "pixel_values" in processor(messages=from_client("http://public.example/image"))
+    assert proxied.dialled[2:] == [PUBLIC]
+
+
+def test_a_name_that_only_the_proxy_knows_is_not_asked_for(processor, proxied):
+    proxied.names["wiki.inside.example"] = []
+    with pytest.raises(OSError, match="cannot be checked"):
+        processor(messages=from_client("http://wiki.inside.example/image"))
+    assert proxied.dialled == []
 
 
 def test_a_switch_is_obeyed_or_refused(folder, model, network):

@@ -53,6 +53,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         except ConnectionError:
             pass
 
+    def do_CONNECT(self):
+        self.server.requests.append(self.path)
+        self.send_response(200)
+        self.end_headers()
+
     def log_message(self, *args):
         pass
 

@@ -1,12 +1,14 @@
+from contextlib import ExitStack
 from unittest.mock import patch
 
 import pytest
+from transformers import AutoModelForImageTextToText
 
 from kimi_hf.cli.loading import open_requests
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.serving.replies import ARGUMENTS, CALLS, CALLS_END
 from tests.processing.relatives.folders import K25_TOKENS, write_whole
-from tests.serving.servers import serving
+from tests.serving.servers import serving, serving_here
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +29,22 @@ def folders(tmp_path_factory):
 @pytest.fixture(scope="session")
 def requests_of(folders):
     return {family: open_requests(str(folder), "toy", 2000, 64) for family, folder in folders.items()}
+
+
+@pytest.fixture(scope="session")
+def models(folders):
+    return {family: AutoModelForImageTextToText.from_pretrained(x, dtype="float32") for family, x in folders.items()}
+
+
+@pytest.fixture(scope="module")
+def here(models, requests_of):
+    with ExitStack() as stack:
+        yield {family: stack.enter_context(serving_here(models[family], requests_of[family])) for family in models}
+
+
+@pytest.fixture(params=["k3", "k25", "dots"])
+def family(request):
+    return request.param
 
 
 @pytest.fixture(autouse=True)

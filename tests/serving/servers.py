@@ -7,17 +7,23 @@ import json
 import os
 import random
 import re
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import openai
+import torch
+import uvicorn
 
 from kimi_hf.demo.pictures import draw_picture
+from kimi_hf.serving.app import Service, make_app
+from kimi_hf.serving.engine import Engine
 
 PICTURES = [draw_picture(random.Random(f"served {index}")) for index in range(16)]
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -66,10 +72,25 @@ def wait_until(condition):
 
 
 @contextmanager
-def serving(model, *options):
-    command = [sys.executable, "-m", "kimi_hf", "serve", str(model), "--port", "0", "--name", "toy", *map(str, options)]
+def serving(model, *options, before=(), environment=None):
+    command = [
+        *before,
+        sys.executable,
+        "-m",
+        "kimi_hf",
+        "serve",
+        str(model),
+        "--port",
+        "0",
+        "--name",
+        "toy",
+        *map(str, options),
+    ]
     with tempfile.NamedTemporaryFile() as file:
-        process, log = subprocess.Popen(command, env=os.environ | ENVIRONMENT, stderr=file), Path(file.name)
+        process, log = (
+            subprocess.Popen(command, env=os.environ | ENVIRONMENT | (environment or {}), stderr=file),
+            Path(file.name),
+        )
 
         def address():
             assert process.poll() is None, log.read_text()
@@ -84,6 +105,41 @@ def serving(model, *options):
             finally:
                 process.kill()
                 print(log.read_text()[-4000:])
+
+
+@contextmanager
+def serving_here(model, requests, listener=None):
+    """On threads of this process, where a test can change the model."""
+    engine, listener = Engine(model, None, requests.grammars, 10**7), listener or socket.create_server(("127.0.0.1", 0))
+    app = make_app(Service(requests, None, 32 * 10**6, 4, engine))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", lifespan="off", timeout_graceful_shutdown=1))
+    threads = [threading.Thread(target=engine.run), threading.Thread(target=server.run, args=([listener],))]
+    for thread in threads:
+        thread.start()
+    try:
+        yield Server(None, listener.getsockname()[1], None)
+    finally:
+        server.should_exit = True
+        engine.close()
+        for thread in threads:
+            thread.join()
+
+
+@contextmanager
+def giving(logits_of):
+    """Within it, each pass of any model ends in `logits_of(step, logits)`, for logits [batch, tokens, vocabulary]."""
+    steps = iter(range(10**9))
+
+    def replace(module, _, output):
+        if hasattr(module, "generate") and hasattr(module.config, "vision_config"):  # K3's has another inside
+            output.logits = logits_of(next(steps), output.logits)
+
+    with torch.nn.modules.module.register_module_forward_hook(replace):
+        yield
+
+
+def saying(ids):
+    return giving(lambda step, x: torch.full_like(x, -50).index_fill(-1, torch.tensor(ids[step % len(ids)]), 0))
 
 
 def about(picture, question="What is in the picture?"):

@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import openai
 import pytest
 import torch
 from transformers import AutoProcessor, pipeline
@@ -11,7 +10,7 @@ from transformers import AutoProcessor, pipeline
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.serving.replies import ARGUMENTS, CALL, CALL_END, CALLS, CALLS_END, THINK_END
 from tests.processing.relatives.folders import write_whole
-from tests.serving.servers import ENDLESS, HELLO, PICTURES, about, described, serving
+from tests.serving.servers import HELLO, PICTURES, about, described, serving
 from tests.support import release_folder, tiny_model
 
 pytestmark = pytest.mark.slow
@@ -145,15 +144,3 @@ def test_moonshots_requests_give_their_prompt_tokens_whole_and_streamed(tmp_path
                 model="toy", messages=[], stream=True, extra_body=case["request"]
             )
             assert last.choices[0].usage["prompt_tokens"] == case["expected_prompt_tokens"]
-
-
-def test_two_ranks_answer_and_outlive_a_refusal_and_a_client_that_leaves():
-    with serving(MODEL_FOLDER, "--devices", 2, "--expert-offload", "cpu") as server:
-        with server.chat(**ENDLESS) as stream:
-            next(chunk for chunk in stream if chunk.choices[0].delta.content)
-        server.wait_for_queue(0)
-        with pytest.raises(openai.BadRequestError, match="top_p"):
-            server.chat(HELLO, temperature=1, top_p=2)
-        for picture in (PICTURES[0], PICTURES[1], PICTURES[0]):
-            assert (reply := server.chat(about(picture))).choices[0].message.content == described(picture)
-        assert reply.usage.prompt_tokens_details.cached_tokens > 0

@@ -221,7 +221,6 @@ def test_an_object_may_have_more_keys_than_a_rule_has_bits(requests, strict):
     assert not held.takes(dict.fromkeys(names[:-1] if strict else names[1:], 1))
 
 
-@pytest.mark.parametrize("family", ["k3", "k25", "dots"])
 def test_a_response_format_takes_its_keys_in_any_order(requests_of, family):
     def held(schema, **others):
         return Held(

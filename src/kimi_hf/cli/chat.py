@@ -89,14 +89,16 @@ def _from_server(url: str, body: dict[str, Any]) -> Chunks:
                 with suppress(LookupError, TypeError, ValueError):
                     raise RuntimeError(json.loads(response.read())["error"]["message"])
                 raise RuntimeError(f"{url} answers {response.status} {response.reason}")
-            for line in response:
-                if line.startswith(b"data: [DONE]"):
-                    return
-                if line.startswith(b"data: {") and line.endswith(b"\n"):
-                    if "error" in (chunk := json.loads(line[6:])):
-                        raise RuntimeError(chunk["error"]["message"])
-                    yield chunk
-    raise ConnectionError(f"The connection to {url} broke before the reply's end. This turn is not kept")
+            finished = False
+            with suppress(ConnectionError, http.client.IncompleteRead):
+                for line in response:
+                    if line.startswith(b"data: {") and line.endswith(b"\n"):
+                        if "error" in (chunk := json.loads(line[6:])):
+                            raise RuntimeError(chunk["error"]["message"])
+                        finished = finished or any(choice["finish_reason"] for choice in chunk["choices"])
+                        yield chunk
+    if not finished:
+        raise ConnectionError(f"The connection to {url} broke before the reply's end. This turn is not kept")
 
 
 def _request(arguments: argparse.Namespace, messages: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """Stream a reply from a checkpoint. The reasoning goes to standard error, and the answer to standard output."""
 
 import argparse
+import math
 import sys
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from ..context_values import holding
@@ -47,12 +49,14 @@ def _encode(arguments: argparse.Namespace, encoder: Any) -> Any:
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.prompt.strip() and not arguments.image:
         raise ValueError("The prompt is empty")
-    if arguments.max_new_tokens < 1:
-        raise ValueError("--max-new-tokens must be positive")
+    if arguments.max_new_tokens < 1 or not 0 <= (arguments.temperature or 0) < math.inf:
+        raise ValueError("--max-new-tokens must be positive, and --temperature must be 0 or more")
 
     # Everything that can be wrong with the request is found before the weights are read.
     config = read_config(arguments.model)
-    sampling = default_sampling(arguments.model).changed_by({"temperature": arguments.temperature})
+    sampling = default_sampling(arguments.model)
+    if arguments.temperature is not None:
+        sampling = replace(sampling, temperature=arguments.temperature)
     inputs = _encode(arguments, load_encoder(arguments.model, config))
     check_length((length := inputs["input_ids"].shape[1]) + 1, text_config := config.get_text_config())
     arguments.max_new_tokens = min(arguments.max_new_tokens, text_config.max_position_embeddings - length)

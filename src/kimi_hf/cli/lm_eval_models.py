@@ -1,6 +1,7 @@
 """lm-eval's models for a format that reasons. Choices are scored with thinking off, as the start of the answer."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 from lm_eval.api.registry import register_model
@@ -81,8 +82,8 @@ class InProcess(_InWindows, HFLM):
         checking = {"logits_processor": [lambda _, scores: checked_logits(scores)]}
         if not options.get("do_sample"):
             return {key: value for key, value in options.items() if key != "temperature"} | checking
-        own = self._sampling
-        return {"temperature": own.temperature or 1.0, "top_p": own.top_p, "top_k": own.top_k} | options | checking
+        defaults = replace(self._sampling, temperature=self._sampling.temperature or 1.0).for_generate()
+        return defaults | options | checking
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         if not all(request.args[0] in self._chats for request in requests):  # plain text, with no chat template

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from transformers import PROCESSOR_MAPPING, AutoTokenizer, PreTrainedConfig
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, GENERATION_CONFIG_NAME, IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
@@ -19,7 +18,7 @@ from ..models.dspark.modeling_dspark import load_draft, read_draft_config
 from ..models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
 from ..parallel.distribution import all_at_once
-from ..serving.engine import Engine, host_group
+from ..serving.engine import Engine, wait_for_ranks
 from ..serving.grammars import Grammars
 from ..serving.requests import Requests
 from ..serving.sampling import Sampling
@@ -91,13 +90,7 @@ def with_placement(arguments: argparse.Namespace, function: Callable[..., None],
         return function(arguments, {"device_map": device_map}, *others)
     check_device_count(devices)
     settings = all_at_once(empty_model(arguments.model), devices)
-    run_on_ranks(devices, _on_rank, function, arguments, {"distributed_config": settings}, *others)
-
-
-def _on_rank(function: Callable[..., None], *arguments: Any) -> None:
-    """There is nothing to save, and a rank that waits in a collective would not see a KeyboardInterrupt."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    function(*arguments)
+    run_on_ranks(devices, function, arguments, {"distributed_config": settings}, *others)
 
 
 def _read_device_map(file: Path) -> dict[str, int | str]:
@@ -117,9 +110,10 @@ def load_model(arguments: argparse.Namespace, placement: dict[str, Any]) -> tupl
     draft = None if arguments.draft is None else load_draft(arguments.draft, device_map=device)
     offload = {"expert_offload": arguments.expert_offload, "expert_cache": arguments.expert_cache}
     model = model_class_of(arguments.model).from_pretrained(arguments.model, **placement, **offload)
-    if (group := host_group()) is not None:  # the model's own collectives would not wait so long for the slowest
-        dist.barrier(group)
-        dist.destroy_process_group(group)
+    if "distributed_config" in placement:
+        wait_for_ranks()
+        # There is nothing to save, and a rank that waits in a collective would not see a KeyboardInterrupt.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     return model if arguments.adapter is None else load_adapter(model, arguments.adapter), draft
 
 

@@ -23,6 +23,7 @@ import torch.distributed as dist
 _LOOPBACK = "127.0.0.1"
 _TICK = 0.1  # seconds. Signals within one count once: `timeout` sends its own twice.
 _GRACE = 30.0  # seconds for the others to follow a rank that has left, unasked, with a status other than 0
+_CLEANING_UP = 5.0  # seconds from SIGTERM to SIGKILL. The self-check blames a kernel that a rank is killed in.
 # Until its imports are done, Ctrl-C ends a rank without a traceback.
 _PROGRAM = (
     "import signal, sys; before = signal.signal(signal.SIGINT, signal.SIG_DFL); "
@@ -42,8 +43,8 @@ def check_device_count(count: int) -> None:
 def run_on_ranks(count: int, function: Callable[..., int | None], *arguments: Any) -> None:
     """Each rank calls `function`, which it must be able to import, under torchrun's variables. Only the first prints.
 
-    If one fails, the others are killed, and its error is raised as a RuntimeError. SIGINT and SIGTERM are passed on,
-    and the ranks then end by themselves, or at a second signal. A status other than 0 is raised as a SystemExit.
+    If one fails, the others are ended, and its error is raised as a RuntimeError. SIGINT, SIGTERM and SIGHUP are passed
+    on, and the ranks then end by themselves, or at a second signal. A status other than 0 is raised as a SystemExit.
     """
     call = pickle.dumps((function, arguments))
     with ExitStack() as stack:
@@ -52,7 +53,10 @@ def run_on_ranks(count: int, function: Callable[..., int | None], *arguments: An
         listener = socket.create_server((_LOOPBACK, 0))
         port = listener.getsockname()[1]
         store = dist.TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
-        ranks = [_Rank(index, _environment(index, count, store.port), stack) for index in range(count)]
+        ranks: list[_Rank] = []
+        stack.callback(_end_all, ranks)
+        for index in range(count):
+            ranks.append(_Rank(index, _environment(index, count, store.port)))
         for rank in ranks:
             rank.send(call)
         if status := _watch(ranks, signals):
@@ -75,10 +79,11 @@ def _environment(index: int, count: int, port: int) -> dict[str, str]:
 
 @contextmanager
 def _catching_signals() -> Iterator[list[int]]:
-    """The list gets SIGINT and SIGTERM as they come. What is ignored stays so, like SIGHUP under nohup."""
+    """The list gets the signals to stop as they come. What is ignored stays so, like SIGHUP under nohup."""
     received: list[int] = []
     with ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+        in_main = threading.current_thread() is threading.main_thread()  # no other may have handlers
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if in_main else ():
             if (before := signal.getsignal(number)) is not signal.SIG_IGN:
                 stack.callback(signal.signal, number, before)
                 signal.signal(number, lambda number, _: received.append(number))
@@ -92,9 +97,8 @@ class _End(NamedTuple):
 
 
 class _Rank:
-    def __init__(self, index: int, environment: dict[str, str], stack: ExitStack) -> None:
-        """Closing `stack` kills the process."""
-        self.index, self._report = index, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    def __init__(self, index: int, environment: dict[str, str]) -> None:
+        self.index, self._report = index, tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", _PROGRAM, str(self._report.fileno())],
             env=environment,
@@ -103,7 +107,6 @@ class _Rank:
             pass_fds=[self._report.fileno()],
             start_new_session=True,  # or Ctrl-C would reach it twice, from the terminal and from here
         )
-        stack.callback(self._kill)
 
     def send(self, call: bytes) -> None:
         assert self.process.stdin is not None
@@ -124,10 +127,20 @@ class _Rank:
         hint = ". The system sends that SIGKILL when the host runs out of memory" if -code == signal.SIGKILL else ""
         return _End(0, 1, f"Rank {self.index} ended with {cause}{hint}")
 
-    def _kill(self) -> None:
-        with suppress(BrokenPipeError), self.process:  # which closes the pipe, and waits
-            if self.process.poll() is None:
+    def close(self, deadline: float) -> None:
+        with self._report, suppress(BrokenPipeError), self.process:  # which closes the pipe, and waits
+            try:
+                self.process.wait(deadline - time.monotonic())
+            except subprocess.TimeoutExpired:
                 os.killpg(self.process.pid, signal.SIGKILL)  # with its children, such as a data loader's workers
+
+
+def _end_all(ranks: list[_Rank]) -> None:
+    deadline = time.monotonic() + _CLEANING_UP
+    for rank in ranks:
+        rank.process.terminate()
+    for rank in ranks:
+        rank.close(deadline)
 
 
 def _watch(ranks: list[_Rank], signals: list[int]) -> int:
@@ -135,9 +148,10 @@ def _watch(ranks: list[_Rank], signals: list[int]) -> int:
     passed_on, deadline = None, math.inf
     while True:
         time.sleep(_TICK)
-        if signals and passed_on is not None:
-            return 128 + signals[-1]
-        if signals:
+        if passed_on is not None:
+            if again := [number for number in signals if number != signal.SIGHUP]:  # a terminal and its shell send one
+                return 128 + again[0]
+        elif signals:
             passed_on, signals[:] = signals[0], []
             for rank in ranks:
                 rank.process.send_signal(passed_on)
@@ -186,4 +200,6 @@ def _run_rank(report: int) -> None:
 
 def _die_with_launcher(pipe: int) -> None:
     os.read(pipe, 1)  # which returns when the launcher's end is closed
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_CLEANING_UP)
     os.killpg(0, signal.SIGKILL)

@@ -46,7 +46,8 @@ def drop_breakers_when_encoding(tokenizer: PreTrainedTokenizerBase) -> None:
     # A `normalized` token would be looked for after the breaker is gone.
     late = [token for token in _control_tokens(tokenizer) if token.normalized]
     flags = ("single_word", "lstrip", "rstrip", "special")
-    backend.add_tokens([AddedToken(t.content, normalized=False, **{f: getattr(t, f) for f in flags}) for t in late])
+    for t in late:
+        backend.add_tokens([AddedToken(t.content, normalized=False, **{f: getattr(t, f) for f in flags})])
     if backend.normalizer is None:
         backend.normalizer = normalizers.Replace(_BREAKER, "")
     elif backend.normalizer.normalize_str(_BREAKER):

@@ -23,7 +23,7 @@ from .grammars import Grammars
 from .replies import Pieces, Reply
 from .sampling import BadLogits, Sampling, checked_logits
 
-_HEARTBEAT = 2.0  # seconds. The other ranks' wait for work would time out without one.
+_HEARTBEAT = 2.0  # seconds. Between two, the other ranks wait for work, and run no handler of a signal.
 _RANKS_LOAD_WITHIN = timedelta(days=7)  # no limit, in effect: the launcher sees a rank that has died
 _RANKS_AGREE_WITHIN = timedelta(minutes=2)
 _SCORED_AT_ONCE = 2048  # tokens, whose logits take 2 GB
@@ -95,9 +95,15 @@ class _Cancelled(Exception):
     pass
 
 
-def host_group() -> dist.ProcessGroup | None:
-    """A group of all ranks on the host, or None for one process. Its ranks may be hours apart."""
-    return dist.new_group(backend="gloo", timeout=_RANKS_LOAD_WITHIN) if dist.is_initialized() else None
+def _host_group(timeout: timedelta) -> dist.ProcessGroup | None:
+    """A group of all ranks for tensors on the host, or None for one process."""
+    return dist.new_group(backend="gloo", timeout=timeout) if dist.is_initialized() else None
+
+
+def wait_for_ranks() -> None:
+    """Their loads may end hours apart, and the model's own collectives would not wait so long."""
+    dist.all_reduce(torch.zeros(1), group=(group := _host_group(_RANKS_LOAD_WITHIN)))
+    dist.destroy_process_group(group)
 
 
 class Engine:
@@ -106,7 +112,7 @@ class Engine:
         self.cache = PrefixCache(model.config, cache_size)
         self._jobs: deque[Job] = deque()
         self._changed, self._closed = threading.Condition(), False
-        self._peers = host_group()
+        self._peers, self._after_failure = _host_group(_RANKS_LOAD_WITHIN), _host_group(_RANKS_AGREE_WITHIN)
 
     def submit(self, job: Job) -> None:
         with self._changed:
@@ -168,7 +174,7 @@ class Engine:
         """A rank that failed alone has left the others waiting in a collective. Its error then ends the server."""
         if self._peers is not None:
             try:
-                dist.monitored_barrier(self._peers, _RANKS_AGREE_WITHIN)
+                dist.all_reduce(torch.zeros(1), group=self._after_failure)
             except RuntimeError:
                 raise error from None
 

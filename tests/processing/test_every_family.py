@@ -1,0 +1,55 @@
+"""Half a character, and the sum of a call's media, in every family's processor and tokenizer."""
+
+import copy
+
+import pytest
+from transformers import AutoProcessor, AutoTokenizer
+
+from kimi_hf.demo.pictures import MODEL_FOLDER
+from tests.processing.relatives.folders import CLIP, WRITE_RELEASE, part, tone, user
+from tests.processing.samples import TRANSPARENT, picture
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {"k3": MODEL_FOLDER} | {x: write(tmp_path_factory.mktemp(x)) for x, write in WRITE_RELEASE.items()}
+
+
+@pytest.mark.parametrize("family", ["k3", "k25", "dots"])
+def test_half_an_emoji_is_the_replacement_character(folders, family):
+    processor, alone = AutoProcessor.from_pretrained(folders[family]), AutoTokenizer.from_pretrained(folders[family])
+
+    def encodings(text):
+        call = {"type": "function", "function": {"name": "f", "arguments": {text: text}}}
+        messages = [
+            *user(text),
+            {"role": "assistant", "reasoning_content": text, "content": text, "tool_calls": [call]},
+        ]
+        yield processor(text=text)["input_ids"]
+        yield processor(messages=messages)["input_ids"].tolist()
+        yield processor.apply_chat_template(messages)
+        for tokenizer in (processor.tokenizer, alone, copy.deepcopy(alone)):
+            yield tokenizer.apply_chat_template(messages, sanitize_control_tokens=False)["input_ids"]
+            yield tokenizer.encode(text), tokenizer.tokenize(text), tokenizer([text, "a"], ["b", text])["input_ids"]
+            yield tokenizer([text], is_split_into_words=True)["input_ids"]
+            yield tokenizer(text, split_special_tokens=True)["input_ids"]
+
+    assert list(encodings("a\ud83d b\udd8a \ud83e\udd8a")) == list(encodings("a\ufffd b\ufffd 🦊"))
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "source", "limit", "value"),
+    [
+        *((family, "image", str(TRANSPARENT), "max_total_pixels", 75 * 50) for family in ("k3", "k25", "dots")),
+        ("k3", "image", picture(), "max_total_pixels", picture().width * picture().height),
+        ("k25", "video", str(CLIP), "max_total_pixels", 15_000),
+        ("dots", "video", str(CLIP), "max_total_video_pixels", 58 * 90 * 50),
+        ("dots", "audio", tone(), "max_total_audio_seconds", 0.5),
+    ],
+    ids=lambda x: x if isinstance(x, str) and "/" not in x else "",
+)
+def test_a_limit_holds_for_a_calls_media_together(folders, family, kind, source, limit, value):
+    processor = AutoProcessor.from_pretrained(folders[family], **{limit: value})
+    processor(messages=user(part(kind, source)))
+    with pytest.raises(ValueError, match=limit):
+        processor(messages=user(*[part(kind, source)] * 2))

@@ -1,0 +1,54 @@
+"""One server on two ranks, started as users start it. watched/sitecustomize.py says what its processes are held to."""
+
+import ipaddress
+import os
+import signal
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from kimi_hf.demo.pictures import MODEL_FOLDER
+from tests.serving.servers import ENDLESS, HELLO, PICTURES, about, described, serving
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def server():
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).with_name("watched")), os.environ.get("PYTHONPATH")]))
+    options = "--devices", 2, "--expert-offload", "cpu"
+    with serving(MODEL_FOLDER, *options, before=["nohup"], environment={"PYTHONPATH": paths}) as running:
+        yield running
+
+
+def processes(server):
+    return [launcher := psutil.Process(server.process.pid), *launcher.children(recursive=True)]
+
+
+def test_ranks_that_load_far_apart_answer_without_pickles_and_outlive_a_refusal_and_a_client_that_leaves(server):
+    with server.chat(**ENDLESS) as stream:
+        next(chunk for chunk in stream if chunk.choices[0].delta.content)
+    server.wait_for_queue(0)
+    with pytest.raises(openai.BadRequestError, match="top_p"):
+        server.chat(HELLO, temperature=1, top_p=2)
+    for picture in (PICTURES[0], PICTURES[1], PICTURES[0]):
+        assert (reply := server.chat(about(picture))).choices[0].message.content == described(picture)
+    assert reply.usage.prompt_tokens_details.cached_tokens > 0
+
+
+def test_every_socket_is_on_loopback(server):
+    sockets = [[ipaddress.ip_address(x.laddr.ip) for x in process.net_connections()] for process in processes(server)]
+    assert sum(map(bool, sockets)) == 3
+    assert all((getattr(x, "ipv4_mapped", None) or x).is_loopback for own in sockets for x in own), sockets
+
+
+def test_under_nohup_a_hang_up_ends_nothing_and_sigterm_everything(server):
+    for process in (running := processes(server)):
+        process.send_signal(signal.SIGHUP)
+    assert server.chat(about(PICTURES[2])).choices[0].message.content == described(PICTURES[2])
+    server.process.terminate()
+    assert server.process.wait(60) == 128 + signal.SIGTERM
+    assert not any(process.is_running() for process in running)
+    assert "Traceback" not in server.log.read_text()
