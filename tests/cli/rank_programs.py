@@ -17,15 +17,8 @@ from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.serving import engine
 
 
-def launch(function, folder):
-    try:
-        run_on_ranks(2, globals()[function], Path(folder))
-    except RuntimeError as error:
-        sys.exit(str(error))
-
-
-def announce(folder):
-    (folder / f"pid-{os.environ['RANK']}-{os.getpid()}").touch()
+def launch(folder):
+    run_on_ranks(2, save_when_asked, Path(folder))
 
 
 def save_when_asked(folder):
@@ -35,7 +28,7 @@ def save_when_asked(folder):
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, note)
-    announce(folder)
+    (folder / f"pid-{os.environ['RANK']}-{os.getpid()}").touch()
     while not (folder / "saved").exists():
         time.sleep(0.05)
     sys.exit(75)
@@ -55,8 +48,9 @@ def serve_and_run_out_of_memory():
     served.run()
 
 
-def exchange(folder):
+def exchange_until_one_is_killed():
     dist.init_process_group("gloo")
-    announce(folder)
-    while True:
-        dist.barrier()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        signal.raise_signal(signal.SIGKILL)
+    dist.barrier()

@@ -14,7 +14,7 @@ import pytest
 from kimi_hf.cli.main import main
 from kimi_hf.cli.ranks import run_on_ranks
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
-from tests.cli.rank_programs import serve_and_run_out_of_memory
+from tests.cli.rank_programs import exchange_until_one_is_killed, serve_and_run_out_of_memory
 from tests.serving.servers import ENVIRONMENT, wait_until
 
 pytestmark = pytest.mark.slow
@@ -27,9 +27,9 @@ def command(*arguments):
 
 
 @contextmanager
-def launched(function, folder):
-    """The launcher, and its two ranks once they run a function of rank_programs.py."""
-    program = f"import rank_programs; rank_programs.launch({function!r}, {str(folder)!r})"
+def launched(folder):
+    """The launcher, and its two ranks once they wait for a signal."""
+    program = f"import rank_programs; rank_programs.launch({str(folder)!r})"
     options = {"cwd": Path(__file__).parent, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen([sys.executable, "-c", program], env=os.environ | ENVIRONMENT, **options) as launcher:
         ranks = []
@@ -55,7 +55,7 @@ def signals_in(folder):
 
 
 def test_ctrl_c_reaches_each_rank_once_and_their_status_is_passed_on(tmp_path):
-    with launched("save_when_asked", tmp_path) as (launcher, _):
+    with launched(tmp_path) as (launcher, _):
         os.killpg(launcher.pid, signal.SIGINT)  # as a terminal does
         wait_until(lambda: len(signals_in(tmp_path)) == 2)
         (tmp_path / "saved").touch()
@@ -63,7 +63,7 @@ def test_ctrl_c_reaches_each_rank_once_and_their_status_is_passed_on(tmp_path):
 
 
 def test_a_second_signal_ends_the_ranks(tmp_path):
-    with launched("save_when_asked", tmp_path) as (launcher, ranks):
+    with launched(tmp_path) as (launcher, ranks):
         launcher.terminate()
         wait_until(lambda: signals_in(tmp_path) == ["SIGTERM "] * 2)
         launcher.send_signal(signal.SIGINT)
@@ -71,18 +71,16 @@ def test_a_second_signal_ends_the_ranks(tmp_path):
 
 
 def test_no_rank_outlives_a_launcher_that_is_killed(tmp_path):
-    with launched("save_when_asked", tmp_path) as (launcher, ranks):
+    with launched(tmp_path) as (launcher, ranks):
         launcher.kill()
         wait_until(lambda: not any(map(is_alive, ranks)))
 
 
-def test_a_rank_that_is_killed_is_the_one_error(tmp_path):
-    with launched("exchange", tmp_path) as (launcher, ranks):
-        ranks[1].kill()
-        assert (launcher.wait(60), is_alive(ranks[0])) == (1, False)
-        (line,) = launcher.stderr.read().splitlines()
-        assert "Rank 1 ended" in line
-        assert "out of memory" in line
+def test_a_rank_that_is_killed_is_the_one_error(capfd):
+    before = psutil.Process().children()
+    with pytest.raises(RuntimeError, match=r"^Rank 1 ended with signal 9 .*out of memory$"):
+        run_on_ranks(2, exchange_until_one_is_killed)
+    assert (psutil.Process().children(), capfd.readouterr().err) == (before, "")
 
 
 def test_a_serving_rank_that_alone_runs_out_of_memory_is_the_error():
