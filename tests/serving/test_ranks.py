@@ -28,6 +28,7 @@ def processes(server):
 
 
 def test_ranks_that_load_far_apart_answer_without_pickles_and_outlive_a_refusal_and_a_client_that_leaves(server):
+    assert "The second rank is late" in server.log.read_text()
     with server.chat(**ENDLESS) as stream:
         next(chunk for chunk in stream if chunk.choices[0].delta.content)
     server.wait_for_queue(0)

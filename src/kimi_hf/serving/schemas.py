@@ -33,8 +33,8 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < math.inf
 
 
-def _each(kind: type, test: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda given: type(given) is kind and all(map(test, given.values() if kind is dict else given))
+def _each(kind: Any, test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda given: isinstance(given, kind) and all(map(test, given.values() if kind is dict else given))
 
 
 _COUNTS = [f"{end}{noun}" for end in ("min", "max") for noun in ("Length", "Items", "Properties")]
