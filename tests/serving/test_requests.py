@@ -1,6 +1,5 @@
 """What clients send and get, in every family, from a server whose logits the test chooses."""
 
-import argparse
 import base64
 import io
 import json
@@ -14,6 +13,7 @@ from PIL import Image, ImageFile
 
 from kimi_hf.cli import serve
 from kimi_hf.cli.loading import open_requests
+from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.serving import app
 from tests.processing.relatives.folders import CLIP
@@ -249,22 +249,31 @@ def test_a_huge_request_is_refused_before_it_is_encoded(requests_of, family, mon
         requests.chat({"messages": HELLO * 200_000})
 
 
+def requests_of_command(monkeypatch, *words):
+    """What `kimi-hf serve` has made of its options when it comes to load the model."""
+
+    def stop(_, __, requests, ___):
+        raise SystemExit(requests)
+
+    monkeypatch.setattr(serve, "load_engine", stop)
+    with pytest.raises(SystemExit) as stopped:
+        main(["serve", *map(str, words), "--port", "0"])
+    return stopped.value.code
+
+
+def test_the_servers_thinking_holds_where_a_request_does_not_say(requests_of, monkeypatch):
+    requests, usual = requests_of_command(monkeypatch, MODEL_FOLDER, "--thinking", "off"), requests_of["k3"]
+    assert prompt_of(requests) == prompt_of(usual, reasoning_effort="none")
+    assert prompt_of(requests, enable_thinking=True) == prompt_of(usual)
+
+
 def test_the_pixels_of_a_request_are_bounded_before_any_is_decoded(folders, family, monkeypatch):
-    class Asked(Exception):
-        pass
-
-    def ask(_, __, requests, ___):
-        with pytest.raises(ValueError, match="200,000,000 pixels"):
-            requests.chat({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": url}] * 63}]})
-        raise Asked
-
+    requests = requests_of_command(monkeypatch, folders[family])
     Image.new("1", (7000, 7000)).save(data := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
     monkeypatch.setattr(ImageFile.ImageFile, "load", None)
-    monkeypatch.setattr(serve, "load_engine", ask)
-    serve.add_arguments(parser := argparse.ArgumentParser())
-    with pytest.raises(Asked):
-        serve.run(parser.parse_args([str(folders[family]), "--port", "0"]))
+    with pytest.raises(ValueError, match="200,000,000 pixels"):
+        requests.chat({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": url}] * 63}]})
 
 
 def test_a_client_that_stops_reading_loses_its_place(models, requests_of, monkeypatch):

@@ -6,8 +6,10 @@ import os
 import socket
 import sys
 import threading
+from dataclasses import replace
 from typing import Any
 
+from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
 from ..parallel.device_maps import parse_size
 from ..serving.sampling import MAX_NEW_TOKENS
 from .loading import add_model_options, load_engine, open_requests, with_placement
@@ -26,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8000, help="default: %(default)s")
     add("--api-key", default=os.environ.get(_KEY), help=f"default: {_KEY}, which other users of the host cannot see")
     add("--name", help="that clients ask for; default: MODEL")
+    add("--thinking", choices=("off", *K31_EFFORTS), help="where a request does not say; default: the model's own")
     add("--max-new-tokens", type=int, default=MAX_NEW_TOKENS, metavar="N", help="of a reply; default: %(default)s")
     add("--max-queue", type=int, default=32, metavar="N", help="requests at once; default: %(default)s")
     add("--max-body", default="32MB", metavar="SIZE", help="of a request; default: %(default)s")
@@ -67,6 +70,9 @@ def _serve(arguments: argparse.Namespace, placement: dict[str, Any], max_body: i
     requests = open_requests(
         arguments.model, arguments.name or arguments.model, arguments.max_new_tokens, arguments.max_media
     )
+    if arguments.thinking is not None:
+        requests = replace(requests, reasoning_effort="none" if arguments.thinking == "off" else arguments.thinking)
+        requests.chat({"messages": [{"role": "user", "content": ""}]})  # a model may have no such switch
     if "distributed_config" in placement and os.environ["RANK"] != "0":
         return load_engine(arguments, placement, requests, cache_size).run()
     if requests.encoder is not requests.tokenizer:

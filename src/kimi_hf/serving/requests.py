@@ -60,6 +60,7 @@ class Requests:
     max_new_tokens: int
     max_media: int
     sampling: Sampling = field(default_factory=Sampling)  # for what a request leaves open
+    reasoning_effort: str | None = None  # for a request that says nothing of whether or how much to think
 
     @property
     def context(self) -> int:
@@ -111,6 +112,8 @@ class Requests:
         for key in _THINKING:
             if key in switches and switches[key] not in (options.setdefault(key, switches[key]), None):
                 raise BadRequest(key, "has another value in `chat_template_kwargs`")
+        if self.reasoning_effort and options.keys().isdisjoint({*_THINKING} - {"preserve_thinking"}):
+            options["reasoning_effort"] = self.reasoning_effort
         budget = None
         if isinstance(thinking := options.get("thinking"), dict):
             budget = number(thinking, "budget_tokens", 0, math.inf, int)
