@@ -91,7 +91,7 @@ def test_a_serving_rank_that_alone_runs_out_of_memory_is_the_error():
 def test_two_ranks_give_one_reply(tmp_path):
     picture = draw_picture(random.Random(7))
     picture.image.save(file := tmp_path / "${local_rank}.png")  # the launcher would fill that in
-    question = "generate", str(MODEL_FOLDER), "--image", str(file), "What shape is it?"
+    question = "generate", str(MODEL_FOLDER), "--image", str(file), "What shape is it?", "--temperature", "0"
     run = command(*question, "--devices", "2", "--expert-offload", "cpu")
     assert (run.returncode, run.stdout) == (0, f"It is a {picture.shape}.\n"), run.stderr
     assert run.stderr.count(f"I see a {picture.colour} {picture.shape}.") == 1

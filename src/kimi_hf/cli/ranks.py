@@ -22,8 +22,9 @@ import torch.distributed as dist
 
 _LOOPBACK = "127.0.0.1"
 _TICK = 0.1  # seconds. Signals within one count once: `timeout` sends its own twice.
-_GRACE = 30.0  # seconds for the others to follow a rank that has left, unasked, with a status other than 0
+_GRACE = 30.0  # seconds for a rank to exit once its work has ended, or once another has left with a bad status
 _CLEANING_UP = 5.0  # seconds from SIGTERM to SIGKILL. The self-check blames a kernel that a rank is killed in.
+_LONGEST_REPORT = 2**20  # bytes
 # Until its imports are done, Ctrl-C ends a rank without a traceback.
 _PROGRAM = (
     "import signal, sys; before = signal.signal(signal.SIGINT, signal.SIG_DFL); "
@@ -116,11 +117,13 @@ class _Rank:
 
     def end(self, passed_on: int | None) -> _End | None:
         """None while it runs. `passed_on` is the signal that it was sent."""
-        if (code := self.process.poll()) is None:
+        code, report = self.process.poll(), os.pread(self._report.fileno(), _LONGEST_REPORT, 0)
+        if report.endswith(b"\n"):
+            end = _End(*json.loads(report))
+            # After a failure it may never exit, since its process group waits for the other ranks.
+            return end if end.status or code is not None else None
+        if code is None:
             return None
-        self._report.seek(0)
-        if report := self._report.read():
-            return _End(*json.loads(report))
         if -code == passed_on:
             return _End(0, 128 - code)
         cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
@@ -160,6 +163,9 @@ def _watch(ranks: list[_Rank], signals: list[int]) -> int:
             raise RuntimeError(failures[0].error)
         left = next((index for index, end in ends.items() if end.status), None)
         if len(ends) == len(ranks):
+            for rank in ranks:
+                with suppress(subprocess.TimeoutExpired):
+                    rank.process.wait(_GRACE)
             return 0 if left is None else ends[left].status
         if left is not None and passed_on is None:
             deadline = min(deadline, time.monotonic() + _GRACE)
@@ -190,12 +196,10 @@ def _run_rank(report: int) -> None:
                 traceback.print_exc(file=sys.__stderr__)
     except KeyboardInterrupt:  # it may come only after the error of a collective that another rank has left
         status, error = 128 + signal.SIGINT, None
-    os.write(report, json.dumps(_End(time.time(), status, error)).encode())
-    if status:  # at once, since a process group may wait for the other ranks as it is destroyed
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError):
-                stream.flush()
-        os._exit(status)
+    with suppress(OSError):
+        sys.stdout.flush()
+    os.write(report, json.dumps(_End(time.time(), status, error and error[: _LONGEST_REPORT // 16])).encode() + b"\n")
+    sys.exit(status)
 
 
 def _die_with_launcher(pipe: int) -> None:
