@@ -16,6 +16,7 @@ from kimi_hf.cli.loading import open_requests
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.serving import app
+from kimi_hf.serving.replies import ARGUMENTS, CALL, CALLS, CALLS_END
 from tests.processing.relatives.folders import CLIP
 from tests.serving.servers import ENDLESS, HELLO, JSON, PICTURES, about, giving, saying, serving_here
 
@@ -77,8 +78,16 @@ def test_a_checkpoint_may_say_otherwise(models, tmp_path, settings):
 def test_ignore_eos_writes_past_the_end(here, requests_of, family):
     with saying(requests_of[family].grammars.ends):
         assert len(written(here[family], 5)) == 1
-        reply = here[family].send({"messages": HELLO, "max_tokens": 5, "ignore_eos": True})[1]
-    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (5, "length")
+        for form in ({"type": "text"}, {"type": "json_schema", "json_schema": {"schema": {"const": 1}}}):
+            fields = {"max_tokens": 45, "ignore_eos": True, "response_format": form, "thinking": {"budget_tokens": 0}}
+            reply = here[family].send({"messages": HELLO} | fields)[1]
+            assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (45, "length")
+
+
+def test_a_call_of_k25s_whose_closing_marker_is_missing_is_kept(here, requests_of):
+    calls = "".join(f"{CALL}functions.look:{at}{ARGUMENTS}{{}}" for at in range(2))
+    with saying(requests_of["k25"].tokenizer.encode(f"</think>{CALLS}{calls}{CALLS_END}[EOS]")):
+        assert len(here["k25"].chat(HELLO, tools=[TOOL]).choices[0].message.tool_calls) == 2
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
