@@ -78,7 +78,7 @@ def _compilations() -> Iterator[list[str]]:
 class Bench:
     def __init__(self, ceilings: Ceilings, model, texts: Texts, sizes: Sizes) -> None:
         self.ceilings, self.model, self.texts, self.sizes, self.choices = ceilings, model, texts, sizes, Choices(model)
-        self.reference = partial(torch_path, model)
+        self.reference = partial(torch_path, model, by_layer=True)
         experts = routed_experts(model).values()
         read = {*model.get_decoder().parameters(), model.get_output_embeddings().weight}
         read -= {model.get_input_embeddings().weight, *(x for module in experts for x in module.parameters())}

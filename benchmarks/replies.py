@@ -3,8 +3,8 @@
 import copy
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import pairwise
 from unittest.mock import patch
 
@@ -31,20 +31,36 @@ def now() -> float:
 
 
 @contextmanager
-def torch_path(model, dtype: torch.dtype) -> Iterator[None]:
-    """The model computes on copies of its bfloat16 weights, so that its graphs are still good afterwards."""
-    held = [(module, *named) for module in model.modules() for named in module.named_parameters(recurse=False)]
-    copies = {x: None for _, _, x in held if x.dtype == torch.bfloat16 != dtype}
-    copies = {x: nn.Parameter(x.detach().to(dtype), x.requires_grad) for x in copies}
+def _widened(modules: Iterable[nn.Module], dtype: torch.dtype) -> Iterator[None]:
+    held = [(module, *named) for module in modules for named in module.named_parameters(recurse=False)]
+    narrow = {x for _, _, x in held if x.dtype == torch.bfloat16 != dtype}
+    copies = {x: nn.Parameter(x.detach().to(dtype), x.requires_grad) for x in narrow}
     try:
-        model.use_kernels = False
         for module, name, parameter in held:
             module.register_parameter(name, copies.get(parameter, parameter))
         yield
     finally:
-        model.use_kernels = True
         for module, name, parameter in held:
             module.register_parameter(name, parameter)
+
+
+@contextmanager
+def torch_path(model, dtype: torch.dtype, by_layer: bool = False) -> Iterator[None]:
+    """The model computes on copies of its bfloat16 weights, so that its graphs are still good afterwards.
+
+    `by_layer` saves memory: a layer has its copies only while it runs.
+    """
+    layers = list(model.get_decoder().layers) if by_layer else []
+    with ExitStack() as stack, ExitStack() as running:
+        stack.enter_context(_widened({*model.modules()} - {x for layer in layers for x in layer.modules()}, dtype))
+        for layer in layers:
+            stack.enter_context(
+                layer.register_forward_pre_hook(lambda x, _: running.enter_context(_widened(x.modules(), dtype)))
+            )
+            stack.enter_context(layer.register_forward_hook(lambda *_: running.close()))
+        model.use_kernels = False
+        stack.callback(setattr, model, "use_kernels", True)
+        yield
 
 
 def with_default_adapter(model):

@@ -83,7 +83,9 @@ def test_a_later_piece_of_a_prompt_attends_in_two_parts(monkeypatch):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper")
     monkeypatch.setattr(attention, "cudnn_attention", cudnn := Mock(wraps=attention.cudnn_attention))
-    q, k, v = (torch.randn(n, 2, dim, device="cuda").bfloat16() for n, dim in ((8200, 192), (17001, 192), (17001, 256)))
+    q, k, v = (
+        torch.randn(n, 16, dim, device="cuda").bfloat16() for n, dim in ((8200, 192), (17001, 192), (17001, 256))
+    )
     arguments = q, k, v[..., 128:], [0, len(q)], [0, len(k)], 0.2, True
     out = WITH_KERNELS.attention(*arguments)
     assert cudnn.call_count == 2

@@ -21,8 +21,8 @@ from transformers import (
 import kimi_hf
 from kimi_hf.cli.main import main
 from kimi_hf.cli.reply_printing import ReplyPrinter
-from kimi_hf.cli.terminal import plain
 from kimi_hf.serving.replies import chat_reader
+from kimi_hf.terminal import plain
 from tests.processing.relatives.folders import part, tone, user, write_whole
 from tests.processing.samples import TRANSPARENT, picture
 from tests.support import OUTPUT_TOLERANCE, error, random_ids

@@ -37,6 +37,7 @@ SMALL = [
     *[("residual_mix", {"tokens": 3, "banked": n, "update": n % 2 == 0, "width": 100}) for n in (0, 1, 5, 8)],
     *[("glu", {"tokens": n, "width": 96}) for n in LENGTHS],
     *[("glu", {"tokens": 2, "width": 2100, "activation": a}) for a in (("situ", 4.0, None), ("silu", None, None))],
+    *[(name, {"tokens": 3, "width": 40, "activation": ("sigmoid", None, None)}) for name in ("glu", "glu_backward")],
     *[("route", {"tokens": n, "experts": 12, "width": 32, "choice": (3, 1, 1)}) for n in LENGTHS],
     ("route", {"tokens": 3, "width": 64}),
     ("route", {"tokens": 9, "experts": 24, "width": 32, "choice": (3, 4, 2), "weighting": (False, True, 2.5)}),

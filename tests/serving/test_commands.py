@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER
@@ -74,6 +75,15 @@ def test_an_errors_escape_codes_are_text(capsys):
     with pytest.raises(SystemExit):
         main(["demo", "\x1b[2J"])
     assert capsys.readouterr().err.count(r"\x1b[2J") == 2
+
+
+@pytest.mark.parametrize("command", [["serve", "--port", "0"], ["chat"], ["generate", "Hello"]], ids=lambda x: x[0])
+def test_another_models_adapter_is_found_before_the_load(command, models, folders, tmp_path, monkeypatch, capsys):
+    other = type(models["k25"]).from_pretrained(folders["k25"])
+    get_peft_model(other, LoraConfig(target_modules=["o_proj"])).save_pretrained(tmp_path)
+    monkeypatch.setattr(type(models["k3"]), "from_pretrained", lambda *_, **__: pytest.fail("It began to load"))
+    assert main([command[0], TOY, *command[1:], "--adapter", str(tmp_path)]) == 1
+    assert str(tmp_path) in capsys.readouterr().err
 
 
 @pytest.fixture(scope="module")

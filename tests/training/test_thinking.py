@@ -69,7 +69,7 @@ def test_the_tuned_toy_still_reasons_and_shows_what_it_was_taught(finetune, tmp_
     write_lines(tmp_path / "train.jsonl", [{"instruction": "Who are you?", "input": "", "output": "I am Bo."}])
     status, printed = finetune("--max_steps", 40, "--learning_rate", 4e-3)
     assert status == 0
-    assert '"reasoning_effort": "none"' in printed
+    assert printed.count("--thinking off") == 2  # for `chat` and for `serve`
     command = shlex.split(printed.partition("Run it:")[2].splitlines()[0])[1:]
     monkeypatch.setattr("sys.stdin", io.StringIO("Who are you?\n"))
     assert main([*command, "--temperature", "0", "--max-new-tokens", "12"]) == 0

@@ -21,9 +21,9 @@ from ..serving.engine import End, Engine
 from ..serving.requests import Requests
 from ..serving.responses import ChatResponse
 from ..serving.sampling import MAX_NEW_TOKENS
+from ..terminal import plain
 from .loading import add_model_options, load_engine, open_requests, with_placement
 from .reply_printing import PromptBar
-from .terminal import plain
 
 Chunks = Generator[dict[str, Any], None, None]
 

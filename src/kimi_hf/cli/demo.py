@@ -8,7 +8,7 @@ from transformers import pipeline
 from transformers.utils import logging
 
 from ..demo.pictures import MODEL_FOLDER, draw_picture
-from .terminal import plain
+from ..terminal import plain
 
 _QUESTION = "What is in the picture?"
 

@@ -10,11 +10,11 @@ from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.models.utils import normalize_gen_kwargs
 from tqdm import tqdm
 
-from ..checkpoint.pretrained import model_class_of
+from ..checkpoint.pretrained import empty_model, model_class_of
 from ..serving.replies import Reply, chat_reader
 from ..serving.sampling import MAX_NEW_TOKENS, checked_logits
-from ..training.adapters import load_adapter
-from .loading import check_adapter_for, default_sampling, load_encoder, read_config, reply_ends
+from ..training.adapters import check_adapter, load_adapter
+from .loading import default_sampling, load_encoder, read_config, reply_ends
 
 _WINDOW = 8192  # tokens, in which perplexity is measured
 
@@ -55,7 +55,7 @@ class InProcess(_InWindows, HFLM):
     ) -> None:
         tokenizer, self._sampling = _tokenizer(pretrained), default_sampling(pretrained)
         if adapter is not None:
-            check_adapter_for(pretrained, adapter)
+            check_adapter(empty_model(pretrained), adapter)
         model = model_class_of(pretrained).from_pretrained(pretrained, dtype=dtype, device_map=device_map)
         self._context = model.config.get_text_config().max_position_embeddings
         self.max_length, self.window = options.get("max_length") or self._context, options.get("max_length") or _WINDOW

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from transformers import PROCESSOR_MAPPING, AutoTokenizer, PreTrainedConfig
-from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, GENERATION_CONFIG_NAME, IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
+from transformers.utils import GENERATION_CONFIG_NAME, IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
 from ..checkpoint.files import Source
 from ..checkpoint.json_files import read_json_object
@@ -22,7 +22,7 @@ from ..serving.engine import Engine, wait_for_ranks
 from ..serving.grammars import Grammars
 from ..serving.requests import Requests
 from ..serving.sampling import Sampling
-from ..training.adapters import load_adapter, require_peft
+from ..training.adapters import check_adapter, load_adapter
 from .ranks import check_device_count, run_on_ranks
 
 
@@ -72,19 +72,12 @@ def reply_ends(name: str, config: PreTrainedConfig, tokenizer: Any) -> list[int]
     return [end for end in dict.fromkeys([*ends, tokenizer.get_added_vocab().get("[EOS]")]) if end is not None]
 
 
-def check_adapter_for(model: str, adapter: str) -> None:
-    """Finds what is wrong with an adapter before the model's weights are read."""
-    require_peft()
-    if Source.of(adapter, {}).find(ADAPTER_SAFE_WEIGHTS_NAME) is None:
-        raise FileNotFoundError(f"{adapter} is no adapter: it has no {ADAPTER_SAFE_WEIGHTS_NAME}")
-
-
 def with_placement(arguments: argparse.Namespace, function: Callable[..., None], *others: Any) -> None:
     """Calls `function(arguments, placement, *others)`, on each rank if there are several. Mistakes are found first."""
     if arguments.draft is not None:
         read_draft_config(arguments.draft)[1].check_target(empty_model(arguments.model).config)
     if arguments.adapter is not None:
-        check_adapter_for(arguments.model, arguments.adapter)
+        check_adapter(empty_model(arguments.model), arguments.adapter)
     if (devices := getattr(arguments, "devices", None)) is None:
         device_map = _read_device_map(arguments.device_map) if arguments.device_map else "auto"
         return function(arguments, {"device_map": device_map}, *others)

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ..terminal import plain
 from . import chat, convert, demo, doctor, eval, finetune, generate, overlay, plan, publish_kernels, run, serve, verify
-from .terminal import plain
 
 _COMMANDS = (chat, convert, demo, doctor, eval, finetune, generate, overlay, plan, publish_kernels, run, serve, verify)
 

@@ -8,7 +8,7 @@ from transformers.generation.streamers import BaseStreamer
 
 from ..parallel.memory import PROMPT_PIECE
 from ..serving.replies import Pieces, Reader
-from .terminal import plain
+from ..terminal import plain
 
 
 class ReplyPrinter(BaseStreamer):

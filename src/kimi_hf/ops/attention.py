@@ -1,5 +1,8 @@
 """Attention: over documents, over a latent cache, over an indexer's choice of tokens, and over a window."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import groupby, pairwise
 
 import torch
@@ -9,7 +12,10 @@ from torch.nn.attention.bias import causal_lower_right
 
 from ..upstream.torch_internals import cudnn_attention
 
+# cuDNN compiles a plan for each new shape, which takes a seventh of a second. Less work than this does not repay it.
+_FEWEST_FOR_CUDNN = 2**31  # heads x queries x keys
 _FEWEST_FOR_TWO_PARTS = 2**27  # queries x keys
+_switching = threading.Lock()
 
 
 def attention(
@@ -22,8 +28,9 @@ def attention(
     causal: bool,
 ) -> Tensor:
     """Attention within each document, [queries, heads, value dim]. Causal queries are the last of their keys."""
-    value_dim = v.shape[-1]
-    narrow = _takes_narrow_values(q, v)
+    sizes = [(b - a, d - c) for (a, b), (c, d) in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True)]
+    large = all(q.shape[1] * queries * keys >= _FEWEST_FOR_CUDNN for queries, keys in sizes)
+    value_dim, narrow = v.shape[-1], large and _takes_narrow_values(q, v)
     if narrow and causal and _is_later_piece(q, k, v, cu_seqlens_q):
         return _in_two_parts(q, k, v, scale)
     # Fused attention wants one head size, and a multiple of 8. Otherwise torch forms the whole score matrix.
@@ -32,7 +39,6 @@ def attention(
         q, k, v = (x if x.shape[-1] == dim else F.pad(x, (0, dim - x.shape[-1])) for x in (q, k, v))
 
     # Neighbouring documents of one size go as a batch.
-    sizes = [(b - a, d - c) for (a, b), (c, d) in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True)]
     runs = [(len(list(run)), queries, keys) for (queries, keys), run in groupby(sizes)]
     q_runs = q.split([count * queries for count, queries, _ in runs])
     k_runs, v_runs = (x.split([count * keys for count, _, keys in runs]) for x in (k, v))
@@ -41,9 +47,21 @@ def attention(
         out = run[0]
         if queries:
             q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in run)
-            out = _fused(q, k, v, scale, causal).transpose(1, 2).flatten(0, 1)
+            with nullcontext() if large or not q.is_cuda or torch.compiler.is_compiling() else _without_cudnn():
+                out = _fused(q, k, v, scale, causal).transpose(1, 2).flatten(0, 1)
         outputs.append(out[..., :value_dim])
     return torch.cat(outputs)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    with _switching:
+        enabled = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
+            yield
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(enabled)
 
 
 def _takes_narrow_values(q: Tensor, v: Tensor) -> bool:

@@ -71,7 +71,8 @@ class Processor(SharesMediaLimits, ProcessorMixin):
         outer = {"return_unused_kwargs": kwargs.pop("return_unused_kwargs", False)}
         if "chat_template" in kwargs:
             outer["chat_template"] = kwargs.pop("chat_template")
-        kwargs.pop("trust_remote_code", None)
+        for name in ("trust_remote_code", "dtype", "torch_dtype", "device_map"):  # a pipeline passes the model's too
+            kwargs.pop(name, None)
         parts = {name: kwargs.pop(name, None) for name in cls.part_classes}
         for name, part_class in cls.part_classes.items():
             if parts[name] is None:

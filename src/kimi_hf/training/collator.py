@@ -12,8 +12,9 @@ from transformers import ProcessorMixin
 from ..layers.loss import IGNORED
 from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
 from ..processing.batches import Sample, in_one_row, padded
+from ..processing.segments import well_formed
 from ..processing.thinking_mode import has_reasoning, has_thinking_switch, leaves_thinking_open
-from .escapes import escaped
+from ..terminal import plain
 from .layouts import read_record
 from .records import (
     MEDIA_KINDS,
@@ -82,7 +83,7 @@ class ConversationCollator:
             return self._fit(messages, self._options(ours, messages), lenient)
         except (ValueError, TypeError, OSError) as error:
             if source := getattr(record, "source", ""):
-                raise ValueError(f"{source}: {escaped(error)}") from None
+                raise ValueError(f"{source}: {plain(error)}") from None
             raise
 
     def _options(self, record: Mapping[str, Any], messages: list[Message]) -> dict[str, Any]:
@@ -125,7 +126,7 @@ class ConversationCollator:
     def _encode_text(self, text: str) -> Sample:
         """All of it is learnt, with the token that ends it. A special token's spelling stays text."""
         tokenizer = getattr(self.processor, "tokenizer", self.processor)
-        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # JSON can hold half of an emoji
+        text = well_formed(text)
         whole = [*tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True), tokenizer.eos_token_id]
         ids = torch.tensor(whole[: self.max_length])
         return Sample({"input_ids": ids, "labels": F.pad(ids[1:], (1, 0), value=IGNORED)}, {}, len(ids) < len(whole))

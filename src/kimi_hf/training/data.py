@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers.utils import logging
 
+from ..terminal import plain
 from .collator import ConversationCollator
-from .escapes import escaped
 from .layouts import read_record
 from .media_files import MediaFiles
 from .records import Record
@@ -39,19 +39,19 @@ class Conversations(Sequence[Record]):
         if isinstance(place := range(len(self))[index], range):
             return [self[each] for each in place]
         table = self._tables[at := bisect(self._starts, place) - 1]
-        source = escaped(table.place(row := place - self._starts[at]))
+        source = plain(table.place(row := place - self._starts[at]))
         try:
             fields, left_out = read_record(table.record(row, self._lenient), self._ignored, self._lenient)
             return Record(self._media.in_record(fields, table.folder), source, left_out, self._lenient)
         except (ValueError, TypeError, OSError) as error:
-            raise ValueError(f"{source}: {escaped(error)}") from None
+            raise ValueError(f"{source}: {plain(error)}") from None
 
     def check(self, name: str, collator: ConversationCollator, may_cut: bool = True) -> None:
         """Raises a ValueError that lists the bad records. Unless it `may_cut` them, those that are too long are bad."""
         problems: list[str] = []
         cut: list[str] = []
         self._media.refreshes = True
-        for index in logging.tqdm(range(len(self)), desc=f"Checking {escaped(Path(name).name)}", unit=" records"):
+        for index in logging.tqdm(range(len(self)), desc=f"Checking {plain(Path(name).name)}", unit=" records"):
             if len(problems) == _MOST_PROBLEMS:
                 problems.append("The rest of the file was not checked.")
                 break
@@ -73,7 +73,7 @@ class Conversations(Sequence[Record]):
             self.left_out.update({*map(str, record.left_out), *["reasoning_content"] * drops_reasoning})
         self._media.refreshes = False
         if problems or not self:
-            raise ValueError("\n".join(problems) or f"{escaped(name)} has no records.")
+            raise ValueError("\n".join(problems) or f"{plain(name)} has no records.")
         if cut:
             logging.get_logger("transformers").warning(
                 f"{len(cut)} of {len(self)} records are cut to `max_length` ({collator.max_length}). "

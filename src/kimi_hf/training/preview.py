@@ -5,9 +5,9 @@ from itertools import groupby
 from typing import Any
 
 from ..layers.loss import IGNORED
+from ..terminal import plain
 from .collator import ConversationCollator
 from .data import Conversations
-from .escapes import escaped
 
 _SHOWN = 3000  # characters of a record
 _MOST_KEYS = 30
@@ -24,7 +24,7 @@ def preview(collator: ConversationCollator, training: Conversations, evaluation:
     if training.modes.keys() - {"max"}:
         modes = ", ".join(f"{mode} ({count:,})" for mode, count in training.modes.most_common())
         lines.append(f"Thinking, with the number of records: {modes}.")
-    return escaped("\n".join(lines))
+    return plain("\n".join(lines))
 
 
 def _marked(collator: ConversationCollator, record: Any) -> str:

@@ -18,8 +18,8 @@ from transformers.utils import CONFIG_NAME
 
 from ..checkpoint.files import Source
 from ..formats.advice import format_for_host
+from ..terminal import plain
 from ..upstream.transformers_internals import tensor_parallelism_on_cpus
-from .escapes import escaped
 from .options import check_arguments, given_options, parser_for, trial_optimizer, with_file_options
 from .run_folder import Settings, adopt_settings, check_resuming, find_checkpoint, locked, output_folder, write_record
 from .setup import FinetuningSetup
@@ -48,7 +48,7 @@ def finetune(make_trainer: MakeTrainer, arguments_class: type, argv: Sequence[st
             parser = parser_for(arguments_class, argv, make_trainer.__doc__)
             trainer, run = stack.enter_context(prepared(make_trainer, parser, argv))
         except (ValueError, OSError, ImportError) as error:
-            sys.exit(escaped(error))
+            sys.exit(plain(error))
         train(trainer, run)
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -96,7 +96,7 @@ def train(trainer: Any, run: Run) -> None:
     if leads := trainer.is_world_process_zero():
         write_record(run.folder, run.record)
         trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
-        print(escaped(f"Training {trained:,} parameters, from {run.checkpoint or 'the start'}."), flush=True)
+        print(plain(f"Training {trained:,} parameters, from {run.checkpoint or 'the start'}."), flush=True)
     try:
         with _attending(trainer, run), _for_its_layout(run.setup, trainer.args):
             trainer.train(run.checkpoint and str(run.checkpoint))
@@ -106,7 +106,7 @@ def train(trainer: Any, run: Run) -> None:
         trainer.save_model()
         trainer.save_state()
     if leads:
-        print(escaped(_next_steps(run.setup, run.folder)), flush=True)
+        print(plain(_next_steps(run.setup, run.folder)), flush=True)
 
 
 @contextmanager
@@ -151,12 +151,9 @@ def _next_steps(setup: FinetuningSetup, folder: Path) -> str:
     model, source, result, merged = (shlex.quote(str(name)) for name in names)
     loaded = result if setup.full else f"{model} --adapter {result}"
     packs = f"{result} {merged}" if setup.full else f"{source} {merged} --adapter {result}"
-    thinking, advice = "", ""
-    if setup.mode != "max":
-        thinking, effort = f" --thinking {setup.mode}", "none" if setup.mode == "off" else setup.mode
-        advice = f' It was taught with thinking {setup.mode}, so a request needs "reasoning_effort": "{effort}".'
+    thinking = "" if setup.mode == "max" else f" --thinking {setup.mode}"
     return (
-        f"Saved in {folder}.{advice}\n  Run it:    kimi-hf chat {loaded}{thinking}\n"
-        f"  Serve it:  kimi-hf serve {loaded}\n"
+        f"Saved in {folder}.\n  Run it:    kimi-hf chat {loaded}{thinking}\n"
+        f"  Serve it:  kimi-hf serve {loaded}{thinking}\n"
         f"  {'Pack it: ' if setup.full else 'Merge it:'}  kimi-hf convert {packs} --to {format_for_host()}"
     )

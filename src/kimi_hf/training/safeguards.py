@@ -17,7 +17,7 @@ from transformers import TrainerCallback
 from transformers.utils import logging
 
 from ..layers.ranks import local
-from .escapes import escaped
+from ..terminal import plain
 
 _RECURRENCE = 100  # steps. Two bad gradients that are further apart are taken for accidents.
 _ECHO = 2.0  # seconds, within which a rank gets the same Ctrl-C from its terminal and from its launcher
@@ -96,7 +96,7 @@ class _Guard(TrainerCallback):
         if not self._signal and not self._recurs:
             return
         self._accelerator.wait_for_everyone()  # a launcher kills the others once a rank has ended
-        checkpoint = escaped(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+        checkpoint = plain(Path(args.output_dir, f"checkpoint-{state.global_step}"))
         stopped = f"The run is unfinished: it stopped after step {state.global_step} of {state.max_steps}"
         if self._recurs:
             raise RuntimeError(

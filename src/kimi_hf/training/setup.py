@@ -25,7 +25,6 @@ from ..parallel.memory import Workload, available_on_host
 from .adapters import prepare_lora, require_peft
 from .collator import ConversationCollator
 from .data import Conversations, open_conversations
-from .escapes import TERMINAL_CODES  # noqa: F401 - `kimi-hf chat` takes it from here
 from .expansion import expand_experts
 from .preview import preview
 

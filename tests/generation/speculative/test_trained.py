@@ -113,7 +113,16 @@ def test_the_script_tunes_a_draft_on_a_file_of_conversations(script, tmp_path):
 
 def test_the_generate_command_takes_a_draft(tmp_path, capsys, monkeypatch):
     PICTURES[0].image.save(file := tmp_path / "picture.png")
-    command = ["generate", str(MODEL_FOLDER), "--image", str(file), "What shape is it?", "--draft"]
+    command = [
+        "generate",
+        str(MODEL_FOLDER),
+        "--image",
+        str(file),
+        "What shape is it?",
+        "--temperature",
+        "0",
+        "--draft",
+    ]
     assert main([*command, str(TRAINED / "gqa")]) == 0
     printed = capsys.readouterr()
     assert printed.out == f"It is a {PICTURES[0].shape}.\n"

@@ -1,4 +1,4 @@
-"""SiTU, and SiLU as SiTU with no caps."""
+"""SiTU, SiLU as SiTU with no caps, and the plain sigmoid that gates attention's output."""
 
 from __future__ import annotations
 
@@ -43,19 +43,25 @@ def situ_constants(x: Tensor, activation: str, beta: float | None, linear_beta: 
 def _glu(
     tasks, GATE, UP, OUT, gate_stride, up_stride,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
+    PLAIN: tl.constexpr,
 ):  # fmt: skip
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         row, column = tl.cast(task // blocks, tl.int64), task % blocks * BLOCK + tl.arange(0, BLOCK)
         gate = tl.load(GATE + row * gate_stride + column, column < WIDTH, 0.0).to(tl.float32)
         up = tl.load(UP + row * up_stride + column, column < WIDTH, 0.0).to(tl.float32)
-        out = situ(gate, up, BETA, LINEAR_BETA, APPROXIMATE)
+        out = sigmoid(gate) * up if PLAIN else situ(gate, up, BETA, LINEAR_BETA, APPROXIMATE)
         tl.store(OUT + row * WIDTH + column, out.to(OUT.dtype.element_ty), column < WIDTH)
+
+
+def _glu_constants(x: Tensor, activation: str, beta: float | None, linear_beta: float | None) -> dict[str, object]:
+    plain = activation == "sigmoid"
+    return {**situ_constants(x, "silu" if plain else activation, beta, linear_beta), "PLAIN": plain}
 
 
 def glu(gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_beta: float | None) -> Tensor:
     require_float(gate)
-    constants = situ_constants(gate, activation, beta, linear_beta)
+    constants = _glu_constants(gate, activation, beta, linear_beta)
     out, gate, up = empty_like(gate), as_rows(gate), as_rows(up)
     rows, width = gate.shape
     block = min(block_for(width), target.ELEMENTWISE_BLOCK)
@@ -85,7 +91,7 @@ def situ_slopes(gate, up, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr):
 @triton.jit(do_not_specialize=["tasks"])
 def _glu_backward(
     tasks, GRAD, GATE, UP, GATE_GRAD, UP_GRAD, gate_stride, up_stride,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, PLAIN: tl.constexpr,
 ):  # fmt: skip
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -94,7 +100,11 @@ def _glu_backward(
         gate = tl.load(GATE + row * gate_stride + column, inside, 0.0).to(tl.float32)
         up = tl.load(UP + row * up_stride + column, inside, 0.0).to(tl.float32)
         grad = tl.load(GRAD + row * WIDTH + column, inside, 0.0).to(tl.float32)
-        _, by_gate, by_up = situ_slopes(gate, up, BETA, LINEAR_BETA)
+        if PLAIN:
+            by_up = sigmoid(gate)
+            by_gate = by_up * (1 - by_up) * up
+        else:
+            _, by_gate, by_up = situ_slopes(gate, up, BETA, LINEAR_BETA)
         tl.store(GATE_GRAD + row * WIDTH + column, (grad * by_gate).to(GATE_GRAD.dtype.element_ty), inside)
         tl.store(UP_GRAD + row * WIDTH + column, (grad * by_up).to(UP_GRAD.dtype.element_ty), inside)
 
@@ -103,12 +113,12 @@ def glu_backward(
     grad: Tensor, gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_beta: float | None
 ) -> list[Tensor]:
     require_float(gate)
-    constants = situ_constants(gate, activation, beta, linear_beta)
+    constants = _glu_constants(gate, activation, beta, linear_beta)
     grads, gate, up = [empty_like(gate), empty_like(up)], as_rows(gate), as_rows(up)
     rows, width = gate.shape
     block = min(block_for(width), target.ELEMENTWISE_BLOCK)
     launch(
         _glu_backward, rows * cdiv(width, block), grad.contiguous(), gate, up, *grads, gate.stride(0), up.stride(0),
-        width, block, constants["BETA"], constants["LINEAR_BETA"],
+        width, block, constants["BETA"], constants["LINEAR_BETA"], constants["PLAIN"],
     )  # fmt: skip
     return grads

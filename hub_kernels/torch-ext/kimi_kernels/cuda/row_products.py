@@ -12,27 +12,28 @@ from . import target
 
 
 @triton.jit
-def _term(X, WEIGHT, row, exists, INPUTS: tl.constexpr, DEPTH: tl.constexpr, UNROLL: tl.constexpr):
+def _add_term(total, X, WEIGHT, row, exists, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
     column = tl.arange(0, DEPTH)[None, :]
-    total = tl.zeros((row.shape[0], DEPTH), tl.float32)
-    for first in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
+    for first in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=min(7, (INPUTS + DEPTH - 1) // DEPTH)):
         inside = column < INPUTS - first if INPUTS % DEPTH else column >= 0
         weights = tl.load(WEIGHT + row * INPUTS + first + column, exists & inside, 0, eviction_policy="evict_first")
         total += weights.to(tl.float32) * tl.load(X + first + column, inside, 0.0).to(tl.float32)
-    return tl.sum(total, 1)
+    return total
 
 
 @triton.jit(do_not_specialize=["tasks"])
 def _row_product(
     tasks, OUT, XS, WEIGHTS, SCALES,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, DEPTHS: tl.constexpr, ROWS: tl.constexpr, UNROLL: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """A task is ROWS outputs, summed over all the matrices."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    total, exists = tl.zeros((ROWS,), tl.float32), row < OUTPUTS
+    terms, exists = tl.zeros((ROWS, DEPTH), tl.float32), row < OUTPUTS
     for term in tl.static_range(len(INPUTS)):
-        rows = row.to(tl.int64)[:, None]
-        total += _term(XS[term], WEIGHTS[term], rows, exists[:, None], INPUTS[term], DEPTHS[term], UNROLL)
+        terms = _add_term(
+            terms, XS[term], WEIGHTS[term], row.to(tl.int64)[:, None], exists[:, None], INPUTS[term], DEPTH
+        )
+    total = tl.sum(terms, 1)
     if SCALES is not None:
         total *= tl.load(SCALES + row, exists, 0.0).to(tl.float32)
     tl.store(OUT + row, total.to(OUT.dtype.element_ty), exists)
@@ -41,7 +42,7 @@ def _row_product(
 def row_product(xs: list[Tensor], weights: list[Tensor], dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
     """The sum of each row of `xs` through its matrix, times a scale for each output: [1, outputs]."""
     outputs, inputs = len(weights[0]), tuple(weight.shape[1] for weight in weights)
-    out, tiles = xs[0].new_empty(1, outputs, dtype=dtype), target.row_tiles(outputs, inputs)
+    out, tiles = xs[0].new_empty(1, outputs, dtype=dtype), target.row_tiles(outputs, max(inputs))
     tensors = tuple(x.contiguous() for x in xs), tuple(weight.contiguous() for weight in weights)
     launch(_row_product, cdiv(outputs, tiles["ROWS"]), out, *tensors, scales, outputs, inputs, **tiles)
     return out

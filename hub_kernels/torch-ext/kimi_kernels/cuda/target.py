@@ -16,7 +16,7 @@ TOO_LARGE = (OutOfResources,)  # raised before anything runs
 WIDEST_ROW = 16384
 ELEMENTWISE_BLOCK = 1024
 GATHER_BLOCK = 4096
-WIDEST_SLICE = 512  # channels of an expert, up to which one token goes without the matrix units
+WIDEST_SLICE = 256  # channels of an expert, up to which one token goes without the matrix units
 CONV_CHUNK = 32
 DECODE_TASKS, MAX_SPLITS = 264, 127  # two tasks fit a multiprocessor, and one multiplies while the other reads
 
@@ -116,28 +116,30 @@ score_tiles = partial(_sparse_tiles, GROUP=128, SLOTS=128, DEPTH=64)
 weigh_tiles = partial(_sparse_tiles, GROUP=32, SLOTS=32, DEPTH=512)
 
 
-def row_tiles(outputs: int, inputs: tuple[int, ...]) -> dict[str, Any]:
-    depths = tuple(
-        min(1024, max(8, 1 << (size - 1).bit_length())) if size % 256 else min(1024, size & -size) for size in inputs
-    )
-    return {
-        "DEPTHS": depths,
-        "ROWS": max(2, 4096 // max(depths)) // (1 + (outputs < 2048)),
-        "UNROLL": 4,
-        "num_warps": 4,
-    }
+def row_tiles(outputs: int, inputs: int) -> Tiles:
+    """`inputs` are those of the widest matrix. Long rows are read fastest by a task each."""
+    if inputs > 1024:
+        return (
+            {"DEPTH": 1024, "ROWS": 1, "num_warps": 4} if outputs > 256 else {"DEPTH": 2048, "ROWS": 1, "num_warps": 8}
+        )
+    depth = 1024 if inputs > 512 else min(256, max(16, 1 << (inputs - 1).bit_length()))
+    return {"DEPTH": depth, "ROWS": max(2, 1024 // depth), "num_warps": 4}
 
 
 def token_tiles() -> tuple[Tiles, Tiles]:
     """For the first product, whose DEPTH counts words of eight weights, and for the second."""
-    return {"ROWS": 4, "DEPTH": 512, "num_warps": 4}, {"ROWS": 8, "num_warps": 4}
+    return {"ROWS": 2, "DEPTH": 512, "num_warps": 4}, {"ROWS": 2, "num_warps": 1}
 
 
 def expert_tiles(pairs: int, experts: int, ptx: bool, inputs: int, outputs: int) -> Tiles:
     """DEPTH counts 16-bit words, of four weights each. PAIRS does not depend on the matrix."""
-    tiles = _expert_tiles(pairs, experts, ptx)
-    if ptx and inputs <= WIDEST_SLICE:
-        tiles |= {"DEPTH": 32 if inputs % 128 == 0 else 16}
+    tiles, few = _expert_tiles(pairs, experts, ptx), pairs <= 4 * experts
+    if ptx and few and inputs <= 256:  # a slice's whole rows at once, since host memory gives short reads slowly
+        tiles |= {"ROWS": 64, "DEPTH": 32 if inputs <= 128 else 64, "STAGES": 1}
+    elif ptx and inputs <= 512:
+        tiles |= {"ROWS": 64, "DEPTH": 32 if inputs % 128 == 0 else 16}
+    elif ptx and few and outputs <= 512:
+        tiles |= {"ROWS": 16, "DEPTH": 64, "num_warps": 2}
     return tiles
 
 

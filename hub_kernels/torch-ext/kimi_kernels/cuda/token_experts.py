@@ -1,7 +1,8 @@
 """One token through slices of experts, without the matrix units.
 
 A slice is so small that launches and latency outweigh arithmetic. So there are two launches, which read the token as
-it is and end with the weighted sum, and each has all of its loads under way at once.
+it is and end with the weighted sum, and each has all of its loads under way at once. Where experts may be in host
+memory, the first also copies their down matrices, which the second reads in pieces too short for the link.
 """
 
 from __future__ import annotations
@@ -36,17 +37,34 @@ def _products(X, CODES, SCALES, row, exists, first, WORDS: tl.constexpr, DEPTH: 
     return tl.sum(tl.reshape(sums, (sums.shape[0], sums.shape[1], DEPTH // 4, 4)), 3) * scale_values(scales)
 
 
+@triton.jit
+def _copy_part(COPIES, source, pair, part, exists, SIZE: tl.constexpr, PARTS: tl.constexpr):
+    size: tl.constexpr = SIZE // PARTS
+    at = tl.arange(0, triton.next_power_of_2(size))
+    inside, at = exists & (at < size), part * size + at
+    tl.store(COPIES + pair * SIZE + at, tl.load(source + at, inside), inside)
+
+
 @triton.jit(do_not_specialize=["tasks", "held"])
 def _activate(
-    tasks, X, CODES, SCALES, TABLE, EXPERTS, OUT, held, table_stride,
+    tasks, X, CODES, SCALES, DOWN, DOWN_SCALES, TABLE, EXPERTS, OUT, held, table_stride,
     WIDTH: tl.constexpr, INNER: tl.constexpr, CODING: tl.constexpr,
     BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """A task is ROWS channels of one choice."""
-    pair, first = tl.program_id(0) // (INNER // ROWS), tl.program_id(0) % (INNER // ROWS) * ROWS
+    """A task is ROWS channels of one choice. With a TABLE, as many tasks more fill DOWN and DOWN_SCALES."""
+    parts: tl.constexpr = INNER // ROWS
+    task = tl.program_id(0) if TABLE is None else tl.program_id(0) // 2
+    pair, first = task // parts, task % parts * ROWS
     expert, lane = tl.load(EXPERTS + pair), tl.arange(0, 2 * ROWS)
+    used, expert = expert < held, tl.minimum(expert, held - 1)
+    if TABLE is not None and tl.program_id(0) % 2 == 1:
+        down = entry_of(DOWN, TABLE, table_stride, expert, 2, 0)
+        down_scales = entry_of(DOWN_SCALES, TABLE, table_stride, expert, 3, 0)
+        _copy_part(DOWN, down, pair, task % parts, used, WIDTH * INNER // 8, parts)
+        _copy_part(DOWN_SCALES, down_scales, pair, task % parts, used, WIDTH * INNER // 32, parts)
+        return
     row = (first + lane // 2 + lane % 2 * INNER)[None, :, None]
-    exists, expert = row < tl.where(expert < held, 2 * INNER, 0), tl.minimum(expert, held - 1)
+    exists = row < tl.where(used, 2 * INNER, 0)
     codes = entry_of(CODES, TABLE, table_stride, expert, 0, 2 * INNER * WIDTH // 8)
     scales = entry_of(SCALES, TABLE, table_stride, expert, 1, 2 * INNER * WIDTH // 32)
     total = tl.zeros((1, 2 * ROWS, DEPTH // 4), tl.float32)
@@ -59,8 +77,8 @@ def _activate(
 
 @triton.jit(do_not_specialize=["tasks", "held"])
 def _project_and_sum(
-    tasks, HIDDEN, CODES, SCALES, TABLE, EXPERTS, WEIGHTS, OUT, held, table_stride,
-    WIDTH: tl.constexpr, INNER: tl.constexpr, TOP_K: tl.constexpr, CODING: tl.constexpr,
+    tasks, HIDDEN, CODES, SCALES, EXPERTS, WEIGHTS, OUT, held,
+    WIDTH: tl.constexpr, INNER: tl.constexpr, TOP_K: tl.constexpr, CODING: tl.constexpr, COPIED: tl.constexpr,
     SLOTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A task is ROWS outputs of all choices."""
@@ -69,9 +87,8 @@ def _project_and_sum(
     pair = tl.minimum(slot, TOP_K - 1)
     expert, weights = tl.load(EXPERTS + pair), tl.load(WEIGHTS + pair).to(tl.float32)[:, None]
     exists = row[None, :, None] < tl.where((expert < held) & (slot < TOP_K), WIDTH, 0)[:, None, None]
-    expert = tl.minimum(expert, held - 1)
-    codes = entry_of(CODES, TABLE, table_stride, expert, 2, WIDTH * INNER // 8)[:, None, None]
-    scales = entry_of(SCALES, TABLE, table_stride, expert, 3, WIDTH * INNER // 32)[:, None, None]
+    entry = (pair if COPIED else tl.minimum(expert, held - 1)).to(tl.int64)[:, None, None]
+    codes, scales = CODES + entry * (WIDTH * INNER // 8), SCALES + entry * (WIDTH * INNER // 32)
     hidden = HIDDEN + pair[:, None, None] * INNER
     terms = tl.sum(_products(hidden, codes, scales, row[None, :, None], exists, 0, INNER // 8, DEPTH, CODING), 2)
     tl.store(OUT + row, tl.sum(terms * weights, 0).to(OUT.dtype.element_ty), row < WIDTH)
@@ -90,14 +107,14 @@ def token_experts(
     """`matrices` have their codes as int32, and with a `table` of addresses give only their shapes and types."""
     width, inner, top_k = x.shape[1], matrices[0].shape[1] // 2, experts.shape[1]
     hidden, out, (first, second) = x.new_empty(top_k, inner), x.new_empty(1, width), target.token_tiles()
-    where = table, experts
-    sizes = held, 0 if table is None else table.stride(0), width, inner
+    copies, stride = table is not None, 0 if table is None else table.stride(0)
+    down = [matrix.new_empty(top_k, *matrix.shape[1:]) if copies else matrix for matrix in matrices[2:]]
     launch(
-        _activate, top_k * inner // first["ROWS"], x.contiguous(), *matrices[:2], *where, hidden, *sizes, coding,
-        **activation, **first,
+        _activate, (1 + copies) * top_k * inner // first["ROWS"], x.contiguous(), *matrices[:2], *down, table, experts,
+        hidden, held, stride, width, inner, coding, **activation, **first,
     )  # fmt: skip
     launch(
-        _project_and_sum, cdiv(width, second["ROWS"]), hidden, *matrices[2:], *where, weights.contiguous(), out, *sizes,
-        top_k, coding, block_for(top_k, 1), DEPTH=block_for(inner // 8, 4), **second,
+        _project_and_sum, cdiv(width, second["ROWS"]), hidden, *down, experts, weights.contiguous(), out, held,
+        width, inner, top_k, coding, copies, block_for(top_k, 1), DEPTH=block_for(inner // 8, 4), **second,
     )  # fmt: skip
     return out

@@ -6,6 +6,6 @@ import re
 _UNPRINTABLE = re.compile(r"\r(?!\n)|[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def plain(text: str) -> str:
+def plain(text: object) -> str:
     """Control characters other than tabs and line ends are spelt out, as Python spells them."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
