@@ -53,10 +53,12 @@ def torch_path(model, dtype: torch.dtype, by_layer: bool = False) -> Iterator[No
     layers = list(model.get_decoder().layers) if by_layer else []
     with ExitStack() as stack, ExitStack() as running:
         stack.enter_context(_widened({*model.modules()} - {x for layer in layers for x in layer.modules()}, dtype))
+
+        def widen(layer, _) -> None:
+            running.enter_context(_widened(layer.modules(), dtype))
+
         for layer in layers:
-            stack.enter_context(
-                layer.register_forward_pre_hook(lambda x, _: running.enter_context(_widened(x.modules(), dtype)))
-            )
+            stack.enter_context(layer.register_forward_pre_hook(widen))
             stack.enter_context(layer.register_forward_hook(lambda *_: running.close()))
         model.use_kernels = False
         stack.callback(setattr, model, "use_kernels", True)
