@@ -39,6 +39,11 @@ class HotExperts:
         self.shared = True  # a copy of the model has the same experts, until one of the two changes them
         return self
 
+    @property
+    def no_slot(self) -> int:
+        """The number after the stacks' last entry, which the device's table gives a cold expert."""
+        return next((x.shape[0] for x in self.stacks.values()), 0)
+
     def _addressing(self, stacks: Stacks) -> tuple[list[int], ...]:
         """Gives each stack's address, the bytes of its entries, and an entry's place in a host buffer."""
         steps = [x.stride(0) * x.element_size() for x in stacks.values()]
