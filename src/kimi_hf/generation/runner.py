@@ -124,6 +124,7 @@ class Runner:
         if self._cache is not None:  # a logits processor has called `generate`
             yield
             return
+        self._release()  # a Ctrl-C may have left the last call's cache in the pool
         stale = self._project.has_copies and weights() != self._weights
         self._look(stale or self._appearance is None or self._appearance.has_changed())
         self._cache, self._expected = cache, new_tokens
