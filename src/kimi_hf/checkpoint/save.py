@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -77,7 +78,7 @@ class CheckpointSaving(PreTrainedModel):
                     options = {"state_dict": state_dict, "save_peft_format": save_peft_format}
                     PreTrainedModel.save_pretrained(self, stage, **options)
                 else:
-                    state_dict = remove_tied_weights_from_state_dict(state_dict, self)
+                    state_dict = _without_ties(self, state_dict)
                     write_weights(self, state_dict, stage, shard_bytes, variant, save_original_format)
                     self._save_settings(stage)
                     if any(holds_weights(path.name, variant) for path in folder.iterdir()):
@@ -141,6 +142,14 @@ class CheckpointSaving(PreTrainedModel):
         commit = stock(working_dir, repo_id, skipped, **kwargs)
         upload_kernels(Path(working_dir), repo_id, commit.pr_revision or kwargs.get("revision"), kwargs.get("token"))
         return commit
+
+
+def _without_ties(model: PreTrainedModel, state: Any) -> dict[str, Tensor]:
+    """transformers is shown only aliases. It would copy, on their device, all weights that lie in one buffer."""
+    starts = Counter((x.device, x.data_ptr()) for x in state.values())
+    aliases = {name: x for name, x in state.items() if starts[x.device, x.data_ptr()] > 1}
+    kept = remove_tied_weights_from_state_dict(dict(aliases), model)
+    return {name: x for name, x in state.items() if name in kept or name not in aliases}
 
 
 def _refuse_adapters(model: PreTrainedModel, folder: Path) -> None:
