@@ -61,7 +61,9 @@ def test_torchs_internals_do_what_we_need():
     assert found == [[[print], []], [[], [repr]]]
     assert torch_internals.with_parameters(layer, {"weight": x}).weight is x
     assert torch_internals.own_parameters(layer) == dict(layer.named_parameters())
-    assert torch_internals.changes_in_place(x.add_(1)) == 1
+    assert torch_internals.storage_address(x[1:]) == x.data_ptr()
+    assert [len(table) for table in torch_internals.module_tables(layer)[1:]] == [2, 0, 0, 0, 0]
+    assert (torch_internals.both_halves(1).dim, torch_internals.both_halves(1).split_factor) == (1, 2)
 
     layer.weight.register_hook(lambda _: torch_internals.after_backward_pass(lambda: seen.append("after")))
     layer.bias.register_hook(lambda _: seen.append(torch_internals.current_backward_pass() >= 0))

@@ -172,8 +172,9 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
         with advising_on_memory(loading=True):
             loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         if pretrained_model_name_or_path is not None:  # the tensors of a `state_dict` are still the caller's
-            repack_weights(model := loaded[0] if isinstance(loaded, tuple) else loaded)
-            share_buffers(model)
+            with advising_on_memory(Peers(model := loaded[0] if isinstance(loaded, tuple) else loaded), loading=True):
+                repack_weights(model)
+                share_buffers(model)
         return loaded
 
     @Model.load_weights.on_class
@@ -188,7 +189,8 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
     ) -> Any:
         if (plan := vars(model.config).pop("load_plan", None)) is None:  # an adapter
             return stock(model, state_dict, checkpoint_files, load_config, **rest)
-        return load_weights(model, plan, load_config, stock)
+        with advising_on_memory(Peers(model), loading=True):
+            return load_weights(model, plan, load_config, stock)
 
     def adjust_generation_fn(self, given: Any, auto: Any, pipeline: Any, name: Any, **options: Any) -> None:
         """transformers takes a file with a byte-order mark for none, and the model would stop at the wrong token."""

@@ -26,10 +26,12 @@ def _by_rank(name: str, whole: Tensor, axes: Mapping[str, int], ranks: int) -> T
 
 
 def slice_of(whole: Parts, axes: Mapping[str, int], ranks: Ranks) -> Parts:
-    """Copies this rank's slice of one expert, which `axes` describe."""
-    joined = {name: parts[0] if len(parts) == 1 else torch.cat(list(parts)) for name, parts in whole.items()}
-    own = {name: _by_rank(name, x[None], axes, ranks.size)[ranks.rank, 0] for name, x in joined.items()}
-    return {name: [x.flatten(0, 1).contiguous()] for name, x in own.items()}
+    """Copies this rank's slice of one expert, which `axes` describe. It reads no other rows of the gate and up."""
+    own = {}
+    for name, parts in whole.items():
+        halves = parts[0].chunk(2) if len(parts) == 1 and name.startswith("gate_up") else parts
+        own[name] = [torch.cat([ranks.own(x, axes[name]) if name in axes else x for x in halves])]
+    return own
 
 
 def exchanged_slices(

@@ -43,8 +43,8 @@ def check_settings(model: PreTrainedModel, settings: DistributedConfig) -> None:
     holders = settings.fsdp_size * (settings.tp_size if settings.ep_size > 1 else 1)
     if uneven := sorted(count for count in experts if count % holders):
         raise ValueError(f"The {uneven[0]} routed experts cannot be shared equally among {holders} ranks")
-    if settings.enable_sequence_parallel and not (_splits_tensors(settings) and (settings.ep_size > 1 or not experts)):
-        raise ValueError("`enable_sequence_parallel` needs tensor and expert parallelism: set `tp_size` and `ep_size`")
+    if settings.enable_sequence_parallel and not _splits_tensors(settings):
+        raise ValueError("`enable_sequence_parallel` needs tensor parallelism: set `tp_size`, and leave `tp_plan` out")
 
 
 def all_at_once(model: PreTrainedModel, ranks: int) -> DistributedConfig:

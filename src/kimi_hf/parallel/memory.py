@@ -30,7 +30,7 @@ from ..layers.sparse_mla import INDEX_SCORES_AT_ONCE, QUERIES_AT_ONCE, SparseAtt
 from ..ops.host_limits import memory_left
 from ..ops.self_check.compare import out_of_memory
 from .device_maps import Block
-from .ranks import Peers
+from .ranks import Peers, end_if_abandoned, end_rank
 
 PROMPT_PIECE = 8192  # tokens of a prompt, over all rows, that a plan runs at once
 RUNTIME_SHARE = 1 / 32  # of a device, for its runtime and for gaps between allocations
@@ -167,6 +167,10 @@ _ON_DEVICE_LOADING = (
     'A device ran out of memory. Pass `device_map="auto"` to keep experts in host memory or on disk, or lower '
     "`max_memory` or `expert_cache`."
 )
+_ON_RANK_LOADING = (
+    "A device ran out of memory. Lower `max_memory` or `expert_cache`, which leaves more experts in host memory, or "
+    "use more ranks."
+)
 _ON_HOST = (
     'The host ran out of memory. Use a smaller batch or prompt, or load with `expert_offload="disk"` or a lower '
     '`max_memory["cpu"]`, which leave more experts in their files.'
@@ -188,12 +192,16 @@ def advising_on_memory(peers: Peers | None = None, loading: bool = False) -> Ite
         yield
     except (RuntimeError, MemoryError) as error:
         on_host = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
-        advice = _ON_HOST if on_host else _ON_DEVICE_LOADING if loading else _ON_DEVICE
-        if (on_host or out_of_memory(error)) and advice not in str(error):
+        on_ranks = peers is not None and not peers.alone
+        when_loading = _ON_RANK_LOADING if on_ranks else _ON_DEVICE_LOADING
+        advice = _ON_HOST if on_host else when_loading if loading else _ON_DEVICE
+        if (on_host or out_of_memory(error)) and not any(x in str(error) for x in (advice, _ON_RANK_LOADING)):
             if peers is not None and not peers.failed_alike():
-                alone = f"Rank {torch.distributed.get_rank()} ran out of memory alone, so all ranks must start again."
-                raise SystemExit(f"{alone} {error}\n{advice.removesuffix(_USABLE)}") from error
+                reason = "ran out of memory alone, so all ranks must start again."
+                end_rank(f"{reason} {error}\n{advice.removesuffix(_USABLE)}", error)
             error.args = (f"{error}\n{advice}",)
+        elif on_ranks:
+            end_if_abandoned(error)
         raise
 
 

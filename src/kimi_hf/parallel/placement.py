@@ -147,13 +147,15 @@ class Placement:
             module.offload(HotExperts(store, budgets[device], share, module.holders.size))
         model.get_decoder()._offloaded = list(layers.values())
 
-        weights, holders = _weights_by_device(model, given), next(iter(layers.values())).holders
+        weights, holders = _weights_by_device(model, given), max(layers.values(), key=lambda x: x.holders.size).holders
         slots: dict[HotExperts, int] = {}
         for device, budget in budgets.items():
             size = budget.claim(weights[device], self._limit(device))
-            if holders.size > 1:  # ranks with slices then have the same hot set
-                dist.all_reduce(agreed := torch.tensor(size, device=device), dist.ReduceOp.MIN, holders.group)
-                budget.size = size = int(agreed)
+            if holders.size > 1:  # ranks with slices then have the same experts in each place, and refuse together
+                agreed = torch.tensor([size, budget.total, host], device=device)
+                dist.all_reduce(agreed, dist.ReduceOp.MIN, holders.group)
+                size, total, host = agreed.tolist()
+                budget.size, budget.headroom = size, None if budget.headroom is None else total - size
             slots |= dict(zip(budget.layers, budget.divide(size)[1], strict=True))
         self._fill(layers, places, slots, host, files)
         for budget in budgets.values():
@@ -181,8 +183,8 @@ class Placement:
             if module.slices == 1:
                 hot.resize(slots[hot])
                 hot.store.keep(hot.ranked(hot=False), hot.store.read)
-            else:  # whatever its place, so that all ranks make the same exchanges
-                read = range(slots[hot]) if places[name] == "disk" else module.own
+            else:
+                read = range(slots[hot]) if hot.store.place == "disk" else module.own
                 hot.fill(slots[hot], files.slices(name, module, read, hot.budget.link) if read else ())
 
     def _take_places(self, modules: dict[str, Experts], device_map: dict[str, Any]) -> dict[str, str | None]:

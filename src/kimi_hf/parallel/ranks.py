@@ -2,8 +2,13 @@
 
 import itertools
 import os
+import re
+import sys
+import threading
+import time
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -14,7 +19,9 @@ from ..upstream.torch_internals import collectives_so_far, default_store
 from ..upstream.transformers_internals import meshes_of
 
 _TIMEOUT = timedelta(hours=2)  # ranks finish loading at different times
-_FAIL_TOGETHER_WITHIN = timedelta(seconds=10)
+_FAIL_TOGETHER_WITHIN = 10  # seconds
+_RANK_GONE = re.compile(r"(closed|reset) by peer|gloo.*Broken pipe|remote process exit")  # in gloo's and NCCL's words
+_MESHES = ("tp", "pp", "fsdp", "dp_replicate", "ep", "efsdp")
 _failures = itertools.count()
 
 
@@ -46,24 +53,48 @@ def share_seed(meshes: Iterable[DeviceMesh], device: torch.device) -> None:
     torch.manual_seed(int(seed))
 
 
+def end_rank(reason: str, error: BaseException) -> NoReturn:
+    """Exits a rank that is out of step with the others. They are waiting for it, until the launcher ends them."""
+    message = f"Rank {dist.get_rank()} {reason}"
+    if threading.current_thread() is threading.main_thread():
+        raise SystemExit(message) from error
+    print(message, file=sys.__stderr__, flush=True)  # a SystemExit would end the thread alone, and in silence
+    os._exit(1)
+
+
+def end_if_abandoned(error: BaseException) -> None:
+    """Keeps the tracebacks of the ranks that are left from burying the first one's error."""
+    if _RANK_GONE.search(str(error)):
+        end_rank("stops, since another rank has ended.", error)
+
+
 class Peers:
     """The ranks that are given the same inputs as this one: its tensor-parallel group, over all pipeline stages."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         meshes = meshes_of(model)
-        self._device = None if meshes is None else torch.empty(0, device=meshes.get_mesh("tp").device_type).device
-        self.meshes = [] if meshes is None else [x for x in map(meshes.get_mesh, ("tp", "pp")) if x.size() > 1]
+        self._all = {} if meshes is None else {x: mesh for x in _MESHES if (mesh := meshes.get_mesh(x)).size() > 1}
+        self.meshes = [self._all[name] for name in ("tp", "pp") if name in self._all]
         self._groups = [mesh.get_group() for mesh in self.meshes]
+        self._device = model.device if self._groups else None  # in a new thread, the current device is the first
+        if self._device is not None and self._device.type == "meta":
+            self._device = torch.empty(0, device=self.meshes[0].device_type).device
+
+    @property
+    def alone(self) -> bool:
+        """Whether one process has the model, with no other batches' ranks either."""
+        return not self._all
 
     def __deepcopy__(self, memo: object) -> "Peers":
         return self
 
-    def largest(self, values: Sequence[int]) -> list[int]:
-        """Gives every rank each value's maximum. All must call it."""
-        if not self._groups:
+    def largest(self, values: Sequence[int], in_stage: bool = False) -> list[int]:
+        """Gives every rank each value's maximum, over all or over its own pipeline stage. All must call it."""
+        groups = self._groups[:-1] if in_stage and "pp" in self._all else self._groups
+        if not groups or not values:
             return list(map(int, values))
         shared = torch.tensor(values, dtype=torch.int32).to(self._device)
-        for group in self._groups:
+        for group in groups:
             dist.all_reduce(shared, dist.ReduceOp.MAX, group)
         return shared.tolist()
 
@@ -72,13 +103,14 @@ class Peers:
 
     def failed_alike(self) -> bool:
         """After an error here, whether every rank had one after as many collectives. If not, the others are waiting."""
-        if not self._groups:
+        if self.alone:
             return True
         store, number = default_store(), next(_failures)
         keys = [f"kimi-hf/failure {number}/{rank}" for rank in range(dist.get_world_size())]
-        store.set(keys[dist.get_rank()], repr([collectives_so_far(group) for group in self._groups]))
-        try:
-            store.wait(keys, _FAIL_TOGETHER_WITHIN)
-        except RuntimeError:
-            return False
+        store.set(keys[dist.get_rank()], repr([collectives_so_far(x.get_group()) for x in self._all.values()]))
+        deadline = time.monotonic() + _FAIL_TOGETHER_WITHIN
+        while not store.check(keys):  # `wait` would log its time-out as a fault of the network
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
         return len(set(store.multi_get(keys))) == 1

@@ -3,6 +3,7 @@
 import atexit
 import weakref
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -68,12 +69,19 @@ def default_store() -> Any:
 
 def before_process_groups_end(method: Callable[[], object]) -> None:
     """Calls a bound method, while its object lives. NCCL does not shut down until its captured graphs are gone."""
-    group, weak = torch.distributed.ProcessGroup, weakref.WeakMethod(method)
+    methods = _called_before_shutdown()
+    methods.append(weakref.WeakMethod(method, methods.remove))
+
+
+@cache
+def _called_before_shutdown() -> list[weakref.WeakMethod[Callable[[], object]]]:
+    methods: list[weakref.WeakMethod[Callable[[], object]]] = []
+    group = torch.distributed.ProcessGroup
     stock = group.shutdown
 
     def call() -> None:
-        if (alive := weak()) is not None:
-            alive()
+        for method in filter(None, [weak() for weak in list(methods)]):
+            method()
 
     def shutdown(self: Any) -> None:
         call()
@@ -81,6 +89,7 @@ def before_process_groups_end(method: Callable[[], object]) -> None:
 
     group.shutdown = shutdown  # type: ignore[method-assign]
     atexit.register(call)
+    return methods
 
 
 def current_backward_pass() -> int:
