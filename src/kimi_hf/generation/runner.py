@@ -30,7 +30,7 @@ from ..layers.projections import SEPARATE, MergedProjections, Projections
 from ..layers.ranks import local
 from ..ops.graph_cuts import GRAPH_CLASSES, graph_break
 from ..ops.self_check.compare import out_of_memory, summary
-from ..parallel.ranks import Peers
+from ..parallel.ranks import Peers, end_if_abandoned, end_rank
 from ..upstream.torch_internals import before_process_groups_end, tree_map_only
 from .model_changes import Appearance, graph_device
 from .step_graphs import Graphs, NotCapturable, Trace, cloned, tensors_in
@@ -126,6 +126,9 @@ class Runner:
             return
         stale = self._project.has_copies and weights() != self._weights
         self._look(stale or self._appearance is None or self._appearance.has_changed())
+        if self._peers.any(self.pool is None) and self.pool is not None:  # another rank found no room for its own
+            self.pool = None
+            self.forget()
         self._cache, self._expected = cache, new_tokens
         try:
             yield
@@ -279,9 +282,12 @@ class Runner:
             result = trace.run(partial(function, recorded, *cloned(static)))
             chosen = _take_choices(offloaded)
             try:
-                self._make_way(len(trace.calls) + 1)
+                trace.cut_alike(partial(self._peers.largest, in_stage=True))
+                self._make_way(len(trace.calls) + len(trace.cuts) + 1)
                 record = partial(capture.graphs.record, partial(function, capture.recorded, *static), trace)
-                if not (self._all_can(record) and self._all_can(capture.graphs.check, trace, result, states, before)):
+                check = partial(self._in_step, partial(capture.graphs.check, trace, result, states, before))
+                # To NCCL and HCCL recording is itself collective, so no rank starts unless all will.
+                if not (self._all_can(trace.raise_obstacle) and self._all_can(record, True) and self._all_can(check)):
                     return result, recorded, None
             finally:
                 capture.chosen = _take_choices(offloaded)
@@ -303,17 +309,32 @@ class Runner:
         self.captures.clear()
         self._graph_pools.clear()
 
-    def _all_can(self, function: Callable[..., None], *arguments: Any) -> bool:
-        """If it fails on any rank, all go on eagerly: for this call after a lack of memory, and otherwise for good."""
+    def _in_step(self, check: Callable[[], None]) -> None:
+        """A rank that breaks its first replay off cannot vote, since the others wait for its graph's collectives."""
+        try:
+            check()
+        except Exception as error:
+            if self._peers.meshes and not isinstance(error, NotCapturable):
+                end_if_abandoned(error)
+                if not self._peers.failed_alike():
+                    end_rank(f"alone could not replay a step, so all ranks must start again. {error}", error)
+            raise
+
+    def _all_can(self, function: Callable[[], None], records: bool = False) -> bool:
+        """If it fails on any rank, all go on eagerly: for this call after a lack of memory, and otherwise for good.
+
+        It is also for good if it `records` and fails on only some, whose later captures would not pair up.
+        """
         error: Exception | None = None
         try:
-            function(*arguments)
+            function()
         except Exception as raised:  # drivers and other people's modules each fail in their own way
             error = raised
-        failed, lasting = self._peers.largest([error is not None, error is not None and not out_of_memory(error)])
+        votes = error is not None, error is not None and not out_of_memory(error), records and error is None
+        failed, lasting, ahead = self._peers.largest(votes)
         if failed:
             self.forget()
-            self.failed, self._cache = bool(lasting), None
+            self.failed, self._cache = bool(lasting or ahead), None
             reason = summary(error or NotCapturable("another rank cannot capture"))
             warnings.warn(f"Decoding goes on without captured graphs, which is slower: {reason}", RuntimeWarning, 2)
         return not failed

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
+from itertools import count, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +53,8 @@ class Trace(TorchDispatchMode):
         super().__init__()
         self.calls: list[_TracedCall] = []
         self.devices: list[torch.device | None] = [None]  # of the work before each call and after the last, if any
+        self.collectives: list[int] = []  # for each, the number of calls before it
+        self.cuts: set[int] = set()  # the collectives before which a graph must end, as another rank's does
         self.obstacle: Exception | None = None
         self.joins: list[Callable[[], None]] = []
         self._watching = True
@@ -59,6 +62,18 @@ class Trace(TorchDispatchMode):
     def run(self, step: Callable[[], Any]) -> Any:
         with holding(current_tape, self), self:
             return step()
+
+    def raise_obstacle(self) -> None:
+        if self.obstacle is not None:
+            raise self.obstacle
+
+    def before_collective(self) -> None:
+        self.collectives.append(len(self.calls))
+
+    def cut_alike(self, largest: Callable[[list[int]], list[int]]) -> None:
+        """A rank whose cold experts need Python has calls that the others lack. `largest` is over the ranks."""
+        own = [int(before < after) for before, after in pairwise(self.collectives)]
+        self.cuts = {at for at, (cut, mine) in enumerate(zip(largest(own), own, strict=True), 1) if cut > mine}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
@@ -136,32 +151,41 @@ class Graphs:
 
     def record(self, step: Callable[[], Any], trace: Trace) -> None:
         """`step` must take the path of the one that was traced. Its inputs are then read again at each replay."""
-        if trace.obstacle is not None:
-            raise trace.obstacle
+        trace.raise_obstacle()
         self._traced, self._devices = iter(trace.calls), iter(trace.devices)
+        self._cuts, self._collectives = trace.cuts, count()
         with holding(current_tape, self), self._open:
-            self._begin()
+            self._begin(next(self._devices))
             self.result = step()
         if next(self._traced, None) is not None:
             raise NotCapturable("the step takes different paths")
         del self._traced
 
-    def _begin(self) -> None:
-        if (device := next(self._devices)) is not None:
+    def _begin(self, device: torch.device | None) -> None:
+        self._device = device
+        if device is not None:
             if device not in self._pools:
                 self._pools[device] = torch.get_device_module(device).graph_pool_handle()
             graph = self._open.enter_context(capturing(device, _capture_stream(device), self._pools[device]))
             self._chain.append(graph.replay)
 
-    def graph_break(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    def _end(self) -> None:
         while self.joins:
             self.joins.pop()()
         self._open.close()
+
+    def before_collective(self) -> None:
+        if next(self._collectives) in self._cuts:
+            self._end()
+            self._begin(self._device)
+
+    def graph_break(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        self._end()
         if (traced := next(self._traced, None)) is None:
             raise NotCapturable("the step takes different paths")
         result = arguments[0] if traced.in_place else traced.result
         self._chain.append(_Call(function, arguments, tensors_in(result)))
-        self._begin()
+        self._begin(next(self._devices))
         return result
 
     def untraced(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

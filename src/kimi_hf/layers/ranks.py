@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ..ops.graph_cuts import graph_break
+from ..ops.graph_cuts import before_collective, graph_break
+
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.13 warns of the old name
 
 
 def local(tensor: Any) -> Tensor:
@@ -88,14 +90,17 @@ class Ranks:
 
     def _collective(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Graphs hold NCCL's and HCCL's. gloo takes a device's tensors through the host."""
-        return graph_break(run, x) if self._on_host and not x.is_cpu else run(x)
+        if self._on_host and not x.is_cpu:
+            return graph_break(run, x)
+        before_collective()
+        return run(x)
 
     def _summed(self, x: Tensor) -> Tensor:
         dist.all_reduce(x, group=self.group)
         return x
 
     def _stacked(self, x: Tensor) -> Tensor:
-        dist.all_gather_into_tensor(parts := x.new_empty(self.size * len(x), x.shape[1]), x, self.group)
+        all_gather(parts := x.new_empty(self.size * len(x), x.shape[1]), x, self.group)
         return parts.view(self.size, *x.shape)
 
     def undivided(self, x: Tensor) -> Tensor:

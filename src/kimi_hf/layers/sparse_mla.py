@@ -5,7 +5,6 @@ from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedConfig
@@ -16,6 +15,7 @@ from ..ops.self_check.cases import Form
 from .documents import Documents, Step
 from .mla import LatentAttention
 from .projections import Projections, matrix_of
+from .ranks import all_gather
 
 # A prompt goes a block of queries at a time, which bounds its scratch memory.
 QUERIES_AT_ONCE = 256
@@ -132,9 +132,7 @@ class SparseAttention(LatentAttention):
             padded = torch.full((1, max(rows), self.top_k), -1, dtype=torch.int32, device=group[0].keys.device)
             for chosen in own:
                 padded[:, : chosen.shape[1], : chosen.shape[2]] = chosen
-            dist.all_gather_into_tensor(
-                gathered := padded.new_empty(ranks.size, *padded.shape[1:]), padded, ranks.group
-            )
+            all_gather(gathered := padded.new_empty(ranks.size, *padded.shape[1:]), padded, ranks.group)
             yield from (gathered[place : place + 1, :count] for place, count in enumerate(rows))
 
     def _in_blocks(self, queries: list[Tensor], cached: list[Tensor], documents: Documents) -> Tensor:

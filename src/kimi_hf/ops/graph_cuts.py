@@ -22,6 +22,8 @@ class Tape(Protocol):
 
     def untraced(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any: ...
 
+    def before_collective(self) -> None: ...
+
 
 current_tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
 
@@ -42,6 +44,12 @@ def graph_break(function: Callable[..., R], *arguments: Any) -> R:
 def untraced(function: Callable[..., R], *arguments: Any) -> R:
     """Runs what the trace would refuse and is known to be safe: set-up on first use, or copies with pinned memory."""
     return function(*arguments) if (tape := _tape()) is None else tape.untraced(function, arguments)
+
+
+def before_collective() -> None:
+    """Marks a collective that a graph will hold. Each rank's graphs are cut so that they hold the same ones."""
+    if (tape := _tape()) is not None:
+        tape.before_collective()
 
 
 def before_graph_ends(join: Callable[[], None]) -> None:
