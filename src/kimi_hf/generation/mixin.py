@@ -52,6 +52,8 @@ class KimiGenerationMixin(GenerationMixin):
             advising_on_memory(Peers(self)),
             holding(_may_capture, _may_capture.get() if capture is None else capture),
         ):
+            if adapters := self.get_decoder()._adapters:  # before caches and graphs take note of the weights
+                adapters.look()
             return generate_from_cache(self, generate, args[0] if args else None, kwargs)
 
     def warm_up(self, assistant_model: Any = None) -> None:

@@ -119,6 +119,7 @@ class Decoder(PreTrainedModel):
     _offloaded: Sequence[Any] = ()  # the modules of experts that loading has offloaded
     _runner: Any = None  # made by the first `generate` on an accelerator
     _peers: Any = None  # the ranks that run each pass together
+    _adapters: Any = None  # keeps the ranks' adapters alike
     _ranks = ALONE  # that divide the sub-layers
     _shares_tokens = False  # whether each of them keeps a share of a prompt's tokens between the sub-layers
 

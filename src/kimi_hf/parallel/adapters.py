@@ -56,7 +56,7 @@ def is_adapter(name: str) -> bool:
 
 
 def share_adapters(model: PreTrainedModel, decoder: PreTrainedModel, towers: Iterable[nn.Module]) -> None:
-    adapters = _Adapters(model)
+    decoder._adapters = adapters = _Adapters(model)
     for holder in adapters.holders:
         keep_adapters_whole(holder)
     # Wherever a pass may start, and ahead of FSDP: ranks with and without images must exchange things in one order.
@@ -78,17 +78,20 @@ class _Adapters:
         self.trained: list[Tensor] = []
         self.last_backward = -1
 
-    def before(self, *_: Any) -> None:
+    def look(self, closely: bool = False) -> None:
+        """Adopts the adapters of any new config, and `closely` those that have come without one too."""
         configs = [config for holder in self.holders for config in vars(holder).get("peft_config", {}).values()]
-        changed = list(map(id, configs)) != list(map(id, self.configs))
-        if changed or (configs and torch.is_grad_enabled()):  # a decoding step has no time to look
+        if list(map(id, configs)) != list(map(id, self.configs)) or (configs and closely):
             for config in configs:
                 check_adapter(config)
             self._adopt()
             self.configs = configs
+
+    def before(self, *_: Any) -> None:
+        self.look(closely=torch.is_grad_enabled())  # a decoding step has no time for that
         if self.model.training and has_injected_adapter(self.model):
             raise ValueError(CANNOT_SAVE_INJECTED)  # now, and not once it has been trained
-        if self.model.training and self.same_batch.size() > 1 and any(config.lora_dropout for config in configs):
+        if self.model.training and self.same_batch.size() > 1 and any(x.lora_dropout for x in self.configs):
             share_seed([self.same_batch], self.model.device)  # or what the ranks all compute would come out different
 
     def after(self, _: nn.Module, __: Any, outputs: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
