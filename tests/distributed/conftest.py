@@ -5,8 +5,8 @@ import torch
 from filelock import FileLock
 
 from tests.distributed import families, manual, scenarios, tuning
-from tests.distributed.ranks import run_on_ranks
-from tests.releases.stored import unpack
+from tests.distributed.ranks import checked, run_on_ranks
+from tests.releases.stored import unpack, unpack_full_runs
 
 
 def all_scenarios(size, folder):
@@ -27,6 +27,7 @@ def folder(tmp_path_factory):
             tuning.write_model(folder)
             tuning.write_records(folder)
             unpack(folder / "0.1.0")
+            unpack_full_runs(folder / "version 2")
             torch.save(run_on_ranks(all_scenarios, (2, 4), folder), folder / "results")
     return folder
 
@@ -34,10 +35,4 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ranks(folder):
     results = torch.load(folder / "results")
-
-    def results_of(size, name):
-        for result in results[size][name]:
-            assert not isinstance(result, str), result
-        return results[size][name]
-
-    return results_of
+    return lambda size, name: checked(results[size][name])

@@ -28,20 +28,35 @@ def run_on_ranks(scenarios, sizes, folder):
     command = [sys.executable, "-c", f"from tests.distributed.ranks import _serve; _serve(*{arguments!r})"]
     process = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
+    return _results(sizes, folder)
+
+
+def _results(sizes, folder):
     results = {size: [torch.load(Path(folder, f"{size}-{rank}.pt")) for rank in range(size)] for size in sizes}
     return {size: {name: [own[name] for own in ranks] for name in ranks[0]} for size, ranks in results.items()}
 
 
 def _serve(file, name, sizes, folder):
-    scenarios, fork = runpy.run_path(file)[name], multiprocessing.get_context("fork")
-    processes = [
-        fork.Process(target=_rank, args=(scenarios, rank, size, Path(folder))) for size in sizes for rank in range(size)
-    ]
+    fork_ranks(runpy.run_path(file)[name], sizes, Path(folder))
+
+
+def fork_ranks(scenarios, sizes, folder, backend="gloo"):
+    """As `run_on_ranks`, from a process that has started no threads."""
+    fork, ranks = multiprocessing.get_context("fork"), [(rank, size) for size in sizes for rank in range(size)]
+    processes = [fork.Process(target=_rank, args=(scenarios, *rank, folder, backend)) for rank in ranks]
     for process in processes:
         process.start()
     for process in processes:
         process.join()
-    sys.exit(any(process.exitcode for process in processes))
+    assert not any(process.exitcode for process in processes)
+    return _results(sizes, folder)
+
+
+def checked(results):
+    """One scenario's results on each rank, unless it raised on any."""
+    for result in results:
+        assert not isinstance(result, str), result
+    return results
 
 
 def _reuse_groups():
@@ -56,12 +71,14 @@ def _reuse_groups():
     dist.device_mesh.new_group = new_group
 
 
-def _rank(scenarios, rank, size, folder):
+def _rank(scenarios, rank, size, folder, backend):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(LOCAL_WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1")  # as under torchrun; accelerate asks
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     store = dist.FileStore(str(folder / f"store-{size}"), size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(minutes=5))
+    if backend != "gloo":
+        torch.accelerator.set_device_index(rank)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(minutes=5))
     _reuse_groups()
     results = {}
     for name, call in scenarios(size, folder):

@@ -55,3 +55,16 @@ def test_ranks_skip_a_step_together_and_stop_together(ranks, folder):
 def test_a_run_of_the_first_release_resumes(ranks, folder):
     assert [result["steps"] for result in ranks(2, "resumed from 0.1.0")] == [1, 1]
     assert_ends_as_the_release_did(folder / "0.1.0", "two ranks")
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_full_tuning_resumes_from_a_release_that_split_fewer_weights(ranks, folder, size):
+    assert [result["steps"] for result in ranks(size, "resumed from version 2")] == [1] * size
+    assert_ends_as_the_release_did(folder / "version 2", f"{size} ranks")
+
+    # Checkpoint 1 is the release's. Under `ep_size`, the experts are shared out as they were.
+    files = (folder / "version 2" / f"{size} ranks resumed" / f"checkpoint-{step}" / "rank_0.pt" for step in (1, 2))
+    before, after = (torch.load(file)["weights"] for file in files)
+    halved = {key.rpartition("moe.")[2] for key, x in after.items() if 2 * x.numel() == before[key].numel()}
+    experts = {"experts.gate_up_proj", "experts.down_proj"} if size == 4 else set()
+    assert halved == {"routed_expert_down_proj.weight", "routed_expert_up_proj.weight"} | experts

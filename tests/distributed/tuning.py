@@ -12,6 +12,7 @@ import trl.trainer.sft_trainer  # noqa: F401 - once, for all the forks
 
 from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration, KimiK3Processor
 from kimi_hf.demo.pictures import MODEL_FOLDER
+from tests.releases.record import FULL, FULL_RUNS
 from tests.releases.stored import resume
 from tests.support import randomize
 from tests.training.samples import AtSteps, GradientLog, overflow, pictures, record, write_lines
@@ -71,9 +72,9 @@ def _resumed(folder):
     return {"steps": len(log.steps)}
 
 
-def _resumed_from_release(folder):
+def _resumed_from_release(folder, *arguments, **options):
     with patch.dict(os.environ), patch.object(dist, "destroy_process_group"):
-        return {"steps": resume(folder / "0.1.0", "two ranks resumed", ep_size=2)}
+        return {"steps": resume(folder, *arguments, **options)}
 
 
 def _upset(folder):
@@ -98,4 +99,6 @@ def scenarios(size, folder):
             yield f"tuned {name}", partial(_on_ranks, folder, name)
         yield "upset", partial(_upset, folder)
         yield "resumed", partial(_resumed, folder)
-        yield "resumed from 0.1.0", partial(_resumed_from_release, folder)
+        yield "resumed from 0.1.0", partial(_resumed_from_release, folder / "0.1.0", "two ranks resumed", ep_size=2)
+    run = folder / "version 2", f"{size} ranks resumed", FULL | FULL_RUNS[size]
+    yield "resumed from version 2", partial(_resumed_from_release, *run)

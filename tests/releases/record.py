@@ -4,6 +4,7 @@
     python tests/releases/record.py ../release tests/releases/0.1.0.tar.xz
 
 That is format version 1. Version 2 is commit c4019d8, and its archive is tests/releases/version-2.tar.xz.
+version-2-ranks.tar.xz has that commit's runs of full tuning under `tp_size`.
 An archive is never written again: it stands for files that users hold.
 """
 
@@ -27,8 +28,12 @@ COMMAND = "finetune --model saved --train_file data.parquet --lora_rank 1 --lora
 COMMAND += " --max_steps 8 --save_steps 4 --learning_rate 0.03 --adam_epsilon 0.01 --dtype float32 --use_cpu"
 COMMAND += " --bf16 false"
 RUNS = {"one rank": [], "two ranks": ["--devices", "2"]}
+# Under `tp_size`, version 2 left the latent projections whole, and without `ep_size` the experts.
+FULL = {key: value for key, value in TRAINING.items() if not key.startswith("lora")} | {"model": "floats", "full": True}
+FULL_RUNS = {2: {"tp_size": 2, "ep_size": 2}, 4: {"tp_size": 2}}  # by the number of ranks
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32, "routed_expert_hidden_size": 32}
 SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_experts": 16, "q_lora_rank": 16, "kv_lora_rank": 16}
+LOOPBACK = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
 VISION = {"vt_hidden_size": 16, "vt_intermediate_size": 16, "vt_num_attention_heads": 1, "vt_num_hidden_layers": 1}
 
 
@@ -121,11 +126,38 @@ def write_version_2(release):
             shutil.rmtree(checkpoint)
 
 
+def write_version_2_ranks(release):
+    import torch
+
+    import kimi_hf
+    from tests.support import randomize
+
+    settings = json.loads(Path("saved", "config.json").read_text())
+    settings["text_config"] |= {"quantization_config": None, "num_experts": 4, "num_experts_per_token": 2}
+    settings["text_config"] |= dict.fromkeys(("hidden_size", "moe_intermediate_size", "routed_expert_hidden_size"), 8)
+    settings["vision_config"] |= {"text_hidden_size": 8}
+    model = randomize(kimi_hf.KimiK3ForConditionalGeneration(kimi_hf.KimiK3Config(**settings)))
+    model.to(torch.bfloat16).save_pretrained("floats")
+    kimi_hf.KimiK3Processor.from_pretrained("saved").save_pretrained("floats")
+    for size, layout in FULL_RUNS.items():
+        options = FULL | layout | {"output_dir": f"{size} ranks"}
+        launcher = "-m", "torch.distributed.run", "--nproc-per-node", size, *LOOPBACK
+        run(
+            *launcher, release / "examples" / "finetune.py", *(x for key in options for x in (f"--{key}", options[key]))
+        )
+        shutil.rmtree(Path(f"{size} ranks", "checkpoint-2"))
+    for name in ("saved", "adapter", "export"):
+        shutil.rmtree(name)
+    Path("outputs.safetensors").unlink()
+
+
 def main(release, archive):
     os.environ.update(PYTHONPATH=f"{release / 'src'}{os.pathsep}{release}", HF_HUB_OFFLINE="1")
     run(__file__)
-    {"0.1.0.tar.xz": write_version_1, "version-2.tar.xz": write_version_2}[archive.name](release)
-    with tarfile.open(archive, "w:xz") as packed:
+    sys.path[:0] = os.environ["PYTHONPATH"].split(os.pathsep)
+    writers = {"0.1.0": write_version_1, "version-2": write_version_2, "version-2-ranks": write_version_2_ranks}
+    writers[archive.name.removesuffix(".tar.xz")](release)
+    with tarfile.open(archive, "w:xz", preset=9) as packed:
         for name in sorted(os.listdir()):
             packed.add(name, filter=lambda x: None if "__pycache__" in x.name else x)
 
