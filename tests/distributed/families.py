@@ -1,5 +1,6 @@
 """Every family and format on the ranks, first as loaded and then with LoRA on all that can take it."""
 
+from contextlib import contextmanager
 from functools import partial
 from operator import itemgetter
 from unittest.mock import patch
@@ -8,12 +9,14 @@ import torch
 import torch.distributed as dist
 from peft import IA3Config, LoraConfig, get_peft_model
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForImageTextToText, Trainer, TrainingArguments
+from transformers import AutoModelForImageTextToText, DynamicCache, Trainer, TrainingArguments
 
 import kimi_hf
+from kimi_hf.experts.routed_experts import routed_experts
+from kimi_hf.formats.stored_tensors import StoredStack
 from tests.distributed import scenarios as k3
 from tests.distributed.scenarios import SEQUENCE, batch_of, message, whole
-from tests.formats.builders import quantize_checkpoint
+from tests.formats.builders import quantize_checkpoint, read_weights
 from tests.models.relatives.tiny import WRITERS, media_inputs
 from tests.support import random_ids, tiny_model
 from tests.training.samples import GradientLog
@@ -39,7 +42,20 @@ CASES = {
     # Two groups hold each expert.
     4: {"k3 w4a8 fsdp tp ep": ("k3 w4a8", {"fsdp_size": 2, "tp_size": 2, "ep_size": 2}, None)},
 }
-SAVED = ["k25 int4 fsdp ep", "k25 mixed tp", "dots fp8 tp ep"]
+SAVED = {2: ["k25 int4 fsdp ep", "k25 mixed tp", "dots fp8 tp ep"], 4: []}
+
+# Under `tp_size` alone. Two ranks have each checkpoint in each place. Four have it in one. Each has LoRA in one.
+WIDE = ("k3-wide mxfp4", "k3-wide plain", "k31-wide eco", "k25-wide int4", "k25-wide w4a8_static", "dots-wide fp8")
+PLACES = {"device": None, "host": "cpu", "disk": "disk"}
+INNER = 128  # which leaves each of four ranks one block of 32
+SLICED, UNADAPTED = [], set()
+for index, checkpoint in enumerate(WIDE):
+    for turn, (place, offload) in enumerate(PLACES.items(), index):
+        for size in (2, 4) if turn % 3 == 0 else (2,):
+            SLICED.append((size, name := f"{checkpoint} {place} of {size}"))
+            CASES[size][name] = checkpoint, {"tp_size": size}, offload
+            SAVED[size].append(name)
+            UNADAPTED |= {name} if size == 2 and turn % 3 != 1 else set()
 
 
 def write_checkpoints(folder):
@@ -51,9 +67,30 @@ def write_checkpoints(folder):
     tiny_model(packed=False, kda=kda, **pruned, **heads).save_pretrained(folder / "k31")
     WRITERS["k25"](folder / "k25")
     WRITERS["dots"](folder / "dots", num_hidden_layers=3)
+    _write_wide(folder)
     for name in {case[0] for cases in CASES.values() for case in cases.values()}:
         family, recipe = name.split()
-        quantize_checkpoint(folder / family, folder / name, recipe)
+        if recipe == "plain":
+            (folder / name).symlink_to(family)
+        else:
+            quantize_checkpoint(folder / family, folder / name, recipe)
+
+
+def _write_wide(folder):
+    """No number of ranks divides the pruned model's experts, and in one layer a rank of four has none to read."""
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "moe_intermediate_size": INNER}
+    kda, k3 = {"num_heads": 4, "kda_layers": [1], "full_attn_layers": [2]}, heads | {"packed": False}
+    tiny_model(num_hidden_layers=2, num_experts=8, kda=kda, **k3).save_pretrained(folder / "k3-wide")
+    pruned = {"num_hidden_layers": 3, "n_routed_experts_per_layer": [0, 5, 7], "top_k": 4}
+    tiny_model(kda=kda | {"full_attn_layers": [2, 3]}, **pruned, **k3).save_pretrained(folder / "k31-wide")
+    WRITERS["k25"](folder / "k25-wide", num_hidden_layers=2, **heads)
+    sliding = {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4}
+    WRITERS["dots"](folder / "dots-wide", num_hidden_layers=3, **sliding, **heads)
+
+
+def expert_tensors(checkpoint):
+    """The decoder's, as the files have them."""
+    return {key: x for key, x in read_weights(checkpoint).items() if ".experts." in key and "model.layers." in key}
 
 
 def load(folder, settings=None, **options):
@@ -62,7 +99,7 @@ def load(folder, settings=None, **options):
 
 def batch(checkpoint, index):
     """Even batches have media, and odd ones have none. They are longer than Dots3-Note's window and top-k."""
-    if (family := checkpoint.split()[0]) in ("k3", "k31"):
+    if (family := checkpoint.split()[0].removesuffix("-wide")) in ("k3", "k31"):
         return k3.batch(index)
     return {"input_ids": random_ids(1, 15, seed=index)} if index % 2 else media_inputs(family)
 
@@ -81,7 +118,7 @@ def one_pass(model, inputs, backward=True):
 def behaviour(model, inputs, backward=True):
     """Prompts are read in pieces, and the ranks take turns with the indexer's blocks."""
     generated = model.generate(**inputs, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
-    return one_pass(model, inputs, backward) | {"decoded": torch.stack(generated.logits)}
+    return one_pass(model, inputs, backward) | {"decoded": torch.stack(generated.logits), "tokens": generated[0]}
 
 
 def _adapt(model, **options):
@@ -95,14 +132,48 @@ def _held(model):
     return {key: list((x.to_local() if isinstance(x, DTensor) else x).shape) for key, x in model.state_dict().items()}
 
 
+@contextmanager
+def _reading():
+    """Yields the names of the decoder's experts' tensors as they are read. An exchange has one expert of each rank."""
+    keys, read_expert = [], StoredStack.read_expert
+
+    def read(stack, expert):
+        keys.extend(part.key for part in stack.experts[expert] if "model.layers." in part.key)
+        return read_expert(stack, expert)
+
+    with patch.object(StoredStack, "read_expert", read), patch("kimi_hf.experts.slices._AT_ONCE", 1):
+        yield keys
+
+
+def _sliced(folder, settings, offload):
+    """A rank has room for some of its slices, unless they are resident."""
+    room = sum(x.nbytes for x in expert_tensors(folder).values()) * 2 // 3 // settings["tp_size"]
+    with _reading() as keys:
+        model = load(folder, settings, expert_offload=offload, expert_cache=room if offload else None)
+    return model, {"read": list(keys)}
+
+
+def _places(model):
+    """For each layer: its slices' channels, and how many of them are on the device, on the host, and anywhere."""
+    return [
+        (x.own_spec.inner, *((x.hot.count, len(x.hot.store.buffers)) if x.hot else (len(x.own), 0)), len(x.own))
+        for x in routed_experts(model).values()
+    ]
+
+
 def _case(folder, size, name):
     checkpoint, settings, offload = CASES[size][name]
     inputs = batch(checkpoint, batch_of(dist.get_rank(), settings))
-    model = load(folder / checkpoint, settings, expert_offload=offload)
-    result = {"held": _held(model), "plain": behaviour(model, inputs, "pp_size" not in settings)}
-    if name in SAVED:
+    if (size, name) in SLICED:
+        model, result = _sliced(folder / checkpoint, settings, offload)
+    else:
+        model, result = load(folder / checkpoint, settings, expert_offload=offload), {}
+    result |= {"held": _held(model), "places": _places(model)}
+    result["plain"] = behaviour(model, inputs, "pp_size" not in settings)
+    result["hot"] = [x.hot.slot_of.tolist() for x in routed_experts(model).values() if x.hot]
+    if name in SAVED[size]:
         model.save_pretrained(folder / f"saved {name}")
-    if "pp_size" in settings:
+    if "pp_size" in settings or name in UNADAPTED:
         return result
     model = _adapt(model).eval()
     result |= {"adapted": behaviour(model, inputs), "held adapted": _held(model)}
@@ -138,6 +209,14 @@ def _with_dropout(folder):
     return [model(**batch("k3", 1), output_hidden_states=True).hidden_states[-1].detach() for _ in range(2)]
 
 
+def _two_turns(folder):
+    """The first use of an adapter that differs by rank is a `generate` with a cache, which the next turn continues."""
+    model, cache, ids = _adapt(load(folder / "k3-wide mxfp4", {"tp_size": 2})).eval(), DynamicCache(), random_ids(1, 6)
+    first = model.generate(ids, cache=cache, max_new_tokens=2)
+    model.generate(torch.cat([first, ids], 1), cache=cache, max_new_tokens=1)
+    return {"cached": cache.cached_tokens}
+
+
 def _refused(folder):
     model, ids = load(folder / "k25 int4", {"tp_size": 2}), random_ids(1, 4)
     refusals = {
@@ -159,5 +238,6 @@ def scenarios(size, folder):
     if size == 2:
         yield "reloaded", partial(_reloaded, folder)
         yield "images only", partial(trained_with_images_only, folder)
+        yield "two turns", partial(_two_turns, folder)
         yield "dropout", partial(_with_dropout, folder)
         yield "refused adapters", partial(_refused, folder)

@@ -30,9 +30,11 @@ SEQUENCE = {"enable_sequence_parallel": True}
 # By the number of ranks and a name: the checkpoint, the `DistributedConfig`, and `expert_offload`.
 CASES = {
     2: {
-        "tp": ("packed", {"tp_size": 2}, None),
+        "tp": ("packed", {"tp_size": 2}, None),  # half of an expert would be half a block, so they stay whole
         "tp float": ("float", {"tp_size": 2}, None),
         "tp offloaded": ("packed", {"tp_size": 2}, "cpu"),
+        "slices alone": ("float", {"tp_size": 2, "tp_plan": {}}, None),
+        "sequence slices": ("float", {"tp_size": 2} | SEQUENCE, None),
         "ep": ("packed", {"tp_size": 2, "ep_size": 2, "tp_plan": {}}, None),
         "ep all-reduce": ("packed", {"tp_size": 2, "ep_size": 2, "ep_implementation": "all_reduce"}, None),
         "ep offloaded": ("packed", {"tp_size": 2, "ep_size": 2}, "disk"),
@@ -55,11 +57,13 @@ CASES = {
         "fsdp sequence": ("packed", {"fsdp_size": 2, "tp_size": 2, "ep_size": 4} | SEQUENCE, None),
         "replicas ep float": ("float", {"dp_replicate_size": 2, "fsdp_size": 2, "ep_size": 2}, None),
         "fsdp tp": ("packed", {"fsdp_size": 2, "tp_size": 2}, None),
+        "fsdp tp float": ("float", {"fsdp_size": 2, "tp_size": 2}, None),
+        "pp tp float offloaded": ("float", {"pp_size": 2, "tp_size": 2}, "cpu"),
         "pp offloaded": ("packed", {"pp_size": 4}, "disk"),
         "pp sequence": ("packed", {"pp_size": 2, "tp_size": 2, "ep_size": 2} | SEQUENCE, None),
     },
 }
-SAVED = {2: ["tp", "ep offloaded", "fsdp", "fsdp offloaded", "sequence tied"], 4: ["fsdp sequence"]}
+SAVED = {2: ["tp", "ep offloaded", "fsdp", "fsdp offloaded", "sequence tied"], 4: ["fsdp sequence", "fsdp tp float"]}
 
 # What is refused, and words from the message.
 REFUSALS = {
@@ -68,7 +72,7 @@ REFUSALS = {
     "fsdp tied": ("tied", {"fsdp_size": 2}, {}, "`tie_word_embeddings`"),
     "own plan": ("packed", {"tp_size": 2, "tp_plan": {"lm_head": "colwise"}}, {}, "`tp_plan` cannot be changed"),
     "mixed precision": ("packed", {"fsdp_size": 2, "fsdp_mixed_precision": True}, {}, "is not implemented"),
-    "sequence alone": ("packed", {"tp_size": 2} | SEQUENCE, {}, "set `tp_size` and `ep_size`"),
+    "sequence alone": ("packed", {"fsdp_size": 2} | SEQUENCE, {}, "`tp_size`"),
     "device map": ("packed", {"pp_size": 2}, {"device_map": "auto"}, "leave `device_map` out"),
 }
 
@@ -127,7 +131,7 @@ def _case(folder, size, name):
     )
     model.vision_tower.patch_embed.register_forward_pre_hook(lambda _, args: seen["patches"].append(len(args[0])))
     held = {key: list((x.to_local() if isinstance(x, DTensor) else x).shape) for key, x in model.state_dict().items()}
-    served = [list(range(module.hot.first, module.hot.first + module.num_experts)) for module in offloaded(model)]
+    served = [list(module.own) for module in offloaded(model)]
     result = behaviour(model, batch_of(dist.get_rank(), settings), backward="pp_size" not in settings)
     if name in SAVED[size]:
         model.save_pretrained(folder / f"saved {size} {name}")
@@ -154,7 +158,8 @@ def _placed(folder, size, name):
     with graphs_on_cpu(), patch.object(Graphs, "replay", autospec=True, side_effect=Graphs.replay) as replay:
         captured = {"captured": long_reply(model), "replays": replay.call_count}
     layers = [module.hot for module in offloaded(model)]
-    counts = [sum(getattr(layer, count) for layer in layers) for count in ("count", "hits", "misses")]
+    hot_sets = {layer.budget.hot_set for layer in layers}
+    counts = [sum(x.count for x in layers), sum(x.hits for x in hot_sets), sum(x.misses for x in hot_sets)]
     return behaviour(model, 0) | captured | {"counts": counts, "threads": host_kernel().cores.threads}
 
 

@@ -1,5 +1,6 @@
 """K3, K2.5 and Dots3-Note in each format, with and without LoRA: two and four gloo processes against one."""
 
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -8,7 +9,7 @@ from transformers import DistributedConfig
 
 import kimi_hf
 from tests.distributed import families
-from tests.distributed.families import CASES, SAVED
+from tests.distributed.families import CASES, INNER, SAVED, SLICED, UNADAPTED
 from tests.distributed.scenarios import batch_of
 from tests.formats.builders import read_weights
 from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error
@@ -24,14 +25,16 @@ def alone(checkpoint, batches, adapter=None):
     return [families.behaviour(model, families.batch(checkpoint.name, index)) for index in range(batches)]
 
 
-def assert_as_one_process(results, batches, settings):
+def assert_as_one_process(results, batches, settings, offload):
     for rank, actual in enumerate(results):
         expected = batches[batch_of(rank, settings)]
         assert error(actual["logits"], expected["logits"]) < OUTPUT_TOLERANCE
         assert error(actual["decoded"], expected["decoded"]) < OUTPUT_TOLERANCE
+        assert torch.equal(actual["tokens"], expected["tokens"])
         if "pp_size" in settings:
             continue
-        assert actual["gradients"].keys() == batches[0]["gradients"].keys()
+        frozen = ("moe.experts.gate_up_proj", "moe.experts.down_proj") if offload else ()  # K3's, if they are floats
+        assert actual["gradients"].keys() == {key for key in batches[0]["gradients"] if not key.endswith(frozen)}
         for key, gradient in actual["gradients"].items():
             mean = sum(batch["gradients"].get(key, 0) for batch in batches) / len(batches)
             if "k_proj.bias" not in key:  # a softmax ignores it, so its gradient is rounding noise
@@ -40,25 +43,53 @@ def assert_as_one_process(results, batches, settings):
 
 @pytest.mark.parametrize(("size", "name"), ALL)
 def test_ranks_give_the_logits_and_gradients_of_one_process(ranks, folder, size, name):
-    checkpoint, settings, _ = CASES[size][name]
+    checkpoint, settings, offload = CASES[size][name]
     batches = alone(folder / checkpoint, DistributedConfig(**settings).dp_size)
-    assert_as_one_process([result["plain"] for result in ranks(size, name)], batches, settings)
+    assert_as_one_process([result["plain"] for result in ranks(size, name)], batches, settings, offload)
 
 
-@pytest.mark.parametrize(("size", "name"), [(size, name) for size, name in ALL if not name.endswith("pp")])
+@pytest.mark.parametrize(("size", "name"), [x for x in ALL if not (x[1].endswith("pp") or x[1] in UNADAPTED)])
 def test_with_lora_they_give_those_of_one_process_with_the_adapter_that_they_saved(ranks, folder, size, name):
-    checkpoint, settings, _ = CASES[size][name]
+    checkpoint, settings, offload = CASES[size][name]
     results = ranks(size, name)
     batches = alone(folder / checkpoint, DistributedConfig(**settings).dp_size, folder / f"adapter {name}")
     assert any(".experts.w2.lora_A." in key for key in batches[0]["gradients"])
     assert error(results[0]["adapted"]["logits"], results[0]["plain"]["logits"]) > 100 * OUTPUT_TOLERANCE
-    assert_as_one_process([result["adapted"] for result in results], batches, settings)
+    assert_as_one_process([result["adapted"] for result in results], batches, settings, offload)
 
 
-@pytest.mark.parametrize("name", SAVED)
-def test_ranks_load_and_save_what_one_rank_loads(ranks, folder, name):
-    ranks(2, name)
-    actual, expected = read_weights(folder / f"saved {name}"), read_weights(folder / CASES[2][name][0])
+@pytest.mark.parametrize(("size", "name"), SLICED)
+def test_each_rank_has_a_slice_of_every_expert_and_the_same_hot_set(ranks, size, name):
+    results, offload = ranks(size, name), CASES[size][name][2]
+    for result in results:
+        assert result["hot"] == results[0]["hot"]
+        assert [x[3] for x in result["places"]] == {"k31": [5, 7], "dot": [8, 8]}.get(name[:3], [8])
+        for channels, on_device, on_host, experts in result["places"]:
+            assert channels == INNER // size
+            assert 0 < on_device < experts if offload else on_device == experts
+            assert on_host == (experts - on_device if offload == "cpu" else 0)
+
+
+@pytest.mark.parametrize(("size", "name"), SLICED)
+def test_the_ranks_of_a_host_read_each_expert_once_between_them(ranks, folder, size, name):
+    results, (checkpoint, _, offload) = ranks(size, name), CASES[size][name]
+    reads = Counter(key for result in results for key in result["read"])
+    assert set(reads.values()) == {1}
+    experts = {key.rsplit(".", 2)[0] for key in reads}
+    if offload == "disk":
+        assert len(experts) == sum(on_device for _, on_device, *_ in results[0]["places"])
+    else:
+        assert experts == {key.rsplit(".", 2)[0] for key in families.expert_tensors(folder / checkpoint)}
+
+
+def test_a_cache_outlasts_the_first_use_of_an_adapter(ranks):
+    assert [result["cached"] for result in ranks(2, "two turns")] == [7, 7]
+
+
+@pytest.mark.parametrize(("size", "name"), [(size, name) for size in SAVED for name in SAVED[size]])
+def test_ranks_load_and_save_what_one_rank_loads(ranks, folder, size, name):
+    ranks(size, name)
+    actual, expected = read_weights(folder / f"saved {name}"), read_weights(folder / CASES[size][name][0])
     assert actual.keys() == expected.keys()
     for key, tensor in expected.items():
         assert actual[key].dtype == tensor.dtype

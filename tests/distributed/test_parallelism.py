@@ -65,7 +65,7 @@ def test_ranks_place_their_experts_and_capture_their_steps(ranks, folder, size, 
         assert actual["gradients"].keys() == expected["gradients"].keys()
         for key, gradient in actual["gradients"].items():
             assert error(gradient, expected["gradients"][key]) < GRADIENT_TOLERANCE, key
-        assert (error(actual["captured"], reply) < OUTPUT_TOLERANCE, actual["replays"]) == (True, 6)
+        assert (error(actual["captured"], reply) < OUTPUT_TOLERANCE, actual["replays"]) == (True, 7)
         slots, hits, misses = actual["counts"]
         assert (slots, hits > 0, misses > 0) == ((0, False, False) if name == "resident" else (4, True, True))
         assert actual["threads"] <= -(-len(os.sched_getaffinity(0)) // size)
@@ -80,6 +80,13 @@ def test_a_rank_holds_only_its_share(ranks):
     for result in ranks(2, "fsdp"):
         assert result["held"][layer + "self_attn.o_proj.weight"] == [48, 128]
         assert result["held"][layer + "block_sparse_moe.experts.down_packed"] == [6, 64, 16]
+    for result in ranks(2, "tp"):
+        assert result["held"][layer + "block_sparse_moe.experts.down_packed"] == [12, 64, 16]
+        assert result["held"][layer + "block_sparse_moe.routed_expert_down_proj.weight"] == [32, 96]
+        assert result["held"][layer + "block_sparse_moe.routed_expert_up_proj.weight"] == [96, 32]
+    for size, name, experts in ((2, "slices alone", 12), (2, "sequence slices", 12), (4, "fsdp tp float", 6)):
+        for result in ranks(size, name):
+            assert result["held"][layer + "block_sparse_moe.experts.down_proj"] == [experts, 96, 16]
     for rank, result in enumerate(ranks(4, "sequence offloaded")):
         assert result["served"] == [list(range(3 * rank, 3 * rank + 3))] * 3
     for rank, result in enumerate(ranks(4, "pp offloaded")):
