@@ -301,13 +301,8 @@ class Runner:
             held = sum(len(x.graphs) for y in self.captures.values() for x in (y, y.commit) if x is not None)
             if not self._peers.any(held + graphs > MOST_GRAPHS or len(self.captures) >= _MOST_SHAPES):
                 return
-            if len(self.captures) == 1:  # torch does not capture into a pool whose graphs are all gone
-                return self._drop_last()
             self.captures.popitem(last=False)
-
-    def _drop_last(self) -> None:
-        self.captures.clear()
-        self._graph_pools.clear()
+        self._graph_pools.clear()  # torch does not capture into a pool whose graphs are all gone, as after a Ctrl-C
 
     def _in_step(self, check: Callable[[], None]) -> None:
         """A rank that breaks its first replay off cannot vote, since the others wait for its graph's collectives."""
