@@ -19,6 +19,16 @@ def memory_left() -> float:
     return max(left, 0)
 
 
+def memory_limit() -> float:
+    """The tightest limit in bytes, whatever is in use, or infinity."""
+    least = math.inf
+    for group in _groups("memory"):
+        for limit in ("max", "high", "limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                least = min(least, int((group / f"memory.{limit}").read_text()))
+    return least
+
+
 def cpu_quota() -> float:
     """The cores' worth of time that the tightest limit allows, or infinity."""
     cores = math.inf
