@@ -45,8 +45,10 @@ def _plans(model: nn.Module, size: int) -> dict[Any, Mapping[str, int]]:
 
 def split_linears(model: nn.Module, size: int) -> set[nn.Module]:
     """The linear layers of which each of so many ranks has a slice."""
-    parts = (getattr(module, name, None) for module, plan in _plans(model, size).items() for name in plan)
-    return {part for part in parts if isinstance(part, nn.Linear | PackedLinear)}
+    parts = {getattr(x, name, None): dim for x, plan in _plans(model, size).items() for name, dim in plan.items()}
+    packed = {part: dim for part, dim in parts.items() if isinstance(part, PackedLinear)}
+    cut = {x for x, dim in packed.items() if x.format.split_axes(x.out_features, x.in_features, dim, size) is not None}
+    return cut | {part for part in parts if isinstance(part, nn.Linear)}
 
 
 def check_tensor_parallel(model: nn.Module, size: int) -> None:
