@@ -144,6 +144,7 @@ def _device_module(bytes_per_device, chip):
         get_amp_supported_dtype=returning([torch.float16, torch.bfloat16]),
         device_count=returning(DEVICES),
         get_device_name=returning(chip),
+        get_device_properties=returning(types.SimpleNamespace(total_memory=bytes_per_device)),
         current_device=torch.accelerator.current_device_index,
         set_device=torch.accelerator.set_device_index,
         device=lambda device: torch.accelerator.device_index(index(device)),
