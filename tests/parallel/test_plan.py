@@ -156,6 +156,10 @@ def test_what_is_lacking_is_exactly_enough(checkpoints, capsys):
         ("--host-bandwidth fast", "--host-bandwidth is 'fast'"),
         ("--tflops nan", "--tflops must be positive"),
         ("--cores 0", "--cores must be positive"),
+        ("--cores 99999999999", "--cores must not exceed"),
+        ("--context 99999999999999999999", "--context times --batch must not exceed"),
+        ("--tflops 1e-320", "--tflops must lie between"),
+        ("--measure --profile a2", "leave --profile out"),
         ("--lora-rank 4", "need --train"),
         ("--train --lora-experts some", 'must be "all"'),
         ("--train --lora-experts 0", "has 0"),
@@ -207,44 +211,71 @@ def test_the_release_fills_devices_of_64_gib_alike(release_blocks, devices, shar
 
 
 def speeds(capsys, folder, options):
-    """For each layout, tokens a second and the seconds of a prompt and of a training step. Then the advice."""
+    """Each layout's figures by the titles of their rows, with None for a dash. Then all that was printed."""
     status, out, message = plan(capsys, folder, options)
     assert status == 0, message
-    rows = re.findall(r"^ *(device map|all at once) +(\d.*)$", out.replace(",", ""), re.MULTILINE)
-    return {name: [float(x) for x in re.findall(r"[\d.]+", cells)] for name, cells in rows}, out.splitlines()[-1]
+    table = [line for line in out.replace(",", "").split("\n\n")[2].splitlines() if not line.endswith(".")]
+    (_, *layouts), *rows = (re.split(r" {2,}", line.strip()) for line in table)
+    figures = {title: [None if x == "-" else float(x.split()[0]) for x in cells] for title, *cells in rows}
+    return {name: {title: row[at] for title, row in figures.items()} for at, name in enumerate(layouts)}, out
 
 
-def test_estimates_follow_the_floors_of_the_release(capsys):
-    options = "--memory 64GiB --device-bandwidth 3TB --tflops 700 --link-bandwidth 10GB --host-bandwidth 100GB"
-    (tokens, prompt, _) = speeds(capsys, release_folder(), f"--devices 32 {options}")[0]["device map"]
-    assert 1.1 < 3e12 / 137e9 / tokens < 1.5  # a token reads 137 GB
-    assert 1.1 < prompt / 2.5 < 1.6  # 2.5 s at that rate of products
+def test_a_token_is_shown_part_by_part_for_each_layout(capsys):
+    found, out = speeds(capsys, release_folder(), "--devices 16 --memory 64GiB")
+    assert list(found) == ["device map", "tp_size=16", "ep_size=16"]
+    for figures in found.values():
+        step, *parts = list(figures.values())[4:12]
+        assert step == pytest.approx(sum(parts), abs=0.4)
+        assert figures["Tokens a second"] == pytest.approx(1e3 / step, abs=0.06)
+        assert step < figures["Checking 8 guessed tokens of one text"] < 8 * step
+    assert [x["waiting for the busiest rank"] > 0 for x in found.values()] == [False, False, True]
+    assert [x["collectives"] > 0 for x in found.values()] == [False, True, True]
+    assert found["tp_size=16"]["with even routing"] < found["tp_size=16"]["Tokens a second"]
+    assert "`--devices 16` takes tp_size=16: " in out
+    assert out.endswith("Recommended: `kimi-hf generate --devices 16`.\n")
 
-    (tokens, prompt, step) = speeds(capsys, release_folder(), f"--devices 16 {options}")[0]["device map"]
-    cold = 0.42 * 92 * K3_EXPERTS
-    assert 1 < 1 / (137e9 / 3e12 + cold / 56 / 100e9) / tokens < 1.5
-    assert 0.5 < prompt / (cold / 10e9) < 1.1  # the host's cores take a share
-    assert step > 2 * cold / 10e9
+
+def test_options_override_single_rates_of_a_profile(capsys):
+    options = "--devices 32 --memory 64GiB --profile Hopper --device-bandwidth 1.5TB/s --peer-bandwidth 10MB"
+    found, out = speeds(capsys, release_folder(), options)
+    assert 1 < found["device map"]["dense weights"] / (111e9 / 1.5e9) < 1.2  # a token reads 111 GB of them
+    assert "On a Hopper host" in out
+    assert 'device_map="auto"' in out.splitlines()[-1]
 
 
-def test_the_faster_layout_is_recommended(capsys):
-    options = "--devices 16 --memory 64GiB"
-    found, advice = speeds(capsys, release_folder(), f"{options} --train")
-    assert found["all at once"][2] < found["device map"][2] / 2  # every link works
-    assert "kimi-hf finetune --devices 16" in advice
-    assert "--devices 16" in speeds(capsys, release_folder(), f"{options} --device-bandwidth 200GB")[1]
-    assert 'device_map="auto"' in speeds(capsys, release_folder(), f"{options} --peer-bandwidth 10MB")[1]
-    found, advice = speeds(capsys, release_folder(), "--devices 15 --memory 64GiB --train")  # 896 experts do not divide
-    assert (list(found), "kimi-hf finetune`" in advice) == (["device map"], True)
+def test_training_is_advised_its_own_layout(capsys):
+    found, out = speeds(
+        capsys, release_folder(), "--devices 16 --memory 64GiB --train --lora-experts all --context 2048"
+    )
+    assert found["ep_size=16"]["A LoRA step"] < found["device map"]["A LoRA step"] / 2  # every link works
+    assert found["tp_size=16"]["A LoRA step"] is None  # each rank would train all 13 billion parameters
+    assert "takes tp_size=16, ep_size=16: " in out
+    assert "kimi-hf finetune --devices 16" in out.splitlines()[-1]
+
+
+def test_a_count_that_no_ranks_can_share_is_planned_as_a_device_map(checkpoints, capsys):
+    found, out = speeds(capsys, checkpoints["packed"], "--devices 5 --memory 1GiB --train")
+    assert list(found) == ["device map"]
+    assert "`--devices 5` would be refused" in out
+    assert "kimi-hf finetune`" in out.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("devices", "host"), [(8, "Ascend A2"), (16, "Ascend A3")])
+def test_without_an_accelerator_the_count_of_devices_gives_the_profile(checkpoints, capsys, monkeypatch, devices, host):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+    assert f"On an {host} host" in plan(capsys, checkpoints["packed"], f"--devices {devices} --memory 1GiB")[1]
+    status, _, message = plan(capsys, checkpoints["packed"], f"--devices {devices} --memory 1GiB --measure")
+    assert (status, "no accelerator" in message) == (1, True)
 
 
 @pytest.mark.parametrize("family", WRITERS)
 def test_the_other_families_are_planned(family, tmp_path, capsys):
     WRITERS[family](tmp_path)
-    options = "--devices 2 --memory 1GiB --context 512 --device-bandwidth"
+    options = "--devices 2 --memory 1GiB --context 512 --profile hopper --device-bandwidth"
     slow, fast = (speeds(capsys, tmp_path, f"{options} {rate}")[0] for rate in ("2MB", "4MB"))
-    assert list(slow) == ["device map", "all at once"]
-    assert fast["device map"][0] / slow["device map"][0] == pytest.approx(2, abs=0.2)
+    assert "ep_size=2" in slow
+    for layout, figures in slow.items():
+        assert figures["A decoding step"] / fast[layout]["A decoding step"] == pytest.approx(2, abs=0.2)
 
 
 def test_the_releases_plans(capsys):

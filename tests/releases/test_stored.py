@@ -97,7 +97,7 @@ def go_on(run, *words):
 
 @pytest.mark.parametrize("run", ["one rank", pytest.param("two ranks", marks=pytest.mark.slow)])
 def test_a_stopped_command_resumes_with_its_own_settings(version_2, monkeypatch, capfd, run):
-    monkeypatch.setattr("kimi_hf.cli.finetune_trainer.all_at_once", lambda *_: DistributedConfig(tp_size=2))
+    monkeypatch.setattr("kimi_hf.cli.finetune_trainer.layout_for", lambda *_: DistributedConfig(tp_size=2))
     start, wanted = read_weights(version_2 / run / "checkpoint-4"), read_weights(version_2 / f"{run} unbroken")
     assert go_on(run) == 0
     assert f"from {run}/checkpoint-4" in capfd.readouterr().out

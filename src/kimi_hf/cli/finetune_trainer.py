@@ -7,14 +7,14 @@ from typing import Any
 import torch.distributed as dist
 from transformers import AutoProcessor, Trainer, TrainingArguments
 
-from ..checkpoint.pretrained import empty_model
-from ..parallel.distribution import all_at_once
+from ..parallel.layout_choice import Purpose
 from ..training.collator import ConversationCollator
 from ..training.options import given_options, parser_for, with_file_options
 from ..training.run import opened, prepared, train
 from ..training.run_folder import find_checkpoint, saved_layout
 from ..training.setup import FinetuningSetup, option
 from ..training.trainer import TrainerMixin
+from .layout import layout_for
 from .ranks import check_device_count, run_on_ranks
 
 
@@ -72,7 +72,7 @@ def _layout(arguments: Any) -> dict[str, int]:
     """A run resumes with the layout that it began with, whatever is the default now."""
     if saved := saved_layout(find_checkpoint(Path(arguments.output_dir).expanduser(), arguments)):
         return {name: saved[name] for name in ("tp_size", "ep_size")}
-    layout = all_at_once(empty_model(arguments.model), arguments.devices)
+    layout = layout_for(arguments.model, arguments.devices, Purpose(trains=True))
     return {"tp_size": layout.tp_size, "ep_size": layout.ep_size}
 
 

@@ -1,291 +1,343 @@
-"""How fast a host runs a model in each of its two layouts, from the model's shapes and the host's rates.
-
-Routing is taken to be even, the worst case.
-
-The efficiencies are those of our kernels on Hopper, in the deep model's benchmark.
-"""
+"""How long a pass takes under each layout, part by part, from the model's shapes and the host's rates."""
 
 import math
-import statistics
-import time
-from bisect import bisect
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import DistributedConfig, PreTrainedModel
 
-from ..experts.host_products import LINKS, Rates
-from ..experts.link import can_pin
-from ..experts.memory_budget import KEPT_FOR_EXPERTS, MOST_IN_TRANSIT
+from ..cache.pages import MOST_STEP_TOKENS
+from ..experts.cold_routes import FEW_TOKENS
+from ..experts.memory_budget import MOST_IN_TRANSIT
 from ..experts.routed_experts import Experts
 from ..experts.spec import expert_bytes
 from ..experts.split_products import DENSE_ROWS
-from ..experts.store import HostMemory
 from ..formats.packed_linear import PackedLinear
+from ..layers.kda import DeltaAttention
 from ..layers.mla import LatentAttention
-from ..layers.sparse_mla import SparseAttention
-from ..ops.host_kernel import require_host_kernel
-from .device_maps import Block, Device, Layout, blocks_of, format_size, host_or_disk, lay_out, least_cache
-from .distribution import all_at_once
-from .memory import Workload
+from ..layers.moe import MLP, MixtureOfExperts, Router
+from ..layers.sparse_mla import Indexer, SparseAttention
+from .expert_use import counts_on_a_rank, expert_use, mean_of_largest
+from .hardware import PROFILES, Hardware
 from .tensor import split_linears
 
-
-@dataclass(frozen=True)
-class Hardware:
-    """Bytes or operations a second. The defaults stand for a 910B host."""
-
-    device_bandwidth: float = 1.4e12  # of a copy within a device, reads and writes together
-    device_flops: float = 280e12  # of a large bfloat16 product
-    link_bandwidth: float = LINKS["a2"][0]  # from pinned host memory to one device
-    host_bandwidth: float = 442e9  # of all cores, reading
-    peer_bandwidth: float = 100e9  # from a device to the others
-    disk_bandwidth: float = 3e9
-    cores: int = 192
-    instruction_set: str = "neon"
-    pins: bool = False  # whether long prompts copy experts from where they lie, with no staging
-
-    def measured(self) -> Self:
-        """With this machine's first accelerator and its cores. The disk stays as it is. It takes a few seconds."""
-        if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is None:
-            raise ValueError("There is no accelerator here to measure. Give the bandwidths instead")
-        device, cores = torch.device(accelerator.type, 0), require_host_kernel().cores
-        source = torch.randn(2**29, device=device, dtype=torch.bfloat16)
-        target, (a, b) = torch.empty_like(source), source[: 2 * 8192**2].view(2, 8192, 8192)
-        pinned = torch.zeros_like(source, device="cpu", pin_memory=can_pin(device))
-        like = {"": torch.empty(1, 2**30, dtype=torch.uint8, device="meta")}
-        rooms = [room.entry[""] for room in HostMemory(2**32).take(like, range(4))]  # far larger than any cache
-        cores.copy((room, pinned.view(torch.uint8)) for room in rooms)
-
-        rates: dict[str, Any] = {
-            "device_bandwidth": 2 * source.nbytes / _seconds(lambda: target.copy_(source), 20),
-            "device_flops": 2 * 8192**3 / _seconds(lambda: a @ b.T, 30),  # long enough to meet the power limit
-            "link_bandwidth": source.nbytes / _seconds(lambda: target.copy_(pinned, non_blocking=True), 2),
-            "host_bandwidth": 2**32 / _seconds(lambda: cores.copy((None, room) for room in rooms), 2),
-        }
-        if torch.accelerator.device_count() > 1:
-            peer = torch.empty_like(source, device=torch.device(device.type, 1))
-            rates["peer_bandwidth"] = source.nbytes / _seconds(lambda: peer.copy_(source), 2)
-        facts = {"cores": cores.threads, "instruction_set": cores.instruction_set, "pins": device.type == "cuda"}
-        return replace(self, **rates, **facts)
-
-
-def _seconds(call: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(6):
-        torch.accelerator.synchronize(0)
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        torch.accelerator.synchronize(0)
-        times.append((time.perf_counter() - start) / repeats)
-    return statistics.median(times[1:])
-
-
-_OF_BANDWIDTH, _EXPERTS_OF_BANDWIDTH, _OF_HOST_BANDWIDTH = 0.9, 0.8, 0.8
-_OF_FLOPS, _EXPERTS_OF_FLOPS = 0.85, 0.6  # the first covers the norms, convolutions and KDA too
 _TRAINING_PASSES, _EXPERT_TRAINING_PASSES = 3.9, 3.2  # a checkpointed LoRA step, in forward passes
-_SMALL_KERNELS = 90e-6  # seconds in each layer of a captured step
-_HAND_OVER = 200e-6  # to the host and back
-_COLLECTIVE = 80e-6  # with the cut in the graph around it
-_COLLECTIVES = 3  # in a layer: after attention, the shared experts and the routed ones
+_TRAINING_EXCHANGES = 3  # forward, again, and backward
+_HAND_OVER = 200e-6  # seconds to the host and back, where Python directs the cold experts
+_SLICING_BANDWIDTH = 5e9  # bytes a second, at which one thread copies an expert from its file to cut a slice
+_SAMPLED_PIECES = 16  # of a long prompt
+# About how many kernels a step launches for each, with its norm. A quantised layer is merged with no other.
+_LAUNCHES = {DeltaAttention: 5, LatentAttention: 13, Indexer: 8, MLP: 2, MixtureOfExperts: 8, PackedLinear: 1}
+_ROTARY_LAUNCHES, _SORTING_LAUNCHES, _MASKING_LAUNCHES, _HOST_JOB_LAUNCHES = 16, 4, 4, 12
+
+
+class Parts(NamedTuple):
+    """The seconds of a pass. They add up, so each is what the others do not hide."""
+
+    dense: float = 0.0  # all weights but the routed experts, and the stream between them
+    attention: float = 0.0
+    experts: float = 0.0  # on the devices
+    cold_experts: float = 0.0
+    launches: float = 0.0  # with the small kernels, and outside a graph with Python
+    collectives: float = 0.0
+    waiting: float = 0.0  # for the rank that has the most experts
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+def _weighted(terms: Iterable[tuple[float, Parts]]) -> Parts:
+    return Parts(*np.sum([weight * np.array(parts) for weight, parts in terms], 0).tolist())
+
+
+class Split(NamedTuple):
+    """How ranks share out a model. With one rank the devices take turns, as under a device map."""
+
+    ranks: int = 1
+    dense: int = 1  # those that share out the other weights too: all of them, or 1
+    slices: int = 1  # into which they cut each routed expert: one for each, or 1 if experts stay whole
+
+    @property
+    def holders(self) -> int:
+        """The number of ranks that hold different experts."""
+        return self.ranks // self.slices
+
+
+def split_of(settings: DistributedConfig | None) -> Split:
+    """Takes `tp_size` alone or with an equal `ep_size`, or None for a device map."""
+    if settings is None:
+        return Split()
+    ranks = settings.tp_size
+    return Split(ranks, 1 if settings.tp_plan == {} else ranks, 1 if settings.ep_size > 1 else ranks)
+
+
+class _Pass(NamedTuple):
+    texts: int
+    length: int  # new tokens of each
+    context: int  # with those
+    trains: bool = False
+    decodes: bool = False  # whether the hot set has followed its texts
+
+    @property
+    def tokens(self) -> int:
+        return self.texts * self.length
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it is replayed from a graph."""
+        return not self.trains and (self.length == 1 or (self.texts == 1 and self.length <= MOST_STEP_TOKENS))
+
+    @property
+    def is_short(self) -> bool:
+        """Whether its experts run on the kernels for few tokens."""
+        return not self.trains and self.tokens <= FEW_TOKENS
 
 
 @dataclass(frozen=True)
 class Estimator:
-    """With one rank, the devices take turns. With more, each has a share of every layer."""
-
-    model: PreTrainedModel  # on the meta device
+    model: PreTrainedModel  # whole, on the meta device
     hardware: Hardware
-    cold: float  # the share of the routed experts that is off the devices
-    on_disk: float = 0.0  # the share that is not in host memory either
-    ranks: int = 1
-    dense_ranks: int = 1  # all of them, or 1 if only the routed experts are shared out
+    cold: float  # the share of an offloaded layer's routed experts that is off the devices
+    split: Split = Split()  # noqa: RUF009 - a tuple
+    even: bool = False  # whether routing is even, the worst case, and not like the real model's
+    offloaded: float = 1.0  # the share of the layers whose experts are offloaded
+    on_disk: float = 0.0  # the share of the layers whose cold experts are not in host memory either
+
+    def step(self, batch: int, context: int, tokens: int = 1) -> Parts:
+        """A decoding step, or with more `tokens` one that checks a draft's guesses."""
+        return self._parts(_Pass(batch, tokens, max(context, tokens), decodes=True))
 
     def decoding(self, batch: int, context: int) -> float:
-        """Seconds for a step."""
-        return self._seconds(batch, 1, context, trains=False)
+        return self.step(batch, context).total
 
     def prompt(self, batch: int, length: int, piece: int | None = None) -> float:
+        return self.prompt_parts(batch, length, piece).total
+
+    def prompt_parts(self, batch: int, length: int, piece: int | None = None) -> Parts:
         """Each `piece` of so many tokens in a row fetches the cold experts again."""
-        starts = range(0, length, piece or length)
-        sizes = [min(starts.step, length - start) for start in starts]
-        return sum(self._seconds(batch, size, start + size, False) for start, size in zip(starts, sizes, strict=True))
+        size = min(piece or length, length)
+        count, rest = divmod(length, size)
+        sampled = min(count, _SAMPLED_PIECES)
+        ends = (round(size * ((index + 0.5) * count / sampled + 0.5)) for index in range(sampled))
+        pieces = [(count / sampled, size, end) for end in ends] + [(1, rest, length)] * bool(rest)
+        return _weighted((weight, self._parts(_Pass(batch, new, end))) for weight, new, end in pieces)
 
     def training(self, batch: int, length: int) -> float:
-        return self._seconds(batch, length, length, trains=True)
+        return self._parts(_Pass(batch, length, length, trains=True)).total
 
-    def _seconds(self, batch: int, length: int, context: int, trains: bool) -> float:
-        tokens, total = batch * length, 0.0
-        passes = _TRAINING_PASSES if trains else 1
-        for layer in self.model.get_decoder().layers:
-            dense = passes * (self._linear(layer, tokens) + self._attention(layer.self_attn, batch, length, context))
-            total += dense + _SMALL_KERNELS + passes * self._exchanges(tokens)
-            total += sum(self._experts(x, tokens, dense, trains) for x in layer.modules() if isinstance(x, Experts))
-        return total + passes * self._linear(self.model.get_output_embeddings(), tokens if trains else batch, True)
+    @cached_property
+    def _config(self) -> Any:
+        return self.model.config.get_text_config()
 
-    def _roofline(self, size: float, operations: float, of_bandwidth: float, of_flops: float) -> float:
-        hardware = self.hardware
-        return max(size / hardware.device_bandwidth / of_bandwidth, operations / hardware.device_flops / of_flops)
-
-    def _linear(self, module: nn.Module, tokens: int, is_split: bool = False) -> float:
-        size, weights, split = 0.0, 0.0, split_linears(module, self.dense_ranks)
-        for linear in module.modules():
-            if isinstance(linear, nn.Linear | PackedLinear):
-                ranks = self.dense_ranks if is_split or linear in split else 1
-                size += sum(parameter.nbytes for parameter in linear.parameters()) / ranks
-                weights += linear.in_features * linear.out_features / ranks
-        return self._roofline(size, 2 * tokens * weights, _OF_BANDWIDTH, _OF_FLOPS)
-
-    def _attention(self, module: Any, batch: int, length: int, context: int) -> float:
-        if not isinstance(module, LatentAttention):
-            return self._roofline(8 * batch * module.heads * module.head_dim**2 / self.dense_ranks, 0, 1, 1)
-        heads, latent = module.o_proj.in_features / module.value_dim / self.dense_ranks, module.rank + module.shared_dim
-        keys = min(context - (length - 1) / 2, getattr(module, "window", getattr(module, "top_k", context)))
-        width = latent + module.rank if length == 1 else module.key_dim + module.shared_dim + module.value_dim
-        of_flops = 0.2 if length == 1 else 0.75
-        choosing = 0.0
-        if isinstance(module, SparseAttention) and (length == 1 or context > module.top_k):
-            width, of_flops, scored = latent + module.rank, 0.2, batch * (context - (length - 1) / 2)
-            scored /= self.dense_ranks if length > 1 else 1  # in a prompt, the ranks take turns
-            operations = 2 * length * scored * module.indexer.wq_b.out_features
-            choosing = self._roofline(scored * (2 * module.indexer.head_dim + 16 * length), operations, 0.5, 0.3)
-        return choosing + self._roofline(
-            2 * batch * keys * latent, 2 * batch * length * keys * heads * width, 0.5, of_flops
+    @cached_property
+    def _kinds_of_layer(self) -> Counter[nn.Module]:
+        """One layer of each kind, with the number of those that are like it."""
+        first: dict[object, nn.Module] = {}
+        return Counter(
+            first.setdefault((type(layer.self_attn), *((x.shape, x.dtype) for x in layer.parameters())), layer)
+            for layer in self.model.get_decoder().layers
         )
 
-    def _exchanges(self, tokens: int) -> float:
-        if self.ranks == 1:
-            return 0.0
-        size = 2 * tokens * self.model.config.get_text_config().hidden_size * self.model.dtype.itemsize
-        return (_COLLECTIVES if self.dense_ranks > 1 else 1) * (_COLLECTIVE + size / self.hardware.peer_bandwidth)
+    def _parts(self, work: _Pass) -> Parts:
+        places = {None: 1 - self.offloaded, "cpu": self.offloaded - self.on_disk, "disk": self.on_disk}
+        layers = _weighted(
+            (count * share, self._layer(layer, work, place if self.cold else None))
+            for layer, count in self._kinds_of_layer.items()
+            for place, share in places.items()
+            if share > 0
+        )
+        head, rows = self.model.get_output_embeddings(), work.tokens if work.trains or work.decodes else work.texts
+        dense = self._linear(head, rows, {head}) * (_TRAINING_PASSES if work.trains else 1)
+        gathered = work.tokens * self._config.hidden_size, rows * self._config.vocab_size  # embeddings, and logits
+        collectives = sum(map(self._collective, gathered)) if self.split.dense > 1 else 0
+        return layers._replace(dense=layers.dense + dense, collectives=layers.collectives + collectives)
 
-    def _busiest(self, experts: float) -> float:
-        """Of so many experts drawn at random, how many the unluckiest rank has."""
-        mean = experts / self.ranks
-        return min(experts, mean + math.sqrt(2 * mean * math.log(self.ranks)))
+    def _layer(self, layer: Any, work: _Pass, place: str | None) -> Parts:
+        """`place` is that of its cold experts, or None if it has none."""
+        kernels, passes = self.hardware.kernels, _TRAINING_PASSES if work.trains else 1
+        dense = passes * (self._linear(layer, work.tokens, split_linears(layer, self.split.dense)) + self._stream(work))
+        attention = passes * self._attention(layer.self_attn, work)
+        experts = next((module for module in layer.modules() if isinstance(module, Experts)), None)
+        parts = Parts() if experts is None else self._experts(experts, work, place, dense + attention)
+        exchanges = sum(self._collective(work.tokens * width) for width in self._exchanged(layer))
+        parts = parts._replace(
+            dense=dense, attention=attention, collectives=exchanges * (_TRAINING_EXCHANGES if work.trains else 1)
+        )
+        count = sum(count for x in layer.modules() for kind, count in _LAUNCHES.items() if isinstance(x, kind))
+        count += _ROTARY_LAUNCHES * hasattr(self.model.get_decoder(), "rotary_emb")
+        launches = parts.launches + count * kernels.launch + kernels.small_kernels
+        if not work.is_step:  # Python runs ahead of the device, unless it must wait for the router's choice
+            python = kernels.training_layer if work.trains else kernels.prompt_layer
+            launches = max(launches, python - (0 if experts and place else parts.total))
+        return parts._replace(launches=launches)
 
-    def _experts(self, module: Experts, tokens: int, dense: float, trains: bool) -> float:
-        """What they add to the layer's `dense` seconds."""
-        hardware, spec, count, each = self.hardware, module.spec, module.num_experts, expert_bytes(module.stacks)
-        top_k = self.model.config.get_text_config().num_experts_per_token
-        used = count * (1 - (1 - top_k / count) ** tokens)
-        rows, on_device = tokens * top_k / used, self._busiest(used) if used < 0.9 * count else used / self.ranks
+    def _roofline(self, size: Any, operations: Any, of_bandwidth: float, of_flops: float) -> Any:
+        hardware = self.hardware
+        return np.maximum(
+            size / hardware.device_bandwidth / of_bandwidth, operations / hardware.device_flops / of_flops
+        )
 
-        def multiplying(experts: float) -> float:
-            operations = 6 * experts * rows * spec.width * spec.inner
-            seconds = self._roofline(experts * each, operations, _EXPERTS_OF_BANDWIDTH, _EXPERTS_OF_FLOPS)
-            return seconds * (_EXPERT_TRAINING_PASSES if trains else 1)
+    def _linear(self, module: nn.Module, tokens: int, split: set[nn.Module]) -> float:
+        size, weights, kernels = 0.0, 0.0, self.hardware.kernels
+        for x in module.modules():
+            if isinstance(x, nn.Linear | PackedLinear | Router):
+                ranks = self.split.dense if x in split else 1
+                size += sum(parameter.nbytes for parameter in x.parameters()) / ranks
+                weights += (x.weight.numel() if isinstance(x, Router) else x.in_features * x.out_features) / ranks
+        return self._roofline(size, 2 * tokens * weights, kernels.dense_bandwidth, kernels.dense_flops)
 
-        if not self.cold:
-            return multiplying(on_device)
-        cold = self._busiest(used * self.cold) if used < 0.9 * count else on_device * self.cold
-        bandwidth = hardware.host_bandwidth / self.ranks
-        link = min(hardware.link_bandwidth, bandwidth if hardware.pins else bandwidth / 3)  # staging reads and writes
-        away = cold * each / link
-        if not trains and all(form and form.stored_operands() for form in (spec.gate_up, spec.down)):
-            rates = Rates(
-                hardware.instruction_set,
-                max(1, hardware.cores // self.ranks),
-                link,
-                link,
-                _OF_HOST_BANDWIDTH * bandwidth,
-            )
-            whole = max(1, round(cold))
-            away = float(rates.seconds(np.full(whole, rows), each, hardware.pins).min()) * cold / whole
-            away = max(away, cold * each / bandwidth)  # the cores and the link read the same memory
-        away = (2 if trains else 1) * max(away, used * self.on_disk * each / hardware.disk_bandwidth) + _HAND_OVER
-        if rows >= DENSE_ROWS:  # the link starts while the rest of the layer runs
-            away -= min(dense, (2 if trains else 1) * min(cold * each, MOST_IN_TRANSIT) / link)
-        return max(multiplying(on_device if rows >= DENSE_ROWS else on_device * (1 - self.cold)), away)
+    def _stream(self, work: _Pass) -> float:
+        """Every rank runs a layer's two norms on all tokens. Each reads and writes two terms, and reads the bank."""
+        block = getattr(self._config, "attn_res_block_size", None)
+        values = 2 * (4 + (self._config.num_hidden_layers / block / 2 if block else 0)) * self._config.hidden_size
+        return self._roofline(work.tokens * values * self.model.dtype.itemsize, 0, 1, 1)
+
+    def _attention(self, module: Any, work: _Pass) -> float:
+        (batch, length), ranks = work[:2], self.split.dense
+        if not isinstance(module, LatentAttention):
+            return self._roofline(8 * batch * module.heads * module.head_dim**2 / ranks, 0, 1, 1)
+        latent, seen = module.rank + module.shared_dim, work.context - (length - 1) / 2
+        keys = min(seen, getattr(module, "window", getattr(module, "top_k", seen)))
+        absorbs, choosing = work.is_step, 0.0
+        if isinstance(module, SparseAttention) and (work.is_step or work.context > module.top_k):
+            absorbs, scored = True, batch * seen / (1 if work.is_step else ranks)  # in a prompt, the ranks take turns
+            operations = 2 * length * scored * module.indexer.wq_b.out_features
+            choosing = self._roofline(scored * (2 * module.indexer.head_dim + 16 * length), operations, 0.5, 0.3)
+        width = latent + module.rank if absorbs else module.key_dim + module.shared_dim + module.value_dim
+        operations = 2 * work.tokens * keys * module.heads / ranks * width
+        return choosing + self._roofline(2 * batch * keys * latent, operations, 0.5, 0.2 if absorbs else 0.75)
+
+    def _exchanged(self, layer: nn.Module) -> list[int]:
+        """For each of a layer's collectives, the values that a rank sends for a token. A sum sends each twice."""
+        mixtures: list[Any] = [module for module in layer.modules() if isinstance(module, MixtureOfExperts)]
+        if self.split.dense == 1:
+            return [2 * x.experts.spec.width for x in mixtures if self.split.ranks > 1]
+        sent = [2 * self._config.hidden_size] * 2
+        for x in mixtures:
+            width = x.experts.spec.width
+            sent += [2 * width] * x.has_latent + [width] * (x.has_latent and width % self.split.dense == 0)
+        return sent
+
+    def _collective(self, values: int) -> float:
+        return self.hardware.collective_seconds(values * self.model.dtype.itemsize, self.split.ranks)
+
+    def _experts(self, module: Experts, work: _Pass, place: str | None, before: float) -> Parts:
+        """Times every count of hot and of cold experts that a rank may meet. `before` is the rest of the layer."""
+        count, top_k, holders = module.num_experts, self._config.num_experts_per_token, self.split.holders
+        hot_share, pairs = 1 - self.cold * bool(place), work.tokens * top_k
+        use = expert_use(count, top_k, hot_share, work.texts, work.length, followed=work.decodes, even=self.even)
+        hot, hot_chances = counts_on_a_rank(use.hot, count * hot_share, holders)
+        cold, cold_chances = counts_on_a_rank(use.cold, count * (1 - hot_share), holders)
+        hot_rows = pairs * (1 - use.cold_share) / use.hot if use.hot else 1
+        cold_rows = pairs * use.cold_share / use.cold if use.cold else 1
+
+        on_device = self._multiplying(module, work, place, hot_rows) * hot[:, None]
+        fetched = self._multiplying(module, work, place, cold_rows) * cold
+        seconds, launches = on_device, _SORTING_LAUNCHES * (work.tokens > 1) + _MASKING_LAUNCHES * (holders > 1)
+        if place and (share := self._link_share(module, work, place)) is not None:
+            reads = cold_rows if self._unpacks(module, place) else 1  # on vector cores, each choice reads its expert
+            size = cold * reads * self._bytes(module)
+            routes: Any = self.hardware.rates_of_a_rank(self.split.ranks).step_seconds
+            by_link = share * (fetched + np.array([routes(x)[1.0] for x in size]))  # its kernel waits for each read
+            seconds = np.maximum(on_device + by_link, np.array([routes(x)[share] for x in size]))
+            launches += _HOST_JOB_LAUNCHES * (share < 1)
+        elif place:
+            away = self._directed(module, work, place, use.cold / holders, cold_rows) * cold
+            if place == "disk":  # all ranks share it, and each reads a whole expert to cut its slice
+                whole = expert_bytes(module.stacks)
+                slicing = cold * whole / _SLICING_BANDWIDTH * (self.split.slices > 1)
+                away = np.maximum(away, use.cold * whole / self.hardware.disk_bandwidth) + slicing
+            away *= 2 if work.trains else 1  # backward brings them in again
+            if pairs / count >= DENSE_ROWS:  # the link starts while the rest of the layer runs
+                ahead = np.minimum(cold * self._bytes(module), MOST_IN_TRANSIT) / self.hardware.link_bandwidth
+                away = away - np.minimum(before, (2 if work.trains else 1) * ahead)
+            seconds = np.maximum(on_device + fetched * (not work.is_short), away) + _HAND_OVER
+
+        chances = np.outer(hot_chances, cold_chances)
+        seconds = np.broadcast_to(seconds, chances.shape)
+        mean, own = float((seconds * chances).sum()), float(on_device[:, 0] @ hot_chances)
+        waiting = max(0, mean_of_largest(seconds, chances, holders) - mean) if holders > 1 else 0
+        launching = launches * self.hardware.kernels.launch
+        return Parts(experts=own, cold_experts=max(0, mean - own) * bool(place), launches=launching, waiting=waiting)
+
+    def _bytes(self, module: Experts) -> float:
+        """The size of a rank's part of one expert."""
+        return expert_bytes(module.stacks) / self.split.slices
+
+    def _unpacks(self, module: Experts, place: str | None) -> bool:
+        """Whether vector cores limit these experts. torch_npu's product takes W4A8, and INT4 that is not offloaded."""
+        ours = module.spec.fused_operator == "mxfp4_experts" or bool(module.spec.fused_operator and place)
+        return ours and self.hardware.kernels.step_weights < math.inf
+
+    def _multiplying(self, module: Experts, work: _Pass, place: str | None, rows: float) -> float:
+        """The device's seconds for one expert with so many rows."""
+        kernels, spec = self.hardware.kernels, module.spec
+        weights = 3 * spec.width * spec.inner / self.split.slices
+        seconds = self._roofline(
+            self._bytes(module), 2 * rows * weights, kernels.expert_bandwidth, kernels.expert_flops
+        )
+        if self._unpacks(module, place) and work.is_short:
+            seconds = max(seconds, rows * weights / kernels.step_weights)
+        elif self._unpacks(module, place):
+            seconds += weights / kernels.prompt_weights
+        # Each row is read, written and summed at its full width, however thin the slice.
+        seconds += self._roofline(3 * rows * spec.width * self.model.dtype.itemsize, 0, kernels.expert_bandwidth, 1)
+        return seconds * (_EXPERT_TRAINING_PASSES if work.trains else 1)
+
+    def _link_share(self, module: Experts, work: _Pass, place: str) -> float | None:
+        """The share of a step's cold experts that the device reads, as `route_for` has it. None if Python directs."""
+        hardware = self.hardware
+        reads, calls = hardware.pins, hardware.calls_back and _on_cores(module)
+        if not work.is_short or place == "disk" or not (reads or calls):
+            return None
+        if not (reads and calls):
+            return float(reads)
+        cold = (
+            min(work.tokens * self._config.num_experts_per_token, module.num_experts) * self.cold / self.split.holders
+        )
+        return hardware.rates_of_a_rank(self.split.ranks).link_share(cold * self._bytes(module))
+
+    def _directed(self, module: Experts, work: _Pass, place: str, cold: float, rows: float) -> float:
+        """The seconds for each of a rank's `cold` experts, when Python divides them between the cores and the link."""
+        hardware, each, count = self.hardware, self._bytes(module), max(1, round(cold))
+        rates = hardware.rates_of_a_rank(self.split.ranks)
+        by_split = rates.seconds(np.full(count, rows), math.ceil(each), hardware.pins and place == "cpu")
+        seconds = by_split.min() if _on_cores(module) and not work.trains else by_split[0]
+        return max(seconds / count, each / rates.host_bandwidth)  # the cores and the link read the same memory
 
 
-@dataclass(frozen=True)
-class HostPlan:
-    """A device map, under which the devices take turns, or with `parallel` a rank on each. Sizes are in bytes."""
+def _on_cores(module: Experts) -> bool:
+    """Whether the host's kernel covers these experts' formats."""
+    return all(form and form.stored_operands() for form in (module.spec.gate_up, module.spec.down))
 
-    workload: Workload
-    devices: int
-    memory: int  # of each device
-    host_memory: int
-    expert_cache: int | None
-    parallel: bool = False
 
-    @property
-    def ranks(self) -> int:
-        return self.devices if self.parallel else 1
+def with_other_ranks(
+    seconds: float,
+    model: PreTrainedModel,
+    settings: DistributedConfig,
+    cold: float,
+    *,
+    texts: int = 1,
+    tokens: int = 1,
+    even: bool = False,
+    hardware: Hardware = PROFILES["hopper"],
+) -> float:
+    """Adds to the `seconds` of one rank that ran alone what the others would cost it.
 
-    @cached_property
-    def dense_ranks(self) -> int:
-        """Those that share out the other weights too."""
-        return self.ranks if self.parallel and all_at_once(self.workload.model, self.ranks).tp_plan != {} else 1
-
-    @cached_property
-    def blocks(self) -> list[Block]:
-        """Under `parallel`, one rank's share of each."""
-        model, ranks = self.workload.model, self.ranks
-        blocks = replace(self.workload, ranks=ranks).reserve(blocks_of(model))
-        if not self.parallel:
-            return blocks
-        split = split_linears(model, self.dense_ranks) | {model.get_input_embeddings(), model.get_output_embeddings()}
-
-        def share(block: Block) -> Block:
-            inside = [x for x in model.get_submodule(block.name).modules() if x in split]
-            size = sum(weight.nbytes for module in inside for weight in module.parameters())
-            others = size - size // self.dense_ranks
-            return replace(block, dense=block.dense - others, experts=block.experts // ranks)
-
-        return [share(block) for block in blocks]
-
-    def _laid_out(self, memory: int) -> Layout:
-        room: dict[Device, int] = dict.fromkeys(range(self.devices // self.ranks), self.workload.usable(memory))
-        cache = least_cache(self.workload.model, self.expert_cache)
-        return lay_out(self.blocks, room, cache, "balanced", fixed=self.expert_cache is not None)
-
-    @cached_property
-    def layout(self) -> Layout:
-        """Raises ValueError if the model does not fit."""
-        if (layout := self._laid_out(self.memory)).overflow:
-            least = bisect(range(1 << 50), False, key=lambda size: not self._laid_out(size).overflow)
-            raise ValueError(
-                f"Each device lacks {format_size(least - self.memory)}: with every routed expert offloaded, "
-                f"{self.devices} device(s) need {format_size(least)} each. Use more devices, or a smaller context, "
-                "batch or expert cache"
-            )
-        return layout
-
-    @cached_property
-    def cold(self) -> dict[Block, int]:
-        """Of each offloaded block's experts, those that are off the devices, over all ranks."""
-        cold = self.layout.cold_bytes(keeps=self.expert_cache != 0)
-        return {block: cold[block] * self.ranks for block in self.blocks if block in cold}
-
-    @cached_property
-    def places(self) -> dict[str, str]:
-        return host_or_disk({block.experts_name: size for block, size in self.cold.items()}, self.host_memory)
-
-    def expert_bytes(self, place: str | None) -> int:
-        """In "cpu" or on "disk", or with None on the devices."""
-        if place is None:
-            return self.ranks * sum(block.experts for block in self.blocks) - sum(self.cold.values())
-        return sum(size for block, size in self.cold.items() if self.places[block.experts_name] == place)
-
-    def estimator(self, hardware: Hardware) -> Estimator:
-        hot, on_host, on_disk = map(self.expert_bytes, (None, "cpu", "disk"))
-        total = max(1, hot + on_host + on_disk)
-        shares = (on_host + on_disk) / total, on_disk / total
-        return Estimator(self.workload.model, hardware, *shares, self.ranks, self.dense_ranks)
-
-    @property
-    def piece(self) -> int:
-        """Of a row of a prompt, the tokens that `generate` reads at once."""
-        workload, layout = self.workload, self.layout
-        if not any(self.cold.values()) or self.expert_cache is not None:
-            return workload.largest_piece(0)
-        given_way = min(layout.caches.values()) * (1 - KEPT_FOR_EXPERTS)
-        return workload.largest_piece(workload.activations + given_way)
+    That is the collectives, waiting for the busiest, and sharing the bandwidth of the host's memory. `model` is whole
+    and on the meta device, and `cold` is the share of the experts in host memory. More `tokens` of each text than a
+    step takes are a prompt.
+    """
+    together = Estimator(model, hardware, cold, split := split_of(settings), even)
+    alone = replace(together, hardware=replace(hardware, host_bandwidth=split.ranks * hardware.host_bandwidth))
+    parts, own = (
+        x.step(texts, tokens, tokens) if tokens <= MOST_STEP_TOKENS else x.prompt_parts(texts, tokens)
+        for x in (together, alone)
+    )
+    return seconds + parts.collectives + parts.waiting + max(0, parts.cold_experts - own.cold_experts)

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
@@ -19,8 +19,11 @@ from ..checkpoint.pretrained import outline
 from ..experts.memory_budget import USABLE, free_memory
 from ..experts.routed_experts import Experts
 from ..parallel.device_maps import parse_size
-from ..parallel.distribution import all_at_once, check_settings
-from ..parallel.estimates import Estimator, Hardware, HostPlan
+from ..parallel.distribution import check_settings
+from ..parallel.estimates import Estimator
+from ..parallel.hardware import HOST_NAMES, PROFILES, profile_for
+from ..parallel.host_plan import HostPlan
+from ..parallel.layout_choice import whole_layout
 from ..parallel.memory import Workload, available_on_host
 from .adapters import prepare_lora, require_peft
 from .collator import ConversationCollator
@@ -185,8 +188,8 @@ class FinetuningSetup:
         if min(self.tp_size, self.ep_size) < 1 or self.ranks % self.tp_size or self.ranks % self.ep_size:
             raise ValueError(f"--tp_size and --ep_size must divide the {self.ranks} process(es) that were started")
         settings = DistributedConfig(fsdp_size=self.ranks // self.tp_size, tp_size=self.tp_size, ep_size=self.ep_size)
-        if self.ep_size == self.tp_size == self.ranks:
-            settings.tp_plan = all_at_once(self.outline, self.ranks).tp_plan
+        if self.ep_size == self.tp_size == self.ranks and (whole := whole_layout(self.outline, self.ranks)):
+            settings.tp_plan = whole.tp_plan
         check_settings(self.outline, settings)
         return settings
 
@@ -211,7 +214,7 @@ class FinetuningSetup:
             full=self.full,
         )
         cache = None if self.expert_cache is None else parse_size(self.expert_cache, "--expert_cache")
-        return HostPlan(workload, count, free, int(USABLE * available_on_host()), cache, parallel=self.ranks > 1)
+        return HostPlan(workload, count, free, int(USABLE * available_on_host()), cache, self._distributed())
 
     def _refuse_frozen_experts(self, plan: HostPlan) -> None:
         """A full run would train the experts that happen to fit the devices, and not the others."""
@@ -232,13 +235,14 @@ class FinetuningSetup:
         text = (
             f"{len(records):,} records of {records.tokens:,} tokens, the longest {records.longest:,}. {steps:,} steps"
         )
-        if self.device_map is not None or (self.ranks > 1 and not self.tp_size == self.ep_size == self.ranks):
+        if self.device_map is not None or self.tp_size != self.ranks or self.ep_size not in (1, self.ranks):
             return f"{text}."
         if (plan := self._plan()) is not None:
             self._refuse_frozen_experts(plan)
-            estimator, host = plan.estimator(Hardware()), "at an Ascend 910B's rates"
+            hardware = profile_for(plan.devices)
+            estimator, host = plan.estimator(hardware), f"at the rates of {HOST_NAMES[hardware.kind]} host"
         else:
-            rates = Hardware(device_bandwidth=2e10, device_flops=2e10 * torch.get_num_threads())
+            rates = replace(PROFILES["hopper"], device_bandwidth=2e10, device_flops=2e10 * torch.get_num_threads())
             estimator, host = Estimator(self.outline, rates, 0.0), "on this CPU"
         seconds = steps * passes * estimator.training(rows, math.ceil(records.tokens / len(records)))
         return f"{text}, which take roughly {timedelta(seconds=math.ceil(seconds))} {host}, after the load."
