@@ -16,11 +16,11 @@ from ..checkpoint.pretrained import empty_model, model_class_of
 from ..models.dspark.modeling_dspark import load_draft, read_draft_config
 from ..models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
-from ..parallel.distribution import all_at_once
 from ..serving.engine import Engine
 from ..serving.grammars import Grammars
 from ..serving.requests import Requests
 from ..training.adapters import load_adapter, require_peft
+from .layout import inference_layout
 from .ranks import check_device_count, run_on_ranks
 
 
@@ -73,7 +73,7 @@ def with_placement(arguments: argparse.Namespace, function: Callable[..., None],
         device_map = _read_device_map(arguments.device_map) if arguments.device_map else "auto"
         return function(arguments, {"device_map": device_map}, *others)
     check_device_count(devices)
-    settings = all_at_once(empty_model(arguments.model), devices)
+    settings = inference_layout(arguments)
     run_on_ranks(devices, function, arguments, {"distributed_config": settings}, *others)
 
 
