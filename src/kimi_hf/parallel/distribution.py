@@ -47,22 +47,6 @@ def check_settings(model: PreTrainedModel, settings: DistributedConfig) -> None:
         raise ValueError("`enable_sequence_parallel` needs tensor and expert parallelism: set `tp_size` and `ep_size`")
 
 
-def all_at_once(model: PreTrainedModel, ranks: int) -> DistributedConfig:
-    """Puts every device and link of a host to work on each token. Raises if the experts cannot be shared equally.
-
-    Where the heads cannot, each rank has all of the dense weights.
-    """
-    settings = DistributedConfig(tp_size=ranks, ep_size=ranks if expert_modules(model) else 1)
-    try:
-        check_tensor_parallel(model, ranks)
-    except ValueError:
-        if settings.ep_size == 1:
-            raise
-        settings.tp_plan = {}
-    check_settings(model, settings)
-    return settings
-
-
 def distribute(model: PreTrainedModel, decoder: PreTrainedModel, offload: Callable[[], object]) -> None:
     """`offload` is called once the model has only its own part of the weights, before FSDP cuts that further."""
     settings, meshes = model.config.distributed_config, meshes_of(model)
