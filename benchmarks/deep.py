@@ -86,7 +86,8 @@ class _Bench:
 
     def estimator(self, cold: float) -> Estimator:
         with torch.device("meta"):
-            return Estimator(type(self.model)._from_config(self.config, dtype=torch.bfloat16), self.ceilings, cold)
+            model = type(self.model)._from_config(self.config, dtype=torch.bfloat16)
+        return Estimator(model, self.ceilings, cold, even=True)
 
     def memory_floor(self, tokens: int, missed: float) -> float:
         """The caches are left out, and each expert that the tokens use is read once."""
