@@ -121,7 +121,7 @@ def lay_out(
     for device, own in layout.blocks.items():
         sparse = [block for block in own if block.experts]
         spare = room[device] - sum(block.dense + block.reserved for block in own)
-        if sum(block.experts for block in sparse) > spare:
+        if sparse and sum(block.experts for block in sparse) > spare:
             while fixed and sparse[0].experts <= spare - cache:
                 spare -= sparse.pop(0).experts
             layout.offloaded.update(sparse)
