@@ -5,22 +5,21 @@ from dataclasses import replace
 
 from ..experts.routed_experts import routed_experts
 from ..parallel.device_maps import Device, format_size
-from ..parallel.estimates import Parts
 from ..parallel.hardware import HOST_NAMES, PROFILES, Hardware
 from ..parallel.host_plan import HostPlan
 from ..parallel.layout_choice import Host, Purpose, choose_layout, sliced_layout, whole_layout
 from ..parallel.memory import Workload
 
 _GUESSES = 8  # tokens in a step that checks a draft
-_PARTS = {
-    "dense": "dense weights",
-    "attention": "attention",
-    "experts": "experts on the devices",
-    "cold_experts": "cold experts",
-    "launches": "launches and small kernels",
-    "collectives": "collectives",
-    "waiting": "waiting for the busiest rank",
-}
+_PARTS = (  # in the order of the estimates' `Parts`
+    "dense weights",
+    "attention",
+    "experts on the devices",
+    "cold experts",
+    "launches and small kernels",
+    "collectives",
+    "waiting for the busiest rank",
+)
 
 
 def report(plan: HostPlan, inference: Workload, training: Workload, hardware: Hardware) -> str:
@@ -95,7 +94,7 @@ def _titles(workload: Workload) -> list[str]:
         "  in host memory",
         "  on disk",
         "A decoding step" + f" of {workload.batch:,} texts" * (workload.batch > 1),
-        *(f"  {_PARTS[name]}" for name in Parts._fields),
+        *(f"  {title}" for title in _PARTS),
         "Tokens a second",
         "  with even routing",
         f"Checking {_GUESSES} guessed tokens of one text",
@@ -108,7 +107,7 @@ def _column(plan: HostPlan, inference: Workload, training: Workload, hardware: H
     """Gives one layout's cell for each of the titles."""
     batch, context = inference.batch, inference.context
     reading, tuning = replace(plan, workload=inference), replace(plan, workload=training)
-    held, speeds = ["-"] * 4, ["-"] * (len(Parts._fields) + 5)
+    held, speeds = ["-"] * 4, ["-"] * (len(_PARTS) + 5)
     if (own := tuning if plan.workload.trains else reading).fits:
         sizes = [own.expert_bytes(place) for place in (None, "cpu", "disk")]
         dense = max(sum(block.dense for block in blocks) for blocks in own.layout.blocks.values())

@@ -122,11 +122,9 @@ def _described(settings: DistributedConfig, why: str | None) -> Choice:
 
 def _why_neither(model: PreTrainedModel, ranks: int) -> str:
     counts = [x for x in range(2, _MOST_SUGGESTED + 1) if sliced_layout(model, x) or whole_layout(model, x)]
-    what = "layers cannot be sliced" + ", and its routed experts cannot be shared equally," * bool(
-        expert_modules(model)
-    )
+    nor = ", and its routed experts cannot be shared equally," if expert_modules(model) else ""
     others = f", or one of these numbers of devices: {', '.join(map(str, counts))}" * bool(counts)
-    return f"The model's {what} among {ranks} ranks. Use a device map{others}"
+    return f"The model's layers cannot be sliced{nor} among {ranks} ranks. Use a device map{others}"
 
 
 def _plan(workload: Workload, settings: DistributedConfig, purpose: Purpose, host: Host) -> HostPlan:
