@@ -76,9 +76,9 @@ class _Call:
         """Starts on the likeliest cold experts while the device is still busy with what comes before the router."""
         hot = self.hot
         rows = experts.numel() * (hot.share if experts.shape[1] > 1 else 1) / hot.store.count
+        hot.budget.pin()
         if rows < DENSE_ROWS:
             return
-        hot.budget.pin()
         cold = hot.ranked(hot=False)
         kept = for_host(hot, None if trains else self.products.on_host(x), np.full(len(cold), rows), cold)
         self._send(cold[: len(cold) - kept])
@@ -142,7 +142,7 @@ class _Call:
         size = max((buffer.size for _, buffer, _ in self._sent), default=1)
         groups = [wave for wave, _, _ in self._sent] + [cold[at : at + size] for at in range(0, len(cold), size)]
         in_slots = np.flatnonzero((hot.slot_of >= 0) & with_hot)
-        slots = hot.count if len(in_slots) else 0
+        slots = hot.no_slot if len(in_slots) else 0
         members = np.zeros(slots, np.int64)
         members[hot.slot_of[in_slots]] = in_slots
 
