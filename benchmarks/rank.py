@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kimi_hf.experts.routed_experts import routed_experts
 from kimi_hf.experts.spec import expert_bytes
+from kimi_hf.layers import ranks
 from kimi_hf.layers.ranks import local
 
 from .measuring import Ceilings, Row, device, kernel_times
@@ -117,7 +118,7 @@ class Bench:
         layer, counted = self.model.get_decoder().layers[-1], []
         with (
             patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums,
-            patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gathers,
+            patch.object(ranks, "all_gather", wraps=ranks.all_gather) as gathers,
             layer.register_forward_pre_hook(lambda *_: counted.append(-sums.call_count - gathers.call_count)),
             layer.register_forward_hook(lambda *_: counted.append(sums.call_count + gathers.call_count)),
         ):

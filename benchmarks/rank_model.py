@@ -81,7 +81,7 @@ def as_one_rank(ranks: int = RANKS) -> Iterator[None]:
         stack.callback(os.sched_setaffinity, 0, cores := os.sched_getaffinity(0))
         os.sched_setaffinity(0, sorted(cores)[:CORES])
         stack.enter_context(patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks)))
-        stack.enter_context(patch.object(dist, "all_gather_into_tensor", gather))
+        stack.enter_context(patch("kimi_hf.layers.ranks.all_gather", gather))
         dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
         stack.callback(dist.destroy_process_group)
         yield
