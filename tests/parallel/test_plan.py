@@ -150,7 +150,7 @@ def test_what_is_lacking_is_exactly_enough(checkpoints, capsys):
         ("--devices 0", "--devices must be positive"),
         ("--devices 100000", "must not exceed"),
         ("--memory 64G", "--memory is '64G'"),
-        ("--context 100000000 --expert-cache 0", "Each device lacks"),  # the activations alone do not fit
+        ("--memory 1MB --expert-cache 0", "Each device lacks"),  # the activations alone do not fit
         ("--batch -1", "--batch must be positive"),
         ("--expert-cache 1", "must hold two experts"),
         ("--link-bandwidth 23", "give a unit"),

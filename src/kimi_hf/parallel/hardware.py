@@ -42,20 +42,12 @@ HOPPER_KERNELS = KernelRates(
     prompt_layer=3e-3,
     training_layer=40e-3,
 )
-# None is measured. The small kernels and the weights follow from counted instructions, on 40 vector cores at 1.8 GHz.
-# The shares are Hopper's, and launches are taken to cost twice as much.
-ASCEND_KERNELS = KernelRates(
-    dense_bandwidth=0.9,
-    expert_bandwidth=0.8,
-    dense_flops=0.85,
-    expert_flops=0.6,
-    launch=6e-6,
-    small_kernels=55e-6,
-    prompt_layer=6e-3,
-    training_layer=80e-3,
-    step_weights=300e9,
-    prompt_weights=140e9,
+# None is measured. The small kernels and the weights follow from counted instructions, on an A2's 40 vector cores and
+# an A3's 48. The shares and a launch are Hopper's, and Python is taken to be half as fast.
+A2_KERNELS = HOPPER_KERNELS._replace(
+    small_kernels=30e-6, prompt_layer=6e-3, training_layer=80e-3, step_weights=520e9, prompt_weights=370e9
 )
+A3_KERNELS = A2_KERNELS._replace(step_weights=620e9, prompt_weights=450e9)
 
 
 @dataclass(frozen=True)
@@ -78,7 +70,7 @@ class Hardware:
 
     @property
     def kernels(self) -> KernelRates:
-        return ASCEND_KERNELS if self.kind in ("a2", "a3") else HOPPER_KERNELS
+        return {"a2": A2_KERNELS, "a3": A3_KERNELS}.get(self.kind, HOPPER_KERNELS)
 
     def rates_of_a_rank(self, ranks: int) -> Rates:
         """The ranks share the host's cores and the bandwidth of its memory."""
@@ -137,7 +129,7 @@ def _seconds(call: Callable[[], object], repeats: int) -> float:
     return statistics.median(times[1:])
 
 
-# An A3's die is taken as a 910B, and its host's memory as an A2's. docs/plan.md says which figures are assumed.
+# An A3 is given an A2's memories and products. docs/plan.md says which figures are assumed.
 PROFILES = {
     "a2": Hardware(),
     "a3": Hardware(1.4e12, 280e12, LINKS["a3"][0], 442e9, 196e9, 320, "neon", 22e-6, mesh=16, kind="a3"),
