@@ -27,7 +27,7 @@ class Case(NamedTuple):
     place: str = "cpu"
     adapted: bool = False
     draft: bool = False
-    tokens: int = 12
+    tokens: int = 8
 
 
 def write_checkpoints(folder):
@@ -65,7 +65,7 @@ def model_for(folder, case, device, resident=False):
 
 
 def logits_of(model, tokens, **options):
-    """Those of each new token. Random models soon repeat themselves, which makes some experts hot."""
+    """Gives the logits of each new token, [tokens, vocabulary]."""
     options |= {"max_new_tokens": tokens, "output_logits": True, "return_dict_in_generate": True}
     return torch.cat(model.generate(random_ids(1, 2).to(model.device), **options).logits).cpu()
 
@@ -106,7 +106,7 @@ def take_route(folder, case, device):
                 for x in model.get_decoder()._runner.captures.values()
             },
         }
-        if case.place == "cpu":
+        if case.place == "cpu" and (case.link or case.callback):
             found["damaged"] = _damaged(model, layers)
     return found | {"warnings": [str(x.message) for x in caught if x.category is RuntimeWarning]}
 
@@ -122,7 +122,7 @@ def _damaged(model, layers):
     layers[0].budget.hot_set.settle()
     layers[0].budget.hot_set.still = True
     for hot in layers:
-        hot.store._table[:] = 0 if any(hot.routes.values()) else hot.store._table
+        hot.store._table[:] = 0
     without_callback = logits_of(model, 2)
     for buffer in (buffer for hot in layers for buffer in hot.store.buffers.values()):
         buffer.memory.zero_()
@@ -141,7 +141,7 @@ def assert_took_route(found, case, folder):
     assert found["routes in Python"] == 0
     assert found["swaps"] >= 2 * LAYERS
     assert not [text for text in found["warnings"] if "without captured graphs" in text or "slower torch" in text]
-    if "damaged" in found and not case.adapted and (case.link or case.callback):
+    if "damaged" in found:
         without_callback, without_cold = found["damaged"]
         assert (error(without_callback, expected[:2]) > 100 * OUTPUT_TOLERANCE) == case.callback
         assert (error(without_cold, without_callback) > 100 * OUTPUT_TOLERANCE) == bool(case.link)

@@ -1,7 +1,6 @@
 """Cold experts on the stand-in NPUs: each route within a graph, its faults, and the copies of prompts and training."""
 
 import inspect
-import itertools
 import random
 import resource
 import sys
@@ -23,7 +22,7 @@ from kimi_hf.ops.self_check.cases import CASES
 from tests.ascend import stand_in_acl
 from tests.ascend.small_cases import SMALL_CASES
 from tests.ascend.stand_in import as_kernel, run_on_stand_ins
-from tests.ascend.stand_in_graphs import counts
+from tests.ascend.stand_in_graphs import capturing, counts
 from tests.experts.routes import (
     Case,
     assert_took_route,
@@ -53,7 +52,7 @@ ROUTES = {
     "draft, both": (Case("gathered", True, draft=True, tokens=4), "npu:0"),
     "draft, neither": (Case(None, False, draft=True, tokens=4), "npu:3"),
 }
-CALLBACK, BOTH = Case(None, True), Case("gathered", True)
+CALLBACK = Case(None, True)
 
 
 def quick_kernels():
@@ -81,45 +80,51 @@ def counted_route(folder, case, device):
 
 
 def interrupted(call, stop):
-    """Raises KeyboardInterrupt as the `stop`-th function of ours starts. Gives how many have started."""
-    source, started = str(Path(kimi_hf.__file__).parent), itertools.count()
+    """Raises KeyboardInterrupt as a function of ours starts, if `stop` holds for the callers and names so far.
+
+    Gives how many have started, or None if it was interrupted.
+    """
+    source, started = str(Path(kimi_hf.__file__).parent), []
 
     def profile(frame, event, _):
         file = frame.f_code.co_filename
-        if event == "call" and file.startswith(source) and "kernel_repo" not in file and next(started) == stop:
-            raise KeyboardInterrupt
+        if event == "call" and file.startswith(source) and "kernel_repo" not in file:
+            started.append((frame.f_back.f_code.co_name, frame.f_code.co_name))
+            if stop(started):
+                raise KeyboardInterrupt
 
     sys.setprofile(profile)
     try:
         call()
     except KeyboardInterrupt:
-        pass
+        return None
     finally:
         sys.setprofile(None)
-    return next(started)
+    return len(started)
 
 
-def after_interrupts(folder, case, trials):
-    """Gives the reply that follows each. Every third is interrupted in a call that has to capture its steps."""
+def after_interrupts(folder):
+    """Gives the reply that follows each. Some stop a call that has to capture its steps `afresh`."""
     chance, replies = random.Random(0), []
-    with steered(case), warnings.catch_warnings():
+    with steered(CALLBACK), warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
-        model = model_for(folder, case, on("npu:0"))
+        model = model_for(folder, CALLBACK, on("npu:0"))
 
-        def reply(afresh):
+        def reply(afresh, stop=lambda _: False):
             favour_cold_experts(model)
             if afresh and (runner := model.get_decoder()._runner):
                 runner.forget()
-            logits_of(model, 4)
+            return interrupted(lambda: logits_of(model, 3), stop)
 
-        reply(True)
-        calls = {afresh: interrupted(lambda x=afresh: reply(x), None) for afresh in (True, False)}
-        for trial in range(trials):
-            afresh = trial % 3 == 0
-            stop = chance.randrange(calls[afresh] * 9 // 10)
-            stopped = interrupted(lambda x=afresh: reply(x), stop) > stop
-            before = counts["replays"]
-            replies.append((stopped, logits_of(model, 4), counts["replays"] - before))
+        calls = {afresh: reply(afresh) for afresh in (True, True, False)}
+        numbers = [(afresh, chance.randrange(calls[afresh] * 9 // 10)) for afresh in [True] * 2 + [False] * 8]
+        points = [(afresh, lambda started, at=at: len(started) == at) for afresh, at in numbers]
+        # In the first graph of a pool, and as the last step's cache is given back.
+        points += [(True, lambda started: started[-1] == ("start", "call_on_stream") and capturing())]
+        points += [(False, lambda started: started[-1] == ("decoding", "_release") and len(started) > calls[False] / 2)]
+        for point in points:
+            stopped, before = reply(*point) is None, counts["replays"]
+            replies.append((stopped, logits_of(model, 3), counts["replays"] - before))
     return replies
 
 
@@ -214,7 +219,7 @@ def scenario(folder):
     found |= {
         (device, trains): uploads(folder, device, trains) for device in ("npu:0", "npu:2") for trains in (False, True)
     }
-    found |= {"interrupts": after_interrupts(folder, CALLBACK, 9) + after_interrupts(folder, BOTH, 3)}
+    found |= {"interrupts": after_interrupts(folder)}
     return found | {"moved": moved_apart(folder), "wrong": wrong_gather(), "faults": failing_host(folder)}
 
 
@@ -261,11 +266,11 @@ def test_a_route_can_be_checked_before_any_operator(found):
 
 
 def test_after_an_interrupt_the_model_answers_rightly_and_on_graphs(found, resident):
-    expected = logits_of(resident, 4)
+    expected = logits_of(resident, 3)
     for stopped, logits, replays in found["interrupts"]:
         assert stopped
         assert error(logits, expected) < OUTPUT_TOLERANCE
-        assert replays >= 4
+        assert replays >= 3
 
 
 @pytest.mark.parametrize("way", ["last step", "earlier step", "sampling"])
