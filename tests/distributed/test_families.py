@@ -2,12 +2,15 @@
 
 from collections import Counter
 from functools import cache
+from math import prod
 
 import pytest
 import torch
 from transformers import DistributedConfig
 
 import kimi_hf
+from kimi_hf.checkpoint.pretrained import empty_model
+from kimi_hf.parallel.memory import Workload
 from tests.distributed import families
 from tests.distributed.families import CASES, INNER, SAVED, SLICED, UNADAPTED
 from tests.distributed.scenarios import batch_of
@@ -123,6 +126,15 @@ def test_a_rank_holds_only_the_adapters_of_its_own_experts(ranks, name):
     for result in ranks(2, name):
         key = "base_model.model.model.language_model.layers.1.mlp.experts.w1.lora_A.default.weight"
         assert result["held adapted"][key] == [4, 2, 64]
+
+
+@pytest.mark.parametrize(("name", "holders"), [("k25 int4 sequence", 2), ("k25-wide int4 host of 2", 1)])
+def test_the_estimate_of_memory_counts_the_factors_that_a_rank_holds(ranks, folder, name, holders):
+    """With slices, those are the whole factors of every expert."""
+    workload = Workload(empty_model(folder / CASES[2][name][0]), 1, 1, lora_rank=2, lora_experts={1}, ranks=holders)
+    for result in ranks(2, name):
+        held = [shape for key, shape in result["held adapted"].items() if "model.layers.1." in key and "lora_" in key]
+        assert sum(map(prod, held)) == workload.adapter_parameters(1)
 
 
 def test_an_adapter_loads_in_another_split(ranks, folder):

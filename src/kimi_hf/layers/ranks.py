@@ -18,7 +18,9 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from ..ops.graph_cuts import before_collective, graph_break
 
-all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.13 warns of the old name
+
+def all_gather(whole: Tensor, own: Tensor, group: Any) -> None:
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, own, group)  # torch 2.13 warns of the latter
 
 
 def local(tensor: Any) -> Tensor:
