@@ -105,8 +105,8 @@ def _resident(bench: _Bench) -> Iterator[Row]:
     reply = Reply(model, bench.texts.new(1, sizes.prompt + sizes.timed + 8), sizes.prompt, bench.choices)
     step, floor = reply.mean_step(sizes.timed)[0], bench.memory_floor(1, 0)
     yield reply.check(_row("Decode, all resident", step, floor, 1.25, plan.decoding(1, sizes.prompt)), bench.reference)
-    bench.step, wait = step, extra_wait(model, reply.ids[:, : sizes.prompt], step)
-    yield Row("Extra wait in a later call of `generate`", wait, limit=50, target="50 ms")
+    bench.step = step
+    yield extra_wait("Extra wait in a later call of `generate`", model, reply.ids)
 
     with bench.shallow():
         model(bench.texts.even(1, sizes.long_prompt), logits_to_keep=1)

@@ -80,6 +80,8 @@ def as_one_rank(ranks: int = RANKS) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(os.sched_setaffinity, 0, cores := os.sched_getaffinity(0))
         os.sched_setaffinity(0, sorted(cores)[:CORES])
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # as under torchrun
         stack.enter_context(patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks)))
         stack.enter_context(patch("kimi_hf.layers.ranks.all_gather", gather))
         dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())

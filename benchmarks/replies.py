@@ -117,12 +117,11 @@ class Reply:
     def __init__(self, model, ids: Tensor, prompt: int, choices: Choices | None = None, **options) -> None:
         """With `choices`, its last steps can be checked."""
         self.model, self.ids, self.tokens, self._choices = model, ids, ids.shape[1] - prompt, choices
-        self.cache = options.pop("cache", None) or DynamicCache(config=model.config)
+        self.cache = options.pop("cache", DynamicCache(config=model.config) if choices else None)
+        options |= {} if self.cache is None else {"cache": self.cache}
         self._hot_sets = {experts.hot.budget.hot_set for experts in model.get_decoder()._offloaded}
         self.logits, self.chosen, self.missed, self.times = [], [], [], [now()]
-        model.generate(
-            ids[:, :prompt], max_new_tokens=self.tokens, cache=self.cache, logits_processor=[self], **options
-        )
+        model.generate(ids[:, :prompt], max_new_tokens=self.tokens, logits_processor=[self], **options)
         self.total, self.steps = now() - self.times[0], [after - before for before, after in pairwise(self.times)]
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
@@ -165,11 +164,20 @@ def _in_type(cache, dtype: torch.dtype):
     return cache
 
 
-def extra_wait(model, ids: Tensor, step: float) -> float:
-    """What a call takes beyond its steps, when it goes on from a cache that has all of `ids` but the last eight."""
-    cache = Reply(model, ids[:, :-8], ids.shape[1] - 10).cache
-    reply = Reply(model, ids, ids.shape[1] - 8, cache=cache)
-    return reply.total - 8 * step
+def extra_wait(name: str, model, ids: Tensor) -> Row:
+    """What a call of eight steps takes beyond eight times the median of the last ones.
+
+    The detail is for a call that goes on from the caller's cache, which has all of `ids` but the last eight.
+    """
+
+    def beyond_steps(*arguments, **options) -> float:
+        reply = Reply(model, *arguments, **options)
+        return reply.total - 8 * statistics.median(reply.steps[1:])
+
+    plain, cache = [beyond_steps(ids[:, -9:], 1) for _ in range(3)], DynamicCache(config=model.config)
+    Reply(model, ids[:, :-8], ids.shape[1] - 10, cache=cache)
+    details = {"from a cache": beyond_steps(ids, ids.shape[1] - 8, cache=cache)}
+    return Row(name, statistics.median(plain), limit=50, target="50 ms", details=details)
 
 
 @contextmanager

@@ -49,15 +49,15 @@ class Event:
 class Device(TorchFunctionMode):
     """It stands in for `torch.cuda`. A copy reads its source and writes its target when its stream gets to it.
 
-    That holds for non-blocking copies, and for those on the device whose source has come by one.
+    That holds for non-blocking copies, and for writes to tables of integers.
     """
 
-    Event = Event
+    Event, delays_tables = Event, True
 
     def __init__(self):
         super().__init__()
         self.streams, self.at_once = [], _AtOnce(self)
-        self.current, self._sent = self.Stream(), {}
+        self.current = self.Stream()
 
     def Stream(self, device=None):
         self.streams.append(Stream(self))
@@ -80,16 +80,14 @@ class Device(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = {key: x for key, x in (kwargs or {}).items() if key != "pin_memory"}
-        if function is torch.Tensor.pin_memory:
-            return args[0].clone()
         if self.current is self.at_once:
             return function(*args, **kwargs)
         later = kwargs.get("non_blocking") or (len(args) == 3 and args[2] is True)
-        if function is torch.Tensor.to and later:
-            self._sent[id(args[0])] = args[0]
-        elif function is torch.Tensor.copy_ and (later or self._sent.pop(id(args[1]), 0) is args[1]):
+        if function is torch.Tensor.index_copy_ and not args[0].is_floating_point() and self.delays_tables:
+            return self.current.put(lambda: function(*args))
+        if function is torch.Tensor.copy_ and later:
             self.current.put(lambda: args[0].copy_(args[1]))
             return args[0]
-        elif function is torch.Tensor.__setitem__:
+        if function is torch.Tensor.__setitem__:
             return self.current.put(lambda: function(*args))
         return function(*args, **kwargs)

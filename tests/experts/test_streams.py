@@ -230,7 +230,7 @@ def test_replayed_steps_find_every_expert_whatever_the_timing(simulated, monkeyp
 
 
 def tables_before_the_pass_is_over(monkeypatch):
-    monkeypatch.setattr(Link, "send", lambda link, tensor: tensor)
+    monkeypatch.setattr("tests.experts.late_streams.Device.delays_tables", False)
 
 
 def no_wait_for_copies(monkeypatch):

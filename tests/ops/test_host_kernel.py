@@ -10,6 +10,7 @@ import re
 import resource
 import shutil
 import subprocess
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -471,3 +472,15 @@ def test_a_kernel_that_was_compiled_wrongly_is_not_used(build, monkeypatch, dtyp
     monkeypatch.setattr(build.Job, "result", lambda job: result(job) * (1.001 if job._held[1].dtype == dtype else 1))
     with pytest.raises(ArithmeticError, match="relative error"):
         host_kernel._checked.__wrapped__(build)
+
+
+def test_a_doorbell_is_answered_however_long_it_has_been_quiet():
+    cores, heard = host_kernel.require_host_kernel().cores, []
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(heard.append)
+    word = ctypes.c_uint64.from_address(cores.doorbell(ctypes.cast(function, ctypes.c_void_p).value, 4096))
+    for argument, pause in ((7, 0), (8, 0), (9, 0.05)):
+        time.sleep(pause)
+        word.value = argument
+        while word.value:
+            time.sleep(0.001)
+    assert heard == [7, 8, 9]

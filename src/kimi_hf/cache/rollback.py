@@ -44,6 +44,7 @@ class ReplayingLayer(LinearAttentionLayer):
     """Takes over from a layer of transformers' own, which would keep a state for each token."""
 
     is_compileable = True  # the window and the state keep their shapes and addresses
+    cumulative_length_linear: Tensor
     recorded: tuple[KdaInputs, ...]
     ahead: tuple[Tensor, Tensor] | None  # the window and the state after all that is recorded
     snapshots: Mapping[int, tuple[Tensor, Tensor]] = {}  # the window and the state after so many tokens; never changed
@@ -52,6 +53,13 @@ class ReplayingLayer(LinearAttentionLayer):
     def __init__(self, layer: LinearAttentionLayer) -> None:
         self.__dict__.update(vars(layer))
         self._forget()
+
+    def lazy_initialization(self, window: Tensor, *others: Any, **named: Any) -> None:
+        """transformers would copy the count from the host, and so wait for the device in every layer."""
+        if window is not None and self.cumulative_length_linear.is_cpu and not window.is_cpu:
+            count = self.cumulative_length_linear
+            self.cumulative_length_linear = window.new_full(count.shape, int(count), dtype=count.dtype)
+        super().lazy_initialization(window, *others, **named)
 
     def speculative_step(self, inputs: KdaInputs) -> Tensor:
         """The step's output. Its tokens count as cached, but enter the state only when `crop` keeps them."""

@@ -55,9 +55,8 @@ def remember(cache: Cache, keys: Tensor) -> None:
     cache._seen = _Seen(keys, _marks(cache, keys.shape[1]))
 
 
-def note_weights(cache: Cache, model: PreTrainedModel, goes_on: bool = False) -> None:
+def note_weights(cache: Cache, model: PreTrainedModel, mark: bytes, goes_on: bool = False) -> None:
     """What was read under other weights counts as unknown. A caller who `goes_on` from it is refused."""
-    mark = weights_mark(model)
     if model._on_any_rank(getattr(cache, "_read_with", mark) != mark):
         if goes_on:
             raise ValueError(
@@ -169,7 +168,11 @@ _recording: ContextVar[bool] = ContextVar("recording", default=False)  # an oute
 
 
 def generate_from_cache(
-    model: PreTrainedModel, generate: Callable[..., Any], first: Tensor | None, options: dict[str, Any]
+    model: PreTrainedModel,
+    generate: Callable[..., Any],
+    first: Tensor | None,
+    options: dict[str, Any],
+    weights: Callable[[], bytes],  # gives their mark
 ) -> Any:
     """A cache that has read anything but the start of this prompt is taken back to where the two agree.
 
@@ -184,7 +187,7 @@ def generate_from_cache(
     if cache is not None:
         keys, past = token_keys(model.config, tokens, inputs), int(cache.get_seq_length())
         only_new = bool(past) and mask is not None and mask.shape[-1] == past + tokens.shape[1]
-        note_weights(cache, model, only_new)
+        note_weights(cache, model, weights(), only_new)
         if only_new:
             keys = _after(seen_keys(cache, len(keys)), past, keys)
         else:
@@ -196,7 +199,7 @@ def generate_from_cache(
         out = generate(**options)
 
     if cache is None and (cache := getattr(out, "cache", None)) is not None:
-        note_weights(cache, model)
+        note_weights(cache, model, weights())
     if cache is not None:
         sequences = getattr(out, "sequences", out)
         keys = token_keys(model.config, tokens, inputs) if keys is None else keys
@@ -224,11 +227,11 @@ def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
         cache = _cache_in(inputs)
         past = 0 if cache is None else int(cache.get_seq_length())
         if cache is not None:
-            note_weights(cache, self, goes_on=bool(past))
+            note_weights(cache, self, weights_mark(self), goes_on=bool(past))
         with holding(_recording, True):
             out = forward(self, *args, **kwargs)
         if cache is None and (cache := getattr(out, "cache", None)) is not None:
-            note_weights(cache, self)
+            note_weights(cache, self, weights_mark(self))
         if cache is not None and tokens.shape[1] > 1:
             mask = inputs.get("attention_mask")
             inputs["attention_mask"] = None if mask is None else mask[:, : past + tokens.shape[1]]

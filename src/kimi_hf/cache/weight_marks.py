@@ -6,14 +6,17 @@ multiplied with one fixed vector, so a change that this misses is also within th
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..upstream.torch_internals import local_part, module_tables
+from .model_changes import Appearance
 
 _SMALL = 1 << 18  # elements, up to which tensors are joined, and share a launch
 _JOINED, _ROW = 256, 1024  # tensors, and the elements of a row of them
@@ -28,43 +31,76 @@ def _probe(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 def _by_row(x: Tensor) -> Tensor:
     """A number for each row."""
     if x.is_floating_point():
-        return x.flatten(0, -2) @ _probe(x.shape[-1], x.dtype, x.device)
+        return (x if x.dim() == 2 else x.reshape(-1, x.shape[-1])) @ _probe(x.shape[-1], x.dtype, x.device)
     rows = (x if x.is_contiguous() else x.mT).flatten(1)  # packed codes, which an NPU may hold transposed
     words = rows.shape[1] * rows.element_size() % 4 == 0 and rows.storage_offset() % 4 == 0
     return (rows.view(torch.int32) if words else rows).sum(1, dtype=torch.int32)
 
 
-def _sketches(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    small: dict[Any, list[Tensor]] = defaultdict(list)
-    for x in tensors:
-        if x.numel() > _SMALL and x.dim() > 1:
-            yield _by_row(x)
-        else:
-            small[x.device, x.dtype].append(x.flatten())
-    for group in small.values():
-        for start in range(0, len(group), _JOINED):
-            part = group[start : start + _JOINED]
-            yield _by_row(torch.cat([*part, part[0].new_zeros(-sum(map(len, part)) % _ROW)]).view(-1, _ROW))
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([*tensors, tensors[0].new_zeros(-sum(map(Tensor.numel, tensors)) % _ROW)]).view(-1, _ROW)
+
+
+class _Reader:
+    """Lists a model's tensors, which takes longer than reading them, for as long as the model stays the same."""
+
+    def __init__(self, parts: list[nn.Module]) -> None:
+        self.parts, model = parts, nn.ModuleList(parts)
+        settings, tensors, self._offloaded = [], dict[int, Tensor](), []
+        for module in model.modules():
+            own, parameters, buffers, *_ = module_tables(module)
+            tensors |= {id(x): local_part(x) for x in (*parameters.values(), *buffers.values()) if x is not None}
+            if "base_layer" in own.get("_modules", ()):  # one of PEFT's
+                settings += [getattr(module, name, None) for name in ("active_adapters", "disable_adapters", "scaling")]
+            self._offloaded += [own["hot"]] if own.get("hot") is not None else []
+        if any(x.is_meta for x in tensors.values()):  # accelerate has them elsewhere
+            settings.append(id(parts[0]))
+        self._settings, self._kind = repr(settings).encode(), next(iter(tensors.values())).device.type
+
+        self._large: list[Tensor] = []
+        small: dict[Any, list[Tensor]] = defaultdict(list)
+        for x in (x.detach() for x in tensors.values() if not x.is_meta):
+            if not x.is_contiguous() or (x.numel() > _SMALL and x.dim() > 1):
+                self._large.append(x)
+            else:
+                small[x.device, x.dtype].append(x.view(-1))
+        self._small = [group[at : at + _JOINED] for group in small.values() for at in range(0, len(group), _JOINED)]
+        self.appearance = Appearance(model)
+
+    def read(self) -> bytes:
+        digest, found = hashlib.blake2b(self._settings, digest_size=16), defaultdict(list)
+        for hot in self._offloaded:
+            digest.update(hot.edition.bytes)
+        with torch.autocast(self._kind.replace("meta", "cpu"), enabled=False):
+            for sketch in map(_by_row, chain(self._large, map(_joined, self._small))):
+                found[sketch.device, sketch.dtype].append(sketch)
+        for sketches in found.values():
+            words = _joined(sketches).view(torch.int32)  # weighted, so that two changes do not cancel
+            weights = _probe(words.shape[1], torch.float32, words.device).view(torch.int32) | 1
+            digest.update((words * weights).sum(1, dtype=torch.int32).cpu().numpy().data)
+        return digest.digest()
+
+
+class _Kept:
+    """Holds a reader on a model. A copy of the model gets none."""
+
+    reader: _Reader | None = None
+
+    def __reduce__(self) -> Any:
+        return _Kept, ()
+
+
+def _parts(model: nn.Module, decoder: nn.Module) -> Iterator[nn.Module]:
+    """All but the decoder and the models around it. They have no weights, and would be kept alive past a `del`."""
+    for child in model.children():
+        around = isinstance(child, PreTrainedModel) and child.get_decoder() is decoder
+        yield from _parts(child, decoder) if around else [child]
 
 
 @torch.no_grad()
-def weights_mark(model: nn.Module) -> bytes:
-    digest, tensors = hashlib.blake2b(digest_size=16), dict[int, Tensor]()
-    for module in model.modules():
-        own, parameters, buffers, *_ = module_tables(module)
-        tensors |= {id(x): local_part(x) for table in (parameters, buffers) for x in table.values() if x is not None}
-        if "base_layer" in own.get("_modules", ()):  # one of PEFT's
-            state = (getattr(module, name, None) for name in ("active_adapters", "disable_adapters", "scaling"))
-            digest.update(repr(tuple(state)).encode())
-        if (hot := own.get("hot")) is not None:  # offloaded experts
-            digest.update(hot.edition.bytes)
-    if any(x.is_meta for x in tensors.values()):  # accelerate has them elsewhere
-        digest.update(str(id(model)).encode())
-
-    found: dict[torch.device, list[Tensor]] = defaultdict(list)
-    with torch.autocast(next(iter(tensors.values())).device.type.replace("meta", "cpu"), enabled=False):
-        for sketch in _sketches(x for x in tensors.values() if not x.is_meta):
-            found[sketch.device].append(sketch.view(torch.uint8))
-    for sketches in found.values():
-        digest.update(torch.cat(sketches).cpu().numpy().data)
-    return digest.digest()
+def weights_mark(model: PreTrainedModel) -> bytes:
+    decoder = model.get_decoder()
+    parts, kept = list(_parts(model, decoder)), decoder._marks or _Kept()
+    if kept.reader is None or kept.reader.parts != parts or kept.reader.appearance.has_changed():
+        decoder._marks, kept.reader = kept, _Reader(parts)
+    return kept.reader.read()

@@ -1,7 +1,8 @@
 """A step's cold experts, with no Python between its launches, so that a graph can hold them.
 
 There are two routes. The device reads them from mapped host memory, or a callback on its stream has the host's cores
-multiply them. Fixed rates choose one, or a share for each.
+multiply them. Fixed rates choose one, or a share for each. A prompt on small experts does not wait for its routing
+either: the device gathers those that it uses, or for a long one all of them are sent ahead.
 """
 
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ..ops.graph_cuts import untraced
 from .device_products import Products
-from .host_products import HostProducts, addresses_of, pack_routing, rates_for, unpack_routing
+from .host_products import HostProducts, addresses_of, for_host, pack_routing, rates_for, unpack_routing
 from .hot_experts import HotExperts
 from .hot_set import MOST_EMPTY
 from .route_checks import calls_back, gathering_kernel, in_place_kernel
@@ -56,6 +57,7 @@ class Route:
     job: _HostJob | None = None
     in_place: Any = None  # the kernel that multiplies experts wherever they lie
     gather: Any = None  # or else the kernel that copies them to the device
+    ahead: bool = False  # or else whether all are copied, while earlier layers run
 
     def multiply(self, hot: HotExperts, products: Products, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """As `Products.multiply`. A choice beyond the last expert adds nothing."""
@@ -70,6 +72,8 @@ class Route:
                 experts = experts.masked_fill(theirs, none)
             if self.in_place is not None:
                 out = self.in_place(x, experts, weights, hot.budget.hot_set.tables(hot)[1], products, hot.like)
+            elif self.ahead:
+                out = _with_all_sent(hot, products, x, experts, weights)
             else:
                 out = multiply_hot(hot, products, x, experts, weights)
                 if self.gather is not None:
@@ -89,6 +93,22 @@ class Route:
         stacks = {name: self.gather(addresses[:, at], like) for at, (name, like) in enumerate(hot.like.items())}
         numbers = experts.clamp_max(none - 1) if products.adapters else None
         return products.multiply(stacks, x, entries, weights, partial=True, adapted_as=numbers)
+
+
+def _with_all_sent(hot: HotExperts, products: Products, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    """The layers take turns with the buffers, so the link fills some while the device multiplies another."""
+    link, buffers, cold = hot.budget.link, hot.budget.wave_buffers(hot.like), np.flatnonzero(hot.slot_of < 0)
+    buffer, away = buffers[hot.index % len(buffers)], _cold(hot, torch.arange(hot.store.count + 1, device=x.device))
+    entry_of = torch.where(away, away.float().cumsum(0) - 1, len(cold)).int()
+    entries = entry_of.index_select(0, experts.flatten()).view(experts.shape)
+    arrival = hot.upload(buffer.stacks, cold.tolist(), buffer.free)
+    try:
+        out = multiply_hot(hot, products, x, experts, weights)
+        link.wait_for(arrival)
+        stacks = {name: stack[: len(cold)] for name, stack in buffer.stacks.items()}
+        return out + products.multiply(stacks, x, entries, weights, partial=True)
+    finally:
+        buffer.free = link.mark()
 
 
 def multiply_hot(hot: HotExperts, products: Products, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
@@ -120,21 +140,40 @@ def _most_cold(hot: HotExperts, experts: Tensor) -> int:
 
 
 def route_for(hot: HotExperts, products: Products, x: Tensor, experts: Tensor) -> Route | None:
-    """None if Python must direct the cold experts: for a long prompt, or where the device can use neither route."""
-    step = len(x) <= FEW_TOKENS
-    if not step and experts.numel() * hot.share > _MOST_ROWS * hot.store.count:
-        return None
-    if not step:
-        return untraced(_choose, hot, products, x, experts, False)
+    """None if the host must see the routing, and direct the cold experts by it."""
+    if len(x) > FEW_TOKENS:
+        if products.adapters or hot.count == hot.store.count:
+            return None
+        rows = experts.numel() * hot.share / hot.store.count
+        return (
+            _sent_ahead(hot, products, x, rows)
+            if rows > _MOST_ROWS
+            else untraced(_choose, hot, products, x, experts, False)
+        )
     if (key := (experts.shape, x.dtype, products.use_kernels, bool(products.adapters))) not in hot.routes:
         hot.routes[key] = untraced(_choose, hot, products, x, experts, True)
     untraced(hot.budget.hot_set.publish)
     return hot.routes[key]
 
 
+def _sent_ahead(hot: HotExperts, products: Products, x: Tensor, rows: float) -> Route | None:
+    """Only if one buffer holds all cold experts, and the host's cores would take few of them."""
+    cold, budget = np.flatnonzero(hot.slot_of < 0), hot.budget
+    if not (budget.link.streamed and products.fuses(hot.like, x) and hot.share == 1):
+        return None
+    budget.pin()
+    host = products.on_host(x)
+    few = (
+        rates_for(host, hot).link_suffices
+        or for_host(hot, host, np.full(len(cold), rows), cold.tolist()) < len(cold) / 8
+    )
+    budget.hot_set.publish()
+    return Route(1.0, ahead=True) if few and len(cold) <= budget.wave_buffers(hot.like)[0].size else None
+
+
 def _choose(hot: HotExperts, products: Products, x: Tensor, experts: Tensor, step: bool) -> Route | None:
     if hot.count == hot.store.count:
-        return Route(0.0) if step else None
+        return Route(0.0)
     if not products.use_kernels or runtime_of(x.device) is None:
         return None
     store, each = hot.store, expert_bytes(hot.like)

@@ -74,7 +74,7 @@ class HotExperts:
         return link.upload(map(self.arrival, entries, experts), after, urgent=True)
 
     def place(self, expert: int, slot: int) -> None:
-        self.budget.hot_set.stale = True
+        self.budget.hot_set.changed.add((self.index, expert))
         self.slot_of[expert] = slot
         if slot >= 0:
             self.store.release(expert)

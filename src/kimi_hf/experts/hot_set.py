@@ -34,8 +34,9 @@ class HotSet:
         self.still = False  # whether uses go uncounted
         self.hits = self.misses = 0
         self.check_host: Callable[[], object] | None = None  # raises if the host's part of a step has failed
-        self.stale = True  # whether the device's tables are behind
-        # The last pass's layers, the tokens of each, their choices, and the event after which those have arrived.
+        self.stale = True  # whether the device's tables must be written whole
+        self.changed: set[tuple[int, int]] = set()  # or else the layers and experts whose entries must be
+        # The last pass's layers, the tokens of each, their experts' rows, and the event after which those have arrived.
         self._sent: tuple[list[int], np.ndarray, Tensor, Any] | None = None
         self._before: Any = None  # the event after which earlier passes are over
         self.replace([])
@@ -69,24 +70,34 @@ class HotSet:
 
     def publish(self) -> None:
         """Brings the device's tables up to date, after the work that is already queued."""
-        if not self.stale:
-            return
-        layers, hot = self.layers, self.slot_of >= 0
-        mapped = np.zeros(self.slot_of.shape, np.int64)
-        first, step, offset = np.zeros((3, len(layers), 1, max(len(layer.like) for layer in layers)), np.int64)
-        for index, layer in enumerate(layers):
-            mapped[index, : layer.store.count] = layer.store.mapped_at
-            for array, values in zip((first, step, offset), layer.addressing, strict=True):
-                array[index, 0, : len(values)] = values
-        on_host = np.where(mapped[..., None] > 0, mapped[..., None] + offset, 0)
-        addresses = np.where(hot[..., None], first + step * self.slot_of[..., None], on_host)
-        slots = np.where(hot, self.slot_of, np.array([[layer.no_slot] for layer in layers], np.int32))
-        new = [self.link.send(torch.from_numpy(table)) for table in (slots, addresses)]
+        if self.stale:
+            self._addressing = np.zeros((3, len(self.layers), max(len(x.like) for x in self.layers)), np.int64)
+            mapped = np.zeros(self.slot_of.shape, np.int64)
+            for index, layer in enumerate(self.layers):
+                mapped[index, : layer.store.count] = layer.store.mapped_at
+                for array, values in zip(self._addressing, layer.addressing, strict=True):
+                    array[index, : len(values)] = values
+            self._no_slot = np.array([layer.no_slot for layer in self.layers])
+            self._write(np.arange(mapped.size), mapped.ravel())
+        elif self.changed:
+            mapped = np.array([self.layers[index].store.mapped_at[expert] for index, expert in self.changed])
+            self._write(np.array(list(self.changed)) @ [self.slot_of.shape[1], 1], mapped)
+        self.stale, self.changed = False, set()
+
+    def _write(self, places: np.ndarray, mapped: np.ndarray) -> None:
+        """Sends the entries at these places of the flattened tables, whose host buffers are `mapped` there."""
+        layers, slots, mapped = places // self.slot_of.shape[1], self.slot_of.ravel()[places, None], mapped[:, None]
+        first, step, offset = self._addressing[:, layers]
+        addresses = np.where(slots >= 0, first + step * slots, np.where(mapped > 0, mapped + offset, 0))
+        slots = np.where(slots >= 0, slots, self._no_slot[layers, None])
+        sent = self.link.send(np.concatenate([places[:, None], slots, addresses], 1))
         with torch.inference_mode(False):  # a later step may be outside it
-            self._tables = self._tables or [torch.empty_like(table) for table in new]
-        for table, sent in zip(self._tables, new, strict=True):
-            table.copy_(sent)
-        self.stale = False
+            self._tables = self._tables or [
+                sent.new_empty(self.slot_of.shape, dtype=torch.int32),
+                sent.new_empty(*self.slot_of.shape, addresses.shape[1]),
+            ]
+        for table, values in zip(self._tables, (sent[:, 1].int(), sent[:, 2:]), strict=True):
+            table.flatten(0, 1).index_copy_(0, sent[:, 0], values)
 
     def before_pass(self) -> None:
         self.link.enter()
@@ -100,21 +111,26 @@ class HotSet:
             chosen: list[Any] = [layer.chosen for layer in noted]
             for layer in noted:
                 layer.chosen = None
-            if not self.still:  # where ranks send each other tokens, each layer has its own number of them
+            if not self.still:
                 tokens = np.array([x.shape[0] for x in chosen])
-                self._sent = [layer.index for layer in noted], tokens, *self.link.fetch(torch.cat(chosen))
+                self._sent = [layer.index for layer in noted], tokens, *self.link.fetch(self._rows(chosen))
         if sent is not None:
-            indices, tokens, choices, arrived = sent
+            indices, tokens, rows, arrived = sent
             arrived.synchronize()
             if self.check_host is not None:
                 self.check_host()
-            width = self.uses.shape[1]
-            flat = choices.numpy() + width * np.arange(len(indices)).repeat(tokens)[:, None]
-            rows = np.bincount(flat.ravel(), minlength=width * len(indices)).reshape(-1, width)
-            self._count(indices, rows, tokens)
+            self._count(indices, rows.numpy(), tokens)
         if not self.still:
             self._swap(_SWAPS)
         self.publish()
+
+    def _rows(self, chosen: list[Tensor]) -> Tensor:
+        """Each layer's choices of each expert, counted on the device: float32 [layers, experts + 1]."""
+        if len({x.shape for x in chosen}) > 1:  # where ranks send each other tokens
+            return torch.cat([self._rows([x]) for x in chosen])
+        choices = torch.stack(chosen).flatten(1).long()
+        rows = choices.new_zeros(len(chosen), self.uses.shape[1], dtype=torch.float32)
+        return rows.scatter_add_(1, choices, rows.new_ones(()).expand(choices.shape))
 
     def count(self, layer: "HotExperts", rows: np.ndarray, tokens: int) -> None:
         """Counts each expert's `rows` in a call whose routing the host has seen."""
@@ -122,13 +138,17 @@ class HotSet:
             self._count([layer.index], np.pad(rows, (0, self.uses.shape[1] - len(rows)))[None], np.array([tokens]))
 
     def _count(self, layers: list[int], rows: np.ndarray, tokens: np.ndarray) -> None:
-        slot_of, decay = self.slot_of[layers], 0.5 ** (1 / _HALF_LIFE)
-        rows = np.where(slot_of == NO_EXPERT, 0, rows).astype(np.float32)
-        totals, missed = rows.sum(1), int(rows[slot_of == COLD].sum())
-        self.hits, self.misses = self.hits + int(totals.sum()) - missed, self.misses + missed
+        """It makes few arrays, since a step has only milliseconds and new pages cost some."""
+        own: Any = slice(None) if len(layers) == len(self.layers) else layers
+        exists, decay = self.slot_of[own] != NO_EXPERT, 0.5 ** (1 / _HALF_LIFE)
+        rows = np.multiply(rows, exists, dtype=np.float32)
+        totals, missed = rows.sum(1), int(rows.sum(where=self.slot_of[own] == COLD, dtype=np.float64))
+        self.hits, self.misses = self.hits + int(totals.sum(dtype=np.float64)) - missed, self.misses + missed
         kept, weight = decay**tokens, (1 - decay**tokens) / (1 - decay) / np.maximum(tokens, 1)
-        self.uses[layers] = kept[:, None] * self.uses[layers] + weight[:, None] * rows
-        self._chance[layers] = kept**2 * self._chance[layers] + weight**2 * totals / (slot_of != NO_EXPERT).sum(1)
+        rows *= weight[:, None].astype(np.float32)
+        self.uses[own] *= kept[:, None].astype(np.float32)
+        self.uses[own] += rows
+        self._chance[own] = kept**2 * self._chance[own] + weight**2 * totals / exists.sum(1)
 
     def settle(self) -> None:
         """Fills every slot, and waits until no copy is under way."""
@@ -169,6 +189,8 @@ class HotSet:
                 layer.place(expert, slot)
 
     def _evict(self, leaving: list[tuple["HotExperts", int, int]]) -> None:
+        for layer, _, _ in leaving[:1]:  # at once, since pinning new memory waits for the device
+            layer.store.reserve(len(leaving))
         homes = [(layer, expert, layer.store.home_for(expert, heir)) for layer, expert, heir in leaving]
         unpinned = (layer for layer, _, home in homes if home is not None and not home.device_address)
         if any(route and route.link_share for layer in unpinned for route in layer.routes.values()):

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -73,9 +74,11 @@ class Link:
             memory = torch.empty(packed_size(like), dtype=torch.uint8, device="cpu", pin_memory=self.streamed)
             return entry_in(memory, like)
 
-    def send(self, tensor: Tensor) -> Tensor:
-        """A plain `.to` would hold the host until every expert on its way has arrived."""
-        return (tensor.pin_memory() if self.streamed else tensor).to(self.device, non_blocking=self.streamed)
+    def send(self, values: np.ndarray) -> Tensor:
+        """Gives int64. A plain `.to` would hold the host until every expert on its way has arrived."""
+        staged = torch.empty(values.shape, dtype=torch.int64, device="cpu", pin_memory=self.streamed)
+        staged.numpy()[:] = values  # torch's copy would wake its threads, which compete with the host kernel's
+        return staged.to(self.device, non_blocking=self.streamed)
 
     def fetch(self, tensor: Tensor) -> tuple[Tensor, Any]:
         """Gives a copy on the host, which is valid after the event."""

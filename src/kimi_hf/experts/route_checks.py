@@ -149,6 +149,8 @@ def calls_back(device: torch.device) -> bool:
         description = kernel.build.describe(64, 32, formats, "silu", None, None)
         job = kernel.cores.prepare(description, matrices, x, experts, weights, out=out)
         (sent, received), link = torch.zeros(2, 1, 64, device=device), Link(device)
+        runtime.call_on_stream(*job.callback())
+        backend.synchronize(device)
         with capturing(device, backend.Stream(device), backend.graph_pool_handle()) as graph:
             try:
                 with link.beside():

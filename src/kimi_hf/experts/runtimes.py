@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..ops.host_kernel import require_host_kernel
+
 ALIGNMENT = 1 << 16  # of mapped memory. An A3 has read wrongly from less aligned addresses.
+_EQUALS = 0x1  # CU_STREAM_WAIT_VALUE_EQ
 
 
 class _Names(NamedTuple):
@@ -19,7 +22,6 @@ class _Names(NamedTuple):
     flags: int
     device_pointer: str
     unregister: str
-    launch: str
     stream: str  # the attribute with a stream's handle. torch_npu empties its queue of launches before it answers.
 
 
@@ -30,7 +32,6 @@ _NAMES = {
         0x1 | 0x2,  # portable, mapped
         "cuMemHostGetDevicePointer_v2",
         "cuMemHostUnregister",
-        "cuLaunchHostFunc",
         "cuda_stream",
     ),
     "npu": _Names(
@@ -39,7 +40,6 @@ _NAMES = {
         0x2 | 0x10000000,  # mapped, pinned
         "aclrtHostGetDevicePointer",
         "aclrtHostUnregister",
-        "aclrtLaunchHostFunc",
         "npu_stream",
     ),
 }
@@ -51,6 +51,7 @@ class Runtime:
     def __init__(self, device: torch.device, library: Any) -> None:
         self.device, self._library, self._names = device, library, _NAMES[device.type]
         self._backend: Any = torch.get_device_module(device)
+        self._doorbells: dict[int, int] = {}  # by function
 
     def pin(self, address: int, size: int) -> int:
         """Returns the address at which the device's kernels can read the memory."""
@@ -68,9 +69,19 @@ class Runtime:
             self._call(self._names.unregister, ctypes.c_void_p(address))
 
     def call_on_stream(self, function: int, argument: int) -> None:
-        """Queues `function(argument)` on the current stream, whose later work waits until it has returned."""
-        stream = getattr(self._backend.current_stream(self.device), self._names.stream)
-        self._call(self._names.launch, *map(ctypes.c_void_p, (stream, function, argument)))
+        """Queues `function(argument)` on the current stream, whose later work waits until it has returned.
+
+        A function's first call must be outside a capture.
+        """
+        stream = ctypes.c_void_p(getattr(self._backend.current_stream(self.device), self._names.stream))
+        if self.device.type == "npu":
+            return self._call("aclrtLaunchHostFunc", stream, ctypes.c_void_p(function), ctypes.c_void_p(argument))
+        # CUDA's own callbacks wake a sleeping thread, which takes longer than the work. So ours watches a word.
+        if function not in self._doorbells:
+            self._doorbells[function] = self.pin(require_host_kernel().cores.doorbell(function, ALIGNMENT), ALIGNMENT)
+        word = ctypes.c_uint64(self._doorbells[function])
+        self._call("cuStreamWriteValue64_v2", stream, word, ctypes.c_uint64(argument), ctypes.c_uint32(0))
+        self._call("cuStreamWaitValue64_v2", stream, word, ctypes.c_uint64(0), ctypes.c_uint32(_EQUALS))
 
     def _call(self, name: str, *arguments: Any) -> None:
         if (function := getattr(self._library, name, None)) is None:

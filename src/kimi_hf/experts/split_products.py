@@ -153,7 +153,7 @@ class _Call:
             wave_of[group], entry_of[group] = number, np.arange(len(group))
         counts = np.bincount(wave_of[chosen], minlength=len(groups) + 1)[: len(groups) + 1].tolist()
         order = np.argsort(wave_of[chosen], kind="stable")[: sum(counts)]
-        indices = link.send(torch.from_numpy(np.concatenate([order, entry_of[chosen[order]], members, *groups])))
+        indices = link.send(np.concatenate([order, entry_of[chosen[order]], members, *groups]))
         pairs, entries, everyone = indices.split([len(order), len(order), len(indices) - 2 * len(order)])
         parts = pairs.split(counts), entries.unsqueeze(1).split(counts), everyone.split([slots, *map(len, groups)])
 

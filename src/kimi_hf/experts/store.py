@@ -127,8 +127,9 @@ class HostMemory:
 
     def reserve(self, like: Stacks, count: int, required: bool = False) -> list[HostBuffer]:
         """Makes so many buffers free, or as many as the limit allows unless they are `required`, and lists the free."""
-        free, each, size = self._free[layout_of(like)], packed_size(like), expert_bytes(like)
-        while len(free) < count and (required or self._left[0] >= size):
+        free = self._free[layout_of(like)]
+        while len(free) < count and (required or self._left[0] >= expert_bytes(like)):
+            each, size = packed_size(like), expert_bytes(like)
             affordable = count if required else self._left[0] // size
             more = int(min(count - len(free), affordable, max(1, _LARGEST_BLOCK // each)))
             self.blocks.append(block := HostBlock(more * each))

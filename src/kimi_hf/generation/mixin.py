@@ -2,10 +2,10 @@
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -33,8 +33,16 @@ from .warming_up import warm_up
 # Held by threads that would share more than weights: layers that accelerate swaps in, a compiled step's buffers, or
 # the device's random generator, which refuses other threads during a capture.
 _generate_lock = threading.RLock()
-# `disable_compile` is no switch for it: trainers set that, since their weights change from call to call.
-_may_capture = ContextVar("may_capture", default=True)
+
+
+class _Call(NamedTuple):
+    """What a call of `generate` tells its decoding loop, which transformers starts."""
+
+    may_capture: bool  # `disable_compile` is no switch for it: trainers set that, since their weights change
+    weights: Callable[[], bytes]  # gives their mark, which it reads once
+
+
+_call: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 
 class KimiGenerationMixin(GenerationMixin):
@@ -48,15 +56,18 @@ class KimiGenerationMixin(GenerationMixin):
         generate = functools.partial(super().generate, *args)
         self._check_files()
         turn = _generate_lock if swaps or can_capture(self) else nullcontext()
+        if capture is None:
+            capture = (outer := _call.get()) is None or outer.may_capture
+        call = _Call(capture, functools.cache(lambda: weights_mark(self)))
         with (
             turn,
             advising_on_memory(Peers(self)),
             reporting_host_faults([experts.hot for experts in self.get_decoder()._offloaded]),
-            holding(_may_capture, _may_capture.get() if capture is None else capture),
+            holding(_call, call),
         ):
             if adapters := self.get_decoder()._adapters:  # before caches and graphs take note of the weights
                 adapters.look()
-            return generate_from_cache(self, generate, args[0] if args else None, kwargs)
+            return generate_from_cache(self, generate, args[0] if args else None, kwargs, call.weights)
 
     def warm_up(self, assistant_model: Any = None) -> None:
         """Compiles the kernels and captures the steps for one prompt at a time, so that no later call waits for that.
@@ -91,7 +102,7 @@ class KimiGenerationMixin(GenerationMixin):
     @contextmanager
     def _decoding(self, settings: GenerationConfig, prompt: Tensor, model_kwargs: dict[str, Any]) -> Iterator[None]:
         """Around a decoding loop, whose steps are then compiled or captured."""
-        cache = model_kwargs.get("cache")
+        cache, call = model_kwargs.get("cache"), _call.get()
         if Generation.may_compile.of(self)(model_kwargs, settings):
             with _generate_lock:
                 yield
@@ -99,12 +110,11 @@ class KimiGenerationMixin(GenerationMixin):
             cache is None
             or is_recording(cache)
             or settings.is_assistant
-            or not (_may_capture.get() and can_capture(self))
+            or not (call and call.may_capture and can_capture(self))
         ):
             yield
         else:
-            weights = functools.cache(lambda: weights_mark(self))
-            with runner_of(self).decoding(cache, settings.max_length - prompt.shape[1], weights):
+            with runner_of(self).decoding(cache, settings.max_length - prompt.shape[1], call.weights):
                 yield
 
     @Generation.sample

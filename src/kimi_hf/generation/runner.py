@@ -20,6 +20,7 @@ from transformers.distributed.fsdp import is_fsdp_managed_module
 
 from ..cache.attention_layers import PAGE
 from ..cache.interface import cached_tokens, has_uncommitted, is_recording
+from ..cache.model_changes import Appearance
 from ..cache.pages import MOST_STEP_TOKENS, PagedStep, Pool, PoolLayout
 from ..cache.pooled import PooledCache, fits_a_pool
 from ..cache.rollback import KdaInputs
@@ -32,8 +33,7 @@ from ..ops.graph_cuts import GRAPH_CLASSES, graph_break
 from ..ops.self_check.compare import out_of_memory, summary
 from ..parallel.ranks import Peers, end_if_abandoned, end_rank
 from ..upstream.torch_internals import before_process_groups_end, tree_map_only
-from .model_changes import Appearance, graph_device
-from .step_graphs import Graphs, NotCapturable, Trace, cloned, tensors_in
+from .step_graphs import Graphs, NotCapturable, Trace, cloned, graph_device, tensors_in
 
 STEP_SIZES = (1, 8, MOST_STEP_TOKENS)  # tokens of a row. A step is filled up to the next of them.
 MOST_GRAPHS = 1024  # an NPU has 1,984 streams, and each graph may hold one

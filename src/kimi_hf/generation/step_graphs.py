@@ -13,11 +13,13 @@ from itertools import count, pairwise
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from accelerate.utils import has_offloaded_params
+from torch import Tensor, nn
+from transformers.utils import output_capturing
 
 from ..context_values import holding
 from ..ops.graph_cuts import GRAPH_CLASSES, capturing, current_tape
-from ..upstream.torch_internals import TorchDispatchMode, tree_leaves, tree_map_only
+from ..upstream.torch_internals import TorchDispatchMode, forward_hooks, tree_leaves, tree_map_only
 
 _TOLERANCE = 2**-7  # a graph runs the same kernels, but a library may choose another algorithm on another stream
 _LARGEST_COMPARED = 1 << 22  # elements; larger arguments are weights
@@ -26,6 +28,19 @@ _COLLECTIVES = ("c10d::allreduce_", "c10d::_allgather_base_")  # that NCCL and H
 
 class NotCapturable(RuntimeError):
     pass
+
+
+def graph_device(layer: nn.Module, default: torch.device) -> torch.device | None:
+    """None for a layer that must run eagerly: it is hooked, random, swapped in, or not on one accelerator."""
+    modules = list(layer.modules())
+    hooks = (hook for module in (*modules, None) for hooks in forward_hooks(module) for hook in hooks.values())
+    # Those for `output_router_logits` stay once they have been used, and do nothing in other calls.
+    if any(getattr(hook, "__module__", None) != output_capturing.__name__ for hook in hooks):
+        return None
+    if any(has_offloaded_params(x) or (isinstance(x, nn.Dropout) and x.training and x.p) for x in modules):
+        return None
+    devices = {parameter.device for parameter in layer.parameters()} or {default}
+    return device if len(devices) == 1 and (device := devices.pop()).type in GRAPH_CLASSES else None
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

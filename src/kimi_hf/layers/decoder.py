@@ -118,6 +118,7 @@ class Decoder(PreTrainedModel):
     _can_record_outputs = {"router_logits": OutputRecorder(Router, index=0)}
     _offloaded: Sequence[Any] = ()  # the modules of experts that loading has offloaded
     _runner: Any = None  # made by the first `generate` on an accelerator
+    _marks: Any = None  # what `weights_mark` keeps
     _peers: Any = None  # the ranks that run each pass together
     _adapters: Any = None  # keeps the ranks' adapters alike
     _ranks = ALONE  # that divide the sub-layers
@@ -183,7 +184,7 @@ class Decoder(PreTrainedModel):
         before = [local_part(x).data_ptr() for x in self.parameters()]
         converted = stock(fn, recurse)
         if before != [local_part(x).data_ptr() for x in self.parameters()]:
-            self._runner = None
+            self._runner = self._marks = None
             share_buffers(self)
         return converted
 

@@ -82,12 +82,12 @@ class Ranks:
             return self.redistribute(x, Partial(), Replicate())
         return self._collective(self._summed, x.contiguous())
 
-    def gather(self, x: Tensor) -> Tensor:
-        """Joins the ranks' channels, [tokens, channels / ranks], within divided work."""
+    def gather(self, x: Tensor, leaves: bool = False) -> Tensor:
+        """Joins the ranks' channels, [tokens, channels / ranks]. They stay in divided work, unless it `leaves`."""
         if self.size == 1:
             return x
         if _differentiates(x):
-            return self.redistribute(x, Shard(1), Replicate(), Partial())
+            return self.redistribute(x, Shard(1), Replicate(), Replicate() if leaves else Partial())
         return self._collective(self._stacked, x.contiguous()).transpose(0, 1).reshape(len(x), -1)
 
     def _collective(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -179,6 +179,28 @@ class DividedLinear(Divided, nn.Linear):
 class DividedConv2d(Divided, nn.Conv2d):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
         return F.conv2d(x, self.own_weight, None, self.stride, self.padding, self.dilation, self.groups)
+
+
+def _whole_output(own: Tensor, ranks: Ranks, width: int) -> Tensor:
+    """The last ranks have fewer channels if they cannot share them equally."""
+    rows, short = own.reshape(prod(own.shape[:-1]), -1), -(-width // ranks.size) - own.shape[-1]
+    return ranks.gather(F.pad(rows, (0, short)) if short else rows, leaves=True)[:, :width].unflatten(0, own.shape[:-1])
+
+
+class GatheredEmbedding(nn.Embedding):
+    """A rank has some of the columns. Seen from outside it is whole, like `GatheredLinear`."""
+
+    ranks: Ranks
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return _whole_output(F.embedding(ids, local(self.weight), self.padding_idx), self.ranks, self.embedding_dim)
+
+
+class GatheredLinear(nn.Linear):
+    ranks: Ranks
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _whole_output(F.linear(self.ranks.enter(x), local(self.weight)), self.ranks, self.out_features)
 
 
 def divide(module: Any, ranks: Ranks, dim: int | None = None) -> None:

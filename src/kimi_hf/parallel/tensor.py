@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import Placement, Shard, distribute_tensor
 from transformers import PreTrainedModel
-from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 from transformers.utils import logging
 
 from ..experts.routed_experts import Experts
@@ -17,7 +16,7 @@ from ..formats.packed_linear import PackedLinear
 from ..layers.kda import DeltaAttention
 from ..layers.mla import LatentAttention
 from ..layers.moe import MLP, MixtureOfExperts
-from ..layers.ranks import Ranks, divide
+from ..layers.ranks import GatheredEmbedding, GatheredLinear, Ranks, divide
 from ..layers.sparse_mla import Indexer
 from ..upstream.transformers_internals import keep_adapters_whole
 
@@ -111,11 +110,11 @@ def shard(module: nn.Module, placements: Mapping[str, Placement], ranks: Ranks) 
 
 def _split_embeddings(model: PreTrainedModel, ranks: Ranks, fsdp_size: int) -> None:
     """A head stays whole if it is quantised, or if FSDP would cut its slices unevenly."""
-    plan, pieces = {}, ranks.size * fsdp_size if fsdp_size > 1 else 1
-    for name, module in model.named_modules():
-        if (leaf := name.rpartition(".")[2]) == "embed_tokens":
-            plan[name] = "embedding_colwise"
-        elif leaf == "lm_head" and isinstance(module, nn.Linear) and module.out_features % pieces == 0:
-            plan[name] = "colwise_gather_output"
+    pieces = ranks.size * fsdp_size if fsdp_size > 1 else 1
+    modules: list[tuple[str, Any]] = list(model.named_modules())
+    for name, module in modules:
+        is_head = name.endswith("lm_head") and type(module) is nn.Linear and module.out_features % pieces == 0
+        if is_head or name.endswith("embed_tokens"):
+            shard(module, {"weight": Shard(0 if is_head else 1)}, ranks)
+            module.__class__, module.ranks = GatheredLinear if is_head else GatheredEmbedding, ranks
             keep_adapters_whole(module)
-    apply_tensor_parallelism(model, ranks.mesh, {f"{name}.weight": style for name, style in plan.items()} | plan)

@@ -151,6 +151,16 @@ class Host:
         call.awake = awake
         return Job(self, call, out, (matrices, x, experts, weights, updates, hidden))
 
+    def doorbell(self, function: int, size: int) -> int:
+        """Gives the address of `size` aligned bytes that are never freed, whose first word a new thread watches.
+
+        When an argument is written there, the thread calls the C `function` with it, and then writes zero.
+        """
+        self._library.new_doorbell.restype = ctypes.c_void_p
+        if not (address := self._library.new_doorbell(ctypes.c_void_p(function), ctypes.c_int64(size))):
+            raise MemoryError("The host has no memory left")
+        return address
+
     def join(self) -> None:
         """Works on the job that was started last, until it is done."""
         if job := self._last and self._last():

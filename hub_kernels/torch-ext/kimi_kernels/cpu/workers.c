@@ -220,15 +220,49 @@ static void forget_workers(void) {
   wakeup = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
 }
 
+// Signals are for Python's main thread.
+static int start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  int failed = pthread_create(thread, NULL, run, argument);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  return failed;
+}
+
+typedef struct { void *_Atomic argument; void (*function)(void *); } Doorbell;
+
+// It never sleeps for long, so nothing has to wake it, and no device can be left waiting.
+static void *answer(void *given) {
+  Doorbell *bell = given;
+  for (int64_t rung = 0;;) {
+    void *argument = atomic_load(&bell->argument);
+    if (argument) {
+      bell->function(argument);
+      atomic_store(&bell->argument, NULL);
+      rung = microseconds();
+    }
+    int64_t idle = microseconds() - rung;
+    if (idle < 10000) sched_yield();
+    else nanosleep(&(struct timespec){0, idle < 1000000 ? 200000 : 5000000}, NULL);
+  }
+  return NULL;
+}
+
+// Gives `size` aligned bytes, or NULL. Whoever writes an argument to the first word finds it zero after the call.
+void *new_doorbell(void (*function)(void *), int64_t size) {
+  Doorbell *bell = aligned_alloc(size, size);
+  pthread_t thread;
+  if (bell) *bell = (Doorbell){NULL, function};
+  return bell && !start_thread(&thread, answer, bell) ? bell : NULL;
+}
+
 // Adds a node, with `workers` threads that keep to its `cores`. Returns the threads so far, the caller included.
 int add_node(int node, const int32_t *cores, int core_count, int workers) {
   static int registered;
   if (!registered++) pthread_atfork(NULL, NULL, forget_workers);
   if (node < MAX_NODES) nodes = node + 1;
-  sigset_t all, before;  // signals are for Python's main thread
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  for (pthread_t thread; workers-- && !pthread_create(&thread, NULL, serve, (void *)(intptr_t)(node % MAX_NODES));) {
+  for (pthread_t thread; workers-- && !start_thread(&thread, serve, (void *)(intptr_t)(node % MAX_NODES));) {
 #if defined(__linux__)
     cpu_set_t allowed;
     CPU_ZERO(&allowed);
@@ -237,7 +271,6 @@ int add_node(int node, const int32_t *cores, int core_count, int workers) {
 #endif
     threads++, workers_on[node % MAX_NODES]++;
   }
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
   return threads;
 }
 

@@ -57,6 +57,6 @@ def sort_by_expert(experts: Tensor, count: int, tile: int) -> tuple[Tensor, Tens
         top_k,
         block_for(top_k),
         tile,
-        **target.sort_tiles(block_for(tokens)),
+        **target.sort_tiles(tile),
     )
     return order, tiles

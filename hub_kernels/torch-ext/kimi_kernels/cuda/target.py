@@ -75,9 +75,9 @@ def top_k_tiles(block: int) -> Tiles:
     return {"num_warps": max(1, block // 128)}
 
 
-def sort_tiles(block: int) -> Tiles:
-    """Only two sizes: the rows of cold experts vary from call to call, and each size is compiled anew."""
-    return {"BLOCK": 64, "num_warps": 4} if block <= 128 else {"BLOCK": 512, "num_warps": 8}
+def sort_tiles(tile: int) -> Tiles:
+    """They follow the tile and not the tokens, so that no length of prompt needs a form of its own."""
+    return {"BLOCK": 64, "num_warps": 4} if tile <= 8 else {"BLOCK": 512, "num_warps": 8}
 
 
 def conv_tiles(block: int) -> Tiles:
