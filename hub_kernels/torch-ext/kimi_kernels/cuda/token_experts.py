@@ -41,7 +41,7 @@ def _products(X, CODES, SCALES, row, exists, first, WORDS: tl.constexpr, DEPTH: 
 def _copy_part(COPIES, source, pair, part, exists, SIZE: tl.constexpr, PARTS: tl.constexpr):
     size: tl.constexpr = SIZE // PARTS
     at = tl.arange(0, triton.next_power_of_2(size))
-    inside, at = exists & (at < size), part * size + at
+    inside, at = at < tl.where(exists, size, 0), part * size + at
     tl.store(COPIES + pair * SIZE + at, tl.load(source + at, inside), inside)
 
 
