@@ -39,6 +39,7 @@ STEP_SIZES = (1, 8, MOST_STEP_TOKENS)  # tokens of a row. A step is filled up to
 MOST_GRAPHS = 1024  # an NPU has 1,984 streams, and each graph may hold one
 _MOST_SHAPES = 32
 _FIRST_POOL = 32768  # tokens, unless they would take more than the next share of the weights' bytes
+_FIRST_SLOTS = 16
 _FIRST_POOL_SHARE = 1 / 32
 _LARGEST_KEPT_POOL = 4 << 30  # bytes on a device. A larger one is freed after each call, and its graphs with it.
 
@@ -193,9 +194,14 @@ class Runner:
         if pool is not None and pool.layout == layout and pool.slots >= rows and pool.pages >= pages:
             return pool, False
         weights = sum(local(x).nbytes for x in self._decoder.parameters())
-        first = min(_FIRST_POOL // PAGE, int(_FIRST_POOL_SHARE * weights) // max(1, layout.nbytes(0, 1)))
-        (roomy,) = self._peers.largest([max(first, 1 << (pages - 1).bit_length(), pool.pages if pool else 0)])
-        slots = max(rows, pool.slots if pool else 0)
+        weights += sum(stack.nbytes for x in self._decoder._offloaded for stack in x.hot.stacks.values())
+        spare = int(
+            _FIRST_POOL_SHARE * weights
+        )  # for pages, and a quarter more for slots, since growing drops the graphs
+        first_pages = min(_FIRST_POOL // PAGE, spare // max(1, layout.nbytes(0, 1)))
+        first_slots = min(_FIRST_SLOTS, spare // 4 // max(1, layout.nbytes(1, 0)))
+        roomy = max(first_pages, 1 << (pages - 1).bit_length(), pool.pages if pool else 0)
+        roomy, slots = self._peers.largest([roomy, max(first_slots, rows, pool.slots if pool else 0)])
         sizes = (layout.nbytes(slots, roomy, device) for device in {device for _, device in layout.layers})
         large = self._peers.any(max(sizes) > _LARGEST_KEPT_POOL)
         self.pool = pool = None
