@@ -22,7 +22,7 @@ class Sizes:
     prompt: int = 1024
     long_prompt: int = 8192
     timed: int = 24  # tokens
-    settling: int = 64  # tokens after a prompt, in which the hot experts are found
+    settling: int = 150  # tokens after a prompt, in which the hot experts are found
     texts: int = 8
     text_length: int = 2048
 

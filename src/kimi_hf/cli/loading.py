@@ -107,7 +107,10 @@ def load_model(arguments: argparse.Namespace, placement: dict[str, Any]) -> tupl
         wait_for_ranks()
         # There is nothing to save, and a rank that waits in a collective would not see a KeyboardInterrupt.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    return model if arguments.adapter is None else load_adapter(model, arguments.adapter), draft
+    if arguments.adapter is not None:
+        model = load_adapter(model, arguments.adapter)
+    model.warm_up(draft)
+    return model, draft
 
 
 def open_requests(model: str, name: str, max_new_tokens: int, max_media: int) -> Requests:

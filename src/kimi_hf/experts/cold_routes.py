@@ -24,6 +24,7 @@ from .spec import expert_bytes
 
 FEW_TOKENS = 64  # up to so many make a step
 _MOST_ROWS = 24  # of the average expert, up to which a prompt has the device fetch only the cold experts that it uses
+_MOST_COPIED = 160 << 20  # bytes
 
 
 class _HostJob:
@@ -72,23 +73,30 @@ class Route:
                 experts = experts.masked_fill(theirs, none)
             if self.in_place is not None:
                 out = self.in_place(x, experts, weights, hot.budget.hot_set.tables(hot)[1], products, hot.like)
+            elif self.gather is not None and _gathers_all(hot, experts):
+                out = self._gathered(hot, products, x, experts, weights, experts < none)
             elif self.ahead:
                 out = _with_all_sent(hot, products, x, experts, weights)
             else:
                 out = multiply_hot(hot, products, x, experts, weights)
                 if self.gather is not None:
-                    out = out + self._gathered(hot, products, x, experts, weights)
+                    out = out + self._gathered(hot, products, x, experts, weights, _cold(hot, experts))
         finally:
             if self.job is not None:
                 hot.budget.link.join()
         return out if on_host is None else (on_host + out).to(x.dtype)
 
-    def _gathered(self, hot: HotExperts, products: Products, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        """Copies each cold expert that is used, once, and multiplies the copies."""
-        none, most = hot.store.count, _most_cold(hot, experts)
-        cold = _cold(hot, experts)
-        entries = torch.where(cold, _turns(experts, cold, none), most + 1).int()
-        members = experts.new_full((most + 2,), none).scatter_(0, entries.flatten().long(), experts.flatten())
+    def _gathered(
+        self, hot: HotExperts, products: Products, x: Tensor, experts: Tensor, weights: Tensor, wanted: Tensor
+    ) -> Tensor:
+        """Copies the expert of each choice that is `wanted`, once, and multiplies the copies."""
+        none, most = hot.store.count, experts.numel() if _gathers_all(hot, experts) else _most_cold(hot, experts)
+        if len(x) == 1 and most == experts.numel():  # a token's experts all differ
+            entries = torch.arange(most, dtype=torch.int32, device=x.device).where(wanted, most + 1)
+            members = experts.where(wanted, none).flatten()
+        else:
+            entries = torch.where(wanted, _turns(experts, wanted, none), most + 1).int()
+            members = experts.new_full((most + 2,), none).scatter_(0, entries.flatten().long(), experts.flatten())
         addresses = hot.budget.hot_set.tables(hot)[1].index_select(0, members[:most])
         stacks = {name: self.gather(addresses[:, at], like) for at, (name, like) in enumerate(hot.like.items())}
         numbers = experts.clamp_max(none - 1) if products.adapters else None
@@ -127,11 +135,17 @@ def _cold(hot: HotExperts, experts: Tensor) -> Tensor:
     return (_slots(hot, experts) == hot.no_slot) & (experts < hot.store.count)
 
 
-def _turns(experts: Tensor, cold: Tensor, count: int) -> Tensor:
-    """For each cold choice, how many cold experts with lower numbers are used. They are floats, which suits an NPU."""
+def _turns(experts: Tensor, marked: Tensor, count: int) -> Tensor:
+    """For each marked choice, how many marked experts have lower numbers. They are floats, which suits an NPU."""
     flat = experts.flatten()
-    used = flat.new_zeros(count + 1, dtype=torch.float32).scatter_(0, flat.long(), cold.flatten().float())
+    used = flat.new_zeros(count + 1, dtype=torch.float32).scatter_(0, flat.long(), marked.flatten().float())
     return (used.cumsum(0) - 1).index_select(0, flat).view(experts.shape)
+
+
+def _gathers_all(hot: HotExperts, experts: Tensor) -> bool:
+    """Whether copying the hot experts too costs less than a product of their own."""
+    small = experts.numel() * expert_bytes(hot.like) <= min(_MOST_COPIED, hot.budget.transit)
+    return small and all(stack.is_contiguous() for stack in hot.like.values())
 
 
 def _most_cold(hot: HotExperts, experts: Tensor) -> int:

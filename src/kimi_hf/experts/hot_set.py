@@ -22,6 +22,8 @@ _HALF_LIFE = 256  # tokens, of an expert's count of uses
 _LEAD = 1.2  # standard deviations by which a count must lead to win a slot
 _UNEVEN = 1.3  # times the variance that chance gives the counts. Below that, swaps would cost and gain nothing.
 _SWAPS = 2  # in a layer, at each pass
+# In all layers: so many, and one for each so many cold choices. Their Python and copies must fit within a pass.
+_FREE_SWAPS, _MISSES_A_SWAP = 24, 4
 MOST_EMPTY = 2 * _SWAPS  # of a layer's slots, while swaps are under way
 
 
@@ -31,8 +33,8 @@ class HotSet:
     def __init__(self, link: Link) -> None:
         self.link, self.layers = link, list["HotExperts"]()
         self.version = 0  # of all addresses that a captured step holds
-        self.still = False  # whether uses go uncounted
-        self.hits = self.misses = 0
+        self.rehearsing = False  # uses then go uncounted, and prompts fetch only the first layer's cold experts
+        self.hits = self.misses = self._misses_before = 0
         self.check_host: Callable[[], object] | None = None  # raises if the host's part of a step has failed
         self.stale = True  # whether the device's tables must be written whole
         self.changed: set[tuple[int, int]] = set()  # or else the layers and experts whose entries must be
@@ -111,7 +113,7 @@ class HotSet:
             chosen: list[Any] = [layer.chosen for layer in noted]
             for layer in noted:
                 layer.chosen = None
-            if not self.still:
+            if not self.rehearsing:
                 tokens = np.array([x.shape[0] for x in chosen])
                 self._sent = [layer.index for layer in noted], tokens, *self.link.fetch(self._rows(chosen))
         if sent is not None:
@@ -120,8 +122,9 @@ class HotSet:
             if self.check_host is not None:
                 self.check_host()
             self._count(indices, rows.numpy(), tokens)
-        if not self.still:
+        if not self.rehearsing:
             self._swap(_SWAPS)
+        self._misses_before = self.misses
         self.publish()
 
     def _rows(self, chosen: list[Tensor]) -> Tensor:
@@ -134,7 +137,7 @@ class HotSet:
 
     def count(self, layer: "HotExperts", rows: np.ndarray, tokens: int) -> None:
         """Counts each expert's `rows` in a call whose routing the host has seen."""
-        if not self.still:
+        if not self.rehearsing:
             self._count([layer.index], np.pad(rows, (0, self.uses.shape[1] - len(rows)))[None], np.array([tokens]))
 
     def _count(self, layers: list[int], rows: np.ndarray, tokens: np.ndarray) -> None:
@@ -142,7 +145,7 @@ class HotSet:
         own: Any = slice(None) if len(layers) == len(self.layers) else layers
         exists, decay = self.slot_of[own] != NO_EXPERT, 0.5 ** (1 / _HALF_LIFE)
         rows = np.multiply(rows, exists, dtype=np.float32)
-        totals, missed = rows.sum(1), int(rows.sum(where=self.slot_of[own] == COLD, dtype=np.float64))
+        totals, missed = rows.sum(1), int((rows * (self.slot_of[own] == COLD)).sum(1).sum(dtype=np.float64))
         self.hits, self.misses = self.hits + int(totals.sum(dtype=np.float64)) - missed, self.misses + missed
         kept, weight = decay**tokens, (1 - decay**tokens) / (1 - decay) / np.maximum(tokens, 1)
         rows *= weight[:, None].astype(np.float32)
@@ -163,7 +166,7 @@ class HotSet:
             return
         uses, hot, rows = self.uses, self.slot_of >= 0, np.arange(len(self.layers))
         waiting, holding = np.where(self.slot_of == COLD, uses, -1), np.where(hot, uses, np.inf)
-        arriving, leaving = [], []
+        arriving, gains = [], list[Any]()
         empty = np.array([layer.count for layer in self.layers]) - hot.sum(1)
         for index in np.flatnonzero(empty):
             for slot in self.layers[index].empty_slots():
@@ -177,11 +180,12 @@ class HotSet:
             incoming, outgoing = waiting.argmax(1), holding.argmin(1)
             gained, lost = waiting[rows, incoming], holding[rows, outgoing]
             worth = ready & (gained - lost > _LEAD * np.sqrt(np.abs(gained + lost)))
-            leaving += [(self.layers[x], int(outgoing[x]), int(incoming[x])) for x in np.flatnonzero(worth)]
+            gains += zip(*(x[worth].tolist() for x in (lost - gained, rows, outgoing, incoming)), strict=True)
             waiting[rows, incoming], holding[rows, outgoing] = -1, np.inf
+        best = sorted(gains)[: _FREE_SWAPS + (self.misses - self._misses_before) // _MISSES_A_SWAP]
 
         # Saving comes first: it must not take the host buffer of an arrival, which the running pass still reads.
-        self._evict(leaving)
+        self._evict([(self.layers[index], expert, heir) for _, index, expert, heir in best])
         if arriving:
             copies = [layer.arrival(layer.entry(slot), expert) for layer, expert, slot in arriving]
             self.link.wait_for(self.link.upload(copies, self._before, urgent=False))

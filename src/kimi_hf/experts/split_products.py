@@ -31,6 +31,8 @@ def multiply_split(hot: HotExperts, products: Products, x: Tensor, experts: Tens
     """As `Products.multiply`. A choice beyond the last expert adds nothing."""
     with experts_lock:
         infers = not products.differentiates(x, weights)
+        if hot.budget.hot_set.rehearsing and hot.index and len(x) > FEW_TOKENS:
+            return multiply_hot(hot, products, x, experts, weights)
         if infers and (route := route_for(hot, products, x, experts)) is not None:
             return route.multiply(hot, products, x, experts, weights)
         if infers and len(x) <= FEW_TOKENS:

@@ -28,7 +28,7 @@ def warm_up(model: PreTrainedModel, draft: Any) -> None:
     # The longest goes first, so that the runner's pool does not grow afterwards, which would drop its graphs.
     steps += [partial(_reply, model, length, None) for length in reversed(_PROMPTS) if 2 * length + 32 < context]
     steps += [partial(_reply, model, length, draft) for length in _PROMPTS[:4] if draft is not None]
-    with _uncounted(model), torch.no_grad():
+    with _rehearsing(model), torch.no_grad():
         for step in logging.tqdm(steps, desc="Warming up"):
             step()
 
@@ -39,8 +39,8 @@ def _device_of(module: Experts) -> torch.device:
 
 def _reply(model: PreTrainedModel, length: int, draft: Any) -> None:
     """Runs a prompt, and a second turn of the same length, whose kernels start from the cache."""
-    config, cache = model.config.get_text_config(), DynamicCache(config=model.config)
-    ids = torch.arange(2 * length + 1, device=model.device)[None] * 7919 % min(config.vocab_size // 2, 100_000)
+    cache = DynamicCache(config=model.config)
+    ids = torch.ones(1, 2 * length + 1, dtype=torch.int64, device=model.device)  # one token meets few cold experts
     options = {"do_sample": False, "num_beams": 1, "eos_token_id": None, "return_dict_in_generate": False}
     out = model.generate(ids[:, :length], cache=cache, max_new_tokens=12, assistant_model=draft, **options)
     model.generate(
@@ -61,13 +61,13 @@ def _multiply(module: Experts, model: PreTrainedModel, rows: int) -> None:
 
 
 @contextmanager
-def _uncounted(model: PreTrainedModel) -> Iterator[None]:
-    """These tokens say nothing about which experts should be hot."""
+def _rehearsing(model: PreTrainedModel) -> Iterator[None]:
+    """These tokens say nothing about which experts should be hot, and their results do not matter."""
     hot_sets = {experts.hot.budget.hot_set for experts in model.get_decoder()._offloaded}
     try:
         for hot_set in hot_sets:
-            hot_set.still = True
+            hot_set.rehearsing = True
         yield
     finally:
         for hot_set in hot_sets:
-            hot_set.still = False
+            hot_set.rehearsing = False
