@@ -120,7 +120,7 @@ def _described(route):
 def _damaged(model, layers):
     """Logits when the callback finds no expert, and then when all cold experts are zeros. Each shows who reads what."""
     layers[0].budget.hot_set.settle()
-    layers[0].budget.hot_set.still = True
+    layers[0].budget.hot_set.rehearsing = True
     for hot in layers:
         hot.store._table[:] = 0
     without_callback = logits_of(model, 2)

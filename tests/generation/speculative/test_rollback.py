@@ -75,7 +75,7 @@ def test_a_block_and_its_replay_run_on_the_decode_kernels(target, device, reques
         error(model(ids[:, 10:12], attention_mask=MASK[:1, :12].to(device), cache=cache).logits, expected[:, 10:12])
         < OUTPUT_TOLERANCE
     )
-    assert ran == {"kda_step", "mla_decode"}
+    assert ran == {"glu", "kda_step", "mla_decode"}
     ran.clear()
     cache.crop(-1)
     assert ran == {"kda_step"}
