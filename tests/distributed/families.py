@@ -14,8 +14,9 @@ from transformers import AutoModelForImageTextToText, DynamicCache, Trainer, Tra
 import kimi_hf
 from kimi_hf.experts.routed_experts import routed_experts
 from kimi_hf.formats.stored_tensors import StoredStack
+from kimi_hf.upstream.torch_internals import full_tensor
 from tests.distributed import scenarios as k3
-from tests.distributed.scenarios import SEQUENCE, batch_of, message, whole
+from tests.distributed.scenarios import SEQUENCE, batch_of, message
 from tests.formats.builders import quantize_checkpoint, read_weights
 from tests.models.relatives.tiny import WRITERS, media_inputs
 from tests.support import random_ids, tiny_model
@@ -109,7 +110,7 @@ def one_pass(model, inputs, backward=True):
     output = model(**inputs, use_cache=False, labels=inputs["input_ids"] % 256 if backward else None)
     if backward:
         output.loss.backward()
-    gradients = {name: whole(x.grad) for name, x in model.named_parameters() if x.grad is not None}
+    gradients = {name: full_tensor(x.grad) for name, x in model.named_parameters() if x.grad is not None}
     return {"logits": output.logits.detach(), "gradients": gradients}
 
 

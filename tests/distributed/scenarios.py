@@ -11,6 +11,7 @@ from transformers import DistributedConfig
 from kimi_hf import KimiK3ForCausalLM, KimiK3ForConditionalGeneration
 from kimi_hf.generation.step_graphs import Graphs
 from kimi_hf.ops.host_kernel import host_kernel
+from kimi_hf.upstream.torch_internals import full_tensor
 from tests.ascend.stand_in_graphs import graphs_on_cpu
 from tests.parallel.scenarios import EXPERT_BYTES, offloaded
 from tests.support import random_ids, tiny_model
@@ -114,12 +115,8 @@ def behaviour(model, index, backward=True):
         "logits": output.logits.detach(),
         "tokens": generated.sequences,
         "decoded": torch.stack(generated.logits),
-        "gradients": {name: whole(x.grad) for name, x in model.named_parameters() if x.grad is not None},
+        "gradients": {name: full_tensor(x.grad) for name, x in model.named_parameters() if x.grad is not None},
     }
-
-
-def whole(x):
-    return x.full_tensor() if isinstance(x, DTensor) else x
 
 
 def _case(folder, size, name):

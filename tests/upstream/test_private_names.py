@@ -108,7 +108,7 @@ def test_no_other_file_uses_or_overrides_one():
     defined, used = (
         set().union(*names) for names in zip(*(private_names(ast.parse(x.read_text())) for x in files), strict=True)
     )
-    assert used - defined - FOR_SUBCLASSES == {"_replace"}  # a named tuple's is public
+    assert used - defined - FOR_SUBCLASSES == {"_replace", "_exit"}  # a named tuple's and `os`'s are public
     inherited = {
         name for owner, _ in METHODS for name, member in inspect.getmembers(pydoc.locate(owner)) if callable(member)
     }

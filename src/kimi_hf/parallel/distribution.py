@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from transformers import DistributedConfig, PreTrainedModel
 
 from ..layers.ranks import Divided, Ranks
+from ..upstream.torch_internals import full_tensor
 from ..upstream.transformers_internals import meshes_of
 from .adapters import share_adapters
 from .expert import expert_modules, split_experts
@@ -91,7 +92,7 @@ def gather_tensors(model: PreTrainedModel, state_dict: dict[str, Tensor]) -> dic
     gathered: dict[str, Tensor] = {}
 
     def gather(name: str, tensor: Tensor) -> None:
-        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        whole = full_tensor(tensor)
         if dist.get_rank() == 0:
             gathered[name] = whole.cpu()
 

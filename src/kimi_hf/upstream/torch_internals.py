@@ -35,6 +35,19 @@ def both_halves(dim: int) -> Any:
     return _StridedShard(dim, split_factor=2)
 
 
+def full_tensor(tensor: Tensor) -> Tensor:
+    """Gathers a DTensor, and leaves any other as it is. torch 2.10 cannot gather one that is split in `both_halves`."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if not any(halved := [repr(x) == repr(both_halves(1)) for x in tensor.placements]):
+        return tensor.full_tensor()
+    placements = [Shard(2) if split else x for x, split in zip(tensor.placements, halved, strict=True)]
+    halves = DTensor.from_local(tensor.to_local().unflatten(1, (2, -1)), tensor.device_mesh, placements)
+    return halves.full_tensor().flatten(1, 2)
+
+
 def forward_hooks(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, Any]]:
     """Those that run before it, and after. None stands for all modules."""
     if module is None:
