@@ -39,7 +39,8 @@ class _Bench:
 
     def estimator(self, cold: float) -> Estimator:
         with torch.device("meta"):
-            return Estimator(type(self.model)._from_config(self.config, dtype=torch.bfloat16), self.ceilings, cold)
+            model = type(self.model)._from_config(self.config, dtype=torch.bfloat16)
+        return Estimator(model, self.ceilings, cold, even=True)
 
     def memory_floor(self, tokens: int, missed: float) -> float:
         """The caches are left out, and each expert that the tokens use is read once."""
@@ -104,8 +105,8 @@ def _resident(bench: _Bench) -> Iterator[Row]:
     reply = Reply(model, bench.texts.new(1, sizes.prompt + sizes.timed + 8), sizes.prompt, bench.choices)
     step, floor = reply.mean_step(sizes.timed)[0], bench.memory_floor(1, 0)
     yield reply.check(_row("Decode, all resident", step, floor, 1.25, plan.decoding(1, sizes.prompt)), bench.reference)
-    bench.step, wait = step, extra_wait(model, reply.ids[:, : sizes.prompt], step)
-    yield Row("Extra wait in a later call of `generate`", wait, limit=50, target="50 ms")
+    bench.step = step
+    yield extra_wait("Extra wait in a later call of `generate`", model, reply.ids)
 
     with bench.shallow():
         model(bench.texts.even(1, sizes.long_prompt), logits_to_keep=1)

@@ -3,8 +3,8 @@
 import copy
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import pairwise
 from unittest.mock import patch
 
@@ -31,20 +31,38 @@ def now() -> float:
 
 
 @contextmanager
-def torch_path(model, dtype: torch.dtype) -> Iterator[None]:
-    """The model computes on copies of its bfloat16 weights, so that its graphs are still good afterwards."""
-    held = [(module, *named) for module in model.modules() for named in module.named_parameters(recurse=False)]
-    copies = {x: None for _, _, x in held if x.dtype == torch.bfloat16 != dtype}
-    copies = {x: nn.Parameter(x.detach().to(dtype), x.requires_grad) for x in copies}
+def _widened(modules: Iterable[nn.Module], dtype: torch.dtype) -> Iterator[None]:
+    held = [(module, *named) for module in modules for named in module.named_parameters(recurse=False)]
+    narrow = {x for _, _, x in held if x.dtype == torch.bfloat16 != dtype}
+    copies = {x: nn.Parameter(x.detach().to(dtype), x.requires_grad) for x in narrow}
     try:
-        model.use_kernels = False
         for module, name, parameter in held:
             module.register_parameter(name, copies.get(parameter, parameter))
         yield
     finally:
-        model.use_kernels = True
         for module, name, parameter in held:
             module.register_parameter(name, parameter)
+
+
+@contextmanager
+def torch_path(model, dtype: torch.dtype, by_layer: bool = False) -> Iterator[None]:
+    """The model computes on copies of its bfloat16 weights, so that its graphs are still good afterwards.
+
+    `by_layer` saves memory: a layer has its copies only while it runs.
+    """
+    layers = list(model.get_decoder().layers) if by_layer else []
+    with ExitStack() as stack, ExitStack() as running:
+        stack.enter_context(_widened({*model.modules()} - {x for layer in layers for x in layer.modules()}, dtype))
+
+        def widen(layer, _) -> None:
+            running.enter_context(_widened(layer.modules(), dtype))
+
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(widen))
+            stack.enter_context(layer.register_forward_hook(lambda *_: running.close()))
+        model.use_kernels = False
+        stack.callback(setattr, model, "use_kernels", True)
+        yield
 
 
 def with_default_adapter(model):
@@ -99,12 +117,11 @@ class Reply:
     def __init__(self, model, ids: Tensor, prompt: int, choices: Choices | None = None, **options) -> None:
         """With `choices`, its last steps can be checked."""
         self.model, self.ids, self.tokens, self._choices = model, ids, ids.shape[1] - prompt, choices
-        self.cache = options.pop("cache", None) or DynamicCache(config=model.config)
+        self.cache = options.pop("cache", DynamicCache(config=model.config) if choices else None)
+        options |= {} if self.cache is None else {"cache": self.cache}
         self._hot_sets = {experts.hot.budget.hot_set for experts in model.get_decoder()._offloaded}
         self.logits, self.chosen, self.missed, self.times = [], [], [], [now()]
-        model.generate(
-            ids[:, :prompt], max_new_tokens=self.tokens, cache=self.cache, logits_processor=[self], **options
-        )
+        model.generate(ids[:, :prompt], max_new_tokens=self.tokens, logits_processor=[self], **options)
         self.total, self.steps = now() - self.times[0], [after - before for before, after in pairwise(self.times)]
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
@@ -147,11 +164,20 @@ def _in_type(cache, dtype: torch.dtype):
     return cache
 
 
-def extra_wait(model, ids: Tensor, step: float) -> float:
-    """What a call takes beyond its steps, when it goes on from a cache that has all of `ids` but the last eight."""
-    cache = Reply(model, ids[:, :-8], ids.shape[1] - 10).cache
-    reply = Reply(model, ids, ids.shape[1] - 8, cache=cache)
-    return reply.total - 8 * step
+def extra_wait(name: str, model, ids: Tensor) -> Row:
+    """What a call of eight steps takes beyond eight times the median of the last ones.
+
+    The detail is for a call that goes on from the caller's cache, which has all of `ids` but the last eight.
+    """
+
+    def beyond_steps(*arguments, **options) -> float:
+        reply = Reply(model, *arguments, **options)
+        return reply.total - 8 * statistics.median(reply.steps[1:])
+
+    plain, cache = [beyond_steps(ids[:, -9:], 1) for _ in range(3)], DynamicCache(config=model.config)
+    Reply(model, ids[:, :-8], ids.shape[1] - 10, cache=cache)
+    details = {"from a cache": beyond_steps(ids, ids.shape[1] - 8, cache=cache)}
+    return Row(name, statistics.median(plain), limit=50, target="50 ms", details=details)
 
 
 @contextmanager

@@ -166,7 +166,7 @@ def save_without_code(
     out.mkdir(parents=True, exist_ok=True)
     for name in ("model.safetensors", "tiktoken.model"):
         shutil.copyfile(scratch / name, out / name)
-    for path in scratch.glob("*.json"):
+    for path in {*scratch.glob("*.json")} - {scratch / "kimi_hf_origin.json"}:
         settings = {key: value for key, value in json.loads(path.read_text()).items() if key != "auto_map"}
         (out / path.name).write_text(json.dumps(settings, indent=2) + "\n")
 
