@@ -117,4 +117,5 @@ def _split_embeddings(model: PreTrainedModel, ranks: Ranks, fsdp_size: int) -> N
         if is_head or name.endswith("embed_tokens"):
             shard(module, {"weight": Shard(0 if is_head else 1)}, ranks)
             module.__class__, module.ranks = GatheredLinear if is_head else GatheredEmbedding, ranks
+        if is_head:
             keep_adapters_whole(module)
