@@ -50,6 +50,7 @@ def check_operators(model: PreTrainedModel, device: torch.device, offloaded: Col
         )
     running = [twins[x] if getattr(x, "repacks", False) else x for x in modules]
     running += [x for x in twins if isinstance(x, Experts) and _may_round(x.spec.down)]  # only their values tell
+    running += [x for x in twins if x in offloaded]  # gathered cold experts lie as their files have them
     check([call for call in _distinct(call for x in running for call in x.calls()) if call not in first])
     if offloaded:
         working_routes(device)
