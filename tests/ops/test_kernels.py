@@ -241,7 +241,7 @@ def test_signatures_are_the_references(build):
         kernel, reference = (list(inspect.signature(getattr(ops, name)).parameters) for ops in (build, TORCH_ONLY))
         assert kernel == reference
     assert {name for name, _ in SMALL} - set(build.__all__) == (CUDA_ONLY if "cann" in build.__file__ else set())
-    assert set(build.__all__) <= {name for name, _ in SMALL}
+    assert set(build.__all__) <= {name for name, _ in SMALL} | {"kda_prefill_backward"}  # which tests/ascend has
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 150])
