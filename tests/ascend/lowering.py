@@ -1,10 +1,10 @@
-"""Lowers the Ascend build at K3's shapes with Huawei's compiler, with no CANN and no device. Prints JSON lines.
+"""Lowers the Ascend build at K3's shapes with triton-ascend 3.2, with no CANN and no device. Prints JSON lines.
 
-    $KIMI_HF_ASCEND_PYTHON -m tests.ascend.lowering TARGET [OPERATOR ...]
+    $KIMI_HF_ASCEND_PYTHON -m tests.ascend.lowering CHIP [OPERATOR ...]
 
 triton-ascend replaces the `triton` module, so this runs in an environment of its own (see docs/kernels.md).
-The stages are TTIR, linalg, and memory-planned HIVM. The last step, to machine code, needs CANN's `hivmc` and is not
-run, so the compiler's exit status says nothing: success is the HIVM file, with no error but the missing `hivmc`.
+The stages are TTIR, linalg, and memory-planned HIVM. The next step needs `hivmc`, which only 3.6 comes with, so the
+compiler's exit status says nothing: success is the HIVM file, with no error but the missing `hivmc`.
 """
 
 import json
@@ -13,7 +13,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 import ascendnpuir
@@ -22,17 +21,13 @@ from triton.backends.ascend import compiler
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tests.ops.launches import CALLS, import_build, record_launches
+from tests.ascend.calls import CHIPS, build_for, lowered_calls
+from tests.ops.launches import record_launches
 
 BISHENGIR = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"
 SWITCHES = ("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile")
 # Tuning mode makes one attempt. Otherwise the missing `hivmc` counts as a failure, and the whole is compiled again.
 ONE_ATTEMPT = "--enable-tuning-mode=true"
-KINDS = {
-    "vector": "v|(enablevc_)?reduce|broadcast|transpose|copy|(de)?interleave|cumsum|arange",
-    "barriers": "pipe_barrier",
-    "waits": "sync_block_wait",
-}
 
 
 class LoweringError(Exception):
@@ -41,7 +36,7 @@ class LoweringError(Exception):
 
 def to_linalg(kernel, signature, constants, target):
     backend = compiler.AscendBackend(GPUTarget("npu", target, 0))
-    options = backend.parse_options({"compile_on_910_95": "950" in target})
+    options = backend.parse_options({})
     metadata, context = dict(options.__dict__), ir.context()
     ir.load_dialects(context)
     source = ASTSource(kernel, signature, constants)
@@ -83,21 +78,6 @@ def scalar_loops(hivm):
     ]
 
 
-def loop_costs(hivm):
-    """For each loop that does any work, its vector calls, barriers and waits between cores, less inner loops'."""
-    loops, around = [], []
-    for line in hivm.splitlines():
-        indent = len(line) - len(line.lstrip())
-        while around and indent <= around[-1][0]:
-            around.pop()
-        if "scf.for" in line:
-            around.append((indent, Counter()))
-            loops.append(around[-1][1])
-        elif around and (found := re.search(r"hivm\.hir\.(\w+)|call @(\w+)", line)):
-            around[-1][1].update(kind for kind, names in KINDS.items() if re.match(names, found[1] or found[2]))
-    return [[counts[kind] for kind in KINDS] for counts in loops if counts]
-
-
 def lower(launch, target):
     report = {
         "kernel": launch.name,
@@ -107,14 +87,15 @@ def lower(launch, target):
     try:
         report["ttir"], linalg = to_linalg(launch.kernel, launch.signature, launch.constants, target)
         hivm = to_hivm(linalg, target)
-        report["scalar_loops"], report["loops"] = scalar_loops(hivm), loop_costs(hivm)
+        report["scalar_loops"] = scalar_loops(hivm)
     except LoweringError as error:
         report["error"] = str(error)
     return report
 
 
 if __name__ == "__main__":
-    target, *operators = sys.argv[1:]
-    calls = [call for call in CALLS if call[0] in operators or not operators]
-    for launch in record_launches(import_build("cann"), calls):
-        print(json.dumps(lower(launch, target)), flush=True)
+    chip, *operators = sys.argv[1:]
+    build = build_for(chip)
+    calls = [call for call in lowered_calls(build) if call[0] in operators or not operators]
+    for launch in record_launches(build, calls):
+        print(json.dumps(lower(launch, CHIPS[chip][0])), flush=True)

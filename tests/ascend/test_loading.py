@@ -37,10 +37,14 @@ COPIES = ("cat", "stack", "clone", "_to_copy", "copy_", "index_select", "index",
 
 
 class Step(TorchDispatchMode):
-    """Notes what a decoding step should not do."""
+    """Notes what a decoding step's layers should not do. The guards around a pass may read the device."""
 
-    def __init__(self, cache):
+    def __init__(self, cache, layers=()):
         super().__init__()
+        self.in_layers = not layers
+        for layer in layers[:1]:
+            layer.register_forward_pre_hook(lambda *_: setattr(self, "in_layers", True))
+            layers[-1].register_forward_hook(lambda *_: setattr(self, "in_layers", False))
         whole = [x for layer in cache.layers for x in (getattr(layer, "keys", None), getattr(layer, "values", None))]
         sliding = [layer.keys for layer in cache.layers if getattr(layer, "is_sliding", False)]
         self.cached = {x.data_ptr(): x.numel() for x in whole if x is not None and not sliding}
@@ -55,7 +59,7 @@ class Step(TorchDispatchMode):
             self.found["AI CPU"].append(name)
         if name in COPIES and any(x.numel() >= self.cached.get(x.untyped_storage().data_ptr(), 1e99) for x in inputs):
             self.found["cache copies"].append(name)
-        if any(not torch.is_tensor(x) or x.is_cpu for x in tree_leaves(result)):
+        if self.in_layers and any(not torch.is_tensor(x) or x.is_cpu for x in tree_leaves(result)):
             self.found["read back"].append(name)
         return result
 
@@ -86,7 +90,7 @@ def decode(model):
     """The logits of a prompt and of a step, and what the step did."""
     ids = random_ids(1, 13).to(model.device)
     prompt = model(ids[:, :12], use_cache=True)
-    with Step(prompt.past_key_values) as step:
+    with Step(prompt.past_key_values, model.get_decoder().layers) as step:
         logits = model(ids[:, 12:], past_key_values=prompt.past_key_values).logits
     return torch.cat([prompt.logits, logits], 1).float().cpu(), step.found
 
@@ -97,7 +101,7 @@ def padded_steps(model):
     ids, mask = (x.to(model.device) for x in (random_ids(2, 7), torch.arange(7) >= torch.tensor([[0], [3]])))
     for cache in (DynamicCache(config=model.config), StaticCache(model.config, 20)):
         model(ids[:, :6], attention_mask=mask[:, :6], cache=cache)
-        with Step(cache) as step:
+        with Step(cache, model.get_decoder().layers) as step:
             model(ids[:, 6:], attention_mask=mask, cache=cache)
         yield step.found
 
@@ -193,8 +197,7 @@ def test_the_logits_are_as_good_as_the_cpus(triton, label, found, folders):
 @pytest.mark.parametrize(("triton", "label"), RUNS)
 def test_a_step_needs_no_ai_cpu_no_copy_of_the_cache_and_no_reading_back(triton, label, found):
     step = found[triton][label]
-    hand_overs = ["copy_"] * ("offloaded" in label)  # one layer has experts
-    assert (step["AI CPU"], step["cache copies"], step["read back"]) == ([], [], hand_overs)
+    assert (step["AI CPU"], step["cache copies"], step["read back"]) == ([], [], [])
 
 
 @pytest.mark.parametrize(("triton", "label"), [(True, "mxfp4 float32"), (False, "mxfp4")])

@@ -75,7 +75,7 @@ def scenario():
     x = torch.ones(1, experts.down_proj.shape[1], device="npu:2")
     weights = torch.ones(1, 2, device="npu:2")
     elsewhere = torch.tensor([[1, experts.num_experts]], device="npu:2")
-    outputs = experts(x, elsewhere, weights, partial=True), experts(x, elsewhere[:, :1], weights[:, :1])
+    outputs = experts.serve_own(x, elsewhere, weights, partial=True), experts(x, elsewhere[:, :1], weights[:, :1])
     found["one expert"] = [out.cpu() for out in outputs]
 
     with contextlib.redirect_stdout(io.StringIO()) as output:

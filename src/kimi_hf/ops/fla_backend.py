@@ -34,6 +34,11 @@ def fla_installed() -> bool:
     return package_version("fla-core") is not None
 
 
+def fla_suits_triton() -> bool:
+    """Whether Triton is one that fla is made for. Its Ascend kernels need triton-ascend 3.6, which follows 3.2."""
+    return not (package_version("triton-ascend") or "").startswith("3.2.")
+
+
 def kda_prefill_backward(grad: Tensor, state_grad: Tensor, *arguments: Any) -> list[Tensor]:
     if grad.dtype == torch.float32:  # its products would be rounded to TF32
         raise NotImplementedError("fla is used for float16 and bfloat16 only")

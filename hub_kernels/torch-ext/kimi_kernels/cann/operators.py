@@ -15,6 +15,7 @@ __all__ = [
     "grouped_outer",
     "int4_experts",
     "kda_prefill",
+    "kda_prefill_backward",
     "kda_step",
     "mla_decode",
     "mxfp4_experts",
@@ -31,7 +32,7 @@ __all__ = [
 ]
 
 try:
-    from ..common.activations import glu, glu_backward
+    from ..common.activations import glu_backward
     from ..common.addresses import gather_entries
     from ..common.convolution import short_conv, short_conv_backward
     from ..common.grouped_products import grouped_linear, grouped_outer
@@ -41,11 +42,13 @@ try:
     from ..common.mix_gradients import residual_mix_backward
     from ..common.norm_gradients import gated_rms_norm_backward, rms_norm_backward
     from ..common.normalization import gated_rms_norm, rms_norm
-    from ..common.residual_mix import residual_mix
-    from ..common.routing import route
     from ..common.sparse_attention import sparse_mla, sparse_mla_backward
+    from .activations import glu
     from .experts import experts_at, int4_experts, mxfp4_experts, packed_linear
+    from .kda_backward import kda_prefill_backward
     from .mla_decode import mla_decode
+    from .residual_mix import residual_mix
+    from .routing import route
 
     triton_failure = None
     by_address = {"experts_at": experts_at, "gather_entries": gather_entries}

@@ -88,12 +88,14 @@ def _kda_step(
     real: Tensor | None,
     lower_bound: float | None,
     eps: float,
+    slots: Tensor | None = None,
 ) -> Tensor:
     """The package keeps its windows in another order, so only the recurrence is its own."""
-    (batch, heads, dim, _), dtype, options = state.shape, q.dtype, _gate(a_log, dt_bias, lower_bound)
+    batch, (_, heads, dim, _), dtype, options = len(q), state.shape, q.dtype, _gate(a_log, dt_bias, lower_bound)
     require(dtype == torch.bfloat16 and dim == 128 and state.is_contiguous(), "bfloat16 inputs, and heads of 128")
     require(q.dim() == 2 and real is None, "one token a row, and no padding")
-    moved = torch.cat([window[..., 1:], torch.cat([q, k, v], -1).unsqueeze(-1)], -1)
+    own = window if slots is None else window.index_select(0, slots)
+    moved = torch.cat([own[..., 1:], torch.cat([q, k, v], -1).unsqueeze(-1)], -1)
     convolved = F.silu((moved.float() * torch.cat([q_conv, k_conv, v_conv]).squeeze(1)).sum(-1)).to(dtype)
     rows = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
     out, _ = import_module(_FLA_NPU).recurrent_kda(
@@ -101,14 +103,14 @@ def _kda_step(
         beta.float().sigmoid()[None],
         state,
         cu_seqlens=rows,
-        ssm_state_indices=rows[:-1],
+        ssm_state_indices=rows[:-1] if slots is None else slots,
         layout="BSND",
         scale=dim**-0.5,
         inplace_final_state=True,
         use_qk_l2norm_in_kernel=True,
         **options,
     )
-    window.copy_(moved)
+    window.copy_(moved) if slots is None else window.index_copy_(0, slots.long(), moved)
     out = out[0].float()
     out = out * (out.square().mean(-1, keepdim=True) + eps).rsqrt() * norm_weight
     return (out.flatten(1) * gate.float().sigmoid()).to(dtype)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -37,13 +39,37 @@ def _core_counts(device: int) -> dict[str, int]:
     return driver.active.utils.get_device_properties(device)
 
 
+@cache
+def has_any_extent() -> bool:
+    """Huawei's Triton takes tiles of any size. The stock one, whose interpreter runs this build too, does not."""
+    return find_spec("triton.backends.ascend") is not None
+
+
+def extent(size: int) -> int:
+    """The shortest side of a tile that covers `size`."""
+    return size if has_any_extent() else 1 << (size - 1).bit_length()
+
+
 def precision(dtype: torch.dtype) -> str:
     return "ieee"
 
 
 def float32_product(a: Tensor, b: Tensor) -> Tensor:
-    with torch.autocast(a.device.type, enabled=False):
+    """16-bit operands go to the cube as they are. Widening a router's weight would move five times its bytes."""
+    with torch.autocast(a.device.type, enabled=False) if not a.is_meta else nullcontext():
+        if a.dtype == b.dtype and a.element_size() == 2 and _widens(a.device, a.dtype):
+            return torch.bmm(a[None], b[None], out_dtype=torch.float32)[0]
         return a.float() @ b.float()
+
+
+@cache
+def _widens(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a product can have a float32 result. torch_npu has that from 2.10.0.post4, and a CPU has not."""
+    try:
+        torch.bmm(*torch.zeros(2, 1, 16, 16, dtype=dtype, device=device), out_dtype=torch.float32)
+    except RuntimeError:
+        return False
+    return True
 
 
 def norm_tiles(block: int) -> Tiles:
@@ -66,7 +92,7 @@ def conv_tiles(block: int) -> Tiles:
 
 
 def step_tiles(block: int) -> Tiles:
-    return {"BLOCK": block, "ROWS": min(block, 32)}
+    return {"BLOCK": block, "ROWS": min(block, 64)}
 
 
 def scan_tiles(block: int, dtype: torch.dtype) -> Tiles:
@@ -85,7 +111,8 @@ weigh_tiles = score_tiles
 
 
 def grouped_tiles(rows_per_group: float, results: int, dtype: torch.dtype) -> Tiles:
-    return {"PAIRS": 16 if rows_per_group <= 16 else 128, "RESULTS": 64, "DEPTH": 64, "STAGES": 1}
+    pairs, results, depth = (16, 32, 256) if rows_per_group <= 16 else (128, 64, 64)
+    return {"PAIRS": pairs, "RESULTS": results, "DEPTH": depth, "STAGES": 1}
 
 
 def outer_tiles(dtype: torch.dtype) -> Tiles:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..common.launch import block_for, cdiv, on_its_device, require
 from ..reference.ops.attention import rows_in
+from .target import float32_product
 from .vendor_experts import int4_experts, mxfp4_experts, sort_rows, sum_rows
 from .vendor_products import grouped_linear, packed_linear, quantized_linear
 
@@ -67,7 +68,7 @@ def route(
     size = len(weight) // groups
     require(size > 2 and top_k <= size * top_groups, "groups of over two experts, and no more choices than they hold")
     require(cdiv(size, 32) * 32 * groups <= 2048, "at most 2,048 experts, with each group rounded up to 32")
-    logits = x.float() @ weight.float().T
+    logits = float32_product(x, weight.T)
     its_own = renormalize and top_k > 1 and not softmax  # the one formula that the operator's weights follow
     weights, experts, scores = torch.ops.npu.npu_moe_gating_top_k(
         logits,

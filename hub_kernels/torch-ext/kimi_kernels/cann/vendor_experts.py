@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..common.launch import on_its_device, require
+from ..reference.ops import moe
 from .vendor_products import packed_linear
 
 _PAIRS_AT_ONCE = 1 << 17  # bounds the scratch memory, which is 32 KB a pair for K3
@@ -37,8 +38,28 @@ def sum_rows(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
 
 
 def by_sorted_rows(
-    product: Callable[..., Tensor],
-    glu: Callable[..., Tensor],
+    products: Callable[[Tensor, Tensor], Tensor],
+    add_up: Callable[[Tensor, Tensor, Tensor], Tensor],
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    count: int,
+) -> Tensor:
+    """`products(rows, ends)` takes sorted rows through their experts, and `add_up` is a `sum_rows`.
+
+    A choice beyond the last of the `count` experts goes to that one, with a weight of zero.
+    """
+    top_k, sums = experts.shape[1], []
+    weights, experts = weights.masked_fill(experts >= count, 0), experts.clamp_max(count - 1)
+    for tokens, chosen, shares in zip(*(part.split(_PAIRS_AT_ONCE // top_k) for part in (x, experts, weights))):
+        chosen, order = chosen.flatten().float().sort(stable=True)  # integers are sorted on the AI CPU
+        ends = chosen.new_zeros(count).index_add_(0, chosen.int(), torch.ones_like(chosen)).cumsum(0).long()
+        rows = products(tokens.index_select(0, ((order.float() + 0.5) / top_k).int()), ends)
+        sums.append(add_up(rows, order.float().argsort(), shares))
+    return sums[0] if len(sums) == 1 else torch.cat(sums)
+
+
+def _experts(
     coding: str,
     x: Tensor,
     experts: Tensor,
@@ -51,19 +72,14 @@ def by_sorted_rows(
     beta: float | None,
     linear_beta: float | None,
 ) -> Tensor:
-    """`product` is a `packed_linear`. A choice beyond the last expert goes to that one, with a weight of zero."""
     require(activation in ("situ", "silu", "swish"), "SiTU or SiLU")
-    count, top_k, sums = len(gate_up), experts.shape[1], []
-    weights, experts = weights.masked_fill(experts >= count, 0), experts.clamp_max(count - 1)
-    for tokens, chosen, shares in zip(*(part.split(_PAIRS_AT_ONCE // top_k) for part in (x, experts, weights))):
-        chosen, order = chosen.flatten().float().sort(stable=True)  # integers are sorted on the AI CPU
-        ends = chosen.new_zeros(count).index_add_(0, chosen.int(), torch.ones_like(chosen)).cumsum(0).long()
-        rows = tokens.index_select(0, ((order.float() + 0.5) / top_k).int())
-        gate, up = product(rows, gate_up, gate_up_scales, ends, coding, [1, 32], False).chunk(2, 1)
-        rows = product(glu(gate, up, activation, beta, linear_beta), down, down_scales, ends, coding, [1, 32], False)
-        rows = rows.index_select(0, order.float().argsort()).unflatten(0, shares.shape)
-        sums.append((shares.to(x.dtype).unsqueeze(1) @ rows).squeeze(1))
-    return sums[0] if len(sums) == 1 else torch.cat(sums)
+
+    def products(rows: Tensor, ends: Tensor) -> Tensor:
+        gate, up = packed_linear(rows, gate_up, gate_up_scales, ends, coding, [1, 32], False).chunk(2, 1)
+        rows = _glu(gate, up, activation, beta, linear_beta)
+        return packed_linear(rows, down, down_scales, ends, coding, [1, 32], False)
+
+    return by_sorted_rows(products, moe.sum_rows, x, experts, weights, len(gate_up))
 
 
 def _glu(gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_beta: float | None) -> Tensor:
@@ -73,5 +89,5 @@ def _glu(gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_b
     return (capped(gate, beta) * gate.float().sigmoid() * capped(up, linear_beta)).to(gate.dtype)
 
 
-mxfp4_experts = on_its_device(partial(by_sorted_rows, packed_linear, _glu, "e2m1"))
-int4_experts = on_its_device(partial(by_sorted_rows, packed_linear, _glu, "int4"))
+mxfp4_experts = on_its_device(partial(_experts, "e2m1"))
+int4_experts = on_its_device(partial(_experts, "int4"))

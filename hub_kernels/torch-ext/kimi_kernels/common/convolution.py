@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..backend import target
 from .launch import block_for, cdiv, chunk_tables, empty_like, launch, require, require_float
-from .primitives import sigmoid
+from .primitives import sigmoid, storable
 
 
 @triton.jit
-def _load_taps(BASE, channel, inside):
+def load_taps(BASE, channel, inside):
     """The four columns of [channels, 4], oldest first, in float32."""
     block = tl.load(BASE + channel[:, None] * 4 + tl.arange(0, 4)[None, :], inside[:, None], 0.0).to(tl.float32)
     even, odd = tl.split(tl.reshape(block, (channel.shape[0], 2, 2)))
@@ -39,12 +39,12 @@ def _short_conv(tasks, X, WEIGHT, WINDOW, CHUNKS, OUT, WIDTH: tl.constexpr, BLOC
         start, tokens, document, place = tl.load(chunk), tl.load(chunk + 1), tl.load(chunk + 2), tl.load(chunk + 3)
         channel = task % blocks * BLOCK + tl.arange(0, BLOCK)
         inside = channel < WIDTH
-        w0, w1, w2, w3 = _load_taps(WEIGHT, channel, inside)
+        w0, w1, w2, w3 = load_taps(WEIGHT, channel, inside)
 
         if place > 0:
             x0, x1, x2 = _history(X, start, channel, inside, WIDTH)
         elif WINDOW is not None:
-            _expired, x0, x1, x2 = _load_taps(WINDOW + tl.cast(document, tl.int64) * (WIDTH * 4), channel, inside)
+            _expired, x0, x1, x2 = load_taps(WINDOW + tl.cast(document, tl.int64) * (WIDTH * 4), channel, inside)
         else:
             x0, x1, x2 = tl.zeros_like(w0), tl.zeros_like(w0), tl.zeros_like(w0)
 
@@ -91,7 +91,7 @@ def _short_conv_backward(
         readable = tokens + tl.where(tl.load(following + 3) > place, tl.load(following + 1), 0)
         channel = task % blocks * BLOCK + tl.arange(0, BLOCK)
         inside = channel < WIDTH
-        w0, w1, w2, w3 = _load_taps(WEIGHT, channel, inside)
+        w0, w1, w2, w3 = load_taps(WEIGHT, channel, inside)
         zeros = tl.zeros((BLOCK,), tl.float32)
         x0, x1, x2 = zeros, zeros, zeros
         if place > 0:
@@ -119,10 +119,10 @@ def _short_conv_backward(
             x0, x1, x2 = x1, x2, x3
 
         shares = SHARES + tl.cast(index, tl.int64) * (4 * WIDTH)
-        tl.store(shares + channel, share0, inside)
-        tl.store(shares + WIDTH + channel, share1, inside)
-        tl.store(shares + 2 * WIDTH + channel, share2, inside)
-        tl.store(shares + 3 * WIDTH + channel, share3, inside)
+        tl.store(shares + channel, storable(share0), inside)
+        tl.store(shares + WIDTH + channel, storable(share1), inside)
+        tl.store(shares + 2 * WIDTH + channel, storable(share2), inside)
+        tl.store(shares + 3 * WIDTH + channel, storable(share3), inside)
 
 
 def short_conv_backward(

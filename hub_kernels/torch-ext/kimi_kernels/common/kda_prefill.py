@@ -14,7 +14,7 @@ from torch import Tensor
 from ..backend import target
 from .kda_math import log_decay, unit_length
 from .launch import block_for, chunk_tables, empty_like, launch, require, require_float
-from .primitives import disposable, exp, sigmoid, unit_lower_inverse
+from .primitives import disposable, exp, sigmoid, storable, unit_lower_inverse
 
 _CHUNK = 32
 # Measured from the middle of a chunk, decays then stay within e^±80, which float32 holds.
@@ -129,7 +129,7 @@ def _scan(
             state = tl.dot(disposable(correction), key, state * survival[None, :], input_precision=PRECISION)
             out = tl.dot(correction, tl.trans(scores), out, input_precision=PRECISION) * DIM**-0.5
             tl.store(OUT + first + at, tl.trans(out.to(OUT.dtype.element_ty)), inside)
-        tl.store(FINAL + state_start + state_at, state, covered)
+        tl.store(FINAL + state_start + state_at, storable(state), covered)
 
 
 def kda_prefill(

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import target
+from ..backend import NAME, target
 from .kda_math import log_decay, unit_length
 from .launch import as_rows, block_for, empty_like, launch, require, require_float
 from .primitives import exp, sigmoid
@@ -25,6 +25,10 @@ def _convolve(X, WEIGHT, WINDOW, channel, inside):
     moved += tl.load(X + channel, inside, 0.0).to(tl.float32)[:, None] * tl.maximum(tap.to(tl.float32) - 2, 0.0)
     out = tl.sum(moved * tl.load(WEIGHT + at, inside[:, None], 0.0).to(tl.float32), 1)
     return out * sigmoid(out), moved.to(WINDOW.dtype.element_ty)
+
+
+if NAME == "cann":
+    from ..cann.taps import convolve as _convolve
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens", "beta_stride"])

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..backend import target
 from .launch import block_for, cdiv, launch, require, require_float, with_whole_rows
-from .primitives import exp
+from .primitives import ON_ASCEND, exp
 
 _UNSEEN = tl.constexpr(-1e30)  # finite, so that a query which sees no key stays free of NaN
 
@@ -55,10 +55,10 @@ def _score(
             LATENTS + row // queries * latent_batch_stride, head, slot * latent_stride,
             PRECISION, HEADS, RANK, DEPTH, STAGES,
         )  # fmt: skip
-        if Q_SHARED is not None:
+        if Q_SHARED is not None:  # the 950's compiler aborts on a tile that is deeper than these keys
             total = _products(
                 total, Q_SHARED + row * (HEADS * DIM), SHARED + row // queries * shared_batch_stride, head,
-                slot * shared_stride, PRECISION, HEADS, DIM, DEPTH, STAGES,
+                slot * shared_stride, PRECISION, HEADS, DIM, DEPTH // 2 if ON_ASCEND else DEPTH, STAGES,
             )  # fmt: skip
         out = SCORES + (row * count + first) * HEADS + member[:, None] * HEADS + head[None, :]
         tl.store(out, total * scale, listed[:, None] & (head[None, :] < HEADS))

@@ -34,6 +34,7 @@ CASES: dict[str, list[Form]] = {
     "residual_mix": [
         *({"tokens": n} for n in _TOKENS),
         *({"tokens": 3, "banked": n, "update": n % 2 == 1} for n in (0, 1, 4)),
+        {"tokens": 2, "banked": 3, "update": False},
     ],
     **dict.fromkeys(("mxfp4_experts", "int4_experts"), _EXPERTS),
     **dict.fromkeys(("sort_rows", "sum_rows"), _SORTED),
@@ -96,7 +97,7 @@ CASES["sparse_mla_backward"] = CASES["sparse_mla"]
 CASES["short_conv_backward"] = [{"lengths": n} for n in ([1], [512], [*_PACKED, 130], [2] * 20)]
 CASES["kda_prefill_backward"] = [
     {"lengths": [17]},
-    {"lengths": [1, 63, 65], "resumed": False},
+    {"lengths": [1, 63, 193], "resumed": False},
     {"lengths": [63, 2], "saturated": True},
 ]
 

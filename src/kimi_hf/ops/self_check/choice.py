@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from ..ascend_host import software_versions, triton_problems
-from ..fla_backend import fla_installed, kda_prefill_backward
+from ..fla_backend import fla_installed, fla_suits_triton, kda_prefill_backward
 from .cases import CASES, PHASES, Form
 from .compare import REFERENCE, TOLERANCES, Kernel, Verdict, check, out_of_memory, summary
 from .verdicts import StoredVerdicts
 
-# At a model's size these references loop over experts, copy a cache or form a mask, whatever a short call takes.
+# At a model's size these references loop, copy a cache or form a mask, whatever a short call takes.
 _LAST_RESORTS = (
     *("mxfp4_experts", "int4_experts", "packed_linear", "quantized_linear", "grouped_linear", "grouped_outer"),
-    *("attention", "mla_decode"),
+    *("attention", "mla_decode", "kda_prefill_backward"),
 )
 _FALLBACK = "bmm"  # it reads all of a static cache, which the timed calls do not show
 
@@ -34,7 +34,7 @@ def kernels_for(name: str, build: ModuleType | None) -> dict[str, Kernel]:
         kernels |= {backend: own[name] for backend, own in packages.installed().items() if name in own}
     if name in (fallbacks := getattr(sources["torch_npu"], "fallbacks", {})):
         kernels[_FALLBACK] = fallbacks[name]
-    if name == kda_prefill_backward.__name__ and build is not None and fla_installed():
+    if name == kda_prefill_backward.__name__ and build is not None and fla_installed() and fla_suits_triton():
         kernels["fla"] = kda_prefill_backward
     return kernels
 
