@@ -54,6 +54,8 @@ class KimiGenerationMixin(GenerationMixin):
             reporting_host_faults([experts.hot for experts in self.get_decoder()._offloaded]),
             holding(_may_capture, _may_capture.get() if capture is None else capture),
         ):
+            if adapters := self.get_decoder()._adapters:  # before caches and graphs take note of the weights
+                adapters.look()
             return generate_from_cache(self, generate, args[0] if args else None, kwargs)
 
     def warm_up(self, assistant_model: Any = None) -> None:

@@ -43,24 +43,8 @@ def check_settings(model: PreTrainedModel, settings: DistributedConfig) -> None:
     holders = settings.fsdp_size * (settings.tp_size if settings.ep_size > 1 else 1)
     if uneven := sorted(count for count in experts if count % holders):
         raise ValueError(f"The {uneven[0]} routed experts cannot be shared equally among {holders} ranks")
-    if settings.enable_sequence_parallel and not (_splits_tensors(settings) and (settings.ep_size > 1 or not experts)):
-        raise ValueError("`enable_sequence_parallel` needs tensor and expert parallelism: set `tp_size` and `ep_size`")
-
-
-def all_at_once(model: PreTrainedModel, ranks: int) -> DistributedConfig:
-    """Puts every device and link of a host to work on each token. Raises if the experts cannot be shared equally.
-
-    Where the heads cannot, each rank has all of the dense weights.
-    """
-    settings = DistributedConfig(tp_size=ranks, ep_size=ranks if expert_modules(model) else 1)
-    try:
-        check_tensor_parallel(model, ranks)
-    except ValueError:
-        if settings.ep_size == 1:
-            raise
-        settings.tp_plan = {}
-    check_settings(model, settings)
-    return settings
+    if settings.enable_sequence_parallel and not _splits_tensors(settings):
+        raise ValueError("`enable_sequence_parallel` needs tensor parallelism: set `tp_size`, and leave `tp_plan` out")
 
 
 def distribute(model: PreTrainedModel, decoder: PreTrainedModel, offload: Callable[[], object]) -> None:
