@@ -118,6 +118,12 @@ def test_each_fault_gets_its_remedy(changes, advice, ascend):
     assert advice in problem
 
 
+@pytest.mark.parametrize("cann", ["9.2.1", "9.3.0", "9.4.0"])
+def test_the_newest_triton_suits_the_newest_canns(cann, ascend):
+    ascend(cann=cann, **{"triton-ascend": "3.6.0.post4"})
+    assert installation_problems() + speed_problems() == []
+
+
 def test_a_torch_npu_that_keeps_torch_from_loading_gets_one_line_of_advice(tmp_path):
     (info := tmp_path / "torch_npu-2.1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: torch_npu\nVersion: 2.1.0\n")

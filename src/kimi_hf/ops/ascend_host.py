@@ -19,7 +19,7 @@ from unittest import mock
 _PACKAGES = ("torch", "torch-npu", "triton", "triton-ascend", "fla-core")
 _OPERATOR_MODULES = ("fla_npu", "cann_ops_transformer", "cann_ops_nn")  # their wheels' names vary with the chip
 # Each release compiles a link to CANN at first use, and that fails with any other.
-_CANN_OF_TRITON = {"3.2.0": "8.5", "3.2.1": "9.0", "3.2.2": "9.1", "3.6.0": "9.2"}
+_CANNS_OF_TRITON = {"3.2.0": ["8.5"], "3.2.1": ["9.0"], "3.2.2": ["9.1"], "3.6.0": ["9.1", "9.2", "9.3"]}
 _DEVICE_FILE = Path("/dev/davinci_manager")
 _DRIVER_FILE = Path("/usr/local/Ascend/driver/version.info")
 
@@ -86,13 +86,13 @@ def speed_problems() -> list[str]:
 def triton_problems() -> list[str]:
     """What keeps Huawei's Triton from launching a kernel, each with its remedy."""
     cann = (match := re.match(r"\d+\.\d+", _cann() or "")) and match[0]
-    suited = next((triton for triton, made_for in _CANN_OF_TRITON.items() if made_for == cann), None)
+    suited = next((triton for triton, made_for in _CANNS_OF_TRITON.items() if cann in made_for), None)
     advice = f"Install {f'triton-ascend {suited}' if suited else 'the triton-ascend for your CANN'} (docs/ascend.md)."
     if not (triton := _release(package_version("triton-ascend"))):
         return [f"triton-ascend is missing. {advice}"]
     problems = []
-    if cann and _CANN_OF_TRITON.get(triton, cann) != cann:
-        problems.append(f"triton-ascend {triton} is made for CANN {_CANN_OF_TRITON[triton]}, not {cann}. {advice}")
+    if suited and cann not in (canns := _CANNS_OF_TRITON.get(triton, [cann])):  # later releases are left to run
+        problems.append(f"triton-ascend {triton} is made for CANN {' or '.join(map(str, canns))}, not {cann}. {advice}")
     if not _has_module("pybind11"):
         problems.append("triton-ascend needs pybind11. Run `pip install pybind11`.")
     if (named := os.environ.get("CC")) and not shutil.which(named):
