@@ -22,6 +22,10 @@ def _in_place(build, x, experts, weights, *rest):
     return build.experts_at(x, experts, weights, table, rest[:4], "e2m1", *rest[4:])
 
 
+def _one_held(build, x, experts, *rest):
+    return build.mxfp4_experts(x, experts.masked_fill(experts > 0, len(rest[1])), *rest)
+
+
 def _gathered(build, x, experts, weights, gate_up, *_):
     return build.gather_entries(torch.ones(len(gate_up), dtype=torch.int64), gate_up)
 
@@ -75,6 +79,7 @@ ESTIMATED = {name: call for ranks in SLICES for name, call in _of_a_rank(ranks).
 # The other kernels, for the A2 alone.
 OTHERS = {
     "expanding a gate and up": ("mxfp4_experts", {"tokens": 1, "experts": 1, "top_k": 1}, partial(_expanded, 0)),
+    "one whole expert of 16 held": ("mxfp4_experts", {"tokens": 1, "experts": 16}, _one_held),
     "experts in place": ("mxfp4_experts", {"tokens": 1, "experts": 16, "inner": 192}, _in_place),
     "gathering": ("mxfp4_experts", {"tokens": 1, "experts": 16, "inner": 192}, _gathered),
     **{f"INT4 experts, 1/{n}": ("int4_experts", {"tokens": 1, "experts": 8, "inner": 2048 // n}) for n in SLICES},

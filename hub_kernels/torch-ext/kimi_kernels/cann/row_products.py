@@ -67,38 +67,50 @@ def _row_sums(groups, FOLD: tl.constexpr):
         return tl.ravel(tl.sum(groups[:, None, :] * own[None, :, :], 2))
 
 
+@triton.jit
+def _group_sums(
+    PLANES, CODES, SCALES, CODING: tl.constexpr, SPAN: tl.constexpr, LINES: tl.constexpr, DEPTH: tl.constexpr
+):  # fmt: skip
+    """The scaled sum of each group's products, for LINES lines of SPAN words."""
+    words = read_lines(CODES, LINES, SPAN, DEPTH)
+    if SPAN == DEPTH:  # as one run, which needs no padding
+        scales = tl.load(SCALES + tl.arange(0, LINES * DEPTH // 8))
+    else:
+        scales = tl.ravel(read_lines(SCALES, LINES, SPAN // 8, DEPTH // 8))
+    for plane in tl.static_range(4):
+        x = read_lines(PLANES + plane * SPAN, 1, SPAN, DEPTH)
+        products = plane_values(words, plane, CODING, x.dtype) * x
+        sums = sums + products if plane else products  # noqa: F821
+    return tl.sum(tl.reshape(sums.to(tl.float32), (LINES * DEPTH // 8, 8)), 1) * scale_values(scales)
+
+
 @triton.jit(do_not_specialize=["tasks", "held"])
 def _row_products(
     tasks, PLANES, FACTORS, CODES, SCALES, TABLE, EXPERTS, OUT, held, table_stride,
     SHARING: tl.constexpr, TERMS: tl.constexpr, CODING: tl.constexpr,
     OUTPUTS: tl.constexpr, WORDS: tl.constexpr, FOLD: tl.constexpr, LINES: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """A task is a tile of outputs, summed over TERMS pairs. SHARING pairs read the same row of inputs."""
+    """A task is a tile of outputs, summed over TERMS pairs. Pairs beyond the `held` experts add nothing.
+
+    SHARING pairs read the same row of inputs. If those are several, such a pair's own row stays unwritten.
+    """
     rows: tl.constexpr = FOLD * LINES
     tiles: tl.constexpr = (OUTPUTS + rows - 1) // rows
-    span: tl.constexpr = FOLD * WORDS
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         result, first = task // tiles, first_row(task % tiles, OUTPUTS, rows)
-        total = tl.zeros((LINES * DEPTH // 8,), tl.float32)  # by group
-        for term in range(TERMS):
-            pair = result * TERMS + term
-            expert = tl.load(EXPERTS + pair)
-            if expert < held:
-                codes = entry_of(CODES, TABLE, table_stride, expert, 0, OUTPUTS * WORDS)
-                scales = entry_of(SCALES, TABLE, table_stride, expert, 1, OUTPUTS * WORDS // 8)
-                words = read_lines(codes + first * WORDS, LINES, span, DEPTH)
-                if span == DEPTH:
-                    factors = tl.load(scales + first * (WORDS // 8) + tl.arange(0, LINES * DEPTH // 8))
-                else:
-                    factors = tl.ravel(read_lines(scales + first * (WORDS // 8), LINES, span // 8, DEPTH // 8))
-                for plane in tl.static_range(4):
-                    x = read_lines(PLANES + (pair // SHARING * 4 + plane) * span, 1, span, DEPTH)
-                    products = plane_values(words, plane, CODING, x.dtype) * x
-                    sums = sums + products if plane else products  # noqa: F821
-                groups = tl.sum(tl.reshape(sums.to(tl.float32), (LINES * DEPTH // 8, 8)), 1)
-                total += groups * scale_values(factors) * tl.load(FACTORS + pair // SHARING)
-        out = _row_sums(tl.reshape(total, (LINES, DEPTH // 8)), FOLD)
-        tl.store(OUT + result * OUTPUTS + first + tl.arange(0, rows), out.to(OUT.dtype.element_ty))
+        if True if SHARING == 1 else tl.load(EXPERTS + result) < held:
+            total = tl.zeros((LINES * DEPTH // 8,), tl.float32)
+            for term in range(TERMS):
+                pair = result * TERMS + term
+                expert, source = tl.load(EXPERTS + pair), pair // SHARING
+                if True if SHARING > 1 else expert < held:
+                    codes = entry_of(CODES, TABLE, table_stride, expert, 0, OUTPUTS * WORDS) + first * WORDS
+                    scales = entry_of(SCALES, TABLE, table_stride, expert, 1, OUTPUTS * WORDS // 8)
+                    planes, scales = PLANES + source * (4 * FOLD * WORDS), scales + first * (WORDS // 8)
+                    sums = _group_sums(planes, codes, scales, CODING, FOLD * WORDS, LINES, DEPTH)
+                    total += sums * tl.load(FACTORS + source)
+            out = _row_sums(tl.reshape(total, (LINES, DEPTH // 8)), FOLD)
+            tl.store(OUT + result * OUTPUTS + first + tl.arange(0, rows), out.to(OUT.dtype.element_ty))
 
 
 def _products(
