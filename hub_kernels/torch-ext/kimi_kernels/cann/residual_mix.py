@@ -15,7 +15,7 @@ from ..common.launch import cdiv, empty_like, launch, require_float
 from ..common.residual_mix import _residual_mix, bank_slots, launch_mix, slot
 from . import target
 
-_FEW_ROWS, _FEW_BANKED = 2, 2  # beyond the first or up to the second, the one launch is sooner done
+_FEW_ROWS, _FEW_BANKED = 2, 2  # with more rows, or no more banked states, one launch is sooner done
 _PART = 512
 _SIDE = tl.constexpr(16)  # of a row's table of products. The last two lines have the squares, and the query's products.
 
@@ -56,9 +56,8 @@ def _source_products(
             query *= tl.load(SCORE_PROJ + column, inside, 0.0).to(tl.float32)
             tl.store(table + (_SIDE - 1) * _SIDE + index, tl.sum(source * query))
         else:
-            product = tl.sum(
-                source * _source(other, STREAM, UPDATE, SUMMED, B0, B1, B2, B3, B4, B5, B6, B7, at, inside)
-            )
+            source *= _source(other, STREAM, UPDATE, SUMMED, B0, B1, B2, B3, B4, B5, B6, B7, at, inside)
+            product = tl.sum(source)
             tl.store(table + index * _SIDE + other, product)
             tl.store(table + tl.where(lag == 0, _SIDE - 2, other) * _SIDE + index, product)
 
@@ -73,21 +72,14 @@ def _mix_parts(
     place = tl.arange(0, _SIDE)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         row, column = task // blocks, task % blocks * BLOCK + tl.arange(0, BLOCK)
-        table, at, inside, exists = (
-            PRODUCTS + row * (_SIDE * _SIDE),
-            row * WIDTH + column,
-            column < WIDTH,
-            place < sources,
-        )
+        table, exists = PRODUCTS + row * (_SIDE * _SIDE), place < sources
+        at, inside = row * WIDTH + column, column < WIDTH
         squares = tl.load(table + (_SIDE - 2) * _SIDE + place, exists, 1.0)
         scores = tl.load(table + (_SIDE - 1) * _SIDE + place, exists, -1e30) * tl.rsqrt(squares * (1 / WIDTH) + eps)
         shares = tl.exp(scores - tl.max(scores))
         shares /= tl.sum(shares)
-        products = tl.load(
-            table + place[:, None] * _SIDE + place[None, :],
-            (place[:, None] < sources) & (place[None, :] < sources),
-            0.0,
-        )
+        pairs = (place[:, None] < sources) & (place[None, :] < sources)
+        products = tl.load(table + place[:, None] * _SIDE + place[None, :], pairs, 0.0)
         size = tl.abs(tl.sum(tl.sum(products * shares[None, :], 1) * shares, 0, keep_dims=True))  # the mixture's square
         shares *= tl.rsqrt(size * (1 / WIDTH) + eps)
 

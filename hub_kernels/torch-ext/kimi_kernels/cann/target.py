@@ -19,7 +19,6 @@ GATHER_BLOCK = 8192
 CONV_CHUNK = 128
 
 PREPARE_TILES: Tiles = {}
-SUM_TILES: Tiles = {}
 CHOOSE_TILES: Tiles = {}
 
 current_device = torch.accelerator.current_device_index
