@@ -49,7 +49,10 @@ def lowered_calls(build):
         ("mxfp4_experts", {"tokens": 1, "experts": 16, "inner": 192}, partial(_gathered, build)),
         ("packed_linear", {"lengths": FEW}),
         ("residual_mix", {"tokens": 1, "update": False}),
-        ("glu", {"tokens": 1, "width": 384}),
+        *[
+            ("glu", {"tokens": 1, "width": 384, "activation": x})
+            for x in (("situ", 4.0, 25.0), ("sigmoid", None, None))
+        ],
         ("kda_prefill_backward", {"lengths": [800, 192]}),
     ]
 

@@ -28,6 +28,8 @@ _NARROW = {
 SMALL_CASES = {
     name: [case | _NARROW[name.removesuffix("_backward")] for case in cases] for name, cases in CASES.items()
 }
+for case in SMALL_CASES["kda_prefill_backward"]:
+    case["heads"] = 3  # with one, the gradient of `a_log` is a single sum, which may cancel
 for case in SMALL_CASES["mla_decode"][:2]:
     case["used"] = 40
 for name in ("choose_tokens", "sparse_mla", "sparse_mla_backward"):

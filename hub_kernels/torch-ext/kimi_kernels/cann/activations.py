@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..common.activations import situ, situ_constants
+from ..common.activations import glu_constants, situ
 from ..common.launch import as_rows, cdiv, empty_like, launch, require_float
 from . import target
+from .primitives import sigmoid
 
 _VALUES, _STEP_VALUES = 3072, 512  # in a tile. A step's are small, so that several cores share them.
 
@@ -16,7 +17,7 @@ _VALUES, _STEP_VALUES = 3072, 512  # in a tile. A step's are small, so that seve
 @triton.jit(do_not_specialize=["tasks", "rows"])
 def _glu(
     tasks, GATE, UP, OUT, rows, gate_stride, up_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
-    BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
+    BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr, PLAIN: tl.constexpr,
 ):  # fmt: skip
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = tl.arange(0, ROWS)[:, None]
@@ -25,13 +26,13 @@ def _glu(
         inside = (row < rows - task // blocks * ROWS) & (column < WIDTH)
         gate = tl.load(GATE + first * gate_stride + row * gate_stride + column, inside, 0.0).to(tl.float32)
         up = tl.load(UP + first * up_stride + row * up_stride + column, inside, 0.0).to(tl.float32)
-        out = situ(gate, up, BETA, LINEAR_BETA, APPROXIMATE)
+        out = sigmoid(gate) * up if PLAIN else situ(gate, up, BETA, LINEAR_BETA, APPROXIMATE)
         tl.store(OUT + first * WIDTH + row * WIDTH + column, out.to(OUT.dtype.element_ty), inside)
 
 
 def glu(gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_beta: float | None) -> Tensor:
     require_float(gate)
-    constants = situ_constants(gate, activation, beta, linear_beta)
+    constants = glu_constants(gate, activation, beta, linear_beta)
     out, gate, up = empty_like(gate), as_rows(gate), as_rows(up)
     rows, width = gate.shape
     values = _VALUES if rows > target.cores(gate, cube=False) else _STEP_VALUES

@@ -48,6 +48,7 @@ def tiling(outputs: int, words: int, most: int, matrices: int, cores: int) -> Ti
     fold = fold if target.has_any_extent() and fold * words <= most else 1
     depth, height = target.extent(fold * words), outputs // fold
     sizes = [lines for lines in range(1, min(height, max(1, most // depth)) + 1) if lines == target.extent(lines)]
+    sizes = [lines for lines in sizes if 2 * lines * depth >= _START] or sizes[-1:]  # a step may have many rows
     lines = min(sizes, key=lambda lines: cdiv(matrices * cdiv(height, lines), cores) * (lines * depth + _START))
     return Tiling(outputs, words, fold, lines, depth)
 

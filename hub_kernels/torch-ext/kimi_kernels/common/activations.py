@@ -54,14 +54,14 @@ def _glu(
         tl.store(OUT + row * WIDTH + column, out.to(OUT.dtype.element_ty), column < WIDTH)
 
 
-def _glu_constants(x: Tensor, activation: str, beta: float | None, linear_beta: float | None) -> dict[str, object]:
+def glu_constants(x: Tensor, activation: str, beta: float | None, linear_beta: float | None) -> dict[str, object]:
     plain = activation == "sigmoid"
     return {**situ_constants(x, "silu" if plain else activation, beta, linear_beta), "PLAIN": plain}
 
 
 def glu(gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_beta: float | None) -> Tensor:
     require_float(gate)
-    constants = _glu_constants(gate, activation, beta, linear_beta)
+    constants = glu_constants(gate, activation, beta, linear_beta)
     out, gate, up = empty_like(gate), as_rows(gate), as_rows(up)
     rows, width = gate.shape
     block = min(block_for(width), target.ELEMENTWISE_BLOCK)
@@ -113,7 +113,7 @@ def glu_backward(
     grad: Tensor, gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_beta: float | None
 ) -> list[Tensor]:
     require_float(gate)
-    constants = _glu_constants(gate, activation, beta, linear_beta)
+    constants = glu_constants(gate, activation, beta, linear_beta)
     grads, gate, up = [empty_like(gate), empty_like(up)], as_rows(gate), as_rows(up)
     rows, width = gate.shape
     block = min(block_for(width), target.ELEMENTWISE_BLOCK)
