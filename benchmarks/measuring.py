@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.profiler import DeviceType, profile, supported_activities
 
-from kimi_hf.parallel.estimates import Hardware
+from kimi_hf.parallel.hardware import Hardware
 
 FLOAT32_TOLERANCE = 2e-5
 

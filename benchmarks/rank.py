@@ -17,6 +17,7 @@ from kimi_hf.experts.routed_experts import routed_experts
 from kimi_hf.experts.spec import expert_bytes
 from kimi_hf.layers import ranks
 from kimi_hf.layers.ranks import local
+from kimi_hf.parallel.estimates import with_other_ranks
 
 from .measuring import Ceilings, Row, device, kernel_times
 from .rank_model import RANKS, as_one_rank, fill_rank, load_rank, outline, release_config, sparse_checkpoint
@@ -77,7 +78,8 @@ def _compilations() -> Iterator[list[str]]:
 
 
 class Bench:
-    def __init__(self, ceilings: Ceilings, model, texts: Texts, sizes: Sizes) -> None:
+    def __init__(self, ceilings: Ceilings, model, empty, texts: Texts, sizes: Sizes) -> None:
+        self.empty = empty  # the whole model, on the meta device
         self.ceilings, self.model, self.texts, self.sizes, self.choices = ceilings, model, texts, sizes, Choices(model)
         self.reference = partial(torch_path, model, by_layer=True)
         experts = routed_experts(model).values()
@@ -101,6 +103,13 @@ class Bench:
         }
         self.text = text
         return reply.check(row, self.reference) if checked else row
+
+    def with_others(self, row: Row, **workload) -> Row:
+        """Adds `plan`'s estimate of the same on a whole host."""
+        layers = [module.hot for module in self.model.get_decoder()._offloaded]
+        cold = 1 - sum(hot.count for hot in layers) / sum(hot.store.count for hot in layers)
+        seconds = with_other_ranks(row.value / 1e3, self.empty, self.model.config.distributed_config, cold, **workload)
+        return replace(row, peer="estimate with the other ranks", peer_value=1e3 * seconds)
 
     def counts(self) -> Iterator[Row]:
         """The launches are those by which two replies differ, without collectives and the copies of swaps."""
@@ -128,10 +137,16 @@ class Bench:
 
     def guesses(self) -> Row:
         sizes = self.sizes
-        text = self.texts.new(1, sizes.context + sizes.settling + 2 * sizes.timed + BLOCK)
-        Reply(self.model, text[:, :-BLOCK], sizes.context, assistant_model=(draft := _Oracle(text, self.model.config)))
-        steps = [after - before for before, after in pairwise(draft.times[sizes.settling // ACCEPTED : -2])]
-        return Row(f"Checking {BLOCK} guessed tokens", statistics.mean(steps), limit=30, target="30 ms")
+        text = self.texts.new(1, sizes.context + ACCEPTED * (sizes.settling + sizes.timed // 2) + BLOCK)
+        draft = _Oracle(text, self.model.config)
+        reply = Reply(self.model, text[:, :-BLOCK], sizes.context, assistant_model=draft)
+        steps = [after - before for before, after in pairwise(draft.times[sizes.settling : -2])]
+        row = Row(f"Checking {BLOCK} guessed tokens", statistics.mean(steps), limit=30, target="30 ms")
+        again = text[:, -4 * ACCEPTED - 2 - BLOCK :]  # its last four steps
+        options = {"assistant_model": _Oracle(again, self.model.config)}
+        row.details["share of cold choices"] = reply.mean_step(2 * sizes.timed)[1]
+        row.details["kernels"] = kernel_times(partial(Reply, self.model, again[:, :-BLOCK], 1, **options))
+        return row
 
     def prompt(self, length: int, limit: float) -> Row:
         """Each is a new text, whose subject has other popular experts."""
@@ -151,7 +166,7 @@ class Bench:
         with _compilations() as compiled:
             plain = self.decoding("A step", self.texts.new)
             plain.limit, plain.target = 15, "15 ms"
-            yield plain
+            yield self.with_others(plain)
             yield extra_wait("Extra wait in a later call of `generate`", self.model, self.text)
             yield from self.counts()
             prompts = {length: self.prompt(length, limit) for length, limit in self.sizes.prompts}
@@ -159,9 +174,10 @@ class Bench:
         yield Row(
             "Kernels compiled after the warm-up", len(names), "", limit=0, target="none", details={"names": names}
         )
-        yield self.guesses()
-        yield replace(self.decoding("A step, even routing", self.texts.even), limit=28, target="28 ms")
-        yield from (self.check_prompt(row, length) for length, row in prompts.items())
+        yield self.with_others(self.guesses(), tokens=BLOCK)
+        even = replace(self.decoding("A step, even routing", self.texts.even), limit=28, target="28 ms")
+        yield self.with_others(even, even=True)
+        yield from (self.with_others(self.check_prompt(row, length), tokens=length) for length, row in prompts.items())
         yield self.collectives()
         adapted = with_default_adapter(self.model)
         row = self.decoding("A step, with the default adapter", self.texts.new, adapted)
@@ -180,7 +196,7 @@ def loaded(ceilings: Ceilings, empty, sizes: Sizes, reads: bool = True, **option
         seconds = (now() - start) / 1e3
         fill_rank(model)
         texts.plant(model)
-        with (bench := Bench(ceilings, model, texts, sizes)).choices.kept():
+        with (bench := Bench(ceilings, model, empty, texts, sizes)).choices.kept():
             yield bench, seconds
 
 

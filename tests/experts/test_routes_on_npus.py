@@ -140,7 +140,9 @@ def failing_host(folder):
         resource.setrlimit(resource.RLIMIT_AS, (8 << 30, limits[1]))
         for name, (tokens, options) in ways.items():
             inner = calls[0].inner
-            hot_set.rehearsing = name != "earlier step"  # no pass then sees the fault, as when a device is behind Python
+            hot_set.rehearsing = (
+                name != "earlier step"
+            )  # no pass then sees the fault, as when a device is behind Python
             logits_of(model, 1)
             for call in calls:
                 call.inner = 1 << 30  # so that its scratch memory would take 12 GiB for each pair

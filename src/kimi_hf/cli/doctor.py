@@ -19,7 +19,7 @@ from ..ops.kernel_loader import interpreting, require_build, switched_off
 from ..ops.self_check.cases import CASES, COMMON_FORMS, PHASES, Form
 from ..ops.self_check.choice import kernels_for, needs_proof, ranking, stored_verdicts, verdicts_for
 from ..ops.self_check.compare import REFERENCE, check, summary
-from ..parallel.estimates import Hardware
+from ..parallel.hardware import Hardware
 from ..parallel.npu import calls_of
 
 _PACKAGES = ("kimi-hf", "transformers", "accelerate", "kernels")

@@ -33,12 +33,12 @@ class KernelRates(NamedTuple):
 
 # From the benchmarks on an H100.
 HOPPER_KERNELS = KernelRates(
-    dense_bandwidth=0.9,
-    expert_bandwidth=0.8,
+    dense_bandwidth=1.0,
+    expert_bandwidth=0.85,
     dense_flops=0.85,
     expert_flops=0.6,
     launch=3e-6,
-    small_kernels=25e-6,
+    small_kernels=13e-6,
     prompt_layer=3e-3,
     training_layer=40e-3,
 )
