@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from ..ops.dispatch import Operators
 from ..ops.graph_cuts import GRAPH_CLASSES
-from ..upstream.torch_internals import storage_address
+from ..upstream.torch_internals import local_part, storage_address
 from ..upstream.transformers_internals import runs_as_written
-from .ranks import Divided, DividedLinear, local
+from .ranks import Divided, DividedLinear
 
 _ROWS = 16  # to a multiple of which a buffer is filled with zeros, since libraries' fast kernels want aligned outputs
 
@@ -41,7 +41,7 @@ def share_buffers(model: nn.Module) -> None:
 @torch.no_grad()
 def _share_buffer(layers: Iterable[nn.Module]) -> None:
     bases: list[Any] = [getattr(layer, "base_layer", layer) for layer in layers]
-    weights = [local(x.weight) for x in bases if type(x) in (nn.Linear, DividedLinear)]
+    weights = [local_part(x.weight) for x in bases if type(x) in (nn.Linear, DividedLinear)]
     if not 1 < len(weights) == len(bases) or weights[0].device.type not in GRAPH_CLASSES:
         return
     if len({(x.device, x.dtype) for x in weights}) > 1 or _as_one(weights) is not None:
