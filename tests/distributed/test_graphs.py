@@ -38,9 +38,12 @@ def run_case(folder, case):
 
 
 def saved(folder):
-    """Gives how many buffers hold the weights that read the first layer's input."""
+    """Gives how many buffers hold the six weights that read KDA's input, and the most that a step merged."""
     (model := captured.load(folder, Case())).save_pretrained(folder / "saved")
-    return len({storage_address(x.weight) for x in model.get_decoder().layers[0].self_attn.input_layers})
+    reply(model, 2, max_new_tokens=2)
+    decoder = model.get_decoder()
+    merged = max(len(getattr(product, "sizes", ())) for product in decoder._runner._project._made.values())
+    return len({storage_address(x.weight) for x in decoder.layers[0].self_attn.input_layers}), merged
 
 
 def on_rank(rank, patched):
@@ -186,8 +189,8 @@ def test_ranks_give_one_processs_reply_with_collectives_and_cold_experts_in_the_
         assert (counts["loads from the host"] > 0) >= (case.link_share > 0)
 
 
-def test_ranks_save_weights_that_share_a_buffer(ranks, folder):
-    assert ranks("saved") == [1, 1]
+def test_ranks_merge_their_projections_and_still_save_them(ranks, folder):
+    assert ranks("saved") == [(1, 6), (1, 6)]
     torch.testing.assert_close(read_tensors(folder / "saved"), read_tensors(folder / "k3"), rtol=0, atol=0)
 
 
