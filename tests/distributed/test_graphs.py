@@ -34,6 +34,8 @@ def size_of(case):
 def run_case(folder, case):
     before = dict(stand_in_graphs.counts)
     result = captured.on_ranks(folder, case)[1]
+    # The interpreter meets NaN while it is recorded, since no collective has filled its input.
+    result["warnings"] = [text for text in result["warnings"] if "All-NaN slice" not in text]
     return result | {"on the device": {name: value - before[name] for name, value in stand_in_graphs.counts.items()}}
 
 

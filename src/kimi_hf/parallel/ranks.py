@@ -20,6 +20,7 @@ from ..upstream.transformers_internals import meshes_of
 
 _TIMEOUT = timedelta(hours=2)  # ranks finish loading at different times
 _FAIL_TOGETHER_WITHIN = 10  # seconds
+_LAUNCHER_NOTICES_WITHIN = 5  # seconds
 _RANK_GONE = re.compile(r"(closed|reset) by peer|gloo.*Broken pipe|remote process exit")  # in gloo's and NCCL's words
 _MESHES = ("tp", "pp", "fsdp", "dp_replicate", "ep", "efsdp")
 _failures = itertools.count()
@@ -65,6 +66,7 @@ def end_rank(reason: str, error: BaseException) -> NoReturn:
 def end_if_abandoned(error: BaseException) -> None:
     """Keeps the tracebacks of the ranks that are left from burying the first one's error."""
     if _RANK_GONE.search(str(error)):
+        time.sleep(_LAUNCHER_NOTICES_WITHIN)  # or it might name this rank as the cause
         end_rank("stops, since another rank has ended.", error)
 
 
