@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import torch
 from accelerate.utils import send_to_device
 from transformers import PreTrainedModel
 
@@ -19,6 +21,11 @@ if TYPE_CHECKING:
     from transformers import Trainer as _Trainer
 else:
     _Trainer = object  # importing Trainer takes seconds
+
+# A checkpoint's random state names numpy 1's module or numpy 2's, and Trainer allows only the one that is installed.
+_NUMPYS_ARRAYS: list[Any] = [
+    (np.empty(0).__reduce__()[0], f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")
+]
 
 
 class TrainerMixin(_Trainer):
@@ -56,7 +63,7 @@ class TrainerMixin(_Trainer):
             raise ValueError(f"{self.args.output_dir} has no complete checkpoint to resume from")
         self._expert_load = ExpertLoad(self.model)
         try:
-            with guarded(self):
+            with guarded(self), torch.serialization.safe_globals(_NUMPYS_ARRAYS):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             getattr(self.model, "_restore_reply_end", lambda: None)()
