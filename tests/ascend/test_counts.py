@@ -37,7 +37,8 @@ def test_each_launch_issues_what_is_recorded():
     counted = read_counts(in_the_newest("count"))
     assert counted.keys() == COUNTS.keys()
     for call, launches in COUNTS.items():
-        assert counted[call] == [pytest.approx(launch, rel=0.02) for launch in launches], call
+        close = [{k: x if k == "kernel" else pytest.approx(x, rel=0.02) for k, x in row.items()} for row in launches]
+        assert counted[call] == close, call
 
 
 @pytest.mark.compiler

@@ -1,5 +1,6 @@
 """The check of back ends and the choice among them, with made-up builds on the CPU."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -241,6 +242,7 @@ def test_a_damaged_or_unwritable_cache_only_costs_a_check(tmp_path, monkeypatch)
 def start(kernel):
     """A process that checks `kernel`."""
     torch.set_num_threads(1)  # a fork has none of its parent's threads
+    faulthandler.disable()  # pytest's would print those threads' stacks, and may crash on them
     in_a_new_process(build_of(kernel, Kernel(0.2)))
 
 

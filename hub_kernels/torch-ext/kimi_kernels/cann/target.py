@@ -91,7 +91,7 @@ def conv_tiles(block: int) -> Tiles:
 
 
 def step_tiles(block: int) -> Tiles:
-    return {"BLOCK": block, "ROWS": min(block, 64)}
+    return {"BLOCK": block, "ROWS": min(block, 32)}
 
 
 def scan_tiles(block: int, dtype: torch.dtype) -> Tiles:
