@@ -75,11 +75,13 @@ def on_all_ranks(folder):
         try:
             upset(folder, place, fill_the_device, None if place == "load" else model)
         except torch.OutOfMemoryError as error:
-            print(f"{place}: {error!r}, and then {'the same' if generate(model) == before else 'another'} reply")
+            line = f"{place}: {error!r}, and then {'the same' if generate(model) == before else 'another'} reply\n"
+            os.write(sys.stdout.fileno(), line.encode())  # at once, since the ranks share the file
     dist.destroy_process_group()
 
 
 def rank(folder, name):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork inherits the launcher's handler
     second = os.environ["RANK"] == "1"
     with graphs_on_cpu():
         if name == "all":
@@ -95,7 +97,6 @@ def launch(folder, name):
     with open(folder / name, "w") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
-    sys.stdout.reconfigure(line_buffering=True)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     loopback = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
     options = "--nproc-per-node", "2", "--rdzv-id", name, "--start-method", "fork", "--run-path"
