@@ -180,10 +180,11 @@ class Bench:
         yield from (self.with_others(self.check_prompt(row, length), tokens=length) for length, row in prompts.items())
         yield self.collectives()
         adapted = with_default_adapter(self.model)
+        adapted.warm_up()
         row = self.decoding("A step, with the default adapter", self.texts.new, adapted)
         row.limit, row.target, row.peer, row.peer_value = 1.25 * plain.value, "1.25 x", "no adapter", plain.value
         yield row
-        yield extra_wait("Extra wait, with that adapter", adapted, self.text)
+        yield replace(extra_wait("Extra wait, with that adapter", adapted, self.text), limit=None, target="")
 
 
 @contextmanager

@@ -77,8 +77,8 @@ def test_a_changed_file_fails_the_digest(device, monkeypatch, tmp_path):
 
 
 def test_kernels_of_another_version_are_refused(device, monkeypatch):
-    monkeypatch.setattr(kernel_loader, "_VERSION", 3)
-    with pytest.raises(RuntimeError, match="of version 2, not 3"):
+    monkeypatch.setattr(kernel_loader, "_VERSION", 4)
+    with pytest.raises(RuntimeError, match="of version 3, not 4"):
         kernel_loader.require_build()
 
 

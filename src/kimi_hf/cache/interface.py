@@ -125,7 +125,7 @@ def is_recording(cache: Cache) -> bool:
 
 def has_uncommitted(cache: Cache) -> bool:
     pooled = pooled_of(cache)
-    return bool(pooled and pooled.tentative) or any(layer.recorded for layer in _recurrent_layers(cache))
+    return any(layer.recorded for layer in _recurrent_layers(cache)) if pooled is None else bool(pooled.tentative)
 
 
 def commit(cache: Cache) -> None:

@@ -1,9 +1,8 @@
 """What a graph or a mark of the weights takes for granted of some modules, and whether that still holds."""
 
-from itertools import chain, compress, count
-from operator import is_not
-from typing import Any
+from itertools import chain
 
+import numpy as np
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -19,22 +18,24 @@ class Appearance:
         modules = list(layers.modules())
         tables = [*forward_hooks(None), *chain.from_iterable(map(module_tables, modules))]
         tables += [by_name for x in modules if isinstance(by_name := getattr(x, "scaling", None), dict)]  # PEFT's
-        self._views = [table.values() for table in tables]
+        self._full, self._empty = [table.values() for table in tables if table], [x for x in tables if not x]
         self._values = self._read()
         self._tensors = [x for x in self._values if isinstance(x, Tensor)]
         self._addresses, self._last_hook = self._locate(), RemovableHandle.next_id
 
-    def _read(self) -> list[Any]:
-        return list(chain.from_iterable(self._views))
+    def _read(self) -> np.ndarray:
+        """The bytes of this array are the objects' identities. With an adapter there are some 300,000."""
+        return np.fromiter(chain.from_iterable(self._full), object)
 
     def _locate(self) -> list[int]:
-        return [local_part(x).data_ptr() for x in self._tensors]
+        return list(map(Tensor.data_ptr, map(local_part, self._tensors)))
 
     def has_changed(self) -> bool:
         self._last_hook, values = RemovableHandle.next_id, self._read()
-        if len(values) != len(self._values) or self._locate() != self._addresses:
+        if any(self._empty) or len(values) != len(self._values) or self._locate() != self._addresses:
             return True
-        replaced = ((self._values[at], values[at]) for at in compress(count(), map(is_not, self._values, values)))
+        other = np.not_equal(*(np.frombuffer(x.tobytes(), np.intp) for x in (self._values, values)))
+        replaced = zip(self._values[other], values[other], strict=True)
         return not all(type(old) is type(new) and type(old) in _PLAIN and old == new for old, new in replaced)
 
     def has_new_hooks(self) -> bool:

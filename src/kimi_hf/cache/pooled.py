@@ -105,15 +105,16 @@ class PooledCache:
             if _recurs(layer):
                 layer.snapshot(self.length, self._views(index))
 
-    def release(self) -> None:
-        """Gives the cache its own layers again, with all that the steps have added."""
+    def release(self, kept: bool = True) -> None:
+        """Gives the cache its own layers again, and if it will be `kept`, all that the steps have added."""
         if self.released:
             return
         self.crop(0)
         self.released, self.cache.layers[:] = True, self.layers
         with torch.no_grad():
             for index, layer in enumerate(self.layers[: self._moved]):
-                self._move_out(layer, self._views(index))
+                if kept:
+                    self._move_out(layer, self._views(index))
                 if self._takes_over:
                     del self.pool.held[index]
         if self.in_a_step and (first := next(filter(_recurs, self.layers), None)) is not None:

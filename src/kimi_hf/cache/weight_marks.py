@@ -61,7 +61,7 @@ class _Reader:
         small: dict[Any, list[Tensor]] = defaultdict(list)
         for x in (x.detach() for x in tensors.values() if not x.is_meta):
             if not x.is_contiguous() or (x.numel() > _SMALL and x.dim() > 1):
-                self._large.append(x)
+                self._large.append(torch.atleast_2d(x))
             else:
                 small[x.device, x.dtype].append(x.view(-1))
         self._small = [group[at : at + _JOINED] for group in small.values() for at in range(0, len(group), _JOINED)]

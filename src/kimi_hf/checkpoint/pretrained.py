@@ -31,7 +31,7 @@ from ..ops.dispatch import OperatorModule
 from ..ops.kernel_loader import require_build
 from ..parallel.memory import advising_on_memory, room_for
 from ..parallel.npu import repack_weights
-from ..parallel.ranks import Peers
+from ..parallel.ranks import Peers, peers_of
 from ..upstream.methods import Model, Stock
 from .adapter_base import check_saved_adapter, check_unmerged, describe_base
 from .adapter_guards import adopt_adapter
@@ -146,7 +146,7 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
             self._mapped_files.check(self)
 
     def _on_any_rank(self, flag: bool) -> bool:
-        return Peers(self).any(flag)
+        return peers_of(self).any(flag)
 
     def _room_for(self, work: LayerPass) -> AbstractContextManager[None]:
         """Around a decoder's pass over its layers."""

@@ -1,6 +1,7 @@
 """The options that name, place and adapt a model, for every command that runs one."""
 
 import argparse
+import gc
 import json
 import signal
 from collections.abc import Callable
@@ -110,6 +111,7 @@ def load_model(arguments: argparse.Namespace, placement: dict[str, Any]) -> tupl
     if arguments.adapter is not None:
         model = load_adapter(model, arguments.adapter)
     model.warm_up(draft)
+    gc.freeze()  # the model stays to the end, so later collections need not go through its millions of objects
     return model, draft
 
 

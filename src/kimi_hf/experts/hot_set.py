@@ -23,7 +23,7 @@ _LEAD = 1.2  # standard deviations by which a count must lead to win a slot
 _UNEVEN = 1.3  # times the variance that chance gives the counts. Below that, swaps would cost and gain nothing.
 _SWAPS = 2  # in a layer, at each pass
 # In all layers: so many, and one for each so many cold choices. Their Python and copies must fit within a pass.
-_FREE_SWAPS, _MISSES_A_SWAP = 24, 4
+_FREE_SWAPS, _MISSES_A_SWAP = 16, 5
 MOST_EMPTY = 2 * _SWAPS  # of a layer's slots, while swaps are under way
 
 

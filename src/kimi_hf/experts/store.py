@@ -119,6 +119,7 @@ class HostMemory:
         self.pinned_for: torch.device | None = None
         self.refused_to_pin = False
         self._free: dict[object, list[HostBuffer]] = defaultdict(list)
+        self._known: dict[int, tuple[Stacks, list[HostBuffer]]] = {}
 
     def for_another_device(self) -> "HostMemory":
         other = HostMemory(0)
@@ -127,7 +128,7 @@ class HostMemory:
 
     def reserve(self, like: Stacks, count: int, required: bool = False) -> list[HostBuffer]:
         """Makes so many buffers free, or as many as the limit allows unless they are `required`, and lists the free."""
-        free = self._free[layout_of(like)]
+        free = self._free_for(like)
         while len(free) < count and (required or self._left[0] >= expert_bytes(like)):
             each, size = packed_size(like), expert_bytes(like)
             affordable = count if required else self._left[0] // size
@@ -147,7 +148,13 @@ class HostMemory:
         return [free.pop() for _ in experts[: len(free)]]
 
     def give_back(self, like: Stacks, buffer: HostBuffer) -> None:
-        self._free[layout_of(like)].append(buffer)
+        self._free_for(like).append(buffer)
+
+    def _free_for(self, like: Stacks) -> list[HostBuffer]:
+        """Each swap asks twice, so a layer's layout is worked out once."""
+        if id(like) not in self._known:
+            self._known[id(like)] = like, self._free[layout_of(like)]
+        return self._known[id(like)][1]
 
     def pin(self, device: torch.device) -> None:
         """Lets the device read all buffers, now and later, and copy to and from them directly."""

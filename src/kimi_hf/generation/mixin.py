@@ -22,7 +22,7 @@ from ..experts.memory_budget import reporting_host_faults
 from ..layers.decoder import check_ids, check_length, check_media_given
 from ..layers.documents import check_mask, check_mask_values
 from ..parallel.memory import advising_on_memory
-from ..parallel.ranks import Peers, share_seed
+from ..parallel.ranks import peers_of, share_seed
 from ..upstream.methods import Generation, Stock
 from ..upstream.transformers_internals import list_as_causal_lm, meshes_of
 from .prompts import read_prompt
@@ -40,6 +40,7 @@ class _Call(NamedTuple):
 
     may_capture: bool  # `disable_compile` is no switch for it: trainers set that, since their weights change
     weights: Callable[[], bytes]  # gives their mark, which it reads once
+    cache_given: bool
 
 
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
@@ -58,10 +59,11 @@ class KimiGenerationMixin(GenerationMixin):
         turn = _generate_lock if swaps or can_capture(self) else nullcontext()
         if capture is None:
             capture = (outer := _call.get()) is None or outer.may_capture
-        call = _Call(capture, functools.cache(lambda: weights_mark(self)))
+        cache_given = any(isinstance(x, Cache) for x in (*args, *kwargs.values()))
+        call = _Call(capture, functools.cache(lambda: weights_mark(self)), cache_given)
         with (
             turn,
-            advising_on_memory(Peers(self)),
+            advising_on_memory(peers_of(self)),
             reporting_host_faults([experts.hot for experts in self.get_decoder()._offloaded]),
             holding(_call, call),
         ):
@@ -114,7 +116,8 @@ class KimiGenerationMixin(GenerationMixin):
         ):
             yield
         else:
-            with runner_of(self).decoding(cache, settings.max_length - prompt.shape[1], call.weights):
+            kept = settings.return_dict_in_generate or call.cache_given
+            with runner_of(self).decoding(cache, settings.max_length - prompt.shape[1], call.weights, kept):
                 yield
 
     @Generation.sample
@@ -239,7 +242,7 @@ class KimiGenerationMixin(GenerationMixin):
                 placeholders = input_ids == getattr(self.config, f"{kind}_token_id", -1)
                 encoded.pooler_output = _uncached_features(encoded.pooler_output, placeholders, past)
         if generation_config.do_sample and meshes_of(self) is not None:
-            share_seed(Peers(self).meshes, self.device)
+            share_seed(peers_of(self).meshes, self.device)
         return read_prompt(self, stock, input_ids, generation_config, model_kwargs, past, **kwargs)
 
 

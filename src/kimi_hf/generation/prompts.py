@@ -14,7 +14,7 @@ from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREF
 
 from ..cache.interface import adopt, reserve, taking_snapshots
 from ..parallel.memory import prompt_piece
-from ..parallel.ranks import Peers
+from ..parallel.ranks import peers_of
 from ..upstream.methods import Stock
 from ..upstream.transformers_internals import meshes_of, prompt_width
 
@@ -88,7 +88,7 @@ def _pieces(model: PreTrainedModel, batch: int, past: int, total: int) -> int:
     if is_fsdp_managed_module(model):
         return 1
     count = -((past - total) // prompt_piece(model.get_decoder(), batch, total, total - past))
-    return Peers(model).largest([count])[0]
+    return peers_of(model).largest([count])[0]
 
 
 def _message_ends(model: PreTrainedModel, new_ids: Tensor, mask: Tensor | None, past: int) -> list[int]:

@@ -6,7 +6,7 @@ The ranks decide together what to capture, to drop and to give up, since HCCL re
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -31,7 +31,7 @@ from ..layers.projections import SEPARATE, MergedProjections, Projections
 from ..layers.ranks import local
 from ..ops.graph_cuts import GRAPH_CLASSES, graph_break
 from ..ops.self_check.compare import out_of_memory, summary
-from ..parallel.ranks import Peers, end_if_abandoned, end_rank
+from ..parallel.ranks import Peers, end_if_abandoned, end_rank, peers_of
 from ..upstream.torch_internals import before_process_groups_end, tree_map_only
 from .step_graphs import Graphs, NotCapturable, Trace, cloned, graph_device, tensors_in
 
@@ -63,8 +63,8 @@ class _Capture:
     chosen: list[tuple[Any, Tensor]] = field(default_factory=list)  # each offloaded layer, and its choices
     commit: "_Capture | None" = None
 
-    def replay(self, inputs: Any) -> Any:
-        for kept, new in zip(self.inputs, tensors_in(inputs), strict=True):
+    def replay(self, inputs: Sequence[Tensor]) -> Any:
+        for kept, new in zip(self.inputs, inputs, strict=True):
             kept.copy_(new)
         result = self.graphs.replay()
         for layer, experts in self.chosen:
@@ -82,7 +82,7 @@ def can_capture(model: PreTrainedModel) -> bool:
 
 def runner_of(model: PreTrainedModel) -> "Runner":
     decoder = model.get_decoder()
-    decoder._runner = decoder._runner or Runner(decoder, Peers(model))
+    decoder._runner = decoder._runner or Runner(decoder, peers_of(model))
     return decoder._runner
 
 
@@ -120,8 +120,11 @@ class Runner:
         return 0 if self.pool is None else self.pool.layout.nbytes(self.pool.slots, self.pool.pages, device)
 
     @contextmanager
-    def decoding(self, cache: Cache, new_tokens: int, weights: Callable[[], object]) -> Iterator[None]:
-        """Within it, the model's steps on `cache` are the runner's. `weights` gives a mark of their present values."""
+    def decoding(self, cache: Cache, new_tokens: int, weights: Callable[[], object], kept: bool) -> Iterator[None]:
+        """Within it, the model's steps on `cache` are the runner's. `weights` gives a mark of their present values.
+
+        Unless the cache is `kept` by the caller, it does not get its tokens back from the pool.
+        """
         if self._cache is not None:  # a logits processor has called `generate`
             yield
             return
@@ -137,7 +140,7 @@ class Runner:
         finally:
             self._cache = None
             try:
-                self._release()
+                self._release(kept)
             finally:
                 self._weights = weights() if self._project.has_copies else None
 
@@ -195,9 +198,7 @@ class Runner:
             return pool, False
         weights = sum(local(x).nbytes for x in self._decoder.parameters())
         weights += sum(stack.nbytes for x in self._decoder._offloaded for stack in x.hot.stacks.values())
-        spare = int(
-            _FIRST_POOL_SHARE * weights
-        )  # for pages, and a quarter more for slots, since growing drops the graphs
+        spare = int(_FIRST_POOL_SHARE * weights)  # it starts roomy, since growing drops the graphs
         first_pages = min(_FIRST_POOL // PAGE, spare // max(1, layout.nbytes(0, 1)))
         first_slots = min(_FIRST_SLOTS, spare // 4 // max(1, layout.nbytes(1, 0)))
         roomy = max(first_pages, 1 << (pages - 1).bit_length(), pool.pages if pool else 0)
@@ -209,10 +210,10 @@ class Runner:
         self.pool = Pool(layout, rows, pages) if large else Pool(layout, slots, roomy)
         return self.pool, large
 
-    def _release(self) -> None:
+    def _release(self, kept: bool = True) -> None:
         if (pooled := self._pooled) is not None:
             self._pooled = None
-            pooled.release()
+            pooled.release(kept)
             if len(pooled.pool.held) < len(pooled.layers):  # it has given its memory back
                 self.pool = None
                 self.forget()
@@ -230,15 +231,18 @@ class Runner:
         if size > 1:
             real = _filled(work.states[0].new_ones(rows, tokens, dtype=torch.bool) if real is None else real, size)
         visible = None if step.visible is None else _filled(step.visible[:, : pooled.length + tokens], pooled.capacity)
-        states, arguments = tree_map_only(Tensor, lambda x: _filled(x, size), (work.states, work.arguments))
+        states, arguments = work.states, work.arguments
+        if size > tokens:
+            states, arguments = tree_map_only(Tensor, lambda x: _filled(x, size), (states, arguments))
         inputs = states, _Inputs(arguments, pooled.describe(size), visible, real)
-        shapes = tuple((x.shape, x.dtype, x.device) for x in tensors_in(inputs))
+        tensors = tensors_in(inputs)
+        shapes = tuple((x.shape, x.dtype, x.device) for x in tensors)
         key = shapes, visible is None, tentative, tuple(work.wanted), work.kind, torch.is_inference_mode_enabled()
 
         pooled.in_a_step = not tentative
         if (capture := self.captures.get(key)) is not None:
             self.captures.move_to_end(key)
-            result, recorded = capture.replay(inputs), capture.recorded
+            result, recorded = capture.replay(tensors), capture.recorded
         else:
             passed = replace(work, states=(), arguments={}, cache=None)
             layers = partial(_Layers, self._decoder, self._devices, self._project, pooled.pool, passed, tentative)
@@ -280,6 +284,8 @@ class Runner:
             Trace(),
             dict[int, KdaInputs](),
         )
+        if self._peers.meshes:  # whoever else still holds them
+            before_process_groups_end(capture.graphs.close)
         offloaded = [experts.hot for experts in self._decoder._offloaded]
         try:
             before = cloned(states)

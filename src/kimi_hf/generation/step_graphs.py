@@ -230,6 +230,9 @@ class Graphs:
             for tensor, value in zip(states, after, strict=False):
                 tensor.copy_(value)
 
+    def close(self) -> None:
+        self._chain.clear()
+
     def replay(self) -> Any:
         for link in self._chain:
             link()

@@ -1,5 +1,6 @@
 """Meets every form of every kernel once, and captures the usual steps, before the first request does."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -31,6 +32,7 @@ def warm_up(model: PreTrainedModel, draft: Any) -> None:
     with _rehearsing(model), torch.no_grad():
         for step in logging.tqdm(steps, desc="Warming up"):
             step()
+    gc.collect()  # loading has made millions of objects, and a full collection would hold a reply up for a second
 
 
 def _device_of(module: Experts) -> torch.device:

@@ -114,3 +114,8 @@ class Peers:
                 return False
             time.sleep(0.05)
         return len(set(store.multi_get(keys))) == 1
+
+
+def peers_of(model: PreTrainedModel) -> Peers:
+    """Gives those of a loaded model. Finding them afresh takes milliseconds."""
+    return model.get_decoder()._peers or Peers(model)
