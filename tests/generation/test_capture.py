@@ -2,6 +2,7 @@
 
 import gc
 import os
+import weakref
 
 import pytest
 import torch
@@ -137,3 +138,18 @@ def test_a_cache_goes_on_to_the_next_turn(model):
         first = model.generate(ids, **options)
         replies.append(model.generate(torch.cat([first.sequences, ids], 1), cache=first.cache, **options).sequences)
     assert torch.equal(*replies)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_model_that_has_decoded_is_freed(folder, hooked):
+    """At once, or if a hook refers back to it, by one collection."""
+    with stand_in_graphs.graphs_on_cpu():
+        model = load(folder, "cpu")
+        if hooked:
+            model.get_decoder().layers[1].register_forward_hook(lambda *_, own=model: None)
+        model.generate(torch.tensor([[1, 2]]), max_new_tokens=3, return_dict_in_generate=True)
+    weight = weakref.ref(model.get_decoder().layers[0].self_attn.o_proj.weight)
+    del model
+    if hooked:
+        gc.collect()
+    assert weight() is None

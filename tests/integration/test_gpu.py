@@ -27,7 +27,7 @@ def test_the_pipeline_answers_about_images_on_the_kernels(kernels_run):
         content = [{"type": "image", "image": picture.image}, {"type": "text", "text": "What is in the picture?"}]
         reply = pipe(text=[{"role": "user", "content": content}], max_new_tokens=40)[0]["generated_text"][-1]
         assert reply["content"] == f"A {picture.colour} {picture.shape}."
-    assert kernels_run == INFERENCE_KERNELS
+    assert kernels_run == {*INFERENCE_KERNELS, "linear_sum"}  # which only captured steps call
 
 
 def test_the_demo_answers_on_a_host_with_no_c_compiler(tmp_path):

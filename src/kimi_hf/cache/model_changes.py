@@ -19,7 +19,8 @@ class Appearance:
         tables = [*forward_hooks(None), *chain.from_iterable(map(module_tables, modules))]
         tables += [by_name for x in modules if isinstance(by_name := getattr(x, "scaling", None), dict)]  # PEFT's
         self._full, self._empty = [table.values() for table in tables if table], [x for x in tables if not x]
-        self._values = self._read()
+        values = self._read()
+        self._values, self._identities = values.tolist(), values.tobytes()  # the collector cannot see into an array
         self._tensors = [x for x in self._values if isinstance(x, Tensor)]
         self._addresses, self._last_hook = self._locate(), RemovableHandle.next_id
 
@@ -34,8 +35,8 @@ class Appearance:
         self._last_hook, values = RemovableHandle.next_id, self._read()
         if any(self._empty) or len(values) != len(self._values) or self._locate() != self._addresses:
             return True
-        other = np.not_equal(*(np.frombuffer(x.tobytes(), np.intp) for x in (self._values, values)))
-        replaced = zip(self._values[other], values[other], strict=True)
+        other = np.not_equal(*(np.frombuffer(x, np.intp) for x in (self._identities, values.tobytes())))
+        replaced = ((self._values[at], values[at]) for at in np.flatnonzero(other))
         return not all(type(old) is type(new) and type(old) in _PLAIN and old == new for old, new in replaced)
 
     def has_new_hooks(self) -> bool:
