@@ -24,6 +24,7 @@ _UNEVEN = 1.3  # times the variance that chance gives the counts. Below that, sw
 _SWAPS = 2  # in a layer, at each pass
 # In all layers: so many, and one for each so many cold choices. Their Python and copies must fit within a pass.
 _FREE_SWAPS, _MISSES_A_SWAP = 16, 5
+_SWAP_IN_HOST_MISSES = 5  # a swap's two copies take as long as the host's cores do for so many cold experts
 MOST_EMPTY = 2 * _SWAPS  # of a layer's slots, while swaps are under way
 
 
@@ -176,10 +177,12 @@ class HotSet:
         experts = (self.slot_of != NO_EXPERT).sum(1)
         variance = np.einsum("le,le->l", uses, uses) / experts - (uses.sum(1) / experts) ** 2
         ready = (variance >= _UNEVEN * self._chance) & (empty + most <= MOST_EMPTY)
+        lasting = 1 - self._chance / np.maximum(variance, 1e-9)  # the share of a lead that is not chance
+        least = _SWAP_IN_HOST_MISSES / np.maximum(lasting, 1e-9) if self.check_host else 0
         for _ in range(most):
             incoming, outgoing = waiting.argmax(1), holding.argmin(1)
             gained, lost = waiting[rows, incoming], holding[rows, outgoing]
-            worth = ready & (gained - lost > _LEAD * np.sqrt(np.abs(gained + lost)))
+            worth = ready & (gained - lost > np.maximum(_LEAD * np.sqrt(np.abs(gained + lost)), least))
             gains += zip(*(x[worth].tolist() for x in (lost - gained, rows, outgoing, incoming)), strict=True)
             waiting[rows, incoming], holding[rows, outgoing] = -1, np.inf
         best = sorted(gains)[: _FREE_SWAPS + (self.misses - self._misses_before) // _MISSES_A_SWAP]
