@@ -80,6 +80,7 @@ def reply(model, rows=1, **options):
     counting = patch.object(Graphs, "replay", autospec=True, side_effect=Graphs.replay)
     with warnings.catch_warnings(record=True) as caught, counting as replay:
         warnings.simplefilter("always", RuntimeWarning)
+        warnings.filterwarnings("ignore", module="triton.runtime.interpreter")  # a stand-in capture computes on NaN
         out = model.generate(**inputs, **details | options)
     hidden = [x[:, -1].cpu() for step in out.hidden_states or () for x in step]
     return {
