@@ -24,36 +24,38 @@ _WORDS = {torch.float16: 12288, torch.float32: 4608}  # the most in a tile
 _NO_GLU = {"BETA": None, "LINEAR_BETA": None, "APPROXIMATE": False}
 
 
-@triton.jit(do_not_specialize=["tasks"])
+@triton.jit(do_not_specialize=["tasks", "held"])
 def _scale_rows(
-    tasks, X, WEIGHTS, PLANES, FACTORS, stride, CODING: tl.constexpr,
+    tasks, X, WEIGHTS, EXPERTS, PLANES, FACTORS, held, stride, CODING: tl.constexpr,
     WORDS: tl.constexpr, FOLD: tl.constexpr, BLOCK: tl.constexpr,
     BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
 ):  # fmt: skip
     """A task is a row: its four planes, each FOLD times over, and the factor that its products need.
 
-    With WEIGHTS, the row is the activation of X's two halves, and its weight is part of the factor.
+    With WEIGHTS, the row is a pair's: the activation of X's two halves, with its weight in the factor. That of a pair
+    beyond the `held` experts was never written, and is left out.
     """
     top: tl.constexpr = 2.0**15 if CODING == "e2m1" else 2.0**10  # the sum of four products stays within float16
     word = tl.arange(0, BLOCK)
     for row in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        start = X + tl.cast(row, tl.int64) * stride
-        x = read_lines(start, 1, 4 * WORDS, 4 * BLOCK).to(tl.float32)
-        factor = (2.0**14 if CODING == "e2m1" else 1.0) / top
-        if WEIGHTS is not None:
-            x = situ(x, read_lines(start + 4 * WORDS, 1, 4 * WORDS, 4 * BLOCK), BETA, LINEAR_BETA, APPROXIMATE)
-            factor *= tl.load(WEIGHTS + row).to(tl.float32)
-        peak = tl.max(tl.abs(x), 1) + 1e-33
-        tl.store(FACTORS + row + tl.arange(0, 1), peak * factor)
-        even, odd = tl.split(tl.reshape((x * (top / peak)[:, None]).to(PLANES.dtype.element_ty), (2 * BLOCK, 2)))
-        first, third = tl.split(tl.reshape(even, (BLOCK, 2)))
-        second, fourth = tl.split(tl.reshape(odd, (BLOCK, 2)))
-        for copy in range(FOLD):
-            out, inside = PLANES + (row * 4 * FOLD + copy) * WORDS + word, word < WORDS
-            tl.store(out, first, inside)
-            tl.store(out + FOLD * WORDS, second, inside)
-            tl.store(out + 2 * FOLD * WORDS, third, inside)
-            tl.store(out + 3 * FOLD * WORDS, fourth, inside)
+        if True if WEIGHTS is None else tl.load(EXPERTS + row) < held:
+            start = X + tl.cast(row, tl.int64) * stride
+            x = read_lines(start, 1, 4 * WORDS, 4 * BLOCK).to(tl.float32)
+            factor = (2.0**14 if CODING == "e2m1" else 1.0) / top
+            if WEIGHTS is not None:
+                x = situ(x, read_lines(start + 4 * WORDS, 1, 4 * WORDS, 4 * BLOCK), BETA, LINEAR_BETA, APPROXIMATE)
+                factor *= tl.load(WEIGHTS + row).to(tl.float32)
+            peak = tl.max(tl.abs(x), 1) + 1e-33
+            tl.store(FACTORS + row + tl.arange(0, 1), peak * factor)
+            even, odd = tl.split(tl.reshape((x * (top / peak)[:, None]).to(PLANES.dtype.element_ty), (2 * BLOCK, 2)))
+            first, third = tl.split(tl.reshape(even, (BLOCK, 2)))
+            second, fourth = tl.split(tl.reshape(odd, (BLOCK, 2)))
+            for copy in range(FOLD):
+                out, inside = PLANES + (row * 4 * FOLD + copy) * WORDS + word, word < WORDS
+                tl.store(out, first, inside)
+                tl.store(out + FOLD * WORDS, second, inside)
+                tl.store(out + 2 * FOLD * WORDS, third, inside)
+                tl.store(out + 3 * FOLD * WORDS, fourth, inside)
 
 
 @triton.jit
@@ -133,7 +135,7 @@ def _products(
     planes = x.new_empty(len(x), 4, cut.fold * cut.words, dtype=dtype)
     factors = x.new_empty(len(x), dtype=torch.float32)
     launch(
-        _scale_rows, len(x), x, weights, planes, factors, x.stride(0), coding, cut.words, cut.fold,
+        _scale_rows, len(x), x, weights, experts, planes, factors, held, x.stride(0), coding, cut.words, cut.fold,
         cut.depth // cut.fold, **glu,
     )  # fmt: skip
     launch(
