@@ -34,20 +34,20 @@ def built_files():
 def test_a_dry_run_lists_the_files_and_sends_nothing(hub, capsys):
     assert main(["publish-kernels", REPO, "--dry-run"]) == 0
     heading, *files = capsys.readouterr().out.splitlines()
-    assert f"branch v2 of the kernel repo {REPO}" in heading
+    assert f"branch v3 of the kernel repo {REPO}" in heading
     assert files == sorted(built_files())
     assert hub.requests == []
 
 
 def test_publishing_again_replaces_our_builds_and_leaves_the_rest(hub, capsys):
     assert main(["publish-kernels", REPO]) == 0
-    assert f"KIMI_HF_KERNELS={REPO}@v2" in capsys.readouterr().out
+    assert f"KIMI_HF_KERNELS={REPO}@v3" in capsys.readouterr().out
     card = {"README.md": (ROOT / "hub_kernels" / "CARD.md").read_bytes()}
-    assert hub.branches == {"main": card, "v2": card | built_files()}
+    assert hub.branches == {"main": card, "v3": card | built_files()}
     theirs = {"README.md": b"theirs", "build/torch-rocm/__init__.py": b"theirs"}
-    hub.branches["v2"] |= theirs | {"build/torch-cann/stale.py": b"", "build/torch-cann/cann/vendor.py": b"old"}
+    hub.branches["v3"] |= theirs | {"build/torch-cann/stale.py": b"", "build/torch-cann/cann/vendor.py": b"old"}
     assert main(["publish-kernels", REPO]) == 0
-    assert hub.branches["v2"] == built_files() | theirs
+    assert hub.branches["v3"] == built_files() | theirs
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_published_kernels_load_by_name_and_again_offline(hub, tmp_path):
     expected = torch.nn.functional.rms_norm(torch.arange(8.0).view(2, 4), (4,), eps=1e-5)
     for offline in (False, True):
         hub.requests.clear()
-        environment = {"KIMI_HF_KERNELS": f"{REPO}@v2", "HF_HUB_OFFLINE": str(int(offline))}
+        environment = {"KIMI_HF_KERNELS": f"{REPO}@v3", "HF_HUB_OFFLINE": str(int(offline))}
         file, out = run_on_stand_ins(load_and_run, environment=environment, kernels=True)
         assert file.is_relative_to(tmp_path)
         assert file.parent.name == "torch-cann"

@@ -93,11 +93,11 @@ def test_kimi_linear_runs_on_our_checked_kernels_on_an_npu(wrong, kimi_linear):
 
 def norms_from_a_kernel_config():
     os.environ["LOCAL_KERNELS"] = f"{REPO}={own_kernel_repo()}"
-    layer, calls = get_kernel(REPO, version=2).layers.RMSNorm, []
+    layer, calls = get_kernel(REPO, version=3).layers.RMSNorm, []
     layer.forward = lambda self, x: (
         calls.append(x) or self.weight * F.rms_norm(x, x.shape[-1:], eps=self.variance_epsilon)
     )
-    config = KernelConfig({"RMSNorm": (f"{REPO}:RMSNorm", {"version": 2})}, inherit_mapping=False)
+    config = KernelConfig({"RMSNorm": (f"{REPO}:RMSNorm", {"version": 3})}, inherit_mapping=False)
     options = {"dtype": torch.float32, "device_map": "npu:0", "kernel_config": config}
     model = AutoModelForCausalLM.from_pretrained(GOLDEN / "k3-mxfp4", **options)
     return model(random_ids(1, 5).to(model.device)).logits.cpu(), len(calls)

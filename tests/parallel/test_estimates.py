@@ -31,7 +31,7 @@ SLICED, WHOLE = Split(16, 16, 16), Split(16, 16, 1)
 FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4, "kda": {"num_heads": 4}}
 # The hosts of the benchmarks: one H100 with 16 cores, which as a rank of sixteen has its link to itself.
 H100 = replace(PROFILES["hopper"], link_bandwidth=46e9, host_bandwidth=94e9, cores=16)
-ALONE = replace(PROFILES["hopper"], host_bandwidth=16 * 94e9, calls_back=False)
+ALONE = replace(PROFILES["hopper"], link_bandwidth=55e9, host_bandwidth=16 * 135e9, calls_back=False)
 
 
 @pytest.fixture(scope="module")
@@ -53,10 +53,10 @@ def test_a_device_map_is_estimated_as_it_was_measured(k3):
 
 
 def test_a_rank_is_estimated_as_it_was_measured(k3):
-    """The measured rank had slices a third wider, and half as many launches again."""
-    resident, even = (alone(Estimator(k3, ALONE, cold, SLICED, even=True).step(1, 1024)) for cold in (0, COLD))
-    assert 0.7 < resident / 0.0144 < 1.1
-    assert (even - resident) * 4 / 3 == pytest.approx(0.036 - 0.0144, rel=0.15)
+    real, even = (Estimator(k3, ALONE, 403 / 896, SLICED, even=x) for x in (False, True))
+    found = real.step(1, 1024), even.step(1, 1024), real.prompt_parts(1, 1024), real.prompt_parts(1, 8192)
+    assert list(map(alone, found)) == pytest.approx((0.0135, 0.0252, 0.849, 1.098), rel=0.1)
+    assert alone(real.step(1, 1024, 8)) == pytest.approx(0.0377, rel=0.3)
 
 
 def test_ranks_with_whole_experts_wait_for_the_one_with_a_cold_expert(k3):

@@ -43,7 +43,7 @@ class Parts(NamedTuple):
     attention: float = 0.0
     experts: float = 0.0  # on the devices
     cold_experts: float = 0.0
-    launches: float = 0.0  # with the small kernels, and outside a graph with Python
+    launches: float = 0.0  # with the small kernels and Python
     collectives: float = 0.0
     waiting: float = 0.0  # for the rank that has the most experts
 
@@ -156,7 +156,10 @@ class Estimator:
         dense = self._linear(head, rows, {head}) * (_TRAINING_PASSES if work.trains else 1)
         gathered = work.tokens * self._config.hidden_size, rows * self._config.vocab_size  # embeddings, and logits
         collectives = sum(map(self._collective, gathered)) if self.split.dense > 1 else 0
-        return layers._replace(dense=layers.dense + dense, collectives=layers.collectives + collectives)
+        launches = layers.launches + self.hardware.kernels.step_python * work.is_step
+        return layers._replace(
+            dense=layers.dense + dense, launches=launches, collectives=layers.collectives + collectives
+        )
 
     def _layer(self, layer: Any, work: _Pass, place: str | None) -> Parts:
         """`place` is that of its cold experts, or None if it has none."""

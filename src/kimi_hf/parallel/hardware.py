@@ -24,6 +24,7 @@ class KernelRates(NamedTuple):
     expert_flops: float
     launch: float  # seconds for each kernel in a graph, beyond its bytes and products
     small_kernels: float  # seconds in a layer of a step, for the residual mixtures and the router's choice
+    step_python: float  # seconds between two steps, in which the device waits for `generate`
     prompt_layer: float  # seconds for which Python launches a layer outside a graph
     training_layer: float  # the same for a checkpointed LoRA step
     # Weights a second, where vector cores unpack MXFP4 and INT4: for each of a step's choices, and once for a prompt.
@@ -39,13 +40,19 @@ HOPPER_KERNELS = KernelRates(
     expert_flops=0.6,
     launch=3e-6,
     small_kernels=13e-6,
+    step_python=2.7e-3,
     prompt_layer=3e-3,
     training_layer=40e-3,
 )
 # None is measured. The small kernels and the weights follow from counted instructions, on an A2's 40 vector cores and
 # an A3's 48. The shares and a launch are Hopper's, and Python is taken to be half as fast.
 A2_KERNELS = HOPPER_KERNELS._replace(
-    small_kernels=30e-6, prompt_layer=6e-3, training_layer=80e-3, step_weights=520e9, prompt_weights=370e9
+    small_kernels=30e-6,
+    step_python=5.4e-3,
+    prompt_layer=6e-3,
+    training_layer=80e-3,
+    step_weights=520e9,
+    prompt_weights=370e9,
 )
 A3_KERNELS = A2_KERNELS._replace(step_weights=620e9, prompt_weights=450e9)
 
