@@ -10,6 +10,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..formats.packed_linear import PackedModule, in_autocast_type
+from ..layers.checkpointing import checkpointed_call, results_in_parts
 from ..layers.moe import activation_of
 from ..layers.ranks import ALONE, Divided, Ranks, local
 from ..ops.graph_cuts import graph_break
@@ -96,7 +97,8 @@ class Experts(PackedModule, Divided):
             return self._serve(x, experts, weights, real)
         x, weights = ranks.undivided(x), ranks.undivided(weights)
         if self.exchange is not None:
-            return ranks.as_partial(graph_break(self.exchange, x, experts.long(), weights).to(x.dtype))
+            with results_in_parts(checkpointed_call(), False):  # the gradient of `weights` needs each pair's result
+                return ranks.as_partial(graph_break(self.exchange, x, experts.long(), weights).to(x.dtype))
         return ranks.as_partial(holders.leave(self._serve(holders.enter(x), experts, holders.enter(weights), real)))
 
     def _serve(self, x: Tensor, experts: Tensor, weights: Tensor, real: Tensor | None) -> Tensor:

@@ -1,7 +1,9 @@
 """Activation checkpointing that keeps the routed experts' output, so that backward does not compute it again."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,18 +11,34 @@ from torch import Tensor
 
 from ..context_values import holding
 
-_Pass = tuple[list[Tensor], Iterator[Tensor]]  # what has been kept, and what this pass has yet to take of it
-_current: ContextVar[_Pass | None] = ContextVar("kept_results", default=None)
+
+@dataclass
+class CheckpointedCall:
+    """What a function's first pass leaves for the one that backward makes."""
+
+    results: list[Tensor]
+    earlier: Iterator[Tensor]  # those that the running pass has yet to take
+    in_parts: bool = False  # whether results are now this rank's parts of a sum, which is kept in their place
+    sum_is_due: bool = False  # whether the running pass has had such parts, and has yet to sum them
+    share_of_sum: Tensor | None = None
+
+
+_current: ContextVar[CheckpointedCall | None] = ContextVar("checkpointed_call", default=None)
+
+
+def checkpointed_call() -> CheckpointedCall | None:
+    return None if torch.compiler.is_compiling() else _current.get()
 
 
 def checkpoint_keeping(checkpoint: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Runs `function` under `checkpoint`. What it gets from `kept_for_backward` is not computed again."""
     if torch.compiler.is_compiling():
         return checkpoint(function, *args, **kwargs)
-    kept: list[Tensor] = []
+    call = CheckpointedCall([], iter(()))
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with holding(_current, (kept, iter(kept.copy()))):
+        call.earlier, call.sum_is_due = iter(call.results.copy()), False
+        with holding(_current, call):
             return function(*args, **kwargs)
 
     return checkpoint(run, *args, **kwargs)
@@ -28,11 +46,26 @@ def checkpoint_keeping(checkpoint: Callable[..., Any], function: Callable[..., A
 
 def kept_for_backward(compute: Callable[[], Tensor]) -> Tensor:
     """For the forward pass of an autograd function whose backward needs nothing that `compute` makes."""
-    if (current := _current.get()) is None:
+    if (call := _current.get()) is None:
         return compute()
-    kept, earlier = current
-    if (result := next(earlier, None)) is None:
+    if (result := next(call.earlier, None)) is None:
         with holding(_current, None):  # a second pass does not get here, so it would miss what was kept within
             result = compute()
-        kept.append(result)
+        if call.in_parts:
+            call.results.append(result.new_zeros(()).expand_as(result))
+            return result
+        call.results.append(result)
     return result.clone()  # the caller may change it
+
+
+@contextmanager
+def results_in_parts(call: CheckpointedCall | None, in_parts: bool = True) -> Iterator[None]:
+    """Results within it are not kept, and a second pass gets zeros. So nothing but their sum may need their values."""
+    if call is None:
+        yield
+        return
+    before, call.in_parts = call.in_parts, in_parts
+    try:
+        yield
+    finally:
+        call.in_parts = before

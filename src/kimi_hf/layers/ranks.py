@@ -6,6 +6,7 @@ on each. Split parameters are DTensors, for loading, saving and optimisers; laye
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from ..ops.graph_cuts import before_collective, graph_break
+from .checkpointing import checkpointed_call, results_in_parts
 
 
 def all_gather(whole: Tensor, own: Tensor, group: Any) -> None:
@@ -42,6 +44,19 @@ class _Scaled(torch.autograd.Function):
         return grad * ctx.gradient, None, None
 
 
+class _Recalled(torch.autograd.Function):
+    """Stands for a collective on `x` whose result is known. `backward` is that of the collective."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, result: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.exchange = backward
+        return result.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.exchange(grad), None, None
+
+
 class Ranks:
     """A group of processes that are given the same tokens."""
 
@@ -50,13 +65,19 @@ class Ranks:
         self.size, self.rank = (1, 0) if mesh is None else (mesh.size(), mesh.get_local_rank())
         self.group = None if mesh is None else mesh.get_group()
         self._on_host = mesh is not None and dist.get_backend(self.group) == "gloo"
+        # By a weight's `id`, what gives its stand-in, whose gradient is summed together with those of other weights.
+        self.bucketed: dict[int, Callable[[], Tensor]] = {}
 
     def __deepcopy__(self, memo: object) -> "Ranks":
         return self
 
     def own(self, x: Tensor, dim: int) -> Tensor:
         """This rank's slice of a tensor that all hold."""
-        return x if self.size == 1 else x.chunk(self.size, dim)[self.rank]
+        if self.size == 1:
+            return x
+        length = x.shape[dim]
+        each = -(-length // self.size)
+        return x.narrow(dim, start := min(self.rank * each, length), min(each, length - start))
 
     def run_of(self, count: int) -> range:
         """This rank's share of so many items. Shares differ by one at most."""
@@ -66,7 +87,9 @@ class Ranks:
         """What this rank computes with, of a parameter that is split along `dim`, or for None is used whole."""
         if isinstance(weight, DTensor):
             return weight.to_local()
-        return self.enter(weight) if dim is None else self.own(self.enter(weight), dim)
+        stand_in = self.bucketed.get(id(weight)) if self.bucketed and _differentiates(weight) else None
+        entered = self.enter(weight) if stand_in is None else stand_in()
+        return entered if dim is None else self.own(entered, dim)
 
     def enter(self, x: Tensor) -> Tensor:
         """Hands a tensor that all ranks hold to work that they divide. Backward sums its gradient."""
@@ -89,6 +112,10 @@ class Ranks:
         if _differentiates(x):
             return self.redistribute(x, Shard(1), Replicate(), Replicate() if leaves else Partial())
         return self._collective(self._stacked, x.contiguous()).transpose(0, 1).reshape(len(x), -1)
+
+    def summed(self, compute: Callable[[Tensor], Tensor], x: Tensor, gathers: bool) -> Tensor:
+        """Sums the ranks' results, for more divided work. If it `gathers`, each has only its channels of `x`."""
+        return self.enter(self.leave(compute(self.gather(x) if gathers else x)))
 
     def _collective(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Graphs hold NCCL's and HCCL's. gloo takes a device's tensors through the host."""
@@ -137,7 +164,50 @@ class TokenShares:
 
     def leave(self, x: Tensor) -> Tensor:
         """The sum of the ranks' outputs of a sub-layer."""
-        return self.ranks.leave(x) if self.grid is None else self._shared(x, Partial())
+        if self.grid is None:
+            return self.ranks.leave(x)
+        if (call := checkpointed_call()) is None or not call.sum_is_due:
+            return self._shared(x, Partial())
+        if call.share_of_sum is not None:
+            return _Recalled.apply(x, call.share_of_sum, partial(self._joined, gradient=Replicate()))
+        total = self._shared(x, Partial())
+        call.share_of_sum = total.detach()
+        return total
+
+    def routed_part(self, experts: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Runs experts whose result goes straight into the sub-layer's sum, of which checkpointing keeps a share."""
+        if self.grid is None or (call := checkpointed_call()) is None:
+            return experts(x)
+        call.sum_is_due = True
+        with results_in_parts(call):
+            return experts(x)
+
+    def routed_sum(self, ranks: Ranks, experts: Callable[[Tensor], Tensor], latent: Tensor, gathers: bool) -> Tensor:
+        """Does as `ranks.summed`. Checkpointing keeps a rank's channels of the sum, and gathers them with `latent`."""
+        if self.grid is None or (call := checkpointed_call()) is None:
+            return ranks.summed(experts, latent, gathers)
+        if (share := call.share_of_sum) is None:
+            with results_in_parts(call):
+                total = ranks.summed(experts, latent, gathers)
+            call.share_of_sum = ranks.own(F.pad(total.detach(), (0, -total.shape[1] % ranks.size)), 1).clone()
+            return total
+
+        own = [latent.detach(), share] if gathers else [share]
+        by_rank = ranks.gather(torch.cat(own, 1)).unflatten(1, (ranks.size, -1))  # [tokens, ranks, channels]
+        *inputs, total = (x.flatten(1) for x in by_rank.split([x.shape[1] for x in own], 2))
+        if gathers:
+            scatter = partial(ranks.redistribute, source=Partial(), target=Shard(1))
+            latent = _Recalled.apply(latent, inputs.pop().to(latent.dtype), scatter)
+        with results_in_parts(call):
+            part = experts(latent)
+        reduce = partial(ranks.redistribute, source=Partial(), target=Replicate())
+        return _Recalled.apply(part, total[:, : part.shape[1]].to(part.dtype), reduce)
+
+    def for_next_layer(self, stream: Tensor, update: Tensor | None, *bank: Tensor) -> tuple[Tensor | None, ...]:
+        """Adds the update now where that is cheap, so that checkpointing keeps one tensor in place of two."""
+        if self.grid is None or update is None or not torch.is_grad_enabled():
+            return stream, update, *bank
+        return stream + update, None, *bank
 
     def share(self, x: Tensor) -> Tensor:
         return x if self.grid is None else self._shared(x, Replicate())
@@ -169,6 +239,11 @@ class Divided(nn.Module):
     @property
     def own_weight(self) -> Tensor:
         return self.ranks.part(self.weight, self.split_dim)
+
+
+def own_weight(layer: Any) -> Tensor:
+    """The weight that this rank computes with, of a layer that may be whole."""
+    return layer.own_weight if isinstance(layer, Divided) else layer.weight
 
 
 class DividedLinear(Divided, nn.Linear):
