@@ -1,6 +1,6 @@
 """Feed-forward layers: the gated MLP, and the mixture of experts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from ..upstream.transformers_internals import runs_as_written
 from .documents import Documents, Step
 from .norms import KeepsFloat32, RMSNorm
 from .projections import SEPARATE
-from .ranks import Divided
+from .ranks import WHOLE, Divided, TokenShares
 
 
 def activation_of(config: PreTrainedConfig) -> tuple[str, float | None, float | None]:
@@ -97,19 +97,24 @@ class MixtureOfExperts(OperatorModule, Divided):
         project, shared = SEPARATE if layout is None else layout.project, self.shared_experts
         tokens, ops, up = x.flatten(0, -2), self.ops, self.routed_expert_up_proj
         routing = *self.gate(tokens)[1:], layout.real if isinstance(layout, Step) and layout.paged else None
+        shares = WHOLE if layout is None else layout.shares
+
+        def experts(inputs: Tensor) -> Tensor:
+            return self.experts(inputs, *routing)
+
         if not self.has_latent:
-            out = self.experts(tokens, *routing)
+            out = shares.routed_part(experts, tokens)
         elif project.merges and type(shared) is MLP and runs_as_written(shared):
             latent, *halves = project.each(ops, tokens, *self.input_layers)
-            inputs = self._routed(latent, *routing), shared.activate(*halves)
+            inputs = self._routed(experts, latent, shares), shared.activate(*halves)
             return project.summed(ops, inputs, up, shared.down_proj).view(x.shape)
         else:
-            out = project.one(ops, self._routed(project.one(ops, tokens, self.routed_expert_down_proj), *routing), up)
+            latent = project.one(ops, tokens, self.routed_expert_down_proj)
+            out = project.one(ops, self._routed(experts, latent, shares), up)
         return out.view(x.shape) if shared is None else out.view(x.shape) + shared(x, layout)
 
-    def _routed(self, latent: Tensor, *routing: Tensor | None) -> Tensor:
+    def _routed(self, experts: Callable[[Tensor], Tensor], latent: Tensor, shares: TokenShares) -> Tensor:
         """Maps the down projection's output to the up projection's input. The norm needs the sum over all ranks."""
         ranks = self.ranks
-        routed = self.experts(ranks.gather(latent) if self.splits_latent else latent, *routing)
-        routed = self.routed_expert_norm(ranks.enter(ranks.leave(routed)))
+        routed = self.routed_expert_norm(shares.routed_sum(ranks, experts, latent, self.splits_latent))
         return ranks.own(routed, 1) if self.splits_latent or ranks.size == 1 else routed / ranks.size

@@ -14,7 +14,7 @@ from ..ops.dispatch import Operators
 from ..ops.graph_cuts import GRAPH_CLASSES
 from ..upstream.torch_internals import local_part, storage_address
 from ..upstream.transformers_internals import runs_as_written
-from .ranks import Divided, DividedLinear
+from .ranks import DividedLinear, own_weight
 
 _ROWS = 16  # to a multiple of which a buffer is filled with zeros, since libraries' fast kernels want aligned outputs
 
@@ -22,7 +22,7 @@ _ROWS = 16  # to a multiple of which a buffer is filled with zeros, since librar
 def matrix_of(linear: nn.Module, like: Tensor) -> Tensor:
     """A linear layer as a matrix [inputs, outputs], for inputs `like` these."""
     if type(linear) in (nn.Linear, DividedLinear) and not linear.weight.is_meta:
-        return _weight(linear).T
+        return own_weight(linear).T
     # Adapted, quantised or offloaded: only the module knows its matrix.
     return linear(torch.eye(like.shape[-1], dtype=like.dtype, device=like.device))
 
@@ -67,10 +67,6 @@ def _as_one(weights: Sequence[Tensor]) -> Tensor | None:
     return first.as_strided(shape, first.stride()) if whole else None
 
 
-def _weight(linear: Any) -> Tensor:
-    return linear.own_weight if isinstance(linear, Divided) else linear.weight
-
-
 class _Linear(NamedTuple):
     """`x @ (weight + b @ a).T`, where the rank may be 0."""
 
@@ -81,7 +77,7 @@ class _Linear(NamedTuple):
 
 def _plain_weight(layer: Any) -> Tensor | None:
     bare = type(layer) in (nn.Linear, DividedLinear) and layer.bias is None and runs_as_written(layer)
-    return weight if bare and type(weight := _weight(layer)) in (Tensor, nn.Parameter) else None
+    return weight if bare and type(weight := own_weight(layer)) in (Tensor, nn.Parameter) else None
 
 
 def _as_linear(layer: Any) -> _Linear | None:
