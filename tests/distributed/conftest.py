@@ -4,13 +4,13 @@ import pytest
 import torch
 from filelock import FileLock
 
-from tests.distributed import families, manual, scenarios, tuning
+from tests.distributed import families, manual, scenarios, steps, tuning
 from tests.distributed.ranks import checked, run_on_ranks
 from tests.releases.stored import unpack, unpack_full_runs
 
 
 def all_scenarios(size, folder):
-    for module in (scenarios, families, tuning, manual):
+    for module in (scenarios, families, steps, tuning, manual):
         yield from module.scenarios(size, folder)
 
 

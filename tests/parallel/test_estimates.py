@@ -160,6 +160,23 @@ def test_the_layout_follows_the_purpose_and_the_host(k3, devices, purpose, host_
     assert "\n" not in choice.reason
 
 
+@pytest.mark.parametrize(
+    ("length", "rows", "between_devices", "fsdp"),
+    [
+        (512, 64, 50e9, True),
+        (512, 64, 1e12, False),  # the traffic is what decides
+        (512, 16, 50e9, False),  # the weights are more to send than these tokens
+        (32768, 1, 50e9, False),  # one record cannot be dealt out
+        (8192, 16, 50e9, False),  # a rank would keep the result of each of its pairs
+    ],
+)
+def test_training_shares_tokens_unless_fsdp_is_faster(k3, length, rows, between_devices, fsdp):
+    host = Host(replace(PROFILES["a3"], peer_bandwidth=between_devices), 64 * GIB, 1 << 50)
+    settings = choose_layout(k3, 16, Purpose(trains=True, step=Workload(k3, length, rows, 8)), host).settings
+    found = settings.fsdp_size, settings.tp_size, settings.ep_size, settings.enable_sequence_parallel
+    assert found == ((16, 1, 16, False) if fsdp else (1, 16, 16, True))
+
+
 def test_what_cannot_be_sliced_stays_whole(k3):
     assert sizes(choose_layout(k3, 7, Purpose(), Host(PROFILES["a2"], 128 * GIB, 1 << 50))) == (7, 7, False)
     floats, packed = (choose_layout(tiny_model(packed=x, **FOUR_HEADS), 4, Purpose()) for x in (False, True))

@@ -19,11 +19,12 @@ from kimi_hf.checkpoint.writing import as_stored
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
 from kimi_hf.experts import split_products
 from kimi_hf.experts.device_products import Products
+from kimi_hf.experts.hot_experts import HotExperts
 from kimi_hf.experts.routed_experts import routed_experts
 from kimi_hf.parallel import memory as memory_room
 from kimi_hf.parallel.placement import ExpertFiles
 from tests.parallel.scenarios import EXPERT_BYTES, assert_same, behaviour, load, offloaded
-from tests.support import OUTPUT_TOLERANCE, error, random_ids, read_tensors, tiny_model
+from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, random_ids, read_tensors, tiny_model
 
 IDS = random_ids(2, 9)
 
@@ -79,6 +80,26 @@ def test_checkpointing_does_not_fetch_the_experts_again(checkpoints, monkeypatch
     assert [sum(call.hot is module.hot for call in fetches) for module in offloaded(model)] == [passes] * 3
 
 
+@pytest.mark.parametrize("pieces", [1, 2])
+def test_training_fetches_each_layer_ahead_and_once_in_each_direction(checkpoints, monkeypatch, pieces):
+    options = {"expert_offload": "cpu", "expert_cache": 0}
+    model, plain, ids = load(checkpoints["packed"], **options), load(checkpoints["packed"]), random_ids(2, 40)
+    model(ids[:, :2])
+    budget, events, upload = offloaded(model)[0].hot.budget, [], HotExperts.upload
+    monkeypatch.setattr(budget, "fit", lambda need: None)
+    budget.transit, budget._waves = 24 * EXPERT_BYTES["packed"], (None, [])  # a buffer holds a layer
+    monkeypatch.setattr(split_products, "PAIRS_AT_ONCE", 80 * model.config.text_config.num_experts_per_token // pieces)
+    monkeypatch.setattr(HotExperts, "upload", lambda hot, *x: events.append(f"fetch {hot.index}") or upload(hot, *x))
+    for index, layer in enumerate(model.get_decoder().layers[1:]):
+        layer.self_attn.register_forward_pre_hook(lambda *_, index=index: events.append(f"run {index}"))
+    for x in (model, plain):
+        x.train().activation_checkpointing_enable()
+        x(ids, labels=ids).loss.backward()
+    # Backward finds the last two layers in the buffers.
+    assert ", ".join(events) == "run 0, fetch 0, fetch 1, run 1, fetch 2, run 2, run 2, run 1, fetch 0, run 0"
+    assert error(*(x.get_input_embeddings().weight.grad for x in (model, plain))) < GRADIENT_TOLERANCE
+
+
 @pytest.mark.parametrize("kind", ["float", "packed"])
 def test_under_autocast_the_error_is_at_most_twice_that_of_resident_experts(checkpoints, kind):
     """In one layer: in the next, a difference in rounding would change the routing."""
@@ -103,7 +124,7 @@ def test_under_autocast_the_error_is_at_most_twice_that_of_resident_experts(chec
 
 
 def test_a_long_input_is_served_in_pieces(checkpoints, monkeypatch):
-    monkeypatch.setattr(split_products, "_PAIRS_AT_ONCE", 20)
+    monkeypatch.setattr(split_products, "PAIRS_AT_ONCE", 20)
     assert_same(behaviour(load(checkpoints["packed"], expert_offload="cpu")), resident(checkpoints["packed"]))
 
 

@@ -151,6 +151,7 @@ def test_what_is_lacking_is_exactly_enough(checkpoints, capsys):
         ("--devices 100000", "must not exceed"),
         ("--memory 64G", "--memory is '64G'"),
         ("--memory 1MB --expert-cache 0", "Each device lacks"),  # the activations alone do not fit
+        ("--devices 2 --memory 1MB --train", "Each device lacks"),
         ("--batch -1", "--batch must be positive"),
         ("--expert-cache 1", "must hold two experts"),
         ("--link-bandwidth 23", "give a unit"),
@@ -250,8 +251,15 @@ def test_training_is_advised_its_own_layout(capsys):
     )
     assert found["ep_size=16"]["A LoRA step"] < found["device map"]["A LoRA step"] / 2  # every link works
     assert found["tp_size=16"]["A LoRA step"] is None  # each rank would train all 13 billion parameters
-    assert "takes tp_size=16, ep_size=16: " in out
+    assert "takes tp_size=16, ep_size=16, enable_sequence_parallel: " in out
     assert "kimi-hf finetune --devices 16" in out.splitlines()[-1]
+
+
+def test_a_record_of_128k_tokens_fits_16_ranks_and_no_device_map(capsys):
+    status, out, _ = plan(capsys, release_folder(), "--devices 16 --memory 64GiB --train --context 131072")
+    assert status == 0
+    assert re.search(r"^A LoRA step +- .* [\d.]+ s$", out, re.MULTILINE)
+    assert out.endswith("Recommended: `kimi-hf finetune --devices 16`.\n")
 
 
 def test_a_count_that_no_ranks_can_share_is_planned_as_a_device_map(checkpoints, capsys):

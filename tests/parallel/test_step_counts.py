@@ -59,14 +59,17 @@ def count_steps(folder):
     return found | {"cold, with an adapter": counted_step(get_peft_model(model, config).eval())}
 
 
-@pytest.fixture(scope="module")
-def counts(tmp_path_factory):
+def deep_model():
     full = [*range(4, LAYERS, 4), LAYERS]
     kda = {"num_heads": 2, "full_attn_layers": full, "kda_layers": sorted({*range(1, LAYERS)} - {*full})}
     sizes = {"num_attention_heads": 2, "num_key_value_heads": 2, "moe_intermediate_size": 64, "num_experts": 4}
     sizes |= {"num_hidden_layers": LAYERS, "attn_res_block_size": 12, "routed_expert_hidden_size": 32}
-    model = tiny_model(vision=False, kda=kda, num_experts_per_token=2, **sizes)
-    model.save_pretrained(folder := tmp_path_factory.mktemp("deep"))
+    return tiny_model(vision=False, kda=kda, num_experts_per_token=2, **sizes)
+
+
+@pytest.fixture(scope="module")
+def counts(tmp_path_factory):
+    deep_model().save_pretrained(folder := tmp_path_factory.mktemp("deep"))
     return run_on_stand_ins(count_steps, folder, kernels=True)
 
 

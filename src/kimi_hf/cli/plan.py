@@ -73,9 +73,8 @@ def run(arguments: argparse.Namespace) -> None:
     inference = replace(training, lora_rank=None, lora_experts=())
 
     plan = HostPlan(training if arguments.train else inference, arguments.devices, memory, host, cache)
-    device_map = plan.layout.device_map() | plan.places
     if arguments.json:
-        print(json.dumps(device_map, indent=1))
+        print(json.dumps(plan.layout.device_map() | plan.places, indent=1))
         return
     profile = PROFILES[arguments.profile] if arguments.profile else profile_for(arguments.devices)
     hardware = replace(Hardware().measured() if arguments.measure else profile, **given)

@@ -7,7 +7,15 @@ from ..experts.routed_experts import routed_experts
 from ..parallel.device_maps import Device, format_size
 from ..parallel.hardware import HOST_NAMES, PROFILES, Hardware
 from ..parallel.host_plan import HostPlan
-from ..parallel.layout_choice import Host, Purpose, choose_layout, sliced_layout, whole_layout
+from ..parallel.layout_choice import (
+    Host,
+    Purpose,
+    choose_layout,
+    sharing_tokens,
+    sliced_layout,
+    step_plan,
+    whole_layout,
+)
 from ..parallel.memory import Workload
 
 _GUESSES = 8  # tokens in a step that checks a draft
@@ -23,8 +31,10 @@ _PARTS = (  # in the order of the estimates' `Parts`
 
 
 def report(plan: HostPlan, inference: Workload, training: Workload, hardware: Hardware) -> str:
-    """`plan` is the device map's, for one of the two workloads."""
-    sections = _table(plan), _summary(plan), _speeds(plan, inference, training, hardware), _advice(plan, hardware)
+    """`plan` is the device map's, for one of the two workloads. Raises ValueError if nothing fits."""
+    advice = list(_advice(plan, hardware))
+    placed = (_table(plan), _summary(plan)) if plan.fits else ()
+    sections = *placed, _speeds(plan, inference, training, hardware), advice
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
@@ -106,7 +116,8 @@ def _titles(workload: Workload) -> list[str]:
 def _column(plan: HostPlan, inference: Workload, training: Workload, hardware: Hardware) -> list[str]:
     """Gives one layout's cell for each of the titles."""
     batch, context = inference.batch, inference.context
-    reading, tuning = replace(plan, workload=inference), replace(plan, workload=training)
+    reading = replace(plan, workload=inference)
+    tuning = replace(plan, workload=training, settings=plan.settings and sharing_tokens(plan.settings))
     held, speeds = ["-"] * 4, ["-"] * (len(_PARTS) + 5)
     if (own := tuning if plan.workload.trains else reading).fits:
         sizes = [own.expert_bytes(place) for place in (None, "cpu", "disk")]
@@ -128,10 +139,19 @@ def _milliseconds(seconds: float) -> str:
     return f"{1e3 * seconds:,.1f} ms"
 
 
+def _training_step(ranks: HostPlan, tokens: int, hardware: Hardware) -> str:
+    parts = ranks.estimator(hardware).training_parts(ranks.workload.batch, ranks.workload.context)
+    return (
+        f"A step then takes {parts.total:,.1f} s, of which collectives {parts.collectives:,.1f} s: "
+        f"{tokens / parts.total:,.0f} tokens a second. Each device keeps {format_size(ranks.reserved[0])} for it."
+    )
+
+
 def _advice(plan: HostPlan, hardware: Hardware) -> Iterator[str]:
     """Weighs the device map against the layout that `--devices` would take, which goes by the profile's own rates."""
     workload, count = plan.workload, plan.devices
-    purpose = Purpose(workload.trains, bool(workload.lora_experts), expert_cache=plan.expert_cache)
+    step = workload if workload.trains else None
+    purpose = Purpose(workload.trains, bool(workload.lora_experts), expert_cache=plan.expert_cache, step=step)
     host, faster = Host(PROFILES[hardware.kind], plan.memory, plan.host_memory), False
     if count > 1:
         try:
@@ -140,8 +160,14 @@ def _advice(plan: HostPlan, hardware: Hardware) -> Iterator[str]:
             yield f"`--devices {count}` would be refused. {error}."
         else:
             yield f"`--devices {count}` takes {reason}"
-            ranks = replace(plan, settings=settings)
-            faster = ranks.fits and ranks.seconds(hardware) < plan.seconds(hardware)
+            ranks = step_plan(workload, settings, purpose, host)
+            if workload.trains and not (plan.fits or ranks.fits):
+                raise ValueError(ranks.shortage)
+            if workload.trains and ranks.fits:
+                yield _training_step(ranks, workload.tokens, hardware)
+            faster = ranks.fits and (ranks.seconds(hardware) < plan.seconds(hardware) if plan.fits else workload.trains)
+    if not (faster or plan.fits):
+        raise ValueError(plan.shortage)
     if faster:
         yield f"Recommended: `kimi-hf {'finetune' if workload.trains else 'generate'} --devices {count}`."
     elif workload.trains:

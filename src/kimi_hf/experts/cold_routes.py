@@ -109,6 +109,7 @@ def _with_all_sent(hot: HotExperts, products: Products, x: Tensor, experts: Tens
     buffer, away = buffers[hot.index % len(buffers)], _cold(hot, torch.arange(hot.store.count + 1, device=x.device))
     entry_of = torch.where(away, away.float().cumsum(0) - 1, len(cold)).int()
     entries = entry_of.index_select(0, experts.flatten()).view(experts.shape)
+    buffer.holds = None
     arrival = hot.upload(buffer.stacks, cold.tolist(), buffer.free)
     try:
         out = multiply_hot(hot, products, x, experts, weights)

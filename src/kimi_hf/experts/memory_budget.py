@@ -30,6 +30,8 @@ class WaveBuffer:
     stacks: Stacks
     size: int  # experts
     free: Any  # the event after which no work reads it
+    turn: int = 0  # at which it was last filled
+    holds: tuple[HotExperts, list[int], Any] | None = None  # in training: a layer, its experts, and their arrival
 
 
 class ExpertMemoryBudget:
@@ -48,6 +50,7 @@ class ExpertMemoryBudget:
         self._pinned = False
         self.transit = 0  # bytes
         self._waves: tuple[object, list[WaveBuffer]] = None, []
+        self._waves_version = 0  # of the hot set, when the buffers last held nothing
 
     @property
     def layers(self) -> list[HotExperts]:
@@ -162,6 +165,21 @@ class ExpertMemoryBudget:
                     stack.zero_()
                 self._waves = layout_of(like), [WaveBuffer(x, experts // count, self.link.mark()) for x in made]
         return self._waves[1]
+
+    def waves_of(self, layer: HotExperts) -> list[tuple[list[int], WaveBuffer, Any]]:
+        """Lists the layer's experts that are in buffers or on their way, oldest first, each wave with its arrival."""
+        if self._waves_version != self.hot_set.version:  # a merge may have changed them
+            self.forget_waves()
+        buffers = sorted(self._waves[1], key=lambda buffer: buffer.turn)
+        return [(x.holds[1], x, x.holds[2]) for x in buffers if x.holds and x.holds[0] is layer]
+
+    def forget_waves(self) -> None:
+        """Comes before other uses of the buffers, and before swaps, which reuse the host memory that a copy reads."""
+        for buffer in self._waves[1]:
+            if buffer.holds is not None:
+                self.link.wait_for(buffer.holds[2])
+                buffer.holds = None
+        self._waves_version = self.hot_set.version
 
     def _drop_waves(self) -> None:
         self.link.drain()

@@ -16,14 +16,15 @@ from torch import Tensor
 
 from ..layers.checkpointing import kept_for_backward
 from ..ops.graph_cuts import graph_break
+from ..upstream.torch_internals import current_backward_pass
 from .cold_routes import FEW_TOKENS, multiply_hot, route_for
 from .device_products import Products
 from .host_products import addresses_of, for_host, pack_routing, unpack_routing
 from .hot_experts import HotExperts
 from .memory_budget import WaveBuffer, experts_lock
-from .spec import Stacks
+from .spec import Stacks, layout_of
 
-_PAIRS_AT_ONCE = 1 << 18  # bounds the outputs that wait to be summed, 7 KB a pair for K3
+PAIRS_AT_ONCE = 1 << 18  # bounds the outputs that wait to be summed, 7 KB a pair for K3
 DENSE_ROWS = 8  # with so many rows for the average expert, nearly all are needed, and can be fetched ahead
 
 
@@ -48,10 +49,21 @@ def _cold_sum(x: Tensor, experts: Tensor, weights: Tensor, call: "_Call") -> Ten
 
 def _many_tokens(x: Tensor, experts: Tensor, weights: Tensor, call: "_Call") -> Tensor:
     factors = [factor for adapter in call.products.adapters for factor in (adapter.a, adapter.b)]
-    trains, tokens = call.products.differentiates(x, weights), _PAIRS_AT_ONCE // experts.shape[1]
-    pieces = zip(*(tensor.split(tokens) for tensor in (x, experts, weights)), strict=True)
-    outputs = [_InWaves.apply(call.hot, call.products, trains, *piece, *factors) for piece in pieces]
+    trains, tokens = call.products.differentiates(x, weights), PAIRS_AT_ONCE // experts.shape[1]
+    pieces = list(zip(*(tensor.split(tokens) for tensor in (x, experts, weights)), strict=True))
+    outputs = [
+        _InWaves.apply(call.hot, call.products, _Piece(trains, index == 0, index == len(pieces) - 1), *piece, *factors)
+        for index, piece in enumerate(pieces)
+    ]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+class _Piece(NamedTuple):
+    """Describes some of a layer's tokens."""
+
+    trains: bool
+    is_first: bool
+    is_last: bool
 
 
 class _Wave(NamedTuple):
@@ -62,10 +74,13 @@ class _Wave(NamedTuple):
 
 
 class _Call:
-    """A layer's work on one batch of tokens, as far as the host directs it. A captured step repeats it."""
+    """A layer's work on one batch of tokens, as far as the host directs it. A captured step repeats it.
 
-    def __init__(self, hot: HotExperts, products: Products) -> None:
-        self.hot, self.products = hot, products
+    In training it starts with the waves that earlier calls have sent or left for its layer.
+    """
+
+    def __init__(self, hot: HotExperts, products: Products, trains: bool = False) -> None:
+        self.hot, self.products, self.trains = hot, products, trains
         self._sent: deque[tuple[list[int], WaveBuffer, Any]] = deque()  # waves on their way, with their arrivals
 
     def hand_over(self, message: Tensor) -> None:
@@ -74,23 +89,34 @@ class _Call:
         self._sent.clear()
         self._message, self._handed = self.hot.budget.link.fetch(message)
 
-    def fetch_ahead(self, x: Tensor, experts: Tensor, trains: bool) -> None:
+    def fetch_ahead(self, x: Tensor, experts: Tensor) -> None:
         """Starts on the likeliest cold experts while the device is still busy with what comes before the router."""
-        hot = self.hot
+        hot, trains = self.hot, self.trains
+        self._sent.extend(hot.budget.waves_of(hot) if trains else ())
         rows = experts.numel() * (hot.share if experts.shape[1] > 1 else 1) / hot.store.count
         hot.budget.pin()
         if rows < DENSE_ROWS:
             return
-        cold = hot.ranked(hot=False)
+        sent = {expert for wave, _, _ in self._sent for expert in wave}
+        cold = [expert for expert in hot.ranked(hot=False) if expert not in sent]
         kept = for_host(hot, None if trains else self.products.on_host(x), np.full(len(cold), rows), cold)
         self._send(cold[: len(cold) - kept])
 
+    def fetch_for_neighbour(self, step: int, x: Tensor, experts: Tensor) -> None:
+        """Starts on the cold experts of the layer so many further on, while the device still works on this one."""
+        layers, index = self.hot.budget.layers, self.hot.index + step
+        if 0 <= index < len(layers) and layout_of(layers[index].like) == layout_of(self.hot.like):
+            _Call(layers[index], self.products, trains=True).fetch_ahead(x, experts)
+
     def _send(self, experts: list[int]) -> list[int]:
         """Fills the buffers that are not yet spoken for, and returns the experts that are left."""
-        for buffer in self.hot.budget.wave_buffers(self.hot.like) if experts else ():
+        buffers = self.hot.budget.wave_buffers(self.hot.like) if experts else ()
+        for buffer in sorted(buffers, key=lambda buffer: buffer.turn):  # the one filled first is free first
             if experts and all(buffer is not busy for _, busy, _ in self._sent):
                 wave, experts = experts[: buffer.size], experts[buffer.size :]
-                self._sent.append((wave, buffer, self.hot.upload(buffer.stacks, wave, buffer.free)))
+                buffer.turn, buffer.holds = 1 + max(other.turn for other in buffers), None
+                self._sent.append((wave, buffer, arrival := self.hot.upload(buffer.stacks, wave, buffer.free)))
+                buffer.holds = (self.hot, wave, arrival) if self.trains else None
         return experts
 
     def routing(self, shape: torch.Size) -> tuple[np.ndarray, np.ndarray]:
@@ -107,10 +133,10 @@ class _Call:
         experts = np.flatnonzero(needed)
         return experts[np.argsort(rows[experts], kind="stable")].tolist()
 
-    def finish(self, x: Tensor, weights: Tensor, with_hot: bool = False, trains: bool = False) -> Tensor:
+    def finish(self, x: Tensor, weights: Tensor, with_hot: bool = False) -> Tensor:
         """The sum over the cold experts, and if asked the hot ones: float32 [tokens, width]."""
         hot, products = self.hot, self.products
-        host, pairs = None if trains else products.on_host(x), weights.numel()
+        host, pairs = None if self.trains else products.on_host(x), weights.numel()
         chosen, rows = self.routing(weights.shape)
 
         cold, result = self.cold_by_rows(rows), None
@@ -188,20 +214,23 @@ class _InWaves(torch.autograd.Function):
         ctx: Any,
         hot: HotExperts,
         products: Products,
-        trains: bool,
+        piece: _Piece,
         x: Tensor,
         experts: Tensor,
         weights: Tensor,
         *factors: Tensor,
     ) -> Tensor:
-        ctx.hot, ctx.products = hot, products
+        ctx.hot, ctx.products, ctx.piece = hot, products, piece
         ctx.save_for_backward(x, experts, weights, *factors)
 
         def compute() -> Tensor:
-            call = _Call(hot, products)
-            call.hand_over(pack_routing(None if trains or not products.on_host(x) else x, experts, weights))
-            call.fetch_ahead(x, experts, trains)
-            return call.finish(x, weights, with_hot=True, trains=trains).to(x.dtype)
+            call = _Call(hot, products, piece.trains)
+            call.hand_over(pack_routing(None if piece.trains or not products.on_host(x) else x, experts, weights))
+            call.fetch_ahead(x, experts)
+            total = call.finish(x, weights, with_hot=True)
+            if piece.trains and piece.is_last and current_backward_pass() < 0:  # or its own backward comes next
+                call.fetch_for_neighbour(1, x, experts)
+            return total.to(x.dtype)
 
         return kept_for_backward(compute)
 
@@ -212,9 +241,9 @@ class _InWaves(torch.autograd.Function):
         x_grads, weight_grads = x.new_zeros(experts.numel(), x.shape[1]), weights.new_zeros(experts.numel(), 1)
         factor_grads = [torch.zeros_like(factor) for factor in factors]
         with experts_lock:
-            call = _Call(ctx.hot, ctx.products)
+            call = _Call(ctx.hot, ctx.products, trains=True)
             call.hand_over(pack_routing(None, experts, weights))
-            call.fetch_ahead(x, experts, trains=True)
+            call.fetch_ahead(x, experts)
             chosen, rows = call.routing(experts.shape)
             for wave in call.waves(chosen, rows, call.cold_by_rows(rows), with_hot=True):
                 wave_grad, *inputs = _by_pair(wave.pairs, weights, grad, x)
@@ -229,6 +258,8 @@ class _InWaves(torch.autograd.Function):
                     total.index_add_(0, wave.members, selected_grad)
                 x_grads.index_copy_(0, wave.pairs, x_grad)
                 weight_grads.index_copy_(0, wave.pairs, weight_grad)
+            if ctx.piece.is_first:
+                call.fetch_for_neighbour(-1, x, experts)
         x_grad = _by_token(x_grads, weights).to(x.dtype)
         return None, None, None, x_grad, None, weight_grads.view(weights.shape), *factor_grads
 

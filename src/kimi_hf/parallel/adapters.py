@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
-from ..layers.ranks import Divided, divide, local
+from ..layers.ranks import Divided, Ranks, divide, local
 from ..upstream.torch_internals import after_backward_pass, current_backward_pass
 from ..upstream.transformers_internals import (
     drop_trainers_averaging,
@@ -55,8 +55,9 @@ def is_adapter(name: str) -> bool:
     return "lora_" in name
 
 
-def share_adapters(model: PreTrainedModel, decoder: PreTrainedModel, towers: Iterable[nn.Module]) -> None:
-    decoder._adapters = adapters = _Adapters(model)
+def share_adapters(model: PreTrainedModel, decoder: PreTrainedModel, towers: Iterable[nn.Module], ranks: Ranks) -> None:
+    """`ranks` are those that have this rank's batch."""
+    decoder._adapters = adapters = _Adapters(model, ranks)
     for holder in adapters.holders:
         keep_adapters_whole(holder)
     # Wherever a pass may start, and ahead of FSDP: ranks with and without images must exchange things in one order.
@@ -65,9 +66,43 @@ def share_adapters(model: PreTrainedModel, decoder: PreTrainedModel, towers: Ite
     decoder.norm.register_forward_hook(adapters.after)
 
 
+class _SummedTogether(torch.autograd.Function):
+    """Does `Ranks.enter` for many weights of one type. Backward sums their gradients in one collective."""
+
+    @staticmethod
+    def forward(ctx: Any, ranks: Ranks, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.ranks = ranks
+        ctx.set_materialize_grads(False)
+        return tuple(weight.detach() for weight in weights)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if not (reached := [grad for grad in grads if grad is not None]):  # the same on all ranks, as their graphs are
+            return None, *grads
+        flat = ctx.ranks.leave(torch.cat([grad.flatten() for grad in reached]))
+        sums = iter(flat.split([grad.numel() for grad in reached]))
+        return None, *(None if grad is None else next(sums).view(grad.shape) for grad in grads)
+
+
+class _Bucket:
+    """Neighbouring weights, for one forward pass.
+
+    Their stand-ins are made at the first use of one, so that backward sums them as soon as it has left their layers.
+    """
+
+    def __init__(self, ranks: Ranks, weights: Sequence[Tensor]) -> None:
+        self.ranks, self.weights = ranks, weights
+        self.stand_ins: Sequence[Tensor] = ()
+
+    def stand_in(self, index: int) -> Tensor:
+        self.stand_ins = self.stand_ins or _SummedTogether.apply(self.ranks, *self.weights)
+        return self.stand_ins[index]
+
+
 class _Adapters:
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.model, self.settings = model, model.config.distributed_config
+    def __init__(self, model: PreTrainedModel, ranks: Ranks) -> None:
+        self.model, self.ranks, self.settings = model, ranks, model.config.distributed_config
         self.holders: list[Any] = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
         mesh = meshes_of(model).get_mesh
         self.same_batch = mesh("tp")
@@ -89,6 +124,8 @@ class _Adapters:
 
     def before(self, *_: Any) -> None:
         self.look(closely=torch.is_grad_enabled())  # a decoding step has no time for that
+        if torch.is_grad_enabled() and self.ranks.size > 1:
+            self._fill_buckets()
         if self.model.training and has_injected_adapter(self.model):
             raise ValueError(CANNOT_SAVE_INJECTED)  # now, and not once it has been trained
         if self.model.training and self.same_batch.size() > 1 and any(x.lora_dropout for x in self.configs):
@@ -100,6 +137,14 @@ class _Adapters:
             out = out if out.requires_grad else out.detach().requires_grad_()  # only the head may be adapted
             out.register_hook(self._backward_starts)
         return stream, out
+
+    def _fill_buckets(self) -> None:
+        buckets = (_Bucket(self.ranks, weights) for weights in _buckets(_by_kind(self.trained)[0]))
+        self.ranks.bucketed = {
+            id(weight): partial(bucket.stand_in, index)
+            for bucket in buckets
+            for index, weight in enumerate(bucket.weights)
+        }
 
     @torch.no_grad()
     def _adopt(self) -> None:

@@ -1,6 +1,7 @@
 """Carries out a `DistributedConfig` on a model that is still on the meta device, and gathers the model to save it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -66,9 +67,10 @@ def distribute(model: PreTrainedModel, decoder: PreTrainedModel, offload: Callab
     towers = [module for name, module in model.named_modules() if name.rpartition(".")[2] in _TOWERS]
     if settings.dp_size > 1:
         shard_fully(model, decoder, towers, meshes, settings)
-    share_adapters(model, decoder, towers)
+    share_adapters(model, decoder, towers, same_batch)
     if settings.pp_size > 1 or settings.enable_sequence_parallel:
-        decoder.register_forward_pre_hook(_refuse_parts, with_kwargs=True)
+        options = ["output_hidden_states"] + ["output_router_logits"] * (settings.pp_size > 1)
+        decoder.register_forward_pre_hook(partial(_refuse_parts, options), with_kwargs=True)
 
 
 def gather_tensors(model: PreTrainedModel, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -95,8 +97,9 @@ def _splits_tensors(settings: DistributedConfig) -> bool:
     return settings.tp_size > 1 and settings.tp_plan != {}
 
 
-def _refuse_parts(decoder: PreTrainedModel, _: Any, kwargs: dict[str, Any]) -> None:
+def _refuse_parts(options: list[str], decoder: PreTrainedModel, _: Any, kwargs: dict[str, Any]) -> None:
     """Refuses the calls whose results would be one rank's part, passed off as the whole."""
-    for option in ("output_hidden_states", "output_router_logits"):
+    for option in options:
         if getattr(decoder.config, option, False) if kwargs.get(option) is None else kwargs[option]:
-            raise ValueError(f"`{option}` is not available with pipeline stages or sequence parallelism")
+            also = " or sequence parallelism" * (option == "output_hidden_states")
+            raise ValueError(f"`{option}` is not available with pipeline stages{also}")

@@ -62,6 +62,8 @@ class Split(NamedTuple):
     ranks: int = 1
     dense: int = 1  # those that share out the other weights too: all of them, or 1
     slices: int = 1  # into which they cut each routed expert: one for each, or 1 if experts stay whole
+    shares_tokens: bool = False  # whether each keeps a share of the tokens between the sub-layers
+    batches: int = 1  # under FSDP, one for each
 
     @property
     def holders(self) -> int:
@@ -70,11 +72,14 @@ class Split(NamedTuple):
 
 
 def split_of(settings: DistributedConfig | None) -> Split:
-    """Takes `tp_size` alone or with an equal `ep_size`, or None for a device map."""
+    """Takes `tp_size` alone or with an equal `ep_size`, `fsdp_size` with an equal `ep_size`, or None for a map."""
     if settings is None:
         return Split()
+    if settings.tp_size == 1 and settings.fsdp_size == settings.ep_size:
+        return Split(settings.ep_size, batches=settings.ep_size)
     ranks = settings.tp_size
-    return Split(ranks, 1 if settings.tp_plan == {} else ranks, 1 if settings.ep_size > 1 else ranks)
+    dense, slices = 1 if settings.tp_plan == {} else ranks, 1 if settings.ep_size > 1 else ranks
+    return Split(ranks, dense, slices, settings.enable_sequence_parallel)
 
 
 class _Pass(NamedTuple):
@@ -129,7 +134,11 @@ class Estimator:
         return _weighted((weight, self._parts(_Pass(batch, new, end))) for weight, new, end in pieces)
 
     def training(self, batch: int, length: int) -> float:
-        return self._parts(_Pass(batch, length, length, trains=True)).total
+        return self.training_parts(batch, length).total
+
+    def training_parts(self, batch: int, length: int) -> Parts:
+        """A checkpointed LoRA step. Under FSDP, each rank has such a batch."""
+        return self._parts(_Pass(batch, length, length, trains=True))
 
     @cached_property
     def _config(self) -> Any:
@@ -156,6 +165,8 @@ class Estimator:
         dense = self._linear(head, rows, {head}) * (_TRAINING_PASSES if work.trains else 1)
         gathered = work.tokens * self._config.hidden_size, rows * self._config.vocab_size  # embeddings, and logits
         collectives = sum(map(self._collective, gathered)) if self.split.dense > 1 else 0
+        if self.split.batches > 1:
+            collectives = self._gathering(head) + self._gathering(self.model.get_input_embeddings())
         launches = layers.launches + self.hardware.kernels.step_python * work.is_step
         return layers._replace(
             dense=layers.dense + dense, launches=launches, collectives=layers.collectives + collectives
@@ -167,11 +178,12 @@ class Estimator:
         dense = passes * (self._linear(layer, work.tokens, split_linears(layer, self.split.dense)) + self._stream(work))
         attention = passes * self._attention(layer.self_attn, work)
         experts = next((module for module in layer.modules() if isinstance(module, Experts)), None)
-        parts = Parts() if experts is None else self._experts(experts, work, place, dense + attention)
-        exchanges = sum(self._collective(work.tokens * width) for width in self._exchanged(layer))
-        parts = parts._replace(
-            dense=dense, attention=attention, collectives=exchanges * (_TRAINING_EXCHANGES if work.trains else 1)
-        )
+        collectives = self._collectives(layer, experts, work)
+        # In training the link starts on a layer's cold experts a whole layer ahead.
+        before = dense + attention + (collectives + kernels.training_layer) * work.trains
+        served = work._replace(texts=work.texts * self.split.batches)
+        parts = Parts() if experts is None else self._experts(experts, served, place, before)
+        parts = parts._replace(dense=dense, attention=attention, collectives=collectives)
         count = sum(count for x in layer.modules() for kind, count in _LAUNCHES.items() if isinstance(x, kind))
         count += _ROTARY_LAUNCHES * hasattr(self.model.get_decoder(), "rotary_emb")
         launches = parts.launches + count * kernels.launch + kernels.small_kernels
@@ -196,10 +208,11 @@ class Estimator:
         return self._roofline(size, 2 * tokens * weights, kernels.dense_bandwidth, kernels.dense_flops)
 
     def _stream(self, work: _Pass) -> float:
-        """Every rank runs a layer's two norms on all tokens. Each reads and writes two terms, and reads the bank."""
+        """A rank runs a layer's two norms on its tokens. Each reads and writes two terms, and reads the bank."""
         block = getattr(self._config, "attn_res_block_size", None)
         values = 2 * (4 + (self._config.num_hidden_layers / block / 2 if block else 0)) * self._config.hidden_size
-        return self._roofline(work.tokens * values * self.model.dtype.itemsize, 0, 1, 1)
+        tokens = work.tokens / (self.split.dense if self.split.shares_tokens and not work.is_step else 1)
+        return self._roofline(tokens * values * self.model.dtype.itemsize, 0, 1, 1)
 
     def _attention(self, module: Any, work: _Pass) -> float:
         (batch, length), ranks = work[:2], self.split.dense
@@ -215,6 +228,30 @@ class Estimator:
         width = latent + module.rank if absorbs else module.key_dim + module.shared_dim + module.value_dim
         operations = 2 * work.tokens * keys * module.heads / ranks * width
         return choosing + self._roofline(2 * batch * keys * latent, operations, 0.5, 0.2 if absorbs else 0.75)
+
+    def _collectives(self, layer: nn.Module, experts: Experts | None, work: _Pass) -> float:
+        passes = _TRAINING_EXCHANGES if work.trains else 1
+        if self.split.batches > 1:  # backward gathers the weights once, for both of its passes
+            return min(passes, 2) * self._gathering(layer) + (passes * self._dispatch(experts, work) if experts else 0)
+        sent = self._exchanged(layer)
+        if self.split.shares_tokens and work.trains:
+            # A sub-layer's sum is a scatter and a gather. The second pass leaves out the last scatter, and has one
+            # gather for the latent and the experts' sum.
+            latent = sent[2:]
+            sent = [self._config.hidden_size] * 11 + latent * 2 + [sum(latent) - x // 2 for x in latent[:1]]
+            passes = 1
+        return passes * sum(self._collective(work.tokens * width) for width in sent)
+
+    def _gathering(self, module: nn.Module) -> float:
+        """The seconds in which FSDP gathers its weights, but for routed experts."""
+        owners = (x for x in module.modules() if not isinstance(x, Experts))
+        size = sum(weight.nbytes for x in owners for weight in x.parameters(recurse=False))
+        return self.hardware.collective_seconds(size, self.split.ranks)
+
+    def _dispatch(self, experts: Experts, work: _Pass) -> float:
+        """The seconds in which ranks exchange their counts, then each pair's input, and then its result."""
+        size = work.tokens * self._config.num_experts_per_token * experts.spec.width * self.model.dtype.itemsize
+        return sum(self.hardware.all_to_all_seconds(sent, self.split.ranks) for sent in (0, size, size))
 
     def _exchanged(self, layer: nn.Module) -> list[int]:
         """For each of a layer's collectives, the values that a rank sends for a token. A sum sends each twice."""

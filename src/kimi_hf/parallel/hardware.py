@@ -92,6 +92,11 @@ class Hardware:
             seconds += self.collective + sent / 2 / self.mesh / self.link_bandwidth
         return seconds
 
+    def all_to_all_seconds(self, sent: float, ranks: int) -> float:
+        """Every byte has another receiver, so all that are for another mesh cross the sender's own PCIe link."""
+        crossing = sent * max(0, 1 - self.mesh / ranks)
+        return self.collective_seconds(sent - crossing, ranks) + crossing / self.link_bandwidth
+
     def measured(self, size: int = 2**30) -> Self:
         """Times this machine's first accelerator and its cores, on tensors of `size` bytes. It takes a few seconds.
 

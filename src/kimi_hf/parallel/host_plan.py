@@ -7,7 +7,7 @@ from functools import cached_property
 from transformers import DistributedConfig
 
 from ..experts.memory_budget import KEPT_FOR_EXPERTS, USABLE
-from ..experts.routed_experts import Experts
+from ..experts.routed_experts import Experts, routed_experts
 from ..layers.kda import DeltaAttention
 from .device_maps import Block, Device, Layout, blocks_of, format_size, host_or_disk, lay_out, least_cache
 from .estimates import Estimator, Split, split_of
@@ -20,7 +20,10 @@ REPLY_TOKENS = 1000  # that follow a prompt, when layouts are compared
 
 @dataclass(frozen=True)
 class HostPlan:
-    """A device map, under which the devices take turns, or with `settings` a rank on each. Sizes are in bytes."""
+    """A device map, under which the devices take turns, or with `settings` a rank on each. Sizes are in bytes.
+
+    Under FSDP, each rank has a batch like the workload's.
+    """
 
     workload: Workload
     devices: int
@@ -34,10 +37,21 @@ class HostPlan:
         return split_of(self.settings)
 
     @cached_property
+    def _own(self) -> Workload:
+        """The workload as it falls to one device."""
+        split, own = self.split, replace(self.workload, ranks=self.split.holders)
+        if split.ranks == 1 or not own.trains:
+            return own
+        own = replace(own, dense=split.dense, shares_tokens=split.shares_tokens, sends_tokens=split.batches > 1)
+        experts = sum(x.nbytes for module in routed_experts(own.model).values() for x in module.parameters())
+        kept = 0 if own.full else sum(map(own.kept, range(len(own.layers))))
+        return replace(own, offloads=experts // split.ranks + kept > self.memory)
+
+    @cached_property
     def blocks(self) -> list[Block]:
         """With ranks, each has one rank's share."""
         model, split = self.workload.model, self.split
-        blocks = replace(self.workload, ranks=split.holders).reserve(blocks_of(model))
+        blocks = self._own.reserve(blocks_of(model))
         if split.ranks == 1:
             return blocks
         embeddings = (
@@ -47,15 +61,20 @@ class HostPlan:
 
         def share(block: Block) -> Block:
             inside = list(model.get_submodule(block.name).modules())
-            holders = {x: split.ranks if isinstance(x, Experts) else split.dense if x in divided else 1 for x in inside}
+            holders = {x: split.batches * (split.dense if x in divided else 1) for x in inside}
+            holders |= {x: split.ranks for x in inside if isinstance(x, Experts)}
             weights = [(x, weight) for x in inside for weight in x.parameters(recurse=False)]
             others = [(x, weight, weight.nbytes - weight.nbytes // holders[x]) for x, weight in weights]
-            reserved = block.reserved  # MLA's cache and what checkpointing keeps are whole on each rank
+            reserved = block.reserved  # MLA's cache is whole on each rank
             if self.workload.full and inside[0] in self.workload.layers:  # gradients and two moments
                 reserved -= 3 * sum(size for _, weight, size in others if weight.is_floating_point())
             elif not self.workload.trains and any(isinstance(module, DeltaAttention) for module in inside):
                 reserved //= split.dense
-            dense = block.dense - sum(size for module, _, size in others if module in divided)
+            dense = block.dense - sum(size for module, _, size in others if not isinstance(module, Experts))
+            if split.batches > 1 and block is blocks[0]:  # FSDP holds the layer that runs, and the next
+                dense += 2 * max(x.dense for x in blocks if x.experts)
+            if split.batches > 1 and inside[0] not in self.workload.layers:  # and these throughout
+                reserved += block.dense
             experts, each = block.experts // split.ranks, block.each // split.slices
             return replace(block, dense=dense, experts=experts, each=each, reserved=reserved)
 
@@ -63,7 +82,7 @@ class HostPlan:
 
     def _room(self, memory: int) -> int:
         """What a device of this size has for its blocks. A rank gives its weights no more than a fixed share."""
-        room, reserved = self.workload.usable(memory), sum(block.reserved for block in self.blocks)
+        room, reserved = self._own.usable(memory), sum(block.reserved for block in self.blocks)
         return room if self.split.ranks == 1 else min(room, int(USABLE * memory) + reserved)
 
     @cached_property
@@ -88,6 +107,12 @@ class HostPlan:
     @cached_property
     def fits(self) -> bool:
         return not self._laid_out(self.memory).overflow
+
+    @property
+    def reserved(self) -> dict[int, int]:
+        """What each device needs beside its weights and experts, as `from_pretrained` takes it in `reserve_memory`."""
+        working, held = self.memory - self._own.usable(self.memory), list(self.layout.blocks.values())
+        return {x: working + sum(block.reserved for block in held[x % len(held)]) for x in range(self.devices)}
 
     @property
     def shortage(self) -> str:

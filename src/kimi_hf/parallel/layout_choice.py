@@ -3,7 +3,7 @@
 It goes by the sizes of the memories, and never by what is free, so every rank comes to the same answer.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import psutil
@@ -20,6 +20,7 @@ from .memory import PROMPT_PIECE, Workload
 from .tensor import check_tensor_parallel
 
 _MOST_SUGGESTED = 16  # devices
+_FSDP_MUST_SAVE = 0.1  # of a step's time, since the estimate does not see ranks wait for the fullest batch
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Purpose:
     adapts_experts: bool = False  # whether routed experts get adapters
     expert_offload: str | None = None
     expert_cache: int | None = None
+    step: Workload | None = None  # in training, if ranks may have different batches: the rows of all of them
 
 
 class Host(NamedTuple):
@@ -51,7 +53,7 @@ def choose_layout(model: PreTrainedModel, devices: int, purpose: Purpose, host: 
     if devices < 2:
         raise ValueError(f"A layout needs 2 devices or more, and not {devices}")
     sliced, whole = sliced_layout(model, devices), whole_layout(model, devices)
-    host = None if purpose.trains else host or _this_host(devices)  # a run makes a plan for its own records
+    host = None if purpose.trains and purpose.step is None else host or _this_host(devices)
     if sliced is None:
         if whole is None:
             raise ValueError(_why_neither(model, devices))
@@ -63,12 +65,43 @@ def choose_layout(model: PreTrainedModel, devices: int, purpose: Purpose, host: 
         options = [_described(whole, why), _described(sliced, "since whole ones find no room")]
     else:
         options = [_described(sliced, "so that none waits for another")]
+    if purpose.trains:
+        return _for_training(options[0], model, purpose, host)
     if host is None:
         return options[0]
     for choice in options:  # the shortest text must fit. For a longer one, hot experts give way.
         if (plan := _plan(Workload(model, 1, 1), choice.settings, purpose, host)).fits:
             return choice
     raise ValueError(plan.shortage)
+
+
+def _for_training(shared: Choice, model: PreTrainedModel, purpose: Purpose, host: Host | None) -> Choice:
+    """`shared` has one batch for all ranks. Whether a layout fits is left to the run, which plans for its records."""
+    settings, step, ranks = sharing_tokens(shared.settings), purpose.step, shared.settings.tp_size
+    if settings.enable_sequence_parallel:
+        sizes, _, why = shared.reason.partition(":")
+        shared = Choice(settings, f"{sizes}, enable_sequence_parallel:{why} It keeps a share of the tokens.")
+    apart = _checked(model, DistributedConfig(fsdp_size=ranks, ep_size=ranks))
+    if apart is None or step is None or host is None or step.batch < ranks:
+        return shared
+    first, second = (step_plan(step, x, purpose, host) for x in (settings, apart))
+    if not second.fits:
+        return shared
+    if first.fits and second.seconds(host.hardware) > (1 - _FSDP_MUST_SAVE) * first.seconds(host.hardware):
+        return shared
+    why = "is estimated to be faster" if first.fits else "fits"
+    has = f"whole routed experts and records of its own, which {why} for steps of {step.tokens:,} tokens"
+    return Choice(apart, f"fsdp_size={ranks}, ep_size={ranks}: each rank has {has}.")
+
+
+def sharing_tokens(settings: DistributedConfig) -> DistributedConfig:
+    """Adds sequence parallelism to a layout whose ranks divide the heads."""
+    return replace(settings, enable_sequence_parallel=settings.tp_size > 1 and settings.tp_plan != {})
+
+
+def step_plan(step: Workload, settings: DistributedConfig, purpose: Purpose, host: Host) -> HostPlan:
+    """Plans a step of the whole host, whose rows FSDP deals out to the ranks."""
+    return _plan(replace(step, batch=-(-step.batch // settings.fsdp_size)), settings, purpose, host)
 
 
 def _why_whole(
@@ -128,7 +161,9 @@ def _why_neither(model: PreTrainedModel, ranks: int) -> str:
 
 
 def _plan(workload: Workload, settings: DistributedConfig, purpose: Purpose, host: Host) -> HostPlan:
-    return HostPlan(workload, settings.tp_size, host.memory, host.host_memory, purpose.expert_cache, settings)
+    return HostPlan(
+        workload, settings.tp_size * settings.fsdp_size, host.memory, host.host_memory, purpose.expert_cache, settings
+    )
 
 
 def _this_host(devices: int) -> Host | None:

@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from ..cache.interface import length_on_host, reserved_tokens
 from ..experts.memory_budget import USABLE, ExpertMemoryBudget, experts_lock, free_memory
 from ..experts.routed_experts import Experts
+from ..experts.split_products import PAIRS_AT_ONCE
 from ..formats.packed_linear import PackedLinear
 from ..layers.decoder import LayerPass
 from ..layers.documents import Documents
@@ -25,7 +26,7 @@ from ..layers.loss import LOSS_PIECE
 from ..layers.mla import KEYS_AT_ONCE, LatentAttention
 from ..layers.moe import MLP
 from ..layers.norms import running_device
-from ..layers.ranks import local
+from ..layers.ranks import Divided, local
 from ..layers.sparse_mla import INDEX_SCORES_AT_ONCE, QUERIES_AT_ONCE, SparseAttention
 from ..ops.host_limits import memory_left
 from ..ops.self_check.compare import out_of_memory
@@ -49,6 +50,11 @@ class Workload:
     ranks: int = 1  # that share out the experts, and so their adapters
     piece: int = PROMPT_PIECE  # tokens that run at once, in inference
     full: bool = False  # whether every float weight is trained
+    # How a rank trains. `HostPlan` sets them, as it does `ranks`.
+    dense: int = 1  # the ranks that divide heads and channels
+    shares_tokens: bool = False  # whether each of those keeps a share of the tokens between the sub-layers
+    sends_tokens: bool = False  # whether the `ranks` have a batch each, and send each pair to its expert
+    offloads: bool = False  # whether the experts are sure to be offloaded, and so multiplied in pieces
 
     @property
     def trains(self) -> bool:
@@ -95,20 +101,28 @@ class Workload:
     def tokens(self) -> int:
         return self.batch * self.context
 
+    @property
+    def _own_tokens(self) -> int:
+        """The number of tokens that a rank keeps between the sub-layers."""
+        return -(-self.tokens // self.dense) if self.shares_tokens else self.tokens
+
     def for_the_head(self) -> int:
         """A step's logits, or in training one piece of the loss, and the hidden states' copy and two gradients."""
         if not self.trains:
             return self.batch * self.config.vocab_size * 4
         hidden = self.tokens * self.config.hidden_size * self._size
-        return min(self.tokens, LOSS_PIECE) * self.config.vocab_size * _LOGIT_BYTES + 3 * hidden
+        loss = min(self.tokens, LOSS_PIECE) * self.config.vocab_size * _LOGIT_BYTES + 3 * hidden
+        return max(0, loss - self.activations // 2) if self.shares_tokens else loss  # no layer is at work meanwhile
 
     def kept(self, index: int) -> int:
         """A layer's part of the cache, or in training its adapters and what checkpointing keeps."""
         layer = self.layers[index]
         if self.trains:  # its inputs, and its routed experts' result
-            kept = 2 * self.config.hidden_size + sum(x.spec.width for x in layer.modules() if isinstance(x, Experts))
+            result = sum(x.spec.width for x in layer.modules() if isinstance(x, Experts))
+            result *= self.config.num_experts_per_token if self.sends_tokens and result else 1  # that of each pair
+            kept = (1 if self.shares_tokens else 2) * self.config.hidden_size + result
             moments = 3 * sum(x.nbytes for x in layer.parameters() if x.is_floating_point()) if self.full else 0
-            return moments + self.adapter_parameters(index) * _TRAINED_BYTES + self.tokens * kept * self._size
+            return moments + self.adapter_parameters(index) * _TRAINED_BYTES + self._own_tokens * kept * self._size
         if isinstance(attention := getattr(layer, "self_attn", None), DeltaAttention):
             inner = attention.own_heads * attention.head_dim
             return self.batch * inner * (attention.head_dim * 4 + 3 * attention.taps * self._size)
@@ -124,9 +138,9 @@ class Workload:
         config, block = self.config, getattr(self.config, "attn_res_block_size", None)
         tokens = self.tokens if self.trains else min(self.tokens, max(self.piece, self.batch))
         banked = -(-config.num_hidden_layers // block) if block else 0
-        values = tokens * (banked + 3) * config.hidden_size + max(
-            self._scratch(x, tokens) for x in self.layers.modules()
-        )
+        # With shares of the stream, a sub-layer's input and output are still whole.
+        rows = self._own_tokens * (banked + 3) + 2 * tokens if self.shares_tokens else tokens * (banked + 3)
+        values = rows * config.hidden_size + max(self._scratch(x, tokens) for x in self.layers.modules())
         return values * self._size * (_BACKWARD_FACTOR if self.trains else 1)
 
     def largest_piece(self, room: float) -> int:
@@ -137,10 +151,11 @@ class Workload:
 
     def _scratch(self, module: Any, tokens: int) -> int:
         """The values that a sub-layer holds at its peak."""
+        ranks = max(self.dense, module.ranks.size if isinstance(module, Divided) else 1)
         if isinstance(module, DeltaAttention):
-            return tokens * 12 * module.own_heads * module.head_dim
+            return tokens * 12 * (module.heads // ranks) * module.head_dim
         if isinstance(module, LatentAttention):
-            query, heads = module.key_dim + module.shared_dim, module.own_heads
+            query, heads = module.key_dim + module.shared_dim, module.heads // ranks
             # A prompt expands the keys and values of the whole context, a few heads at a time. A step expands none.
             keys = self.tokens * heads if self.trains else min(self.tokens * heads, max(self.tokens, KEYS_AT_ONCE))
             expanded = keys * (module.key_dim + module.value_dim + query) if tokens > self.batch else 0
@@ -153,8 +168,19 @@ class Workload:
                 expanded += self.tokens * (module.rank + 3 * module.indexer.head_dim) * (self.batch > 1)  # joined rows
             return expanded + heads * tokens * (query + 3 * module.value_dim)
         if isinstance(module, Experts):
-            return tokens * self.config.num_experts_per_token * (2 * module.spec.width + module.own_spec.inner)
-        return tokens * 3 * module.up_proj.out_features // module.ranks.size if isinstance(module, MLP) else 0
+            return self._experts_scratch(module, tokens)
+        return tokens * 3 * module.up_proj.out_features // ranks if isinstance(module, MLP) else 0
+
+    def _experts_scratch(self, module: Experts, tokens: int) -> int:
+        width, pairs = module.spec.width, tokens * self.config.num_experts_per_token
+        for_a_pair = 2 * width + module.own_spec.inner
+        if not self.trains or self.ranks == self.dense == 1:
+            return pairs * for_a_pair
+        at_once = min(pairs, PAIRS_AT_ONCE) if self.offloads else pairs
+        if self.sends_tokens:  # a rank receives about as many pairs as it sends
+            return 2 * pairs * width + at_once * for_a_pair
+        # Their input and their sum, the rank's own pairs, and in one direction at a time a row for every pair.
+        return 2 * tokens * width + at_once * for_a_pair // self.ranks + at_once * width // _BACKWARD_FACTOR
 
 
 _USABLE = " The model is still usable."
@@ -219,6 +245,8 @@ def _room_for(decoder: PreTrainedModel, work: LayerPass) -> Iterator[None]:
         if due := [x for x in budgets if isinstance(work.layout, Documents) or x.is_due(batch * length)]:
             _fit(decoder, work, due, batch, length)
         for budget in budgets:
+            budget.link.enter()
+            budget.forget_waves()
             budget.hot_set.before_pass()
         yield
         for budget in budgets:
@@ -231,11 +259,19 @@ def _fit(decoder: PreTrainedModel, work: LayerPass, budgets: list[ExpertMemoryBu
     context = cache.get_max_length() if cache is not None and past is None else (past or 0) + length
     context = max(context, 0 if cache is None else reserved_tokens(cache))
     workload = Workload(decoder, context, batch, 0 if trains else None, piece=batch * length)
+    workload = _as_divided(workload, decoder) if trains else workload
     needs = _kept_by_device(decoder, workload)
     for budget in budgets:
         need = needs[budget.device] + workload.activations + int(RUNTIME_SHARE * budget.total)
         budget.training_need = max(budget.training_need, need * trains)
         budget.fit(need + (decoder._runner.kept_on(budget.device) if decoder._runner else 0))
+
+
+def _as_divided(workload: Workload, decoder: PreTrainedModel) -> Workload:
+    experts = decoder._offloaded[0]
+    sends = experts.exchange is not None and experts.holders.size > experts.ranks.size
+    ranks = {"ranks": experts.holders.size // experts.slices, "dense": decoder._ranks.size}
+    return replace(workload, **ranks, shares_tokens=decoder._shares_tokens, sends_tokens=sends, offloads=True)
 
 
 def _kept_by_device(decoder: PreTrainedModel, workload: Workload) -> Counter[torch.device]:
@@ -244,9 +280,7 @@ def _kept_by_device(decoder: PreTrainedModel, workload: Workload) -> Counter[tor
         if hasattr(layer, "input_layernorm"):  # not another pipeline stage's
             device = running_device(layer.input_layernorm)
             needs[device] += workload.kept(index)
-            if (
-                workload.trains
-            ):  # gradients and Adam's two moments, and without checkpointing all that the layer computes
+            if workload.trains:  # gradients and Adam's two moments, and without checkpointing all that it computes
                 needs[device] += 3 * sum(local(x).nbytes for x in layer.parameters() if x.requires_grad)
                 needs[device] += 0 if decoder.gradient_checkpointing else workload.activations // 2
     needs[running_device(decoder.norm)] += workload.for_the_head()

@@ -8,7 +8,7 @@ import os
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -101,7 +101,11 @@ def pop_placement(kwargs: dict[str, Any]) -> "Placement":
         limits = {key: parse_size(size, f"`max_memory[{key!r}]`") for key, size in limits.items()}
     cache = None if cache is None else parse_size(cache, "`expert_cache`")
     strategy, kernels = device_map if device_map in STRATEGIES else None, kwargs.get("use_kernels") is not False
-    return Placement(strategy, limits, offload, cache, kernels)
+    reserve = kwargs.pop("reserve_memory", None) or {}
+    if not isinstance(reserve, dict) or not all(isinstance(key, int) for key in reserve):
+        raise ValueError(f'`reserve_memory` is {reserve!r}; it must map devices to sizes, such as {{0: "8GiB"}}')
+    reserve = {key: parse_size(size, f"`reserve_memory[{key!r}]`") for key, size in reserve.items()}
+    return Placement(strategy, limits, offload, cache, kernels, reserve)
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,7 @@ class Placement:
     offload: str | None = None
     cache: int | None = None
     kernels: bool = True
+    reserve: dict[int, int] = field(default_factory=dict)  # bytes that stay free, by a device's index
 
     def apply(self, model: PreTrainedModel, load_config: LoadStateDictConfig, files: ExpertFiles | None) -> None:
         """Completes the device map, and offloads experts. The model is still on the meta device."""
@@ -213,6 +218,8 @@ class Placement:
         free = get_max_memory(None if self.max_memory is None else dict(self.max_memory))
         share = USABLE if self.max_memory is None else 1
         room: dict[Device, int] = {key: int(size * share) for key, size in free.items() if key not in PLACES and size}
+        for key in room.keys() & self.reserve.keys():
+            room[key] = min(room[key], self._limit(_device_of("", {"": key})) or sys.maxsize)
         if not room:
             room, host = {"cpu": host}, 0
         elif self.max_memory is not None and "cpu" not in self.max_memory and self.offload != "cpu":
@@ -249,7 +256,10 @@ class Placement:
         """What the user allows on a device. On a CPU, a strategy takes what is available."""
         if device.type == "cpu" and self.strategy:
             return self._host_memory()
-        return (self.max_memory or {}).get("cpu" if device.type == "cpu" else device.index)
+        limit = (self.max_memory or {}).get("cpu" if device.type == "cpu" else device.index)
+        if device.index not in self.reserve or (free := free_memory(device)) is None:
+            return limit
+        return max(1, min(int(USABLE * free) if limit is None else limit, free - self.reserve[device.index]))
 
 
 def _place_of(name: str, device_map: dict[str, Any]) -> Any:

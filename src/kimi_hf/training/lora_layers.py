@@ -15,7 +15,7 @@ from transformers.utils import logging
 from ..experts.spec import Adapter, matrix_features, merged_matrix, write_matrix
 from ..formats.merging import Tally, merge_floats, merge_quantized
 from ..layers.norms import Weight
-from ..layers.ranks import ALONE, DividedLinear
+from ..layers.ranks import ALONE, DividedLinear, own_weight
 from ..parallel.adapters import PLAIN_INITIALIZATIONS
 from ..parallel.expert import keep_own_entries
 from ..upstream.methods import Lora, Stock
@@ -32,8 +32,8 @@ class LinearLora(lora.Linear):
             return super().forward(x, *args, **kwargs)
 
         if len(names) == 1 and self._can_accumulate(x, names[0]):
-            rows, weight = x.reshape(-1, x.shape[-1]), self.base_layer.weight
-            a, b = (factors[names[0]].weight.to(x.dtype) for factors in (self.lora_A, self.lora_B))
+            rows, weight = x.reshape(-1, x.shape[-1]), own_weight(self.base_layer)
+            a, b = (own_weight(factors[names[0]]).to(x.dtype) for factors in (self.lora_A, self.lora_B))
             update = _Update.apply(rows, weight, a, b, self.scaling[names[0]])
             return update.addmm_(rows.detach(), weight.T).unflatten(0, x.shape[:-1])
 
@@ -90,10 +90,12 @@ class _Update(torch.autograd.Function):
         return x_grad, None, reduced_grad.T @ x, grad.T @ reduced, None
 
 
-def _is_bare(layer: nn.Module) -> bool:
-    """A product and no more: nothing observes, moves or shards it."""
+def _is_bare(layer: Any) -> bool:
+    """Whether it is a product with its `own_weight` and no more: nothing observes, moves or gathers it."""
+    weight_types = {nn.Linear: (nn.Parameter,), DividedLinear: (nn.Parameter, DTensor)}
     wrapped = has_hooks(layer) or "forward" in vars(layer)
-    return type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and layer.bias is None and not wrapped
+    plain = type(layer) in weight_types and type(layer.weight) in weight_types[type(layer)]
+    return plain and layer.bias is None and not wrapped
 
 
 def dense_lora(layer: Any, adapter_name: str, config: LoraConfig, **kwargs: Any) -> LinearLora | None:

@@ -30,7 +30,9 @@ def save_rank_state(folder: str, model: nn.Module, optimizer: Any, scheduler: An
     }
     Path(folder).mkdir(parents=True, exist_ok=True)
     state = tree_map_only(Tensor, _local, state)
-    torch.save({"version": _VERSION, "layout": _layout(model), **state}, _file(folder))
+    # Sequence parallelism moves no weight, so only the sizes must be the same to resume.
+    layout = _layout(model) | {"enable_sequence_parallel": model.config.distributed_config.enable_sequence_parallel}
+    torch.save({"version": _VERSION, "layout": layout, **state}, _file(folder))
 
 
 def load_rank_weights(folder: str, model: nn.Module) -> None:
@@ -127,8 +129,8 @@ def _read(folder: str, model: nn.Module) -> dict[str, Any]:
     saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     if saved["version"] > _VERSION:
         raise ValueError(f"{file} was written by a later release of kimi-hf")
-    if saved["layout"] != _layout(model):
-        raise ValueError(f"{folder} was saved with {saved['layout']}, and cannot resume with {_layout(model)}")
+    if (sizes := {name: saved["layout"][name] for name in _layout(model)}) != _layout(model):
+        raise ValueError(f"{folder} was saved with {sizes}, and cannot resume with {_layout(model)}")
     return saved
 
 
