@@ -139,6 +139,15 @@ def _milliseconds(seconds: float) -> str:
     return f"{1e3 * seconds:,.1f} ms"
 
 
+def _training_steps(step: Workload, ranks: HostPlan, purpose: Purpose, host: Host, rates: Hardware) -> Iterator[str]:
+    """Describes a step on the `ranks`, and under FSDP too where the step suits that better."""
+    yield _training_step(ranks, step.tokens, rates) if ranks.fits else f"{ranks.shortage}."
+    settings, reason = choose_layout(step.model, ranks.devices, replace(purpose, step=step), host)
+    if settings.fsdp_size > 1:
+        yield f"`--devices {ranks.devices} --ep_size {ranks.devices}` takes {reason}"
+        yield _training_step(step_plan(step, settings, purpose, host), step.tokens, rates)
+
+
 def _training_step(ranks: HostPlan, tokens: int, hardware: Hardware) -> str:
     parts = ranks.estimator(hardware).training_parts(ranks.workload.batch, ranks.workload.context)
     return (
@@ -150,8 +159,7 @@ def _training_step(ranks: HostPlan, tokens: int, hardware: Hardware) -> str:
 def _advice(plan: HostPlan, hardware: Hardware) -> Iterator[str]:
     """Weighs the device map against the layout that `--devices` would take, which goes by the profile's own rates."""
     workload, count = plan.workload, plan.devices
-    step = workload if workload.trains else None
-    purpose = Purpose(workload.trains, bool(workload.lora_experts), expert_cache=plan.expert_cache, step=step)
+    purpose = Purpose(workload.trains, bool(workload.lora_experts), expert_cache=plan.expert_cache)
     host, faster = Host(PROFILES[hardware.kind], plan.memory, plan.host_memory), False
     if count > 1:
         try:
@@ -163,8 +171,7 @@ def _advice(plan: HostPlan, hardware: Hardware) -> Iterator[str]:
             ranks = step_plan(workload, settings, purpose, host)
             if workload.trains and not (plan.fits or ranks.fits):
                 raise ValueError(ranks.shortage)
-            if workload.trains and ranks.fits:
-                yield _training_step(ranks, workload.tokens, hardware)
+            yield from _training_steps(workload, ranks, purpose, host, hardware) if workload.trains else ()
             faster = ranks.fits and (ranks.seconds(hardware) < plan.seconds(hardware) if plan.fits else workload.trains)
     if not (faster or plan.fits):
         raise ValueError(plan.shortage)

@@ -79,8 +79,8 @@ def _for_training(shared: Choice, model: PreTrainedModel, purpose: Purpose, host
     """`shared` has one batch for all ranks. Whether a layout fits is left to the run, which plans for its records."""
     settings, step, ranks = sharing_tokens(shared.settings), purpose.step, shared.settings.tp_size
     if settings.enable_sequence_parallel:
-        sizes, _, why = shared.reason.partition(":")
-        shared = Choice(settings, f"{sizes}, enable_sequence_parallel:{why} It keeps a share of the tokens.")
+        sizes, _, has = shared.reason.partition(": each rank has ")
+        shared = Choice(settings, f"{sizes}, enable_sequence_parallel: each rank has a share of the tokens and {has}")
     apart = _checked(model, DistributedConfig(fsdp_size=ranks, ep_size=ranks))
     if apart is None or step is None or host is None or step.batch < ranks:
         return shared
