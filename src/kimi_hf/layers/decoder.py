@@ -108,7 +108,8 @@ class LayerPass:
         for index, layer in enumerate(layers):
             if index in self.wanted and self.read is not None:
                 hidden[index] = self.read(index, self.kind, *self.states)
-            self.states = self.layout.shares.for_next_layer(*self.states)
+            if getattr(layer, "gradient_checkpointing", False):
+                self.states = self.layout.shares.to_keep(*self.states)
             self.states = layer(*self.states, layout=self.layout, cache=self.cache, **self.arguments)
         return self.states, hidden
 

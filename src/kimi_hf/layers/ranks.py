@@ -203,7 +203,7 @@ class TokenShares:
         reduce = partial(ranks.redistribute, source=Partial(), target=Replicate())
         return _Recalled.apply(part, total[:, : part.shape[1]].to(part.dtype), reduce)
 
-    def for_next_layer(self, stream: Tensor, update: Tensor | None, *bank: Tensor) -> tuple[Tensor | None, ...]:
+    def to_keep(self, stream: Tensor, update: Tensor | None, *bank: Tensor) -> tuple[Tensor | None, ...]:
         """Adds the update now where that is cheap, so that checkpointing keeps one tensor in place of two."""
         if self.grid is None or update is None or not torch.is_grad_enabled():
             return stream, update, *bank
