@@ -138,8 +138,8 @@ class Workload:
         config, block = self.config, getattr(self.config, "attn_res_block_size", None)
         tokens = self.tokens if self.trains else min(self.tokens, max(self.piece, self.batch))
         banked = -(-config.num_hidden_layers // block) if block else 0
-        # With shares of the stream, a sub-layer's input and output are still whole.
-        rows = self._own_tokens * (banked + 3) + 2 * tokens if self.shares_tokens else tokens * (banked + 3)
+        # With shares of the stream, a sub-layer's input, its output and a term of that are still whole.
+        rows = self._own_tokens * (banked + 3) + 3 * tokens if self.shares_tokens else tokens * (banked + 3)
         values = rows * config.hidden_size + max(self._scratch(x, tokens) for x in self.layers.modules())
         return values * self._size * (_BACKWARD_FACTOR if self.trains else 1)
 
