@@ -106,6 +106,9 @@ def test_two_ranks_with_offloaded_experts_give_one_processs_weights_and_resume(c
     shutil.copytree(tmp_path / "two" / "checkpoint-2", tmp_path / "again" / "checkpoint-2")
     assert "from again/checkpoint-2" in command(*on_ranks, "again")
 
+    layouts = (torch.load(tmp_path / x / "checkpoint-3" / "rank_0.pt")["layout"] for x in ("two", "again"))
+    assert [layout["enable_sequence_parallel"] for layout in layouts] == [True, True]
+
     one, two, again = (load_file(tmp_path / x / "adapter_model.safetensors") for x in ("one", "two", "again"))
     assert one.keys() == two.keys() == again.keys()
     assert all(torch.equal(again[key], two[key]) for key in two)

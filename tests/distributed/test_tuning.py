@@ -1,9 +1,9 @@
-"""The example scripts on two gloo processes, against one."""
+"""The example scripts on two and four gloo processes, against one."""
 
 import pytest
 import torch
 
-from tests.distributed.tuning import RESUMED, RUNS, tune
+from tests.distributed.tuning import RESUMED, RUNS, SIZES, tune
 from tests.formats.builders import read_weights
 from tests.releases.stored import assert_ends_as_the_release_did
 from tests.support import GRADIENT_TOLERANCE, error
@@ -14,7 +14,7 @@ from tests.training.conftest import offline  # noqa: F401 - a fixture
 def test_a_script_logs_and_saves_what_it_does_in_one_process(ranks, folder, tmp_path, name):
     expected = tune(folder, name, tmp_path, per_device_train_batch_size=2, per_device_eval_batch_size=2)
     assert expected[0]["grad_norm"] > 0.5  # so it was clipped
-    for logs in ranks(2, f"tuned {name}"):
+    for logs in ranks(SIZES[name], f"tuned {name}"):
         for figure in ("loss", "grad_norm", "eval_loss", "expert_load_max"):
             wanted = [log[figure] for log in expected if figure in log]
             assert wanted

@@ -24,7 +24,9 @@ RUNS = {
     "lora": ("finetune", _LORA | {"gradient_accumulation_steps": 2}, {"ep_size": 2, "expert_offload": "disk"}),
     "lora tp": ("finetune", _LORA, {"tp_size": 2, "ep_size": 2, "per_device_train_batch_size": 2}),
     "full trl": ("finetune_trl", {"full": True, "learning_rate": 0.1}, {"ep_size": 2}),
+    "lora sequence": ("finetune", _LORA, {"tp_size": 2, "ep_size": 4, "sequence_parallel": True}),
 }
+SIZES = dict.fromkeys(RUNS, 2) | {"lora sequence": 4}
 RESUMED = "lora"
 
 
@@ -94,9 +96,9 @@ def _upset(folder):
 
 
 def scenarios(size, folder):
+    for name in (name for name in RUNS if SIZES[name] == size):
+        yield f"tuned {name}", partial(_on_ranks, folder, name)
     if size == 2:
-        for name in RUNS:
-            yield f"tuned {name}", partial(_on_ranks, folder, name)
         yield "upset", partial(_upset, folder)
         yield "resumed", partial(_resumed, folder)
         yield "resumed from 0.1.0", partial(_resumed_from_release, folder / "0.1.0", "two ranks resumed", ep_size=2)

@@ -71,9 +71,12 @@ def start(words: list[str], description: str) -> None:
 def _layout(arguments: Any) -> dict[str, int]:
     """A run resumes with the layout that it began with, whatever is the default now."""
     if saved := saved_layout(find_checkpoint(Path(arguments.output_dir).expanduser(), arguments)):
-        return {name: saved[name] for name in ("tp_size", "ep_size")}
-    layout = layout_for(arguments.model, arguments.devices, Purpose(trains=True))
-    return {"tp_size": layout.tp_size, "ep_size": layout.ep_size}
+        layout = saved
+    else:
+        layout = layout_for(arguments.model, arguments.devices, Purpose(trains=True)).to_dict()
+    shares = layout.get("enable_sequence_parallel", False)
+    shares = shares if arguments.sequence_parallel is None else arguments.sequence_parallel
+    return {"tp_size": layout["tp_size"], "ep_size": layout["ep_size"], "sequence_parallel": shares}
 
 
 def _train(argv: list[str], checked_mode: str | None = None) -> None:

@@ -68,6 +68,9 @@ class FinetuningSetup:
     expert_cache: str | None = option(None, "for offloaded experts on each device, such as 8GiB")
     tp_size: int = option(1, "under torchrun: ranks that split each layer. The groups share the weights by FSDP2")
     ep_size: int = option(1, "under torchrun: ranks that share out the routed experts")
+    sequence_parallel: bool | None = option(
+        None, "each of the --tp_size ranks keeps a share of the tokens. Default: with --devices", nargs="?", const=True
+    )
 
     def __post_init__(self) -> None:
         self.arguments: Any = None  # the trainer's
@@ -189,6 +192,7 @@ class FinetuningSetup:
         settings = DistributedConfig(fsdp_size=self.ranks // self.tp_size, tp_size=self.tp_size, ep_size=self.ep_size)
         if self.ep_size == self.tp_size == self.ranks and (whole := whole_layout(self.outline, self.ranks)):
             settings.tp_plan = whole.tp_plan
+        settings.enable_sequence_parallel = bool(self.sequence_parallel)
         check_settings(self.outline, settings)
         return settings
 
