@@ -11,9 +11,9 @@ from ..parallel.layout_choice import (
     Host,
     Purpose,
     choose_layout,
+    plan_of_step,
     sharing_tokens,
     sliced_layout,
-    step_plan,
     whole_layout,
 )
 from ..parallel.memory import Workload
@@ -145,7 +145,7 @@ def _training_steps(step: Workload, ranks: HostPlan, purpose: Purpose, host: Hos
     settings, reason = choose_layout(step.model, ranks.devices, replace(purpose, step=step), host)
     if settings.fsdp_size > 1:
         yield f"`--devices {ranks.devices} --ep_size {ranks.devices}` takes {reason}"
-        yield _training_step(step_plan(step, settings, purpose, host), step.tokens, rates)
+        yield _training_step(plan_of_step(step, settings, purpose, host), step.tokens, rates)
 
 
 def _training_step(ranks: HostPlan, tokens: int, hardware: Hardware) -> str:
@@ -168,7 +168,7 @@ def _advice(plan: HostPlan, hardware: Hardware) -> Iterator[str]:
             yield f"`--devices {count}` would be refused. {error}."
         else:
             yield f"`--devices {count}` takes {reason}"
-            ranks = step_plan(workload, settings, purpose, host)
+            ranks = plan_of_step(workload, settings, purpose, host)
             if workload.trains and not (plan.fits or ranks.fits):
                 raise ValueError(ranks.shortage)
             yield from _training_steps(workload, ranks, purpose, host, hardware) if workload.trains else ()

@@ -72,7 +72,7 @@ class HostPlan:
                 reserved //= split.dense
             dense = block.dense - sum(size for module, _, size in others if not isinstance(module, Experts))
             if split.batches > 1 and block is blocks[0]:  # FSDP holds the layer that runs, and the next
-                dense += 2 * max(x.dense for x in blocks if x.experts)
+                dense += 2 * max(x.dense for x in blocks)
             if split.batches > 1 and inside[0] not in self.workload.layers:  # and these throughout
                 reserved += block.dense
             experts, each = block.experts // split.ranks, block.each // split.slices

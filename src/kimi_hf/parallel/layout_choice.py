@@ -84,7 +84,7 @@ def _for_training(shared: Choice, model: PreTrainedModel, purpose: Purpose, host
     apart = _checked(model, DistributedConfig(fsdp_size=ranks, ep_size=ranks))
     if apart is None or step is None or host is None or step.batch < ranks:
         return shared
-    first, second = (step_plan(step, x, purpose, host) for x in (settings, apart))
+    first, second = (plan_of_step(step, x, purpose, host) for x in (settings, apart))
     if not second.fits:
         return shared
     if first.fits and second.seconds(host.hardware) > (1 - _FSDP_MUST_SAVE) * first.seconds(host.hardware):
@@ -99,7 +99,7 @@ def sharing_tokens(settings: DistributedConfig) -> DistributedConfig:
     return replace(settings, enable_sequence_parallel=settings.tp_size > 1 and settings.tp_plan != {})
 
 
-def step_plan(step: Workload, settings: DistributedConfig, purpose: Purpose, host: Host) -> HostPlan:
+def plan_of_step(step: Workload, settings: DistributedConfig, purpose: Purpose, host: Host) -> HostPlan:
     """Plans a step of the whole host, whose rows FSDP deals out to the ranks."""
     return _plan(replace(step, batch=-(-step.batch // settings.fsdp_size)), settings, purpose, host)
 

@@ -22,7 +22,7 @@ _VERSION = 2
 _ONCE_WHOLE = re.compile(r".*\.(routed_expert_(down|up)_proj\.weight|experts\.(gate_up|down)_proj)")
 
 
-def save_rank_state(folder: str, model: nn.Module, optimizer: Any, scheduler: Any) -> None:
+def save_rank_state(folder: str, model: PreTrainedModel, optimizer: Any, scheduler: Any) -> None:
     state = {
         "weights": trained_weights(model),
         "optimizer": optimizer.state_dict(),
