@@ -48,6 +48,8 @@ def install(bytes_per_device=64 << 30, cann="9.0.0", kernels=False, host_kernel=
     aten.impl("bmm.dtype", bmm_to_float32, "PrivateUse1")
     aten.impl("histc", lambda x, *rest: torch.histc(x.cpu().float(), *rest).to(x.device, x.dtype), "PrivateUse1")
     aten.impl("multinomial", _multinomial, "PrivateUse1")
+    aten.impl("exponential_", lambda x, *rest, **named: x.copy_(x.cpu().exponential_(*rest, **named)), "PrivateUse1")
+    torch.Generator = _HostGenerator
     # `torch.save` copies a storage to the host through this.
     aten.impl("set_.source_Storage", lambda x, s: x.set_(s, 0, [s.nbytes() // x.element_size()]), "PrivateUse1")
 
@@ -118,6 +120,13 @@ def _serve(folder):
     file, name, arguments, options = torch.load(Path(folder, "call"), weights_only=False)
     install(**options)
     torch.save(runpy.run_path(file)[name](*arguments), Path(folder, "result"))
+
+
+class _HostGenerator(torch.Generator):
+    """torch_npu has generators of its own, which a stand-in cannot register."""
+
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls, "cpu")
 
 
 def _multinomial(weights, *arguments, **options):

@@ -65,6 +65,13 @@ class PoolLayout:
     stream_type: torch.dtype  # of KDA's windows
     compute_type: torch.dtype  # of attention's entries; autocast makes the two differ
 
+    @property
+    def devices(self) -> set[torch.device]:
+        return {device for _, device in self.layers}
+
+    def is_paged(self, index: int) -> bool:
+        return isinstance(cached := self.layers[index][0], CachedTokens) and cached.window is None
+
     def shapes(self, index: int, slots: int, pages: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
         cached = self.layers[index][0]
         if isinstance(cached, CachedState):

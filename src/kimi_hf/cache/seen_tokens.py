@@ -7,6 +7,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -101,7 +102,7 @@ def keep_shared_start(cache: Cache, keys: Tensor, config: PreTrainedConfig) -> T
     return torch.cat([known[:, :shared], keys[:, shared:]], 1)
 
 
-def _without_cached_images(
+def without_cached_images(
     keys: Tensor, past: int, tokens: Tensor, config: PreTrainedConfig, options: dict[str, Any]
 ) -> dict[str, Any]:
     """They would only be encoded to be dropped."""
@@ -167,6 +168,11 @@ def _embedding_keys(embeddings: Tensor) -> Tensor:
 _recording: ContextVar[bool] = ContextVar("recording", default=False)  # an outer call sees to it
 
 
+def unrecorded() -> AbstractContextManager[None]:
+    """Within it, a forward pass leaves its cache's keys, and the check of the weights, to the caller."""
+    return holding(_recording, True)
+
+
 def generate_from_cache(
     model: PreTrainedModel,
     generate: Callable[..., Any],
@@ -192,10 +198,10 @@ def generate_from_cache(
             keys = _after(seen_keys(cache, len(keys)), past, keys)
         else:
             keys = keep_shared_start(cache, keys, model.config)
-            options = _without_cached_images(keys, int(cache.get_seq_length()), tokens, model.config, options)
+            options = without_cached_images(keys, int(cache.get_seq_length()), tokens, model.config, options)
         cache.cached_tokens = int(cache.get_seq_length())
         remember(cache, keys)
-    with holding(_recording, True):
+    with unrecorded():
         out = generate(**options)
 
     if cache is None and (cache := getattr(out, "cache", None)) is not None:
@@ -228,7 +234,7 @@ def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
         past = 0 if cache is None else int(cache.get_seq_length())
         if cache is not None:
             note_weights(cache, self, weights_mark(self), goes_on=bool(past))
-        with holding(_recording, True):
+        with unrecorded():
             out = forward(self, *args, **kwargs)
         if cache is None and (cache := getattr(out, "cache", None)) is not None:
             note_weights(cache, self, weights_mark(self))

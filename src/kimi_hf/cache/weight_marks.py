@@ -44,13 +44,13 @@ def _joined(tensors: list[Tensor]) -> Tensor:
 class _Reader:
     """Lists a model's tensors, which takes longer than reading them, for as long as the model stays the same."""
 
-    def __init__(self, parts: list[nn.Module]) -> None:
+    def __init__(self, parts: list[nn.Module], with_adapters: bool = True) -> None:
         self.parts, model = parts, nn.ModuleList(parts)
         settings, tensors, self._offloaded = [], dict[int, Tensor](), []
-        for module in model.modules():
+        for module in (x for name, x in model.named_modules() if with_adapters or "lora_" not in name):
             own, parameters, buffers, *_ = module_tables(module)
             tensors |= {id(x): local_part(x) for x in (*parameters.values(), *buffers.values()) if x is not None}
-            if "base_layer" in own.get("_modules", ()):  # one of PEFT's
+            if with_adapters and "base_layer" in own.get("_modules", ()):  # one of PEFT's
                 settings += [getattr(module, name, None) for name in ("active_adapters", "disable_adapters", "scaling")]
             self._offloaded += [own["hot"]] if own.get("hot") is not None else []
         if any(x.is_meta for x in tensors.values()):  # accelerate has them elsewhere
@@ -104,3 +104,9 @@ def weights_mark(model: PreTrainedModel) -> bytes:
     if kept.reader is None or kept.reader.parts != parts or kept.reader.appearance.has_changed():
         decoder._marks, kept.reader = kept, _Reader(parts)
     return kept.reader.read()
+
+
+@torch.no_grad()
+def base_mark(model: PreTrainedModel) -> bytes:
+    """Leaves the adapters out. It lists the tensors afresh, so it is the slower."""
+    return _Reader(list(_parts(model, model.get_decoder())), with_adapters=False).read()

@@ -13,14 +13,16 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations.peft import maybe_load_adapters
 from transformers.modeling_utils import LoadStateDictConfig
-from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, logging
 
 from ..experts.routed_experts import Experts
 from ..formats.base import FLOAT_TYPES, DiskFormat
 from ..formats.packed_linear import PackedLinear, PackedModule
 from ..formats.settings import configured_format
 from ..formats.stored_tensors import StoredTensor
+from ..parallel.layout_choice import Purpose
 from ..parallel.placement import ExpertFiles, Placement, pop_placement
+from ..parallel.recommendation import recommend
 from ..upstream.methods import Model
 from ..upstream.transformers_internals import is_on_hub_mount, meshes_of
 from .adapter_base import check_saved_adapter, describe_base
@@ -30,6 +32,8 @@ from .mapped_files import MappedFiles
 from .naming import ByModule, StackedMatrix, sort_by_module, stacked_experts
 from .staged_folder import refuse_unfinished
 from .verify import match_checkpoint
+
+_MUCH_FASTER = 2  # times
 
 # The format of matrices that must be alike, from the tensors of each and their number of inputs. None for floats.
 _FormatOf = Callable[[Sequence[dict[str, StoredTensor]], int], DiskFormat | None]
@@ -90,6 +94,7 @@ def load_weights(
     match = match_checkpoint(model, checkpoint, found, mapping, not load_config.ignore_mismatched_sizes)
     files = ExpertFiles(match.stored, checkpoint.mapped) if checkpoint.shards else None
     if meshes_of(model) is None:
+        _suggest_devices(model, plan.placement)
         plan.placement.apply(model, load_config, files)
     else:
         convert_whole(model, match, mapping)
@@ -122,6 +127,16 @@ def load_weights(
     model._mapped_files = mapped
     model._unread = {stored.file: stored.key for stored in match.unread if stored.file}
     return loaded
+
+
+def _suggest_devices(model: PreTrainedModel, placement: Placement) -> None:
+    if placement.strategy == "auto" and placement.max_memory is None:
+        found = recommend(model, Purpose(False, False, placement.offload, placement.cache))
+        if found is not None and found.gain >= _MUCH_FASTER:
+            logging.get_logger("transformers.kimi_hf").warning(
+                f"Under a device map, one device works at a time. For inference, `devices={found.devices}` "
+                f"in its place is estimated to be {found.gain:.0f} times as fast."
+            )
 
 
 def outline_of(model_class: type, config: PreTrainedConfig, checkpoint: Checkpoint) -> Any:

@@ -14,11 +14,13 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     GenerationConfig,
+    PreTrainedConfig,
     PreTrainedModel,
 )
 from transformers import initialization as init
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.quantizers import HfQuantizer
+from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..experts.routed_experts import Experts
@@ -29,10 +31,14 @@ from ..layers.moe import Router
 from ..layers.projections import share_buffers
 from ..ops.dispatch import OperatorModule
 from ..ops.kernel_loader import require_build
+from ..parallel.launcher import check_device_count
+from ..parallel.layout_choice import Purpose, choose_layout
 from ..parallel.memory import advising_on_memory, room_for
+from ..parallel.mirrored_model import load_on_devices
 from ..parallel.npu import repack_weights
-from ..parallel.ranks import Peers, peers_of
+from ..parallel.ranks import Peers, peers_of, wait_for_ranks
 from ..upstream.methods import Model, Stock
+from ..upstream.transformers_internals import meshes_of
 from .adapter_base import check_saved_adapter, check_unmerged, describe_base
 from .adapter_guards import adopt_adapter
 from .adapter_values import checked_digest
@@ -161,7 +167,11 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """Also takes `expert_offload`, "cpu" or "disk", and `expert_cache`, the room for those on each device."""
+        """Also takes `expert_offload`, "cpu" or "disk"; `expert_cache`, the room for those on each device; and
+        `devices`, the number of devices that work on each token, from this one process.
+        """
+        if (devices := kwargs.pop("devices", None)) is not None:
+            return cls._on_devices(devices, pretrained_model_name_or_path, args, kwargs)
         if kwargs.get("gguf_file"):
             raise ValueError("kimi-hf reads safetensors files, and not `gguf_file`")
         if pretrained_model_name_or_path is not None and kwargs.get("use_kernels") is not False:
@@ -175,7 +185,32 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
             with advising_on_memory(Peers(model := loaded[0] if isinstance(loaded, tuple) else loaded), loading=True):
                 repack_weights(model)
                 share_buffers(model)
+            if meshes_of(model) is not None:
+                wait_for_ranks()
         return loaded
+
+    @classmethod
+    def _on_devices(cls, count: int, name: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Finds what is wrong, and chooses the layout, before any rank starts."""
+        check_device_count(count, "`devices`")
+        if name is None or kwargs.get("device_map") is not None:
+            raise ValueError(
+                "`devices` reads a checkpoint's files, and places the model itself: leave `device_map` out"
+            )
+        if (settings := kwargs.get("distributed_config")) is None:
+            plan, config = plan_load(name, dict(kwargs)), kwargs.get("config")
+            if not isinstance(config, PreTrainedConfig):
+                config = cls.config_class.from_pretrained(config or name, **Source.of(name, kwargs).options)
+            purpose = Purpose(False, False, plan.placement.offload, plan.placement.cache)
+            settings, reason = choose_layout(outline_of(cls, config, plan.checkpoint), count, purpose)
+            logging.get_logger("transformers.kimi_hf").info(reason)
+        elif (settings.tp_size, settings.dp_size, settings.pp_size) != (count, 1, 1):
+            raise ValueError(
+                f"With `devices={count}`, a `distributed_config` must have that `tp_size`, and no stages or FSDP"
+            )
+        return load_on_devices(
+            count, partial(cls.from_pretrained, name, *args, **kwargs | {"distributed_config": settings})
+        )
 
     @Model.load_weights.on_class
     def _follow_plan(

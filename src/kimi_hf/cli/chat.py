@@ -22,7 +22,7 @@ from ..serving.requests import Requests
 from ..serving.responses import ChatResponse
 from ..serving.sampling import MAX_NEW_TOKENS
 from ..terminal import plain
-from .loading import add_model_options, load_engine, open_requests, with_placement
+from .loading import add_model_options, checked_placement, load_engine, open_requests
 from .reply_printing import PromptBar
 
 Chunks = Generator[dict[str, Any], None, None]
@@ -38,22 +38,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--thinking", choices=("off", *K31_EFFORTS), help="default: the model's own")
     add("--temperature", type=float, metavar="T", help="0 is greedy; default: the model's own, or 1")
     add("--max-new-tokens", type=int, default=MAX_NEW_TOKENS, metavar="N", help="default: %(default)s")
-    add_model_options(parser, with_ranks=False)
+    add_model_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.model.startswith(("http://", "https://")):
         requests = open_requests(arguments.model, arguments.model, arguments.max_new_tokens, sys.maxsize)
         requests.chat(_request(arguments, [{"role": "user", "content": ""}]))  # a bad option shows before the load
-        return with_placement(arguments, _with_own_model, requests)
-    for name in ("adapter", "draft", "device_map", "expert_offload", "expert_cache"):
+        return _with_own_model(arguments, checked_placement(arguments), requests)
+    for name in ("adapter", "draft", "devices", "device_map", "expert_offload", "expert_cache"):
         if getattr(arguments, name) is not None:
             raise ValueError(f"--{name.replace('_', '-')} is for `kimi-hf serve`, which has the model")
     _talk(arguments, partial(_from_server, arguments.model))
 
 
 def _with_own_model(arguments: argparse.Namespace, placement: dict[str, Any], requests: Requests) -> None:
-    engine = load_engine(arguments, placement, requests, 0)
+    engine = load_engine(arguments, placement, requests, None)
     # On a thread of its own, so that Ctrl-C never lands inside a step.
     (thread := threading.Thread(target=engine.run, daemon=True)).start()
     try:

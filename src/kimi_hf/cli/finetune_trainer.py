@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from transformers import AutoProcessor, Trainer, TrainingArguments
 
+from ..parallel.launcher import check_device_count, run_on_ranks
 from ..parallel.layout_choice import Purpose
 from ..training.collator import ConversationCollator
 from ..training.options import given_options, parser_for, with_file_options
@@ -15,7 +16,6 @@ from ..training.run_folder import find_checkpoint, saved_layout
 from ..training.setup import FinetuningSetup, option
 from ..training.trainer import TrainerMixin
 from .layout import layout_for
-from .ranks import check_device_count, run_on_ranks
 
 
 @dataclass

@@ -5,29 +5,39 @@ import math
 import sys
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ..context_values import holding
 from ..generation.prompts import prompt_progress
+from ..generation.token_choice import checked_logits
 from ..layers.decoder import check_length
 from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
+from ..serving.engine import Engine
 from ..serving.replies import chat_reader
-from ..serving.sampling import MAX_NEW_TOKENS, Sampling, checked_logits
+from ..serving.sampling import MAX_NEW_TOKENS, Sampling
+from ..terminal import plain
 from .loading import (
     add_model_options,
+    checked_placement,
     default_sampling,
     load_encoder,
     load_model,
+    open_requests,
     read_config,
     reply_ends,
-    with_placement,
 )
+from .prompt_files import PromptFile, answer_file
 from .reply_printing import PromptBar, ReplyPrinter
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a Hub name")
-    parser.add_argument("prompt", metavar="PROMPT")
+    parser.add_argument("prompt", metavar="PROMPT", nargs="?")
+    parser.add_argument(
+        "--input", type=Path, metavar="FILE", help="JSON Lines, with a prompt or a chat request on each"
+    )
+    parser.add_argument("--output", type=Path, metavar="FILE", help="for its answers; default: FILE.answers.jsonl")
     parser.add_argument("--image", action="append", default=[], metavar="FILE", help="a path or a URL; may be repeated")
     parser.add_argument("--max-new-tokens", type=int, default=MAX_NEW_TOKENS, metavar="N", help="default: %(default)s")
     parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy; default: the model's own, or 1")
@@ -47,10 +57,16 @@ def _encode(arguments: argparse.Namespace, encoder: Any) -> Any:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if not arguments.prompt.strip() and not arguments.image:
-        raise ValueError("The prompt is empty")
+    if (arguments.prompt is None) == (arguments.input is None):
+        raise ValueError("Give either a PROMPT or --input")
     if arguments.max_new_tokens < 1 or not 0 <= (arguments.temperature or 0) < math.inf:
         raise ValueError("--max-new-tokens must be positive, and --temperature must be 0 or more")
+    if arguments.input is not None:
+        return _answer_file(arguments)
+    if arguments.output is not None:
+        raise ValueError("--output goes with --input")
+    if not arguments.prompt.strip() and not arguments.image:
+        raise ValueError("The prompt is empty")
 
     # Everything that can be wrong with the request is found before the weights are read.
     config = read_config(arguments.model)
@@ -60,7 +76,29 @@ def run(arguments: argparse.Namespace) -> None:
     inputs = _encode(arguments, load_encoder(arguments.model, config))
     check_length((length := inputs["input_ids"].shape[1]) + 1, text_config := config.get_text_config())
     arguments.max_new_tokens = min(arguments.max_new_tokens, text_config.max_position_embeddings - length)
-    with_placement(arguments, _reply, inputs, sampling)
+    _reply(arguments, checked_placement(arguments), inputs, sampling)
+
+
+def _answer_file(arguments: argparse.Namespace) -> None:
+    if arguments.image:
+        raise ValueError("With --input, each line names its own `images`")
+    requests = open_requests(arguments.model, arguments.model, arguments.max_new_tokens, sys.maxsize)
+    defaults = {} if arguments.thinking == "max" else {"reasoning_effort": arguments.thinking.replace("off", "none")}
+    defaults |= {} if arguments.temperature is None else {"temperature": arguments.temperature}
+    requests.chat({"messages": [{"role": "user", "content": ""}]} | defaults)  # or every line would fail
+    names = (
+        name and (str(Path(name).resolve()) if Path(name).exists() else name)
+        for name in (arguments.model, arguments.adapter)
+    )
+    prompts, placement = (
+        PromptFile(arguments.input, requests, defaults, [*names, arguments.max_new_tokens]),
+        checked_placement(arguments),
+    )
+    output = arguments.output or arguments.input.with_suffix(".answers.jsonl")
+    answer_file(
+        prompts, output, lambda: Engine(*load_model(arguments, placement), requests.grammars, None, keeps=False)
+    )
+    print(f"kimi-hf: the answers are in {plain(str(output))}", file=sys.stderr)
 
 
 def _reply(arguments: argparse.Namespace, placement: dict[str, Any], inputs: Any, sampling: Sampling) -> None:

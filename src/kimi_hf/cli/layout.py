@@ -1,15 +1,21 @@
-"""The layout that `--devices` gives the commands that run a model."""
+"""How the commands that run a model lay it over the host's devices."""
 
 import argparse
+import json
 import sys
+from pathlib import Path
+from typing import Any
 
+import torch
 from transformers import DistributedConfig
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from ..checkpoint.files import Source, read_headers
 from ..checkpoint.pretrained import empty_model
 from ..parallel.device_maps import parse_size
+from ..parallel.launcher import check_device_count
 from ..parallel.layout_choice import Purpose, choose_layout
+from ..parallel.recommendation import recommend
 
 
 def layout_for(model: str, devices: int, purpose: Purpose) -> DistributedConfig:
@@ -19,9 +25,36 @@ def layout_for(model: str, devices: int, purpose: Purpose) -> DistributedConfig:
     return settings
 
 
-def inference_layout(arguments: argparse.Namespace) -> DistributedConfig:
-    """Takes the options of `add_model_options`."""
+def placement_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Turns the options of `add_model_options` into those of `from_pretrained`. With none, it follows `plan`."""
+    if arguments.device_map is not None:
+        return {"device_map": _read_device_map(arguments.device_map)}
+    if (devices := arguments.devices) is not None:
+        check_device_count(devices)
+        return {"devices": devices, "distributed_config": layout_for(arguments.model, devices, _purpose(arguments))}
+    if not torch.accelerator.is_available() or torch.accelerator.device_count() < 2:
+        return {"device_map": "auto"}
+    if (found := recommend(empty_model(arguments.model), _purpose(arguments))) is None:
+        print("Using a device map, as `kimi-hf plan` recommends here.", file=sys.stderr, flush=True)
+        return {"device_map": "auto"}
+    print(f"Using all {found.devices} devices, with {found.choice.reason}", file=sys.stderr, flush=True)
+    return {"devices": found.devices, "distributed_config": found.choice.settings}
+
+
+def _purpose(arguments: argparse.Namespace) -> Purpose:
     file = Source.of(arguments.adapter, {}).find(ADAPTER_SAFE_WEIGHTS_NAME) if arguments.adapter else None
     adapts = file is not None and any(".experts." in key for key in read_headers(file))
     cache = None if arguments.expert_cache is None else parse_size(arguments.expert_cache, "--expert-cache")
-    return layout_for(arguments.model, arguments.devices, Purpose(False, adapts, arguments.expert_offload, cache))
+    return Purpose(False, adapts, arguments.expert_offload, cache)
+
+
+def _read_device_map(name: str) -> dict[str, int | str] | str:
+    if name == "auto":
+        return name
+    try:
+        device_map = json.loads(Path(name).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{name} is not JSON ({error})") from error
+    if not isinstance(device_map, dict) or not all(isinstance(device, int | str) for device in device_map.values()):
+        raise ValueError(f"{name} does not map the names of modules to devices")
+    return device_map

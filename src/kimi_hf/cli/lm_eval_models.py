@@ -1,20 +1,25 @@
 """lm-eval's models for a format that reasons. Choices are scored with thinking off, as the start of the answer."""
 
+import argparse
+import random
 import sys
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.models.utils import normalize_gen_kwargs
+from torch import Tensor
 from tqdm import tqdm
 
-from ..checkpoint.pretrained import empty_model, model_class_of
-from ..serving.replies import Reply, chat_reader
-from ..serving.sampling import MAX_NEW_TOKENS, checked_logits
-from ..training.adapters import check_adapter, load_adapter
-from .loading import default_sampling, load_encoder, read_config, reply_ends
+from ..generation.scheduler import Request, Scheduler
+from ..generation.token_choice import Chance, checked_logits
+from ..serving.replies import Reply, TextReader, chat_reader
+from ..serving.sampling import MAX_NEW_TOKENS, SAMPLING_FIELDS, Sampling
+from .loading import checked_placement, default_sampling, load_encoder, load_model, read_config, reply_ends
 
 _WINDOW = 8192  # tokens, in which perplexity is measured
 
@@ -49,19 +54,27 @@ class InProcess(_InWindows, HFLM):
         adapter: str | None = None,
         thinking: bool = True,
         dtype: str = "auto",
-        device_map: str = "auto",
+        devices: int | None = None,
+        device_map: str | None = None,
+        draft: str | None = None,
         device: str | None = None,  # lm-eval always passes one
         **options: Any,
     ) -> None:
         tokenizer, self._sampling = _tokenizer(pretrained), default_sampling(pretrained)
-        if adapter is not None:
-            check_adapter(empty_model(pretrained), adapter)
-        model = model_class_of(pretrained).from_pretrained(pretrained, dtype=dtype, device_map=device_map)
+        given = {
+            "model": pretrained,
+            "adapter": adapter,
+            "draft": draft,
+            "devices": devices,
+            "device_map": device_map and "auto",
+        }
+        arguments = argparse.Namespace(**given, expert_offload=None, expert_cache=None)
+        placement = checked_placement(arguments) | ({"device_map": device_map} if device_map else {})
+        model, self._draft = load_model(arguments, placement | {"dtype": dtype})
+        self._base = model if adapter is None else model.get_base_model()
         self._context = model.config.get_text_config().max_position_embeddings
         self.max_length, self.window = options.get("max_length") or self._context, options.get("max_length") or _WINDOW
-        super().__init__(
-            model if adapter is None else load_adapter(model, adapter), "causal", tokenizer=tokenizer, **options
-        )
+        super().__init__(model, "causal", tokenizer=tokenizer, **options)
         self._ends, self._thinking = reply_ends(pretrained, model.config, tokenizer), thinking
         self._chats: dict[str, tuple[Any, bool]] = {}  # by their text with thinking off
 
@@ -74,41 +87,72 @@ class InProcess(_InWindows, HFLM):
     def _model_call(self, *args: Any, **kwargs: Any) -> Any:
         return checked_logits(super()._model_call(*args, **kwargs))
 
-    def _model_generate(self, context: Any, max_length: int, stop: list[str], **options: Any) -> Any:
-        return super()._model_generate(context, max_length, stop, **self._for_generate(options))
-
-    def _for_generate(self, options: dict[str, Any]) -> dict[str, Any]:
-        """A task that samples gets the server's defaults, and not transformers' top-k of 50."""
-        checking = {"logits_processor": [lambda _, scores: checked_logits(scores)]}
-        if not options.get("do_sample"):
-            return {key: value for key, value in options.items() if key != "temperature"} | checking
-        defaults = replace(self._sampling, temperature=self._sampling.temperature or 1.0).for_generate()
-        return defaults | options | checking
-
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        if not all(request.args[0] in self._chats for request in requests):  # plain text, with no chat template
-            return super().generate_until(requests, disable_tqdm)
-        return [self._answer(*request.args) for request in tqdm(requests, "Answering", disable=disable_tqdm)]
+        answers, scheduler = dict[int, str | Exception](), Scheduler(self._base, self._draft)
+        with tqdm(desc="Answering", total=len(requests), disable=disable_tqdm) as bar:
 
-    def _answer(self, text: str, settings: dict[str, Any]) -> str:
-        (messages, starts), options = self._chats[text], dict(normalize_gen_kwargs(settings, self.max_gen_toks))
-        thinks = self._thinking and starts
-        inputs = self.tokenizer.apply_chat_template(
-            messages, thinking=thinks, return_tensors="pt", **_rendering(starts)
+            def deliver(index: int, answer: str | Exception) -> None:
+                answers[index] = answer
+                if isinstance(answer, str):
+                    self.cache_hook.add_partial("generate_until", requests[index].args, answer)
+                    bar.update()
+
+            for index, request in enumerate(requests):
+                scheduler.submit(self._question(*request.args, partial(deliver, index)))
+            try:
+                while scheduler.busy:
+                    scheduler.turn()
+            finally:
+                scheduler.close(RuntimeError("The evaluation was broken off"))
+        # A failure would count as a wrong answer. The others have gone on, and are in lm-eval's cache.
+        if (error := next((x for x in answers.values() if isinstance(x, Exception)), None)) is not None:
+            raise error
+        return [str(answers[index]) for index in range(len(requests))]
+
+    def _question(self, text: str, settings: dict[str, Any], deliver: Callable[[str | Exception], None]) -> Request:
+        options = dict(normalize_gen_kwargs(settings, self.max_gen_toks))
+        stops, count, samples = options.pop("until", ()), options.pop("max_gen_toks"), options.pop("do_sample", False)
+        if unknown := sorted(options.keys() - {*SAMPLING_FIELDS}):
+            raise ValueError(f"The model `kimi` does not implement `{unknown[0]}` in gen_kwargs")
+        # A task that samples gets the server's defaults, and not transformers' top-k of 50.
+        sampling = replace(self._sampling, temperature=self._sampling.temperature or 1.0).changed_by(options)
+        sampling = sampling if samples else replace(sampling, temperature=0.0)
+        if text in self._chats:
+            messages, starts = self._chats[text]
+            thinks, rendering = self._thinking and starts, _rendering(starts)
+            ids = self.tokenizer.apply_chat_template(messages, thinking=thinks, return_tensors="pt", **rendering)[
+                "input_ids"
+            ]
+            reader, count = (
+                chat_reader(self.tokenizer, ids[0].tolist()),
+                count + MAX_NEW_TOKENS * thinks,
+            )  # a task's limit is for the answer
+        else:  # plain text, with no chat template
+            ids, reader = (
+                self.tok_batch_encode([text], left_truncate_len=max(1, self.max_length - count))[0],
+                TextReader(self.tokenizer),
+            )
+        question = _Question(
+            {"input_ids": ids}, count, sampler=sampling.sampler, seed=random.getrandbits(63), ends=self._ends
         )
-        reply = Reply(chat_reader(self.tokenizer, inputs["input_ids"][0].tolist()), options.pop("until", ()))
+        question.sampling, question.reply, question.deliver = sampling, Reply(reader, [x for x in stops if x]), deliver
+        return question
 
-        def add(ids: Any, *_: Any, **__: Any) -> Any:
-            reply.add(int(ids[0, -1]))
-            return ids.new_tensor([reply.stopped]).bool()
 
-        # A task's own limit is meant for the answer.
-        room = self._context - inputs["input_ids"].shape[1]
-        options["max_new_tokens"] = min(options.pop("max_gen_toks") + MAX_NEW_TOKENS * thinks, room)
-        options = self._for_generate(options)
-        self.model.generate(**inputs.to(self.device), **options, eos_token_id=self._ends, stopping_criteria=[add])
-        self.cache_hook.add_partial("generate_until", (text, settings), answer := reply.end()[1]["content"])
-        return answer
+class _Question(Request):
+    sampling: Sampling
+    reply: Reply
+    deliver: Callable[[str | Exception], None]
+
+    def adjust(self, scores: Tensor) -> Tensor:
+        return self.sampling.penalised(scores, self.inputs["input_ids"], self.counts)
+
+    def on_token(self, token: int, chance: Chance | None) -> bool:
+        self.reply.add(token)
+        return self.reply.stopped
+
+    def on_end(self, error: Exception | None) -> None:
+        self.deliver(error or self.reply.end()[1]["content"])
 
 
 @register_model("kimi-completions")

@@ -2,10 +2,6 @@
 
 import argparse
 import gc
-import json
-import signal
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,24 +14,22 @@ from ..checkpoint.pretrained import empty_model, model_class_of
 from ..models.dspark.modeling_dspark import load_draft, read_draft_config
 from ..models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
-from ..serving.engine import Engine, wait_for_ranks
+from ..serving.engine import Engine
 from ..serving.grammars import Grammars
 from ..serving.requests import Requests
 from ..serving.sampling import Sampling
 from ..training.adapters import check_adapter, load_adapter
-from .layout import inference_layout
-from .ranks import check_device_count, run_on_ranks
+from .layout import placement_of
 
 
-def add_model_options(parser: argparse.ArgumentParser, with_ranks: bool = True) -> None:
+def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--adapter", metavar="FOLDER", help="a LoRA adapter")
     parser.add_argument("--draft", metavar="DRAFT", help="a DSpark draft, which gives the same reply sooner")
     layout = parser.add_mutually_exclusive_group()
-    layout.add_argument("--device-map", type=Path, metavar="FILE", help="from `kimi-hf plan --json`; default: auto")
-    if with_ranks:
-        layout.add_argument(
-            "--devices", type=int, metavar="N", help="start a process on each, so that all work at once"
-        )
+    layout.add_argument(
+        "--devices", type=int, metavar="N", help="that all work on each token; default: as `plan` advises"
+    )
+    layout.add_argument("--device-map", metavar="FILE", help="from `kimi-hf plan --json`, or auto")
     parser.add_argument(
         "--expert-offload",
         choices=("cpu", "disk"),
@@ -73,28 +67,13 @@ def reply_ends(name: str, config: PreTrainedConfig, tokenizer: Any) -> list[int]
     return [end for end in dict.fromkeys([*ends, tokenizer.get_added_vocab().get("[EOS]")]) if end is not None]
 
 
-def with_placement(arguments: argparse.Namespace, function: Callable[..., None], *others: Any) -> None:
-    """Calls `function(arguments, placement, *others)`, on each rank if there are several. Mistakes are found first."""
+def checked_placement(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Finds the mistakes in the options of `add_model_options`, and gives `load_model`'s placement."""
     if arguments.draft is not None:
         read_draft_config(arguments.draft)[1].check_target(empty_model(arguments.model).config)
     if arguments.adapter is not None:
         check_adapter(empty_model(arguments.model), arguments.adapter)
-    if (devices := getattr(arguments, "devices", None)) is None:
-        device_map = _read_device_map(arguments.device_map) if arguments.device_map else "auto"
-        return function(arguments, {"device_map": device_map}, *others)
-    check_device_count(devices)
-    settings = inference_layout(arguments)
-    run_on_ranks(devices, function, arguments, {"distributed_config": settings}, *others)
-
-
-def _read_device_map(file: Path) -> dict[str, int | str]:
-    try:
-        device_map = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file} is not JSON ({error})") from error
-    if not isinstance(device_map, dict) or not all(isinstance(device, int | str) for device in device_map.values()):
-        raise ValueError(f"{file} does not map the names of modules to devices")
-    return device_map
+    return placement_of(arguments)
 
 
 def load_model(arguments: argparse.Namespace, placement: dict[str, Any]) -> tuple[Any, Any]:
@@ -104,10 +83,6 @@ def load_model(arguments: argparse.Namespace, placement: dict[str, Any]) -> tupl
     draft = None if arguments.draft is None else load_draft(arguments.draft, device_map=device)
     offload = {"expert_offload": arguments.expert_offload, "expert_cache": arguments.expert_cache}
     model = model_class_of(arguments.model).from_pretrained(arguments.model, **placement, **offload)
-    if "distributed_config" in placement:
-        wait_for_ranks()
-        # There is nothing to save, and a rank that waits in a collective would not see a KeyboardInterrupt.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
     if arguments.adapter is not None:
         model = load_adapter(model, arguments.adapter)
     model.warm_up(draft)
@@ -124,6 +99,6 @@ def open_requests(model: str, name: str, max_new_tokens: int, max_media: int) ->
 
 
 def load_engine(
-    arguments: argparse.Namespace, placement: dict[str, Any], requests: Requests, cache_size: int
+    arguments: argparse.Namespace, placement: dict[str, Any], requests: Requests, cache_size: int | None
 ) -> Engine:
     return Engine(*load_model(arguments, placement), requests.grammars, cache_size)

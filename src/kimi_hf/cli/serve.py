@@ -12,7 +12,7 @@ from typing import Any
 from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
 from ..parallel.device_maps import parse_size
 from ..serving.sampling import MAX_NEW_TOKENS
-from .loading import add_model_options, load_engine, open_requests, with_placement
+from .loading import add_model_options, checked_placement, load_engine, open_requests
 
 _KEY = "KIMI_HF_API_KEY"
 # Requests come from other people, so these are tighter than the processor's own.
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-body", default="32MB", metavar="SIZE", help="of a request; default: %(default)s")
     add("--max-media", type=int, default=64, metavar="N", help="images in a request; default: %(default)s")
     add("--max-pixels", type=int, default=200_000_000, metavar="N", help="in a request; default: %(default)s")
-    add("--prefix-cache", default="16GiB", metavar="SIZE", help="of host memory, on each rank; default: %(default)s")
+    add("--prefix-cache", metavar="SIZE", help="of host memory, over all ranks; default: a quarter of what is free")
     add("--no-urls", action="store_true", help="take media only as data URLs, and fetch nothing")
     add_model_options(parser)
 
@@ -48,9 +48,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"Others can reach {arguments.host or 'every address'}, so it needs an API key: set {_KEY}")
     if min(arguments.max_new_tokens, arguments.max_queue, arguments.max_pixels) < 1 or arguments.max_media < 0:
         raise ValueError("--max-new-tokens, --max-queue and --max-pixels must be positive, and --max-media 0 or more")
-    sizes = parse_size(arguments.max_body, "--max-body"), parse_size(arguments.prefix_cache, "--prefix-cache")
-    _listen(arguments).close()  # a port that is taken shows now, and not after the ranks have started
-    with_placement(arguments, _serve, *sizes)
+    max_body, size = parse_size(arguments.max_body, "--max-body"), arguments.prefix_cache
+    cache_size = None if size is None else parse_size(size, "--prefix-cache")
+    _serve(arguments, checked_placement(arguments), max_body, cache_size)
 
 
 def _listen(arguments: argparse.Namespace) -> socket.socket:
@@ -62,7 +62,7 @@ def _listen(arguments: argparse.Namespace) -> socket.socket:
         raise ValueError(f"Cannot listen on {arguments.host}, port {arguments.port}: {error}") from None
 
 
-def _serve(arguments: argparse.Namespace, placement: dict[str, Any], max_body: int, cache_size: int) -> None:
+def _serve(arguments: argparse.Namespace, placement: dict[str, Any], max_body: int, cache_size: int | None) -> None:
     import uvicorn
 
     from ..serving.app import Service, make_app
@@ -73,8 +73,6 @@ def _serve(arguments: argparse.Namespace, placement: dict[str, Any], max_body: i
     if arguments.thinking is not None:
         requests = replace(requests, reasoning_effort="none" if arguments.thinking == "off" else arguments.thinking)
         requests.chat({"messages": [{"role": "user", "content": ""}]})  # a model may have no such switch
-    if "distributed_config" in placement and os.environ["RANK"] != "0":
-        return load_engine(arguments, placement, requests, cache_size).run()
     if requests.encoder is not requests.tokenizer:
         chosen = {"allow_urls": not arguments.no_urls, "max_total_pixels": arguments.max_pixels}
         for name, value in (_MEDIA_LIMITS | chosen).items():

@@ -1,13 +1,11 @@
 """Where `generate` needs to know about this model."""
 
 import functools
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedTokenizerBase
@@ -19,20 +17,20 @@ from ..cache.seen_tokens import generate_from_cache
 from ..cache.weight_marks import weights_mark
 from ..context_values import holding
 from ..experts.memory_budget import reporting_host_faults
-from ..layers.decoder import check_ids, check_length, check_media_given
+from ..layers.decoder import check_length, check_media_given
 from ..layers.documents import check_mask, check_mask_values
 from ..parallel.memory import advising_on_memory
-from ..parallel.ranks import peers_of, share_seed
+from ..parallel.mirrored_model import needs_mirroring
+from ..parallel.ranks import generate_lock, peers_of, share_seed
 from ..upstream.methods import Generation, Stock
 from ..upstream.transformers_internals import list_as_causal_lm, meshes_of
-from .prompts import read_prompt
+from .block_lengths import token_cost
+from .continuous import BatchingManager, Prompt
+from .mirrored_generate import Sharing, generate_on_all_ranks
+from .prompts import check_prompt_ids, read_prompt, uncached_features
 from .runner import can_capture, runner_of
 from .speculation import Reply, StockProposer, speculate
 from .warming_up import warm_up
-
-# Held by threads that would share more than weights: layers that accelerate swaps in, a compiled step's buffers, or
-# the device's random generator, which refuses other threads during a capture.
-_generate_lock = threading.RLock()
 
 
 class _Call(NamedTuple):
@@ -41,6 +39,7 @@ class _Call(NamedTuple):
     may_capture: bool  # `disable_compile` is no switch for it: trainers set that, since their weights change
     weights: Callable[[], bytes]  # gives their mark, which it reads once
     cache_given: bool
+    sharing: Sharing | None  # with `devices=`
 
 
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
@@ -52,15 +51,17 @@ class KimiGenerationMixin(GenerationMixin):
         list_as_causal_lm(cls.__name__)
 
     @functools.wraps(GenerationMixin.generate)
-    def generate(self, *args: Any, capture: bool | None = None, **kwargs: Any) -> Any:
+    def generate(self, *args: Any, capture: bool | None = None, _sharing: Sharing | None = None, **kwargs: Any) -> Any:
+        if needs_mirroring(self):
+            return generate_on_all_ranks(self, args, kwargs | {"capture": capture})
         swaps = _swaps_weights(self) or _swaps_weights(kwargs.get("assistant_model"))
         generate = functools.partial(super().generate, *args)
         self._check_files()
-        turn = _generate_lock if swaps or can_capture(self) else nullcontext()
+        turn = generate_lock if swaps or can_capture(self) else nullcontext()
         if capture is None:
             capture = (outer := _call.get()) is None or outer.may_capture
         cache_given = any(isinstance(x, Cache) for x in (*args, *kwargs.values()))
-        call = _Call(capture, functools.cache(lambda: weights_mark(self)), cache_given)
+        call = _Call(capture, functools.cache(lambda: weights_mark(self)), cache_given, _sharing)
         with (
             turn,
             advising_on_memory(peers_of(self)),
@@ -76,8 +77,38 @@ class KimiGenerationMixin(GenerationMixin):
 
         Call it after adding any adapter, and on every rank. On a CPU it does nothing.
         """
-        with _generate_lock:
+        with generate_lock:
             warm_up(self, assistant_model)
+
+    def generate_batch(
+        self,
+        inputs: Sequence[Prompt],
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: Any = None,
+        record_timestamps: bool = False,
+        progress_bar: bool = False,
+        persistent_manager: bool = False,
+        warmup: bool = True,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        """Answers many prompts, which join and leave the batch between steps. A bad one alone gets an `error`.
+
+        Each is a list of ids, or a processor's output for one conversation. `kwargs` are `assistant_model`, for a
+        draft, and settings of the generation config.
+        """
+        if isinstance(inputs, Mapping | str):
+            raise ValueError("`generate_batch` takes a list, with the ids or the processor's output for each prompt")
+        manager = BatchingManager(self, generation_config, continuous_batching_config, **kwargs)
+        return manager.answer_all(inputs, record_timestamps, progress_bar)
+
+    def init_continuous_batching(
+        self,
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: Any = None,
+        workload_hints: Any = None,
+        **kwargs: Any,
+    ) -> BatchingManager:
+        return BatchingManager(self, generation_config, continuous_batching_config, **kwargs)
 
     @Generation.prepare_config
     def _stop_at_text_end(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
@@ -106,7 +137,7 @@ class KimiGenerationMixin(GenerationMixin):
         """Around a decoding loop, whose steps are then compiled or captured."""
         cache, call = model_kwargs.get("cache"), _call.get()
         if Generation.may_compile.of(self)(model_kwargs, settings):
-            with _generate_lock:
+            with generate_lock:
                 yield
         elif (
             cache is None
@@ -122,13 +153,17 @@ class KimiGenerationMixin(GenerationMixin):
 
     @Generation.sample
     def _captured_sampling(self, stock: Stock, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        with self._decoding(kwargs["generation_config"], input_ids, kwargs):
-            return stock(input_ids, *args, **kwargs)
+        return self._stock_loop(functools.partial(stock, input_ids, *args), input_ids, kwargs, beams=False)
 
     @Generation.beam_search
     def _captured_beam_search(self, stock: Stock, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._stock_loop(functools.partial(stock, input_ids, *args), input_ids, kwargs, beams=True)
+
+    def _stock_loop(self, loop: Stock, input_ids: Tensor, kwargs: dict[str, Any], beams: bool) -> Any:
+        kwargs.pop("tokenizer", None)  # it was for `stop_strings`, and the loop would pass it on to the model
+        lists = _shared(kwargs.pop("logits_processor"), kwargs.pop("stopping_criteria"), scores=beams)
         with self._decoding(kwargs["generation_config"], input_ids, kwargs):
-            return stock(input_ids, *args, **kwargs)
+            return loop(logits_processor=lists[0], stopping_criteria=lists[1], **kwargs)
 
     @Generation.assisted_decoding
     def _speculative_decoding(
@@ -149,8 +184,10 @@ class KimiGenerationMixin(GenerationMixin):
             raise ValueError(f"Speculative decoding takes one prompt at a time, not {len(input_ids)}")
         if model_kwargs.get("cache") is None:
             raise ValueError("Speculative decoding needs a cache: leave `use_cache` on")
+        logits_processor, stopping_criteria = _shared(logits_processor, stopping_criteria, scores=True)
         if _is_draft(assistant_model):
-            proposer = assistant_model._proposer(self, generation_config, logits_processor, model_kwargs)
+            samples = generation_config.do_sample
+            proposer = assistant_model._proposer(self, samples, logits_processor, model_kwargs, token_cost(self))
         else:
             tokenizers = {"target_tokenizer": tokenizer, "assistant_tokenizer": assistant_tokenizer}
             proposer = StockProposer(self, generation_config, assistant_model=assistant_model, **tokenizers)
@@ -199,8 +236,7 @@ class KimiGenerationMixin(GenerationMixin):
                 raise ValueError(
                     f"`input_ids` must be integers [batch, tokens], not {prompt.dtype} {list(prompt.shape)}"
                 )
-            videos = prompt == getattr(self.config, "video_token_id", 0)  # K2.5's lies outside its vocabulary
-            check_ids(prompt.masked_fill(videos, 0), config.vocab_size)
+            check_prompt_ids(self, prompt)
         if mask is not None:
             check_mask(mask, *prompt.shape[:2])
             cache = model_kwargs.get("cache", model_kwargs.get("past_key_values"))
@@ -240,10 +276,17 @@ class KimiGenerationMixin(GenerationMixin):
         for kind, encoded in visual.items():
             if encoded is not None and past:
                 placeholders = input_ids == getattr(self.config, f"{kind}_token_id", -1)
-                encoded.pooler_output = _uncached_features(encoded.pooler_output, placeholders, past)
+                encoded.pooler_output = uncached_features(encoded.pooler_output, placeholders, past)
         if generation_config.do_sample and meshes_of(self) is not None:
             share_seed(peers_of(self).meshes, self.device)
         return read_prompt(self, stock, input_ids, generation_config, model_kwargs, past, **kwargs)
+
+
+def _shared(logits_processor: Any, stopping_criteria: Any, scores: bool) -> tuple[Any, Any]:
+    """With `devices=`, gives lists that keep the ranks' loops in step."""
+    if (call := _call.get()) is None or call.sharing is None:
+        return logits_processor, stopping_criteria
+    return call.sharing.lists(logits_processor, stopping_criteria, scores)
 
 
 def _is_draft(assistant: Any) -> bool:
@@ -253,11 +296,3 @@ def _is_draft(assistant: Any) -> bool:
 def _swaps_weights(model: nn.Module | None) -> bool:
     places = set(getattr(model, "hf_device_map", {}).values())
     return "disk" in places or ("cpu" in places and len(places) > 1)
-
-
-def _uncached_features(features: list[Tensor], placeholders: Tensor, past: int) -> list[Tensor]:
-    """A later turn comes with all of the conversation's images, including those that the cache has already seen."""
-    rows = torch.cat(list(features))
-    if len(rows) != placeholders.sum():
-        return features
-    return [rows[(placeholders.nonzero()[:, 1] >= past).to(rows.device)]]

@@ -13,13 +13,18 @@ from transformers.distributed.fsdp import is_fsdp_managed_module
 from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 
 from ..cache.interface import adopt, reserve, taking_snapshots
+from ..cache.seen_tokens import without_cached_images
+from ..layers.decoder import MEDIA_ARGUMENTS, check_ids, check_length, check_media_given
+from ..layers.documents import check_mask_values
 from ..parallel.memory import prompt_piece
 from ..parallel.ranks import peers_of
-from ..upstream.methods import Stock
+from ..upstream.methods import Generation, Stock
 from ..upstream.transformers_internals import meshes_of, prompt_width
 
 _BY_TOKEN = ("attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
 _UNCUT_MEDIA = {*MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL} - {"mm_encoder_outputs"}
+_VISUAL = ("image", "video")
+_FIRST_SNAPSHOTS = 2  # after the tools, and after the system message
 _SNAPSHOTS = 4  # the last message, the one before it, and the two notes that may follow them
 
 # Is told the tokens that have been read and their total, before the first piece and after each.
@@ -57,7 +62,9 @@ def read_prompt(
         whole = settings.output_hidden_states or inputs.get("output_router_logits")
         count = 1 if whole else _pieces(model, batch, past, total)
         ends = [past + (total - past) * (piece + 1) // count for piece in range(count)]
-    snapshots = _message_ends(model, new_ids, mask, past) if embeds is None and hasattr(cache, "cached_tokens") else []
+    snapshots = (
+        _snapshot_places(model, new_ids, mask, past) if embeds is None and hasattr(cache, "cached_tokens") else []
+    )
     runner = model.get_decoder()._runner
     if runner and runner.takes(adopt(cache, model.config), batch, total - past):  # a step has no snapshot within it
         ends = sorted({*ends, *snapshots})
@@ -91,13 +98,77 @@ def _pieces(model: PreTrainedModel, batch: int, past: int, total: int) -> int:
     return peers_of(model).largest([count])[0]
 
 
-def _message_ends(model: PreTrainedModel, new_ids: Tensor, mask: Tensor | None, past: int) -> list[int]:
-    """Counted with the cached tokens. Only a single row without padding has snapshots."""
-    end = model.config.get_text_config().eos_token_id
+def _snapshot_places(model: PreTrainedModel, new_ids: Tensor, mask: Tensor | None, past: int) -> list[int]:
+    """They are counted with the cached tokens. Only a single row without padding has any."""
     staged = meshes_of(model) is not None and model.config.distributed_config.pp_size > 1
-    if end is None or staged or len(new_ids) > 1 or (mask is not None and not mask.all()):
+    if staged or len(new_ids) > 1 or (mask is not None and not mask.all()):
         return []
-    return (torch.isin(new_ids[0].cpu(), torch.tensor(end)).nonzero().flatten()[-_SNAPSHOTS:] + past + 1).tolist()
+    return [past + end for end in message_ends(model, new_ids[0], first=0 if past else _FIRST_SNAPSHOTS)]
+
+
+def message_ends(model: PreTrainedModel, ids: Tensor, first: int = _FIRST_SNAPSHOTS) -> list[int]:
+    """Gives the ends of the `first` and the last messages, from which other prompts are likely to go on."""
+    if (end := model.config.get_text_config().eos_token_id) is None:
+        return []
+    ends = (torch.isin(ids.cpu(), torch.tensor(end)).nonzero().flatten() + 1).tolist()
+    return sorted({*ends[:first], *ends[-_SNAPSHOTS:]})
+
+
+def checked_row(model: PreTrainedModel, given: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Takes a processor's output for one prompt, and gives it on the host, without padding and without masks."""
+    inputs = {name: torch.as_tensor(x).cpu() for name, x in given.items() if x is not None}
+    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    if ids is None or not ids.numel():
+        raise ValueError("The prompt has no tokens")
+    if ids.dim() > 2 or ids.numel() != ids.shape[-1:].numel() or ids.is_floating_point() or ids.dtype == torch.bool:
+        raise ValueError(f"A prompt must be one row of integers, not {ids.dtype} {list(ids.shape)}")
+    ids = ids.long().view(1, -1)
+    if mask is not None:
+        if mask.numel() != ids.numel() or not mask.any():
+            raise ValueError(f"`attention_mask` must have an entry for each of the {ids.numel()} tokens, and a 1")
+        check_mask_values(mask)
+        ids = ids[:, mask.flatten().bool()]
+    check_prompt_ids(model, ids)
+    check_length(ids.shape[1], model.config.get_text_config())
+    check_media_given(ids, model, **{kind: inputs.get(name) for kind, name in MEDIA_ARGUMENTS.items()})
+    return {name: x for name, x in inputs.items() if name not in _BY_TOKEN} | {"input_ids": ids}
+
+
+def check_prompt_ids(model: PreTrainedModel, ids: Tensor) -> None:
+    videos = ids == getattr(model.config, "video_token_id", 0)  # K2.5's lies outside its vocabulary
+    check_ids(ids.masked_fill(videos, 0), model.config.get_text_config().vocab_size)
+
+
+def readable_from(model: PreTrainedModel, inputs: Mapping[str, Tensor], place: int) -> bool:
+    """Says whether a pass can start at this token of one row. All of its sounds must be in one pass, its first."""
+    return not place or not _has_sound(model, inputs["input_ids"][:, place:])
+
+
+def _has_sound(model: PreTrainedModel, ids: Tensor) -> bool:
+    return bool((ids == getattr(model.config, "audio_token_id", -1)).any())
+
+
+class PromptInputs:
+    """Gives the model's arguments for each piece of one row. Its media are encoded once, unless the cache has them."""
+
+    def __init__(self, model: PreTrainedModel, inputs: Mapping[str, Tensor], keys: Tensor, past: int) -> None:
+        self._model, self._past, self._ids = model, past, inputs["input_ids"].to(model.device)
+        media = without_cached_images(keys, past, inputs["input_ids"], model.config, dict(inputs))
+        self._others: dict[str, Any] = {name: x.to(model.device) for name, x in media.items() if name != "input_ids"}
+        self._encoded: dict[str, Any] | None = None
+
+    def piece(self, start: int, end: int) -> dict[str, Any]:
+        model, past = self._model, self._past
+        if self._encoded is None:
+            if any(self._others.get(MEDIA_ARGUMENTS[kind]) is not None for kind in _VISUAL):
+                self._others = Generation.encode_media.of(model)(self._ids, self._others, "input_ids", None)
+            self._encoded = self._others.pop("mm_encoder_outputs", None) or {}
+            for kind, encoded in self._encoded.items():
+                placeholders = self._ids == getattr(model.config, f"{kind}_token_id")
+                encoded.pooler_output = uncached_features(encoded.pooler_output, placeholders, past)
+        features = _features_in(model, self._encoded, self._ids[:, past:], start - past, end - past)
+        given = {"input_ids": self._ids[:, start:end], **({"mm_encoder_outputs": features} if features else {})}
+        return given if start else self._others | given
 
 
 def _features_in(
@@ -115,3 +186,11 @@ def _features_in(
             found[kind] = copy.copy(output)
             found[kind].pooler_output = [features[inside.to(features.device)]]
     return found
+
+
+def uncached_features(features: list[Tensor], placeholders: Tensor, past: int) -> list[Tensor]:
+    """A later turn comes with all of the conversation's images, including those that the cache has already seen."""
+    rows = torch.cat(list(features))
+    if len(rows) != placeholders.sum():
+        return features
+    return [rows[(placeholders.nonzero()[:, 1] >= past).to(rows.device)]]

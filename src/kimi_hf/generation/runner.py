@@ -21,6 +21,7 @@ from transformers.distributed.fsdp import is_fsdp_managed_module
 from ..cache.attention_layers import PAGE
 from ..cache.interface import cached_tokens, has_uncommitted, is_recording
 from ..cache.model_changes import Appearance
+from ..cache.paged_rows import PagedRows, RowStep, Seat
 from ..cache.pages import MOST_STEP_TOKENS, PagedStep, Pool, PoolLayout
 from ..cache.pooled import PooledCache, fits_a_pool
 from ..cache.rollback import KdaInputs
@@ -28,20 +29,17 @@ from ..layers.decoder import LayerPass, States
 from ..layers.documents import Step
 from ..layers.norms import running_device
 from ..layers.projections import SEPARATE, MergedProjections, Projections
-from ..layers.ranks import local
 from ..ops.graph_cuts import GRAPH_CLASSES, graph_break
 from ..ops.self_check.compare import out_of_memory, summary
 from ..parallel.ranks import Peers, end_if_abandoned, end_rank, peers_of
 from ..upstream.torch_internals import before_process_groups_end, tree_map_only
+from .pool_sizes import first_size, make_room, too_large_to_keep
 from .step_graphs import Graphs, NotCapturable, Trace, cloned, graph_device, tensors_in
 
 STEP_SIZES = (1, 8, MOST_STEP_TOKENS)  # tokens of a row. A step is filled up to the next of them.
 MOST_GRAPHS = 1024  # an NPU has 1,984 streams, and each graph may hold one
 _MOST_SHAPES = 32
-_FIRST_POOL = 32768  # tokens, unless they would take more than the next share of the weights' bytes
-_FIRST_SLOTS = 16
-_FIRST_POOL_SHARE = 1 / 32
-_LARGEST_KEPT_POOL = 4 << 30  # bytes on a device. A larger one is freed after each call, and its graphs with it.
+_LISTED_PAGES = 256  # for each of the scheduler's rows, or the next power of two: each width has graphs of its own
 
 _Result = tuple[States, dict[int, Tensor]]
 
@@ -91,7 +89,9 @@ class Runner:
         self._decoder, self._peers = weakref.proxy(decoder), peers  # a cycle would keep the weights past a `del`
         self.failed = False
         self.captures: OrderedDict[Any, _Capture] = OrderedDict()  # the latest last
-        self.pool: Pool | None = None
+        self.pool: Pool | None = None  # for the cache of a `generate`
+        self.rows: PagedRows | None = None  # the schedulers'
+        self._resting = False  # after a capture has run out of memory, until the next `refresh`
         self._graph_pools: dict[torch.device, Any] = {}
         self._project = MergedProjections()
         self._appearance: Appearance | None = None
@@ -117,7 +117,19 @@ class Runner:
             getattr(torch.get_device_module(device), "empty_cache", lambda: None)()
 
     def kept_on(self, device: torch.device) -> int:
-        return 0 if self.pool is None else self.pool.layout.nbytes(self.pool.slots, self.pool.pages, device)
+        pools = self.pool, self.rows and self.rows.pool
+        return sum(pool.layout.nbytes(pool.slots, pool.pages, device) for pool in pools if pool)
+
+    def refresh(self, weights: Callable[[], object], lasting: bool = False) -> None:
+        """Drops the graphs if the model has changed. `weights` gives a mark of their present values.
+
+        The mark is `lasting` if it will hold for the steps that follow, and no `decoding` takes one after them.
+        """
+        stale = self._project.has_copies and weights() != self._weights
+        self._look(stale or self._appearance is None or self._appearance.has_changed())
+        self._resting = False
+        if lasting:
+            self._weights = weights()
 
     @contextmanager
     def decoding(self, cache: Cache, new_tokens: int, weights: Callable[[], object], kept: bool) -> Iterator[None]:
@@ -129,8 +141,7 @@ class Runner:
             yield
             return
         self._release()  # a Ctrl-C may have left the last call's cache in the pool
-        stale = self._project.has_copies and weights() != self._weights
-        self._look(stale or self._appearance is None or self._appearance.has_changed())
+        self.refresh(weights)
         if self._peers.any(self.pool is None) and self.pool is not None:  # another rank found no room for its own
             self.pool = None
             self.forget()
@@ -173,7 +184,7 @@ class Runner:
         pooled, size = self._pooled, next(size for size in STEP_SIZES if size >= length)
         if pooled is None or pooled.released or pooled.rows != batch or pooled.length + size > pooled.capacity:
             self._release()
-            if not fits_a_pool(cache, (layout := self._layout()).layers):
+            if not fits_a_pool(cache, (layout := self.layout()).layers):
                 self._cache = None
                 return False
             past = cached_tokens(cache)
@@ -181,7 +192,7 @@ class Runner:
             self._pooled = PooledCache(cache, pool, batch, past, large)
         return True
 
-    def _layout(self) -> PoolLayout:
+    def layout(self) -> PoolLayout:
         decoder, layers = self._decoder, []
         for layer in decoder.layers:  # another pipeline stage's has no modules
             device = running_device(layer.input_layernorm) if hasattr(layer, "self_attn") else decoder.device
@@ -196,19 +207,38 @@ class Runner:
         pool, pages = self.pool, rows * -(-tokens // PAGE)
         if pool is not None and pool.layout == layout and pool.slots >= rows and pool.pages >= pages:
             return pool, False
-        weights = sum(local(x).nbytes for x in self._decoder.parameters())
-        weights += sum(stack.nbytes for x in self._decoder._offloaded for stack in x.hot.stacks.values())
-        spare = int(_FIRST_POOL_SHARE * weights)  # it starts roomy, since growing drops the graphs
-        first_pages = min(_FIRST_POOL // PAGE, spare // max(1, layout.nbytes(0, 1)))
-        first_slots = min(_FIRST_SLOTS, spare // 4 // max(1, layout.nbytes(1, 0)))
+        first_slots, first_pages = first_size(self._decoder, layout)
         roomy = max(first_pages, 1 << (pages - 1).bit_length(), pool.pages if pool else 0)
         roomy, slots = self._peers.largest([roomy, max(first_slots, rows, pool.slots if pool else 0)])
-        sizes = (layout.nbytes(slots, roomy, device) for device in {device for _, device in layout.layers})
-        large = self._peers.any(max(sizes) > _LARGEST_KEPT_POOL)
+        large = self._peers.any(too_large_to_keep(layout, slots, roomy))
         self.pool = pool = None
         self.forget()
         self.pool = Pool(layout, rows, pages) if large else Pool(layout, slots, roomy)
         return self.pool, large
+
+    def rows_with_room(self, slots: int, pages: int, most_pages: int) -> PagedRows:
+        """Gives the schedulers' rows, with so many slots and pages free. Their pool doubles, within `most_pages`."""
+        if self.rows is None or (self.rows.is_empty and self.rows.pool.layout != self.layout()):
+            self.rows = PagedRows(Pool(self.layout(), 1, 1))
+        rows, pool = self.rows, self.rows.pool
+        if len(rows.free_slots) < slots or len(rows.free_pages) < pages:
+            first_slots, first_pages = self._peers.largest(first_size(self._decoder, pool.layout))
+            slots = pool.slots if len(rows.free_slots) >= slots else max(first_slots, 2 * pool.slots - 1, 2)
+            needed = pool.pages + pages - len(rows.free_pages)
+            roomy = min(max(first_pages, 1 << (needed - 1).bit_length()), most_pages)
+            pages = pool.pages if needed <= pool.pages else max(needed, roomy)
+            self.forget()
+            added = partial(pool.layout.nbytes, slots - pool.slots, pages - pool.pages)
+            make_room(self._decoder, lambda device: self.kept_on(device) + added(device))
+            rows.grow(slots, pages)
+        return rows
+
+    def leave(self, seat: Seat) -> None:
+        assert self.rows is not None
+        self.rows.remove(seat)
+        if self.rows.is_empty and too_large_to_keep((pool := self.rows.pool).layout, pool.slots, pool.pages):
+            self.rows = None
+            self.forget()
 
     def _release(self, kept: bool = True) -> None:
         if (pooled := self._pooled) is not None:
@@ -219,10 +249,14 @@ class Runner:
                 self.forget()
 
     def run(self, work: LayerPass) -> _Result:
-        """Runs the layers on a pass that `admit` has taken."""
-        pooled, step = self._pooled, work.layout
-        assert pooled is not None and isinstance(step, Step) and self._appearance is not None  # noqa: PT018
+        """Runs the layers on a scheduler's step, or on a pass that `admit` has taken."""
+        assert self._appearance is not None
         self._look(self._appearance.has_new_hooks())
+        return self._run_rows(work, work.cache) if isinstance(work.cache, RowStep) else self._run_pooled(work)
+
+    def _run_pooled(self, work: LayerPass) -> _Result:
+        pooled, step = self._pooled, work.layout
+        assert pooled is not None and isinstance(step, Step)  # noqa: PT018
         rows, tokens = work.states[0].shape[:2]
         size = next(size for size in STEP_SIZES if size >= tokens) if all(self._devices) else tokens
         tentative = tokens > 1 and is_recording(pooled.cache)
@@ -234,40 +268,65 @@ class Runner:
         states, arguments = work.states, work.arguments
         if size > tokens:
             states, arguments = tree_map_only(Tensor, lambda x: _filled(x, size), (states, arguments))
-        inputs = states, _Inputs(arguments, pooled.describe(size), visible, real)
-        tensors = tensors_in(inputs)
-        shapes = tuple((x.shape, x.dtype, x.device) for x in tensors)
-        key = shapes, visible is None, tentative, tuple(work.wanted), work.kind, torch.is_inference_mode_enabled()
 
         pooled.in_a_step = not tentative
-        if (capture := self.captures.get(key)) is not None:
-            self.captures.move_to_end(key)
-            result, recorded = capture.replay(tensors), capture.recorded
-        else:
-            passed = replace(work, states=(), arguments={}, cache=None)
-            layers = partial(_Layers, self._decoder, self._devices, self._project, pooled.pool, passed, tentative)
-            changed = pooled.states(size, (index for index, device in enumerate(self._devices) if device))
-            result, recorded, capture = self._capture(lambda *given: layers(*given).run(), inputs, changed)
-            if capture is not None:
-                self.captures[key] = capture
+        inputs = _Inputs(arguments, pooled.describe(size), visible, real)
+        result, commit = self._step(work, weakref.proxy(pooled), states, inputs, tentative)
         pooled.length, pooled.in_a_step = pooled.length + tokens, False
         if tentative:
-            pooled.tentative = tokens
-            pooled.commit = partial(self._commit, weakref.proxy(pooled), capture, recorded, size)
+            pooled.tentative, pooled.commit = tokens, lambda kept: commit([0], [kept])
         return tree_map_only(Tensor, lambda x: x[:, :tokens], result) if size > tokens else result
 
+    def _run_rows(self, work: LayerPass, step: RowStep) -> _Result:
+        width = max(len(seat.pages) for seat in step.seats)
+        if any(self._devices):
+            width = min(max(_LISTED_PAGES, 1 << (width - 1).bit_length()), step.pool.pages)
+        inputs = _Inputs(work.arguments, step.describe(width), None, step.real)
+        result, commit = self._step(work, weakref.proxy(step), work.states, inputs, step.tokens > 1)
+        step.commit = partial(commit, [seat.slot for seat in step.seats])
+        return result
+
+    def _step(
+        self, work: LayerPass, held: PooledCache | RowStep, states: States, inputs: _Inputs, tentative: bool
+    ) -> tuple[_Result, Callable[[Sequence[int], Sequence[int]], None]]:
+        """Gives the result, and for a tentative step what commits it, given the rows' slots and their kept tokens."""
+        tensors, size = tensors_in((states, inputs)), states[0].shape[1]
+        shapes = tuple((x.shape, x.dtype, x.device) for x in tensors)
+        kind = inputs.visible is None, tentative, tuple(work.wanted), work.kind, torch.is_inference_mode_enabled()
+        if (capture := self.captures.get(key := (held.pool, shapes, *kind))) is not None:
+            self.captures.move_to_end(key)
+            result, recorded = capture.replay(tensors), capture.recorded
+        elif self.failed or self._resting or not any(self._devices):
+            eager, recorded = [None] * len(self._devices), {}
+            result = _Layers(self._decoder, eager, SEPARATE, held.pool, work, tentative, recorded, states, inputs).run()
+        else:
+            passed = replace(work, states=(), arguments={}, cache=None)
+            layers = partial(_Layers, self._decoder, self._devices, self._project, held.pool, passed, tentative)
+            changed = held.states(size, (index for index, device in enumerate(self._devices) if device))
+            result, recorded, capture = self._capture(lambda *given: layers(*given).run(), (states, inputs), changed)
+            if capture is not None:
+                self.captures[key] = capture
+        return result, partial(self._commit, held, capture, recorded, size)
+
     def _commit(
-        self, pooled: PooledCache, step: _Capture | None, recorded: dict[int, KdaInputs], size: int, kept: int
+        self,
+        held: PooledCache | RowStep,
+        step: _Capture | None,
+        recorded: dict[int, KdaInputs],
+        size: int,
+        slots: Sequence[int],
+        kept: Sequence[int],
     ) -> None:
-        """Enters the first so many tokens of a tentative step into KDA's states."""
-        inputs = torch.arange(size, device="cpu").unsqueeze(0) < kept, torch.zeros(1, dtype=torch.int32, device="cpu")
+        """Enters the first so many tokens of each row of a tentative step into KDA's states."""
+        with torch.device("cpu"):
+            inputs = torch.arange(size) < torch.tensor(kept).unsqueeze(1), torch.tensor(slots, dtype=torch.int32)
         if step is None or not all(self._devices):
-            _enter(pooled.pool, recorded, *inputs)
+            _enter(held.pool, recorded, *inputs)
         elif step.commit is not None:
             step.commit.replay(inputs)
         elif self._peers.any(bool(recorded)):
-            enter = partial(_enter, pooled.pool, step.recorded)
-            step.commit = self._capture(lambda _, *given: enter(*given), inputs, pooled.states(0, recorded))[2]
+            enter = partial(_enter, held.pool, step.recorded)
+            step.commit = self._capture(lambda _, *given: enter(*given), inputs, held.states(0, recorded))[2]
 
     def _capture(
         self, function: Callable[..., Any], inputs: Any, states: list[Tensor]
@@ -342,7 +401,7 @@ class Runner:
         failed, lasting, ahead = self._peers.largest(votes)
         if failed:
             self.forget()
-            self.failed, self._cache = bool(lasting or ahead), None
+            self.failed, self._resting, self._cache = bool(lasting or ahead), True, None
             reason = summary(error or NotCapturable("another rank cannot capture"))
             warnings.warn(f"Decoding goes on without captured graphs, which is slower: {reason}", RuntimeWarning, 2)
         return not failed

@@ -12,6 +12,7 @@ from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs, selected_hidden_states
 
 from ..cache.interface import adopt, commit, length_on_host, room_after
+from ..cache.paged_rows import RowStep
 from ..ops.norms import mix_residuals
 from ..upstream.methods import Module, Stock
 from ..upstream.torch_internals import local_part
@@ -121,6 +122,8 @@ class Decoder(PreTrainedModel):
     _marks: Any = None  # what `weights_mark` keeps
     _peers: Any = None  # the ranks that run each pass together
     _adapters: Any = None  # keeps the ranks' adapters alike
+    _leader: Any = None  # with `devices=`, the link to the other ranks
+    _likeness: Any = None  # and what they have been sent
     _ranks = ALONE  # that divide the sub-layers
     _shares_tokens = False  # whether each of them keeps a share of a prompt's tokens between the sub-layers
 
@@ -242,6 +245,8 @@ class Decoder(PreTrainedModel):
         batch, length = x.shape[:2]
         if not batch or not length:
             raise ValueError("The input has no tokens")
+        if isinstance(cache, RowStep):
+            return replace(describe_step(None, batch, cache), real=cache.real, paged=True), cache
         checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
         if attention_mask is not None:
             past = 0 if cache is None or checkpointing else length_on_host(adopt(cache, self.config))

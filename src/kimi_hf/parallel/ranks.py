@@ -1,6 +1,5 @@
 """The process group, and what its ranks must agree on."""
 
-import itertools
 import os
 import re
 import sys
@@ -23,7 +22,11 @@ _FAIL_TOGETHER_WITHIN = 10  # seconds
 _LAUNCHER_NOTICES_WITHIN = 5  # seconds
 _RANK_GONE = re.compile(r"(closed|reset) by peer|gloo.*Broken pipe|remote process exit")  # in gloo's and NCCL's words
 _MESHES = ("tp", "pp", "fsdp", "dp_replicate", "ep", "efsdp")
-_failures = itertools.count()
+
+# Held by threads that would share more than weights: layers that accelerate swaps in, a runner's pools and buffers, the
+# link to other ranks, or the device's random generator, which refuses other threads during a capture.
+generate_lock = threading.RLock()
+leads = threading.Event()  # set while this is a user's process with `devices=`, which outlives its ranks
 
 
 def start_process_group() -> None:
@@ -45,6 +48,20 @@ def start_process_group() -> None:
     dist.init_process_group("hccl", timeout=_TIMEOUT)
 
 
+def _next_number(name: str) -> int:
+    """Counts this rank's calls in the process group, which may be a later one than another rank's first."""
+    return default_store().add(f"kimi-hf/{name} of {dist.get_rank()}", 1)
+
+
+def wait_for_ranks() -> None:
+    """Their loads may end hours apart, and the model's own collectives would not wait so long."""
+    if dist.get_backend() != "fake":
+        store, key = default_store(), f"kimi-hf/load {_next_number('loads')}"
+        store.add(key, 1)
+        while store.add(key, 0) < dist.get_world_size():  # a launcher ends this rank if another has died
+            time.sleep(0.05)
+
+
 def share_seed(meshes: Iterable[DeviceMesh], device: torch.device) -> None:
     """Seed all ranks of these meshes from the first one's generator, so that they sample the same tokens."""
     seed = torch.randint(1 << 62, (1,)).to(device)
@@ -57,7 +74,7 @@ def share_seed(meshes: Iterable[DeviceMesh], device: torch.device) -> None:
 def end_rank(reason: str, error: BaseException) -> NoReturn:
     """Exits a rank that is out of step with the others. They are waiting for it, until the launcher ends them."""
     message = f"Rank {dist.get_rank()} {reason}"
-    if threading.current_thread() is threading.main_thread():
+    if threading.current_thread() is threading.main_thread() or leads.is_set():
         raise SystemExit(message) from error
     print(message, file=sys.__stderr__, flush=True)  # a SystemExit would end the thread alone, and in silence
     os._exit(1)
@@ -66,7 +83,7 @@ def end_rank(reason: str, error: BaseException) -> NoReturn:
 def end_if_abandoned(error: BaseException) -> None:
     """Keeps the tracebacks of the ranks that are left from burying the first one's error."""
     if _RANK_GONE.search(str(error)):
-        time.sleep(_LAUNCHER_NOTICES_WITHIN)  # or it might name this rank as the cause
+        time.sleep(0 if leads.is_set() else _LAUNCHER_NOTICES_WITHIN)  # or it might name this rank as the cause
         end_rank("stops, since another rank has ended.", error)
 
 
@@ -77,8 +94,8 @@ class Peers:
         meshes = meshes_of(model)
         self._all = {} if meshes is None else {x: mesh for x in _MESHES if (mesh := meshes.get_mesh(x)).size() > 1}
         self.meshes = [self._all[name] for name in ("tp", "pp") if name in self._all]
-        self._groups = [mesh.get_group() for mesh in self.meshes]
-        self._device = model.device if self._groups else None  # in a new thread, the current device is the first
+        self.groups = [mesh.get_group() for mesh in self.meshes]
+        self._device = model.device if self.groups else None  # in a new thread, the current device is the first
         if self._device is not None and self._device.type == "meta":
             self._device = torch.empty(0, device=self.meshes[0].device_type).device
 
@@ -92,7 +109,7 @@ class Peers:
 
     def largest(self, values: Sequence[int], in_stage: bool = False) -> list[int]:
         """Gives every rank each value's maximum, over all or over its own pipeline stage. All must call it."""
-        groups = self._groups[:-1] if in_stage and "pp" in self._all else self._groups
+        groups = self.groups[:-1] if in_stage and "pp" in self._all else self.groups
         if not groups or not values:
             return list(map(int, values))
         shared = torch.tensor(values, dtype=torch.int32).to(self._device)
@@ -107,7 +124,7 @@ class Peers:
         """After an error here, whether every rank had one after as many collectives. If not, the others are waiting."""
         if self.alone:
             return True
-        store, number = default_store(), next(_failures)
+        store, number = default_store(), _next_number("failures")
         keys = [f"kimi-hf/failure {number}/{rank}" for rank in range(dist.get_world_size())]
         store.set(keys[dist.get_rank()], repr([collectives_so_far(x.get_group()) for x in self._all.values()]))
         deadline = time.monotonic() + _FAIL_TOGETHER_WITHIN

@@ -1,40 +1,33 @@
-"""Gives the model to one request at a time. Under several ranks, the first has the queue and tells the others."""
+"""Runs the server's jobs together, on the scheduler, and turns their tokens into events."""
 
-import json
 import logging
 import queue
 import threading
-from collections import Counter, deque
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields
-from datetime import timedelta
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import safetensors.torch
-import torch
-import torch.distributed as dist
 from torch import Tensor
-from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from transformers import PreTrainedModel
 
-from ..cache.prefixes import PrefixCache
-from ..context_values import holding
-from ..generation.prompts import prompt_progress
+from ..generation.scheduler import Request, Scheduler
+from ..generation.token_choice import BadLogits, Chance
+from ..parallel.mirror import RanksEnded, leader_of
 from .grammars import Grammars
 from .replies import Pieces, Reply
-from .sampling import BadLogits, Sampling, checked_logits
+from .sampling import Sampling
+from .served_adapters import ServedAdapters
 
-_HEARTBEAT = 2.0  # seconds. Between two, the other ranks wait for work, and run no handler of a signal.
-_RANKS_LOAD_WITHIN = timedelta(days=7)  # no limit, in effect: the launcher sees a rank that has died
-_RANKS_AGREE_WITHIN = timedelta(minutes=2)
-_SCORED_AT_ONCE = 2048  # tokens, whose logits take 2 GB
+_HEARTBEAT = 0.5  # seconds between two looks at the other ranks, while there is no work
 
 logger = logging.getLogger("kimi_hf.serving")
 
 
 @dataclass(frozen=True)
 class Work:
-    """All that the ranks need to know."""
-
     inputs: dict[str, Tensor]
     max_new_tokens: int
     seed: int
@@ -44,24 +37,8 @@ class Work:
     top_logprobs: int | None = None  # None for no log-probabilities at all
     scores_prompt: bool = False
     ignores_end: bool = False
-
-    def to_bytes(self) -> bytes:
-        """JSON and then safetensors. Reading a pickle from a socket would run whatever was sent there."""
-        settings = {x.name: getattr(self, x.name) for x in fields(self) if x.name != "inputs"}
-        tensors = {name: x.clone(memory_format=torch.contiguous_format) for name, x in self.inputs.items()}
-        return json.dumps(settings, default=asdict).encode() + b"\n" + safetensors.torch.save(tensors)
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "Work":
-        line, _, tensors = data.partition(b"\n")
-        settings = json.loads(line)
-        return cls(safetensors.torch.load(tensors), **settings | {"sampling": Sampling(**settings["sampling"])})
-
-
-class Chance(NamedTuple):
-    token: int
-    logprob: float
-    top: list[tuple[int, float]]
+    salt: str = ""  # jobs with different ones share no prompt
+    adapter: str | None = None  # a name from `set_adapters`, or None for the model as it was loaded
 
 
 class Delta(NamedTuple):
@@ -74,6 +51,13 @@ class End(NamedTuple):
     finish_reason: str
     tokens: int
     cached_tokens: int
+
+
+class Status(NamedTuple):
+    running: int
+    waiting: int
+    stalled: float  # seconds for which the present pass has run
+    cold_share: float  # of the routers' choices since the load
 
 
 @dataclass(eq=False)
@@ -91,39 +75,45 @@ class Job:
         self.wake()
 
 
-class _Cancelled(Exception):
-    pass
-
-
-def _host_group(timeout: timedelta) -> dist.ProcessGroup | None:
-    """A group of all ranks for tensors on the host, or None for one process."""
-    return dist.new_group(backend="gloo", timeout=timeout) if dist.is_initialized() else None
-
-
-def wait_for_ranks() -> None:
-    """Their loads may end hours apart, and the model's own collectives would not wait so long."""
-    dist.all_reduce(torch.zeros(1), group=(group := _host_group(_RANKS_LOAD_WITHIN)))
-    dist.destroy_process_group(group)
-
-
 class Engine:
-    def __init__(self, model: PreTrainedModel, draft: Any, grammars: Grammars, cache_size: int) -> None:
-        self.model, self.draft, self.grammars, self.ends = model, draft, grammars, grammars.ends
-        self.cache = PrefixCache(model.config, cache_size)
-        self._jobs: deque[Job] = deque()
+    def __init__(
+        self, model: PreTrainedModel, draft: Any, grammars: Grammars, cache_size: int | None, keeps: bool = True
+    ) -> None:
+        """If it `keeps` conversations, later turns go on from them. `cache_size` is the host's memory for that."""
+        self._model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._grammars, self._keeps = grammars, keeps
+        self._adapters = ServedAdapters(model, Scheduler(self._model, draft, cache_size))
+        self._answers: dict[Job, _Answer] = {}
+        self._tasks: list[Callable[[], object]] = []  # for the engine's thread
         self._changed, self._closed = threading.Condition(), False
-        self._peers, self._after_failure = _host_group(_RANKS_LOAD_WITHIN), _host_group(_RANKS_AGREE_WITHIN)
+        self._since: float | None = None
 
-    def submit(self, job: Job) -> None:
+    def _later(self, task: Callable[[], object]) -> None:
         with self._changed:
-            self._jobs.append(job)
+            self._tasks.append(task)
             self._changed.notify()
 
+    def submit(self, job: Job) -> None:
+        self._answers[job] = answer = _Answer(job, self._grammars, self._keeps, self._answers.pop)
+        self._later(lambda: self._adapters.submit(job.work.adapter, answer))
+
     def cancel(self, job: Job) -> None:
-        with self._changed:
-            job.cancelled = True
-            if job in self._jobs:
-                self._jobs.remove(job)
+        job.cancelled = True
+        if (answer := self._answers.get(job)) is not None:
+            answer.cancelled = True
+
+    def set_adapters(self, folders: Mapping[str, str]) -> Future[dict[str, Exception]]:
+        """Loads, reloads and drops adapters between two steps. The result has the errors of those that did not load."""
+        done, wanted = Future[dict[str, Exception]](), dict(folders)
+        self._later(lambda: done.set_result(self._adapters.update(wanted)))
+        return done
+
+    def status(self) -> Status:
+        running, since = self._adapters.running, self._since
+        hot_sets = {x.hot.budget.hot_set for x in self._model.get_decoder()._offloaded}
+        hits, misses = sum(x.hits for x in hot_sets), sum(x.misses for x in hot_sets)
+        stalled = 0.0 if since is None else time.monotonic() - since
+        return Status(running, max(0, len(self._answers) - running), stalled, misses / max(1, hits + misses))
 
     def close(self) -> None:
         with self._changed:
@@ -131,149 +121,96 @@ class Engine:
             self._changed.notify()
 
     def run(self) -> None:
-        """Until it is closed. Every rank calls it."""
-        while self._take_turn():
-            pass
-
-    def _take_turn(self) -> bool:
-        job = None
-        if self._peers is None or dist.get_rank() == 0:
-            with self._changed:
-                self._changed.wait_for(lambda: self._jobs or self._closed, _HEARTBEAT)
-                job = self._jobs.popleft() if self._jobs else None
-        closed, work = self._share(self._closed, None if job is None else job.work)
-        if closed or work is None:
-            return not closed
+        """Goes on until it is closed. It raises if the ranks have ended."""
+        error, leader = RuntimeError("The model has been closed"), leader_of(self._model)
         try:
-            self._answer(work, job)
-        except _Cancelled:
-            pass
-        except Exception as error:  # it is this request's alone
-            if isinstance(error, BadLogits):  # the cached states may hold NaNs too
-                self.cache.reset()
-            if job is not None:  # as a new one, which keeps none of the model's tensors alive
-                job.emit((ValueError if isinstance(error, ValueError) else RuntimeError)(str(error)))
-            self._meet_after(error)
-            if not isinstance(error, ValueError):
-                logger.error("A request failed: %r", error, exc_info=not isinstance(error, BadLogits))
+            while self._turn():
+                if leader is not None:
+                    leader.check()
+        except Exception as raised:
+            error = RuntimeError(str(raised))
+            raise
+        finally:
+            self._since = None
+            for answer in list(self._answers.values()):
+                answer.on_end(error)
+        self._adapters.close()
+
+    def _turn(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._tasks or self._closed or self._adapters.busy, _HEARTBEAT)
+            tasks, self._tasks = self._tasks, []
+        if self._closed:
+            return False
+        self._since = time.monotonic()
+        for task in tasks:
+            task()
+        self._adapters.turn()
+        self._since = None
         return True
 
-    def _share(self, closed: bool, work: Work | None) -> tuple[bool, Work | None]:
-        """Gives every rank the first one's arguments."""
-        if self._peers is None:
-            return closed, work
-        data = bytearray(b"" if work is None else work.to_bytes())
-        dist.broadcast(header := torch.tensor([closed, len(data)]), 0, self._peers)
-        if size := int(header[1]):
-            data = data or bytearray(size)
-            dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._peers)
-            work = work or Work.from_bytes(bytes(data))
-        return bool(header[0]), work
 
-    def _meet_after(self, error: Exception) -> None:
-        """A rank that failed alone has left the others waiting in a collective. Its error then ends the server."""
-        if self._peers is not None:
-            try:
-                dist.all_reduce(torch.zeros(1), group=self._after_failure)
-            except RuntimeError:
-                raise error from None
+class _Answer(Request):
+    """A job, as the scheduler sees it."""
 
-    def _agree(self, flag: bool) -> bool:
-        if self._peers is None:
-            return flag
-        dist.broadcast(shared := torch.tensor([flag], dtype=torch.uint8), 0, self._peers)
-        return bool(shared)
-
-    @torch.no_grad()
-    def _answer(self, work: Work, job: Job | None) -> None:
-        def between_pieces(read: int, total: int) -> None:
-            if self._agree(job is not None and job.cancelled):
-                raise _Cancelled
-            if job is not None:
-                job.progress(read, total)
-
-        inputs, cache = {name: x.to(self.model.device) for name, x in work.inputs.items()}, self.cache
-        if work.scores_prompt:
-            self._score(inputs["input_ids"], cache := PrefixCache(self.model.config, 0), work, job, between_pieces)
-        steps = _Steps(self, work, job)
-        if work.max_new_tokens:
-            torch.manual_seed(work.seed)
-            with holding(prompt_progress, between_pieces):
-                self.model.generate(
-                    **inputs,
-                    **work.sampling.for_generate(),
-                    cache=cache,
-                    max_new_tokens=work.max_new_tokens,
-                    eos_token_id=None if work.ignores_end else self.ends,
-                    assistant_model=None if work.scores_prompt else self.draft,
-                    logits_processor=LogitsProcessorList([steps.adjust]),
-                    stopping_criteria=StoppingCriteriaList([steps.add]),
-                )
-        if steps.failure is not None:  # on the first rank alone, so it only stopped the loop
-            logger.error("A reply could not be read", exc_info=steps.failure)
-        if job is not None:
-            job.emit(steps.failure or steps.end(cache.cached_tokens if steps.tokens and not work.scores_prompt else 0))
-
-    def _score(
-        self, ids: Tensor, cache: PrefixCache, work: Work, job: Job | None, between_pieces: Callable[[int, int], None]
-    ) -> None:
-        """The chance of each token but the first. The cache then lacks only the last."""
-        for start in range(0, ids.shape[1] - 1, _SCORED_AT_ONCE):
-            between_pieces(start, ids.shape[1])
-            piece = ids[:, start : start + _SCORED_AT_ONCE + 1]
-            logits = self.model(input_ids=piece[:, :-1], cache=cache).logits[0]
-            chances = _chances(checked_logits(logits).float().log_softmax(-1), piece[0, 1:], work.top_logprobs or 0)
-            if job is not None:
-                job.emit(Delta([], chances))
-
-
-def _chances(logprobs: Tensor, tokens: Tensor, count: int) -> list[Chance]:
-    """`logprobs` are [tokens, vocabulary]. JSON has no infinity, so that is -9999, as in OpenAI's API."""
-    logprobs = logprobs.clamp_min_(-9999.0)
-    own, top = logprobs.gather(1, tokens.to(logprobs.device).unsqueeze(1)).flatten(), logprobs.topk(count)
-    rows = zip(tokens.tolist(), own.tolist(), top.indices.tolist(), top.values.tolist(), strict=True)
-    return [Chance(token, value, list(zip(ids, values, strict=True))) for token, value, ids, values in rows]
-
-
-class _Steps:
-    """What `generate` calls before and after it chooses each token."""
-
-    def __init__(self, engine: Engine, work: Work, job: Job | None) -> None:
-        self.engine, self.work, self.job = engine, work, job
-        self.constraint = None if work.grammar is None else engine.grammars.start(work.grammar, work.reasoning_budget)
-        self.tokens: list[int] = []
-        self.counts: Counter[int] = Counter()
-        self.failure: Exception | None = None
-
-    def adjust(self, ids: Tensor, scores: Tensor) -> Tensor:
-        """Log-probabilities are the model's own, before penalties, constraints and temperature."""
-        checked_logits(scores)
-        self.logprobs = None if self.work.top_logprobs is None else scores.log_softmax(-1)
-        scores = self.work.sampling.penalised(scores, ids, self.counts)
-        return scores if self.constraint is None else self.constraint.mask(scores)
-
-    def add(self, ids: Tensor, _: Any, **__: Any) -> Tensor:
-        self.tokens.append(token := int(ids[0, -1]))
-        self.counts[token] += 1
-        if self.constraint is not None:
-            self.constraint.add(token)
-        if (job := self.job) is not None:
-            try:
-                chances = (
-                    [] if self.logprobs is None else _chances(self.logprobs, ids[0, -1:], self.work.top_logprobs or 0)
-                )
-                job.emit(Delta(job.reply.add(token), chances))
-            except Exception as error:
-                self.failure = RuntimeError(str(error))
-        stops = job is not None and (job.cancelled or job.reply.stopped or self.failure is not None)
-        return torch.tensor([self.engine._agree(stops)], device=ids.device)
-
-    def end(self, cached: int) -> End:
-        assert self.job is not None
-        pieces, message = self.job.reply.end()
-        self.job.emit(Delta(pieces, []))
-        ended = self.job.reply.stopped or (
-            not self.work.ignores_end and bool({*self.tokens[-1:]} & {*self.engine.ends})
+    def __init__(self, job: Job, grammars: Grammars, keeps: bool, forget: Callable[[Job, None], object]) -> None:
+        work = job.work
+        super().__init__(
+            work.inputs,
+            work.max_new_tokens,
+            sampler=work.sampling.sampler,
+            seed=work.seed,
+            ends=() if work.ignores_end else grammars.ends,
+            top_logprobs=work.top_logprobs,
+            scores_prompt=work.scores_prompt,
+            salt=work.salt,
+            kept=keeps and not work.scores_prompt,
+            cancelled=job.cancelled,
         )
+        self._job, self._grammars, self._forget = job, grammars, forget
+        self._constraint: Any = None
+
+    def adjust(self, scores: Tensor) -> Tensor:
+        work = self._job.work
+        if work.grammar is not None and self._constraint is None:
+            self._constraint = self._grammars.start(work.grammar, work.reasoning_budget)
+        scores = work.sampling.penalised(scores, work.inputs["input_ids"], self.counts)
+        return scores if self._constraint is None else self._constraint.mask(scores)
+
+    def on_progress(self, read: int, total: int) -> None:
+        self._job.progress(read, total)
+
+    def on_prompt(self, scored: list[Chance]) -> None:
+        self._job.emit(Delta([], scored))
+
+    def on_token(self, token: int, chance: Chance | None) -> bool:
+        if self._constraint is not None:
+            self._constraint.add(token)
+        try:
+            pieces = self._job.reply.add(token)
+        except Exception as error:  # a fault of ours, whatever its type
+            raise RuntimeError(str(error)) from error
+        self._job.emit(Delta(pieces, [] if chance is None else [chance]))
+        return self._job.reply.stopped
+
+    def on_end(self, error: Exception | None) -> None:
+        if self._forget(job := self._job, None) is None or job.cancelled:
+            return
+        try:
+            if error is None:
+                return job.emit(self._end())
+        except Exception as raised:
+            error = RuntimeError(str(raised))
+        if not isinstance(error, ValueError | RanksEnded):
+            logger.error("A request failed: %r", error, exc_info=None if isinstance(error, BadLogits) else error)
+        with suppress(RuntimeError):  # the server's loop has closed
+            # As a new error, which keeps none of the model's tensors alive.
+            job.emit((ValueError if isinstance(error, ValueError) else RuntimeError)(str(error)))
+
+    def _end(self) -> End:
+        job = self._job
+        pieces, message = job.reply.end()
+        job.emit(Delta(pieces, []))
+        ended = job.reply.stopped or any(token in self.ends for token in self.tokens[-1:])
         reason = "length" if not ended else "tool_calls" if message.get("tool_calls") else "stop"
-        return End(message, reason, len(self.tokens), min(cached, self.job.prompt_tokens))
+        return End(message, reason, len(self.tokens), min(self.cached_tokens, job.prompt_tokens))

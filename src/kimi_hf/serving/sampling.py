@@ -1,6 +1,5 @@
 """How the server and the commands choose each token. `model.generate` by itself keeps transformers' defaults."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,11 +9,11 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor
 
+from ..generation.token_choice import COLDEST, Sampler
 from .fields import BadRequest, number
 
 MAX_NEW_TOKENS = 131_072  # K3 may reason for tens of thousands
 
-_COLDEST = 1e-5  # below it, dividing by the temperature would overflow
 _RANGES: dict[str, tuple[float, float, type]] = {
     "temperature": (0, 2, float),
     "top_p": (0, 1, float),
@@ -51,32 +50,23 @@ class Sampling:
         given = {name: value for name in _RANGES if (value := number(fields, name, *_RANGES[name])) is not None}
         return replace(self, **{name: _RANGES[name][2](value) for name, value in given.items()})
 
+    @property
+    def sampler(self) -> Sampler:
+        return Sampler(self.temperature, max(0, self.top_k), self.top_p, self.min_p)
+
     def for_generate(self) -> dict[str, Any]:
         """The options that go with `penalised`, which applies the penalties."""
-        options = {"do_sample": self.temperature >= _COLDEST, "num_beams": 1, "repetition_penalty": 1.0}
+        options = {"do_sample": self.temperature >= COLDEST, "num_beams": 1, "repetition_penalty": 1.0}
         narrowing = {"top_p": self.top_p, "top_k": max(0, self.top_k), "min_p": self.min_p or None}
         return options | ({"temperature": self.temperature, **narrowing} if options["do_sample"] else {})
 
     def penalised(self, scores: Tensor, ids: Tensor, written: Counter[int]) -> Tensor:
-        """`scores` are [1, vocabulary], `ids` [1, tokens] with the prompt's, and `written` counts the reply's."""
+        """`scores` are [1, vocabulary], `ids` the prompt's [1, tokens], and `written` counts the reply's."""
         if self.repetition_penalty != 1:
             known = ids[:, ids[0] < scores.shape[1]]  # K2.5's video token lies outside its vocabulary
+            known = torch.cat([known, known.new_tensor([[*written]])], 1)
             scores = RepetitionPenaltyLogitsProcessor(self.repetition_penalty)(known.to(scores.device), scores)
         if (self.presence_penalty or self.frequency_penalty) and written:
             used, counts = torch.tensor(list(written.items()), device=scores.device).T
             scores = scores.index_add(1, used, -(self.presence_penalty + self.frequency_penalty * counts)[None])
         return scores
-
-
-class BadLogits(RuntimeError):
-    pass
-
-
-def checked_logits(logits: Tensor) -> Tensor:
-    """A token chosen from NaNs would pass for an answer. `logits` are [..., vocabulary], and may hold -inf."""
-    if not (logits.amax(-1).abs() < math.inf).all():
-        raise BadLogits(
-            "The model's logits are NaN or infinite. Its weights or its adapter may be damaged, which "
-            "`kimi-hf verify --deep` finds, or an operator may be faulty, which `kimi-hf doctor` finds"
-        )
-    return logits

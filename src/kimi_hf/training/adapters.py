@@ -37,6 +37,7 @@ from ..formats.packed_linear import PackedLinear
 from ..layers.norms import running_device
 from ..layers.ranks import local
 from ..parallel.adapters import check_adapter as check_distributable
+from ..parallel.mirrored_model import change_on_all_ranks, needs_mirroring
 from ..upstream.methods import LoraSettings
 from ..upstream.transformers_internals import meshes_of
 
@@ -156,6 +157,8 @@ def _fit_to_model(config: "LoraConfig", model: nn.Module) -> bool:
 
 def load_adapter(model: nn.Module, path: str | os.PathLike[str], **kwargs: Any) -> "PeftModel":
     """`PeftModel.from_pretrained` for any LoRA: one that needed `prepare_lora`, or has the release's names too."""
+    if needs_mirroring(model):
+        return change_on_all_ranks(model, functools.partial(load_adapter, **kwargs), path)
     config, _ = _open_adapter(model, path, _hub_options(kwargs))
     from peft import PeftModel
 

@@ -62,6 +62,15 @@ class Generation:
     owner = "transformers.GenerationMixin"
     prepare_config = Method("_prepare_generation_config", "generation_config kwargs")
     prepare_inputs = Method("_prepare_model_inputs", "inputs bos_token_id model_kwargs")
+    encode_media = Method(
+        "_maybe_prepare_encoder_kwargs_for_generation", "inputs_tensor model_kwargs model_input_name generation_config"
+    )
+    prepare_tokens = Method("_prepare_special_tokens", "generation_config kwargs_has_attention_mask device batch_size")
+    logits_processors = Method(
+        "_get_logits_processor",
+        "generation_config input_ids_seq_length encoder_input_ids prefix_allowed_tokens_fn logits_processor device "
+        "model_kwargs negative_prompt_ids negative_prompt_attention_mask",
+    )
     validate_mode = Method("_validate_generation_mode", "generation_mode generation_config generation_mode_kwargs")
     validate_kwargs = Method("_validate_model_kwargs", "model_kwargs")
     may_compile = Method("_valid_auto_compile_criteria", "model_kwargs generation_config")

@@ -130,3 +130,8 @@ def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float)
     attend = torch.ops.aten._scaled_dot_product_cudnn_attention
     out, log_sums, *_ = attend(q, k, v, attn_bias=None, compute_log_sumexp=True, is_causal=causal, scale=scale)
     return out, log_sums.view(*q.shape[:3], 1)
+
+
+def version_of(x: Tensor) -> int:
+    """Counts the changes in place that autograd has seen."""
+    return 0 if x.is_inference() else x._version

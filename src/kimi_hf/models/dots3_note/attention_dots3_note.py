@@ -87,7 +87,9 @@ def window_span(layout: Documents | Step, past: int | Tensor, window: int, like:
             torch.tensor(seen.cu_seqlens).diff()
         )
         return seen.scatter(numbers.to(like.device))[:, -(window - 1 + layout.new.length) :]
-    own = torch.arange(like.shape[1], device=like.device).view(1, -1, 1) + past
+    own = (torch.arange(like.shape[1], device=like.device).unsqueeze(0) + past).unsqueeze(
+        2
+    )  # each row may have its own
     places = (own + 1 - window).clamp_min(0) + torch.arange(window, device=like.device)
     sees = places <= own
     if (visible := layout.visible) is not None:

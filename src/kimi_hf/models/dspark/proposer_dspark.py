@@ -1,14 +1,17 @@
-"""A draft's part in one call of `generate`."""
+"""A draft's part in one call of `generate`, or in one of a scheduler's rows."""
 
-from typing import Any
+import copy
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+from transformers import LogitsProcessorList, PreTrainedModel
 from transformers.generation import logits_process
 
-from ...generation.block_lengths import BlockLengths, token_cost
+from ...generation.block_lengths import BlockLengths
 
 # The draft's guesses go through these too. Others may have a state, which must not see a token that is then rejected.
 _STATELESS = (
@@ -32,15 +35,17 @@ class DraftProposer:
         self,
         draft: Any,
         target: PreTrainedModel,
-        settings: GenerationConfig,
-        processors: LogitsProcessorList,
+        samples: bool,
+        processors: Sequence[Any],
         model_kwargs: dict[str, Any],
+        cost: float,  # the share of the target's step that each further token adds
     ) -> None:
-        self.draft, self.samples = draft, settings.do_sample
+        self.draft, self.samples = draft, samples
         self.target, self.embed = target, target.get_input_embeddings()
-        self.processors = LogitsProcessorList(step for step in processors if type(step) in _STATELESS)
+        stateless = LogitsProcessorList(step for step in processors if type(step) in _STATELESS)
+        self.processors: Callable[[Tensor, Tensor], Tensor] = stateless
         self.block_size = draft.config.tokens_per_block - draft.config.first_row
-        self.lengths = BlockLengths(self.block_size, token_cost(target))
+        self.lengths = BlockLengths(self.block_size, cost)
         self.mask_id = draft.config.setting("mask_token_id")
         self.target_ids = None if draft.d2t is None else draft.target_ids
 
@@ -51,6 +56,15 @@ class DraftProposer:
         owner, self.cache = vars(self.target_cache).pop("_draft_context", (None, None))
         if owner != (id(draft), self.read):
             self.cache = draft.new_cache()
+
+    def for_row(self, perturbed: Callable[[int, Tensor], Tensor]) -> Self:
+        """Gives a copy for a row that starts from this prompt. `perturbed` takes a token's position and scores."""
+        self._flush(keep_last=True)
+        twin = copy.copy(self)
+        twin.cache, twin.lengths, twin.target_cache = copy.deepcopy(self.cache), copy.copy(self.lengths), None
+        row = weakref.proxy(twin)  # a cycle would keep the draft's cache past the row's end
+        twin.processors = lambda ids, scores: perturbed(row.read + ids.shape[1], scores)
+        return twin
 
     @property
     def forward_arguments(self) -> dict[str, Any]:
@@ -110,10 +124,10 @@ class DraftProposer:
         scores = scores.to(ids.device).nan_to_num(0.0, 1e4, -torch.inf)
         return self.processors(ids, scores)
 
-    def _flush(self) -> None:
-        if self.fresh is not None and self.fresh.shape[1]:
-            self.draft(self.fresh, cache=self.cache)
-        self.fresh = None
+    def _flush(self, keep_last: bool = False) -> None:
+        if (fresh := self.fresh) is not None and fresh.shape[1] > keep_last:
+            self.draft(fresh[:, : fresh.shape[1] - keep_last], cache=self.cache)
+        self.fresh = fresh[:, -1:].clone() if keep_last and fresh is not None else None
 
     def _joined(self, hidden_states: tuple[Tensor | None, ...]) -> Tensor:
         *earlier, last = (x for x in hidden_states if x is not None)

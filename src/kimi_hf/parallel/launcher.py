@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -27,18 +27,19 @@ _CLEANING_UP = 5.0  # seconds from SIGTERM to SIGKILL. The self-check blames a k
 _LONGEST_REPORT = 2**20  # bytes
 # Until its imports are done, Ctrl-C ends a rank without a traceback.
 _PROGRAM = (
-    "import signal, sys; before = signal.signal(signal.SIGINT, signal.SIG_DFL); "
-    f"from {__name__} import _run_rank; signal.signal(signal.SIGINT, before); _run_rank(int(sys.argv[1]))"
+    "import importlib, signal, sys; before = signal.signal(signal.SIGINT, signal.SIG_DFL); "
+    f"launcher = importlib.import_module({__name__!r}); "
+    "signal.signal(signal.SIGINT, before); launcher._run_rank(int(sys.argv[1]))"
 )
 
 
-def check_device_count(count: int) -> None:
+def check_device_count(count: int, option: str = "--devices") -> None:
     """Without an accelerator, the ranks share the CPU."""
-    if count < 2:
-        raise ValueError("--devices must be 2 or more. Leave it out for one process")
+    if type(count) is not int or count < 2:
+        raise ValueError(f"{option} must be 2 or more. Leave it out for one process")
     present = torch.accelerator.device_count() if torch.accelerator.is_available() else os.cpu_count() or 1
     if count > present:
-        raise ValueError(f"--devices is {count}, but this host shows {present}")
+        raise ValueError(f"{option} is {count}, but this host shows {present}")
 
 
 def run_on_ranks(count: int, function: Callable[..., int | None], *arguments: Any) -> None:
@@ -50,25 +51,28 @@ def run_on_ranks(count: int, function: Callable[..., int | None], *arguments: An
     call = pickle.dumps((function, arguments))
     with ExitStack() as stack:
         signals = stack.enter_context(_catching_signals())
-        # Left to itself, the store would listen on every address. It closes the socket that it is given.
-        listener = socket.create_server((_LOOPBACK, 0))
-        port = listener.getsockname()[1]
-        store = dist.TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
-        ranks: list[_Rank] = []
-        stack.callback(_end_all, ranks)
+        store, ranks = open_store(), list[Rank]()
+        stack.callback(end_all, ranks)
         for index in range(count):
-            ranks.append(_Rank(index, _environment(index, count, store.port)))
+            ranks.append(Rank(index, rank_environment(index, count, store.port)))
         for rank in ranks:
             rank.send(call)
         if status := _watch(ranks, signals):
             raise SystemExit(status)
 
 
-def _environment(index: int, count: int, port: int) -> dict[str, str]:
+def open_store() -> dist.TCPStore:
+    """Left to itself, a store would listen on every address. It closes the socket that it is given."""
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
+
+
+def rank_environment(index: int, count: int, port: int) -> dict[str, str]:
     interface = next(name for name, own in psutil.net_if_addrs().items() if any(x.address == _LOOPBACK for x in own))
     # As under torchrun. The host kernel shares the cores out itself.
     return {"OMP_NUM_THREADS": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **os.environ} | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         **dict.fromkeys(("RANK", "LOCAL_RANK"), str(index)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),
         **dict.fromkeys(("MASTER_ADDR", "HCCL_IF_IP"), _LOOPBACK),
@@ -97,15 +101,15 @@ class _End(NamedTuple):
     error: str | None = None
 
 
-class _Rank:
-    def __init__(self, index: int, environment: dict[str, str]) -> None:
+class Rank:
+    def __init__(self, index: int, environment: dict[str, str], pipes: Sequence[int] = ()) -> None:
         self.index, self._report = index, tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", _PROGRAM, str(self._report.fileno())],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL if index else None,
-            pass_fds=[self._report.fileno()],
+            pass_fds=[self._report.fileno(), *pipes],
             start_new_session=True,  # or Ctrl-C would reach it twice, from the terminal and from here
         )
 
@@ -138,7 +142,7 @@ class _Rank:
                 os.killpg(self.process.pid, signal.SIGKILL)  # with its children, such as a data loader's workers
 
 
-def _end_all(ranks: list[_Rank]) -> None:
+def end_all(ranks: list[Rank]) -> None:
     deadline = time.monotonic() + _CLEANING_UP
     for rank in ranks:
         rank.process.terminate()
@@ -146,7 +150,7 @@ def _end_all(ranks: list[_Rank]) -> None:
         rank.close(deadline)
 
 
-def _watch(ranks: list[_Rank], signals: list[int]) -> int:
+def _watch(ranks: list[Rank], signals: list[int]) -> int:
     """Waits for the ranks, and returns their status."""
     passed_on, deadline = None, math.inf
     while True:

@@ -1,0 +1,435 @@
+"""The user's process as the first rank. It starts the others, and has them make each of its calls on their own part.
+
+Calls travel as pickles, through pipes that no other process has. Objects that last, such as the model and its caches,
+have a twin on every rank, and travel as a number.
+"""
+
+import _thread
+import gc
+import io
+import itertools
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .launcher import Rank, end_all, open_store, rank_environment
+from .ranks import Peers, generate_lock, leads
+
+_GO, _BROKEN_OFF, _END = b"go", b"broken off", b"end"  # the messages that are no calls
+_PIPED = 1 << 16  # bytes of a tensor. A larger one is broadcast between the devices.
+_TICK = 0.1  # seconds
+_PATIENCE = 60.0  # seconds for a call to end, after a Ctrl-C or the death of a rank
+_LEAVING = 10.0  # seconds for the ranks to end by themselves
+
+Handle = tuple[int, int]  # the number of the call that made a twin, and its place among those of the call
+
+
+class _Call(NamedTuple):
+    number: int
+    dropped: list[Handle]
+    large: list[tuple[torch.Size, torch.dtype]]  # the tensors that follow it
+    pickled: bytes
+    autocast: torch.dtype | None
+    inference: bool
+
+
+def _no_twins(_: Any) -> Sequence[Any]:
+    return ()
+
+
+def _itself(result: Any) -> Sequence[Any]:
+    return [result]
+
+
+def own_device() -> torch.device:
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    return torch.device("cpu") if kind is None else torch.device(kind.type, torch.accelerator.current_device_index())
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, leader: "Leader") -> None:
+        super().__init__(buffer := io.BytesIO())
+        self.buffer, self.large, self._leader, self._places = buffer, list[Tensor](), leader, dict[int, int]()
+        self._seen: list[Tensor] = []  # alive, so that no id is used twice
+
+    def persistent_id(self, x: Any) -> Any:
+        if x is self._leader:
+            return ("link",)
+        if isinstance(x, torch.device) and x.type == self._leader.device.type:
+            return ("device",)
+        if isinstance(x, Tensor):
+            if id(x) in self._places:
+                return "again", self._places[id(x)]
+            self._places[id(x)] = len(self._seen)
+            self._seen.append(x)
+            values = x.detach().contiguous()
+            self.large += [values] if x.nbytes > _PIPED else []
+            data = None if x.nbytes > _PIPED else values.cpu().view(-1).view(torch.uint8).numpy().tobytes()
+            return "tensor", data, tuple(x.shape), x.dtype, x.is_cpu, isinstance(x, nn.Parameter)
+        if (handle := self._leader.handles.get(id(x))) is not None:
+            return "twin", handle
+        if getattr(x, "__module__", None) == "__main__":
+            raise pickle.PicklingError(f"{x!r} is defined in the script, which they do not run")
+        return None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, follower: "Follower", data: bytes, large: list[Tensor]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._follower, self._large, self._seen = follower, iter(large), list[Tensor]()
+
+    def persistent_load(self, key: Any) -> Any:
+        kind, *rest = key
+        if kind in ("link", "device"):
+            return self._follower if kind == "link" else self._follower.device
+        if kind != "tensor":
+            return self._follower.twins[rest[0]] if kind == "twin" else self._seen[rest[0]]
+        data, shape, dtype, on_host, is_parameter = rest
+        x = next(self._large) if data is None else torch.empty(shape, dtype=dtype, device="cpu")
+        if data:
+            x.view(-1).view(torch.uint8).numpy().data[:] = data
+        x = x.to("cpu" if on_host else self._follower.device)
+        self._seen.append(nn.Parameter(x, requires_grad=False) if is_parameter else x)
+        return self._seen[-1]
+
+
+@contextmanager
+def _modes(device: torch.device, call: _Call) -> Iterator[None]:
+    autocast = torch.autocast(device.type, call.autocast, enabled=call.autocast is not None)
+    with torch.inference_mode(call.inference), torch.no_grad(), autocast:
+        yield
+
+
+class Follower:
+    """Another rank's end of the link."""
+
+    leads = False
+
+    def __init__(self, pipe: int) -> None:
+        self._pipe, self.device, self.twins = Connection(pipe, writable=False), own_device(), dict[Handle, Any]()
+
+    def checkpoint(self) -> None:
+        """Waits until the first rank has come this far too, and raises if it will not."""
+        if self._pipe.recv_bytes() != _GO:
+            raise RuntimeError("The first rank has broken the call off")
+
+    def follow(self, peers: Peers) -> None:
+        with suppress(EOFError):
+            while (message := self._pipe.recv_bytes()) != _END:
+                if message not in (_GO, _BROKEN_OFF):  # which come late if this rank failed first
+                    self._make(pickle.loads(message), peers)
+
+    def _make(self, call: _Call, peers: Peers) -> None:
+        for handle in call.dropped:
+            self.twins.pop(handle, None)
+        large = [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in call.large]
+        for x in large:
+            dist.broadcast(x.view(-1).view(torch.uint8), 0)
+        try:
+            function, arguments, twins = _Unpickler(self, call.pickled, large).load()
+            with _modes(self.device, call):
+                made = twins(function(*arguments))
+        except Exception:
+            if not peers.failed_alike():
+                raise
+        else:
+            self.twins |= {(call.number, place): x for place, x in enumerate(made)}
+
+
+def _follow(pipe: int, load: Callable[..., Any], arguments: Sequence[Any], twins: Callable[[Any], Any]) -> None:
+    dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])).add("kimi-hf/started", 1)
+    follower, parts = Follower(pipe), twins(load(*arguments))
+    follower.twins |= {(0, place): x for place, x in enumerate(parts)}
+    gc.freeze()  # the model stays to the end, so later collections need not go through its millions of objects
+    follower.follow(Peers(parts[0]))
+
+
+class RanksEnded(RuntimeError):
+    pass
+
+
+class Leader:
+    """The first rank's end of the link. It holds no twin alive."""
+
+    leads = True
+
+    def __init__(self, count: int) -> None:
+        self.handles: dict[int, Handle] = {}  # by the id of each twin
+        self.pending: BaseException | None = None  # is raised once all ranks have left the call
+        self.forbids_calls = False  # while the user's code runs within one
+        self._count, self._numbers, self._dropped = count, itertools.count(1), list[Handle]()
+        self._loading = False
+        self._caller: threading.Thread | None = None
+        self._ranks: list[Rank] = []
+        self._pipes: list[Connection] = []
+        self._peers: Peers | None = None
+        self._ended: str | None = None  # why
+        self._closed, self._cleanup, self._process = threading.Event(), ExitStack(), os.getpid()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A model that was loaded with `devices=` cannot be copied or pickled. Use `save_pretrained`")
+
+    def start(self, load: Callable[..., Any], arguments: Sequence[Any], twins: Callable[[Any], Any]) -> Any:
+        """Every rank calls `load`. `twins` lists those of its result, with the model first."""
+        try:
+            store = open_store()
+            self._enter_environment(rank_environment(0, self._count, store.port))
+            self._cleanup.callback(id, store)  # it lives as long as the ranks
+            for index in range(1, self._count):
+                reading, writing = os.pipe()
+                self._pipes.append(Connection(writing, readable=False))
+                try:
+                    call = pickle.dumps((_follow, (reading, load, arguments, twins)))
+                    self._ranks.append(Rank(index, rank_environment(index, self._count, store.port), [reading]))
+                finally:
+                    os.close(reading)
+                self._ranks[-1].send(call)
+            while store.add("kimi-hf/started", 0) < len(self._ranks):
+                time.sleep(_TICK)
+                if (failure := self._failure()) is not None:
+                    raise RanksEnded(failure)
+            if torch.accelerator.is_available():
+                torch.accelerator.set_device_index(0)
+            self.device, self._caller, self._loading = own_device(), threading.current_thread(), True
+            threading.Thread(target=self._watch, daemon=True).start()
+            try:
+                parts = twins(loaded := load(*arguments))
+            finally:
+                self._caller, self._loading = None, False
+        except BaseException as error:
+            self._give_up(error, keeps_error=self._failure() is None)
+        self._peers = Peers(parts[0])
+        self._register(0, parts)
+        weakref.finalize(parts[0], self.close)
+        return loaded
+
+    def _enter_environment(self, settings: dict[str, str]) -> None:
+        """The libraries read these when they first need them, which may be long after the load."""
+
+        def restore(name: str, value: str | None) -> None:
+            os.environ.pop(name, None) if value is None else os.environ.__setitem__(name, value)
+
+        for name in settings.keys() - {"OMP_NUM_THREADS", "PYTHONPATH"}:
+            self._cleanup.callback(restore, name, os.environ.get(name))
+            os.environ[name] = settings[name]
+        leads.set()
+        self._cleanup.callback(leads.clear)
+
+    @property
+    def is_calling(self) -> bool:
+        """Says whether this thread is within a call that the other ranks make too."""
+        if (within := self._caller is threading.current_thread()) and self.forbids_calls:
+            raise ValueError("With `devices=`, a streamer, a logits processor or a criterion cannot call the model")
+        return within
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        here: Callable[[], Any] | None = None,  # what this rank runs instead
+        twins: Callable[[Any], Sequence[Any]] = _no_twins,  # finds the objects of the result that are to have twins
+    ) -> Any:
+        """Runs the function on every rank, without gradients, and gives this one's result. It waits for no other."""
+        if self.is_calling:
+            return function(*arguments)
+        with generate_lock:
+            self.check()
+            pickler, kind = _Pickler(self), self.device.type
+            try:
+                pickler.dump((function, arguments, twins))
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise ValueError(
+                    f"With `devices=`, arguments are sent to the other ranks, and one cannot be: {error}"
+                ) from None
+            large = [x.to(self.device) for x in pickler.large]
+            autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            shapes, dropped = [(x.shape, x.dtype) for x in large], [self._dropped.pop() for _ in list(self._dropped)]
+            modes = autocast, torch.is_inference_mode_enabled()
+            call = _Call(next(self._numbers), dropped, shapes, pickler.buffer.getvalue(), *modes)
+            with self._in_step():
+                self._send(pickle.dumps(call))
+                for x in large:
+                    dist.broadcast(x.view(-1).view(torch.uint8), 0)
+                with torch.no_grad():
+                    result = here() if here else function(*arguments)
+                self._register(call.number, twins(result))
+            return result
+
+    def make(self, factory: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls the factory on every rank. The results are twins."""
+        return self.call(factory, *arguments, twins=_itself)
+
+    def checkpoint(self) -> None:
+        """Lets the other ranks go on from their own, unless the call is to end."""
+        if self.pending is not None:
+            raise RuntimeError("The call was broken off")
+        self._send(_GO)
+
+    def check(self) -> None:
+        if self._ended is not None:
+            raise RanksEnded(self._ended)
+
+    def _register(self, number: int, twins: Sequence[Any]) -> None:
+        for place, twin in enumerate(twins):
+            self.forget(twin)
+            self.handles[id(twin)] = number, place
+            weakref.finalize(twin, self._drop, id(twin), (number, place)).atexit = False
+
+    def forget(self, twin: Any) -> None:
+        if (handle := self.handles.get(id(twin))) is not None:
+            self._drop(id(twin), handle)
+
+    def _drop(self, identity: int, handle: Handle) -> None:
+        if self.handles.get(identity) == handle:
+            del self.handles[identity]
+            self._dropped.append(handle)
+
+    def _send(self, message: bytes) -> None:
+        for pipe in self._pipes:
+            pipe.send_bytes(message)
+
+    @contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """After an error that all ranks had, or a Ctrl-C, they go on. After any other error they end."""
+        self._caller, self.pending = threading.current_thread(), None
+        try:
+            with self._deferring_interrupts():
+                try:
+                    yield
+                except BaseException as error:
+                    if not (isinstance(error, Exception) and self._all_failed()):
+                        self._give_up(error, keeps_error=False)
+                    if self.pending is None:
+                        raise
+        finally:
+            self._caller, pending, self.pending = None, self.pending, None
+        if pending is not None:
+            raise pending
+
+    def _all_failed(self) -> bool:
+        assert self._peers is not None
+        with suppress(OSError):
+            self._send(_BROKEN_OFF)
+            return self._failure() is None and self._peers.failed_alike()
+        return False
+
+    @contextmanager
+    def _deferring_interrupts(self) -> Iterator[None]:
+        """A rank that left a pass halfway would leave the others waiting. Only a call that hangs is broken off."""
+        before, first = signal.getsignal(signal.SIGINT), list[float]()
+        if threading.current_thread() is not threading.main_thread() or not callable(before):
+            yield
+            return
+
+        def defer(number: int, frame: Any) -> None:
+            try:
+                before(number, frame)
+            except BaseException as error:
+                first.append(time.monotonic())
+                if first[-1] - first[0] > _PATIENCE:
+                    raise
+                self.pending = error
+
+        signal.signal(signal.SIGINT, defer)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, before)
+
+    def _failure(self) -> str | None:
+        ends = sorted((end, rank.index) for rank in self._ranks if (end := rank.end(None)) is not None)
+        return next((end.error or f"Rank {index} ended with status {end.status}" for end, index in ends), None)
+
+    def _give_up(self, error: BaseException, keeps_error: bool) -> NoReturn:
+        """Ends the ranks. Another's failure is the likelier cause, since this rank's error may follow from it."""
+        for _ in range(0 if isinstance(error, KeyboardInterrupt) or self._closed.is_set() else 10):
+            time.sleep(0 if self._failure() else _TICK)
+        cause = self._ended or (None if self._closed.is_set() else self._failure())
+        self._ended = self._ended or f"{cause or str(error) or repr(error)}\nAll ranks have ended: load the model again"
+        self.close()
+        if (keeps_error and not isinstance(error, SystemExit)) or (isinstance(error, KeyboardInterrupt) and not cause):
+            raise error
+        raise RanksEnded(self._ended) from (None if cause else error)
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_TICK):
+            with suppress(ValueError, OSError):  # `close` has just closed the reports
+                if (failure := self._failure()) is not None and not self._closed.is_set():
+                    return self._end_after(failure)
+
+    def _end_after(self, failure: str) -> None:
+        """Frees this rank from any collective. If that fails, only the end of the process can."""
+        self._ended = self._ended or f"{failure}\nAll ranks have ended: load the model again"
+        for rank in self._ranks:
+            rank.process.terminate()
+        if self._loading and self._caller is threading.main_thread():
+            _thread.interrupt_main()
+        self._abort()
+        if self._caller is None:
+            self.close()
+        elif not self._closed.wait(_PATIENCE) and self._caller is not None and not self._loading:
+            print(self._ended, file=sys.__stderr__, flush=True)
+            os._exit(1)
+
+    def _abort(self) -> None:
+        for group in [dist.group.WORLD, *(self._peers.groups if self._peers else ())] if dist.is_initialized() else ():
+            with suppress(RuntimeError, AttributeError):  # not every back end can
+                group.abort()  # type: ignore[union-attr]
+
+    def close(self) -> None:
+        """Ends the other ranks. A forked child leaves them alone."""
+        if self._closed.is_set() or os.getpid() != self._process:
+            return
+        self._closed.set()
+        orderly = self._ended is None and self._caller is None
+        self._ended = self._ended or "The model's ranks have ended"
+        with self._cleanup:
+            self._cleanup.callback(end_all, self._ranks)
+            for pipe in self._pipes:
+                with suppress(OSError), pipe:
+                    pipe.send_bytes(_END) if orderly else None
+            if not orderly:
+                for rank in self._ranks:
+                    rank.process.terminate()
+                self._abort()
+            self._peers = None
+            if dist.is_initialized():
+                with suppress(RuntimeError):
+                    dist.destroy_process_group()
+            deadline = time.monotonic() + _LEAVING
+            while orderly and time.monotonic() < deadline and any(x.process.poll() is None for x in self._ranks):
+                time.sleep(_TICK / 4)
+
+
+def leader_of(model: Any) -> Leader | None:
+    """Gives the link of a model that was loaded with `devices=`, in the user's process."""
+    return model.get_decoder()._leader
+
+
+class _OnAllRanks:
+    def __init__(self, leader: Leader, twin: Any, local: Collection[str]) -> None:
+        self._leader, self._twin, self._local = leader, twin, local
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._local or not callable(found := getattr(self._twin, name)):
+            return getattr(self._twin, name)
+        return lambda *arguments: self._leader.call(found.__func__, self._twin, *arguments)
+
+
+def on_all_ranks(model: Any, factory: Callable[..., Any], *arguments: Any, local: Collection[str] = ()) -> Any:
+    """Gives `factory(model, *arguments)`. With `devices=`, every rank has one, and runs all but its `local` methods."""
+    if (leader := leader_of(model)) is None:
+        return factory(model, *arguments)
+    return _OnAllRanks(leader, leader.make(factory, model, *arguments), local)

@@ -1,0 +1,113 @@
+"""Several adapters on one model. A step has one of them, so their rows take turns, each with a scheduler of its own."""
+
+import itertools
+import time
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ..generation.scheduler import Request, Scheduler
+from ..parallel.mirror import RanksEnded
+from ..training.adapters import load_adapter
+
+_TURN = 10.0  # seconds. Changing the adapter drops the graphs, and capturing them again takes a few.
+
+
+@dataclass(eq=False)
+class _Variant:
+    inner_name: str | None  # PEFT's, or None for no adapter
+    scheduler: Scheduler
+    files: object = None  # by which a change of them shows
+
+
+def _files(folder: str) -> object:
+    found = ((path.name, path.stat()) for path in sorted(Path(folder).glob("adapter_*")))
+    return folder, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in found]
+
+
+class ServedAdapters:
+    """A reply that has begun keeps its adapter, also when that is reloaded or dropped."""
+
+    def __init__(self, model: Any, scheduler: Scheduler) -> None:
+        self._tuned = model if hasattr(model, "get_base_model") else None
+        self._model: PreTrainedModel = model.get_base_model() if self._tuned else model
+        self._active = _Variant(self._tuned and self._tuned.active_adapter, scheduler)
+        self._named: dict[str | None, _Variant] = {None: self._active}
+        self._variants = [self._active]  # with those that have lost their name
+        self._numbers, self._until = itertools.count(), 0.0
+
+    @property
+    def running(self) -> int:
+        return sum(x.scheduler.running for x in self._variants)
+
+    @property
+    def busy(self) -> bool:
+        return any(x.scheduler.busy for x in self._variants)
+
+    def submit(self, name: str | None, request: Request) -> None:
+        if name not in self._named:
+            return request.on_end(ValueError(f"The adapter {name!r} is not loaded"))
+        self._named[name].scheduler.submit(request)
+
+    def update(self, folders: Mapping[str, str]) -> dict[str, Exception]:
+        """An adapter that fails to load keeps any earlier form."""
+        failures: dict[str, Exception] = {}
+        self._named = {name: x for name, x in self._named.items() if name is None or name in folders}
+        for name, folder in folders.items():
+            try:
+                if (files := _files(folder)) != getattr(self._named.get(name), "files", None):
+                    self._named[name] = self._load(folder, files)
+            except RanksEnded:
+                raise
+            except Exception as error:
+                failures[name] = error
+        return failures
+
+    def _load(self, folder: str, files: object) -> _Variant:
+        inner = f"served_{next(self._numbers)}"
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*(Already found a `peft_config`|for a second time)")
+                self._tuned = load_adapter(self._model, folder, adapter_name=inner)
+        except Exception:
+            self._delete(inner)
+            raise
+        finally:
+            self._switch(self._active)
+        self._variants.append(variant := _Variant(inner, self._active.scheduler.sibling(), files))
+        return variant
+
+    def _layers(self) -> list[Any]:
+        return [x for x in self._model.modules() if "lora_A" in dict(x.named_children())]
+
+    def _delete(self, inner_name: str | None) -> None:
+        for layer in self._layers():
+            layer.delete_adapter(inner_name)
+        vars(self._model).get("peft_config", {}).pop(inner_name, None)
+
+    def _switch(self, variant: _Variant) -> None:
+        for layer in self._layers():
+            layer.set_adapter([variant.inner_name] if variant.inner_name else [], inference_mode=True)
+        self._active, self._until = variant, time.monotonic() + _TURN
+        variant.scheduler.model_may_have_changed()
+
+    def turn(self) -> None:
+        """Runs a pass, if there is work."""
+        for variant in [x for x in self._variants if not x.scheduler.busy and x not in self._named.values()]:
+            self._variants.remove(variant)
+            self._delete(variant.inner_name)
+            self._switch(self._named[None] if variant is self._active else self._active)
+        others = [x for x in self._variants if x.scheduler.busy and x is not self._active]
+        if others and (not self._active.scheduler.busy or time.monotonic() > self._until):
+            self._variants.sort(key=lambda x: x is self._active)  # to the end of the line
+            self._switch(others[0])
+        if self._active.scheduler.busy:
+            self._active.scheduler.turn()
+
+    def close(self) -> None:
+        for variant in self._variants:
+            variant.scheduler.close()

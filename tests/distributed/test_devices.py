@@ -1,0 +1,98 @@
+"""`from_pretrained(devices=2)`, from ordinary scripts."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import psutil
+import pytest
+from transformers import AutoModelForCausalLM, DistributedConfig, pipeline
+
+from kimi_hf.demo.pictures import MODEL_FOLDER
+from tests.generation.speculative.plain_draft import PlainDraft
+from tests.models.relatives.tiny import WRITERS
+from tests.serving.servers import PICTURES
+from tests.support import ROOT, tiny_model
+
+FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4, "kda": {"num_heads": 4}}
+SCRIPT = """
+import sys, kimi_hf
+from transformers import pipeline
+pipe = pipeline("image-text-to-text", model=sys.argv[1], trust_remote_code=True, dtype="float32", model_kwargs={"devices": 2})
+content = [{"type": "image", "image": sys.argv[2]}, {"type": "text", "text": "What is in the picture?"}]
+print(pipe(text=[{"role": "user", "content": content}], max_new_tokens=200)[0]["generated_text"][-1]["content"], flush=True)
+"""
+ENDLESS = """
+import torch
+class Ticking:
+    put = end = lambda *_: print(flush=True)
+try:
+    pipe.model.generate(torch.ones(1, 3).long().to(pipe.device), min_new_tokens=4000, max_new_tokens=4000, streamer=Ticking())
+except RuntimeError as error:
+    print(repr(str(error)))
+"""
+STAND_INS = "from tests.ascend import stand_in, stand_in_hccl\nstand_in.install()\nstand_in_hccl.install()\n"
+
+
+@contextmanager
+def running(*arguments, path=()):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*path, ROOT, *sys.path]))}
+    with subprocess.Popen(
+        [sys.executable, *map(str, arguments)], env=environment, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "checks"), [("packed", 17), ("dots", 8)])
+def test_a_script_gets_what_one_process_gets(name, checks, tmp_path):
+    tiny_model(**FOUR_HEADS).save_pretrained(tmp_path / "packed")
+    PlainDraft("mla").save(tmp_path / "draft")
+    WRITERS["dots"](tmp_path / "dots")
+    with running(ROOT / "tests/distributed/with_devices.py", tmp_path, name, tmp_path / "adapter") as script:
+        lines = script.stdout.readlines()
+        assert (script.wait(), len(lines)) == (0, checks), lines
+
+
+@pytest.mark.parametrize(
+    ("devices", "killed"),
+    [
+        pytest.param("cpu", "rank", marks=pytest.mark.slow),
+        pytest.param("npu", "script", marks=pytest.mark.slow),
+    ],
+)
+def test_a_pipeline_answers_and_a_kill_leaves_nothing(devices, killed, tmp_path):
+    PICTURES[0].image.save(picture := tmp_path / "picture.png")
+    content = [{"type": "image", "image": str(picture)}, {"type": "text", "text": "What is in the picture?"}]
+    pipe = pipeline("image-text-to-text", model=str(MODEL_FOLDER), dtype="float32", device="cpu")
+    expected = pipe(text=[{"role": "user", "content": content}], max_new_tokens=200)[0]["generated_text"][-1]["content"]
+    (tmp_path / "sitecustomize.py").write_text(STAND_INS * (devices == "npu"))
+    with running("-c", SCRIPT + ENDLESS, MODEL_FOLDER, picture, path=[tmp_path]) as script:
+        assert [script.stdout.readline() for _ in range(3)] == [f"{expected}\n", "\n", "\n"]
+        (rank,) = psutil.Process(script.pid).children()
+        sockets = [x for process in (rank, psutil.Process(script.pid)) for x in process.net_connections()]
+        assert {x.laddr.ip for x in sockets} == {"127.0.0.1"}
+        (rank if killed == "rank" else script).kill()
+        rest = script.communicate(timeout=60)[0]
+        assert killed == "script" or (script.returncode, "Rank 1 ended with signal 9" in rest) == (0, True)
+        assert all(x.status() == psutil.STATUS_ZOMBIE for x in psutil.wait_procs([rank], 20 * (killed == "script"))[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"devices": 1}, "2 or more"),
+        ({"devices": 10**4}, "this host shows"),
+        ({"devices": 2, "device_map": "auto"}, "leave `device_map` out"),
+        ({"devices": 2, "expert_offload": "tape"}, "expert_offload"),
+        ({"devices": 2, "distributed_config": DistributedConfig(pp_size=2)}, "no stages"),
+    ],
+)
+def test_mistakes_are_found_before_a_rank_starts(options, message, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", None)
+    with pytest.raises(ValueError, match=message):
+        AutoModelForCausalLM.from_pretrained(MODEL_FOLDER, **options)
