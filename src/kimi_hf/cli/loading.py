@@ -1,7 +1,6 @@
 """The options that name, place and adapt a model, for every command that runs one."""
 
 import argparse
-import gc
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from ..checkpoint.pretrained import empty_model, model_class_of
 from ..models.dspark.modeling_dspark import load_draft, read_draft_config
 from ..models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
+from ..parallel.memory import freeze_objects
 from ..serving.engine import Engine
 from ..serving.grammars import Grammars
 from ..serving.requests import Requests
@@ -86,7 +86,7 @@ def load_model(arguments: argparse.Namespace, placement: dict[str, Any]) -> tupl
     if arguments.adapter is not None:
         model = load_adapter(model, arguments.adapter)
     model.warm_up(draft)
-    gc.freeze()  # the model stays to the end, so later collections need not go through its millions of objects
+    freeze_objects()
     return model, draft
 
 

@@ -99,8 +99,8 @@ class BatchingManager:
         assistant_model: Any = None,
         **options: Any,
     ) -> None:
-        self.model, self.continuous_batching_config = model, batching or ContinuousBatchingConfig()
-        self._tokenizer, batching = options.pop("tokenizer", None), self.continuous_batching_config
+        batching = batching or ContinuousBatchingConfig(disable_nccl_graph_mixing=False)  # prompts run outside graphs
+        self.model, self.continuous_batching_config, self._tokenizer = model, batching, options.pop("tokenizer", None)
         self.generation_config = self._settings(generation_config, options)
         if assistant_model is not None and not hasattr(assistant_model, "_proposer"):
             raise ValueError("In a batch, `assistant_model` must be a DSpark draft")

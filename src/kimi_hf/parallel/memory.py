@@ -1,5 +1,7 @@
 """What a workload needs beside the weights, and making room for it among a device's experts."""
 
+import atexit
+import gc
 import math
 from bisect import bisect
 from collections import Counter
@@ -175,6 +177,12 @@ _ON_HOST = (
     'The host ran out of memory. Use a smaller batch or prompt, or load with `expert_offload="disk"` or a lower '
     '`max_memory["cpu"]`, which leave more experts in their files.'
 )
+
+
+def freeze_objects() -> None:
+    """For a model that stays to the end, so that later collections need not go through its millions of objects."""
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton's bindings would report theirs as leaked
 
 
 def available_on_host() -> int:

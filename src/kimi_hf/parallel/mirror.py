@@ -5,7 +5,6 @@ have a twin on every rank, and travel as a number.
 """
 
 import _thread
-import gc
 import io
 import itertools
 import os
@@ -25,6 +24,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .launcher import Rank, end_all, open_store, rank_environment
+from .memory import freeze_objects
 from .ranks import Peers, generate_lock, leads
 
 _GO, _BROKEN_OFF, _END = b"go", b"broken off", b"end"  # the messages that are no calls
@@ -152,7 +152,7 @@ def _follow(pipe: int, load: Callable[..., Any], arguments: Sequence[Any], twins
     dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])).add("kimi-hf/started", 1)
     follower, parts = Follower(pipe), twins(load(*arguments))
     follower.twins |= {(0, place): x for place, x in enumerate(parts)}
-    gc.freeze()  # the model stays to the end, so later collections need not go through its millions of objects
+    freeze_objects()
     follower.follow(Peers(parts[0]))
 
 

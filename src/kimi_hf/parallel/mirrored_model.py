@@ -110,17 +110,16 @@ def _cache_method(
 def _forward(likeness: "_Likeness", *call: Any) -> Any:
     """Gives the loss and the logits a backward pass that says why there is none."""
     out = _method(likeness, *call)
-    for x in (getattr(out, name, None) for name in ("loss", "logits")) if torch.is_grad_enabled() else ():
-        if x is not None:
-            _Untrainable.apply(x, torch.zeros((), requires_grad=True))
+    for name in ("loss", "logits") if torch.is_grad_enabled() else ():
+        if (x := getattr(out, name, None)) is not None:
+            out[name] = _Untrainable.apply(torch.zeros((), requires_grad=True), [x])
     return out
 
 
 class _Untrainable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, _: Tensor) -> Tensor:
-        ctx.mark_dirty(x)
-        return x
+    def forward(ctx: Any, _: Tensor, held: list[Tensor]) -> Tensor:
+        return held[0].detach()  # in a list, or the result would be a view that cannot be changed in place
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> NoReturn:
