@@ -1,4 +1,4 @@
-"""Check the installation, compare every operator's back ends with its reference, and time them. Fails with 1."""
+"""Check the installation, each operator's back ends, and a model's first layers in their layout. Fails with 1."""
 
 import argparse
 import inspect
@@ -10,9 +10,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
-from ..checkpoint.pretrained import empty_model
-from ..ops.ascend_host import installation_problems, package_version, software_versions, speed_problems
+from ..ops.ascend_host import installation_problems, package_version, speed_problems
 from ..ops.dispatch import TORCH_ONLY
 from ..ops.host_kernel import require_host_kernel
 from ..ops.kernel_loader import interpreting, require_build, switched_off
@@ -21,12 +21,12 @@ from ..ops.self_check.choice import kernels_for, needs_proof, ranking, stored_ve
 from ..ops.self_check.compare import REFERENCE, check, summary
 from ..parallel.hardware import Hardware
 from ..parallel.npu import calls_of
-
-_PACKAGES = ("kimi-hf", "transformers", "accelerate", "kernels")
+from .doctor_layers import LayerCheck, add_layer_options, print_layers, refuse_layer_options
+from .owner_report import new_report, save_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", nargs="?", help="check only what this one needs, at its sizes")
+    parser.add_argument("model", metavar="MODEL", nargs="?", help="check its operators, and run its first layers")
     parser.add_argument("--device", metavar="DEVICE", help="such as npu:3; default: the first accelerator, or the CPU")
     parser.add_argument(
         "--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="default: %(default)s"
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--report", metavar="FILE", type=Path, help="also time memory and links, and write it all to this file"
     )
     parser.add_argument("--retry", action="store_true", help="also try back ends that have ended a process")
+    add_layer_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -45,7 +46,10 @@ def run(arguments: argparse.Namespace) -> int:
     wanted = arguments.device or next(iter(devices))
     if not (matches := [name for name in devices if name in (wanted, f"{wanted}:0")]):
         raise ValueError(f"There is no {wanted} here, only {', '.join(devices)}. {' '.join(problems)}")
-    device, calls = torch.device(matches[0]), _calls(arguments.model)
+    if arguments.model is None:
+        refuse_layer_options(arguments)
+    layers = None if arguments.model is None else LayerCheck(arguments)
+    device, model = torch.device(matches[0]), layers.model if layers else None
 
     if (device.type in ("npu", "cuda") or interpreting()) and not switched_off():
         try:
@@ -58,11 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         problems.append(f"Triton does not load: {summary(failure)}")
     if arguments.retry and device.type != "cpu":
         stored_verdicts(build, device).forget_fatal()
-    report: dict[str, Any] = {
-        "platform": platform.platform(),
-        "versions": {"python": platform.python_version()}
-        | {name: package_version(name) for name in _PACKAGES}
-        | software_versions(),
+    report = new_report(model) | {
         "devices": devices,
         "device": str(device),
         "dtype": arguments.dtype,
@@ -73,14 +73,10 @@ def run(arguments: argparse.Namespace) -> int:
         "operators": {},
     }
 
-    def save() -> None:
-        if arguments.report:
-            arguments.report.write_text(json.dumps(report, indent=2) + "\n")
-
     if not arguments.json:  # before the checks, which take a while, and which a driver can abort
         _print_setting(report)
-    for name, form in calls:
-        save()
+    for name, form in (calls := _calls(model)):
+        save_report(report, arguments.report)
         entry = _check_operator(name, form, build, device, getattr(torch, arguments.dtype))
         several = sum(other == name for other, _ in calls) > 1
         label = " ".join([name, *(f"{key}={value}" for key, value in form.items() if several)]).replace("torch.", "")
@@ -88,9 +84,18 @@ def run(arguments: argparse.Namespace) -> int:
         if not arguments.json:
             _print_operator(label, entry)
 
+    if layers and layers.count:
+        save_report(report, arguments.report)
+        if not arguments.json:
+            print(f"\nRunning the first {layers.count} layer(s). {layers.layout}", flush=True)
+        report["first_layers"] = section = layers.run(device)
+        problems += section["problems"]
+        if not arguments.json:
+            print_layers(section)
+
     verdicts = [verdict for entry in report["operators"].values() for verdict in entry["backends"]]
     report["ok"] = not problems and all(verdict["status"] != "failed" for verdict in verdicts)
-    save()
+    save_report(report, arguments.report)
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
@@ -98,9 +103,9 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if report["ok"] else 1
 
 
-def _calls(model: str | None) -> list[tuple[str, Form]]:
+def _calls(model: PreTrainedModel | None) -> list[tuple[str, Form]]:
     if model is not None:
-        return calls_of(empty_model(model))
+        return calls_of(model)
     return [(name, form) for name in CASES for form in COMMON_FORMS.get(name, [{}])]
 
 
