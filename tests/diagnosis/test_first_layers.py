@@ -97,8 +97,13 @@ def tied(folder):
     return folder
 
 
+def in_w4a8(folder):
+    assert main(["convert", str(SOUND), str(folder / "w4a8"), "--to", "w4a8"]) == 0
+    return folder / "w4a8"
+
+
 @pytest.mark.parametrize(
-    "write", [lambda _: GOLDEN / "k3-options", lambda _: GOLDEN / "k31-mxfp4", write_k25, write_dots, tied]
+    "write", [lambda _: GOLDEN / "k3-options", lambda _: GOLDEN / "k31-mxfp4", write_k25, write_dots, tied, in_w4a8]
 )
 def test_every_family_can_be_cut_and_passes(write, tmp_path):
     model = write(tmp_path)

@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         problems.append(f"Triton does not load: {summary(failure)}")
     if arguments.retry and device.type != "cpu":
         stored_verdicts(build, device).forget_fatal()
-    report = new_report(model) | {
+    report: dict[str, Any] = new_report(model) | {
         "devices": devices,
         "device": str(device),
         "dtype": arguments.dtype,

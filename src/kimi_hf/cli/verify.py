@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _compare(model: Any, checkpoint: Checkpoint, fingerprint: Fingerprint | None, file: Path | None) -> int:
-    report = new_report(model) | {"fingerprint": fingerprint and fingerprint.credit, "layers": []}
+    report: dict[str, Any] = new_report(model) | {"fingerprint": fingerprint and fingerprint.credit, "layers": []}
     save_report(report, file)
     if fingerprint is None:
         print(f"{NO_FINGERPRINT} It was not run. `kimi-hf doctor MODEL` runs the first layers of any checkpoint.")
