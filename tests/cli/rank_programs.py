@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from kimi_hf.cli.loading import open_requests
-from kimi_hf.parallel.launcher import run_on_ranks
 from kimi_hf.demo.pictures import MODEL_FOLDER
+from kimi_hf.parallel.launcher import run_on_ranks
 from kimi_hf.serving import engine
 
 

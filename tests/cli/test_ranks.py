@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from kimi_hf.cli.main import main
-from kimi_hf.parallel.launcher import run_on_ranks
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
+from kimi_hf.parallel.launcher import run_on_ranks
 from tests.cli.rank_programs import exchange_until_one_is_killed, serve_and_run_out_of_memory
 from tests.serving.servers import ENVIRONMENT, wait_until
 

@@ -12,10 +12,10 @@ from transformers import DistributedConfig
 from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration
 from kimi_hf.cli import doctor, doctor_layers
 from kimi_hf.cli.main import main
-from kimi_hf.cli.ranks import run_on_ranks
 from kimi_hf.diagnosis import first_layers
 from kimi_hf.layers.kda import DeltaAttention
 from kimi_hf.layers.moe import Router
+from kimi_hf.parallel.launcher import run_on_ranks
 from kimi_hf.parallel.layout_choice import Purpose
 from tests.ascend.stand_in import run_on_stand_ins
 from tests.diagnosis.planted import FAULTS, SOUND, with_a_wrong_slice_on_rank_1, with_fault

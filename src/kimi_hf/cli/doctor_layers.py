@@ -24,11 +24,11 @@ from ..diagnosis.streamed_model import streamed_model
 from ..ops.graph_cuts import GRAPH_CLASSES
 from ..ops.self_check.compare import summary
 from ..parallel.device_maps import parse_size
+from ..parallel.launcher import check_device_count, run_on_ranks
 from ..parallel.layout_choice import Purpose, choose_layout
 from ..parallel.placement import PLACES
 from ..terminal import plain
 from .owner_report import IF_TUNED, NO_FINGERPRINT, add_fingerprint_option, figure
-from .ranks import check_device_count, run_on_ranks
 
 _LAYERS = 4  # K3's first four have every kind of sub-layer
 _NEED_A_MODEL = ("layers", "devices", "expert_offload", "expert_cache", "fingerprint")
