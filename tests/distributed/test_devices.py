@@ -19,16 +19,16 @@ FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4, "kda": {"num_h
 SCRIPT = """
 import sys, kimi_hf
 from transformers import pipeline
-pipe = pipeline("image-text-to-text", model=sys.argv[1], trust_remote_code=True, dtype="float32", model_kwargs={"devices": 2})
+pipe = pipeline("image-text-to-text", model=sys.argv[1], dtype="float32", model_kwargs={"devices": 2})
 content = [{"type": "image", "image": sys.argv[2]}, {"type": "text", "text": "What is in the picture?"}]
-print(pipe(text=[{"role": "user", "content": content}], max_new_tokens=200)[0]["generated_text"][-1]["content"], flush=True)
+print(pipe(text=[{"role": "user", "content": content}], max_new_tokens=200)[0]["generated_text"][-1]["content"])
 """
 ENDLESS = """
 import torch
 class Ticking:
     put = end = lambda *_: print(flush=True)
 try:
-    pipe.model.generate(torch.ones(1, 3).long().to(pipe.device), min_new_tokens=4000, max_new_tokens=4000, streamer=Ticking())
+    pipe.model.generate(torch.ones(1, 3).long().to(pipe.device), eos_token_id=None, max_length=4000, streamer=Ticking())
 except RuntimeError as error:
     print(repr(str(error)))
 """

@@ -136,7 +136,7 @@ if name == "packed":
     del both, drafts
 
 children = psutil.Process().children()
-del model, each
+model = each = None
 gc.collect()
 assert (len(children), psutil.Process().children(), torch.distributed.is_initialized()) == (1, [], False)
 assert "RANK" not in os.environ

@@ -29,8 +29,9 @@ def calls(monkeypatch):
     """The name and the arguments of each pass."""
     made = []
     for name in ("read", "read_together", "step", "park"):
+        stock = getattr(Batch, name)
 
-        def watched(self, *arguments, name=name, stock=getattr(Batch, name)):
+        def watched(self, *arguments, name=name, stock=stock):
             made.append((name, *arguments))
             return stock(self, *arguments)
 

@@ -98,7 +98,7 @@ class InProcess(_InWindows, HFLM):
                     bar.update()
 
             for index, request in enumerate(requests):
-                scheduler.submit(self._question(*request.args, partial(deliver, index)))
+                scheduler.submit(self._question(partial(deliver, index), *request.args))
             try:
                 while scheduler.busy:
                     scheduler.turn()
@@ -109,7 +109,7 @@ class InProcess(_InWindows, HFLM):
             raise error
         return [str(answers[index]) for index in range(len(requests))]
 
-    def _question(self, text: str, settings: dict[str, Any], deliver: Callable[[str | Exception], None]) -> Request:
+    def _question(self, deliver: Callable[[str | Exception], None], text: str, settings: dict[str, Any]) -> Request:
         options = dict(normalize_gen_kwargs(settings, self.max_gen_toks))
         stops, count, samples = options.pop("until", ()), options.pop("max_gen_toks"), options.pop("do_sample", False)
         if unknown := sorted(options.keys() - {*SAMPLING_FIELDS}):

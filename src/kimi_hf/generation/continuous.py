@@ -171,7 +171,7 @@ class BatchingManager:
     def _reply(
         self, prompt: Prompt, output: GenerationOutput, settings: GenerationConfig, seed: int
     ) -> tuple[_Reply, _Rules]:
-        inputs = dict(prompt) if isinstance(prompt, Mapping) else {"input_ids": prompt}
+        inputs: dict[str, Any] = dict(prompt) if isinstance(prompt, Mapping) else {"input_ids": prompt}
         ids, mask = (inputs.get(name) for name in ("input_ids", "attention_mask"))
         ids = torch.as_tensor(ids).flatten().cpu()
         output.prompt_ids = (ids if mask is None else ids[torch.as_tensor(mask).flatten().bool().cpu()]).tolist()
@@ -316,7 +316,7 @@ class BatchingManager:
         self, inputs: Sequence[Prompt], record_timestamps: bool, progress_bar: bool
     ) -> dict[str, GenerationOutput]:
         """Runs in this thread, so that a Ctrl-C and autocast reach it, and ranks under torchrun agree."""
-        settings, prompts, results = self.generation_config, iter(inputs), {}
+        settings, prompts, results = self.generation_config, iter(inputs), dict[str, GenerationOutput]()
         names, count = list[str](), len(inputs) * (settings.num_return_sequences or 1)
         try:
             with logging.tqdm(total=count, unit="reply", disable=not progress_bar) as bar:

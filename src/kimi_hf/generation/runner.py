@@ -282,7 +282,8 @@ class Runner:
         if any(self._devices):
             width = min(max(_LISTED_PAGES, 1 << (width - 1).bit_length()), step.pool.pages)
         inputs = _Inputs(work.arguments, step.describe(width), None, step.real)
-        result, commit = self._step(work, weakref.proxy(step), work.states, inputs, step.tokens > 1)
+        held: Any = weakref.proxy(step)
+        result, commit = self._step(work, held, work.states, inputs, step.tokens > 1)
         step.commit = partial(commit, [seat.slot for seat in step.seats])
         return result
 
@@ -413,7 +414,7 @@ class _Layers:
     def __init__(
         self,
         decoder: PreTrainedModel,
-        devices: list[torch.device | None],
+        devices: Sequence[torch.device | None],
         project: Projections,
         pool: Pool,
         work: LayerPass,
