@@ -1,6 +1,7 @@
 """One rank of sixteen at the release's full size, through default `generate`."""
 
 import statistics
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from kimi_hf.experts.routed_experts import routed_experts
 from kimi_hf.experts.spec import expert_bytes
+from kimi_hf.generation.scheduler import Request, Scheduler
 from kimi_hf.layers import ranks
 from kimi_hf.layers.ranks import local
 from kimi_hf.parallel.estimates import with_other_ranks
@@ -35,6 +37,7 @@ class Sizes:
     context: int = 1024
     settling: int = 64  # steps after a prompt, which are not timed
     timed: int = 128
+    batches: tuple[tuple[int, float], ...] = ((1, 15), (8, 45), (16, 75))  # texts, with their targets
     prompts: tuple[tuple[int, float], ...] = ((64, 250), (1024, 1000), (8192, 1500))  # with their targets
 
 
@@ -62,6 +65,21 @@ class _Oracle:
         pass
 
     finish = observe
+
+
+class _Forced(Request):
+    """Is made to answer with the rest of its `text`, and notes when each token came."""
+
+    text: Tensor
+    times: list[float]
+
+    def adjust(self, scores: Tensor) -> Tensor:
+        place = self.inputs["input_ids"].shape[1] + len(self.tokens)
+        return scores.scatter_(1, self.text[None, place, None], 1e9)
+
+    def on_token(self, token: int, chance) -> bool:
+        self.times.append(1e3 * time.perf_counter())
+        return False
 
 
 @contextmanager
@@ -148,6 +166,19 @@ class Bench:
         row.details["kernels"] = kernel_times(partial(Reply, self.model, again[:, :-BLOCK], 1, **options))
         return row
 
+    def batch(self, texts: int, limit: float) -> Row:
+        """Times the scheduler's steps in which all texts decode."""
+        sizes, scheduler, requests = self.sizes, Scheduler(self.model), []
+        for text in self.texts.new(texts, sizes.context + sizes.settling + sizes.timed):
+            requests.append(request := _Forced({"input_ids": text[: sizes.context]}, sizes.settling + sizes.timed))
+            request.text, request.times = text, []
+            scheduler.submit(request)
+        while scheduler.busy:
+            scheduler.turn()
+        first = min((x.times for x in requests), key=lambda times: times[-1])
+        step = (first[-1] - first[-1 - sizes.timed]) / sizes.timed
+        return Row(f"A scheduler's step of {texts}", step, limit=limit, target=f"{limit} ms")
+
     def prompt(self, length: int, limit: float) -> Row:
         """Each is a new text, whose subject has other popular experts."""
         times = [Reply(self.model, self.texts.new(1, length + 1), length).steps[0] for _ in range(3)]
@@ -161,7 +192,7 @@ class Bench:
 
     def rows(self) -> Iterator[Row]:
         start = now()
-        self.model.warm_up()
+        self.model.warm_up(batched=True)
         yield Row("Warming up", (now() - start) / 1e3, "s")
         with _compilations() as compiled:
             plain = self.decoding("A step", self.texts.new)
@@ -175,6 +206,7 @@ class Bench:
             "Kernels compiled after the warm-up", len(names), "", limit=0, target="none", details={"names": names}
         )
         yield self.with_others(self.guesses(), tokens=BLOCK)
+        yield from (self.with_others(self.batch(*x), texts=x[0]) for x in self.sizes.batches)
         even = replace(self.decoding("A step, even routing", self.texts.even), limit=28, target="28 ms")
         yield self.with_others(even, even=True)
         yield from (self.with_others(self.check_prompt(row, length), tokens=length) for length, row in prompts.items())

@@ -32,7 +32,13 @@ try:
 except RuntimeError as error:
     print(repr(str(error)))
 """
-STAND_INS = "from tests.ascend import stand_in, stand_in_hccl\nstand_in.install()\nstand_in_hccl.install()\n"
+# Run first by the script and by its rank. NCCL refuses two ranks on one GPU, unless they seem to be on two hosts.
+DEVICES = {
+    "cpu": "import os; os.environ['CUDA_VISIBLE_DEVICES'] = ''",
+    "npu": "from tests.ascend import stand_in, stand_in_hccl; stand_in.install(); stand_in_hccl.install()",
+    "cuda": "import os, torch; os.environ['NCCL_HOSTID'] = os.environ.get('RANK', '0'); "
+    "'RANK' in os.environ and os.environ.update(LOCAL_RANK='0'); torch.accelerator.device_count = lambda: 2",
+}
 
 
 @contextmanager
@@ -63,6 +69,7 @@ def test_a_script_gets_what_one_process_gets(name, checks, tmp_path):
     [
         pytest.param("cpu", "rank", marks=pytest.mark.slow),
         pytest.param("npu", "script", marks=pytest.mark.slow),
+        pytest.param("cuda", "rank", marks=pytest.mark.gpu),
     ],
 )
 def test_a_pipeline_answers_and_a_kill_leaves_nothing(devices, killed, tmp_path):
@@ -70,8 +77,8 @@ def test_a_pipeline_answers_and_a_kill_leaves_nothing(devices, killed, tmp_path)
     content = [{"type": "image", "image": str(picture)}, {"type": "text", "text": "What is in the picture?"}]
     pipe = pipeline("image-text-to-text", model=str(MODEL_FOLDER), dtype="float32", device="cpu")
     expected = pipe(text=[{"role": "user", "content": content}], max_new_tokens=200)[0]["generated_text"][-1]["content"]
-    (tmp_path / "sitecustomize.py").write_text(STAND_INS * (devices == "npu"))
-    with running("-c", SCRIPT + ENDLESS, MODEL_FOLDER, picture, path=[tmp_path]) as script:
+    (tmp_path / "sitecustomize.py").write_text(DEVICES[devices])
+    with running("-uc", SCRIPT + ENDLESS, MODEL_FOLDER, picture, path=[tmp_path]) as script:
         assert [script.stdout.readline() for _ in range(3)] == [f"{expected}\n", "\n", "\n"]
         (rank,) = psutil.Process(script.pid).children()
         sockets = [x for process in (rank, psutil.Process(script.pid)) for x in process.net_connections()]

@@ -90,7 +90,7 @@ def test_the_ranks_results_are_checked_and_right(reads):
     torch.manual_seed(0)
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "kda": {"num_heads": 4}}
     config = tiny_config(**heads, moe_intermediate_size=64, eos_token_id=None)
-    sizes = rank.Sizes(2, 2, 60, context=70, settling=4, timed=8, prompts=((6, 1), (70, 1)))
+    sizes = rank.Sizes(2, 2, 60, context=70, settling=4, timed=8, batches=((2, 1),), prompts=((6, 1), (70, 1)))
     with graphs_on_cpu():
         rows = rank.measure(Ceilings(), config, sizes, reads=reads, expert_offload="cpu", expert_cache="80KB")
         rows = {row.name: row for row in rows}

@@ -132,14 +132,11 @@ def test_conversations_that_take_turns_keep_their_prefixes_in_bounded_memory(mod
         assert cached > before - 20
         assert (cached > 0) == (seed > 0)  # they all start with the note on effort
 
-    def size():
-        return sum({id(x): x.nbytes for other in cache._others for x in other.tensors()}.values())
-
-    cache._max_size = limit = int(0.7 * size())
+    cache._others.max_size = limit = int(0.7 * cache._others.size)
     for seed in (9, 11, 12, 14, 10):  # the second is silent for a while
         before = lengths[seed % 3]
         lengths[seed % 3], cached = turn(model, processor, cache, chats[seed % 3], seed)
-        assert size() <= limit
+        assert cache._others.size <= limit
         assert cached > before - 20 or seed == 10
 
 

@@ -8,6 +8,7 @@ import torch
 
 import kimi_hf
 from kimi_hf.generation import scheduler as scheduling
+from kimi_hf.generation import warming_up
 from kimi_hf.generation.batch import Batch
 from kimi_hf.generation.scheduler import Scheduler
 from kimi_hf.generation.step_graphs import Graphs
@@ -104,6 +105,32 @@ def test_so_it_is_on_captured_graphs(folder, name):
     assert not failed
     assert replays > 3
     assert max(row_counts) > 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["resident", "draft offloaded", "k31", "k25", "dots"])
+def test_so_it_is_on_a_gpu(folder, name):
+    model = load(folder, "cuda:0", CASES[name]._replace(spread=False))
+    draft = kimi_hf.load_draft(folder / "draft", device_map="cuda:0") if "draft" in name else None
+    check_traffic(model, 0, draft=draft, most_rows=5)
+    assert model.get_decoder()._runner.captures
+
+
+def after_warming_up(folder):
+    model = load(folder, "npu:0", CASES["offloaded"])
+    warming_up._PROMPTS, warming_up._ROWS, warming_up.MOST_ROWS = (2, 33), (1,), 4
+    hot_set = model.get_decoder()._offloaded[0].hot.budget.hot_set
+    model.warm_up(batched=True)
+    counted, before = hot_set.uses.sum(), list(model.get_decoder()._runner.captures.values())
+    model.generate(random_ids(1, 7).to("npu:0"), max_new_tokens=4)
+    model.generate_batch([[1, 2], [3], [4, 5, 6]], max_new_tokens=3)
+    return counted, [any(x is y for y in before) for x in model.get_decoder()._runner.captures.values()]
+
+
+@pytest.mark.slow
+def test_after_the_warm_up_no_call_captures_and_no_expert_is_favoured(folder):
+    counted, old = run_on_stand_ins(after_warming_up, folder)
+    assert (counted, set(old)) == (0, {True})
 
 
 def test_rows_with_one_prompt_read_it_once(model, calls):

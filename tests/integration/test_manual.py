@@ -59,6 +59,7 @@ def test_the_samples_run(page, stand_ins, workplace, monkeypatch):
         for name, folder in stand_ins.items():
             sample = sample.replace(f'"{name}"', repr(str(folder)))
         sample = sample.replace('TrainingArguments("tuned"', 'TrainingArguments("tuned", max_steps=1')
+        sample = sample.replace('model_kwargs={"devices": 16}', "")  # distributed/test_devices.py runs it on two
         exec(re.sub(r"max_new_tokens=\d+", "max_new_tokens=2", sample), names)
 
 

@@ -3,15 +3,15 @@
 Attention's entries can be cut anywhere. KDA's state and a sliding window cannot, so a prompt goes on from a snapshot.
 """
 
-import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from transformers import Cache
 
-from .row_states import Entries, RowState, between, on_host
+from .row_states import Entries, RowState, between, on_host, row_of, snapshots_of
 
 _MOST_NODES = 4096
 _LATEST_SNAPSHOTS = 3  # of a conversation: after its reply, and before that, for a client that changes the reply
@@ -48,8 +48,9 @@ def _nbytes(entries: Entries) -> int:
 class PrefixTree:
     """Takes the keys of `token_keys`. Prompts of different `scope`s share nothing."""
 
-    def __init__(self, max_size: int, needs_snapshots: bool) -> None:
-        self.max_size, self._needs_snapshots, self._clock = max_size, needs_snapshots, itertools.count(1)
+    def __init__(self, max_size: int) -> None:
+        self.max_size, self._clock = max_size, 0
+        self._needs_snapshots = True  # unless a snapshot turns out to be empty
         self.clear()
 
     def clear(self) -> None:
@@ -84,11 +85,20 @@ class PrefixTree:
                 self._node_at(scope, keys[:shared]).children[int(keys[shared])] = new
                 self.size, self._nodes = self.size + new.nbytes, self._nodes + 1
             for length, states in snapshots.items():
-                if (node := self._node_at(scope, keys[:length])).states is None:
+                self._needs_snapshots = bool(states)
+                if states and (node := self._node_at(scope, keys[:length])).states is None:
                     node.states, self.size = states, self.size + _nbytes(states)
             self._touch(self._walk(scope, keys)[0])
         finally:
             self._trim()
+
+    def add_cache(self, scope: Hashable, keys: np.ndarray, cache: Cache) -> None:
+        """Takes a dynamic cache of one row, as far as there are `keys`."""
+        if self.max_size:
+            row, snapshots = row_of(cache), {at: x for at, x in snapshots_of(cache).items() if at <= len(keys)}
+            if len(keys) == row.length or not row.states:
+                snapshots[len(keys)] = snapshots.get(len(keys)) or on_host(row.states)
+            self.add(scope, keys, lambda start, end: on_host(between(row.tokens, start, end)), snapshots)
 
     def _walk(self, scope: Hashable, keys: np.ndarray) -> tuple[list[_Node], int]:
         """Gives the nodes that hold the start of `keys`, the last perhaps with others after it, and its length."""
@@ -99,9 +109,9 @@ class PrefixTree:
         return path, shared
 
     def _touch(self, path: list[_Node]) -> None:
-        now = next(self._clock)
+        self._clock += 1
         for node in path:
-            node.used = now
+            node.used = self._clock
 
     def _node_at(self, scope: Hashable, keys: np.ndarray) -> _Node:
         """Gives the node that ends with these keys, which the tree has, and splits one if need be."""

@@ -17,6 +17,10 @@ class RowState(NamedTuple):
     tokens: Entries  # [length, width]: the latents and the keys of each layer that keeps every token
     states: Entries  # KDA's window and state, or a sliding layer's latest latents and keys
 
+    @property
+    def devices(self) -> list[torch.device]:
+        return [pair[0].device for _, pair in sorted((self.tokens | self.states).items())]
+
 
 def on_host(entries: Entries) -> Entries:
     return {index: [x.to("cpu", copy=True) for x in pair] for index, pair in entries.items()}
@@ -38,14 +42,13 @@ def row_of(cache: Cache, row: int = 0, padding: int = 0) -> RowState:
     return found
 
 
-def take_snapshots(cache: Cache) -> dict[int, Entries]:
-    """Removes KDA's snapshots from a cache of one row, and gives the states after each number of tokens."""
+def snapshots_of(cache: Cache) -> dict[int, Entries]:
+    """Gives the states that a cache of one row has kept, after each number of tokens."""
     found: dict[int, Entries] = {}
     for index, layer in enumerate(cache.layers):
         if isinstance(layer, ReplayingLayer):
             for length, pair in layer.snapshots.items():
                 found.setdefault(length, {})[index] = [x[0] for x in pair]
-            layer.snapshots = {}
     return found
 
 

@@ -102,7 +102,7 @@ def _answer_file(arguments: argparse.Namespace) -> None:
 
 
 def _reply(arguments: argparse.Namespace, placement: dict[str, Any], inputs: Any, sampling: Sampling) -> None:
-    model, draft = load_model(arguments, placement)
+    model, draft = load_model(arguments, placement, batched=False)
     tokenizer = getattr(encoder := load_encoder(arguments.model, model.config), "tokenizer", encoder)
     ends = reply_ends(arguments.model, model.config, tokenizer)
     printer = ReplyPrinter(chat_reader(tokenizer, inputs["input_ids"][0].tolist()))

@@ -76,7 +76,7 @@ def checked_placement(arguments: argparse.Namespace) -> dict[str, Any]:
     return placement_of(arguments)
 
 
-def load_model(arguments: argparse.Namespace, placement: dict[str, Any]) -> tuple[Any, Any]:
+def load_model(arguments: argparse.Namespace, placement: dict[str, Any], batched: bool = True) -> tuple[Any, Any]:
     """The model, and its draft or None."""
     # First, so that the devices' memory is shared out with the draft already in it.
     device = torch.empty(0, device=torch.accelerator.current_accelerator(check_available=True) or "cpu").device
@@ -85,7 +85,7 @@ def load_model(arguments: argparse.Namespace, placement: dict[str, Any]) -> tupl
     model = model_class_of(arguments.model).from_pretrained(arguments.model, **placement, **offload)
     if arguments.adapter is not None:
         model = load_adapter(model, arguments.adapter)
-    model.warm_up(draft)
+    model.warm_up(draft, batched)
     freeze_objects()
     return model, draft
 

@@ -21,7 +21,7 @@ from ..cache.interface import adopt, reserve, taking_snapshots
 from ..cache.paged_rows import RowStep, Seat, pages_for
 from ..cache.pages import CachedState
 from ..cache.prefix_tree import Match, PrefixTree
-from ..cache.row_states import RowState, between, fill, on_host, row_of, take_snapshots
+from ..cache.row_states import RowState, fill, on_host, row_of
 from ..cache.seen_tokens import unrecorded
 from ..cache.weight_marks import weights_mark
 from ..experts.cold_routes import FEW_TOKENS
@@ -72,7 +72,7 @@ class Batch:
         size //= math.prod(mesh.size() for mesh in self._peers.meshes)
         if cache_size is None:
             size = -self._peers.largest([-(size >> 20)])[0] << 20
-        self._tree = PrefixTree(size, not all(map(layout.is_paged, range(len(layout.layers)))))
+        self._tree = PrefixTree(size)
         self._readings: dict[int, _Reading] = {}
         self._rows: dict[int, _Row] = {}
         self._editions: dict[bytes, int] = {}  # a number for each state of the weights, the same on all ranks
@@ -139,23 +139,17 @@ class Batch:
                 logits = self._forward(reading.inputs.piece(start, end) | asked, reading.cache, all_logits)[0]
             reading.position = end
             if snapshots:
-                self._keep(reading, max(snapshots))
+                self._tree.add_cache(reading.scope, reading.keys[: max(snapshots)], reading.cache)
         return logits
 
     def _forward(self, inputs: Mapping[str, Any], cache: Cache, all_logits: bool = False) -> Tensor:
         return self._model(**inputs, cache=cache, logits_to_keep=int(not all_logits), return_dict=True).logits
 
-    def _keep(self, reading: _Reading, length: int) -> None:
-        row, snapshots = row_of(reading.cache), take_snapshots(reading.cache)
-        if length == row.length and self._tree.max_size:
-            snapshots[length] = on_host(row.states)
-        self._tree.add(reading.scope, reading.keys[:length], lambda *at: on_host(between(row.tokens, *at)), snapshots)
-
     def drop(self, prompt: int, keep: bool) -> None:
         """Ends a prompt that gets no rows. If it is to `keep` what was read, a later one can go on from there."""
         if (reading := self._readings.pop(prompt, None)) is not None and keep and reading.position:
             with self._pass():
-                self._keep(reading, min(reading.position, len(reading.keys)))
+                self._tree.add_cache(reading.scope, reading.keys[: reading.position], reading.cache)
 
     def enter(self, prompt: int, rows: Sequence[NewRow]) -> None:
         """Ends a prompt that has been read, and starts each of these rows from it."""

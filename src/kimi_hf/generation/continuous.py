@@ -251,7 +251,7 @@ class BatchingManager:
         return self._thread is not None
 
     def warmup(self) -> None:
-        self.model.warm_up()
+        self.model.warm_up(batched=True)
 
     def start(self) -> None:
         if not self._is_alone:

@@ -72,13 +72,14 @@ class KimiGenerationMixin(GenerationMixin):
                 adapters.look()
             return generate_from_cache(self, generate, args[0] if args else None, kwargs, call.weights)
 
-    def warm_up(self, assistant_model: Any = None) -> None:
-        """Compiles the kernels and captures the steps for one prompt at a time, so that no later call waits for that.
+    def warm_up(self, assistant_model: Any = None, batched: bool = False) -> None:
+        """Compiles the kernels and captures the steps, so that no later call waits for that.
 
-        Call it after adding any adapter, and on every rank. On a CPU it does nothing.
+        If `batched`, that includes `generate_batch`. Call it after adding any adapter, and under torchrun on every
+        rank. On a CPU it does nothing.
         """
         with generate_lock:
-            warm_up(self, assistant_model)
+            warm_up(self, assistant_model, batched)
 
     def generate_batch(
         self,

@@ -14,13 +14,15 @@ from ..experts.device_products import Products
 from ..experts.routed_experts import Experts, routed_experts
 from ..experts.spec import empty_stacks, layout_of
 from ..ops.graph_cuts import GRAPH_CLASSES
+from .scheduler import MOST_ROWS, Request, Scheduler
+from .token_choice import Sampler
 
 # Prompts on either side of each length at which a kernel other than the experts' takes other tiles.
 _PROMPTS = (2, 33, 65, 200, 2200)
 _ROWS = (1, 3, 8, 20, 40, 80, 128, 170, 256)  # of the average expert, one for each of the experts' tables of tiles
 
 
-def warm_up(model: PreTrainedModel, draft: Any) -> None:
+def warm_up(model: PreTrainedModel, draft: Any, batched: bool) -> None:
     if not any(x.device.type in GRAPH_CLASSES for x in model.parameters()):
         return
     context = model.config.get_text_config().max_position_embeddings
@@ -29,6 +31,7 @@ def warm_up(model: PreTrainedModel, draft: Any) -> None:
     # The longest goes first, so that the runner's pool does not grow afterwards, which would drop its graphs.
     steps += [partial(_reply, model, length, None) for length in reversed(_PROMPTS) if 2 * length + 32 < context]
     steps += [partial(_reply, model, length, draft) for length in _PROMPTS[:4] if draft is not None]
+    steps += [partial(_batch, model, draft)] * batched
     with _rehearsing(model), torch.no_grad():
         for step in logging.tqdm(steps, desc="Warming up"):
             step()
@@ -48,6 +51,18 @@ def _reply(model: PreTrainedModel, length: int, draft: Any) -> None:
     model.generate(
         torch.cat([out, ids[:, length + 1 :]], 1), cache=cache, max_new_tokens=2, assistant_model=draft, **options
     )
+
+
+def _batch(model: PreTrainedModel, draft: Any) -> None:
+    """A row ends at every step, so that each number of rows has its turn."""
+    scheduler, ids = Scheduler(model, draft, cache_size=0), torch.ones(1, 2, dtype=torch.int64)
+    for row in range(MOST_ROWS):
+        scheduler.submit(Request({"input_ids": ids}, 2 + row, sampler=Sampler(1.0, top_p=0.95)))
+    try:
+        while scheduler.busy:
+            scheduler.turn()
+    finally:
+        scheduler.close()
 
 
 def _multiply(module: Experts, model: PreTrainedModel, rows: int) -> None:
