@@ -36,6 +36,8 @@ EVALUATING = "--eval_file train.jsonl"
         ("--train_sampling_strategy group_by_length", "group_by_length needs"),
         ("--train_sampling_strategy batch_rebalance", "batch_rebalance needs"),
         ("--dataloader_drop_last --per_device_train_batch_size 3", "would drop all"),
+        ("--eval_use_gather_object --devices 2", "no --eval_use_gather_object, which sends pickles"),
+        ('--accelerator_config {"dispatch_batches":true} --devices 2', "no `dispatch_batches`"),
         ("--use_liger_kernel", "does not apply"),
         ("--output_dir train.jsonl/out", "cannot be written to"),
         ("--output_dir new/inner --lora_experts 9", "no such layers"),

@@ -1,5 +1,6 @@
 """The trainer of `kimi-hf finetune`, and the start of its ranks."""
 
+import json
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from transformers import AutoProcessor, Trainer, TrainingArguments
 
+from ..checkpoint.json_files import read_json_object
 from ..parallel.layout_choice import Purpose
 from ..training.collator import ConversationCollator
 from ..training.options import given_options, parser_for, with_file_options
@@ -58,6 +60,7 @@ def start(words: list[str], description: str) -> None:
     check_device_count(arguments.devices)
     if arguments.device_map is not None:
         raise ValueError("--devices takes no --device_map")
+    _refuse_pickles(arguments)
     if not {"tp_size", "ep_size"} & (given := given_options(parser, argv)).keys():
         argv += [f"--{name}={size}" for name, size in _layout(arguments).items()]
     arguments = parser.parse_args(argv)
@@ -66,6 +69,17 @@ def start(words: list[str], description: str) -> None:
     with opened(setup, arguments, given):
         setup.read_data(_collator(setup, arguments))
     run_on_ranks(arguments.devices, _train, argv, setup.mode)
+
+
+def _refuse_pickles(arguments: Any) -> None:
+    """Whoever reached the ranks' sockets could run code in them, if they unpickled what they received."""
+    settings = arguments.accelerator_config or {}
+    if isinstance(settings, str):  # JSON, or a file of it
+        settings = json.loads(settings) if settings.startswith("{") else read_json_object(Path(settings))
+    if str(settings.get("dispatch_batches")).lower() not in ("none", "false", "0"):
+        raise ValueError("--devices takes no `dispatch_batches`, which sends pickles between the ranks")
+    if arguments.eval_use_gather_object:
+        raise ValueError("--devices takes no --eval_use_gather_object, which sends pickles between the ranks")
 
 
 def _layout(arguments: Any) -> dict[str, int]:
