@@ -127,6 +127,25 @@ class SupervisedTraining:
     choose_columns = Method("_set_signature_columns_if_needed", "")
 
 
+class PreferenceTraining:
+    owner = "trl.DPOTrainer"  # and KTOTrainer
+    send_telemetry = Method("_send_telemetry", "")  # GRPOTrainer has it too
+    prepare_data = Method("_prepare_dataset", "dataset processing_class args dataset_name")
+
+
+class GroupTraining:
+    owner = "trl.GRPOTrainer"
+    generate_and_score = Method("_generate_and_score_completions", "inputs")
+    calculate_rewards = Method("_calculate_rewards", "inputs prompts completions completion_ids_list")
+    log_metric = Method("_log_metric", "name value")
+    log_probabilities = Method(
+        "_get_per_token_logps_and_entropies",
+        "model input_ids attention_mask logits_to_keep batch_size compute_entropy compute_aux_loss pixel_values "
+        "image_grid_thw num_images pixel_attention_mask spatial_shapes num_tiles image_sizes token_type_ids "
+        "mm_token_type_ids image_position_ids sampling_mask",
+    )
+
+
 class TrlData:
     owner = "trl.data_utils"
     tokenize = Method("_tokenize", "processing_class input apply_chat_template_kwargs")
