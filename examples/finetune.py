@@ -25,7 +25,7 @@ def make_trainer(setup: kimi_hf.FinetuningSetup, arguments: Arguments) -> Tuner:
     processor = AutoProcessor.from_pretrained(setup.model)
     options = {"max_length": arguments.max_length, "padding_free": arguments.padding_free, **setup.chat_options}
     collator = kimi_hf.ConversationCollator(processor, skip_logits=not arguments.label_smoothing_factor, **options)
-    data = setup.read_data(collator)  # before the model, which is slow to load
+    data = setup.read_data(collator, fill_batches=True)  # before the model, which is slow to load
     model = setup.load_model(arguments.seed)
     return Tuner(model, arguments, data_collator=collator, processing_class=processor, **data)
 

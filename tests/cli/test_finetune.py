@@ -20,8 +20,9 @@ from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
 from tests.serving.servers import ENVIRONMENT
 from tests.support import GRADIENT_TOLERANCE, ROOT, error
-from tests.training.samples import NEXT, QUESTION, record, write_lines
+from tests.training.samples import NEXT, QUESTION, pictures, record, write_lines
 from tests.training.scripts import answers
+from tests.training.test_steps import history
 
 pytestmark = pytest.mark.slow
 
@@ -99,9 +100,9 @@ def test_two_ranks_with_offloaded_experts_give_one_processs_weights_and_resume(c
     options = {"model": "to tune", "train_file": "train.jsonl", "thinking": False, "lora_experts": "all"}
     # Adam would hide a gradient of the wrong size, but for an epsilon that is larger than the gradients.
     options |= {"max_steps": 3, "save_steps": 2, "learning_rate": 0.5, "adam_epsilon": 1, "dtype": "float32"}
-    (tmp_path / "run.json").write_text(json.dumps(options | {"per_device_train_batch_size": 2}))
+    (tmp_path / "run.json").write_text(json.dumps(options | {"max_batch_tokens": 200}))
     on_ranks = "finetune", "--config", "run.json", "--devices", 2, "--expert_offload", "disk", "--output_dir"
-    command("finetune", "run.json", "--output_dir", "one")
+    assert "filled up to 200 tokens" in command("finetune", "run.json", "--output_dir", "one")
     assert command(*on_ranks, "two").count("with the part that is trained on") == 1
     shutil.copytree(tmp_path / "two" / "checkpoint-2", tmp_path / "again" / "checkpoint-2")
     assert "from again/checkpoint-2" in command(*on_ranks, "again")
@@ -111,6 +112,41 @@ def test_two_ranks_with_offloaded_experts_give_one_processs_weights_and_resume(c
     assert all(torch.equal(again[key], two[key]) for key in two)
     learnt = (torch.cat([weights[key].flatten() for key in one if ".lora_B" in key]) for weights in (two, one))
     assert error(*learnt) < GRADIENT_TOLERANCE
+
+
+REWARD = """
+def says_blue(completions, log_metric, **_):
+    log_metric("calls", 1)
+    return [float("blue" in turns[-1]["content"]) for turns in completions]
+"""
+
+
+def test_the_toy_goes_through_sft_dpo_and_grpo_with_pictures_on_two_ranks(command, tmp_path):
+    """It learns two answers, then to prefer the first, and then is rewarded for the second."""
+    for index, picture in enumerate(pictures(4)):
+        picture.save(tmp_path / f"{index}.png")
+    asked = [{"prompt": QUESTION, "images": [f"{index}.png"]} for index in range(4)]
+    red, blue = "It is red.", "It is blue."
+    write_lines(tmp_path / "sft.jsonl", [x | {"completion": answer} for x in asked for answer in (red, blue)])
+    write_lines(tmp_path / "dpo.jsonl", [x | {"chosen": red, "rejected": blue} for x in asked])
+    write_lines(tmp_path / "grpo.jsonl", [x | {"answer": blue} for x in asked])
+    (tmp_path / "rewards.py").write_text(REWARD)
+
+    def stage(method, words):
+        words += f" --method {method} --train_file {method}.jsonl --output_dir {method} --devices 2 --thinking false"
+        command("finetune", "--model", MODEL_FOLDER, "--dtype", "float32", "--logging_steps", 1, *words.split())
+        return [entry for entry in history(tmp_path / method) if "loss" in entry]
+
+    logs = stage("sft", "--max_steps 16 --learning_rate 8e-3 --max_batch_tokens 2000")
+    assert logs[-1]["loss"] < logs[0]["loss"] / 4
+    logs = stage("dpo", "--adapter sft --max_steps 3 --learning_rate 2e-4 --max_batch_tokens 2000")
+    assert logs[0]["rewards/margins"] == pytest.approx(0, abs=1e-5)
+    assert (logs[-1]["rewards/accuracies"], logs[-1]["loss"] < logs[0]["loss"]) == (1, True)
+    words = "--adapter dpo --max_steps 8 --learning_rate 2e-3 --max_completion_length 12 --beta 0.01"
+    logs = stage("grpo", f"{words} --per_device_train_batch_size 16 --reward_funcs exact_answer rewards.py")
+    rewards = [entry["rewards/exact_answer/mean"] for entry in logs]
+    assert sum(rewards[-2:]) / 2 > rewards[0] + 3 * (0.25 / 16 + 0.25 / 32) ** 0.5  # three standard errors
+    assert (logs[0]["kl"], logs[0]["calls"]) == (pytest.approx(0, abs=1e-5), 1)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ def finetune(tmp_path, monkeypatch, capsys):
     write_lines(tmp_path / "train.jsonl", [record(), record(answer="No.")])
 
     def run(*words, model=MODEL_FOLDER, file="train.jsonl", out="out", loads=True):
-        words = "--model", model, "--train_file", file, "--output_dir", out, *QUICK, *words
+        files = file if isinstance(file, list) else [file]
+        words = "--model", model, "--train_file", *files, "--output_dir", out, *QUICK, *words
         with monkeypatch.context() as patch:
             if not loads:
                 patch.setattr(KimiK3ForConditionalGeneration, "from_pretrained", lambda *_, **__: pytest.fail("loaded"))

@@ -25,6 +25,10 @@ def shared(*turns, **others):
     return {"conversations": [dict(zip(("from", "value"), x.split(":", 1), strict=True)) for x in turns], **others}
 
 
+def valued(role, weight, **parts):
+    return {"role": role, "content": [{"type": x, "value": y} for x, y in parts.items()], "loss_weight": weight}
+
+
 CALL = {"name": "look", "arguments": {"at": "天空"}}
 CALLING = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": CALL}]}
 WITH_A_CALL = said("u:Up?", CALLING, "t:clouds", "a:Clouds.", tools=TOOLS)
@@ -43,6 +47,19 @@ LAYOUTS = {
         said("s:Be brief.", "u:Hi", "a:Yes", "u:Add\n1 2", "a:3"),
     ),
     "alpaca without input": ({"Instruction": "Hi", "INPUT": "", "Output": "Yes"}, said("u:Hi", "a:Yes")),
+    "question and response": ({"Question": "Hi", "response": "Yes"}, said("u:Hi", "a:Yes")),
+    "problem and solution": ({"problem": "1+1", "solution": "It is 2", "answer": 2}, said("u:1+1", "a:It is 2")),
+    "a number": ({"question": "1-1", "answer": 0}, said("u:1-1", "a:0")),
+    "a fraction": ({"question": "1/2", "answer": 0.5}, said("u:1/2", "a:0.5")),
+    "values": (
+        said(
+            valued("user", 0.0, text="Hi"),
+            valued("assistant", 0.0, text="No"),
+            valued("user", 0.0, text="Up?"),
+            valued("assistant", 1.0, reasoning="Hm", tool_call=json.dumps(CALL)),
+        ),
+        said("u:Hi", UNTRAINED, "u:Up?", CALLING | {"reasoning_content": "Hm"}),
+    ),
     "swift": ({"query": "Hi", "response": "Yes"}, said("u:Hi", "a:Yes")),
     "completion": ({"prompt": "<|end_of_msg|>", "completion": "007"}, said("u:<|end_of_msg|>", "a:007")),
     "chat completion": (

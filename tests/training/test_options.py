@@ -62,5 +62,5 @@ def test_options_that_trainer_would_pass_over_are_honoured(finetune, tmp_path):
 
 
 def test_experts_that_were_to_be_trained_are_not_offloaded_and_frozen(refused, monkeypatch):
-    monkeypatch.setattr("kimi_hf.FinetuningSetup._plan", lambda _: SimpleNamespace(places={"experts": "cpu"}))
+    monkeypatch.setattr("kimi_hf.FinetuningSetup._plan", lambda *_: SimpleNamespace(places={"experts": "cpu"}))
     assert "offloaded ones cannot be trained" in refused("--full", "--expand_experts")

@@ -32,7 +32,7 @@ def collator(processor):
         (CHAT | {"label": False}, "KTO data.*KTOTrainer"),
         (shared("human:Hi", "gpt:Yes", kto_tag=False), "KTO data.*KTOTrainer"),
         ({"prompt": "Hi", "completion": "Yes", "Label": 0}, "KTO data"),
-        ({"prompt": "Hi", "chosen": "Yes", "rejected": "No"}, "preference data.*DPOTrainer.*examples/dpo.py"),
+        ({"prompt": "Hi", "chosen": "Yes", "rejected": "No"}, "preference data.*--method dpo"),
         (CHAT | {"rejected_response": "No"}, "preference data"),
         (CHAT | {"is_correct": False}, "`is_correct`"),
         (CHAT | {"isBad": True}, "`isBad`"),

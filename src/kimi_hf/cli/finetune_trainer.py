@@ -1,5 +1,7 @@
 """The trainer of `kimi-hf finetune`, and the start of its ranks."""
 
+import argparse
+import importlib.util
 import json
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -11,28 +13,26 @@ from transformers import AutoProcessor, Trainer, TrainingArguments
 from ..checkpoint.json_files import read_json_object
 from ..parallel.layout_choice import Purpose
 from ..training.collator import ConversationCollator
+from ..training.command_options import METHODS, CommandOptions, Method
+from ..training.data_options import option
 from ..training.options import given_options, parser_for, with_file_options
 from ..training.run import opened, prepared, train
 from ..training.run_folder import find_checkpoint, saved_layout
-from ..training.setup import FinetuningSetup, option
+from ..training.setup import FinetuningSetup
+from ..training.step_plan import StepPlan
 from ..training.trainer import TrainerMixin
 from .layout import layout_for
 from .ranks import check_device_count, run_on_ranks
 
 
 @dataclass
-class Arguments(TrainingArguments):
+class Arguments(CommandOptions, TrainingArguments):
     max_length: int | None = option(None, "in tokens. If it is given, a longer conversation loses its end")
-    padding_free: bool = option(False, "join a batch's conversations into one row")
-    devices: int | None = option(None, "start a process on each, so that all work at once")
+    padding_free: bool = option(False, "with a batch size: join a batch's conversations into one row")
 
 
 class Tuner(TrainerMixin, Trainer):
     pass
-
-
-def _parser(argv: list[str], description: str | None = None) -> Any:
-    return parser_for(Arguments, argv, description, prog="kimi-hf finetune")
 
 
 def _collator(setup: FinetuningSetup, arguments: Any) -> ConversationCollator:
@@ -41,34 +41,74 @@ def _collator(setup: FinetuningSetup, arguments: Any) -> ConversationCollator:
     return ConversationCollator(AutoProcessor.from_pretrained(setup.model), **options)
 
 
-def make_trainer(setup: FinetuningSetup, arguments: Any) -> Any:
-    data = setup.read_data(collator := _collator(setup, arguments))  # before the model, which is slow to load
+def _trainer(setup: FinetuningSetup, arguments: Any, collator: Any, data: dict[str, Any]) -> Tuner:
     model = setup.load_model(arguments.seed)
     return Tuner(model, arguments, data_collator=collator, processing_class=collator.processor, **data)
+
+
+def _method(name: str) -> Method:
+    if name == "sft":
+        return Method(Arguments, _collator, _trainer)
+    if importlib.util.find_spec("trl") is None:
+        raise ValueError(f"--method {name} needs TRL: pip install 'kimi-hf[train]'")
+    if name == "grpo":  # these take seconds to import
+        from ..training.grpo import GRPO
+
+        return GRPO
+    from ..training.trl_trainers import DPO, KTO
+
+    return DPO if name == "dpo" else KTO
+
+
+def _parser(argv: list[str], description: str | None = None) -> Any:
+    """The options are those of the method that `argv` names."""
+    first = argparse.ArgumentParser("kimi-hf finetune", add_help=False, allow_abbrev=False)
+    first.add_argument("--method", choices=METHODS, default="sft")
+    method = _method(first.parse_known_args(argv)[0].method)
+    parser = parser_for(method.arguments, argv, description, prog="kimi-hf finetune")
+    parser.set_defaults(**method.defaults(given_options(parser, argv)))
+    return parser
+
+
+def _read_data(setup: FinetuningSetup, arguments: Any) -> tuple[Any, dict[str, Any]]:
+    collator = _method(arguments.method).collator(setup, arguments)
+    return collator, setup.read_data(collator, fill_batches=True)
+
+
+def make_trainer(setup: FinetuningSetup, arguments: Any) -> Any:
+    """The data comes before the model, which is slow to load."""
+    return _method(arguments.method).trainer(setup, arguments, *_read_data(setup, arguments))
 
 
 def start(words: list[str], description: str) -> None:
     arguments = (parser := _parser(argv := with_file_options(words), description)).parse_args(argv)
     if arguments.output_dir is None:
         raise ValueError("--output_dir is required")
-    if arguments.metric_for_best_model not in (None, "loss", "eval_loss"):
-        raise ValueError("--metric_for_best_model must be loss, the only metric of this command")
-    if arguments.devices is None:
+    if arguments.method == "sft" and arguments.metric_for_best_model not in (None, "loss", "eval_loss"):
+        raise ValueError("--metric_for_best_model must be loss, the only metric of this method")
+    if arguments.devices is None and not arguments.dry_run:
         return _train(argv)
 
     # What can be wrong is found once, before the ranks start.
-    check_device_count(arguments.devices)
-    if arguments.device_map is not None:
-        raise ValueError("--devices takes no --device_map")
-    _refuse_pickles(arguments)
-    if not {"tp_size", "ep_size"} & (given := given_options(parser, argv)).keys():
-        argv += [f"--{name}={size}" for name, size in _layout(arguments).items()]
-    arguments = parser.parse_args(argv)
-    setup = FinetuningSetup(**{field.name: getattr(arguments, field.name) for field in fields(FinetuningSetup)})
-    setup.ranks = arguments.devices
+    given = given_options(parser, argv)
+    if arguments.devices is not None:
+        check_device_count(arguments.devices)
+        if arguments.device_map is not None:
+            raise ValueError("--devices takes no --device_map")
+        _refuse_pickles(arguments)
+        if not {"tp_size", "ep_size"} & given.keys():
+            argv += [f"--{name}={size}" for name, size in _layout(arguments).items()]
+    if arguments.dry_run:  # a trainer's arguments check themselves, and take a device that a rank would need
+        setup, arguments = parser.parse_args_into_dataclasses(argv, look_for_args_file=False)
+    else:
+        arguments = parser.parse_args(argv)
+        setup = FinetuningSetup(**{field.name: getattr(arguments, field.name) for field in fields(FinetuningSetup)})
+    setup.ranks = arguments.devices or setup.ranks
     with opened(setup, arguments, given):
-        setup.read_data(_collator(setup, arguments))
-    run_on_ranks(arguments.devices, _train, argv, setup.mode)
+        _read_data(setup, arguments)
+    if arguments.dry_run:
+        return print("Nothing is loaded or trained, since this is a --dry_run.")
+    run_on_ranks(arguments.devices, _train, argv, setup.steps)
 
 
 def _refuse_pickles(arguments: Any) -> None:
@@ -90,8 +130,8 @@ def _layout(arguments: Any) -> dict[str, int]:
     return {"tp_size": layout.tp_size, "ep_size": layout.ep_size}
 
 
-def _train(argv: list[str], checked_mode: str | None = None) -> None:
-    with prepared(make_trainer, _parser(argv), argv, checked_mode) as (trainer, run):
+def _train(argv: list[str], steps: StepPlan | None = None) -> None:
+    with prepared(make_trainer, _parser(argv), argv, steps) as (trainer, run):
         train(trainer, run)
-    if dist.is_initialized() and checked_mode is None:  # under torchrun
+    if dist.is_initialized() and steps is None:  # under torchrun
         dist.destroy_process_group()

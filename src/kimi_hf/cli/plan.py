@@ -16,7 +16,7 @@ from ..parallel.device_maps import parse_size
 from ..parallel.hardware import PROFILES, Hardware, profile_for
 from ..parallel.host_plan import HostPlan
 from ..parallel.memory import Workload
-from ..training.setup import expert_layers
+from ..training.adapter_options import expert_layers
 from ..upstream.methods import Model
 from .plan_report import report
 

@@ -148,9 +148,9 @@ def _fit_to_model(config: "LoraConfig", model: nn.Module) -> bool:
             together = vars(module).setdefault("adapted_together", together)
     LoraSettings.register_layers.of(config)({expert_matrix: ExpertLora, packed_linear: PackedLinearLora})
     if config.target_modules == "all-linear":
-        config.target_modules = _linear_layers(base, packed_linear)
+        config.target_modules = linear_layers(base, packed_linear)
     elif config.target_modules is None and not config.target_parameters:
-        config.target_modules = set(filter(_IN_ATTENTION.fullmatch, _linear_layers(base, packed_linear)))
+        config.target_modules = set(filter(_IN_ATTENTION.fullmatch, linear_layers(base, packed_linear)))
     return _bind_expert_matrices(model, expert_matrix)
 
 
@@ -364,7 +364,7 @@ def _without_wrapper(model: PreTrainedModel) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def _linear_layers(model: PreTrainedModel, packed_linear: type) -> set[str]:
+def linear_layers(model: PreTrainedModel, packed_linear: type) -> set[str]:
     head = model.get_output_embeddings()
     return {
         name.removesuffix(".base_layer")

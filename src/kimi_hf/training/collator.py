@@ -1,8 +1,9 @@
 """Conversations become a batch whose labels are the assistant's tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ from ..terminal import plain
 from .layouts import read_record
 from .records import (
     MEDIA_KINDS,
+    Batch,
     Message,
     Record,
     is_image,
@@ -35,6 +37,39 @@ _TAGS = tuple(f"<{kind}>" for kind in MEDIA_KINDS)
 _AS_TENSORS = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "return_assistant_tokens_mask": True}
 
 
+class BatchShape(NamedTuple):
+    """What a method makes of the records of a filled batch."""
+
+    pads: bool = False  # whether each takes the room of the longest
+    fewest: int = 1  # records
+    cost: float = 1.0  # of a step, against a supervised one of as many tokens
+    generates: bool = False
+
+
+class Measure(NamedTuple):
+    length: int  # the tokens that a record brings to a batch
+    truncated: bool
+    mode: str | None  # of thinking, as `kimi-hf chat --thinking` names it
+    drops_reasoning: bool
+
+
+@contextmanager
+def naming(record: Any) -> Iterator[None]:
+    """Starts an error's message with the record's file and line, if it has them."""
+    try:
+        yield
+    except (ValueError, TypeError, OSError) as error:
+        if source := getattr(record, "source", ""):
+            raise ValueError(f"{source}: {plain(error)}") from None
+        raise
+
+
+def records_in(items: Sequence[Any]) -> list[Any]:
+    if not items:
+        raise ValueError("A batch needs at least one record.")
+    return [record for item in items for record in (item if isinstance(item, Batch) else [item])]
+
+
 class ConversationCollator:
     """A `data_collator` for records with `messages` and, optionally, `tools`, `images` and `chat_template_kwargs`.
 
@@ -46,6 +81,8 @@ class ConversationCollator:
         **chat_template_kwargs: For `apply_chat_template`, such as `thinking=False`. A record's own come first.
             Unless one of them says otherwise, a record with no reasoning is taught with thinking off.
     """
+
+    _batch_shape = BatchShape()
 
     def __init__(
         self,
@@ -65,35 +102,44 @@ class ConversationCollator:
         }
 
     def __call__(self, records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        if not records:
-            raise ValueError("A batch needs at least one record.")
-        samples = [self._encode_record(record) for record in records]
-        pad_id = getattr(self.processor, "tokenizer", self.processor).pad_token_id
-        batch: dict[str, Any] = in_one_row(samples) if self.padding_free else padded(samples, pad_id)
+        samples = [self._encode_record(record) for record in records_in(records)]
+        joins = self.padding_free or isinstance(records[0], Batch)
+        batch: dict[str, Any] = in_one_row(samples) if joins else padded(samples, self._pad_id)
         return batch | {"skip_logits": True} if self.skip_logits else batch
+
+    @property
+    def _pad_id(self) -> int:
+        return getattr(self.processor, "tokenizer", self.processor).pad_token_id
+
+    def _measure(self, record: Record) -> Measure:
+        sample = self._encode_record(record)
+        return Measure(len(sample.tokens["labels"]), sample.truncated, *self._thinking_of(record))
+
+    def _shown(self, record: Record) -> dict[str, Sample]:
+        """A record's conversations, by their titles."""
+        return {"": Sample.of({key: x for key, x in self([record]).items() if key in ("input_ids", "labels")})}
 
     def _encode_record(self, record: Mapping[str, Any]) -> Sample:
         from_file, lenient = isinstance(record, Record), getattr(record, "lenient", False)
-        try:
+        with naming(record):
             # A file's record has been read already, and any tag that it still has was named as text.
             ours = record if lenient else read_record(record, _TAGS if from_file else ())[0]
             if is_plain_text(ours):
                 return self._encode_text(ours["text"])
             messages = messages_of(ours)
             return self._fit(messages, self._options(ours, messages), lenient)
-        except (ValueError, TypeError, OSError) as error:
-            if source := getattr(record, "source", ""):
-                raise ValueError(f"{source}: {plain(error)}") from None
-            raise
 
-    def _options(self, record: Mapping[str, Any], messages: list[Message]) -> dict[str, Any]:
+    def _given_options(self, record: Mapping[str, Any]) -> dict[str, Any]:
         own = options_of(record)
         replaced = _THINKING_OPTIONS if own.keys() & _THINKING_OPTIONS else ()
-        options = {key: x for key, x in self.chat_template_kwargs.items() if key not in replaced} | own
+        return {key: x for key, x in self.chat_template_kwargs.items() if key not in replaced} | own
+
+    def _options(self, record: Mapping[str, Any], messages: list[Message]) -> dict[str, Any]:
+        options = self._given_options(record)
         turns_off = leaves_thinking_open(messages, options) and self._has_switch
         return options | {"thinking": False} if turns_off else options
 
-    def _thinking_of(self, record: Record) -> tuple[str | None, bool]:
+    def _thinking_of(self, record: Mapping[str, Any]) -> tuple[str | None, bool]:
         """Returns a record's mode, as `kimi-hf chat --thinking` names it, and whether that drops its reasoning."""
         if is_plain_text(record):
             return None, False

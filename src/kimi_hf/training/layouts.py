@@ -1,6 +1,7 @@
 """Records as LLaMA-Factory, ms-swift and TRL write them become `messages`, or stay plain `text`."""
 
 import json
+import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from ..processing.requests import REASONING_KEYS, check_text_depth
 from ..processing.table_rows import as_written, shows_gaps
 from ..processing.thinking_mode import has_reasoning
-from .records import MEDIA_KINDS, Message, is_learnt, kind_of, parts_of, typed
+from .records import MEDIA_KINDS, Message, is_learnt, kind_of, parts_of, typed, unlearnt
 from .unread import READ_COLUMNS, accounted, refuse_preferences
 
 # The keys of a question and of its answer.
@@ -16,9 +17,13 @@ _PAIRS = (
     *(("instruction", "output"), ("instruction", "response"), ("query", "response"), ("question", "answer")),
     *(("prompt", "completion"), ("prompt", "response"), ("input", "output")),
 )
+# These count only in a record that has none of the pairs above, and the first that it has is taken.
+_OTHER_PAIRS = (("question", "response"), ("problem", "solution"), ("problem", "answer"), ("question", "solution"))
+_QUESTIONS = tuple(dict.fromkeys(asked for asked, _ in sorted((*_PAIRS, *_OTHER_PAIRS), key=lambda x: x[0] == "input")))
 _CHATS = ("messages", "conversations", "conversation")
 _JSON_COLUMNS = (*_CHATS, "history", "images", "videos", "audios", "chat_template_kwargs")  # text, in a CSV file
-_KNOWN = {*_JSON_COLUMNS, *READ_COLUMNS, *REASONING_KEYS, "text", *(key for pair in _PAIRS for key in pair)}
+_KNOWN = {*_JSON_COLUMNS, *READ_COLUMNS, *REASONING_KEYS, "text", *(x for xs in (*_PAIRS, *_OTHER_PAIRS) for x in xs)}
+_KNOWN |= {"chosen", "rejected", "rejected_response", "label", "kto_tag", "ground_truth"}
 _SWITCHES = ("enable_thinking", *REASONING_KEYS)  # which hold reasoning, or say whether there is any
 _ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
@@ -37,14 +42,13 @@ def read_record(record: Any, ignored: Collection[str] = (), lenient: bool = Fals
     """
     if not isinstance(record, Mapping) or not record:
         return record, []
-    named = [key for key in record if str(key).strip().lower() in ignored]
-    columns = _columns({key: value for key, value in record.items() if key not in named})
+    columns, named = read_columns(record, ignored)
     if not lenient:
         refuse_preferences(columns)
         columns = as_written(columns, {}) if shows_gaps(columns.get("messages"), columns.get("tools")) else columns
     if (ours := _in_our_layout(columns, lenient)) is None:
         keys = {str(key).strip().lower() for key in record if key not in named}
-        if empty := [key for pair in _PAIRS if {*pair} <= keys for key in pair if key not in columns]:
+        if empty := [key for pair in (*_PAIRS, *_OTHER_PAIRS) if {*pair} <= keys for key in pair if key not in columns]:
             raise ValueError(f"The record's `{empty[0]}` is empty.")
         raise ValueError(f"A record needs a list of `messages`. This one has the keys {list(record)!r:.200}.")
     if lenient:
@@ -54,9 +58,59 @@ def read_record(record: Any, ignored: Collection[str] = (), lenient: bool = Fals
     return ours, [*named, *left_out]
 
 
+def read_columns(record: Any, ignored: Collection[str]) -> tuple[dict[str, Any], list[str]]:
+    """Returns the columns that have a value, with known names in lower case, and the keys that are `ignored`."""
+    if not isinstance(record, Mapping):
+        raise ValueError(f"A record must be an object, not {type(record).__name__}.")
+    named = [key for key in record if str(key).strip().lower() in ignored]
+    return _columns({key: value for key, value in record.items() if key not in named}), named
+
+
+def renamed(record: Any, new_names: Mapping[str, str]) -> Any:
+    """`new_names` maps columns, in lower case, to the names under which they are read."""
+    if not (new_names and isinstance(record, Mapping)):
+        return record
+    columns: dict[Any, Any] = {}
+    for key, value in record.items():
+        if columns.get(name := new_names.get(str(key).strip().lower(), key)) not in (None, ""):
+            raise ValueError(f"The record has `{name}` twice, once its columns are renamed. Rename the other too.")
+        columns[name] = value
+    return columns
+
+
+def pop_prompt(columns: dict[str, Any]) -> tuple[str, list[Any]]:
+    """Takes the chat or the question out of a record's columns. Returns a key for a chat, and the turns."""
+    if chat := next((key for key in _CHATS if isinstance(columns.get(key), list)), None):
+        return chat, columns.pop(chat)
+    if (asked := next((key for key in _QUESTIONS if key in columns), None)) is None:
+        return "messages", []
+    if isinstance(columns[asked], list):
+        return "messages", columns.pop(asked)
+    if not isinstance(columns[asked], str):
+        raise ValueError(f"`{asked}` must be a string, or a list of messages.")
+    if "tools" in columns:
+        columns["tools"] = _wrapped_tools(columns["tools"])
+    columns["an answer"] = "?"
+    return "messages", _from_pair(columns, asked, "an answer")[:-1]
+
+
+def is_answer(turn: Any) -> bool:
+    """Tells whether the assistant wrote a turn, in any layout."""
+    role = turn.get("role") or turn.get("from") if isinstance(turn, Mapping) else None
+    return _ROLES.get(str(role).lower()) in ("assistant", "tool_call")
+
+
+def as_text(answer: Any) -> Any:
+    """Spells out an answer that is a number."""
+    is_number = isinstance(answer, int | float) and not isinstance(answer, bool) and math.isfinite(answer)
+    return str(answer) if is_number else answer
+
+
 def _in_our_layout(columns: dict[str, Any], lenient: bool) -> dict[str, Any] | None:
     chats, pairs = [key for key in _CHATS if key in columns], [keys for keys in _PAIRS if {*keys} <= columns.keys()]
     pairs = pairs[:-1] if pairs[:1] == [_PAIRS[0]] and "input" in columns else pairs  # Alpaca's `input` is no question
+    if not (pairs or (lenient and "text" in columns)):
+        pairs = [keys for keys in _OTHER_PAIRS if {*keys} <= columns.keys()][:1]
     if len(chats) > 1 or (not chats and len(pairs) > 1):
         found = " and ".join(f"`{x}`" for x in chats or map("`/`".join, pairs))
         raise ValueError(f"The record has both {found}. Keep the one to train on.")
@@ -105,10 +159,9 @@ def _parsed(text: Any, what: str) -> Any:
 
 
 def _from_pair(columns: dict[str, Any], asked: str, answered: str) -> list[Message]:
-    question, answer, earlier = columns.pop(asked), columns.pop(answered), columns.pop("history", [])
+    question, answer, earlier = columns.pop(asked), as_text(columns.pop(answered)), columns.pop("history", [])
     if isinstance(question, list) and isinstance(answer, list) and not earlier:  # as in TRL, the prompt is not learnt
-        prompt = [x | {"loss": False} if isinstance(x, dict) and x.get("role") == "assistant" else x for x in question]
-        return [*prompt, *answer]
+        return [*unlearnt(question), *answer]
     further = columns.pop("input", "") if asked == "instruction" else ""
     if not all(isinstance(text, str) for text in (question, further, answer)):
         raise ValueError(f"`{asked}` and `{answered}` must both be strings, or both lists of messages.")
@@ -128,6 +181,7 @@ def _from_chat(turns: Any, are_messages: bool, lenient: bool) -> list[Any]:
             messages.append(_with_content(others, "assistant", turn["assistant"], lenient))
             continue
         message = _as_message(turn, are_messages, lenient)
+        message = _from_value_parts(message) if isinstance(message, dict) and not lenient else message
         if not (isinstance(message, dict) and message.get("role") == "tool_call"):
             messages.append(message)
             calls_go_on = isinstance(message, dict) and message.get("role") == "assistant"
@@ -158,6 +212,39 @@ def _as_message(turn: Any, is_message: bool, lenient: bool) -> Any:
         raise ValueError(f"A turn is `from` {turn[keys['from']]!r:.60}, which is none of {', '.join(_ROLES)}.")
     others = {key: value for key, value in turn.items() if key not in (keys["from"], keys["value"])}
     return _with_content(others, role, turn[keys["value"]], lenient)
+
+
+def _from_value_parts(message: Message) -> Message:
+    """LLaMA-Factory's newer layout gives each part a `value`, and each message a `loss_weight`."""
+    if (weight := message.pop("loss_weight", None)) not in (None, 0, 1):
+        raise ValueError(
+            f"A message's `loss_weight` is {weight!r:.60}. An answer is trained on in full, or not at all."
+        )
+    answers = is_answer(message)
+    if weight is not None and bool(weight) != answers:
+        message["loss"] = bool(weight)
+    if answers and "content" in message:
+        message["content"] = as_text(message["content"])
+    if not any(part.get("value") is not None for part in parts_of(message)):
+        return message
+    content = []
+    for part in message["content"]:
+        if not isinstance(part, dict) or (value := part.get("value")) is None:
+            content.append(part)
+            continue
+        others = {key: x for key, x in part.items() if key not in ("type", "value") and x is not None}
+        if (kind := part.get("type")) == "text" or kind_of(part):
+            key = kind_of(part) or "text"
+            if key in others:
+                raise ValueError(f"A part has both `{key}` and `value`. Keep one layout.")
+            content.append(others | {"type": key, key: as_text(value)})
+        elif others or not answers or kind not in ("reasoning", "tool_call", "tool_calls"):
+            raise ValueError(f"A part of the type {kind!r:.60} has no place in this message, or has unknown keys.")
+        elif kind == "reasoning":
+            message["reasoning_content"] = (message.get("reasoning_content") or "") + value
+        else:
+            message["tool_calls"] = [*(message.get("tool_calls") or ()), *_calls_in(value)[1]]
+    return message | {"content": content or ""}
 
 
 def _with_content(others: dict[str, Any], role: str, content: Any, lenient: bool) -> Message:

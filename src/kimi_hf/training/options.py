@@ -13,12 +13,14 @@ import yaml
 from huggingface_hub import get_token
 from transformers import HfArgumentParser, PreTrainedModel
 
+from .adapter_options import LORA_OPTIONS
 from .setup import FinetuningSetup
 from .tables import unique_keys
 
 # Whoever repeats one of these means both values, and argparse would keep the last.
-_ONCE = ("train_file", "eval_file", "image_root", "lora_experts", "report_to")
-_LORA_OPTIONS = ("lora_rank", "lora_alpha", "lora_dropout")
+_ONCE = ("train_file", "eval_file", "image_root", "lora_experts", "report_to", "train_weights", "lora_targets")
+_ONCE += ("adapter", "reward_funcs")
+_EARLY_STOPPING_STEPS = 20  # between evaluations
 
 
 def with_file_options(argv: Sequence[str]) -> list[str]:
@@ -26,8 +28,9 @@ def with_file_options(argv: Sequence[str]) -> list[str]:
     argv, words = list(argv), []
     named = [match[1].replace("-", "_") for word in argv if (match := re.match(r"--([\w-]+)(=|$)", word))]
     if twice := [name for name in _ONCE if named.count(name) > 1]:
-        hint = " To read several files, put them in a folder, and name that" if twice[0].endswith("_file") else ""
-        raise ValueError(f"--{twice[0]} is given twice, and takes one value.{hint}")
+        hint = " Name all files after one --train_file" if twice[0] == "train_file" else ""
+        hint = " To read several files, put them in a folder, and name that" if twice[0] == "eval_file" else hint
+        raise ValueError(f"--{twice[0]} is given twice.{hint}")
     if "--config" in argv[:-1]:
         file = argv.pop(at := argv.index("--config") + 1)
         del argv[at - 1]
@@ -67,8 +70,11 @@ def parser_for(arguments_class: type, argv: Sequence[str], description: str | No
     )
     parser.add_argument("--no_thinking", "--no-thinking", dest="thinking", action="store_false", default=None)
     given = given_options(parser, argv)
-    if given.get("full") and (unused := [name for name in _LORA_OPTIONS if name in given]):
-        raise ValueError(f"--full takes no --{unused[0]}")
+    for name in ("full", "adapter"):
+        if given.get(name) and (unused := [option for option in LORA_OPTIONS if option in given]):
+            raise ValueError(f"--{name} takes no --{unused[0]}")
+    parser.set_defaults(**(implied := _for_early_stopping(given)))
+    given = implied | given
     on_accelerator = torch.accelerator.is_available()
     parser.set_defaults(
         activation_checkpointing=given.get("gradient_checkpointing", True),  # its former name
@@ -77,7 +83,7 @@ def parser_for(arguments_class: type, argv: Sequence[str], description: str | No
         learning_rate=1e-5 if given.get("full") else 1e-4,
         eval_strategy=_eval_strategy(given),
         logging_steps=10,
-        save_steps=100,
+        save_steps=given.get("save_steps", 100),
         save_total_limit=2,
         use_cpu=not on_accelerator,
         bf16=on_accelerator and not given.get("fp16"),
@@ -92,6 +98,23 @@ def given_options(parser: argparse.ArgumentParser, argv: Sequence[str]) -> dict[
     return {name: value for name, value in vars(parser.parse_args(argv, unset)).items() if value is not None}
 
 
+def _for_early_stopping(given: dict[str, Any]) -> dict[str, Any]:
+    """The best weights are kept in a checkpoint, so each evaluation has one."""
+    if "early_stopping_patience" not in given:
+        return {}
+    if not given.keys() & {"eval_file", "eval_share"}:
+        raise ValueError("--early_stopping_patience needs an --eval_file or an --eval_share")
+    if "epoch" in (given.get("eval_strategy"), given.get("save_strategy")):
+        implied: dict[str, Any] = {"eval_strategy": "epoch", "save_strategy": "epoch"}
+    else:
+        steps = given.get("eval_steps", given.get("save_steps", _EARLY_STOPPING_STEPS))
+        implied = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": steps, "save_steps": steps}
+    for name, value in (implied := implied | {"load_best_model_at_end": True}).items():
+        if given.get(name, value) != value:
+            raise ValueError(f"--early_stopping_patience saves at each evaluation, so it needs --{name} {value}")
+    return implied
+
+
 def _eval_strategy(given: dict[str, Any]) -> str:
     """Trainer itself reads neither the `do_` options, nor a number of steps without its strategy."""
     if given.get("do_train") is False or given.get("do_predict"):
@@ -99,7 +122,8 @@ def _eval_strategy(given: dict[str, Any]) -> str:
     for name in ("eval", "save", "logging"):
         if f"{name}_steps" in given and (other := given.get(f"{name}_strategy", "no")) not in ("steps", "no"):
             raise ValueError(f"--{name}_steps has no effect with --{name}_strategy {other}")
-    wanted = "steps" if given.get("eval_steps") else "epoch" if given.get("do_eval") or "eval_file" in given else "no"
+    has_data = bool(given.keys() & {"eval_file", "eval_share"})
+    wanted = "steps" if given.get("eval_steps") else "epoch" if given.get("do_eval") or has_data else "no"
     strategy = given.get("eval_strategy", "no" if given.get("do_eval") is False else wanted)
     needing = [f"--{name}" for name in ("do_eval", "load_best_model_at_end") if given.get(name)]
     needing += [
@@ -107,8 +131,11 @@ def _eval_strategy(given: dict[str, Any]) -> str:
         for name in ("save_strategy", "lr_scheduler_type")
         if given.get(name) in ("best", "reduce_lr_on_plateau", "greedy")
     ]
-    if "eval_file" not in given and (needing or strategy != "no" or given.get("eval_on_start")):
-        raise ValueError("Evaluation needs an --eval_file" + (f", and {needing[0]} asks for it" if needing else ""))
+    if not has_data and (needing or strategy != "no" or given.get("eval_on_start")):
+        asks = f", and {needing[0]} asks for it" if needing else ""
+        raise ValueError(f"Evaluation needs an --eval_file or an --eval_share{asks}")
+    if "eval_share" in given and strategy == "no" and not given.get("eval_on_start"):
+        raise ValueError("--eval_share would keep records out of training, and evaluation is off")
     if needing and strategy == "no":
         raise ValueError(f"{needing[0]} needs an --eval_strategy")
     if given.get("do_eval") is False and strategy != "no":

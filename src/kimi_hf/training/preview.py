@@ -5,17 +5,21 @@ from itertools import groupby
 from typing import Any
 
 from ..layers.loss import IGNORED
+from ..processing.batches import Sample
 from ..terminal import plain
 from .collator import ConversationCollator
-from .data import Conversations
+from .data import MOST_PROBLEMS, Conversations
 
+SKIPPED_FILE = "skipped_records.log"
 _SHOWN = 3000  # characters of a record
 _MOST_KEYS = 30
 
 
 def preview(collator: ConversationCollator, training: Conversations, evaluation: Conversations | None) -> str:
-    first = training[0]
-    lines = [f"{first.source}, with the part that is trained on in ⟦ ⟧:", "", _marked(collator, first), ""]
+    first, tokenizer = training[0], getattr(collator.processor, "tokenizer", collator.processor)
+    lines = [f"{first.source}, with the part that is trained on in ⟦ ⟧:", ""]
+    for title, sample in collator._shown(first).items():
+        lines += [title + _marked(tokenizer, sample), ""]
     for use, records in (("training", training), ("evaluation", evaluation)):
         if records and (keys := records.left_out.most_common()):
             listed = ", ".join(f"`{key:.60}` ({count:,})" for key, count in keys[:_MOST_KEYS])
@@ -24,15 +28,22 @@ def preview(collator: ConversationCollator, training: Conversations, evaluation:
     if training.modes.keys() - {"max"}:
         modes = ", ".join(f"{mode} ({count:,})" for mode, count in training.modes.most_common())
         lines.append(f"Thinking, with the number of records: {modes}.")
+    if evaluation:
+        lines.append(f"{len(evaluation):,} records are for evaluation.")
     return plain("\n".join(lines))
 
 
-def _marked(collator: ConversationCollator, record: Any) -> str:
+def skipped_records(problems: list[str], lists_all: bool) -> list[str]:
+    """Lines that name the bad records, or the first of them."""
+    shown = problems if lists_all else problems[:MOST_PROBLEMS]
+    more = f" {SKIPPED_FILE} in --output_dir will list them all." * (len(shown) < len(problems))
+    return [*map(plain, shown), f"{len(problems):,} bad record(s) are skipped.{more}"] if problems else []
+
+
+def _marked(tokenizer: Any, sample: Sample) -> str:
     """As the model will see it."""
-    batch, tokenizer, text = collator([record]), getattr(collator.processor, "tokenizer", collator.processor), ""
-    for learnt, run in groupby(
-        zip(*(batch[key][0].tolist() for key in ("input_ids", "labels")), strict=True), lambda x: x[1] != IGNORED
-    ):
+    text, tokens = "", zip(*(sample.tokens[key].tolist() for key in ("input_ids", "labels")), strict=True)
+    for learnt, run in groupby(tokens, lambda x: x[1] != IGNORED):
         part = tokenizer.decode([token for token, _ in run])
         text += f"⟦{part}⟧" if learnt else part
     text = re.sub(r"(<\|\w+\|>)\1+", lambda match: f"{match[1]}×{len(match[0]) // len(match[1])}", text)

@@ -41,6 +41,10 @@ class Record(UserDict[str, Any]):
         self.source, self.left_out, self.lenient = source, left_out, lenient
 
 
+class Batch(list[Record]):
+    """The records of a filled batch, which a data set hands to the collator as one item."""
+
+
 class Cell(str):
     """A value from a CSV file, which is text whatever it stands for."""
 
@@ -91,6 +95,21 @@ def is_learnt(message: Mapping[str, Any]) -> bool:
                 f"A message's `{key}` is {message[key]!r}. An answer is trained on in full, or not at all."
             )
     return all(message.get(key) != 0 for key in LOSS_KEYS)
+
+
+def last_turn_start(messages: Sequence[Message]) -> int:
+    """The place after the user's last message. What follows is an answer, with any tool calls and their results."""
+    return max((at + 1 for at, message in enumerate(messages) if message.get("role") == "user"), default=0)
+
+
+def unlearnt(messages: Sequence[Any]) -> list[Any]:
+    """Takes the answers among these messages out of the loss."""
+    return [x | {"loss": False} if isinstance(x, dict) and x.get("role") == "assistant" else x for x in messages]
+
+
+def with_last_turn_only(record: dict[str, Any]) -> dict[str, Any]:
+    start = last_turn_start(messages := record["messages"])
+    return record | {"messages": [*unlearnt(messages[:start]), *messages[start:]]}
 
 
 def _given(column: Any) -> list[Any]:

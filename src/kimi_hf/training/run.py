@@ -21,8 +21,10 @@ from ..formats.advice import format_for_host
 from ..terminal import plain
 from ..upstream.transformers_internals import tensor_parallelism_on_cpus
 from .options import check_arguments, given_options, parser_for, trial_optimizer, with_file_options
+from .preview import SKIPPED_FILE
 from .run_folder import Settings, adopt_settings, check_resuming, find_checkpoint, locked, output_folder, write_record
 from .setup import FinetuningSetup
+from .step_plan import StepPlan
 
 _PATIENCE = 5  # seconds
 
@@ -59,7 +61,7 @@ def finetune(make_trainer: MakeTrainer, arguments_class: type, argv: Sequence[st
 def opened(setup: FinetuningSetup, arguments: Any, given: Collection[str]) -> Iterator[Run]:
     """Checks the options and the folder, which stays locked. `given` names the options that the user has set."""
     folder, leads = output_folder(setup, arguments), os.environ.get("RANK", "0") == "0"
-    setup.arguments, setup.may_cut = arguments, "max_length" in given
+    setup.arguments, setup.given = arguments, given
     check_arguments(arguments)
     trial = trial_optimizer(arguments, setup.outline)
     with locked(folder) if leads else nullcontext():
@@ -71,12 +73,11 @@ def opened(setup: FinetuningSetup, arguments: Any, given: Collection[str]) -> It
 
 @contextmanager
 def prepared(
-    make_trainer: MakeTrainer, parser: HfArgumentParser, argv: Sequence[str], checked_mode: str | None = None
+    make_trainer: MakeTrainer, parser: HfArgumentParser, argv: Sequence[str], steps: StepPlan | None = None
 ) -> Iterator[tuple[Any, Run]]:
-    """If another process has checked the data and has described the run, `checked_mode` is its `setup.mode`."""
+    """If another process has checked the data and has described the run, `steps` is its `setup.steps`."""
     setup, arguments = parser.parse_args_into_dataclasses(argv, look_for_args_file=False)
-    if checked_mode is not None:
-        setup.checks, setup.mode = False, checked_mode
+    setup.steps = steps
     with opened(setup, arguments, given_options(parser, argv)) as run:
         with _for_its_layout(setup, arguments):
             trainer = make_trainer(setup, arguments)
@@ -91,10 +92,16 @@ def _for_its_layout(setup: FinetuningSetup, arguments: Any) -> AbstractContextMa
 
 def train(trainer: Any, run: Run) -> None:
     """A signal to stop ends the process after a checkpoint, with the status that a shell gives for that signal."""
-    from .safeguards import StopSignals  # which imports PEFT, and that takes seconds
+    from .safeguards import EarlyStopping, StopSignals  # which imports PEFT, and that takes seconds
 
+    if run.setup.early_stopping_patience:
+        trainer.add_callback(EarlyStopping(run.setup.early_stopping_patience))
     if leads := trainer.is_world_process_zero():
+        run.record |= steps.record if (steps := run.setup.steps) else {}
         write_record(run.folder, run.record)
+        if steps and steps.skipped:
+            lines = "".join(f"{plain(line)}\n" for line in steps.skipped)
+            (run.folder / SKIPPED_FILE).write_text(lines, encoding="utf-8", errors="replace")
         trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
         print(plain(f"Training {trained:,} parameters, from {run.checkpoint or 'the start'}."), flush=True)
     try:

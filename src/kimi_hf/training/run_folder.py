@@ -30,7 +30,15 @@ _SAME_THROUGHOUT = (
     *("per_device_train_batch_size", "gradient_accumulation_steps", "seed", "data_seed", "max_length", "packing"),
     *("learning_rate", "lr_scheduler_type", "weight_decay", "optim", "optim_args", "adam_beta1", "adam_beta2"),
     *("adam_epsilon", "ignore_columns", "train_sampling_strategy", "dataloader_drop_last"),
+    *("beta", "loss_type", "num_generations", "generation_batch_size", "steps_per_generation", "num_iterations"),
 )
+# So it is with these, which earlier releases did not have. Their runs had the values here.
+_SAME_AND_NEWER = {
+    **dict.fromkeys(("adapter", "lora_targets", "train_weights", "eval_share", "max_records"), "None"),
+    **dict.fromkeys(("rename_columns", "max_batch_tokens"), "None"),
+    **dict.fromkeys(("use_rslora", "last_turn_only"), "False"),
+    "method": "sft",
+}
 # What saving a model, an adapter or a processor would replace, or be mistaken for.
 _SAVED_FILES = ("*.safetensors", "*.bin", "*.pt", "*.model", "*.jinja", "*config.json", "tokenizer.json", "README.md")
 _SAMPLED_EXPERTS = 256  # tensors
@@ -64,7 +72,10 @@ def output_folder(setup: FinetuningSetup, arguments: Any) -> Path:
     folder, model = Path(arguments.output_dir).expanduser(), Path(setup.model).resolve()
     if folder.resolve() == (model.parent if model.name.startswith("checkpoint-") else model):
         raise ValueError(f"--output_dir {folder} holds the model, which the run would replace. Name another")
-    if folder.resolve() == Path(setup.train_file).resolve():
+    adapter = Path(setup.adapter or model).resolve()
+    if folder.resolve() == (adapter.parent if adapter.name.startswith("checkpoint-") else adapter):
+        raise ValueError(f"--output_dir {folder} holds the --adapter, which the run would replace. Name another")
+    if any(folder.resolve() == Path(file).resolve() for file in setup.train_files):
         raise ValueError(f"--output_dir {folder} is the data's folder. Name another")
     return folder
 
@@ -79,8 +90,8 @@ def find_checkpoint(folder: Path, arguments: Any) -> Path | None:
         raise ValueError(f"{checkpoint} is no complete checkpoint. Without --resume_from_checkpoint, the last is found")
     if _optimizer_file(checkpoint) is None:
         raise ValueError(
-            f"{checkpoint} has weights, but no optimiser's state to resume with. To train them further, give a new run "
-            "their model as --model: `kimi-hf convert --adapter` merges an adapter into one"
+            f"{checkpoint} has weights, but no optimiser's state to resume with. To train them further, give them to a "
+            "new run as its --adapter, or its --model"
         )
     # A run that began from another folder's checkpoint has since made its own.
     if own and checkpoint.resolve().parent != folder.resolve() and _step_of(Path(own)) > _step_of(checkpoint):
@@ -92,7 +103,7 @@ def adopt_settings(setup: FinetuningSetup, checkpoint: Path | None, given: Colle
     """A run of an earlier format goes on as it began: with thinking on by default, and its own reading of the data."""
     if checkpoint is None:
         return
-    saved = _record_of(checkpoint)
+    setup.resumed = saved = _record_of(checkpoint)
     setup.lenient = saved.get("lenient", str(bool(saved))) == "True"
     if "thinking" not in given and saved.get("thinking", "True") == "True":
         setup.thinking = True
@@ -111,15 +122,18 @@ def check_resuming(
     `trial` is an optimiser like the run's, or None.
     """
     given = vars(arguments) | vars(setup) | {"lora_alpha": setup.lora_alpha or 2 * setup.lora_rank}
-    record = {name: _as_text(given[name]) for name in _SAME_THROUGHOUT if name in given}
-    record |= {"model": _fingerprint_of_weights(setup.stored), "train_file": fingerprint(setup.train_file)}
+    given["adapter"] = setup._adapter_digest()  # it may move, as the model may
+    record = {name: _as_text(given[name]) for name in (*_SAME_THROUGHOUT, *_SAME_AND_NEWER) if name in given}
+    data = " ".join(map(fingerprint, setup.train_files))
+    record |= {"model": _fingerprint_of_weights(setup.stored), "train_file": data}
     record |= {"nproc-per-node": str(setup.ranks)}
 
     if (own := last_checkpoint_in(folder)) is None:
         _refuse_other_work(folder)
     for place in (Path(x) for x in (own, checkpoint) if x):
         saved = _record_of(place)
-        changed = [f"--{name}" for name in saved if not _is_same(saved[name], record.get(name, saved[name]))]
+        began = _SAME_AND_NEWER | saved
+        changed = [f"--{name}" for name, value in began.items() if not _is_same(value, record.get(name, value))]
         if "model" not in saved and not changed:
             changed = _changes_without_record(setup, place, trial)
         if changed:

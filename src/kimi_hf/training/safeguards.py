@@ -107,6 +107,23 @@ class _Guard(TrainerCallback):
         raise KeyboardInterrupt if self._signal == signal.SIGINT else SystemExit(128 + self._signal)
 
 
+class EarlyStopping(TrainerCallback):
+    """Counts evaluations in the run's history, which a checkpoint has. transformers' own counter would start again."""
+
+    def __init__(self, patience: int) -> None:
+        self._patience = patience
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        name = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
+        values = [entry[name] for entry in state.log_history if name in entry and entry["step"]]
+        since = len(values) - 1 - values.index((max if args.greater_is_better else min)(values)) if values else 0
+        if since >= self._patience and state.global_step < state.max_steps:
+            control.should_training_stop = True
+            _warn(state, f"The run stops early, after {since} evaluation(s) with no better {name}. The best is kept.")
+
+    on_train_begin = on_evaluate  # the run may have stopped already
+
+
 def _warn(state: Any, text: str) -> None:
     if state.is_world_process_zero:
         logging.get_logger("transformers").warning(text)

@@ -3,9 +3,8 @@
 import json
 import math
 import os
-import re
-from dataclasses import dataclass, field, replace
-from datetime import timedelta
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,43 +19,32 @@ from ..experts.memory_budget import USABLE, free_memory
 from ..experts.routed_experts import Experts
 from ..parallel.device_maps import parse_size
 from ..parallel.distribution import check_settings
-from ..parallel.estimates import Estimator
-from ..parallel.hardware import HOST_NAMES, PROFILES, profile_for
 from ..parallel.host_plan import HostPlan
 from ..parallel.layout_choice import whole_layout
 from ..parallel.memory import Workload, available_on_host
-from .adapters import prepare_lora, require_peft
+from .adapter_options import AdapterOptions
+from .adapters import load_adapter, require_peft
 from .collator import ConversationCollator
-from .data import Conversations, open_conversations
+from .data_options import DataOptions, option
 from .expansion import expand_experts
-from .preview import preview
+from .preview import preview, skipped_records
+from .step_plan import StepPlan, StepPlanner
 
-
-def option(default: Any, text: str, **metadata: Any) -> Any:
-    return field(default=default, metadata={"help": text, **metadata})
+_WITH_A_REFERENCE = 1.25  # a frozen copy of an adapter adds 4 bytes to the 16 of each parameter
 
 
 @dataclass
-class FinetuningSetup:
+class FinetuningSetup(AdapterOptions, DataOptions):
     """The options that `finetune` adds to a trainer's own. A script's `make_trainer` calls its two methods in turn."""
 
     model: str = field(metadata={"help": "a folder or a Hub name"})
-    train_file: str = field(metadata={"help": "a JSONL, JSON, CSV or Parquet file, a folder of those, or a Hub name"})
-    eval_file: str | None = option(None, "evaluated after each epoch, unless --eval_strategy says otherwise")
-    image_root: str | None = option(None, "the folder that images must lie in. Default: that of the data")
-    in_patch_limit: int | None = option(None, "scale larger images down to this many patches, 4 to a token")
-    ignore_columns: list[str] | None = field(
-        default=None, metadata={"help": "keys of records or messages that training is to leave out", "action": "extend"}
+    train_file: str = field(
+        metadata={"help": "JSONL, JSON, CSV, text or Parquet files, folders of those, or Hub names", "nargs": "+"}
     )
-    thinking: bool | None = option(None, "default: on for each record that has reasoning", nargs="?", const=True)
-
-    full: bool = option(False, "train the weights themselves, apart from packed or offloaded experts")
-    expand_experts: bool = option(False, "with --full: unpack the routed experts, and train them too")
-    lora_rank: int = option(8, "of the adapters on every linear module of the decoder")
-    lora_alpha: int | None = option(None, "default: twice the rank")
-    lora_dropout: float = option(0.0, "does not apply to routed experts")
-    lora_vision: bool = option(False, "adapt the vision tower and the projector too")
-    lora_experts: str | None = option(None, 'adapt the routed experts of these layers too: "all", or "5,80-92"')
+    max_batch_tokens: int | None = option(None, "fill each batch up to so many tokens. Default: planned")
+    early_stopping_patience: int | None = option(
+        None, "stop after so many evaluations that are no better than the best, and keep the best"
+    )
 
     dtype: str | None = option(
         None, "default: the checkpoint's, or float32 with --full", choices=["auto", "bfloat16", "float32"]
@@ -71,51 +59,50 @@ class FinetuningSetup:
 
     def __post_init__(self) -> None:
         self.arguments: Any = None  # the trainer's
-        self.ranks, self.checks = int(os.environ.get("WORLD_SIZE", 1)), True
-        self.may_cut = self.lenient = False  # whether --max_length was given, and as in `Record`
+        self.given: Collection[str] = ()  # the options that the user has set
+        self.resumed: Mapping[str, str] | None = None  # the record of the run that goes on, if one does
+        self.steps: StepPlan | None = None  # from `read_data`, in this process or in the one that started it
+        self.ranks = int(os.environ.get("WORLD_SIZE", 1))
+        self.lenient = False  # as in `Record`
         self.mode = "max"  # of thinking, in which most records are taught
-        self._longest: int | None = None  # record, in tokens
-        named = {name.strip().lower() for word in self.ignore_columns or () for name in word.split(",")}
-        self.ignore_columns = sorted(named)
-        if self.full and (self.lora_vision or self.lora_experts):
-            raise ValueError("--full takes no --lora_vision or --lora_experts")
-        if self.expand_experts and not self.full:
-            raise ValueError("--expand_experts needs --full")
-        for name in ("lora_rank", "lora_alpha", "in_patch_limit"):
+        self.train_files: list[str] = self.train_file if isinstance(self.train_file, list) else [self.train_file]
+        if len(self.train_files) == 1:  # a script that reads one file itself must fail on several
+            self.train_file = self.train_files[0]
+        self._check_data_options(self.train_files)
+        self._check_adapter_options()
+        for name in ("max_batch_tokens", "early_stopping_patience"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"--{name} must be positive")
-        if not 0 <= self.lora_dropout < 1:
-            raise ValueError("--lora_dropout must be at least 0, and below 1")
 
     @property
-    def chat_options(self) -> dict[str, Any]:
-        options = {"thinking": self.thinking, "in_patch_limit": self.in_patch_limit}
-        return {name: value for name, value in options.items() if value is not None}
+    def data_seed(self) -> int:
+        return self.arguments.seed if self.arguments.data_seed is None else self.arguments.data_seed
 
-    def read_data(self, collator: ConversationCollator) -> dict[str, Conversations]:
-        """`train_dataset` and any `eval_dataset`. It shows the first record, and estimates the run's time."""
-        self._left_alone(self.outline)  # mistakes in the options come first
+    def read_data(self, collator: ConversationCollator, *, fill_batches: bool = False) -> dict[str, Any]:
+        """`train_dataset` and any `eval_dataset`. It shows the first record, and estimates the run's time.
+
+        With `fill_batches`, and unless the user has given a batch size, each item is the records of a whole batch.
+        """
+        if self.steps is None:
+            self.steps = self._plan_steps(collator, fill_batches)
+        for name, value in self.steps.arguments.items():
+            setattr(self.arguments, name, value)
+        self.mode = self.steps.mode
+        return dict(self.steps.data)
+
+    def _plan_steps(self, collator: ConversationCollator, fill_batches: bool) -> StepPlan:
+        self._check_against(self.outline)  # mistakes in the options come first
         self._distributed()
         self._check_sampling()
-        data, ignored = {}, self.ignore_columns or ()
-        for key, split, name in (
-            ("train_dataset", "train", self.train_file),
-            ("eval_dataset", "validation", self.eval_file),
-        ):
-            if name:
-                data[key] = open_conversations(name, self.image_root, split, collator.processor, ignored, self.lenient)
-            if name and self.checks:
-                chosen = collator.max_length != getattr(self.arguments, "max_length", None)  # by the script itself
-                data[key].check(name, collator, may_cut=self.may_cut or self.lenient or chosen)
-        if self.checks:
-            self._longest = max(records.longest for records in data.values())
-            self.mode = max(modes := data["train_dataset"].modes, key=modes.__getitem__, default=self.mode)
-            estimate = self._estimate(data["train_dataset"])
-            if os.environ.get("RANK", "0") == "0":
-                print(
-                    preview(collator, data["train_dataset"], data.get("eval_dataset")), estimate, sep="\n", flush=True
-                )
-        return data
+        chosen = collator.max_length != getattr(self.arguments, "max_length", None)  # by the script itself
+        may_cut = "max_length" in self.given or self.lenient or chosen
+        data = self._read_files(self.train_files, collator, self.data_seed, may_cut, self.lenient)
+        steps = StepPlanner(self, data, collator._batch_shape).plan(fill_batches)
+        if os.environ.get("RANK", "0") == "0":
+            shown = preview(collator, data["train_dataset"], data.get("eval_dataset"))
+            skipped = skipped_records(steps.skipped, lists_all=getattr(self.arguments, "dry_run", False))
+            print(shown, *skipped, steps.summary, sep="\n", flush=True)
+        return steps
 
     def _check_sampling(self) -> None:
         """Trainer finds lengths only in a table of ids, which TRL is given for packing."""
@@ -129,23 +116,24 @@ class FinetuningSetup:
 
     def load_model(self, seed: int) -> Any:
         """With its adapters, unless it is tuned in full."""
+        model, config = self._load(seed)
+        if config is None:
+            return model
+        from peft import get_peft_model
+
+        return get_peft_model(model, config)
+
+    def _load(self, seed: int) -> tuple[Any, Any]:
+        """Returns the model with any saved adapter, and the config of any new one that it is still to get."""
         model = type(self.outline).from_pretrained(self.model, dtype=self._dtype, **self._placement())
         if self.expand_experts:
             expand_experts(model)
         if self.full:
-            return model
-        from peft import LoraConfig, get_peft_model
-
+            return model, None
         set_seed(seed)  # adapters start from random values
-        config = LoraConfig(
-            task_type="CAUSAL_LM",
-            r=self.lora_rank,
-            lora_alpha=self.lora_alpha or 2 * self.lora_rank,
-            lora_dropout=self.lora_dropout,
-            target_modules="all-linear",
-            exclude_modules=self._left_alone(model),
-        )
-        return get_peft_model(model, prepare_lora(model, config, routed_experts=bool(self.lora_experts)))
+        if self.adapter:
+            return load_adapter(model, self.adapter, is_trainable=True), None
+        return model, self._lora_config(model)
 
     @property
     def outline(self) -> PreTrainedModel:
@@ -174,7 +162,7 @@ class FinetuningSetup:
             placement["device_map"] = json.loads(Path(self.device_map).read_bytes()) if is_plan else self.device_map
         if (settings := self._distributed()) is not None:
             placement["distributed_config"] = settings
-        elif self.device_map is None and (plan := self._plan()) is not None:
+        elif self.device_map is None and (plan := self._plan(*self._largest_batch)) is not None:
             everywhere = dict.fromkeys((x.experts_name for x in plan.blocks if x.experts), self.expert_offload)
             placement["device_map"] = plan.layout.device_map() | (everywhere if self.expert_offload else plan.places)
         return placement
@@ -192,8 +180,13 @@ class FinetuningSetup:
         check_settings(self.outline, settings)
         return settings
 
-    def _plan(self) -> HostPlan | None:
-        """For the longest record, on the devices as they are now. None on a CPU."""
+    @property
+    def _largest_batch(self) -> tuple[int, int]:
+        length = getattr(self.arguments, "max_length", None) or 8192
+        return self.steps.shape if self.steps else (length, self.arguments.per_device_train_batch_size)
+
+    def _plan(self, length: int, rows: int) -> HostPlan | None:
+        """For a batch of this shape, on the devices as they are now. None on a CPU."""
         arguments, accelerator = self.arguments, torch.accelerator.current_accelerator(check_available=True)
         if accelerator is None or arguments.use_cpu:
             return None
@@ -202,72 +195,14 @@ class FinetuningSetup:
             return None
         if self.ranks == 1:
             free = min(free_memory(torch.device(accelerator.type, index)) or free for index in range(count))
-        adapted = expert_layers(self.lora_experts, self.outline, "--lora_experts")
-        context = self._longest or getattr(arguments, "max_length", None) or 8192
-        workload = Workload(
-            self.outline,
-            context,
-            arguments.per_device_train_batch_size,
-            0 if self.full else self.lora_rank,
-            adapted,
-            full=self.full,
-        )
+        rank, adapted, _ = self._adapter_size(self.outline)
+        if self.adapter and hasattr(arguments, "beta"):  # TRL's trainers compare the model with the one it began as
+            rank = math.ceil(rank * _WITH_A_REFERENCE)
+        workload = Workload(self.outline, length, rows, rank, adapted, full=self.full)
         cache = None if self.expert_cache is None else parse_size(self.expert_cache, "--expert_cache")
         return HostPlan(workload, count, free, int(USABLE * available_on_host()), cache, self._distributed())
 
-    def _refuse_frozen_experts(self, plan: HostPlan) -> None:
-        """A full run would train the experts that happen to fit the devices, and not the others."""
+    @property
+    def _trains_experts(self) -> bool:
         floats = any(isinstance(module, Experts) and not module.spec.packed for module in self.outline.modules())
-        if self.full and (floats or self.expand_experts) and plan.places and not self.expert_offload:
-            raise ValueError(
-                "The routed experts do not fit the devices, and offloaded ones cannot be trained. To leave them all as "
-                "they are, give --expert_offload cpu, and no --expand_experts"
-            )
-
-    def _estimate(self, records: Conversations) -> str:
-        arguments, groups = self.arguments, self.ranks // self.tp_size
-        rows, passes = arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps
-        if arguments.dataloader_drop_last and len(records) < rows * groups:
-            raise ValueError(f"--dataloader_drop_last would drop all {len(records)} records, which fill no batch")
-        epoch = math.ceil(len(records) / (rows * passes * groups))
-        steps = arguments.max_steps if arguments.max_steps > 0 else math.ceil(epoch * arguments.num_train_epochs)
-        text = (
-            f"{len(records):,} records of {records.tokens:,} tokens, the longest {records.longest:,}. {steps:,} steps"
-        )
-        if self.device_map is not None or self.tp_size != self.ranks or self.ep_size not in (1, self.ranks):
-            return f"{text}."
-        if (plan := self._plan()) is not None:
-            self._refuse_frozen_experts(plan)
-            hardware = profile_for(plan.devices)
-            estimator, host = plan.estimator(hardware), f"at the rates of {HOST_NAMES[hardware.kind]} host"
-        else:
-            rates = replace(PROFILES["hopper"], device_bandwidth=2e10, device_flops=2e10 * torch.get_num_threads())
-            estimator, host = Estimator(self.outline, rates, 0.0), "on this CPU"
-        seconds = steps * passes * estimator.training(rows, math.ceil(records.tokens / len(records)))
-        return f"{text}, which take roughly {timedelta(seconds=math.ceil(seconds))} {host}, after the load."
-
-    def _left_alone(self, model: PreTrainedModel) -> str | None:
-        """A pattern for the modules that get no adapter."""
-        decoder = re.escape(next(name for name, module in model.named_modules() if module is model.get_decoder()))
-        patterns = [] if self.lora_vision else [rf"(?!{decoder}\.).*"]
-        if self.lora_experts not in (None, "all"):
-            layers = "|".join(map(str, sorted(expert_layers(self.lora_experts, model, "--lora_experts"))))
-            patterns.append(rf"{decoder}\.layers\.(?!(?:{layers})\.).*\.experts\..*")
-        return "|".join(patterns) or None
-
-
-def expert_layers(text: str | None, model: PreTrainedModel, name: str) -> set[int]:
-    """From "all", or runs such as "5,80-92". `name` is the option's."""
-    layers = enumerate(model.get_decoder().layers)
-    sparse = {index for index, layer in layers if any(isinstance(module, Experts) for module in layer.modules())}
-    if text is None or text == "all":
-        return sparse if text else set()
-    chosen: set[int] = set()
-    for item in text.split(","):
-        if not (match := re.fullmatch(r"(\d+)(?:-(\d+))?", item.strip())):
-            raise ValueError(f'{name} is {text!r}; it must be "all", or layers such as "5,80-92"')
-        first, last = int(match[1]), int(match[2] or match[1])
-        if not first <= last < len(model.get_decoder().layers) or not (run := sparse & {*range(first, last + 1)}):
-            raise ValueError(f"{name} has {item.strip()}, but the model has no such layers with routed experts")
-        chosen |= run
-    return chosen
+        return self.full and (floats or self.expand_experts) and not self.expert_offload

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,7 +17,8 @@ from .records import Cell
 
 RUN_RECORD = "run_settings.json"  # marks a run's folder, whose files are no data
 _SPREADSHEETS = (".csv", ".tsv")
-_TEXT, _BINARY = (".jsonl", ".ndjson", ".json", *_SPREADSHEETS), (".parquet", ".arrow")
+_JSON_LINES, _PLAIN = (".jsonl", ".ndjson"), ".txt"
+_TEXT, _BINARY = (*_JSON_LINES, ".json", *_SPREADSHEETS, _PLAIN), (".parquet", ".arrow")
 _NOT_DATA = re.compile(r"(dataset_(infos?|dict)|state)\.json|\..*|__.*")
 _SPLITS = {"train": "train(ing)?", "validation": "val|valid|validation|dev|eval", "test": "test"}
 _HUB_NAME = re.compile(r"(?P<name>[\w.-]+/[\w.-]+)(?::(?P<subset>[\w.-]+))?")
@@ -44,7 +45,12 @@ class Table:
         elif self.name.lower().endswith(_SPREADSHEETS):
             record = {name: Cell(text) for name, text in json.loads(row["json"]).items()}
         else:
-            record = json.loads(row["json"], object_pairs_hook=None if lenient else unique_keys)
+            try:
+                record = json.loads(row["json"], object_pairs_hook=None if lenient else unique_keys)
+            except json.JSONDecodeError as error:
+                raise ValueError(f"Not valid JSON. {error.msg.removesuffix(' at')}.") from None
+            except RecursionError:
+                raise ValueError("The record is nested too deeply.") from None
         if Path(self.name).stem == "metadata" and isinstance(record, dict) and "file_name" in record:
             record["image"] = record.pop("file_name")
         return record
@@ -70,8 +76,11 @@ def _without_logs(datasets: Any) -> Iterator[None]:
         datasets.logging.set_verbosity(level)
 
 
-def open_tables(name: str | os.PathLike[str], split: str) -> list[Table]:
-    """`split` is "train" or "validation", for a folder or a data set that has several."""
+def open_tables(name: str | os.PathLike[str], split: str, keeps_broken_lines: bool = False) -> list[Table]:
+    """`split` is "train" or "validation", for a folder or a data set that has several.
+
+    With `keeps_broken_lines`, a line of a JSONL file that is no JSON is a bad record, and the file is read on.
+    """
     try:
         import datasets
     except ImportError:
@@ -89,11 +98,11 @@ def open_tables(name: str | os.PathLike[str], split: str) -> list[Table]:
             elif file.suffix.lower() == ".parquet":
                 with _without_logs(datasets):
                     rows = datasets.Dataset.from_parquet(glob.escape(os.path.abspath(file)))
-            elif next(_numbered(file), None) is not None:
+            elif next(_numbered(file, keeps_broken_lines), None) is not None:
                 columns = datasets.Features({"line": datasets.Value("int64"), "json": datasets.Value("large_string")})
                 options = {
-                    "gen_kwargs": {"path": str(file)},
-                    "fingerprint": f"kimi-hf-2-{_digest(file)[:32]}{file.suffix}",
+                    "gen_kwargs": {"path": str(file), "keeps_broken_lines": keeps_broken_lines},
+                    "fingerprint": f"kimi-hf-3-{int(keeps_broken_lines)}-{digest_of(file)[:32]}{file.suffix}",
                 }
                 rows = datasets.Dataset.from_generator(_as_rows, columns, **options)
             else:
@@ -113,7 +122,7 @@ def fingerprint(name: str) -> str:
     if _on_hub(name) is not None:
         parts = [os.path.dirname(x["filename"]) for table in open_tables(name, "train") for x in table.rows.cache_files]
         return f"{name} {[Path(part).name for part in parts[:1]]}"  # its cache is named after its commit
-    digests = [_digest(file) for file in data_files(Path(name), "train")]
+    digests = [digest_of(file) for file in data_files(Path(name), "train")]
     return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
@@ -123,7 +132,7 @@ def _on_hub(name: str | os.PathLike[str]) -> re.Match[str] | None:
     return None if is_local else _HUB_NAME.fullmatch(str(name))
 
 
-def _digest(file: Path) -> str:
+def digest_of(file: Path) -> str:
     with file.open("rb") as data:
         return hashlib.file_digest(data, "sha256").hexdigest()
 
@@ -135,15 +144,17 @@ def data_files(path: Path, split: str) -> list[Path]:
         return [path]
     groups: dict[str, list[Path]] = {}
     runs = [file.parent for file in path.rglob(RUN_RECORD) if file.parent != path]
+    files = []
     for file in sorted(path.rglob("*")):
-        within = file.relative_to(path)
-        hidden = any(_NOT_DATA.fullmatch(part) for part in within.parts) or file.name.startswith("cache-")
-        hidden = hidden or any(map(file.is_relative_to, runs))
+        hidden = any(_NOT_DATA.fullmatch(part) for part in file.relative_to(path).parts)
+        hidden = hidden or file.name.startswith("cache-") or any(map(file.is_relative_to, runs))
         if file.suffix.lower() in (*_TEXT, *_BINARY) and file.is_file() and not hidden:
-            named = (
-                key for key, word in _SPLITS.items() if re.search(rf"(?i)(?<![a-z])({word})(?![a-z])", str(within))
-            )
-            groups.setdefault(next(named, ""), []).append(file)
+            files.append(file)
+    # Beside other data, a text file is a note or a licence.
+    for file in [file for file in files if file.suffix.lower() != _PLAIN] or files:
+        within = str(file.relative_to(path))
+        named = (key for key, word in _SPLITS.items() if re.search(rf"(?i)(?<![a-z])({word})(?![a-z])", within))
+        groups.setdefault(next(named, ""), []).append(file)
     if not groups:
         raise ValueError(f"{path} has no file that ends in {', '.join((*_TEXT, *_BINARY))}.")
     return _chosen_split(groups, split, str(path))
@@ -160,18 +171,24 @@ def _chosen_split(groups: dict[str, list[Any]], split: str, name: str) -> list[A
     raise ValueError(f"{name} has no {split} split, only {', '.join(groups)}.")
 
 
-def _as_rows(path: str) -> Iterator[dict[str, Any]]:
+def _as_rows(path: str, keeps_broken_lines: bool) -> Iterator[dict[str, Any]]:
     """As text, since a table's columns would have to suit every record."""
-    return ({"line": line, "json": text} for line, text in _numbered(Path(path)))
+    return ({"line": line, "json": text} for line, text in _numbered(Path(path), keeps_broken_lines))
 
 
-def _numbered(path: Path) -> Iterator[tuple[int, str]]:
+def _numbered(path: Path, keeps_broken_lines: bool) -> Iterator[tuple[int, str]]:
     """Each record's first line, and its JSON."""
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))  # PowerShell writes UTF-16
     try:
         with path.open(encoding=encoding) as text:
-            yield from (_csv_records if path.suffix.lower() in _SPREADSHEETS else _json_records)(text, path)
+            if (suffix := path.suffix.lower()) == _PLAIN:
+                lines = ((line, row.rstrip("\n")) for line, row in enumerate(text, 1) if row.strip())
+                yield from ((line, json.dumps({"text": row})) for line, row in lines)
+            elif suffix in _SPREADSHEETS:
+                yield from _csv_records(text, path)
+            else:
+                yield from _json_records(text, path, keeps_broken_lines and suffix in _JSON_LINES)
     except UnicodeDecodeError as error:
         with path.open(encoding=encoding, errors="replace") as text:
             line = next(number for number, row in enumerate(text, 1) if "\ufffd" in row)
@@ -181,10 +198,13 @@ def _numbered(path: Path) -> Iterator[tuple[int, str]]:
 def _csv_records(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
     """Every cell stays text: pandas would turn "007" into 7, and "None" into a gap."""
     csv.field_size_limit(2**31 - 1)
-    spaced = ", " in next((row for row in file if row.strip()), "")  # otherwise a cell's first space is its own
+    first = next((row for row in file if row.strip()), "")
     file.seek(0)
-    dialect = "excel-tab" if path.suffix.lower() == ".tsv" else "excel"
-    rows = csv.reader(file, dialect, strict=True, skipinitialspace=spaced)
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
+    with suppress(csv.Error):  # there is one column
+        delimiter = csv.Sniffer().sniff(first, ",;\t").delimiter if delimiter not in first else delimiter
+    spaced = f"{delimiter} " in first  # otherwise a cell's first space is its own
+    rows = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     heading: list[str] = []
     line = 1
     try:
@@ -198,14 +218,12 @@ def _csv_records(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
                 if len(names := [name for name in row if name]) > len(set(names)):
                     raise csv.Error("The heading names a column twice")
                 heading = [name or f"column {place}" for place, name in enumerate(row, 1)]
-                if len(heading) == 1 and re.search("[;\t]", row[0]):
-                    raise csv.Error("The columns must be separated by commas, or in a .tsv file by tabs")
             line = rows.line_num + 1
     except csv.Error as error:
         raise ValueError(f"{path}:{line}: {error}.") from None
 
 
-def _json_records(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
+def _json_records(file: IO[str], path: Path, keeps_broken_lines: bool) -> Iterator[tuple[int, str]]:
     """Values may span lines, and an array stands for its items."""
     text, at, line, first = "", 0, 1, 1  # `line` is that of `at`, and `first` that of the latest record
     ended, in_array, decoder = False, False, json.JSONDecoder()
@@ -234,10 +252,14 @@ def _json_records(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
             if not ended and (error.msg.startswith("Unterminated") or error.pos > len(text) - 16):  # by the chunk's end
                 read_on()
                 continue
-            where = line + text.count("\n", at, error.pos)
-            raise ValueError(
-                f"{path}:{line}: Not valid JSON. {error.msg.removesuffix(' at')} on line {where}."
-            ) from None
+            if in_array or not keeps_broken_lines:
+                where = line + text.count("\n", at, error.pos)
+                raise ValueError(
+                    f"{path}:{line}: Not valid JSON. {error.msg.removesuffix(' at')} on line {where}."
+                ) from None
+            while text.find("\n", at) < 0 and read_on():
+                pass
+            end = found if (found := text.find("\n", at)) >= 0 else len(text)
         except RecursionError:
             raise ValueError(f"{path}:{line}: The record is nested too deeply.") from None
         first, record = line, text[at:end]

@@ -93,7 +93,8 @@ class TrainerMixin(_Trainer):
 
     @Training.run_epoch
     def _stop_at_last_step(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
-        if self.state.global_step < self.state.max_steps:  # resumed at its last step, Trainer would take one more
+        # Resumed at its last step, Trainer would take one more.
+        if self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
             stock(*args, **kwargs)
 
     @Training.load_checkpoint
@@ -115,7 +116,11 @@ class TrainerMixin(_Trainer):
             load_rank_weights(folder, self.model)
             return True
         wrapped = self.is_fsdp_enabled or self.is_deepspeed_enabled
-        if wrapped or list(getattr(self.model, "peft_config", ())) != ["default"]:
+        # TRL's frozen copy of the adapter that a run began from is made anew, unless the checkpoint has it.
+        saved = [
+            name for name in getattr(self.model, "peft_config", ()) if name != "ref" or Path(folder, name).is_dir()
+        ]
+        if wrapped or saved != ["default"]:
             return False
         if not Path(folder, "adapter_config.json").is_file():  # or PEFT would take the path for a name on the Hub
             raise ValueError(f"{folder} has no adapter to resume from")

@@ -48,12 +48,12 @@ def refuse_preferences(columns: Mapping[str, Any]) -> None:
         if compares and value and _PREFERENCE.fullmatch(_words(key)):
             raise ValueError(
                 f"The record has `{key}`, so it is preference data, which supervised training cannot learn from. "
-                "Use TRL's DPOTrainer, as examples/dpo.py does."
+                "Use --method dpo, or TRL's DPOTrainer."
             )
         if _words(key) in _VERDICTS and isinstance(value, numbers.Real) and value <= 0 and "text" not in columns:
             raise ValueError(
                 f"The record's `{key}` is {value}, so it is KTO data, and its bad answer would be taught. "
-                "Use TRL's KTOTrainer, or keep only the good answers."
+                "Use --method kto or TRL's KTOTrainer, or keep only the good answers."
             )
 
 

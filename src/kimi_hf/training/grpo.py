@@ -1,0 +1,152 @@
+"""The method `grpo`: TRL's trainer, generating through the model's scheduler.
+
+TRL gives each process prompts of its own. Here all ranks share each layer, so all must have the same prompts,
+completions and rewards, in the same order.
+"""
+
+# ruff: noqa: RUF009 - `option` returns a field
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from transformers import AutoProcessor
+from trl import GRPOConfig, GRPOTrainer
+
+from ..upstream.methods import GroupTraining, Stock
+from .command_options import CommandOptions, Method
+from .data_options import option
+from .prompts_to_reward import PromptCollator
+from .rewards import Reward, load_rewards
+from .setup import FinetuningSetup
+from .trl_trainers import OnCheckedData, trl_defaults
+
+_SPLITS = {True: "train_dataset", False: "eval_dataset"}  # by whether the model is training
+
+
+@dataclass
+class GroupArguments(CommandOptions, GRPOConfig):
+    reward_funcs: list[str] | None = option(None, "exact_answer, which is the default, FILE.py or FILE.py:FUNCTION")
+    max_length: int | None = option(None, "of a prompt, in tokens")
+
+    def __post_init__(self) -> None:
+        with patch.object(type(self), "world_size", 1):  # by which TRL multiplies the batch
+            super().__post_init__()
+
+
+class _GroupTrainer(OnCheckedData, GRPOTrainer):
+    def __init__(self, setup: FinetuningSetup, arguments: Any, collator: Any, data: Mapping[str, Any]) -> None:
+        self._collator, self._records = collator, data
+        self._encoded: list[dict[str, Any]] = []  # the prompts that are being completed and scored
+        self._own_metrics: dict[str, list[float]] = defaultdict(list)
+        # A reward function may be slow, random, or a paid service. The first rank alone calls it.
+        rewards = [x if arguments.process_index == 0 else _stand_in(x) for x in collator.rewards]
+        places = {key: range(len(records)) for key, records in data.items()}
+        super().__init__(setup, arguments, places, reward_funcs=list(rewards), processing_class=collator.processor)
+        self.rollout_func = self._complete
+
+    @GroupTraining.generate_and_score
+    def _look_up_records(self, stock: Stock, places: Sequence[int]) -> dict[str, Any]:
+        records = {place: self._records[_SPLITS[self.model.training]][place] for place in places}
+        encoded = {place: self._collator.encode(record) for place, record in records.items()}
+        self._encoded = [encoded[place] for place in places]
+        keys = dict.fromkeys(key for record in records.values() for key in record["columns"])
+        rows = [keys | records[x]["columns"] | {"prompt": records[x]["conversation"]["messages"]} for x in places]
+        self._share_seed()
+        try:
+            # TRL would send the texts between the ranks as pickles, for its log. Each has them all.
+            with patch.object(sys.modules[GRPOTrainer.__module__], "gather_object", list):
+                return stock(rows) | self._images()
+        finally:
+            self._encoded = []
+
+    def _images(self) -> dict[str, Any]:
+        """Those of the prompts, as TRL holds them in a batch."""
+        if not (shown := [x for x in self._encoded if "pixel_values" in x]):
+            return {}
+        joined = {key: torch.cat([x[key] for x in shown]) for key in ("pixel_values", "image_grid_thw")}
+        counts = [len(x.get("image_grid_thw", ())) for x in self._encoded]
+        return {key: x.to(self.args.device) for key, x in joined.items()} | {"num_images": counts}
+
+    def _complete(self, *_: Any) -> dict[str, Any]:
+        model, training = self.model.get_base_model(), self.model.training
+        self.model.eval()
+        try:
+            outputs = model.generate_batch(self._encoded, generation_config=self.generation_config, progress_bar=False)
+        finally:
+            self.model.train(training)
+        if errors := [output.error for output in outputs.values() if output.error]:
+            raise RuntimeError(f"A completion failed: {errors[0]}")
+        completions = [list(output.generated_tokens) for output in outputs.values()]
+        prompts = [x["input_ids"][0].tolist() for x in self._encoded]
+        return {"prompt_ids": prompts, "completion_ids": completions, "logprobs": None}
+
+    @GroupTraining.log_probabilities
+    def _with_images(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        kwargs |= self._images()
+        if kwargs.get("num_images") is not None and not any(kwargs["num_images"]):  # of a part of a generation
+            kwargs |= dict.fromkeys(("pixel_values", "image_grid_thw", "num_images"))
+        return stock(*args, **kwargs)
+
+    @GroupTraining.calculate_rewards
+    def _from_the_first_rank(self, stock: Stock, inputs: Sequence[Any], *args: Any) -> torch.Tensor:
+        rewards = stock(inputs, *args)  # [ranks * completions, functions]
+        self._share_seed()  # TRL shuffles the completions next
+        return rewards[: len(inputs)].repeat(self.args.world_size, 1)
+
+    def _share_seed(self) -> None:
+        seed = torch.randint(1 << 62, (1,)).to(self.args.device)
+        if self.args.world_size > 1:
+            dist.broadcast(seed, 0)
+        torch.manual_seed(int(seed))
+
+    @GroupTraining.log_metric
+    def _keep_on_this_rank(self, _: Stock, name: str, value: float) -> None:
+        self._own_metrics[name].append(value)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        prefix = "" if self.model.training else "eval_"
+        logs |= {prefix + name: fmean(values) for name, values in self._own_metrics.items()}
+        self._own_metrics.clear()
+        super().log(logs, *args, **kwargs)
+
+
+def _stand_in(reward: Reward) -> Reward:
+    def no_reward(completions: Sequence[Any], **_: Any) -> list[float]:
+        return [0.0] * len(completions)
+
+    no_reward.__name__ = reward.__name__
+    return no_reward
+
+
+def _collator(setup: FinetuningSetup, arguments: Any) -> PromptCollator:
+    if setup.tp_size != setup.ranks:
+        raise ValueError(f"--method grpo generates on all ranks at once, and needs --tp_size {setup.ranks}")
+    rewards = load_rewards(arguments.reward_funcs or ["exact_answer"])
+    if arguments.reward_weights is not None and len(arguments.reward_weights) != len(rewards):
+        raise ValueError(f"--reward_weights needs a number for each of {', '.join(x.__name__ for x in rewards)}")
+    options = {"max_length": arguments.max_length, **setup.chat_options}
+    processor = AutoProcessor.from_pretrained(setup.model)
+    return PromptCollator(processor, rewards, arguments.max_completion_length, **options)
+
+
+def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    for name, least in (("num_generations", 2), ("max_completion_length", 1)):
+        if given.get(name, least) < least:
+            raise ValueError(f"--{name} must be {least} or more")
+    if given.get("metric_for_best_model", "reward") not in ("reward", "eval_reward"):
+        raise ValueError("--metric_for_best_model must be reward, since GRPO's loss does not fall as a model learns")
+    group = given.get("num_generations", GRPOConfig.num_generations)
+    defaults = {"per_device_train_batch_size": group, "max_completion_length": 4096, "log_multimodal": False}
+    defaults["per_device_eval_batch_size"] = given.get("num_generations_eval", group)
+    if given.keys() & {"early_stopping_patience", "load_best_model_at_end"}:
+        defaults["metric_for_best_model"] = "reward"
+    return trl_defaults(GRPOConfig, given) | defaults
+
+
+GRPO = Method(GroupArguments, _collator, _GroupTrainer, _defaults)

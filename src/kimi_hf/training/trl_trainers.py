@@ -1,0 +1,102 @@
+"""TRL's trainers on data that kimi-hf has read and checked, and the methods `dpo` and `kto`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+from datasets import Dataset
+from transformers import AutoProcessor
+from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
+
+from ..upstream.methods import PreferenceTraining, Stock
+from .collator import ConversationCollator
+from .command_options import CommandOptions, Method
+from .preferences import LabelCollator, PairCollator
+from .setup import FinetuningSetup
+from .trainer import TrainerMixin
+
+# The command loads the model and encodes the data itself, and has no second model. These are prefixes.
+_NOT_TAKEN = (
+    *("full", "model_init_kwargs", "trust_remote_code", "sync_ref_model", "ref_model_", "precompute_ref_"),
+    *("dataset_num_proc", "truncation_mode", "padding_free", "pad_to", "label_smoothing_factor", "router_aux_"),
+    *("remove_unused_columns", "use_vllm", "vllm_", "use_transformers_", "transformers_continuous_"),
+    *("cache_implementation", "chat_template_kwargs", "max_tool_calling_", "ds3_", "log_multimodal"),
+)
+
+
+def trl_defaults(config: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuses the options that would have no effect, and a loss that TRL would refuse only at the first step."""
+    if unused := [name for name, value in given.items() if name.startswith(_NOT_TAKEN) and value is not False]:
+        raise ValueError(f"--method {given['method']} takes no --{unused[0]}")
+    listed = next(field.metadata["help"] for field in fields(config) if field.name == "loss_type")
+    for name in [losses] if isinstance(losses := given.get("loss_type", []), str) else losses:
+        if f"'{name}'" not in listed:
+            raise ValueError(f"TRL has no --loss_type {name} for --method {given['method']}")
+    if config is not DPOConfig and given.get("last_turn_only"):
+        raise ValueError(f"--method {given['method']} takes no --last_turn_only: it always trains on the last turn")
+    return {"learning_rate": 1e-5, "remove_unused_columns": False, "pad_to_multiple_of": None}
+
+
+class OnCheckedData(TrainerMixin):
+    """Goes before one of TRL's trainers. The reference is the model with a new adapter off, or the saved adapter."""
+
+    def __init__(self, setup: FinetuningSetup, arguments: Any, data: Mapping[str, Any], **parts: Any) -> None:
+        model, config = setup._load(arguments.seed)
+        # TRL takes only a table, which it would encode in its own way.
+        tables = dict.fromkeys(data, Dataset.from_list([{"prompt": [{"role": "user", "content": "?"}]}]))
+        super().__init__(model, args=arguments, peft_config=config, **tables, **parts)
+        self.train_dataset, self.eval_dataset = data["train_dataset"], data.get("eval_dataset")
+        # TRL has added a frozen copy of a saved adapter. A resumed run makes that again.
+        self.model.save_pretrained = partial(self.model.save_pretrained, selected_adapters=["default"])
+
+    @PreferenceTraining.send_telemetry
+    def _report_nothing_to_the_hub(self, _: Stock) -> None:
+        pass
+
+
+class _OnPreferences(OnCheckedData):
+    def __init__(self, setup: FinetuningSetup, arguments: Any, collator: Any, data: Mapping[str, Any]) -> None:
+        super().__init__(setup, arguments, data, data_collator=collator, processing_class=collator.processor)
+
+    @PreferenceTraining.prepare_data
+    def _leave_as_it_is(self, _: Stock, dataset: Any, *__: Any) -> Any:
+        return dataset
+
+
+class _PairTrainer(_OnPreferences, DPOTrainer):
+    pass
+
+
+class _LabelTrainer(_OnPreferences, KTOTrainer):
+    def __init__(self, setup: FinetuningSetup, arguments: Any, collator: Any, data: Mapping[str, Any]) -> None:
+        # For its KL term TRL asks for a fixed order and batch size. The collator mismatches answers in any batch.
+        loss, arguments.loss_type = arguments.loss_type, "apo_zero_unpaired"
+        super().__init__(setup, arguments, collator, data)
+        self.loss_type = arguments.loss_type = loss
+        self.calculate_KL = loss == "kto"
+
+
+@dataclass
+class PairArguments(CommandOptions, DPOConfig):
+    pass
+
+
+@dataclass
+class LabelArguments(CommandOptions, KTOConfig):
+    pass
+
+
+def _collator(kind: type[ConversationCollator], setup: FinetuningSetup, arguments: Any) -> ConversationCollator:
+    return kind(AutoProcessor.from_pretrained(setup.model), max_length=arguments.max_length, **setup.chat_options)
+
+
+def _kto_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    sizes = dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), 2)
+    if given.get("loss_type", "kto") == "kto" and (single := [name for name in sizes if given.get(name) == 1]):
+        raise ValueError(f"--method kto compares the answers of a batch, so --{single[0]} must be 2 or more")
+    return trl_defaults(KTOConfig, given) | sizes | {"train_sampling_strategy": "random"}
+
+
+DPO = Method(PairArguments, partial(_collator, PairCollator), _PairTrainer, partial(trl_defaults, DPOConfig))
+KTO = Method(LabelArguments, partial(_collator, LabelCollator), _LabelTrainer, _kto_defaults)
