@@ -11,6 +11,7 @@ import torch.distributed as dist
 from transformers import AutoProcessor, Trainer, TrainingArguments
 
 from ..checkpoint.json_files import read_json_object
+from ..parallel.launcher import check_device_count, run_on_ranks
 from ..parallel.layout_choice import Purpose
 from ..training.collator import ConversationCollator
 from ..training.command_options import METHODS, CommandOptions, Method
@@ -22,7 +23,6 @@ from ..training.setup import FinetuningSetup
 from ..training.step_plan import StepPlan
 from ..training.trainer import TrainerMixin
 from .layout import layout_for
-from .ranks import check_device_count, run_on_ranks
 
 
 @dataclass
