@@ -77,7 +77,9 @@ def test_a_mistake_is_found_before_the_load(refused, words, cause):
     assert cause in refused(*words.split())
 
 
-@pytest.mark.parametrize("text", ['question;answer\n1,5 + 1;"2,5; so"', '"question"\t"answer"\r\n1,5 + 1\t2,5; so'])
+@pytest.mark.parametrize(
+    "text", ['sep=;\nquestion;answer\n1,5 + 1;"2,5; so"', '"question"\t"answer"\r\n1,5 + 1\t2,5; so']
+)
 def test_a_spreadsheet_may_have_other_separators(processor, tmp_path, text):
     (tmp_path / "a.csv").write_text(text, encoding="utf-8-sig")
     (found,) = read_conversations(tmp_path / "a.csv", ConversationCollator(processor))

@@ -125,7 +125,8 @@ class LabelCollator(ConversationCollator):
         columns, named = read_columns(record, ignored)
         if (label := typed(_pop_first(columns, _LABELS))) not in (True, False):
             hint = " With `chosen` and `rejected`, use --method dpo." * any("rejected" in str(key) for key in columns)
-            raise ValueError(f"--method kto needs a `label` that is true or false, not {label!r:.60}.{hint}")
+            found = f"The record has the keys {list(record)!r:.200}" if label is None else f"It is {label!r:.60}"
+            raise ValueError(f"--method kto needs a `label` that is true or false. {found}.{hint}")
         fields, left_out = read(columns)
         if is_plain_text(fields):
             raise ValueError("--method kto needs a prompt and an answer, not plain `text`.")

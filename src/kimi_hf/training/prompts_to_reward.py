@@ -1,5 +1,6 @@
 """GRPO's records: a prompt, which is read and encoded as a conversation is, and columns for the reward functions."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -33,6 +34,8 @@ class PromptCollator(ConversationCollator):
         passed = {key: x for key, x in record.items() if key not in (*MOVED_COLUMNS, *FROM_TRL)} | {
             "answer": next((columns[key] for key in _ANSWERS if key in columns), None)
         }
+        if isinstance(passed["answer"], float) and not math.isfinite(passed["answer"]):  # pandas writes a gap so
+            passed["answer"] = None
         ends_answered = bool(prompt) and is_answer(prompt[-1])
         if not prompt[: -1 if ends_answered else None]:
             raise ValueError(f"--method grpo needs a `prompt`. The record has the keys {list(record)!r:.200}.")

@@ -214,7 +214,7 @@ def _csv_records(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
                 raise csv.Error(f"The row has {len(row)} cells, and the heading {len(heading)}. {advice}")
             if heading and any(cell.strip() for cell in row):
                 yield line, json.dumps(dict(zip(heading, row, strict=False)))
-            elif any(cell.strip() for cell in row):
+            elif any(cell.strip() for cell in row) and row[0] != "sep=":  # with which Excel is told the separator
                 if len(names := [name for name in row if name]) > len(set(names)):
                     raise csv.Error("The heading names a column twice")
                 heading = [name or f"column {place}" for place, name in enumerate(row, 1)]
