@@ -45,9 +45,9 @@ class _GroupTrainer(OnCheckedData, GRPOTrainer):
         self._encoded: list[dict[str, Any]] = []  # the prompts that are being completed and scored
         self._own_metrics: dict[str, list[float]] = defaultdict(list)
         # A reward function may be slow, random, or a paid service. The first rank alone calls it.
-        rewards = [x if arguments.process_index == 0 else _stand_in(x) for x in collator.rewards]
+        rewards = [x if arguments.process_index == 0 else _stand_in(x) for x in _rewards(arguments)]
         places = {key: range(len(records)) for key, records in data.items()}
-        super().__init__(setup, arguments, places, reward_funcs=list(rewards), processing_class=collator.processor)
+        super().__init__(setup, arguments, places, reward_funcs=rewards, processing_class=collator.processor)
         self.rollout_func = self._complete
 
     @GroupTraining.generate_and_score
@@ -116,6 +116,10 @@ class _GroupTrainer(OnCheckedData, GRPOTrainer):
         super().log(logs, *args, **kwargs)
 
 
+def _rewards(arguments: Any) -> list[Reward]:
+    return load_rewards(arguments.reward_funcs or ["exact_answer"])
+
+
 def _stand_in(reward: Reward) -> Reward:
     def no_reward(completions: Sequence[Any], **_: Any) -> list[float]:
         return [0.0] * len(completions)
@@ -127,7 +131,7 @@ def _stand_in(reward: Reward) -> Reward:
 def _collator(setup: FinetuningSetup, arguments: Any) -> PromptCollator:
     if setup.tp_size != setup.ranks:
         raise ValueError(f"--method grpo generates on all ranks at once, and needs --tp_size {setup.ranks}")
-    rewards = load_rewards(arguments.reward_funcs or ["exact_answer"])
+    rewards = _rewards(arguments)
     if arguments.reward_weights is not None and len(arguments.reward_weights) != len(rewards):
         raise ValueError(f"--reward_weights needs a number for each of {', '.join(x.__name__ for x in rewards)}")
     options = {"max_length": arguments.max_length, **setup.chat_options}

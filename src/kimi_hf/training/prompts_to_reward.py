@@ -25,7 +25,8 @@ class PromptCollator(ConversationCollator):
 
     def __init__(self, processor: Any, rewards: Sequence[Reward], completion_length: int, **options: Any) -> None:
         super().__init__(processor, **options)
-        self.rewards, self._completion_length = rewards, completion_length
+        self._completion_length = completion_length
+        # The functions themselves are not kept: the data, which refers to this object, is pickled for the ranks.
         self._columns = {reward.__name__: columns_for(reward) for reward in rewards}
 
     def _read_example(self, record: Any, ignored: Collection[str], read: ReadConversation) -> tuple[Any, list[str]]:

@@ -1,0 +1,85 @@
+"""Each method on gloo ranks, with its default of filled batches, against one process."""
+
+import os
+import shutil
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from kimi_hf.cli.finetune_trainer import start
+from kimi_hf.training import grpo  # noqa: F401 - once, for all the forks
+from tests.distributed.ranks import checked, run_on_ranks
+from tests.distributed.tuning import write_model, write_records
+from tests.support import GRADIENT_TOLERANCE, error
+from tests.training.samples import write_lines
+from tests.training.test_steps import LINEAR, learnt
+
+pytestmark = pytest.mark.slow
+REWARD = """
+import os
+
+def by_first_token(completion_ids, **_):
+    assert os.environ.get("RANK", "0") == "0"
+    return [float(ids[0]) for ids in completion_ids]
+"""
+FROM_FIRST = "--adapter", "{}/first"
+OPTIONS = {
+    "sft": ("--lora_experts", "all", "--lora_rank", 2),
+    "dpo": FROM_FIRST,
+    "kto": ("--lora_experts", "all", "--lora_rank", 2),
+    "grpo": (*FROM_FIRST, "--num_generations", 2, "--max_completion_length", 3, "--beta", 0.1),
+}
+OPTIONS["grpo"] += "--reward_funcs", "{}/rewards.py", "--num_train_epochs", 50
+RUNS = [(2, "dpo"), (2, "kto"), (2, "grpo"), (4, "sft")]
+
+
+def tune(folder, method, output, size=1):
+    files = "--model", folder / "to tune", "--train_file", folder / f"{method}.jsonl", "--output_dir", folder / output
+    words = *files, *LINEAR, "--method", method, *OPTIONS[method], "--dtype", "float32", "--max_batch_tokens", 200
+    words += "--max_steps", 2, "--save_steps", 1, "--thinking", False, "--tp_size", size, "--ep_size", size
+    watching = patch.object(dist, "all_gather_object", wraps=dist.all_gather_object)
+    with patch.dict(os.environ), patch.object(dist, "destroy_process_group"), watching as pickles:
+        start([str(word).replace("{}", str(folder)) for word in words], "")
+    assert not pickles.called
+
+
+def whole_and_resumed(folder, method, size):
+    tune(folder, method, f"{method} ranks", size)
+    if dist.get_rank() == 0:
+        shutil.copytree(folder / f"{method} ranks" / "checkpoint-1", folder / f"{method} resumed" / "checkpoint-1")
+    dist.barrier()
+    tune(folder, method, f"{method} resumed", size)
+
+
+def scenarios(size, folder):
+    for method in (method for ranks, method in RUNS if ranks == size):
+        yield method, partial(whole_and_resumed, folder, method, size)
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    write_model(folder := tmp_path_factory.mktemp("methods"))
+    write_records(folder)
+    (folder / "train.jsonl").rename(folder / "sft.jsonl")
+    asked = [{"prompt": f"Is it {index}?", "images": [f"{index // 2}.png"] * (index % 2)} for index in range(4)]
+    write_lines(folder / "dpo.jsonl", [x | {"chosen": "Yes", "rejected": "No, no"} for x in asked])
+    write_lines(folder / "kto.jsonl", [x | {"completion": "Yes" * n, "label": n < 3} for n, x in enumerate(asked, 1)])
+    write_lines(folder / "grpo.jsonl", asked)
+    (folder / "rewards.py").write_text(REWARD)
+    tune(folder, "sft", "first")
+    return folder, run_on_ranks(scenarios, (2, 4), folder)
+
+
+@pytest.mark.parametrize(("size", "method"), RUNS)
+def test_ranks_give_one_processs_weights_and_resume(ran, size, method):
+    folder, results = ran
+    checked(results[size][method])
+    tune(folder, method, method)
+    before = learnt(folder / "first") if "--adapter" in OPTIONS[method] else 0
+    one, ranks, resumed = (learnt(folder / f"{method}{name}") - before for name in ("", " ranks", " resumed"))
+    assert one.any()
+    assert error(ranks, one) < GRADIENT_TOLERANCE
+    assert torch.equal(resumed, ranks)
