@@ -103,8 +103,8 @@ def load_rank(folder: str, reads: bool = True, **options):
             (free, total), used = backend().mem_get_info(), backend().memory_reserved()
             limited = lambda *_: (min(free, DEVICE_MEMORY) + used - backend().memory_reserved(), total)  # noqa: E731
             stack.enter_context(patch.object(backend(), "mem_get_info", limited))
-        settings = DistributedConfig(tp_size=dist.get_world_size())
-        return AutoModelForCausalLM.from_pretrained(folder, distributed_config=settings, **options)
+        options.setdefault("distributed_config", DistributedConfig(tp_size=dist.get_world_size()))
+        return AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 @torch.no_grad()
