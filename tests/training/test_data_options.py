@@ -38,7 +38,8 @@ def test_files_are_limited_split_and_weighted(read, tmp_path):
 
 
 def test_bad_records_are_skipped_and_listed(finetune, refused, tmp_path):
-    lines = [json.dumps(x) for x in (record(), record(["a.png"]), record(), record(answer="No."))]
+    lines = [json.dumps(x) for x in (record(), record(["a.png"]), record(), record(["b.png"]))]
+    pictures(1)[0].save(tmp_path / "b.png")
     lines[2] = lines[2][:-9]
     (tmp_path / "train.jsonl").write_text("\n".join([*lines, *["{}"] * 20]))
     printed = finetune("--skip_bad_records")[1]
@@ -47,8 +48,12 @@ def test_bad_records_are_skipped_and_listed(finetune, refused, tmp_path):
     listed = (tmp_path / "out" / "skipped_records.log").read_text().splitlines()
     assert [int(line.split(":")[1]) for line in listed] == [2, 3, *range(5, 25)]
     assert "Not valid JSON" in listed[1]
-    pictures(1)[0].save(tmp_path / "a.png")  # the steps that are done would now be others
-    assert "Other records are bad" in refused("--skip_bad_records", "--max_steps", 2)
+    (tmp_path / "b.png").rename(tmp_path / "a.png")  # with other records, the steps that are done would be others
+    assert "train.jsonl:4: There is no image" in refused("--skip_bad_records", "--max_steps", 2)
+    pictures(1)[0].save(tmp_path / "b.png")
+    printed = finetune("--skip_bad_records", "--max_steps", 2, "--dry_run")[1]
+    assert "train.jsonl:2: The record was bad when the run began" in printed
+    assert "2 records of" in printed
 
 
 def test_columns_are_renamed_and_earlier_turns_left_out_of_the_loss(read, tmp_path):

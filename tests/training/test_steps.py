@@ -1,8 +1,11 @@
 """Batches are filled by tokens, and a filled one trains as its records do one by one."""
 
+import io
 import json
 import re
 import shutil
+from contextlib import redirect_stdout
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,8 +13,11 @@ import torch
 from safetensors.torch import load_file
 
 from kimi_hf import ConversationCollator, read_conversations
+from kimi_hf.cli.main import main
+from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.training.collator import BatchShape
 from kimi_hf.training.steps import Batches, fastest_tokens
+from tests.ascend.stand_in import run_on_stand_ins
 from tests.support import GRADIENT_TOLERANCE, error
 from tests.training.samples import joined, pictures, record, write_lines
 
@@ -69,6 +75,27 @@ def test_the_size_is_the_smallest_that_is_nearly_as_fast_as_any_that_fits():
     assert fastest_tokens(lambda tokens: 5 + tokens / 1e4 if tokens <= 20000 else None, 500) == 16384
     assert fastest_tokens(lambda tokens: 0.1 + tokens / 1e4, 500) == 12288
     assert fastest_tokens(lambda _: None, 500) == 500
+
+
+def planned_on_a_device(folder):
+    """Returns what a dry run prints for devices with much memory, with little, and with a map of the user's."""
+    words = ["finetune", "--model", str(MODEL_FOLDER), "--train_file", str(folder / "a.jsonl"), "--dry_run"]
+    words += ["--output_dir", str(folder / "out"), "--num_train_epochs", "100", "--bf16", "false"]
+    printed = []
+    for free, more in ((8 << 30, []), (48 << 20, []), (8 << 30, ["--device_map", "auto"])):
+        with patch("kimi_hf.training.setup.free_memory", return_value=free), redirect_stdout(text := io.StringIO()):
+            assert main([*words, *more]) == 0
+        printed.append(text.getvalue())
+    return printed
+
+
+@pytest.mark.slow
+def test_batches_are_no_larger_than_the_devices_hold(tmp_path):
+    write_lines(tmp_path / "a.jsonl", [{"text": "z" * 199}] * 200)
+    found = [re.search(r"up to (\S+) tokens, (.*?)\.", x) for x in run_on_stand_ins(planned_on_a_device, tmp_path)]
+    much, little, mapped = (int(match[1].replace(",", "")) for match in found)
+    assert much > little > mapped == 200, found
+    assert found[1][2] == "which suits the devices"
 
 
 def test_a_longer_run_resumes_with_the_batches_that_it_began_with(finetune, refused, tmp_path):

@@ -14,6 +14,7 @@ from ..checkpoint.json_files import read_json_object
 from ..experts.routed_experts import Experts
 from ..experts.spec import MATRICES
 from ..formats.packed_linear import PackedLinear
+from ..parallel.adapters import check_adapter as check_distributable
 from .adapters import check_adapter, linear_layers, prepare_lora
 from .data_options import option
 from .tables import digest_of
@@ -55,10 +56,15 @@ class AdapterOptions:
         if targets & MATRICES.keys() and not self.lora_experts:
             raise ValueError("--lora_targets names a matrix of the routed experts. Give their layers: --lora_experts")
 
-    def _check_against(self, outline: PreTrainedModel) -> None:
+    def _check_against(self, outline: PreTrainedModel, ranks: int) -> None:
         """Raises if the adapter would not fit the model, which is on the meta device."""
         if self.adapter:
-            return check_adapter(outline, self.adapter)
+            from peft import PeftConfig
+
+            check_adapter(outline, self.adapter)
+            if ranks > 1:
+                check_distributable(PeftConfig.from_pretrained(self.adapter))
+            return
         left_alone = self._left_alone(outline)
         layers = [x for x in linear_layers(outline, PackedLinear) if not (left_alone and re.fullmatch(left_alone, x))]
         targets = [target for target in self.lora_targets or () if target not in MATRICES]

@@ -22,6 +22,7 @@ from .records import Record, is_plain_text, with_last_turn_only
 from .tables import Table, open_tables
 
 MOST_PROBLEMS = 20
+WAS_BAD = "The record was bad when the run began."
 
 # Makes a conversation of a record in any layout, with its media in its messages. It also names the keys left out.
 ReadConversation = Callable[[Any], tuple[dict[str, Any], list[str]]]
@@ -59,14 +60,16 @@ class Conversations(Sequence[Record]):
         self.left_out: Counter[str] = Counter()  # the number of records with each key that is not read
         self.modes: Counter[str] = Counter()  # the number of conversations that are taught in each mode of thinking
         self.skipped: list[str] = []  # each bad record's place and fault
+        self.bad_rows: list[int] = []
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         whole = cls([table for part in parts for table in part._tables], parts[0]._reading)
-        starts = accumulate((part._starts[-1] for part in parts[:-1]), initial=0)
+        starts = [*accumulate((part.all_rows for part in parts[:-1]), initial=0)]
         whole.rows = np.concatenate([part.rows + start for part, start in zip(parts, starts, strict=True)])
         whole.lengths = np.concatenate([part.lengths for part in parts])
-        for part in parts:
+        for part, start in zip(parts, starts, strict=True):
+            whole.bad_rows += [row + start for row in part.bad_rows]
             whole.left_out += part.left_out
             whole.modes += part.modes
             whole.skipped += part.skipped
@@ -76,6 +79,11 @@ class Conversations(Sequence[Record]):
         chosen = copy.copy(self)
         chosen.rows, chosen.lengths = self.rows[places], self.lengths[places]
         return chosen
+
+    @property
+    def all_rows(self) -> int:
+        """The number of records in the tables, selected or not."""
+        return self._starts[-1]
 
     @property
     def tokens(self) -> int:
@@ -102,10 +110,13 @@ class Conversations(Sequence[Record]):
         except (ValueError, TypeError, OSError) as error:
             raise ValueError(f"{source}: {plain(error)}") from None
 
-    def check(self, name: str, collator: ConversationCollator, may_cut: bool = True) -> None:
+    def check(
+        self, name: str, collator: ConversationCollator, may_cut: bool = True, were_bad: Collection[int] = ()
+    ) -> None:
         """Raises a ValueError that lists the bad records, unless they are to be skipped and there are good ones.
 
-        Unless it `may_cut` them, those that are too long are bad.
+        Unless it `may_cut` them, those that are too long are bad. The rows that `were_bad` stay so, since the steps
+        of a resumed run would otherwise be others.
         """
         problems: list[str] = []
         cut: list[str] = []
@@ -125,6 +136,9 @@ class Conversations(Sequence[Record]):
                     "a larger one to keep its end, or any other to cut it there."
                 )
                 continue
+            if self.rows[index] in were_bad:
+                problems.append(f"{record.source}: {WAS_BAD}")
+                continue
             cut += [record.source] * found.truncated
             self.lengths[index] = found.length
             self.modes.update([found.mode] if found.mode else [])
@@ -132,7 +146,8 @@ class Conversations(Sequence[Record]):
         self._refresh_media(False)
         if not (good := self.lengths > 0).any() or (problems and not self._reading.skips_bad):
             raise ValueError("\n".join(problems[: MOST_PROBLEMS + 1]) or f"{plain(name)} has no records.")
-        self.rows, self.lengths, self.skipped = self.rows[good], self.lengths[good], problems
+        self.skipped, self.bad_rows = problems, self.rows[~good].tolist()
+        self.rows, self.lengths = self.rows[good], self.lengths[good]
         if cut:
             logging.get_logger("transformers").warning(
                 f"{len(cut)} of {len(self)} records are cut to `max_length` ({collator.max_length}). "

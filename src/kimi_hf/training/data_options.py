@@ -2,7 +2,7 @@
 
 # ruff: noqa: RUF009 - `option` returns a field
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,7 +61,13 @@ class DataOptions:
         return {name: value for name, value in options.items() if value is not None}
 
     def _read_files(
-        self, files: Sequence[str], collator: ConversationCollator, seed: int, may_cut: bool, lenient: bool
+        self,
+        files: Sequence[str],
+        collator: ConversationCollator,
+        seed: int,
+        may_cut: bool,
+        lenient: bool,
+        were_bad: Sequence[int],
     ) -> dict[str, Conversations]:
         """Returns `train_dataset` and any `eval_dataset`, checked. A record that is held out is never trained on."""
         reading = Reading(
@@ -73,14 +79,16 @@ class DataOptions:
             getattr(collator, "_read_example", None),
         )
 
-        def read(name: str, split: str) -> Conversations:
+        def read(name: str, split: str, bad: Collection[int] = ()) -> Conversations:
             records = open_conversations(name, self.image_root, split, collator.processor, reading)
-            (records := records.selected(slice(self.max_records))).check(name, collator, may_cut)
+            (records := records.selected(slice(self.max_records))).check(name, collator, may_cut, bad)
             return records
 
-        training, held_out, rng = [], [], np.random.RandomState(seed)  # whose numbers stay the same in every numpy
+        training: list[Conversations] = []
+        held_out, rng = [], np.random.RandomState(seed)  # whose numbers stay the same in every numpy
         for name, weight in zip(files, self.train_weights or [1.0] * len(files), strict=True):
-            order = rng.permutation(len(records := read(name, "train")))
+            start = sum(part.all_rows for part in training)
+            order = rng.permutation(len(records := read(name, "train", {row - start for row in were_bad})))
             held, kept = np.split(order, [math.ceil(round(len(order) * (self.eval_share or 0), 6))])
             if not len(kept):
                 raise ValueError(f"--eval_share leaves none of the {len(order):,} record(s) of {name} to train on")

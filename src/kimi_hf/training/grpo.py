@@ -88,10 +88,7 @@ class _GroupTrainer(OnCheckedData, GRPOTrainer):
 
     @GroupTraining.log_probabilities
     def _with_images(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        kwargs |= self._images()
-        if kwargs.get("num_images") is not None and not any(kwargs["num_images"]):  # of a part of a generation
-            kwargs |= dict.fromkeys(("pixel_values", "image_grid_thw", "num_images"))
-        return stock(*args, **kwargs)
+        return stock(*args, **kwargs | self._images())
 
     @GroupTraining.calculate_rewards
     def _from_the_first_rank(self, stock: Stock, inputs: Sequence[Any], *args: Any) -> torch.Tensor:

@@ -73,4 +73,5 @@ class PromptCollator(ConversationCollator):
 
     def _shown(self, record: Record) -> dict[str, Sample]:
         ids = self.encode(record)["input_ids"][0]
-        return {"Prompt: ": Sample({"input_ids": ids, "labels": torch.full_like(ids, IGNORED)}, {})}
+        title = f"Prompt, rewarded by {', '.join(self._columns)}: "
+        return {title: Sample({"input_ids": ids, "labels": torch.full_like(ids, IGNORED)}, {})}

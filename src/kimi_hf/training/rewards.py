@@ -62,7 +62,7 @@ def load_rewards(names: Sequence[str]) -> list[Reward]:
         if not (match := re.fullmatch(r"(.+\.py)(?::(\w+))?", name)):
             raise ValueError(f"--reward_funcs has {name}, and takes exact_answer, FILE.py or FILE.py:FUNCTION")
         module = _module(Path(match[1]).resolve(), Path(match[1]).read_bytes())
-        functions = {key: x for key, x in inspect.getmembers(module, inspect.isfunction) if _takes(x, "completions")}
+        functions = {key: x for key, x in inspect.getmembers(module, inspect.isfunction) if _scores_completions(x)}
         own = [x for key, x in functions.items() if x.__module__ == module.__name__ and not key.startswith("_")]
         own.sort(key=lambda function: inspect.unwrap(function).__code__.co_firstlineno)
         if not (found := [functions[match[2]]] if match[2] in functions else [] if match[2] else own):
@@ -82,8 +82,8 @@ def columns_for(reward: Reward) -> dict[str, bool]:
     return {x.name: x.default is x.empty for x in named if x.name not in FROM_TRL}
 
 
-def _takes(function: Reward, name: str) -> bool:
-    return name in inspect.signature(function).parameters
+def _scores_completions(function: Reward) -> bool:
+    return bool(inspect.signature(function).parameters.keys() & {"completions", "completion_ids"})
 
 
 @cache

@@ -122,6 +122,8 @@ def check_resuming(
     `trial` is an optimiser like the run's, or None.
     """
     given = vars(arguments) | vars(setup) | {"lora_alpha": setup.lora_alpha or 2 * setup.lora_rank}
+    # TRL works these out, and the process that starts the ranks has not run that.
+    given |= {name: None for name in ("generation_batch_size", "steps_per_generation") if name not in setup.given}
     given["adapter"] = setup._adapter_digest()  # it may move, as the model may
     record = {name: _as_text(given[name]) for name in (*_SAME_THROUGHOUT, *_SAME_AND_NEWER) if name in given}
     data = " ".join(map(fingerprint, setup.train_files))

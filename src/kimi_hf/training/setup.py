@@ -91,12 +91,13 @@ class FinetuningSetup(AdapterOptions, DataOptions):
         return dict(self.steps.data)
 
     def _plan_steps(self, collator: ConversationCollator, fill_batches: bool) -> StepPlan:
-        self._check_against(self.outline)  # mistakes in the options come first
+        self._check_against(self.outline, self.ranks)  # mistakes in the options come first
         self._distributed()
         self._check_sampling()
         chosen = collator.max_length != getattr(self.arguments, "max_length", None)  # by the script itself
         may_cut = "max_length" in self.given or self.lenient or chosen
-        data = self._read_files(self.train_files, collator, self.data_seed, may_cut, self.lenient)
+        were_bad = json.loads((self.resumed or {}).get("bad_rows", "[]"))
+        data = self._read_files(self.train_files, collator, self.data_seed, may_cut, self.lenient, were_bad)
         steps = StepPlanner(self, data, collator._batch_shape).plan(fill_batches)
         if os.environ.get("RANK", "0") == "0":
             shown = preview(collator, data["train_dataset"], data.get("eval_dataset"))

@@ -1,6 +1,7 @@
 """Chooses a run's batches before the load, by what the devices hold, and says how long the run will take."""
 
 import hashlib
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ import torch
 from ..parallel.estimates import Estimator
 from ..parallel.hardware import HOST_NAMES, PROFILES, profile_for
 from .collator import BatchShape
-from .data import Conversations
+from .data import MOST_PROBLEMS, WAS_BAD, Conversations
 from .steps import FEWEST_UPDATES, Batches, fastest_tokens, tokens_for_enough_updates
 
 if TYPE_CHECKING:
@@ -49,7 +50,9 @@ class StepPlanner:
         plan = StepPlan(dict(self._data), (self._longest, arguments.per_device_train_batch_size), mode, skipped)
         plan.record["rows"] = hashlib.sha256(records.rows.astype("<i8").tobytes()).hexdigest()
         if self._saved.get("rows", plan.record["rows"]) != plan.record["rows"]:
-            raise ValueError("Other records are bad than when the run began. To start anew, name another --output_dir")
+            lost = "\n".join([x for x in records.skipped if not x.endswith(WAS_BAD)][:MOST_PROBLEMS])
+            raise ValueError(f"{lost}\nThe run began with these records, and cannot resume without them")
+        plan.record["bad_rows"] = json.dumps(records.bad_rows)
         fills, why = self._fills(may_fill), ""
         if self._shape.generates:
             why = self._choose_generations(plan) if fills else ""
