@@ -40,6 +40,7 @@ def tune(folder, method, output, size=1):
     files = "--model", folder / "to tune", "--train_file", folder / f"{method}.jsonl", "--output_dir", folder / output
     words = *files, *LINEAR, "--method", method, *OPTIONS[method], "--dtype", "float32", "--max_batch_tokens", 200
     words += "--max_steps", 2, "--save_steps", 1, "--thinking", False, "--tp_size", size, "--ep_size", size
+    words += "--sequence_parallel", size == 2  # as under --devices. Four ranks cannot divide the heads.
     watching = patch.object(dist, "all_gather_object", wraps=dist.all_gather_object)
     with patch.dict(os.environ), patch.object(dist, "destroy_process_group"), watching as pickles:
         start([str(word).replace("{}", str(folder)) for word in words], "")

@@ -24,6 +24,8 @@ from ..training.step_plan import StepPlan
 from ..training.trainer import TrainerMixin
 from .layout import layout_for
 
+_LAYOUT = ("tp_size", "ep_size", "sequence_parallel")
+
 
 @dataclass
 class Arguments(CommandOptions, TrainingArguments):
@@ -104,8 +106,10 @@ def start(words: list[str], description: str) -> None:
         arguments = parser.parse_args(argv)
         setup = FinetuningSetup(**{field.name: getattr(arguments, field.name) for field in fields(FinetuningSetup)})
     setup.ranks = arguments.devices or setup.ranks
-    with opened(setup, arguments, given):
+    with opened(setup, arguments, given) as run:
+        setup.chooses_layout = bool(arguments.devices) and run.checkpoint is None and not given.keys() & _LAYOUT
         _read_data(setup, arguments)
+    argv += [f"--{name}={getattr(setup, name)}" for name in _LAYOUT if setup.chooses_layout]
     if arguments.dry_run:
         return print("Nothing is loaded or trained, since this is a --dry_run.")
     run_on_ranks(arguments.devices, _train, argv, setup.steps)

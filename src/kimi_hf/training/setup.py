@@ -66,6 +66,7 @@ class FinetuningSetup(AdapterOptions, DataOptions):
         self.resumed: Mapping[str, str] | None = None  # the record of the run that goes on, if one does
         self.steps: StepPlan | None = None  # from `read_data`, in this process or in the one that started it
         self.ranks = int(os.environ.get("WORLD_SIZE", 1))
+        self.chooses_layout = False  # whether the plan of the steps may change it
         self.lenient = False  # as in `Record`
         self.mode = "max"  # of thinking, in which most records are taught
         self.train_files: list[str] = self.train_file if isinstance(self.train_file, list) else [self.train_file]
@@ -161,6 +162,7 @@ class FinetuningSetup(AdapterOptions, DataOptions):
 
     def _placement(self) -> dict[str, Any]:
         placement: dict[str, Any] = {"expert_offload": self.expert_offload, "expert_cache": self.expert_cache}
+        placement["reserve_memory"] = self.steps and self.steps.reserved
         if self.device_map is not None:
             is_plan = self.device_map.endswith(".json")
             placement["device_map"] = json.loads(Path(self.device_map).read_bytes()) if is_plan else self.device_map

@@ -12,6 +12,7 @@ import torch
 
 from ..parallel.estimates import Estimator
 from ..parallel.hardware import HOST_NAMES, PROFILES, profile_for
+from ..parallel.layout_choice import Host, Purpose, choose_layout
 from .collator import BatchShape
 from .data import MOST_PROBLEMS, WAS_BAD, Conversations
 from .steps import FEWEST_UPDATES, Batches, fastest_tokens, tokens_for_enough_updates
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _CPU_TOKENS = 2048  # in a batch. A CPU has no experts to fetch, and gains little from more.
 _HEADROOM, _HEADROOM_WITH_VISION = 1.25, 2  # a plan's activations are estimates, and leave out the vision tower's
 _MOST_PROMPTS = 8  # whose completions are generated at once
+_FEWEST_RECORDS = 4  # of the mean length in a rank's own batch. With fewer, ranks would wait long for the fullest.
 
 
 @dataclass
@@ -34,6 +36,7 @@ class StepPlan:
     skipped: list[str]  # the bad records
     arguments: dict[str, int] = field(default_factory=dict)  # of the trainer, which were left to be chosen
     record: dict[str, str] = field(default_factory=dict)  # the choices, with which alone the run can resume
+    reserved: dict[int, int] = field(default_factory=dict)  # what each device keeps free of offloaded experts
     summary: str = ""
 
 
@@ -81,6 +84,8 @@ class StepPlanner:
         arguments, shape = self._arguments, self._shape
         batches_a_step = arguments.gradient_accumulation_steps * self._groups
         tokens, why = self._tokens(tokens_for_enough_updates(self._records, arguments.num_train_epochs, batches_a_step))
+        if own := self._deal_out(tokens):
+            tokens, why = own, "on each rank, since FSDP with whole experts is estimated to be faster for such steps"
         seed = None if arguments.train_sampling_strategy == "sequential" else self._setup.data_seed
         sizes = []
         for key, use, order in (("train_dataset", "train", seed), ("eval_dataset", "eval", None)):
@@ -90,6 +95,25 @@ class StepPlanner:
                 plan.arguments[f"per_device_{use}_batch_size"] = 1
         plan.shape, plan.record["batch_tokens"] = (max(self._longest, *sizes), 1), str(tokens)
         return f"Batches are filled up to {tokens:,} tokens, {why}. "
+
+    def _deal_out(self, tokens: int) -> int | None:
+        """Changes the layout to FSDP if that suits a step of so many tokens, and then returns a rank's share."""
+        setup, own = self._setup, tokens // self._setup.ranks
+        if not setup.chooses_layout or self._shape.pads or setup.max_batch_tokens:
+            return None
+        if own < max(self._longest, _FEWEST_RECORDS * self._records.tokens / len(self._records)):
+            return None
+        if not self._is_counted or (shared := setup._plan(own, setup.ranks)) is None:
+            return None
+        purpose = Purpose(trains=True, expert_cache=shared.expert_cache, step=shared.workload)
+        host = Host(profile_for(setup.ranks), shared.memory, shared.host_memory)
+        if (settings := choose_layout(setup.outline, setup.ranks, purpose, host).settings).fsdp_size == 1:
+            return None
+        larger = replace(shared.workload, context=math.ceil(own * self._headroom), batch=1)
+        if not (roomy := replace(shared, workload=larger, settings=settings)).fits or self._freezes_experts(roomy):
+            return None
+        setup.tp_size, setup.ep_size, setup.sequence_parallel, self._groups = 1, setup.ranks, False, setup.ranks
+        return own
 
     def _choose_generations(self, plan: StepPlan) -> str:
         """A step generates for several prompts at once, and trains on the completions in as few batches as fit."""
@@ -121,10 +145,9 @@ class StepPlanner:
         setup, arguments = self._setup, self._arguments
         if arguments.use_cpu or not torch.accelerator.is_available():
             return max(_CPU_TOKENS, self._longest), "which suits a CPU"
-        counted = arguments.activation_checkpointing and not arguments.label_smoothing_factor
-        if not (counted and self._is_planned and setup._plan(self._longest, 1)):
+        if not (self._is_counted and self._is_planned and setup._plan(self._longest, 1)):
             return self._longest, "the longest record's, since no plan covers these options (see --max_batch_tokens)"
-        headroom = _HEADROOM_WITH_VISION if setup._adapter_size(setup.outline)[2] else _HEADROOM
+        headroom = self._headroom
 
         def seconds(tokens: int) -> float | None:
             roomy: Any = setup._plan(math.ceil(tokens * headroom), 1)
@@ -133,9 +156,18 @@ class StepPlanner:
         return fastest_tokens(seconds, self._longest), "which suits the devices"
 
     @property
+    def _headroom(self) -> float:
+        return _HEADROOM_WITH_VISION if self._setup._adapter_size(self._setup.outline)[2] else _HEADROOM
+
+    @property
+    def _is_counted(self) -> bool:
+        """Whether a step needs no more memory than a plan counts."""
+        return self._arguments.activation_checkpointing and not self._arguments.label_smoothing_factor
+
+    @property
     def _is_planned(self) -> bool:
-        setup = self._setup
-        return setup.device_map is None and setup.tp_size == setup.ranks and setup.ep_size in (1, setup.ranks)
+        setup, ranks = self._setup, self._setup.ranks
+        return setup.device_map is None and (setup.tp_size, setup.ep_size) in ((ranks, 1), (ranks, ranks), (1, ranks))
 
     def _freezes_experts(self, host: Any) -> bool:
         """A full run would train the experts that happen to fit the devices, and not the others."""
@@ -166,13 +198,15 @@ class StepPlanner:
         tokens = "tokens at most" if self._shape.generates else "tokens"
         text = f"{len(records):,} records of {records.tokens:,} {tokens}, the longest {records.longest:,}. "
         text += f"{choice}{steps:,} steps"
-        if not self._is_planned:
+        host = self._setup._plan(*plan.shape) if self._is_planned else None
+        if not self._is_planned or (self._groups > 1 and host and not host.fits):  # the user's own FSDP may try
             return f"{text}."
-        if (host := self._setup._plan(*plan.shape)) is not None and self._freezes_experts(host):
+        if host is not None and self._freezes_experts(host):
             raise ValueError(
                 "The routed experts do not fit the devices, and offloaded ones cannot be trained. To leave them all as "
                 "they are, give --expert_offload cpu, and no --expand_experts"
             )
+        plan.reserved = host.reserved if host and host.layout.offloaded else {}
         size = sum(items.sizes) / len(items) if isinstance(items, Batches) else rows * records.tokens / len(records)
         time = timedelta(seconds=math.ceil(steps * passes * self._seconds(host, size)))
         where = f"at the rates of {HOST_NAMES[profile_for(host.devices).kind]} host" if host else "on this CPU"
