@@ -1,5 +1,7 @@
 """`from_pretrained(devices=2)`, from ordinary scripts."""
 
+import argparse
+import logging
 import os
 import subprocess
 import sys
@@ -7,13 +9,18 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from transformers import AutoModelForCausalLM, DistributedConfig, pipeline
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, DistributedConfig, pipeline
 
+from kimi_hf.cli.layout import placement_of
 from kimi_hf.demo.pictures import MODEL_FOLDER
+from kimi_hf.parallel import recommendation
+from kimi_hf.parallel.hardware import PROFILES
+from kimi_hf.parallel.layout_choice import Host
 from tests.generation.speculative.plain_draft import PlainDraft
 from tests.models.relatives.tiny import WRITERS
 from tests.serving.servers import PICTURES
-from tests.support import ROOT, tiny_model
+from tests.support import ROOT, release_folder, tiny_model
 
 FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4, "kda": {"num_heads": 4}}
 SCRIPT = """
@@ -82,7 +89,7 @@ def test_a_pipeline_answers_and_a_kill_leaves_nothing(devices, killed, tmp_path)
         assert [script.stdout.readline() for _ in range(3)] == [f"{expected}\n", "\n", "\n"]
         (rank,) = psutil.Process(script.pid).children()
         sockets = [x for process in (rank, psutil.Process(script.pid)) for x in process.net_connections()]
-        assert {x.laddr.ip for x in sockets} == {"127.0.0.1"}
+        assert {x.laddr.ip.removeprefix("::ffff:") for x in sockets} == {"127.0.0.1"}
         (rank if killed == "rank" else script).kill()
         rest = script.communicate(timeout=60)[0]
         assert killed == "script" or (script.returncode, "Rank 1 ended with signal 9" in rest) == (0, True)
@@ -103,3 +110,34 @@ def test_mistakes_are_found_before_a_rank_starts(options, message, monkeypatch):
     monkeypatch.setattr(subprocess, "Popen", None)
     with pytest.raises(ValueError, match=message):
         AutoModelForCausalLM.from_pretrained(MODEL_FOLDER, **options)
+
+
+@pytest.fixture
+def sixteen_npus(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 16)
+    monkeypatch.setattr(recommendation, "_this_host", lambda _: Host(PROFILES["a3"], 64 << 30, 1 << 41))
+
+
+def test_with_no_option_a_command_takes_what_plan_recommends(sixteen_npus, monkeypatch, capsys):
+    arguments = argparse.Namespace(
+        **dict.fromkeys(("adapter", "devices", "device_map", "expert_offload", "expert_cache"))
+    )
+    arguments.model = MODEL_FOLDER  # too small to gain from ranks
+    assert placement_of(arguments) == {"device_map": "auto"}
+    with torch.device("meta"):
+        k3 = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(release_folder()), dtype=torch.bfloat16)
+    monkeypatch.setattr("kimi_hf.cli.layout.empty_model", lambda _: k3)
+    assert placement_of(arguments) == {"devices": 16, "distributed_config": DistributedConfig(tp_size=16)}
+    first, second = capsys.readouterr().err.splitlines()
+    assert first.startswith("Using a device map")
+    assert second.startswith("Using all 16 devices, with tp_size=16")
+
+
+@pytest.mark.parametrize(("gain", "lines"), [(1.5, 0), (4.7, 1)])
+def test_a_device_map_says_where_devices_would_be_much_faster(gain, lines, monkeypatch):
+    logged = []
+    monkeypatch.setattr("kimi_hf.checkpoint.load.recommend", lambda *_: recommendation.Recommendation(16, None, gain))
+    monkeypatch.setattr(logging.getLogger("transformers.kimi_hf"), "warning", logged.append)
+    AutoModelForCausalLM.from_pretrained(MODEL_FOLDER, device_map="auto")
+    assert ["`devices=16`" in line for line in logged] == [True] * lines
