@@ -136,13 +136,13 @@ class Batch:
         within = {place - start: place for place in snapshots if place < end}
         with self._pass():
             with taking_snapshots(reading.cache, within):
-                logits = self._forward(reading.inputs.piece(start, end) | asked, reading.cache, all_logits)[0]
+                logits = self._logits(reading.inputs.piece(start, end) | asked, reading.cache, all_logits)[0]
             reading.position = end
             if snapshots:
                 self._tree.add_cache(reading.scope, reading.keys[: max(snapshots)], reading.cache)
         return logits
 
-    def _forward(self, inputs: Mapping[str, Any], cache: Cache, all_logits: bool = False) -> Tensor:
+    def _logits(self, inputs: Mapping[str, Any], cache: Cache, all_logits: bool = False) -> Tensor:
         return self._model(**inputs, cache=cache, logits_to_keep=int(not all_logits), return_dict=True).logits
 
     def drop(self, prompt: int, keep: bool) -> None:
@@ -168,7 +168,7 @@ class Batch:
         given = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clip(0)}
         with self._pass():
             cache = adopt(DynamicCache(), self._model.config)
-            logits = self._forward(
+            logits = self._logits(
                 {name: torch.from_numpy(x).to(self._model.device) for name, x in given.items()}, cache
             )
             for index, (prompt, numbers) in enumerate(zip(prompts, rows, strict=True)):

@@ -49,7 +49,7 @@ def load_on_devices(count: int, load: Callable[[], Any]) -> Any:
     decoder._leader = leader
     decoder._likeness = likeness = _Likeness(model)
     for module in _entries(model):
-        _mirror(likeness, module, "forward", _forward)
+        _mirror(likeness, module, "forward", _pass)
     for name, function in (
         {"save_pretrained": _method, "warm_up": _method, "train": _train} | dict.fromkeys(_CASTS, _cast)
     ).items():
@@ -107,7 +107,7 @@ def _cache_method(
     return likeness.call(_invoke, cache, name, () if name == "__deepcopy__" else args, kwargs, uses_model=False)
 
 
-def _forward(likeness: "_Likeness", *call: Any) -> Any:
+def _pass(likeness: "_Likeness", *call: Any) -> Any:
     """Gives the loss and the logits a backward pass that says why there is none."""
     out = _method(likeness, *call)
     for name in ("loss", "logits") if torch.is_grad_enabled() else ():
