@@ -98,9 +98,9 @@ class DataOptions:
         if self.eval_file:
             data["eval_dataset"] = read(self.eval_file, "validation")
         elif self.eval_share:
-            data["eval_dataset"] = held = Conversations.joined(held_out)
-            held.left_out.clear()  # these are listed with the training data
-            held.skipped.clear()
+            data["eval_dataset"] = share = Conversations.joined(held_out)
+            share.left_out.clear()  # these are listed with the training data
+            share.skipped.clear()
         return data
 
 

@@ -17,7 +17,7 @@ _PAIRS = (
     *(("instruction", "output"), ("instruction", "response"), ("query", "response"), ("question", "answer")),
     *(("prompt", "completion"), ("prompt", "response"), ("input", "output")),
 )
-# These count only in a record that has none of the pairs above, and the first that it has is taken.
+# These count only in a record that has no `text` and none of the pairs above, and the first that it has is taken.
 _OTHER_PAIRS = (("question", "response"), ("problem", "solution"), ("problem", "answer"), ("question", "solution"))
 _QUESTIONS = tuple(dict.fromkeys(asked for asked, _ in sorted((*_PAIRS, *_OTHER_PAIRS), key=lambda x: x[0] == "input")))
 _CHATS = ("messages", "conversations", "conversation")
@@ -109,7 +109,7 @@ def as_text(answer: Any) -> Any:
 def _in_our_layout(columns: dict[str, Any], lenient: bool) -> dict[str, Any] | None:
     chats, pairs = [key for key in _CHATS if key in columns], [keys for keys in _PAIRS if {*keys} <= columns.keys()]
     pairs = pairs[:-1] if pairs[:1] == [_PAIRS[0]] and "input" in columns else pairs  # Alpaca's `input` is no question
-    if not (pairs or (lenient and "text" in columns)):
+    if not pairs and "text" not in columns:
         pairs = [keys for keys in _OTHER_PAIRS if {*keys} <= columns.keys()][:1]
     if len(chats) > 1 or (not chats and len(pairs) > 1):
         found = " and ".join(f"`{x}`" for x in chats or map("`/`".join, pairs))

@@ -18,8 +18,10 @@ from .setup import FinetuningSetup
 from .tables import unique_keys
 
 # Whoever repeats one of these means both values, and argparse would keep the last.
-_ONCE = ("train_file", "eval_file", "image_root", "lora_experts", "report_to", "train_weights", "lora_targets")
-_ONCE += ("adapter", "reward_funcs")
+_ONCE = (
+    *("train_file", "train_weights", "eval_file", "image_root", "report_to"),
+    *("adapter", "lora_experts", "lora_targets", "reward_funcs"),
+)
 _EARLY_STOPPING_STEPS = 20  # between evaluations
 
 

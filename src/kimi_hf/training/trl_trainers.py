@@ -41,6 +41,9 @@ def trl_defaults(config: type, given: Mapping[str, Any]) -> dict[str, Any]:
 class OnCheckedData(TrainerMixin):
     """Goes before one of TRL's trainers. The reference is the model with a new adapter off, or the saved adapter."""
 
+    train_dataset: Any
+    eval_dataset: Any
+
     def __init__(self, setup: FinetuningSetup, arguments: Any, data: Mapping[str, Any], **parts: Any) -> None:
         model, config = setup._load(arguments.seed)
         # TRL takes only a table, which it would encode in its own way.
