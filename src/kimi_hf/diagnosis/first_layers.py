@@ -126,7 +126,7 @@ def observe(name: str, config: PreTrainedConfig, dtype: torch.dtype, placement: 
             choices[index].append(router.choices[:tokens].to("cpu", copy=True))
 
     wanted = {"output_hidden_states": True, "hidden_states_kind": "raw", "output_logits": True}
-    out = _generate(model, checked[: PROMPT + STEPS + 1], note_choices, return_dict_in_generate=True, **wanted)
+    out = _reply_to(model, checked[: PROMPT + STEPS + 1], note_choices, return_dict_in_generate=True, **wanted)
 
     hot_sets = {experts.hot.budget.hot_set for experts in decoder._offloaded}
     marks: list[tuple[float, int, int]] = []
@@ -134,7 +134,7 @@ def observe(name: str, config: PreTrainedConfig, dtype: torch.dtype, placement: 
     def note_time(tokens: int) -> None:
         marks.append((time.perf_counter(), sum(x.hits for x in hot_sets), sum(x.misses for x in hot_sets)))
 
-    _generate(model, timed, note_time, return_dict_in_generate=False)
+    _reply_to(model, timed, note_time, return_dict_in_generate=False)
     _, hits, misses = (last - first for first, last in zip(marks[1], marks[-1], strict=True))
     return Observed(
         checked[: PROMPT + STEPS],
@@ -147,7 +147,7 @@ def observe(name: str, config: PreTrainedConfig, dtype: torch.dtype, placement: 
     )
 
 
-def _generate(model: Any, ids: Tensor, after_pass: Callable[[int], None], **options: Any) -> Any:
+def _reply_to(model: Any, ids: Tensor, after_pass: Callable[[int], None], **options: Any) -> Any:
     """Takes the first of `ids` as a prompt, and makes `generate` choose the others. `after_pass` is told its tokens."""
 
     def dictate(so_far: Tensor, scores: Tensor) -> Tensor:

@@ -30,10 +30,10 @@ def generate_on_all_ranks(model: PreTrainedModel, args: Sequence[Any], kwargs: M
         sent.pop("tokenizer", None)
     if (streamer := options.get("streamer")) is not None:
         options["streamer"] = _GuardedStreamer(leader, streamer)
-    return call_on_all_ranks(model, _generate, model, leader, sent, here=lambda: _generate(model, leader, options))
+    return call_on_all_ranks(model, _run, model, leader, sent, here=lambda: _run(model, leader, options))
 
 
-def _generate(model: PreTrainedModel, link: Leader | Follower, options: Mapping[str, Any]) -> Any:
+def _run(model: PreTrainedModel, link: Leader | Follower, options: Mapping[str, Any]) -> Any:
     report = prompt_progress.get()
 
     def between_pieces(read: int, total: int) -> None:
