@@ -36,4 +36,6 @@ def main(path: str, file: str, output_dir: str, **settings: object) -> Tuner:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 4:
+        sys.exit(__doc__)
     main(*sys.argv[1:])

@@ -19,9 +19,10 @@ class Tuner(kimi_hf.TrainerMixin, GRPOTrainer):
     pass
 
 
-def has_the_answer(completions: list[list[dict]], answer: list[str], **_: object) -> list[float]:
-    """`content` is the answer alone. The reasoning is in `reasoning_content`."""
-    return [float(right in turns[-1]["content"]) for turns, right in zip(completions, answer, strict=True)]
+def has_the_answer(completions: list[list[dict] | str], answer: list[object], **_: object) -> list[float]:
+    """`content` is the answer alone, without `reasoning_content`. A prompt that is text gets text."""
+    texts = (x if isinstance(x, str) else x[-1]["content"] for x in completions)
+    return [float(str(right) in text) for text, right in zip(texts, answer, strict=True)]
 
 
 def make_trainer(setup: kimi_hf.FinetuningSetup, arguments: GRPOConfig) -> Tuner:
@@ -38,4 +39,6 @@ def main(path: str, file: str, output_dir: str, **settings: object) -> Tuner:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 4:
+        sys.exit(__doc__)
     main(*sys.argv[1:])

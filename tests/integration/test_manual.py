@@ -86,8 +86,10 @@ def test_what_a_page_names_exists(page, capsys):
             "eval",
         ):  # a sentence that starts a line, or another program
             continue
+        method = re.findall(r"--method (?:dpo|kto|grpo)", rest)[:1]
+        words = ["--help_all", *" ".join(method).split()] if command == "finetune" else ["--help"]
         with pytest.raises(SystemExit, match="0"):
-            main([command, "--help"])
+            main([command, *words])
         assert set(re.findall(r"--[\w-]+", rest)) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
 
 

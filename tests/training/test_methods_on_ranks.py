@@ -1,5 +1,6 @@
 """Each method on gloo ranks, with its default of filled batches, against one process."""
 
+import itertools
 import os
 import shutil
 from functools import partial
@@ -15,7 +16,7 @@ from tests.distributed.ranks import checked, run_on_ranks
 from tests.distributed.tuning import write_model, write_records
 from tests.support import GRADIENT_TOLERANCE, error
 from tests.training.samples import write_lines
-from tests.training.test_steps import LINEAR, learnt
+from tests.training.test_steps import LINEAR, history, learnt
 
 pytestmark = pytest.mark.slow
 REWARD = """
@@ -42,7 +43,8 @@ def tune(folder, method, output, size=1):
     words += "--max_steps", 2, "--save_steps", 1, "--thinking", False, "--tp_size", size, "--ep_size", size
     words += "--sequence_parallel", size == 2  # as under --devices. Four ranks cannot divide the heads.
     watching = patch.object(dist, "all_gather_object", wraps=dist.all_gather_object)
-    with patch.dict(os.environ), patch.object(dist, "destroy_process_group"), watching as pickles:
+    clock = patch("kimi_hf.training.progress.time", perf_counter=itertools.count().__next__)  # a step takes 1 s
+    with clock, patch.dict(os.environ), patch.object(dist, "destroy_process_group"), watching as pickles:
         start([str(word).replace("{}", str(folder)) for word in words], "")
     assert not pickles.called
 
@@ -84,3 +86,5 @@ def test_ranks_give_one_processs_weights_and_resume(ran, size, method):
     assert one.any()
     assert error(ranks, one) < GRADIENT_TOLERANCE
     assert torch.equal(resumed, ranks)
+    alone, shared = ([x["tokens_per_second"] for x in history(folder / name)] for name in (method, f"{method} ranks"))
+    assert shared == alone

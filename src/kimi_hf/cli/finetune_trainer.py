@@ -1,6 +1,5 @@
 """The trainer of `kimi-hf finetune`, and the start of its ranks."""
 
-import argparse
 import importlib.util
 import json
 from dataclasses import dataclass, fields
@@ -14,9 +13,9 @@ from ..checkpoint.json_files import read_json_object
 from ..parallel.launcher import check_device_count, run_on_ranks
 from ..parallel.layout_choice import Purpose
 from ..training.collator import ConversationCollator
-from ..training.command_options import METHODS, CommandOptions, Method
+from ..training.command_options import CommandOptions, Method, named_method
 from ..training.data_options import option
-from ..training.options import given_options, parser_for, with_file_options
+from ..training.options import given_options, parser_for
 from ..training.run import opened, prepared, train
 from ..training.run_folder import find_checkpoint, saved_layout
 from ..training.setup import FinetuningSetup
@@ -24,6 +23,7 @@ from ..training.step_plan import StepPlan
 from ..training.trainer import TrainerMixin
 from .layout import layout_for
 
+_USAGE = "%(prog)s [FILE] --model MODEL --train_file DATA --output_dir DIR [options]"
 _LAYOUT = ("tp_size", "ep_size", "sequence_parallel")
 
 
@@ -64,10 +64,8 @@ def _method(name: str) -> Method:
 
 def _parser(argv: list[str], description: str | None = None) -> Any:
     """The options are those of the method that `argv` names."""
-    first = argparse.ArgumentParser("kimi-hf finetune", add_help=False, allow_abbrev=False)
-    first.add_argument("--method", choices=METHODS, default="sft")
-    method = _method(first.parse_known_args(argv)[0].method)
-    parser = parser_for(method.arguments, argv, description, prog="kimi-hf finetune")
+    method = _method(named_method(argv))
+    parser = parser_for(method.arguments, argv, description, prog="kimi-hf finetune", usage=_USAGE)
     parser.set_defaults(**method.defaults(given_options(parser, argv)))
     return parser
 
@@ -82,8 +80,8 @@ def make_trainer(setup: FinetuningSetup, arguments: Any) -> Any:
     return _method(arguments.method).trainer(setup, arguments, *_read_data(setup, arguments))
 
 
-def start(words: list[str], description: str) -> None:
-    arguments = (parser := _parser(argv := with_file_options(words), description)).parse_args(argv)
+def start(argv: list[str], description: str) -> None:
+    arguments = (parser := _parser(argv, description)).parse_args(argv)
     if arguments.output_dir is None:
         raise ValueError("--output_dir is required")
     if arguments.method == "sft" and arguments.metric_for_best_model not in (None, "loss", "eval_loss"):

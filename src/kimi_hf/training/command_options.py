@@ -1,6 +1,7 @@
 """What `kimi-hf finetune` has beyond a script's options, and what each of its methods provides."""
 
-from collections.abc import Callable
+import argparse
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,13 @@ class CommandOptions:
     method: str = option("sft", "each has options of its own, which --help lists beside it", choices=METHODS)
     devices: int | None = option(None, "start a process on each, so that all work at once")
     dry_run: bool = option(False, "check the options and the data, print the steps and their time, and load nothing")
+
+
+def named_method(argv: Sequence[str]) -> str:
+    """Returns the method that `argv` names, on which its other options depend."""
+    parser = argparse.ArgumentParser("kimi-hf finetune", add_help=False, allow_abbrev=False)
+    parser.add_argument("--method", choices=METHODS, default="sft")
+    return parser.parse_known_args(argv)[0].method
 
 
 class Method(NamedTuple):

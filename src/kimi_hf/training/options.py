@@ -14,6 +14,7 @@ from huggingface_hub import get_token
 from transformers import HfArgumentParser, PreTrainedModel
 
 from .adapter_options import LORA_OPTIONS
+from .option_names import refuse_unknown_options
 from .setup import FinetuningSetup
 from .tables import unique_keys
 
@@ -71,6 +72,8 @@ def parser_for(arguments_class: type, argv: Sequence[str], description: str | No
         (FinetuningSetup, arguments_class), description=description, allow_abbrev=False, **options
     )
     parser.add_argument("--no_thinking", "--no-thinking", dest="thinking", action="store_false", default=None)
+    parser.add_argument("--help_all", "--help-all", action="help", help="list every option")
+    refuse_unknown_options(parser, argv)
     given = given_options(parser, argv)
     for name in ("full", "adapter"):
         if given.get(name) and (unused := [option for option in LORA_OPTIONS if option in given]):

@@ -92,7 +92,8 @@ def _for_its_layout(setup: FinetuningSetup, arguments: Any) -> AbstractContextMa
 
 def train(trainer: Any, run: Run) -> None:
     """A signal to stop ends the process after a checkpoint, with the status that a shell gives for that signal."""
-    from .safeguards import EarlyStopping, StopSignals  # which imports PEFT, and that takes seconds
+    from .progress import plot_loss  # these import PEFT, and that takes seconds
+    from .safeguards import EarlyStopping, StopSignals
 
     if run.setup.early_stopping_patience:
         trainer.add_callback(EarlyStopping(run.setup.early_stopping_patience))
@@ -113,6 +114,7 @@ def train(trainer: Any, run: Run) -> None:
         trainer.save_model()
         trainer.save_state()
     if leads:
+        print(plain(plot_loss(trainer.state.log_history, run.folder)))
         print(plain(_next_steps(run.setup, run.folder)), flush=True)
 
 

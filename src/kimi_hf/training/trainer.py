@@ -2,7 +2,12 @@
 
 import json
 import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,13 +17,16 @@ from transformers import PreTrainedModel
 
 from ..checkpoint.adapter_base import BASE_RECORD, check_base
 from ..checkpoint.files import Source
-from ..checkpoint.json_files import read_json_object
+from ..checkpoint.json_files import read_json_object, write_json_object
+from ..checkpoint.remote_code import is_our_code
 from ..upstream.methods import Stock, Training
 from .expert_load import ExpertLoad
 from .rank_state import load_rank_optimizer, load_rank_weights, save_rank_state, trained_weights
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Trainer
+
+    from .progress import Throughput
 else:
     _Trainer = object  # importing Trainer takes seconds
 
@@ -31,7 +39,8 @@ _NUMPYS_ARRAYS: list[Any] = [
 class TrainerMixin(_Trainer):
     """Goes before a trainer class: `class Tuner(TrainerMixin, Trainer)`.
 
-    - Training logs gain `expert_load_max` and `experts_idle`.
+    - Training logs gain `tokens_per_second`, `expert_load_max` and `experts_idle`.
+    - An adapter is saved with its processor's settings, and without this package's code.
     - A step whose gradient is not finite is skipped, and the run stops if that recurs. Such weights are never saved.
     - Ctrl-C, SIGTERM and SIGHUP end the run after the next step, with a checkpoint.
     - `resume_from_checkpoint=True` passes over a checkpoint whose writing was cut short.
@@ -46,6 +55,7 @@ class TrainerMixin(_Trainer):
             raise ValueError("Pass the trainer its `args`")
         self._sharded = getattr(model, "is_distributed_loading_by_transformers", False)
         self._expert_load: ExpertLoad | None = None
+        self._throughput: Throughput | None = None
         wanted = args.save_only_model
         args.save_only_model = wanted or self._sharded
         try:
@@ -57,18 +67,27 @@ class TrainerMixin(_Trainer):
             self.model.register_forward_hook(lambda _, __, output: send_to_device(output, device))
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        from .safeguards import guarded  # which imports Trainer's callbacks, and that takes seconds
+        from .progress import Throughput  # these import Trainer's callbacks, and that takes seconds
+        from .safeguards import guarded
 
         if resume_from_checkpoint is True and not (resume_from_checkpoint := self.last_checkpoint()):
             raise ValueError(f"{self.args.output_dir} has no complete checkpoint to resume from")
         self._expert_load = ExpertLoad(self.model)
+        self._throughput = Throughput(self.args.device, self.get_tp_size())
+        self.add_callback(self._throughput)
         try:
             with guarded(self), torch.serialization.safe_globals(_NUMPYS_ARRAYS):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             getattr(self.model, "_restore_reply_end", lambda: None)()
             self._expert_load.remove()
-            self._expert_load = None
+            self.remove_callback(self._throughput)
+            self._expert_load = self._throughput = None
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._throughput is not None and model.training:
+            self._throughput.count(inputs)
+        return super().compute_loss(model, inputs, *args, **kwargs)
 
     def last_checkpoint(self) -> str | None:
         """The latest complete checkpoint in `output_dir`."""
@@ -84,11 +103,25 @@ class TrainerMixin(_Trainer):
                 f"The weights are NaN or infinite after step {self.state.global_step}, so they are not saved. The "
                 "earlier checkpoints are kept."
             )
-        super().save_model(*args, **kwargs)
+        with self._leaving_out_code():
+            super().save_model(*args, **kwargs)
+
+    @contextmanager
+    def _leaving_out_code(self) -> Iterator[None]:
+        """An adapter runs on its base model's code. Trainer saves the processor, and may then upload the folder."""
+        processor: Any = getattr(self, "processing_class", None)
+        if processor is not None and getattr(self.model, "peft_config", None):
+            self.processing_class: Any = SimpleNamespace(save_pretrained=partial(_save_without_code, processor))
+        try:
+            yield
+        finally:
+            self.processing_class = processor
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self._expert_load is not None and "loss" in logs:
             logs.update(self._expert_load.summary())
+        if self._throughput is not None and logs.keys() & {"loss", "train_loss"}:
+            logs.update(self._throughput.summary(whole_run="train_loss" in logs))
         super().log(logs, *args, **kwargs)
 
     @Training.run_epoch
@@ -146,6 +179,22 @@ class TrainerMixin(_Trainer):
     def _wait_for_all_ranks(self, stock: Stock, output_dir: str) -> None:
         stock(output_dir)
         self.accelerator.wait_for_everyone()  # the next file marks the checkpoint as complete
+
+
+def _save_without_code(processor: Any, folder: str) -> None:
+    """A scratch folder keeps this from touching any code that is in `folder` already."""
+    with tempfile.TemporaryDirectory(prefix=".processor.", dir=folder) as scratch:
+        processor.save_pretrained(scratch)
+        files = {path for path in Path(scratch).rglob("*") if path.is_file()}
+        code = set(filter(is_our_code, files))
+        for file in files - code:
+            if code and file.name.endswith("_config.json"):
+                settings = read_json_object(file)
+                for section in (settings, *(x for x in settings.values() if isinstance(x, dict))):
+                    section.pop("auto_map", None)
+                write_json_object(file, settings)
+            (target := Path(folder, file.relative_to(scratch))).parent.mkdir(exist_ok=True)
+            file.replace(target)
 
 
 def _check_adapter_settings(folder: str, config: Any) -> None:
