@@ -8,6 +8,7 @@ from kimi_hf.cli.loading import open_requests
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.serving.replies import ARGUMENTS, CALLS, CALLS_END
 from tests.processing.relatives.folders import K25_TOKENS, write_whole
+from tests.serving.scripted import scripted
 from tests.serving.servers import serving, serving_here
 
 
@@ -50,3 +51,10 @@ def family(request):
 @pytest.fixture(autouse=True)
 def no_proxy(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture
+def stage(requests_of):
+    """A server of K3's whose replies the test writes."""
+    with scripted(requests_of["k3"]) as running:
+        yield running

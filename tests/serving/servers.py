@@ -22,6 +22,7 @@ import torch
 import uvicorn
 
 from kimi_hf.demo.pictures import draw_picture
+from kimi_hf.serving.access import Access
 from kimi_hf.serving.app import Service, make_app
 from kimi_hf.serving.engine import Engine
 
@@ -60,7 +61,7 @@ class Server:
             return (response := connection.getresponse()).status, json.loads(response.read())
 
     def wait_for_queue(self, length):
-        wait_until(lambda: self.send(path="/health")[1] == {"waiting": length})
+        wait_until(lambda: self.send(path="/health")[1]["waiting"] == length)
 
 
 def wait_until(condition):
@@ -111,7 +112,7 @@ def serving(model, *options, before=(), environment=None):
 def serving_here(model, requests, listener=None):
     """On threads of this process, where a test can change the model."""
     engine, listener = Engine(model, None, requests.grammars, 10**7), listener or socket.create_server(("127.0.0.1", 0))
-    app = make_app(Service(requests, None, 32 * 10**6, 4, engine))
+    app = make_app(Service(requests, Access(), 32 * 10**6, 4, engine))
     server = uvicorn.Server(uvicorn.Config(app, log_level="critical", lifespan="off", timeout_graceful_shutdown=1))
     threads = [threading.Thread(target=engine.run), threading.Thread(target=server.run, args=([listener],))]
     for thread in threads:

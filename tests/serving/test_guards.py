@@ -27,7 +27,7 @@ BAD_BODIES = [
     (b'{"temperature": NaN}', 400, "NaN"),
     (b'{"messages": ' + b"[" * 50_000 + b"]" * 50_000 + b"}", 400, "nest"),
     (b" " * 200_001, 413, "200,000 bytes"),
-    ({"messages": HELLO, "n": 2}, 400, "`n`"),
+    ({"messages": HELLO, "n": 33}, 400, "`n`"),
     ({"messages": HELLO, "web_search_options": {}}, 400, "`web_search_options` is not implemented"),
     ({"messages": HELLO, "chat_template_kwargs": {"allow_paths": True}}, 400, "allow_paths"),
     ({"messages": HELLO, "model": "other"}, 404, "`model`"),

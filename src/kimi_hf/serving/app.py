@@ -1,37 +1,37 @@
-"""The HTTP side: who may call, how much they may send, and how long they are waited for."""
+"""The HTTP side: the routes, how much a client may send, and how long it is waited for."""
 
 import asyncio
-import ipaddress
 import json
-import secrets
+import math
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import Any
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import Response, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from .engine import End, Engine, Job
-from .fields import BadRequest
+from . import messages_api, responses_api
+from .access import Access
+from .engine import Engine, Job
+from .fields import BadRequest, Refusal, parse_json
+from .monitoring import Monitor, Record, Recording
 from .requests import Requests
-from .responses import ChatResponse, Choice, CompletionResponse
+from .responses import ApiResponse, ChatResponse, CompletionResponse, Event
 
 BODY_SECONDS = 60
 READING_SECONDS = 60  # for a client to take some of what waits for it
+SILENT_SECONDS = 10  # after which a stream gets an empty chunk, since a prompt may take minutes
 _SEND_BUFFER = 2**16  # bytes. The system's megabytes would hold an hour of tokens that nobody reads.
-_KEEP_ALIVE = 10  # seconds between comments in a silent stream, since a prompt may take minutes
 _PREPARING = 4  # threads that fetch images and encode prompts
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
+_GONE = 499  # nginx's status for a client that has left
+_EXPECTED = (HTTPException, ValueError, RuntimeError)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -46,27 +46,38 @@ def listen(host: str, port: int) -> socket.socket:
 @dataclass
 class Service:
     requests: Requests
-    api_key: str | None
+    access: Access
     max_body: int  # bytes
     max_queue: int  # requests, from their first byte to their last
     engine: Engine | None = None  # until the model has loaded
+    max_stall: float = math.inf  # seconds in one forward pass, after which the model counts as stuck
+    load_progress: Callable[[], dict[str, Any]] = dict
     admitted: int = 0
+    stopping: bool = False
 
-    def check_caller(self, request: Request) -> None:
-        """Browsers say where a request comes from. A name that was rebound to loopback shows in `Host`."""
-        headers = request.headers
-        if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
-            raise HTTPException(403, "This server does not answer web pages")
-        if self.api_key is None:
-            host = headers.get("host", "")
-            if not is_loopback(host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]):
-                raise HTTPException(403, "Without an API key, this server answers only to a loopback address")
-        elif not secrets.compare_digest(headers.get("authorization", "").encode(), f"Bearer {self.api_key}".encode()):
-            raise HTTPException(401, "The API key is missing or wrong")
+    def __post_init__(self) -> None:
+        self.monitor = Monitor(lambda: self.engine and self.engine.status())
+        self.pool = ThreadPoolExecutor(_PREPARING)
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.engine is not None and self.engine.status().stalled > self.max_stall
+
+    def health(self) -> dict[str, Any]:
+        if self.engine is None:
+            return {"status": "loading", **self.load_progress()}
+        name, status = "stuck" if self.is_stuck else "stopping" if self.stopping else "ok", self.engine.status()
+        return {
+            "status": name,
+            "waiting": self.admitted,
+            "running": status.running,
+            "pass_seconds": round(status.stalled, 1),
+        }
 
     def ready(self) -> Engine:
-        if self.engine is None:
-            raise HTTPException(503, "The model is still loading", {"Retry-After": "60"})
+        if self.engine is None or self.stopping:
+            state = "The server is stopping" if self.stopping else "The model is still loading"
+            raise HTTPException(503, state, {"Retry-After": "60"})
         return self.engine
 
     async def read_body(self, request: Request) -> bytes:
@@ -86,27 +97,30 @@ class Service:
         return bytes(body)
 
 
-def _parsed(body: bytes) -> Any:
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(f"{constant} is no number")
+@dataclass(frozen=True)
+class _Api:
+    response: type[ApiResponse]
+    prepare: Callable[[Requests, Any, str], list[Job]] = Requests.chat
+    translate: Callable[[Any], Any] = lambda body: body
+    field_names: Mapping[str, str] = field(default_factory=dict)  # its own, for those of the translation
 
-    try:
-        return json.loads(body.decode("utf-8-sig"), parse_constant=refuse)
-    except RecursionError:
-        raise ValueError("The body's JSON is nested too deeply") from None
-    except ValueError as error:
-        raise ValueError(f"The body is not JSON that this server reads: {error}") from None
-
-
-def _error(problem: Exception) -> tuple[int, dict[str, Any]]:
-    if isinstance(problem, HTTPException):
-        status, message = problem.status_code, problem.detail
-    else:
-        status = getattr(problem, "status", 400 if isinstance(problem, ValueError) else 500)
+    def refusal(self, problem: Exception) -> Refusal:
+        if isinstance(problem, HTTPException):
+            return Refusal(problem.status_code, problem.detail)
         message = str(problem)[:2000]
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    field, code = (problem.field, problem.code) if isinstance(problem, BadRequest) else (None, None)
-    return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
+        if not isinstance(problem, BadRequest):
+            return Refusal(400 if isinstance(problem, ValueError) else 500, message)
+        name = self.field_names.get(problem.field, problem.field)
+        return Refusal(problem.status, message.replace(problem.field, name, 1), name, problem.code)
+
+    def refuse(self, problem: Exception) -> Response:
+        refusal = self.refusal(problem)
+        return _json(self.response.error(refusal), refusal.status, getattr(problem, "headers", None))
+
+
+_CHAT, _COMPLETIONS = _Api(ChatResponse), _Api(CompletionResponse, Requests.completion)
+_RESPONSES = _Api(responses_api.ResponsesResponse, Requests.chat, responses_api.as_chat, responses_api.FIELD_NAMES)
+_MESSAGES = _Api(messages_api.MessageResponse, Requests.chat, messages_api.as_chat, messages_api.FIELD_NAMES)
 
 
 def _json(content: Any, status: int = 200, headers: Any = None) -> Response:
@@ -114,135 +128,189 @@ def _json(content: Any, status: int = 200, headers: Any = None) -> Response:
 
 
 class _Exchange(Response):
-    """One request, from its place in the queue to its last byte."""
+    """One request, from its place in the queue to its last byte. With `counted`, it only counts the prompt's tokens."""
 
-    def __init__(
-        self, service: Service, prepare: Callable[[Any], list[Job]], kind: Any, pool: ThreadPoolExecutor
-    ) -> None:
+    def __init__(self, service: Service, api: _Api, counted: dict[str, Any] | None = None) -> None:
         super().__init__()
-        self.service, self.prepare, self.kind, self.pool = service, prepare, kind, pool
+        self.service, self.api, self.counted = service, api, counted
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         async def send_in_time(message: Any) -> None:
             async with asyncio.timeout(READING_SECONDS):
                 await send(message)
 
-        service = self.service
+        service, request = self.service, Request(scope, receive)
         service.admitted += 1
         try:
-            response = await self._response(Request(scope, receive))
-            with suppress(OSError):  # the client has gone, or has stopped reading
-                await response(scope, receive, send_in_time)
+            response = await self._response(request)
+            await response(scope, receive, send_in_time)
+        except OSError:  # the client has gone, or has stopped reading
+            request.state.record.status = _GONE
         finally:
             service.admitted -= 1
 
     async def _response(self, request: Request) -> Response:
-        service = self.service
+        service, record = self.service, request.state.record
         try:
             engine = service.ready()
             if service.admitted > service.max_queue:
                 raise HTTPException(429, f"{service.max_queue} requests are already waiting", {"Retry-After": "10"})
-            body, jobs = await asyncio.get_running_loop().run_in_executor(
-                self.pool, self._jobs, await service.read_body(request)
+            response = await asyncio.get_running_loop().run_in_executor(
+                service.pool, self._prepare, await service.read_body(request), request.state.caller.key
             )
-            response = self.kind(service.requests.name, service.requests.tokenizer, jobs, body)
-            chunks = _chunks(engine, response, request)
-            if body.get("stream"):
-                return _Stream(chunks, response)
-            async with aclosing(chunks):
-                async for _ in chunks:
+            record.model = response.name
+            if self.counted is not None:
+                return _json(self.counted | {"input_tokens": response.counts().prompt})
+            batches = _batches(engine, response, request, service.monitor)
+            if response.body.get("stream"):
+                return _Stream(self._lines(batches, response, record))
+            async with aclosing(batches):
+                async for _ in batches:
                     pass
             return _json(response.whole())
-        except (HTTPException, ValueError, RuntimeError) as problem:
-            status, content = _error(problem)
-            return _json(content, status, getattr(problem, "headers", None))
+        except _EXPECTED as problem:
+            return self.api.refuse(problem)
 
-    def _jobs(self, data: bytes) -> tuple[dict[str, Any], list[Job]]:
+    def _prepare(self, data: bytes, key: str) -> ApiResponse:
+        requests = self.service.requests
         try:
-            return (body := _parsed(data)), self.prepare(body)
+            body = parse_json(data.decode("utf-8-sig"))
+        except ValueError as error:
+            raise ValueError(f"The body is not JSON that this server reads: {error}") from None
+        try:
+            jobs = self.api.prepare(requests, self.api.translate(body), key)
         except (OSError, TypeError, AttributeError, LookupError, ImportError) as error:  # a bad URL, or a field's shape
             raise ValueError(str(error)) from error
+        return self.api.response(body.get("model") or requests.name, requests.tokenizer, jobs, body)
+
+    async def _lines(
+        self, batches: AsyncGenerator[list[Event], None], response: ApiResponse, record: Record
+    ) -> AsyncGenerator[str, None]:
+        try:
+            async with aclosing(batches):
+                async for events in batches:
+                    yield "".join(map(_line, events))
+        except _EXPECTED as problem:
+            refusal = self.api.refusal(problem)
+            record.status = refusal.status
+            yield _line(response.failure(refusal))
+        yield response.last_line
+
+
+def _line(event: Event) -> str:
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n"
 
 
 class _Stream(StreamingResponse):
-    def __init__(self, chunks: Any, response: Any) -> None:
-        super().__init__(self._lines(chunks, response), media_type="text/event-stream")
-        self._chunks = chunks
+    def __init__(self, lines: AsyncGenerator[str, None]) -> None:
+        # nginx would hold the chunks back.
+        super().__init__(lines, headers={"X-Accel-Buffering": "no"}, media_type="text/event-stream")
+        self._lines = lines
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        async with aclosing(self._chunks):  # at once, which frees the model
+        async with aclosing(self._lines):  # at once, which frees the model
             await self.stream_response(send)
 
-    @staticmethod
-    async def _lines(chunks: AsyncIterator[list[Choice] | None], response: Any) -> AsyncIterator[str]:
-        try:
-            async for choices in chunks:
-                lines = [f"data: {json.dumps(response.chunk([choice]))}\n\n" for choice in choices or ()]
-                yield ": working\n\n" if choices is None else "".join(lines)
-            if response.usage_comes_apart:
-                yield f"data: {json.dumps(response.chunk([], usage=response.usage()))}\n\n"
-        except (HTTPException, ValueError, RuntimeError) as problem:
-            yield f"data: {json.dumps(_error(problem)[1])}\n\n"
-        yield "data: [DONE]\n\n"
 
-
-async def _chunks(engine: Engine, response: Any, request: Request) -> Any:
-    """Runs the response's jobs in turn, and yields the choices of its chunks, or None after a silence."""
-    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+async def _batches(
+    engine: Engine, response: ApiResponse, request: Request, monitor: Monitor
+) -> AsyncGenerator[list[Event], None]:
+    """Runs the response's jobs together, and yields the events of its stream as they come."""
+    loop, woken, record = asyncio.get_running_loop(), asyncio.Event(), request.state.record
     gone = asyncio.ensure_future(request.receive())  # after the body, the only news is that the client has left
     gone.add_done_callback(lambda _: woken.set())
     try:
+        events, silent_until = response.opening(), loop.time() + SILENT_SECONDS
         for job in response.jobs:
-            job.wake, event = lambda: loop.call_soon_threadsafe(woken.set), None
+            job.wake = lambda: loop.call_soon_threadsafe(woken.set)
             engine.submit(job)
-            yield response.start(job)
-            while not isinstance(event, End):
-                woken.clear()
-                if gone.done():
-                    raise HTTPException(499, "The client has gone")
-                if job.events.empty():
-                    try:
-                        await asyncio.wait_for(woken.wait(), _KEEP_ALIVE)
-                    except TimeoutError:
-                        yield None
-                elif isinstance(event := job.events.get(), Exception):
-                    raise event
-                elif choices := response.add(event):
-                    yield choices
+        while True:
+            if events or loop.time() >= silent_until:  # tokens may come that give no text
+                yield events or [response.empty()]
+                silent_until = loop.time() + SILENT_SECONDS
+            if len(response.ends) == len(response.jobs):
+                record.finish = ",".join(sorted({end.finish_reason for end in response.ends.values()}))
+                return
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(silent_until):
+                    await woken.wait()
+            woken.clear()
+            if gone.done():
+                raise HTTPException(_GONE, "The client has gone")
+            events = []
+            for index, job in enumerate(response.jobs):
+                while not job.events.empty():
+                    if isinstance(event := job.events.get(), Exception):
+                        raise event
+                    events += response.events(index, event)
+            monitor.count(record, response.counts())
     finally:
         gone.cancel()
         for job in response.jobs:
             engine.cancel(job)
 
 
+def _is_anthropics(request: Request) -> bool:
+    return "anthropic-version" in request.headers or request.scope["path"].startswith("/v1/messages")
+
+
+def _model(name: str, requests: Requests, request: Request) -> dict[str, Any]:
+    if _is_anthropics(request):
+        limits = {"max_input_tokens": requests.context, "max_tokens": requests.max_new_tokens}
+        dates = {"created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+        return {"id": name, "type": "model", "display_name": name, **dates, **limits}
+    limits = dict.fromkeys(("context_length", "max_model_len"), requests.context)  # Moonshot's name, and vLLM's
+    return {"id": name, "object": "model", "created": 0, "owned_by": "kimi-hf", **limits}
+
+
 def make_app(service: Service) -> FastAPI:
-    app = FastAPI(openapi_url=None, dependencies=[Depends(service.check_caller)])
-    pool, requests = ThreadPoolExecutor(_PREPARING), service.requests
-    model = {"id": requests.name, "object": "model", "created": 0, "owned_by": "kimi-hf"}
+    async def identify(request: Request) -> None:
+        request.state.caller = service.access.identify(request.headers)
+        request.state.record.caller = request.state.caller.name
+
+    app, guarded, requests = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(identify)]), service.requests
+    if service.access.origins:
+        origins = list(service.access.origins)
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    app.add_middleware(Recording, monitor=service.monitor)
 
     @app.exception_handler(HTTPException)
-    async def refuse(_: Request, problem: HTTPException) -> Response:
-        return _json(_error(problem)[1], problem.status_code, problem.headers)
+    @app.exception_handler(BadRequest)
+    async def refuse(request: Request, problem: Exception) -> Response:
+        return (_MESSAGES if _is_anthropics(request) else _CHAT).refuse(problem)
 
     @app.get("/health")
-    async def health() -> Response:
-        service.ready()
-        return _json({"waiting": service.admitted})
+    async def health(request: Request) -> Response:
+        service.access.check_source(request.headers)
+        return _json(state := service.health(), 200 if state["status"] == "ok" else 503)
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return _json({"object": "list", "data": [model]})
+    @guarded.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.monitor.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Response:
-        return _json(model) if name == requests.name else _json(_error(BadRequest("model", "is not here", 404))[1], 404)
+    @guarded.get("/v1/models")
+    async def models(request: Request) -> Response:
+        listed = [_model(name, requests, request) for name in requests.names]
+        page = {"has_more": False, "first_id": listed[0]["id"], "last_id": listed[-1]["id"]}
+        return _json({"data": listed} | (page if _is_anthropics(request) else {"object": "list"}))
 
-    @app.post("/v1/chat/completions")
-    async def chat() -> Response:
-        return _Exchange(service, requests.chat, ChatResponse, pool)
+    @guarded.get("/v1/models/{name:path}")
+    async def one_model(name: str, request: Request) -> Response:
+        if name not in requests.names:
+            raise BadRequest("model", "is not here", 404)
+        return _json(_model(name, requests, request))
 
-    @app.post("/v1/completions")
-    async def complete() -> Response:
-        return _Exchange(service, requests.completion, CompletionResponse, pool)
+    def route(path: str, api: _Api, counted: dict[str, Any] | None = None) -> None:
+        @guarded.post(path)
+        async def exchange() -> Response:
+            return _Exchange(service, api, counted)
 
+    route("/v1/chat/completions", _CHAT)
+    route("/v1/completions", _COMPLETIONS)
+    route("/v1/responses", _RESPONSES)
+    route("/v1/responses/input_tokens", _RESPONSES, {"object": "response.input_tokens"})
+    route("/v1/messages", _MESSAGES)
+    route("/v1/messages/count_tokens", _MESSAGES, {})
+    app.include_router(guarded)
     return app

@@ -1,7 +1,8 @@
 """Checks of a request's fields, whose errors name the field."""
 
+import json
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 
 class BadRequest(ValueError):
@@ -10,6 +11,27 @@ class BadRequest(ValueError):
     def __init__(self, field: str, problem: str, status: int = 400) -> None:
         super().__init__(f"`{field}` {problem}")
         self.field, self.status = field, status
+
+
+class Refusal(NamedTuple):
+    """What a client is told of an error, in the form of its API."""
+
+    status: int
+    message: str
+    field: str | None = None
+    code: str | None = None
+
+
+def parse_json(text: str) -> Any:
+    """Raises ValueError for all that is not JSON, even where Python would read it."""
+
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is no number")
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def refuse_others(given: Mapping[str, Any], known: Collection[str], prefix: str = "") -> None:

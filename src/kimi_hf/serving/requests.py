@@ -1,10 +1,13 @@
 """OpenAI's requests become jobs. Whatever can be wrong with one is found here, before it waits for the model."""
 
+import hashlib
 import json
 import math
+import random
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from transformers import PreTrainedConfig
 
 from ..layers.decoder import check_ids
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
+from ..processing.requests import REASONING_KEYS
 from ..processing.segments import END_OF_MESSAGE, OPEN, well_formed
 from ..processing.templates import PlainText, drop_breakers_when_encoding
 from .demands import declared_functions, needs_grammar, read_demands
@@ -19,19 +23,21 @@ from .engine import Job, Work
 from .fields import BadRequest, number, refuse_others, typed
 from .grammars import Grammars
 from .lengths import TooLong, check_structure, check_text
+from .reasoning_memory import ReasoningMemory
 from .replies import THINK, THINK_END, Reply, TextReader, chat_reader, reads_tool_calls
 from .sampling import SAMPLING_FIELDS, Sampling
 
-_SHARED = (*SAMPLING_FIELDS, "model", "max_tokens", "seed", "stop", "ignore_eos", "stream", "stream_options")
+# Every API takes these under the same names.
+COMMON_FIELDS = (*SAMPLING_FIELDS, "model", "seed", "ignore_eos", "stream", "cache_salt")
+_SHARED = (*COMMON_FIELDS, "max_tokens", "n", "stop", "stream_options")
 _THINKING = ("thinking", "enable_thinking", "preserve_thinking", "reasoning_effort", "thinking_effort")
 _FOR_THE_PROMPT = (*_THINKING, "tools", "tool_choice", "response_format")
 _CHAT = ("messages", "max_completion_tokens", "logprobs", "top_logprobs", "chat_template_kwargs", "parallel_tool_calls")
 # These change no answer.
-_ABOUT_THE_CALLER = ["user", "metadata", "safety_identifier", "request_id", "service_tier"]
-_ABOUT_THE_CALLER += ["prompt_cache_key", "prompt_cache_retention"]
+ABOUT_THE_CALLER = ["user", "metadata", "safety_identifier", "request_id", "service_tier"]
+ABOUT_THE_CALLER += ["prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"]
 # OpenAI's and vLLM's clients send these by habit, and only another value asks for something.
 _USUAL: dict[str, Any] = {
-    "n": 1,
     "best_of": 1,
     "length_penalty": 1,
     "min_tokens": 0,
@@ -48,7 +54,7 @@ _USUAL: dict[str, Any] = {
     **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), True),
 }
 _PARTS = {"text": (), "image_url": ("url", "detail"), "video_url": ("url",), "input_audio": ("data", "format")}
-_MOST_STOPS, _LONGEST_STOP, _MOST_PROMPTS, _MOST_TOP = 16, 256, 32, 20
+_MOST_STOPS, _LONGEST_STOP, _MOST_CHOICES, _MOST_TOP = 16, 256, 32, 20
 
 
 @dataclass(frozen=True)
@@ -61,16 +67,25 @@ class Requests:
     max_media: int
     sampling: Sampling = field(default_factory=Sampling)  # for what a request leaves open
     reasoning_effort: str | None = None  # for a request that says nothing of whether or how much to think
+    reasoning_budget: int | None = None  # in tokens, for a request that gives none
+    max_context: int | None = None  # in tokens, where it is less than the model's
+    adapters: Iterable[str] = ()  # their names, which may change between requests
+    memory: ReasoningMemory = field(default_factory=ReasoningMemory)
 
     @property
     def context(self) -> int:
-        return self.config.get_text_config().max_position_embeddings
+        return self.max_context or self.config.get_text_config().max_position_embeddings
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *self.adapters]
 
     @property
     def tokenizer(self) -> Any:
         return getattr(self.encoder, "tokenizer", self.encoder)
 
-    def chat(self, body: Any) -> list[Job]:
+    def chat(self, body: Any, key: str = "") -> list[Job]:
+        """Gives a job for each choice. Callers with different API keys share no prefix and no reasoning."""
         body = self._known(body, (*_FOR_THE_PROMPT, *_CHAT))
         check_structure(body)
         messages = self._messages(body.get("messages"))
@@ -82,6 +97,13 @@ class Requests:
             raise BadRequest("top_logprobs", "needs `logprobs`")
         limits = [number(body, name, 1, math.inf, int) for name in ("max_completion_tokens", "max_tokens")]
         options, budget = self._prompt_options(body)
+        is_partial = typed(last := messages[-1], "partial", bool)
+        messages, history = self.memory.restore(messages[:-1] if is_partial else messages, _salt(body, key))
+        if is_partial:
+            if demands.schema is not None and last.get("content"):
+                raise BadRequest("response_format", "cannot be enforced on an answer that the request has begun")
+            messages = [*messages, last | {"partial": None}]
+            options |= _continued(last)
 
         text = self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
         check_text("messages", text, self.tokenizer, self.context)
@@ -91,18 +113,19 @@ class Requests:
         prompt = encoded["input_ids"][0].tolist()
         self._check_length("messages", len(prompt), 1)
 
-        reader, grammar = chat_reader(self.tokenizer, prompt), None
-        budget = budget if reader.is_reasoning else None
+        thinks, grammar = chat_reader(self.tokenizer, prompt).is_reasoning, None
+        budget = budget if thinks else None
         if needs_grammar(demands, functions) or budget is not None:
-            grammar = self.grammars.write(demands, reader.is_reasoning)
+            grammar = self.grammars.write(demands, thinks)
         top = top or 0 if body.get("logprobs") else None
-        work = self._work(
-            body, dict(encoded), limits[0] or limits[1], grammar=grammar, reasoning_budget=budget, top_logprobs=top
-        )
-        counted = len(prompt)
-        if isinstance(self.tokenizer, KimiK3Tokenizer):  # like Moonshot's API, without the tag that opens the reply
+        limit = limits[0] or limits[1]
+        works = self._works(body, key, dict(encoded), limit, grammar=grammar, reasoning_budget=budget, top_logprobs=top)
+        counted = len(prompt)  # like Moonshot's API, without the tag that opens the reply
+        if isinstance(self.tokenizer, KimiK3Tokenizer) and not is_partial:
             counted -= prompt[::-1].index(self.tokenizer.convert_tokens_to_ids(OPEN)) + 1
-        return [Job(work, Reply(reader, _stops(body)), counted)]
+        new_reader = partial(chat_reader, self.tokenizer, prompt, streams_calls=True)
+        remember = None if is_partial else partial(self.memory.remember, history)
+        return [Job(work, Reply(new_reader(), _stops(body), remember), counted) for work in works]
 
     def _prompt_options(self, body: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
         """The options for the chat template, and the budget for the reasoning, which is none of its business."""
@@ -112,7 +135,12 @@ class Requests:
         for key in _THINKING:
             if key in switches and switches[key] not in (options.setdefault(key, switches[key]), None):
                 raise BadRequest(key, "has another value in `chat_template_kwargs`")
-        if self.reasoning_effort and options.keys().isdisjoint({*_THINKING} - {"preserve_thinking"}):
+        switched = self.reasoning_effort == "none" and not options.keys().isdisjoint({"thinking", "enable_thinking"})
+        if (
+            self.reasoning_effort
+            and not switched
+            and options.keys().isdisjoint({"reasoning_effort", "thinking_effort"})
+        ):
             options["reasoning_effort"] = self.reasoning_effort
         budget = None
         if isinstance(thinking := options.get("thinking"), dict):
@@ -120,16 +148,16 @@ class Requests:
             options["thinking"] = {key: value for key, value in thinking.items() if key != "budget_tokens"}
         if not isinstance(self.tokenizer, KimiK3Tokenizer):  # their prompts have no note for these
             options = {key: x for key, x in options.items() if key not in ("tool_choice", "response_format")}
-        return options | {"add_generation_prompt": True}, budget
+        return options | {"add_generation_prompt": True}, self.reasoning_budget if budget is None else budget
 
-    def completion(self, body: Any) -> list[Job]:
+    def completion(self, body: Any, key: str = "") -> list[Job]:
         body = self._known(body, ("prompt", "echo", "logprobs"))
         top, echoes = number(body, "logprobs", 0, _MOST_TOP, int), bool(typed(body, "echo", bool))
         limit, scores = number(body, "max_tokens", 0 if echoes else 1, math.inf, int), echoes and top is not None
         given = body.get("prompt")
         prompts = given if isinstance(given, list) and not (given and type(given[0]) is int) else [given]
-        if not 0 < len(prompts) <= _MOST_PROMPTS:
-            raise BadRequest("prompt", f"must hold from 1 to {_MOST_PROMPTS} prompts")
+        if not 0 < len(prompts) <= (most := _MOST_CHOICES // choices_of(body)):
+            raise BadRequest("prompt", f"must hold from 1 to {most} prompts")
         for text in (prompt for prompt in prompts if isinstance(prompt, str)):
             check_text("prompt", text, self.tokenizer, self.context)
         jobs = []
@@ -137,8 +165,10 @@ class Requests:
             if scores and self._ends_in_reasoning(ids):
                 raise BadRequest("prompt", "ends inside an open `think`. To score answers, render `thinking=False`")
             inputs = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=torch.int64)}
-            work = self._work(body, inputs, 16 if limit is None else limit, top_logprobs=top, scores_prompt=scores)
-            jobs.append(Job(work, Reply(TextReader(self.tokenizer), _stops(body)), len(ids)))
+            works = self._works(
+                body, key, inputs, 16 if limit is None else limit, top_logprobs=top, scores_prompt=scores
+            )
+            jobs += [Job(work, Reply(TextReader(self.tokenizer), _stops(body)), len(ids)) for work in works]
         return jobs
 
     def _ends_in_reasoning(self, ids: list[int]) -> bool:
@@ -173,25 +203,25 @@ class Requests:
         body = {key: x for key, x in body.items() if x is not None and not (key in _USUAL and x == _USUAL[key])}
         if unusual := (_USUAL.keys() - own) & body.keys():
             raise BadRequest(min(unusual), f"must be {json.dumps(_USUAL[min(unusual)])}")
-        refuse_others(body, (*_SHARED, *_ABOUT_THE_CALLER, *own))
+        refuse_others(body, (*_SHARED, *ABOUT_THE_CALLER, *own))
         streaming = typed(body, "stream_options", dict) or {}
         refuse_others(streaming, ("include_usage", "include_obfuscation"), "stream_options.")
         typed(body, "stream", bool)
-        if (asked := typed(body, "model", str)) not in (None, self.name):
-            raise BadRequest("model", f"is {asked!r:.100}, but this server has {self.name!r}", 404)
+        if (asked := typed(body, "model", str)) not in (None, *(names := self.names)):
+            raise BadRequest("model", f"is {asked!r:.100}, but this server has {', '.join(map(repr, names))}", 404)
         return body
 
-    def _work(self, body: dict[str, Any], inputs: dict[str, Any], limit: int | None, **others: Any) -> Work:
+    def _works(self, body: dict[str, Any], key: str, inputs: Any, limit: int | None, **others: Any) -> list[Work]:
+        """One for each choice. They differ only in their seeds, and the first has the request's."""
         seed = number(body, "seed", -(2**63), 2**64 - 1, int)
+        following = random.Random(seed := secrets.randbits(63) if seed is None else seed)
+        seeds = [seed, *(following.getrandbits(63) for _ in range(choices_of(body) - 1))]
         most = min(self.max_new_tokens, self.context - inputs["input_ids"].shape[1])
-        return Work(
-            inputs,
-            most if limit is None else min(limit, most),
-            secrets.randbits(63) if seed is None else seed,
-            self.sampling.changed_by(body),
-            ignores_end=bool(typed(body, "ignore_eos", bool)),
-            **others,
-        )
+        limit, sampling = most if limit is None else min(limit, most), self.sampling.changed_by(body)
+        others["ignores_end"] = bool(typed(body, "ignore_eos", bool))
+        # SALT others["salt"] = _salt(body, key)
+        # SALT others["adapter"] = None if (name := body.get("model", self.name)) == self.name else name
+        return [Work(inputs, limit, seed, sampling, **others) for seed in seeds]
 
     def _messages(self, messages: Any) -> list[dict[str, Any]]:
         """Only OpenAI's own parts pass: the processor's others could name files, or change its limits."""
@@ -214,6 +244,28 @@ class Requests:
         if media and self.encoder is self.tokenizer:
             raise BadRequest("messages", "has media, but this model reads text only")
         return messages
+
+
+def _continued(message: dict[str, Any]) -> dict[str, Any]:
+    """The chat template's options for a `partial` message. One with no content goes on reasoning."""
+    if message.get("role") != "assistant":
+        raise BadRequest("partial", "is only for a last message from the assistant")
+    if not message.get("content") and not any(map(message.get, REASONING_KEYS)):
+        raise BadRequest("partial", "needs the start of the `content`, or of the `reasoning_content`")
+    return {
+        "add_generation_prompt": False,
+        "continue_final_message": bool(message.get("content")) or "reasoning_content",
+    }
+
+
+def choices_of(body: dict[str, Any]) -> int:
+    """The number of choices for each prompt."""
+    return number(body, "n", 1, _MOST_CHOICES, int) or 1
+
+
+def _salt(body: dict[str, Any], key: str) -> str:
+    """A digest, so that no key reaches the ranks, and no `cache_salt` can pass for another caller's."""
+    return hashlib.sha256(json.dumps([key, typed(body, "cache_salt", str) or ""]).encode()).hexdigest()
 
 
 def _stops(body: dict[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""A job's events as OpenAI's objects: chunks of a stream, and the whole."""
+"""What every API's response has in common, and the responses of OpenAI's chats and completions."""
 
 import codecs
 import json
@@ -6,51 +6,127 @@ import secrets
 import time
 from collections import deque
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from ..processing.vocabulary import token_bytes
 from .engine import Chance, Delta, End, Job
+from .fields import Refusal
+from .requests import choices_of
 
 _KEYS = {"reasoning": "reasoning_content", "content": "content"}
 Choice = dict[str, Any]
+Event = dict[str, Any]  # of a stream
 
 
-class _Response:
-    kinds: tuple[str, str]  # of the whole, and of a chunk
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    completion: int
+    reasoning: int
+
+
+class ApiResponse:
+    """Turns its jobs' events into those of a stream, and at their end gives the whole."""
+
+    last_line = ""  # of a stream
 
     def __init__(self, name: str, tokenizer: PreTrainedTokenizerBase, jobs: list[Job], body: dict[str, Any]) -> None:
-        self.tokenizer, self.jobs, self.body = tokenizer, jobs, body
+        self.name, self.tokenizer, self.jobs, self.body = name, tokenizer, jobs, body
+        self.ends: dict[int, End] = {}  # by the job's index
+
+    @staticmethod
+    def error(refusal: Refusal) -> Event:
+        kind = "invalid_request_error" if refusal.status < 500 else "server_error"
+        return {"error": {"message": refusal.message, "type": kind, "param": refusal.field, "code": refusal.code}}
+
+    def opening(self) -> list[Event]:
+        raise NotImplementedError
+
+    def events(self, index: int, event: Delta | End) -> list[Event]:
+        """Takes the next event of the job with this index."""
+        raise NotImplementedError
+
+    def empty(self) -> Event:
+        """An event that adds nothing, for a silence. A client's time-out does not count a comment."""
+        raise NotImplementedError
+
+    def failure(self, refusal: Refusal) -> Event:
+        return self.error(refusal)
+
+    def whole(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def counts(self) -> Usage:
+        """The tokens so far. A prompt counts once, however many choices it has."""
+        firsts = range(0, len(self.jobs), n := choices_of(self.body))
+        cached = ([self.ends[at].cached_tokens for at in range(x, x + n) if at in self.ends] for x in firsts)
+        return Usage(
+            sum(self.jobs[first].prompt_tokens for first in firsts),
+            sum(min(counts, default=0) for counts in cached),
+            sum(job.reply.tokens for job in self.jobs),
+            sum(job.reply.reasoning_tokens for job in self.jobs),
+        )
+
+
+class _WithChoices(ApiResponse):
+    kinds: tuple[str, str]  # of the whole, and of a chunk
+    last_line = "data: [DONE]\n\n"
+
+    def __init__(self, name: str, tokenizer: PreTrainedTokenizerBase, jobs: list[Job], body: dict[str, Any]) -> None:
+        super().__init__(name, tokenizer, jobs, body)
         self.head = {"id": f"cmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
-        self.ends: list[End] = []
         self.choices: list[Choice] = []
         self.usage_comes_apart = bool((body.get("stream_options") or {}).get("include_usage"))
 
-    def chunk(self, choices: list[Choice], **others: Any) -> dict[str, Any]:
+    def opening(self) -> list[Event]:
+        return [self.chunk([choice]) for job in self.jobs for choice in self.start(job)]
+
+    def events(self, index: int, event: Delta | End) -> list[Event]:
+        chunks = [self.chunk([choice]) for choice in self.add(event, index)]
+        if self.usage_comes_apart and len(self.ends) == len(self.jobs):
+            chunks.append(self.chunk([], usage=self.usage()))
+        return chunks
+
+    def empty(self) -> Event:
+        return self.chunk([self._choice(next(index for index in range(len(self.jobs)) if index not in self.ends))])
+
+    def chunk(self, choices: list[Choice], **others: Any) -> Event:
         return self.head | {"object": self.kinds[1], "choices": choices, **others}
 
     def whole(self) -> dict[str, Any]:
         return self.head | {"object": self.kinds[0], "choices": self.choices, "usage": self.usage()}
 
     def usage(self) -> dict[str, Any]:
-        read, written = sum(job.prompt_tokens for job in self.jobs), sum(end.tokens for end in self.ends)
-        cached = {"cached_tokens": sum(end.cached_tokens for end in self.ends)}
-        counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        return counts | {"prompt_tokens_details": cached}
+        counts = self.counts()
+        return {
+            "prompt_tokens": counts.prompt,
+            "completion_tokens": counts.completion,
+            "total_tokens": counts.prompt + counts.completion,
+            "prompt_tokens_details": {"cached_tokens": counts.cached},
+            "completion_tokens_details": {"reasoning_tokens": counts.reasoning},
+        }
 
     def start(self, job: Job) -> list[Choice]:
-        """Like `add`, the choices of the chunks to send."""
+        """Is called for each job in order. Like `add`, it gives the choices of the chunks to send."""
         raise NotImplementedError
 
-    def add(self, event: Delta | End) -> list[Choice]:
+    def add(self, event: Delta | End, index: int = 0) -> list[Choice]:
         raise NotImplementedError
 
-    def _ending(self, event: End) -> Choice:
+    def _choice(self, index: int) -> Choice:
+        raise NotImplementedError
+
+    def _ending(self, index: int, event: End) -> Choice:
         """Where a stream has no chunk for the usage, its last choice has it, as in Moonshot's API."""
-        self.ends.append(event)
+        self.ends[index], self.choices[index]["finish_reason"] = event, event.finish_reason
         has_usage = len(self.ends) == len(self.jobs) and not self.usage_comes_apart
-        return {"finish_reason": event.finish_reason} | ({"usage": self.usage()} if has_usage else {})
+        return (
+            self._choice(index)
+            | {"finish_reason": event.finish_reason}
+            | ({"usage": self.usage()} if has_usage else {})
+        )
 
     @cached_property
     def _added(self) -> dict[int, Any]:
@@ -66,44 +142,58 @@ class _Response:
         return self._bytes(token).decode(errors="replace")
 
 
-class ChatResponse(_Response):
+class ChatResponse(_WithChoices):
     kinds = "chat.completion", "chat.completion.chunk"
 
-    def start(self, job: Job) -> list[Choice]:
-        self.logprobs: Any = None if job.work.top_logprobs is None else {"content": []}
-        return [self._choice({"role": "assistant", "content": ""})]
+    def __init__(self, name: str, tokenizer: PreTrainedTokenizerBase, jobs: list[Job], body: dict[str, Any]) -> None:
+        super().__init__(name, tokenizer, jobs, body)
+        self._calls: dict[int, int] = {}  # how many each choice has begun, from its first token on
 
-    def add(self, event: Delta | End) -> list[Choice]:
-        if isinstance(event, Delta):
-            delta = {
-                key: text for name, key in _KEYS.items() if (text := "".join(x for at, x in event.pieces if at == name))
-            }
+    def start(self, job: Job) -> list[Choice]:
+        logprobs: Any = None if job.work.top_logprobs is None else {"content": []}
+        self.choices.append({"index": len(self.choices), "logprobs": logprobs})
+        return []
+
+    def add(self, event: Delta | End, index: int = 0) -> list[Choice]:
+        choice = self._choice(index)
+        opening = [] if index in self._calls else [choice | {"delta": {"role": "assistant", "content": ""}}]
+        self._calls.setdefault(index, 0)
+        if isinstance(event, End):
+            calls = [call | {"function": with_text(call["function"])} for call in event.message.get("tool_calls", ())]
+            self.choices[index]["message"] = event.message | ({"tool_calls": calls} if calls else {})
+            return [*opening, self._ending(index, event)]
+
+        choices = [choice | {"delta": self._delta(index, *piece)} for piece in event.pieces]
+        if event.chances:
             entries = [
                 self._entry(x.token, x.logprob) | {"top_logprobs": [self._entry(*y) for y in x.top]}
                 for x in event.chances
             ]
-            if entries:
-                self.logprobs["content"] += entries
-            return [self._choice(delta, logprobs={"content": entries} if entries else None)] if delta or entries else []
+            self.choices[index]["logprobs"]["content"] += entries
+            choices[:1] = [(choices or [choice])[0] | {"logprobs": {"content": entries}}]
+        return opening + choices
 
-        calls = [_call(call["function"]) for call in event.message.get("tool_calls", ())]
-        message = event.message | ({"tool_calls": calls} if calls else {})
-        self.choices.append(
-            {"index": 0, "message": message, "logprobs": self.logprobs, "finish_reason": event.finish_reason}
-        )
-        numbered = (self._choice({"tool_calls": [{"index": index, **call}]}) for index, call in enumerate(calls))
-        return [*numbered, self._choice({}, **self._ending(event))]
+    def _delta(self, index: int, channel: str, text: str) -> dict[str, Any]:
+        if channel in _KEYS:
+            return {_KEYS[channel]: text}
+        if channel == "arguments":
+            return {"tool_calls": [{"index": self._calls[index] - 1, "function": {"arguments": text}}]}
+        number, function = self._calls[index], {"name": text, "arguments": ""}
+        self._calls[index] += 1
+        call = {"index": number, "id": self.jobs[index].reply.call_id(number), "type": "function", "function": function}
+        return {"tool_calls": [call]}
 
-    def _choice(self, delta: dict[str, Any], **others: Any) -> Choice:
-        return {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None} | others
+    def _choice(self, index: int) -> Choice:
+        return {"index": index, "delta": {}, "logprobs": None, "finish_reason": None}
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         return {"token": self._text(token), "logprob": logprob, "bytes": list(self._bytes(token))}
 
 
-def _call(function: dict[str, Any]) -> dict[str, Any]:
-    arguments = given if isinstance(given := function["arguments"], str) else json.dumps(given, ensure_ascii=False)
-    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function | {"arguments": arguments}}
+def with_text(function: dict[str, Any]) -> dict[str, Any]:
+    """A call's function, with its arguments as a string."""
+    given = function["arguments"]
+    return function | {"arguments": given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)}
 
 
 class _Offsets:
@@ -120,50 +210,55 @@ class _Offsets:
         return index
 
 
-class CompletionResponse(_Response):
+class CompletionResponse(_WithChoices):
     kinds = "text_completion", "text_completion"
+
+    def __init__(self, name: str, tokenizer: PreTrainedTokenizerBase, jobs: list[Job], body: dict[str, Any]) -> None:
+        super().__init__(name, tokenizer, jobs, body)
+        # For each choice. Offsets count from the prompt's start, whether or not it is echoed.
+        self._in_prompt: list[deque[int]] = []
+        self._in_reply: list[_Offsets] = []
 
     def start(self, job: Job) -> list[Choice]:
         ids, has_logprobs = job.work.inputs["input_ids"][0].tolist(), job.work.top_logprobs is not None
         pieces = list(map(self._bytes, ids)) if has_logprobs or self.body.get("echo") else []
-        prompt = b"".join(pieces).decode(errors="replace")
-        # Offsets count from the prompt's start, whether or not it is echoed.
-        self._in_prompt = deque(map(_Offsets(0).add, pieces) if job.work.scores_prompt else ())
-        self._in_reply = _Offsets(len(prompt))
-        self.choices.append(self._choice("", self._logprobs([]) if has_logprobs else None))
+        prompt, index = b"".join(pieces).decode(errors="replace"), len(self.choices)
+        self._in_prompt.append(deque(map(_Offsets(0).add, pieces) if job.work.scores_prompt else ()))
+        self._in_reply.append(_Offsets(len(prompt)))
+        self.choices.append(self._choice(index) | {"logprobs": self._logprobs(index, []) if has_logprobs else None})
         if not self.body.get("echo"):
             return []
         unscored = {"token_logprobs": [None], "top_logprobs": [None]}
-        return self._extend(prompt, self._logprobs([Chance(ids[0], 0.0, [])]) | unscored if has_logprobs else None)
+        logprobs = self._logprobs(index, [Chance(ids[0], 0.0, [])]) | unscored if has_logprobs else None
+        return self._extend(index, prompt, logprobs)
 
-    def add(self, event: Delta | End) -> list[Choice]:
-        if isinstance(event, Delta):
-            logprobs = self._logprobs(event.chances) if event.chances else None
-            return self._extend("".join(text for _, text in event.pieces), logprobs)
-        self.choices[-1]["finish_reason"] = event.finish_reason
-        return [self._choice("", None) | self._ending(event)]
+    def add(self, event: Delta | End, index: int = 0) -> list[Choice]:
+        if isinstance(event, End):
+            return [self._ending(index, event)]
+        logprobs = self._logprobs(index, event.chances) if event.chances else None
+        return self._extend(index, "".join(text for _, text in event.pieces), logprobs)
 
-    def _offset(self, token: int) -> int:
-        if self._in_prompt:
-            return self._in_prompt.popleft()
+    def _offset(self, index: int, token: int) -> int:
+        if self._in_prompt[index]:
+            return self._in_prompt[index].popleft()
         is_left_out = token in self._added and self._added[token].special
-        return self._in_reply.add(b"" if is_left_out else self._bytes(token))
+        return self._in_reply[index].add(b"" if is_left_out else self._bytes(token))
 
-    def _choice(self, text: str, logprobs: Any) -> Choice:
-        return {"index": len(self.ends), "text": text, "logprobs": logprobs, "finish_reason": None}
+    def _choice(self, index: int) -> Choice:
+        return {"index": index, "text": "", "logprobs": None, "finish_reason": None}
 
-    def _extend(self, text: str, logprobs: dict[str, list[Any]] | None) -> list[Choice]:
-        self.choices[-1]["text"] += text
+    def _extend(self, index: int, text: str, logprobs: dict[str, list[Any]] | None) -> list[Choice]:
+        self.choices[index]["text"] += text
         for key, values in (logprobs or {}).items():
-            self.choices[-1]["logprobs"][key] += values
-        return [self._choice(text, logprobs)] if text or logprobs else []
+            self.choices[index]["logprobs"][key] += values
+        return [self._choice(index) | {"text": text, "logprobs": logprobs}] if text or logprobs else []
 
-    def _logprobs(self, chances: list[Chance]) -> dict[str, list[Any]]:
+    def _logprobs(self, index: int, chances: list[Chance]) -> dict[str, list[Any]]:
         # Tokens may share a spelling, and then the likelier stands.
         top = [{self._text(token): value for token, value in reversed(chance.top)} for chance in chances]
         return {
             "tokens": [self._text(x.token) for x in chances],
             "token_logprobs": [x.logprob for x in chances],
             "top_logprobs": top,
-            "text_offset": [self._offset(x.token) for x in chances],
+            "text_offset": [self._offset(index, x.token) for x in chances],
         }

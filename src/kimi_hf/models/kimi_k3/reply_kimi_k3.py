@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import difflib
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -130,10 +131,13 @@ class _Call:
     element: Tag | None = None  # the `argument` or `json` that is open
     body: list[str] = dataclasses.field(default_factory=list)  # of that element, or since the last one
     stray: list[str] = dataclasses.field(default_factory=list)  # text whose key is lost
+    writer: "_JsonWriter | None" = None  # if the call is streamed
+    has_json_element: bool = False
 
     def end_element(self) -> None:
         body, tag, self.body, self.element = "".join(self.body), self.element, [], None
         if tag is not None and tag.name == "json":
+            self.has_json_element = True
             self.arguments = value if isinstance(value := _json_or_text(body), dict) else body
         elif tag is not None and "key" in tag.attributes and isinstance(self.arguments, dict):
             is_string = tag.attributes.get("type", "string") == "string"
@@ -148,14 +152,57 @@ class _Call:
         return "\n".join([*texts, *self.stray])
 
 
+class _JsonWriter:
+    """Spells a call's arguments as JSON while they are read. Only a call that is whole gets its closing brace."""
+
+    def __init__(self) -> None:
+        self._members = 0
+        self._kind: str | None = None  # of the argument that is open
+        self._in_string = self._after_backslash = self._damaged = False
+
+    def open(self, element: Tag) -> str:
+        if element.name != "argument" or "key" not in element.attributes:
+            return ""
+        self._kind, self._members = element.attributes.get("type", "string"), self._members + 1
+        start = f"{'{' if self._members == 1 else ', '}{_as_json(element.attributes['key'])}: "
+        return start + '"' * (self._kind == "string")
+
+    def text(self, text: str) -> str:
+        if self._kind == "string":
+            return _as_json(text)[1:-1]
+        return "".join(map(self._strict, text)) if self._kind in ("array", "object") else ""
+
+    def _strict(self, character: str) -> str:
+        """The model may write a line break inside a string, where JSON has none."""
+        if self._in_string and character < " ":
+            return _as_json(character)[1:-1]
+        self._in_string ^= character == '"' and not self._after_backslash
+        self._after_backslash = character == "\\" and not self._after_backslash
+        return character
+
+    def close(self, body: str) -> str:
+        kind, self._kind = self._kind, None
+        if kind in ("array", "object"):
+            self._damaged |= _json_or_text(body) is body
+            return ""
+        return "" if kind is None else '"' if kind == "string" else _as_json(_json_or_text(body))
+
+    def end(self, arguments: dict[str, Any] | str, has_json_element: bool) -> str:
+        whole = arguments if isinstance(arguments, str) else _as_json(arguments)
+        if not self._members:
+            return whole
+        return f"\n{whole}" if self._damaged or has_json_element or isinstance(arguments, str) else "}"
+
+
 class ReplyParser:
     """Takes a reply's ids as they come, and builds the assistant's message. A damaged tag loses no text.
 
     The prompt says which element is open at the start. Without one, the reply starts as reasoning.
+    With `streams_calls` there are two more channels: "call" has a call's name, and "arguments" continues its JSON.
     """
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int] = ()) -> None:
-        self._vocabulary, self._reader = vocabulary, TagReader()
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int] = (), streams_calls: bool = False) -> None:
+        self._vocabulary, self._reader, self._streams_calls = vocabulary, TagReader(), streams_calls
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._channel: str | None = "reasoning"  # None between elements, and within a call
         self._texts: dict[str, list[str]] = {"reasoning": [], "content": []}
@@ -182,7 +229,8 @@ class ReplyParser:
                 break
             is_marker = index in self._vocabulary.special_range
             text = self._utf8.decode(b"" if is_marker else self._vocabulary.bytes_of(index), final=is_marker)
-            self._read(self._reader.text(text, streams=self._channel is not None) if text else [])
+            in_argument = bool(self._call and self._call.writer and self._call.element)
+            self._read(self._reader.text(text, streams=in_argument or self._channel is not None) if text else [])
             if is_marker:
                 self._read_marker(self._vocabulary.spellings[index])
         pieces, self._pieces = self._pieces, []
@@ -223,12 +271,22 @@ class ReplyParser:
                 self._read_tag(item)
             elif self._call is not None:
                 self._call.body.append(item)
+                if self._call.writer:
+                    self._add_arguments(self._call.writer.text(item))
             elif item and (self._channel or item.strip()):
                 self._add(self._channel or "content", item)
 
     def _add(self, channel: str, text: str) -> None:
         self._texts[channel].append(text)
         self._pieces.append((channel, text))
+
+    def _add_arguments(self, text: str) -> None:
+        self._pieces += [("arguments", text)] if text else []
+
+    def _end_element(self, call: _Call) -> None:
+        if call.writer:
+            self._add_arguments(call.writer.close("".join(call.body)))
+        call.end_element()
 
     def _read_tag(self, tag: Tag) -> None:
         call = self._call
@@ -244,14 +302,19 @@ class ReplyParser:
 
         if name in ("argument", "json"):
             self._channel, self._call = None, call or _Call(None)
-            self._call.end_element()
+            self._end_element(self._call)
             self._call.element = tag._replace(name=name) if opens else None
+            if self._call.writer and self._call.element:
+                self._add_arguments(self._call.writer.open(self._call.element))
         elif name == "message" and opens:  # the prompt's
             self._end_call()
         elif name:
             self._end_call()
             self._switch(name, opens)
             self._call = _Call(tag.attributes.get("tool")) if name == "call" and opens else None
+            if self._streams_calls and self._call and self._call.name:
+                self._call.writer = _JsonWriter()
+                self._pieces.append(("call", self._call.name))
 
     def _switch(self, name: str, opens: bool) -> None:
         thinking, self._thought = self._channel == "reasoning", self._thought or (name == "think" and not opens)
@@ -270,10 +333,12 @@ class ReplyParser:
         if (call := self._call) is None:
             return
         self._call = None
-        call.end_element()
+        self._end_element(call)
         if call.name:
             arguments = call.arguments if complete and not call.stray else call.as_text()
             self._calls.append({"name": call.name, "arguments": arguments})
+            if call.writer:
+                self._add_arguments(call.writer.end(arguments, call.has_json_element))
         elif text := call.as_text():
             self._add("content", text)
 
@@ -303,6 +368,10 @@ class ReplyStreamer(BaseStreamer):
     def _emit(self, pieces: list[tuple[str, str]]) -> None:
         for channel, text in pieces:
             self._on_text(channel, text)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _json_or_text(body: str) -> Any:
