@@ -74,13 +74,15 @@ class TestOverHttp:
         arguments = {"text": "first line, SECOND"}
         k25 = f"</think>{CALLS}{CALL}functions.write:0{ARGUMENTS}{json.dumps(arguments)}{CALL_END}{CALLS_END}[EOS]"
         start, rest = (k3_reply(calls=[("write", arguments)]) if family == "k3" else k25).split("SECOND")
-        with scripted(requests_of[family]) as server:
-            with server.client().chat.completions.stream(model="toy", messages=HELLO, tools=TOOLS) as stream:
-                server.engine.write(job := server.engine.jobs.get(), start)
-                early = next(x for x in stream if "first line" in getattr(x, "arguments", ""))
-                assert early.name == "write"
-                server.engine.end(job, f"SECOND{rest}")
-                (choice,) = stream.get_final_completion().choices
+        with (
+            scripted(requests_of[family]) as server,
+            server.client().chat.completions.stream(model="toy", messages=HELLO, tools=TOOLS) as stream,
+        ):
+            server.engine.write(job := server.engine.jobs.get(), start)
+            early = next(x for x in stream if "first line" in getattr(x, "arguments", ""))
+            assert early.name == "write"
+            server.engine.end(job, f"SECOND{rest}")
+            (choice,) = stream.get_final_completion().choices
         (call,) = choice.message.tool_calls
         assert (json.loads(call.function.arguments), choice.finish_reason) == (arguments, "tool_calls")
 
