@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
-import anthropic
 import uvicorn
 
 from kimi_hf.serving.access import Access
@@ -75,9 +74,6 @@ class ScriptedEngine:
 
 
 class ScriptedServer(Server):
-    def anthropic(self, key="none"):
-        return anthropic.Anthropic(base_url=self.url.removesuffix("/v1"), api_key=key, max_retries=0, timeout=120)
-
     @contextmanager
     def events(self, body, path="/v1/chat/completions"):
         """Gives an iterator over the JSON of a stream's events."""

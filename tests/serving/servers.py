@@ -17,6 +17,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import anthropic
 import openai
 import torch
 import uvicorn
@@ -46,6 +47,9 @@ class Server:
 
     def client(self, key="none"):
         return openai.OpenAI(base_url=self.url, api_key=key, max_retries=0, timeout=120)
+
+    def anthropic(self, key="none"):
+        return anthropic.Anthropic(base_url=self.url.removesuffix("/v1"), api_key=key, max_retries=0, timeout=120)
 
     def chat(self, messages, **options):
         return self.client().chat.completions.create(model="toy", messages=messages, **{"temperature": 0} | options)

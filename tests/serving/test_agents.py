@@ -1,7 +1,11 @@
 """Tool loops, with the demo model taught to call one, and the prefixes that they share."""
 
+import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 
+import agents
+import openai
 import pytest
 import torch
 
@@ -13,7 +17,17 @@ from tests.training.samples import demo_model
 pytestmark = pytest.mark.slow
 PARAMETERS = {"type": "object", "properties": {"box": {"type": "integer"}}, "required": ["box"]}
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": PARAMETERS}}]
+PREAMBLE = {"role": "system", "content": "You are one of eight agents."}
 BOXES = {1: "red", 2: "blue"}
+
+
+@agents.function_tool
+def look(box: int):
+    return BOXES[box]
+
+
+# As openai-agents declares it. The other clients do the same, so the model has one prompt to learn.
+LOOK = {"name": "look", "description": "", "parameters": look.params_json_schema, "strict": True}
 
 
 def episode(box, colour):
@@ -30,7 +44,8 @@ def episode(box, colour):
 def taught(tmp_path_factory):
     torch.manual_seed(0)
     model, processor = demo_model().train(), KimiK3Processor.from_pretrained(MODEL_FOLDER)
-    records = [{"tools": TOOLS, "messages": episode(box, colour)} for box in BOXES for colour in BOXES.values()]
+    tools = [{"type": "function", "function": LOOK}]
+    records = [{"tools": tools, "messages": episode(box, colour)} for box in BOXES for colour in BOXES.values()]
     batch = ConversationCollator(processor)(records)
     optimizer = torch.optim.Adam([x for x in model.parameters() if x.requires_grad], 3e-3, (0.8, 0.9))
     for _ in range(200):
@@ -41,31 +56,83 @@ def taught(tmp_path_factory):
         optimizer.zero_grad()
     for part in (model, processor):
         part.save_pretrained(folder := tmp_path_factory.getbasetemp() / "taught")
-    with serving(folder) as server:
+    with serving(folder, "--temperature", 0, "--max-new-tokens", 200) as server:
         yield server
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_tool_loop_runs_to_its_end(taught, stream):
-    def ask(messages):
+def with_chat(server, stream, question):
+    def ask():
+        options = {"model": "toy", "messages": messages, "tools": [{"type": "function", "function": LOOK}]}
         if not stream:
-            return taught.chat(messages, tools=TOOLS, max_tokens=200).choices[0]
-        options = {"model": "toy", "tools": TOOLS, "temperature": 0, "max_tokens": 200}
-        with taught.client().chat.completions.stream(messages=messages, **options) as events:
-            return events.get_final_completion().choices[0]
+            return server.client().chat.completions.create(**options).choices[0].message
+        with server.client().chat.completions.stream(**options) as events:
+            return events.get_final_completion().choices[0].message
 
-    for box, colour in BOXES.items():
-        first = ask(messages := episode(box, colour)[:1])
-        (call,) = first.message.tool_calls
-        assert (first.finish_reason, first.message.reasoning_content) == ("tool_calls", "I look.")
-        assert (call.function.name, json.loads(call.function.arguments)) == ("look", {"box": box})
-        last = ask([*messages, first.message, {"role": "tool", "tool_call_id": call.id, "content": colour}])
-        assert (last.finish_reason, last.message.content) == ("stop", f"It is {colour}.")
+    messages = [{"role": "user", "content": question}]
+    while (message := ask()).tool_calls:
+        (call,) = message.tool_calls
+        colour = BOXES[json.loads(call.function.arguments)["box"]]
+        messages += [message, {"role": "tool", "tool_call_id": call.id, "content": colour}]
+    return message.reasoning_content, message.content
+
+
+def with_responses(server, stream, question):
+    def ask():
+        options = {"model": "toy", "input": items, "tools": [{"type": "function", **LOOK}]}
+        if not stream:
+            return server.client().responses.create(**options)
+        with server.client().responses.stream(**options) as events:
+            return events.get_final_response()
+
+    items = [{"role": "user", "content": question}]
+    while (call := (response := ask()).output[-1]).type == "function_call":
+        colour = BOXES[json.loads(call.arguments)["box"]]
+        items += [*response.output, {"type": "function_call_output", "call_id": call.call_id, "output": colour}]
+    return response.output[0].content[0].text, response.output_text
+
+
+def with_messages(server, stream, question):
+    def ask():
+        tool = {key.replace("parameters", "input_schema"): value for key, value in LOOK.items()}
+        options = {"model": "toy", "messages": messages, "tools": [tool], "max_tokens": 200}
+        if not stream:
+            return server.anthropic().messages.create(**options)
+        with server.anthropic().messages.stream(**options) as events:
+            return events.get_final_message()
+
+    messages = [{"role": "user", "content": question}]
+    while (message := ask()).stop_reason == "tool_use":
+        call = message.content[-1]
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": BOXES[call.input["box"]]}
+        messages += [{"role": "assistant", "content": message.content}, {"role": "user", "content": [result]}]
+    return message.content[0].thinking, message.content[1].text
+
+
+def with_agents(server, stream, question):
+    async def run():
+        async with openai.AsyncOpenAI(base_url=server.url, api_key="none") as client:
+            agents.set_default_openai_client(client, use_for_tracing=False)
+            agent = agents.Agent("Looker", model="toy", tools=[look])
+            if not stream:
+                return await agents.Runner.run(agent, question)
+            async for _ in (result := agents.Runner.run_streamed(agent, question)).stream_events():
+                pass
+            return result
+
+    agents.set_tracing_disabled(True)  # it would send the conversation to OpenAI
+    result = asyncio.run(run())
+    return result.new_items[-2].raw_item.content[0].text, result.final_output
+
+
+@pytest.mark.parametrize("loop", [with_chat, with_responses, with_messages, with_agents])
+def test_each_clients_tool_loop_runs_to_its_end_whole_and_streamed(taught, loop):
+    for stream, (box, colour) in zip((False, True), BOXES.items(), strict=True):
+        assert loop(taught, stream, f"Open {box}") == (f"I see {colour}.", f"It is {colour}.")
 
 
 def turns(server, picture):
     """Yields each turn's request and response."""
-    messages = about(picture)
+    messages = [PREAMBLE, *about(picture)]
     for index in range(10):
         choice = ("auto", "required", "none")[index % 3]
         request = {"messages": messages, "tools": TOOLS, "tool_choice": choice, "max_tokens": 6, "logprobs": True}
@@ -75,16 +142,20 @@ def turns(server, picture):
 
 
 @torch.no_grad()
-def test_two_agents_that_take_turns_read_only_what_is_new_and_get_a_fresh_runs_answers(taught):
+def test_eight_agents_at_once_read_only_what_is_new_and_get_a_fresh_runs_answers(taught):
     model = demo_model().from_pretrained(folder := taught.process.args[4])
-    processor, before = KimiK3Processor.from_pretrained(folder), [None, None]
+    processor = KimiK3Processor.from_pretrained(folder)
     id_of = {processor.tokenizer._vocabulary.bytes_of(x): x for x in range(len(processor.tokenizer))}
-    for pair in zip(turns(taught, PICTURES[0]), turns(taught, PICTURES[1]), strict=True):
-        for client, (request, reply) in enumerate(pair):
+    with ThreadPoolExecutor(8) as pool:
+        conversations = list(pool.map(lambda picture: list(turns(taught, picture)), PICTURES[:8]))
+    preamble = processor(messages=[PREAMBLE], tools=TOOLS, add_generation_prompt=False)["input_ids"].shape[1]
+    assert sum(x[0][1].usage.prompt_tokens_details.cached_tokens < preamble for x in conversations) <= 2
+    for conversation in conversations:
+        before = 0
+        for request, reply in conversation:
             options = {key: request[key] for key in ("messages", "tools")}
-            if before[client] is not None:
-                assert reply.usage.prompt_tokens_details.cached_tokens >= before[client]
-            before[client] = processor(**options, add_generation_prompt=False)["input_ids"].shape[1]
+            assert reply.usage.prompt_tokens_details.cached_tokens >= before
+            before = processor(**options, add_generation_prompt=False)["input_ids"].shape[1]
 
             inputs = processor(**options, tool_choice=request["tool_choice"])
             steps = reply.choices[0].logprobs.content

@@ -157,6 +157,15 @@ def test_every_family_continues_a_partial_reply(requests_of, family, key):
     assert job.reply.end()[1][key] == "Z"
 
 
+@pytest.mark.parametrize("effort", ["none", "max"])
+def test_an_empty_partial_message_starts_the_reply_as_usual(requests_of, family, effort):
+    def prompt(messages):
+        (job,) = requests_of[family].chat({"messages": messages, "reasoning_effort": effort})
+        return job.work.inputs["input_ids"].tolist()
+
+    assert prompt([*HELLO, {"role": "assistant", "content": "", "partial": True}]) == prompt(HELLO)
+
+
 def test_the_memory_of_reasoning_is_bounded_and_keeps_what_is_in_use():
     def has(index):
         messages = [{"role": "user", "content": str(index)}, {"role": "assistant", "content": "Hi"}]

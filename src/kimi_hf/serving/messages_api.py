@@ -68,11 +68,8 @@ def _messages(body: dict[str, Any]) -> list[dict[str, Any]]:
         if parts:
             conversation.add(role, parts)
     messages = conversation.finished()
-    if messages and (last := messages[-1])["role"] == "assistant":  # the reply goes on from it
-        if last["content"] or last.get("reasoning_content") or "tool_calls" in last:
-            last["partial"] = True
-        else:
-            messages.pop()
+    if messages and messages[-1]["role"] == "assistant":
+        messages[-1]["partial"] = True
     return messages
 
 

@@ -10,6 +10,7 @@ from ..processing.requests import REASONING_KEYS
 
 Message = dict[str, Any]
 
+_OWN_REASONING = (*REASONING_KEYS, "thinking_blocks", "reasoning_details")
 _MOST_CHARACTERS = 2**25
 _OVERHEAD = 500  # a reply's keys and objects, counted as characters
 _MOST_REPLIES = 32  # to one conversation
@@ -42,8 +43,7 @@ class ReasoningMemory:
             text, reasoning = _text(message), None
             if message.get("role") == "assistant":
                 reasoning = self._find(History(salt, digest.hexdigest()), text, _first_call(message))
-            has_its_own = any(str(message.get(key) or "").strip() for key in REASONING_KEYS)
-            has_its_own = has_its_own or message.get("thinking_blocks") or message.get("reasoning_details")
+            has_its_own = any(str(message.get(key) or "").strip() for key in _OWN_REASONING)
             restored.append(message | {"reasoning_content": reasoning} if reasoning and not has_its_own else message)
             media = (
                 [x for x in content if x["type"] != "text"]

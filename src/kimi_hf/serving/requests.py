@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 
 from ..layers.decoder import check_ids
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
-from ..processing.requests import REASONING_KEYS
+from ..processing.requests import REASONING_KEYS, pop_thinking
 from ..processing.segments import END_OF_MESSAGE, OPEN, well_formed
 from ..processing.templates import PlainText, drop_breakers_when_encoding
 from .demands import declared_functions, needs_grammar, read_demands
@@ -102,8 +102,9 @@ class Requests:
         if is_partial:
             if demands.schema is not None and last.get("content"):
                 raise BadRequest("response_format", "cannot be enforced on an answer that the request has begun")
-            messages = [*messages, last | {"partial": None}]
-            options |= _continued(last)
+            if continued := self._continued(last, options):
+                messages.append(last | {"partial": None})
+                options |= {"add_generation_prompt": False, "continue_final_message": continued}
 
         text = self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
         check_text("messages", text, self.tokenizer, self.context)
@@ -126,6 +127,18 @@ class Requests:
         new_reader = partial(chat_reader, self.tokenizer, prompt, streams_calls=True)
         remember = None if is_partial else partial(self.memory.remember, history)
         return [Job(work, Reply(new_reader(), _stops(body), remember), counted) for work in works]
+
+    def _continued(self, message: dict[str, Any], options: dict[str, Any]) -> str | bool:
+        """The `continue_final_message` for a `partial` message. One with no content goes on reasoning."""
+        if message.get("role") != "assistant":
+            raise BadRequest("partial", "is only for a last message from the assistant")
+        if message.get("content") or message.get("tool_calls"):
+            return True
+        if any(map(message.get, REASONING_KEYS)):
+            return "reasoning_content"
+        if not isinstance(self.tokenizer, KimiK3Tokenizer):  # in K3's prompt, an empty one still gives its `name`
+            return False
+        return pop_thinking(dict(options), ()).enabled is False or "reasoning_content"
 
     def _prompt_options(self, body: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
         """The options for the chat template, and the budget for the reasoning, which is none of its business."""
@@ -244,18 +257,6 @@ class Requests:
         if media and self.encoder is self.tokenizer:
             raise BadRequest("messages", "has media, but this model reads text only")
         return messages
-
-
-def _continued(message: dict[str, Any]) -> dict[str, Any]:
-    """The chat template's options for a `partial` message. One with no content goes on reasoning."""
-    if message.get("role") != "assistant":
-        raise BadRequest("partial", "is only for a last message from the assistant")
-    if not message.get("content") and not any(map(message.get, REASONING_KEYS)):
-        raise BadRequest("partial", "needs the start of the `content`, or of the `reasoning_content`")
-    return {
-        "add_generation_prompt": False,
-        "continue_final_message": bool(message.get("content")) or "reasoning_content",
-    }
 
 
 def choices_of(body: dict[str, Any]) -> int:

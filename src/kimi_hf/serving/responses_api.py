@@ -130,7 +130,9 @@ class ResponsesResponse(PartsResponse):
         return [self._event("created", response=self._response("in_progress", [])), self.empty()]
 
     def part_opened(self, part: Part) -> list[Event]:
-        item = self._item(part) | {"status": "in_progress"} | ({} if part.channel == "call" else {"content": []})
+        item = self._item(part) | {"status": "in_progress"}
+        if part.channel != "call":
+            item["content"] = []
         events = [self._event("output_item.added", output_index=part.index, item=item)]
         if part.channel != "call":
             events.append(self._about(part, "content_part.added", part=_content(part)))
