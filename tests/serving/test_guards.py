@@ -88,22 +88,28 @@ def test_another_address_needs_a_key(capsys, monkeypatch):
 
 def test_a_full_queue_refuses_and_clients_that_leave_free_it(server):
     with ExitStack() as clients:
-        for index in range(20):
+        for index in range(40):
             body = json.dumps(ENDLESS | {"stream": bool(index % 2)})
             clients.enter_context(server.connect()).request("POST", "/v1/chat/completions", body, JSON)
-        server.wait_for_queue(20)
+        server.wait_for_queue(40)
         assert server.send({"messages": HELLO})[0] == 429
     server.wait_for_queue(0)
     assert server.chat(about(PICTURES[0])).choices[0].message.content == described(PICTURES[0])
 
 
-def test_sixteen_clients_and_a_thousand_requests(server):
+def test_thirty_two_clients_and_a_thousand_requests(server):
     def visit(index):
         picture = PICTURES[index % len(PICTURES)]
         if index % 13 == 0:
             body = {"messages": about(picture), "reasoning_effort": "none", "temperature": 0}
             assert server.send(body)[1]["choices"][0]["message"]["content"] == described(picture)
-        elif index % 13 < 4:
+        elif index % 13 == 1:
+            reply = server.send({"messages": HELLO, "max_tokens": 1}, "/v1/messages")[1]
+            assert reply["usage"]["output_tokens"] == 1
+        elif index % 13 == 2:
+            reply = server.send({"input": "Hello", "max_output_tokens": 1}, "/v1/responses")[1]
+            assert reply["usage"]["output_tokens"] == 1
+        elif index % 13 == 3:
             reply = server.send({"prompt": f"A {index}", "max_tokens": 1}, "/v1/completions")[1]
             assert reply["usage"]["completion_tokens"] == 1
         elif index % 13 == 4:
@@ -114,7 +120,8 @@ def test_sixteen_clients_and_a_thousand_requests(server):
             test_a_bad_body_is_refused_by_its_cause(server, *BAD_BODIES[index % len(BAD_BODIES)])
 
     def memory_after(indices):
-        with ThreadPoolExecutor(16) as pool:
+        with ThreadPoolExecutor(32) as pool, server.connect() as stalling:
+            stalling.request("POST", "/v1/messages", b"{", JSON | {"Content-Length": "9"})
             list(pool.map(visit, indices))
         server.wait_for_queue(0)
         return psutil.Process(server.process.pid).memory_info().rss

@@ -157,7 +157,7 @@ def test_every_family_continues_a_partial_reply(requests_of, family, key):
     assert job.reply.end()[1][key] == "Z"
 
 
-@pytest.mark.parametrize("effort", ["none", "max"])
+@pytest.mark.parametrize(("family", "effort"), [("k3", "none"), ("k3", "max"), ("k25", "max")])
 def test_an_empty_partial_message_starts_the_reply_as_usual(requests_of, family, effort):
     def prompt(messages):
         (job,) = requests_of[family].chat({"messages": messages, "reasoning_effort": effort})

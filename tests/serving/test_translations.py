@@ -1,6 +1,7 @@
 """The Responses and Messages APIs give the prompt and the reply of a chat, in their clients' own types."""
 
 import json
+import random
 
 import anthropic
 import openai
@@ -215,6 +216,21 @@ def test_a_failure_in_a_stream_is_an_error_of_its_api(stage, path):
     assert (error["message"], error.get("type") or error["code"]) in [
         ("Out of memory", x) for x in ("api_error", "server_error")
     ]
+
+
+def mutations(value, others=(None, 7, "x", [], [7], {}, {"type": []})):
+    """Yields copies with one value replaced."""
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        for changed in (*others, *mutations(value[key])):
+            (copy := value.copy())[key] = changed
+            yield copy
+
+
+def test_a_body_of_the_wrong_shape_is_the_clients_error(stage, path):
+    stage.engine.script = k3_reply()
+    for body in random.Random(0).sample(list(mutations(TRANSLATED[path])), 60):
+        status, reply = stage.send(body, path)
+        assert status == 200 or (status == 400 and "' object " not in reply["error"]["message"]), reply
 
 
 def with_block(block):
