@@ -1,23 +1,28 @@
 """What an operator sets, sees and changes while the server runs."""
 
+import json
 import logging
-import os
 import shutil
+import signal
 
 import anthropic
 import openai
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
 from prometheus_client.parser import text_string_to_metric_families
 from transformers.utils.logging import tqdm
 
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.serving.access import Access
-from kimi_hf.serving.adapter_folder import AdapterFolder
 from kimi_hf.serving.lifetime import reporting_load
 from tests.serving.scripted import k3_reply, scripted
-from tests.serving.servers import HELLO, JSON, wait_until
+from tests.serving.servers import ENDLESS, HELLO, JSON, PICTURES, about, serving, wait_until
+from tests.support import tiny_model
+from tests.training.samples import demo_model
 
+IDS = list(range(65, 75))
 PAGE = "http://localhost:3000"
 
 
@@ -130,31 +135,93 @@ def test_a_bad_option_is_refused_before_the_load(words, cause, tmp_path, monkeyp
     assert "secret" not in printed
 
 
-def test_an_adapter_is_served_once_its_files_are_still_and_sound(tmp_path):
-    def write(name, text):
-        (tmp_path / name).mkdir(exist_ok=True)
-        (tmp_path / name / "adapter_config.json").write_text("{}")
-        (tmp_path / name / "adapter_model.safetensors").write_text(text)
+def save_adapter(folder, seed, **sizes):
+    torch.manual_seed(seed)
+    model = tiny_model(**sizes) if sizes else demo_model()
+    config = LoraConfig(target_modules=["o_proj"], init_lora_weights=False)
+    (tuned := get_peft_model(model, config).eval()).save_pretrained(folder)
+    return tuned
 
-    def check(folder):
-        if (folder / "adapter_model.safetensors").read_text() == "damaged":
-            raise ValueError("It is damaged")
 
-    def polled(times):
-        applied = []
-        for _ in range(times):
-            adapters.poll(applied.append)
-        return [[os.path.basename(folder) for folder in x.values()] for x in applied]
+@torch.no_grad()
+def likeliest(model):
+    return pytest.approx(model(input_ids=torch.tensor([IDS])).logits[0, -1].log_softmax(-1).max().item(), abs=0.05)
 
-    write("law", "first")
-    adapters = AdapterFolder(tmp_path, "toy", check)
-    assert (list(adapters), polled(2)) == (["law"], [])
-    for name, text in (("tax", "new"), ("bad", "damaged"), ("toy", "takes the model's name")):
-        write(name, text)
-    assert (polled(1), polled(3)) == ([], [["law", "tax"]])
-    write("law", "the second")
-    assert polled(3) == [["law", "tax"]]
-    shutil.rmtree(tmp_path / "tax")
-    assert (polled(3), list(adapters)) == ([["law"]], ["law"])
-    with pytest.raises(ValueError, match="damaged"):
-        AdapterFolder(tmp_path, "toy", check)
+
+def test_an_adapter_of_another_model_is_refused_before_the_load(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("kimi_hf.cli.serve.load_engine", None)
+    save_adapter(tmp_path / "other", 0, vision=False)
+    assert main(["serve", str(MODEL_FOLDER), "--port", "0", "--adapters", str(tmp_path)]) == 1
+    assert str(tmp_path / "other") in capsys.readouterr().err
+
+
+@pytest.mark.slow
+class TestOneServer:
+    @pytest.fixture(scope="class")
+    def folder(self, tmp_path_factory):
+        return tmp_path_factory.mktemp("adapters")
+
+    @pytest.fixture(scope="class")
+    def law(self, folder):
+        return likeliest(save_adapter(folder / "law", 0))
+
+    @pytest.fixture(scope="class")
+    def server(self, folder, law):
+        options = "--adapters", folder, "--max-context", 5000, "--reasoning-budget", 2, "--temperature", 0
+        with serving(MODEL_FOLDER, *options) as running:
+            yield running
+
+    def test_the_options_hold_where_a_request_does_not_say(self, server):
+        def reasoning(**fields):
+            return server.send({"messages": about(PICTURES[0])} | fields)[1]["choices"][0]["message"][
+                "reasoning_content"
+            ]
+
+        assert reasoning(thinking={"budget_tokens": 50}).startswith(short := reasoning(max_tokens=20))
+        assert len(reasoning(thinking={"budget_tokens": 50})) > len(short)
+        assert server.client().responses.create(model="toy", input="A", max_output_tokens=1).temperature == 0
+        assert server.client().models.retrieve("toy").context_length == 5000
+        with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long.*5000"):
+            server.anthropic().messages.create(model="toy", messages=HELLO * 400, max_tokens=1)
+
+    def test_adapters_are_served_by_name_and_follow_their_files(self, server, folder, law):
+        def answer(name):
+            status, reply = server.send(
+                {"model": name, "prompt": IDS, "max_tokens": 1, "logprobs": 0}, "/v1/completions"
+            )
+            return reply["choices"][0]["logprobs"]["token_logprobs"][0] if status == 200 else status
+
+        base = likeliest(demo_model())
+        assert (answer("toy"), answer("law"), answer(str(folder / "law")), answer("../law")) == (base, law, 404, 404)
+        changed = likeliest(save_adapter(folder / "law", 2))
+        assert answer("toy") not in (law, changed)
+        assert changed != law.expected
+        shutil.copytree(folder / "law", folder / "tax")
+        save_adapter(folder / "other", 0, vision=False)
+        wait_until(lambda: "'other' is not served" in server.log.read_text() and answer("tax") != 404)
+        assert (answer("toy"), answer("law"), answer("tax"), answer("other")) == (base, changed, changed, 404)
+
+        (folder / "law" / "adapter_model.safetensors").write_bytes(b"half")
+        shutil.rmtree(folder / "tax")
+        wait_until(lambda: "'law' keeps its earlier weights" in server.log.read_text() and answer("tax") == 404)
+        assert answer("law") == changed
+        assert [x.id for x in server.client().models.list()] == ["toy", "law"]
+
+    def test_sigterm_lets_a_reply_finish_and_takes_no_other(self, server):
+        with server.connect() as late, server.chat(**ENDLESS) as endless:
+            late.request(
+                "POST",
+                "/v1/chat/completions",
+                body := json.dumps(ENDLESS | {"max_tokens": 30})[:-1],
+                {**JSON, "Content-Length": len(body) + 1},
+            )
+            server.wait_for_queue(2)
+            server.process.terminate()
+            wait_until(lambda: server.send(path="/health")[1]["status"] == "stopping")
+            assert server.send({"messages": HELLO})[0] == 503
+            assert next(chunk for chunk in endless if chunk.choices[0].delta.content)
+            endless.close()
+            late.send(b"}")
+            assert b'"completion_tokens": 30' in late.getresponse().read()
+        assert server.process.wait(60) == 128 + signal.SIGTERM
+        assert "Traceback" not in server.log.read_text()

@@ -11,7 +11,7 @@ import threading
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..checkpoint.pretrained import empty_model
 from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
@@ -22,7 +22,10 @@ from ..serving.requests import Requests
 from ..serving.sampling import MAX_NEW_TOKENS
 from ..terminal import plain
 from ..training.adapters import check_adapter
-from .loading import add_model_options, load_engine, open_requests, with_placement
+from .loading import add_model_options, checked_placement, load_engine, open_requests
+
+if TYPE_CHECKING:  # it needs the extra `serve`, which the other commands do without
+    from ..serving.access import Access
 
 _KEY = "KIMI_HF_API_KEY"
 _NEEDS = ("fastapi", "uvicorn", "llguidance", "prometheus_client")
@@ -54,10 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-body", default="32MB", metavar="SIZE", help="of a request; default: %(default)s")
     add("--max-media", type=int, default=64, metavar="N", help="images in a request; default: %(default)s")
     add("--max-pixels", type=int, default=200_000_000, metavar="N", help="in a request; default: %(default)s")
-    add(
-        "--max-stall", type=float, default=600, metavar="SECONDS", help="of one pass, for /health; default: %(default)s"
-    )
-    add("--prefix-cache", default="16GiB", metavar="SIZE", help="of host memory, on each rank; default: %(default)s")
+    add("--max-stall", type=float, default=600, metavar="S", help="seconds of one pass, for /health; default: 600")
+    add("--prefix-cache", metavar="SIZE", help="of host memory, over all ranks; default: a quarter of what is free")
     add("--no-urls", action="store_true", help="take media only as data URLs, and fetch nothing")
     add_model_options(parser)
 
@@ -65,17 +66,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if missing := [name for name in _NEEDS if importlib.util.find_spec(name) is None]:
         raise RuntimeError(f"Serving needs {missing[0]}: pip install 'kimi-hf[serve]'")
-    _access(arguments)
+    access = _access(arguments)
     if min(arguments.max_new_tokens, arguments.max_queue, arguments.max_pixels) < 1 or arguments.max_media < 0:
         raise ValueError("--max-new-tokens, --max-queue and --max-pixels must be positive, and --max-media 0 or more")
     if not arguments.max_stall > 0 or (arguments.reasoning_budget or 0) < 0:
         raise ValueError("--max-stall must be positive, and --reasoning-budget 0 or more")
-    sizes = parse_size(arguments.max_body, "--max-body"), parse_size(arguments.prefix_cache, "--prefix-cache")
-    _listen(arguments).close()  # a port that is taken shows now, and not after the ranks have started
-    with_placement(arguments, _serve, *sizes)
+    max_body, size = parse_size(arguments.max_body, "--max-body"), arguments.prefix_cache
+    cache_size = None if size is None else parse_size(size, "--prefix-cache")
+    _serve(arguments, checked_placement(arguments), access, max_body, cache_size)
 
 
-def _access(arguments: argparse.Namespace) -> Any:
+def _access(arguments: argparse.Namespace) -> "Access":
     from ..serving.access import Access, is_loopback
 
     access = Access(arguments.api_key or None, arguments.api_keys, arguments.allow_origin)
@@ -135,23 +136,21 @@ def _listen(arguments: argparse.Namespace) -> socket.socket:
         raise ValueError(f"Cannot listen on {arguments.host}, port {arguments.port}: {error}") from None
 
 
-def _serve(arguments: argparse.Namespace, placement: dict[str, Any], max_body: int, cache_size: int) -> None:
+def _serve(
+    arguments: argparse.Namespace, placement: dict[str, Any], access: "Access", max_body: int, cache_size: int | None
+) -> None:
     import uvicorn
 
     from ..serving.app import Service, make_app
     from ..serving.lifetime import TERMINATED, finish_replies_on_sigterm, reporting_load
 
     requests, adapters = _requests(arguments), None
-    if "distributed_config" in placement and os.environ["RANK"] != "0":
-        return load_engine(arguments, placement, requests, cache_size).run()
     if arguments.adapters is not None:
-        adapters = AdapterFolder(
-            arguments.adapters, requests.name, partial(check_adapter, empty_model(arguments.model))
-        )
-        requests = replace(requests, adapters=adapters)
+        check = partial(check_adapter, empty_model(arguments.model))
+        requests = replace(requests, adapters=(adapters := AdapterFolder(arguments.adapters, requests.name, check)))
 
     # It listens from the start, and says that the model is loading. The model stays on the thread that loaded it.
-    service = Service(requests, _access(arguments), max_body, arguments.max_queue, max_stall=arguments.max_stall)
+    service = Service(requests, access, max_body, arguments.max_queue, max_stall=arguments.max_stall)
     settings = {"log_level": "warning", "proxy_headers": False, "lifespan": "off", "timeout_graceful_shutdown": 1}
     server = uvicorn.Server(uvicorn.Config(make_app(service), **settings))  # type: ignore[arg-type]
     (thread := threading.Thread(target=server.run, args=([listener := _listen(arguments)],), daemon=True)).start()
@@ -160,8 +159,7 @@ def _serve(arguments: argparse.Namespace, placement: dict[str, Any], max_body: i
             engine = load_engine(arguments, placement, requests, cache_size)
         _start_log()
         if adapters is not None:
-            engine.set_adapters(adapters.folders())
-            threading.Thread(target=adapters.watch, args=(engine.set_adapters,), daemon=True).start()
+            adapters.follow(engine)
         finish_replies_on_sigterm(service, engine.close)
         service.engine, host = engine, f"[{arguments.host}]" if ":" in arguments.host else arguments.host
         print(f"Serving {requests.name} at http://{host}:{listener.getsockname()[1]}/v1", file=sys.stderr, flush=True)

@@ -232,8 +232,8 @@ class Requests:
         most = min(self.max_new_tokens, self.context - inputs["input_ids"].shape[1])
         limit, sampling = most if limit is None else min(limit, most), self.sampling.changed_by(body)
         others["ignores_end"] = bool(typed(body, "ignore_eos", bool))
-        # SALT others["salt"] = _salt(body, key)
-        # SALT others["adapter"] = None if (name := body.get("model", self.name)) == self.name else name
+        others["salt"] = _salt(body, key)
+        others["adapter"] = None if (name := body.get("model", self.name)) == self.name else name
         return [Work(inputs, limit, seed, sampling, **others) for seed in seeds]
 
     def _messages(self, messages: Any) -> list[dict[str, Any]]:
