@@ -13,6 +13,7 @@ import torch
 import uvicorn
 
 import kimi_hf
+from kimi_hf.serving.access import Access
 from kimi_hf.serving.app import Service, make_app
 from kimi_hf.serving.engine import Engine
 from kimi_hf.serving.grammars import Grammars
@@ -44,7 +45,7 @@ def _served(model) -> Iterator[Callable[[int], int]]:
     tokenizer = kimi_hf.KimiK3Tokenizer.from_pretrained(kimi_hf.toy.MODEL_FOLDER)
     grammars = Grammars(tokenizer, model.config.vocab_size, [model.config.vocab_size])  # an end that never comes
     engine, listener = Engine(model, None, grammars, 0), socket.create_server(("127.0.0.1", 0))
-    service = Service(Requests("deep", model.config, tokenizer, grammars, 4096, 0), None, 10**6, 4, engine)
+    service = Service(Requests("deep", model.config, tokenizer, grammars, 4096, 0), Access(), 10**6, 4, engine)
     server = uvicorn.Server(uvicorn.Config(make_app(service), log_level="warning", lifespan="off"))
     threads = [threading.Thread(target=engine.run), threading.Thread(target=server.run, args=([listener],))]
 
