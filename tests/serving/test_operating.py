@@ -145,7 +145,10 @@ def save_adapter(folder, seed, **sizes):
 
 @torch.no_grad()
 def likeliest(model):
-    return pytest.approx(model(input_ids=torch.tensor([IDS])).logits[0, -1].log_softmax(-1).max().item(), abs=0.05)
+    """The three highest log-probabilities after `IDS`, as near as bfloat16 comes."""
+    return pytest.approx(
+        model(input_ids=torch.tensor([IDS])).logits[0, -1].log_softmax(-1).topk(3)[0].tolist(), abs=0.2
+    )
 
 
 def test_an_adapter_of_another_model_is_refused_before_the_load(tmp_path, monkeypatch, capsys):
@@ -155,73 +158,75 @@ def test_an_adapter_of_another_model_is_refused_before_the_load(tmp_path, monkey
     assert str(tmp_path / "other") in capsys.readouterr().err
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("adapters")
+
+
+@pytest.fixture(scope="module")
+def law(folder):
+    return likeliest(save_adapter(folder / "law", 0))
+
+
+@pytest.fixture(scope="module")
+def server(folder, law):
+    options = "--adapters", folder, "--max-context", 5000, "--reasoning-budget", 2, "--temperature", 0
+    with serving(MODEL_FOLDER, *options) as running:
+        yield running
+
+
 @pytest.mark.slow
-class TestOneServer:
-    @pytest.fixture(scope="class")
-    def folder(self, tmp_path_factory):
-        return tmp_path_factory.mktemp("adapters")
+def test_the_options_hold_where_a_request_does_not_say(server):
+    def reasoning(**fields):
+        return server.send({"messages": about(PICTURES[0])} | fields)[1]["choices"][0]["message"]["reasoning_content"]
 
-    @pytest.fixture(scope="class")
-    def law(self, folder):
-        return likeliest(save_adapter(folder / "law", 0))
+    assert reasoning(thinking={"budget_tokens": 50}).startswith(short := reasoning(max_tokens=20))
+    assert len(reasoning(thinking={"budget_tokens": 50})) > len(short)
+    assert server.client().responses.create(model="toy", input="A", max_output_tokens=1).temperature == 0
+    assert server.client().models.retrieve("toy").context_length == 5000
+    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long.*5000"):
+        server.anthropic().messages.create(model="toy", messages=HELLO * 400, max_tokens=1)
 
-    @pytest.fixture(scope="class")
-    def server(self, folder, law):
-        options = "--adapters", folder, "--max-context", 5000, "--reasoning-budget", 2, "--temperature", 0
-        with serving(MODEL_FOLDER, *options) as running:
-            yield running
 
-    def test_the_options_hold_where_a_request_does_not_say(self, server):
-        def reasoning(**fields):
-            return server.send({"messages": about(PICTURES[0])} | fields)[1]["choices"][0]["message"][
-                "reasoning_content"
-            ]
+@pytest.mark.slow
+def test_adapters_are_served_by_name_and_follow_their_files(server, folder, law):
+    def answer(name):
+        status, reply = server.send({"model": name, "prompt": IDS, "max_tokens": 1, "logprobs": 3}, "/v1/completions")
+        return sorted(reply["choices"][0]["logprobs"]["top_logprobs"][0].values())[::-1] if status == 200 else status
 
-        assert reasoning(thinking={"budget_tokens": 50}).startswith(short := reasoning(max_tokens=20))
-        assert len(reasoning(thinking={"budget_tokens": 50})) > len(short)
-        assert server.client().responses.create(model="toy", input="A", max_output_tokens=1).temperature == 0
-        assert server.client().models.retrieve("toy").context_length == 5000
-        with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long.*5000"):
-            server.anthropic().messages.create(model="toy", messages=HELLO * 400, max_tokens=1)
+    base = likeliest(demo_model())
+    assert (answer("toy"), answer("law"), answer(str(folder / "law")), answer("../law")) == (base, law, 404, 404)
+    changed = likeliest(save_adapter(folder / "law", 2))
+    assert answer("toy") not in (law, changed)
+    assert changed != law.expected
+    shutil.copytree(folder / "law", folder / "tax")
+    save_adapter(folder / "other", 0, vision=False)
+    wait_until(lambda: "'other' is not served" in server.log.read_text() and answer("tax") != 404)
+    assert (answer("toy"), answer("law"), answer("tax"), answer("other")) == (base, changed, changed, 404)
 
-    def test_adapters_are_served_by_name_and_follow_their_files(self, server, folder, law):
-        def answer(name):
-            status, reply = server.send(
-                {"model": name, "prompt": IDS, "max_tokens": 1, "logprobs": 0}, "/v1/completions"
-            )
-            return reply["choices"][0]["logprobs"]["token_logprobs"][0] if status == 200 else status
+    (folder / "law" / "adapter_model.safetensors").write_bytes(b"half")
+    shutil.rmtree(folder / "tax")
+    wait_until(lambda: "'law' keeps its earlier weights" in server.log.read_text() and answer("tax") == 404)
+    assert answer("law") == changed
+    assert [x.id for x in server.client().models.list()] == ["toy", "law"]
 
-        base = likeliest(demo_model())
-        assert (answer("toy"), answer("law"), answer(str(folder / "law")), answer("../law")) == (base, law, 404, 404)
-        changed = likeliest(save_adapter(folder / "law", 2))
-        assert answer("toy") not in (law, changed)
-        assert changed != law.expected
-        shutil.copytree(folder / "law", folder / "tax")
-        save_adapter(folder / "other", 0, vision=False)
-        wait_until(lambda: "'other' is not served" in server.log.read_text() and answer("tax") != 404)
-        assert (answer("toy"), answer("law"), answer("tax"), answer("other")) == (base, changed, changed, 404)
 
-        (folder / "law" / "adapter_model.safetensors").write_bytes(b"half")
-        shutil.rmtree(folder / "tax")
-        wait_until(lambda: "'law' keeps its earlier weights" in server.log.read_text() and answer("tax") == 404)
-        assert answer("law") == changed
-        assert [x.id for x in server.client().models.list()] == ["toy", "law"]
-
-    def test_sigterm_lets_a_reply_finish_and_takes_no_other(self, server):
-        with server.connect() as late, server.chat(**ENDLESS) as endless:
-            late.request(
-                "POST",
-                "/v1/chat/completions",
-                body := json.dumps(ENDLESS | {"max_tokens": 30})[:-1],
-                {**JSON, "Content-Length": len(body) + 1},
-            )
-            server.wait_for_queue(2)
-            server.process.terminate()
-            wait_until(lambda: server.send(path="/health")[1]["status"] == "stopping")
-            assert server.send({"messages": HELLO})[0] == 503
-            assert next(chunk for chunk in endless if chunk.choices[0].delta.content)
-            endless.close()
-            late.send(b"}")
-            assert b'"completion_tokens": 30' in late.getresponse().read()
-        assert server.process.wait(60) == 128 + signal.SIGTERM
-        assert "Traceback" not in server.log.read_text()
+@pytest.mark.slow
+def test_sigterm_lets_a_reply_finish_and_takes_no_other(server):
+    with server.connect() as late, server.chat(**ENDLESS) as endless:
+        late.request(
+            "POST",
+            "/v1/chat/completions",
+            body := json.dumps(ENDLESS | {"max_tokens": 30})[:-1],
+            {**JSON, "Content-Length": len(body) + 1},
+        )
+        server.wait_for_queue(2)
+        server.process.terminate()
+        wait_until(lambda: server.send(path="/health")[1]["status"] == "stopping")
+        assert server.send({"messages": HELLO})[0] == 503
+        assert next(chunk for chunk in endless if chunk.choices[0].delta.content)
+        endless.close()
+        late.send(b"}")
+        assert b'"completion_tokens": 30' in late.getresponse().read()
+    assert server.process.wait(60) == 128 + signal.SIGTERM
+    assert "Traceback" not in server.log.read_text()

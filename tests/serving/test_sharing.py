@@ -33,10 +33,8 @@ def test_a_short_request_is_answered_during_a_long_one(server):
 
 def test_choices_differ_and_repeat_with_their_seed(server):
     def texts(n):
-        reply = server.client().completions.create(
-            model="toy", prompt=["A", "The"], n=n, seed=1, temperature=2, max_tokens=8
-        )
-        return [choice.text for choice in reply.choices]
+        body = {"prompt": ["A", "The"], "n": n, "seed": 1, "temperature": 2, "max_tokens": 8}
+        return [choice["text"] for choice in server.send(body, "/v1/completions")[1]["choices"]]
 
     three = texts(3)
     assert len(set(three[:3])) == 3
