@@ -11,6 +11,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from prometheus_client.parser import text_string_to_metric_families
+from transformers import AutoModelForImageTextToText
 from transformers.utils.logging import tqdm
 
 from kimi_hf.cli.main import main
@@ -20,7 +21,6 @@ from kimi_hf.serving.lifetime import reporting_load
 from tests.serving.scripted import k3_reply, scripted
 from tests.serving.servers import ENDLESS, HELLO, JSON, PICTURES, about, serving, wait_until
 from tests.support import tiny_model
-from tests.training.samples import demo_model
 
 IDS = list(range(65, 75))
 PAGE = "http://localhost:3000"
@@ -135,9 +135,13 @@ def test_a_bad_option_is_refused_before_the_load(words, cause, tmp_path, monkeyp
     assert "secret" not in printed
 
 
+def as_served():
+    return AutoModelForImageTextToText.from_pretrained(MODEL_FOLDER)
+
+
 def save_adapter(folder, seed, **sizes):
     torch.manual_seed(seed)
-    model = tiny_model(**sizes) if sizes else demo_model()
+    model = tiny_model(**sizes) if sizes else as_served()
     config = LoraConfig(target_modules=["o_proj"], init_lora_weights=False)
     (tuned := get_peft_model(model, config).eval()).save_pretrained(folder)
     return tuned
@@ -145,9 +149,9 @@ def save_adapter(folder, seed, **sizes):
 
 @torch.no_grad()
 def likeliest(model):
-    """The three highest log-probabilities after `IDS`, as near as bfloat16 comes."""
+    """The three highest log-probabilities after `IDS`."""
     return pytest.approx(
-        model(input_ids=torch.tensor([IDS])).logits[0, -1].log_softmax(-1).topk(3)[0].tolist(), abs=0.2
+        model(input_ids=torch.tensor([IDS])).logits[0, -1].float().log_softmax(-1).topk(3)[0].tolist(), abs=0.05
     )
 
 
@@ -194,7 +198,7 @@ def test_adapters_are_served_by_name_and_follow_their_files(server, folder, law)
         status, reply = server.send({"model": name, "prompt": IDS, "max_tokens": 1, "logprobs": 3}, "/v1/completions")
         return sorted(reply["choices"][0]["logprobs"]["top_logprobs"][0].values())[::-1] if status == 200 else status
 
-    base = likeliest(demo_model())
+    base = likeliest(as_served())
     assert (answer("toy"), answer("law"), answer(str(folder / "law")), answer("../law")) == (base, law, 404, 404)
     changed = likeliest(save_adapter(folder / "law", 2))
     assert answer("toy") not in (law, changed)

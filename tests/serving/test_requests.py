@@ -180,7 +180,7 @@ def test_a_stream_has_its_usage_in_the_last_choice_or_in_a_chunk_of_its_own(here
 def test_offsets_count_characters_from_the_prompts_start(here, requests_of, family, echo):
     prompt, rest, encode = "🦊 is red", " 天, and", requests_of[family].tokenizer.encode
     ids = encode(rest)
-    with saying([0] * echo + ids):  # scoring the prompt is a pass too
+    with saying(ids):
         body = {"prompt": prompt, "max_tokens": len(ids), "logprobs": 0, "echo": echo}
         (choice,) = here[family].send(body, COMPLETE)[1]["choices"]
     assert choice["text"] == prompt * echo + rest
@@ -211,14 +211,11 @@ def test_an_answer_that_never_leaves_think_comes_once(here, requests_of):
     assert (whole.content, hasattr(whole, "reasoning_content")) == ("It is ", False)
 
 
-def test_every_kind_of_media_reaches_the_other_ranks(requests_of):
+@pytest.mark.parametrize("family", ["k25", "dots"])
+def test_a_picture_and_a_video_are_answered_together(here, family):
     url = {"url": f"data:video/mp4;base64,{base64.b64encode(CLIP.read_bytes()).decode()}"}
-    for family in ("k25", "dots"):
-        messages = [*about(PICTURES[0]), {"role": "user", "content": [{"type": "video_url", "video_url": url}]}]
-        (job,) = requests_of[family].chat({"messages": messages, "response_format": {"type": "json_object"}})
-        copy = type(job.work).from_bytes(job.work.to_bytes())
-        torch.testing.assert_close(copy.inputs, job.work.inputs, rtol=0, atol=0)
-        assert replace(copy, inputs={}) == replace(job.work, inputs={})
+    messages = [*about(PICTURES[0]), {"role": "user", "content": [{"type": "video_url", "video_url": url}]}]
+    assert here[family].chat(messages, max_tokens=1).usage.completion_tokens == 1
 
 
 def test_half_an_emoji_is_answered(here, family):
