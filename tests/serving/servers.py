@@ -17,7 +17,6 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import anthropic
 import openai
 import torch
 import uvicorn
@@ -49,6 +48,8 @@ class Server:
         return openai.OpenAI(base_url=self.url, api_key=key, max_retries=0, timeout=120)
 
     def anthropic(self, key="none"):
+        import anthropic  # the tests in an Ascend image use this file too, and do without it
+
         return anthropic.Anthropic(base_url=self.url.removesuffix("/v1"), api_key=key, max_retries=0, timeout=120)
 
     def chat(self, messages, **options):

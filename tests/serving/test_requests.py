@@ -271,6 +271,10 @@ def test_the_servers_thinking_holds_where_a_request_does_not_say(requests_of, mo
     requests, usual = requests_of_command(monkeypatch, MODEL_FOLDER, "--thinking", "off"), requests_of["k3"]
     assert prompt_of(requests) == prompt_of(usual, reasoning_effort="none")
     assert prompt_of(requests, enable_thinking=True) == prompt_of(usual)
+    low = replace(usual, reasoning_effort="low")
+    assert prompt_of(low, thinking={"type": "enabled"}) == prompt_of(usual, reasoning_effort="low")
+    for fields in ({"thinking": {"effort": "high"}}, {"thinking_effort": "high"}, {"enable_thinking": False}):
+        assert prompt_of(low, **fields) == prompt_of(usual, **fields)
 
 
 def test_the_pixels_of_a_request_are_bounded_before_any_is_decoded(folders, family, monkeypatch):

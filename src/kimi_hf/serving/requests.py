@@ -30,7 +30,8 @@ from .sampling import SAMPLING_FIELDS, Sampling
 # Every API takes these under the same names.
 COMMON_FIELDS = (*SAMPLING_FIELDS, "model", "seed", "ignore_eos", "stream", "cache_salt")
 _SHARED = (*COMMON_FIELDS, "max_tokens", "n", "stop", "stream_options")
-_THINKING = ("thinking", "enable_thinking", "preserve_thinking", "reasoning_effort", "thinking_effort")
+_SWITCHES, _EFFORTS = ("thinking", "enable_thinking"), ("reasoning_effort", "thinking_effort")
+_THINKING = (*_SWITCHES, "preserve_thinking", *_EFFORTS)
 _FOR_THE_PROMPT = (*_THINKING, "tools", "tool_choice", "response_format")
 _CHAT = ("messages", "max_completion_tokens", "logprobs", "top_logprobs", "chat_template_kwargs", "parallel_tool_calls")
 # These change no answer.
@@ -66,7 +67,7 @@ class Requests:
     max_new_tokens: int
     max_media: int
     sampling: Sampling = field(default_factory=Sampling)  # for what a request leaves open
-    reasoning_effort: str | None = None  # for a request that says nothing of whether or how much to think
+    reasoning_effort: str | None = None  # for a request that does not say
     reasoning_budget: int | None = None  # in tokens, for a request that gives none
     max_context: int | None = None  # in tokens, where it is less than the model's
     adapters: Iterable[str] = ()  # their names, which may change between requests
@@ -148,12 +149,8 @@ class Requests:
         for key in _THINKING:
             if key in switches and switches[key] not in (options.setdefault(key, switches[key]), None):
                 raise BadRequest(key, "has another value in `chat_template_kwargs`")
-        switched = self.reasoning_effort == "none" and not options.keys().isdisjoint({"thinking", "enable_thinking"})
-        if (
-            self.reasoning_effort
-            and not switched
-            and options.keys().isdisjoint({"reasoning_effort", "thinking_effort"})
-        ):
+        overriding = (*_EFFORTS, *_SWITCHES) if self.reasoning_effort == "none" else _EFFORTS
+        if self.reasoning_effort and options.keys().isdisjoint(overriding):
             options["reasoning_effort"] = self.reasoning_effort
         budget = None
         if isinstance(thinking := options.get("thinking"), dict):
