@@ -14,7 +14,9 @@ from tests.serving.servers import serving, serving_here
 
 @pytest.fixture(scope="session")
 def server():
-    with serving(MODEL_FOLDER, "--max-body", "200KB", "--max-queue", 40, "--max-media", 12) as running:
+    with serving(
+        MODEL_FOLDER, "--max-body", "200KB", "--max-queue", 40, "--max-media", 12, "--prefix-cache", "2MB"
+    ) as running:
         yield running
 
 

@@ -126,6 +126,10 @@ def test_thirty_two_clients_and_a_thousand_requests(server):
         server.wait_for_queue(0)
         return psutil.Process(server.process.pid).memory_info().rss
 
-    warm = memory_after(range(300))
-    assert memory_after(range(300, 1300)) - warm < 20e6
+    # Memory rises in steps to what the busiest moment needs, and timing decides when that is. A leak never ends.
+    assert server.send(ENDLESS | {"stream": False, "n": 32, "max_tokens": 30})[0] == 200
+    sizes = []
+    while len(sizes) < 5 or sizes[-1] - sizes[-5] >= 20e6:  # over the last thousand requests
+        assert len(sizes) < 12, sizes
+        sizes.append(memory_after(range(250 * len(sizes), 250 * (len(sizes) + 1))))
     assert "Traceback" not in server.log.read_text()
