@@ -7,7 +7,15 @@ from ..experts.routed_experts import routed_experts
 from ..parallel.device_maps import Device, format_size
 from ..parallel.hardware import HOST_NAMES, PROFILES, Hardware
 from ..parallel.host_plan import HostPlan
-from ..parallel.layout_choice import Host, Purpose, choose_layout, sliced_layout, whole_layout
+from ..parallel.layout_choice import (
+    Host,
+    Purpose,
+    choose_layout,
+    plan_of_step,
+    sharing_tokens,
+    sliced_layout,
+    whole_layout,
+)
 from ..parallel.memory import Workload
 
 _GUESSES = 8  # tokens in a step that checks a draft
@@ -23,8 +31,10 @@ _PARTS = (  # in the order of the estimates' `Parts`
 
 
 def report(plan: HostPlan, inference: Workload, training: Workload, hardware: Hardware) -> str:
-    """`plan` is the device map's, for one of the two workloads."""
-    sections = _table(plan), _summary(plan), _speeds(plan, inference, training, hardware), _advice(plan, hardware)
+    """`plan` is the device map's, for one of the two workloads. Raises ValueError if nothing fits."""
+    advice = list(_advice(plan, hardware))
+    placed = (_table(plan), _summary(plan)) if plan.fits else ()
+    sections = *placed, _speeds(plan, inference, training, hardware), advice
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
@@ -106,7 +116,8 @@ def _titles(workload: Workload) -> list[str]:
 def _column(plan: HostPlan, inference: Workload, training: Workload, hardware: Hardware) -> list[str]:
     """Gives one layout's cell for each of the titles."""
     batch, context = inference.batch, inference.context
-    reading, tuning = replace(plan, workload=inference), replace(plan, workload=training)
+    reading = replace(plan, workload=inference)
+    tuning = replace(plan, workload=training, settings=plan.settings and sharing_tokens(plan.settings))
     held, speeds = ["-"] * 4, ["-"] * (len(_PARTS) + 5)
     if (own := tuning if plan.workload.trains else reading).fits:
         sizes = [own.expert_bytes(place) for place in (None, "cpu", "disk")]
@@ -128,6 +139,23 @@ def _milliseconds(seconds: float) -> str:
     return f"{1e3 * seconds:,.1f} ms"
 
 
+def _training_steps(step: Workload, ranks: HostPlan, purpose: Purpose, host: Host, rates: Hardware) -> Iterator[str]:
+    """Describes a step on the `ranks`, and under FSDP too where the step suits that better."""
+    yield _training_step(ranks, step.tokens, rates) if ranks.fits else f"{ranks.shortage}."
+    settings, reason = choose_layout(step.model, ranks.devices, replace(purpose, step=step), host)
+    if settings.fsdp_size > 1:
+        yield f"`--devices {ranks.devices} --ep_size {ranks.devices}` takes {reason}"
+        yield _training_step(plan_of_step(step, settings, purpose, host), step.tokens, rates)
+
+
+def _training_step(ranks: HostPlan, tokens: int, hardware: Hardware) -> str:
+    parts = ranks.estimator(hardware).training_parts(ranks.workload.batch, ranks.workload.context)
+    return (
+        f"A step then takes {parts.total:,.1f} s, of which collectives {parts.collectives:,.1f} s: "
+        f"{tokens / parts.total:,.0f} tokens a second. Each device keeps {format_size(ranks.reserved[0])} for it."
+    )
+
+
 def _advice(plan: HostPlan, hardware: Hardware) -> Iterator[str]:
     """Weighs the device map against the layout that `--devices` would take, which goes by the profile's own rates."""
     workload, count = plan.workload, plan.devices
@@ -140,8 +168,13 @@ def _advice(plan: HostPlan, hardware: Hardware) -> Iterator[str]:
             yield f"`--devices {count}` would be refused. {error}."
         else:
             yield f"`--devices {count}` takes {reason}"
-            ranks = replace(plan, settings=settings)
-            faster = ranks.fits and ranks.seconds(hardware) < plan.seconds(hardware)
+            ranks = plan_of_step(workload, settings, purpose, host)
+            if workload.trains and not (plan.fits or ranks.fits):
+                raise ValueError(ranks.shortage)
+            yield from _training_steps(workload, ranks, purpose, host, hardware) if workload.trains else ()
+            faster = ranks.fits and (ranks.seconds(hardware) < plan.seconds(hardware) if plan.fits else workload.trains)
+    if not (faster or plan.fits):
+        raise ValueError(plan.shortage)
     if faster:
         yield f"Recommended: `kimi-hf {'finetune' if workload.trains else 'generate'} --devices {count}`."
     elif workload.trains:
