@@ -48,13 +48,16 @@ def measure(
     empty, sizes = outline(config or release_config()), sizes or Sizes()
     settings = choose_layout(empty, sizes.ranks, Purpose(trains=True)).settings
 
-    def seconds(tokens: int, length: int) -> float | None:
+    def plan_of(tokens: int) -> HostPlan:
         workload = Workload(empty, math.ceil(tokens * _HEADROOM), 1, _LORA_RANK)
-        plan = HostPlan(workload, sizes.ranks, DEVICE_MEMORY, _HOST_MEMORY, None, settings)
-        if tokens > most_tokens or not plan.fits:
+        return HostPlan(workload, sizes.ranks, DEVICE_MEMORY, _HOST_MEMORY, None, settings)
+
+    def seconds(tokens: int, length: int) -> float | None:
+        if tokens > most_tokens or not (plan := plan_of(tokens)).fits:
             return None
         return plan.estimator(profile_for(sizes.ranks)).training(rows := tokens // length, tokens // rows)
 
+    options["reserve_memory"] = plan_of(fastest_tokens(lambda x: seconds(x, lengths[0]), lengths[0])).reserved
     with loaded(ceilings, empty, sizes, distributed_config=settings, **options) as (bench, _):
         trainer = _FilledTrainer(bench.model, lengths[0])
         for length in lengths:

@@ -116,7 +116,7 @@ def test_mistakes_are_found_before_a_rank_starts(options, message, monkeypatch):
 def sixteen_npus(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 16)
-    monkeypatch.setattr(recommendation, "_this_host", lambda _: Host(PROFILES["a3"], 64 << 30, 1 << 41))
+    monkeypatch.setattr(recommendation, "this_host", lambda _: Host(PROFILES["a3"], 64 << 30, 1 << 41))
 
 
 def test_with_no_option_a_command_takes_what_plan_recommends(sixteen_npus, monkeypatch, capsys):

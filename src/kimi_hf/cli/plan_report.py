@@ -1,9 +1,12 @@
 """The text that `kimi-hf plan` prints: the device map, the speed of each layout, and which to use."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..experts.routed_experts import routed_experts
+from ..generation.batch import PREFIX_CACHE_SHARE
+from ..layers.kda import DeltaAttention
 from ..parallel.device_maps import Device, format_size
 from ..parallel.hardware import HOST_NAMES, PROFILES, Hardware
 from ..parallel.host_plan import HostPlan
@@ -17,6 +20,7 @@ from ..parallel.layout_choice import (
     whole_layout,
 )
 from ..parallel.memory import Workload
+from ..parallel.recommendation import gain_of
 
 _GUESSES = 8  # tokens in a step that checks a draft
 _PARTS = (  # in the order of the estimates' `Parts`
@@ -28,6 +32,7 @@ _PARTS = (  # in the order of the estimates' `Parts`
     "collectives",
     "waiting for the busiest rank",
 )
+_SNAPSHOTS = 4  # of KDA's states, that a conversation keeps when memory is short
 
 
 def report(plan: HostPlan, inference: Workload, training: Workload, hardware: Hardware) -> str:
@@ -156,6 +161,17 @@ def _training_step(ranks: HostPlan, tokens: int, hardware: Hardware) -> str:
     )
 
 
+def _prefix_cache(plan: HostPlan) -> str:
+    """Each rank keeps attention's entries whole, and its own share of a snapshot."""
+    row = replace(plan.workload, batch=1)
+    copies = (_SNAPSHOTS if isinstance(x.self_attn, DeltaAttention) else plan.split.ranks for x in row.layers)
+    each = sum(count * row.kept(index) for index, count in enumerate(copies))
+    size = "a quarter of the host's free memory"
+    if plan.host_memory < sys.maxsize:
+        size = format_size(int(PREFIX_CACHE_SHARE * (plan.host_memory - plan.expert_bytes("cpu"))))
+    return f"The server's prefix cache is {size}. A conversation of {row.context:,} tokens takes {format_size(each)}."
+
+
 def _advice(plan: HostPlan, hardware: Hardware) -> Iterator[str]:
     """Weighs the device map against the layout that `--devices` would take, which goes by the profile's own rates."""
     workload, count = plan.workload, plan.devices
@@ -172,9 +188,11 @@ def _advice(plan: HostPlan, hardware: Hardware) -> Iterator[str]:
             if workload.trains and not (plan.fits or ranks.fits):
                 raise ValueError(ranks.shortage)
             yield from _training_steps(workload, ranks, purpose, host, hardware) if workload.trains else ()
-            faster = ranks.fits and (ranks.seconds(hardware) < plan.seconds(hardware) if plan.fits else workload.trains)
+            faster = gain_of(ranks, plan, hardware) > 1
     if not (faster or plan.fits):
         raise ValueError(plan.shortage)
+    if not workload.trains:
+        yield _prefix_cache(ranks if faster else plan)
     if faster:
         yield f"Recommended: `kimi-hf {'finetune' if workload.trains else 'generate'} --devices {count}`."
     elif workload.trains:

@@ -35,7 +35,7 @@ from .runner import runner_of
 from .token_choice import Sampler, derived_seed
 
 _ROW_COUNTS = (1, 2, 4, 8, 12, 16, 24, 32, 48, FEW_TOKENS)  # a step is filled up to the next, which has a graph
-_TREE_SHARE = 1 / 4  # of the host's free memory
+PREFIX_CACHE_SHARE = 1 / 4  # of the host's free memory
 _DRAFT_COST = 1 / 16  # of a step, for each row after the first: every row's draft runs by itself
 
 
@@ -68,7 +68,7 @@ class Batch:
         self._model, self._decoder, self._draft, self._peers = model, model.get_decoder(), draft, peers_of(model)
         layout = runner_of(model).layout()
         self._has_windows = any(not isinstance(x, CachedState) and x.window for x, _ in layout.layers)
-        size = int(_TREE_SHARE * available_on_host()) if cache_size is None else cache_size
+        size = int(PREFIX_CACHE_SHARE * available_on_host()) if cache_size is None else cache_size
         size //= math.prod(mesh.size() for mesh in self._peers.meshes)
         if cache_size is None:
             size = -self._peers.largest([-(size >> 20)])[0] << 20

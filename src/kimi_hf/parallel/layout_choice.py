@@ -53,7 +53,7 @@ def choose_layout(model: PreTrainedModel, devices: int, purpose: Purpose, host: 
     if devices < 2:
         raise ValueError(f"A layout needs 2 devices or more, and not {devices}")
     sliced, whole = sliced_layout(model, devices), whole_layout(model, devices)
-    host = None if purpose.trains and purpose.step is None else host or _this_host(devices)
+    host = None if purpose.trains and purpose.step is None else host or this_host(devices)
     if sliced is None:
         if whole is None:
             raise ValueError(_why_neither(model, devices))
@@ -166,7 +166,7 @@ def _plan(workload: Workload, settings: DistributedConfig, purpose: Purpose, hos
     )
 
 
-def _this_host(devices: int) -> Host | None:
+def this_host(devices: int) -> Host | None:
     """None on a CPU, whose ranks keep all experts where they are unless they are told otherwise."""
     if (device := first_device()) is None:
         return None

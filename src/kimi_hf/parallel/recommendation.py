@@ -1,13 +1,14 @@
 """Whether this host's devices should all work on each token, by the estimates of `kimi-hf plan`."""
 
-from dataclasses import replace
+import math
 from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
 
+from .hardware import Hardware
 from .host_plan import HostPlan
-from .layout_choice import Choice, Purpose, _this_host, choose_layout
+from .layout_choice import Choice, Purpose, choose_layout, plan_of_step, this_host
 from .memory import PROMPT_PIECE, Workload
 
 
@@ -20,14 +21,20 @@ class Recommendation(NamedTuple):
 def recommend(model: PreTrainedModel, purpose: Purpose) -> Recommendation | None:
     """Takes a model on the meta device. None stands for a device map."""
     count = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
-    if count < 2 or (host := _this_host(count)) is None:
+    if count < 2 or (host := this_host(count)) is None:
         return None
     try:
         choice = choose_layout(model, count, purpose, host)
     except ValueError:
         return None
-    mapped = HostPlan(Workload(model, PROMPT_PIECE, 1), count, host.memory, host.host_memory, purpose.expert_cache)
-    if not (mapped.fits and (ranks := replace(mapped, settings=choice.settings)).fits):
-        return None
-    gain = mapped.seconds(host.hardware) / ranks.seconds(host.hardware)
+    workload = Workload(model, PROMPT_PIECE, 1)
+    mapped = HostPlan(workload, count, host.memory, host.host_memory, purpose.expert_cache)
+    gain = gain_of(plan_of_step(workload, choice.settings, purpose, host), mapped, host.hardware)
     return Recommendation(count, choice, gain) if gain > 1 else None
+
+
+def gain_of(ranks: HostPlan, mapped: HostPlan, hardware: Hardware) -> float:
+    """Says how many times as fast the ranks are. For inference they need a device map to compare with."""
+    if not (ranks.fits and mapped.fits):
+        return math.inf if ranks.fits and mapped.workload.trains else 0.0
+    return mapped.seconds(hardware) / ranks.seconds(hardware)
