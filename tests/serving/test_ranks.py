@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from kimi_hf.demo.pictures import MODEL_FOLDER
-from tests.serving.servers import ENDLESS, HELLO, PICTURES, about, described, serving
+from tests.serving.servers import ENDLESS, HELLO, PICTURES, about, described, serving, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def server():
     paths = os.pathsep.join(filter(None, [str(Path(__file__).with_name("watched")), os.environ.get("PYTHONPATH")]))
-    options = "--devices", 2, "--expert-offload", "cpu"
+    options = "--devices", 2, "--expert-offload", "cpu", "--max-stall", 1
     with serving(MODEL_FOLDER, *options, before=["nohup"], environment={"PYTHONPATH": paths}) as running:
         yield running
 
@@ -41,15 +41,33 @@ def test_ranks_that_load_far_apart_answer_without_pickles_and_outlive_a_refusal_
 
 def test_every_socket_is_on_loopback(server):
     sockets = [[ipaddress.ip_address(x.laddr.ip) for x in process.net_connections()] for process in processes(server)]
-    assert sum(map(bool, sockets)) == 3
+    assert sum(map(bool, sockets)) == 2
     assert all((getattr(x, "ipv4_mapped", None) or x).is_loopback for own in sockets for x in own), sockets
+
+
+def test_health_notices_a_rank_that_hangs(server):
+    def becomes(status):
+        return wait_until(lambda: server.send(path="/health")[1]["status"] == status)
+
+    with server.chat(**ENDLESS):
+        (rank := processes(server)[1]).suspend()
+        try:
+            becomes("stuck")
+        finally:
+            rank.resume()
+    becomes("ok")
+    assert server.chat(about(PICTURES[0])).choices[0].message.content == described(PICTURES[0])
 
 
 def test_under_nohup_a_hang_up_ends_nothing_and_sigterm_everything(server):
     for process in (running := processes(server)):
         process.send_signal(signal.SIGHUP)
     assert server.chat(about(PICTURES[2])).choices[0].message.content == described(PICTURES[2])
-    server.process.terminate()
+    with server.chat(**ENDLESS | {"max_tokens": 40}) as stream:
+        next(chunks := iter(stream))
+        for process in running:  # as systemd does
+            process.terminate()
+        assert list(chunks)[-1].choices[0].finish_reason == "length"
     assert server.process.wait(60) == 128 + signal.SIGTERM
     assert not any(process.is_running() for process in running)
     assert "Traceback" not in server.log.read_text()

@@ -153,6 +153,7 @@ def _follow(pipe: int, load: Callable[..., Any], arguments: Sequence[Any], twins
     follower, parts = Follower(pipe), twins(load(*arguments))
     follower.twins |= {(0, place): x for place, x in enumerate(parts)}
     freeze_objects()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a supervisor may send it to all, and the first rank decides
     follower.follow(Peers(parts[0]))
 
 
@@ -372,8 +373,6 @@ class Leader:
     def _end_after(self, failure: str) -> None:
         """Frees this rank from any collective. If that fails, only the end of the process can."""
         self._ended = self._ended or f"{failure}\nAll ranks have ended: load the model again"
-        for rank in self._ranks:
-            rank.process.terminate()
         if self._loading and self._caller is threading.main_thread():
             _thread.interrupt_main()
         self._abort()
@@ -384,6 +383,8 @@ class Leader:
             os._exit(1)
 
     def _abort(self) -> None:
+        for rank in self._ranks:  # in a load, the self-check would blame the kernel in which a rank was killed
+            rank.process.send_signal(signal.SIGTERM if self._peers is None else signal.SIGKILL)
         for group in [dist.group.WORLD, *(self._peers.groups if self._peers else ())] if dist.is_initialized() else ():
             with suppress(RuntimeError, AttributeError):  # not every back end can
                 group.abort()  # type: ignore[union-attr]
@@ -401,8 +402,6 @@ class Leader:
                 with suppress(OSError), pipe:
                     pipe.send_bytes(_END) if orderly else None
             if not orderly:
-                for rank in self._ranks:
-                    rank.process.terminate()
                 self._abort()
             self._peers = None
             if dist.is_initialized():
