@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from kimi_hf.generation.step_graphs import Graphs
 from tests.ascend import stand_in_graphs
@@ -78,6 +79,25 @@ def test_hooks_fire_at_every_step_and_keep_what_they_saw(model):
     assert error(torch.cat([x.flatten() for x in seen]), expected) < OUTPUT_TOLERANCE
 
 
+@pytest.mark.parametrize("name", ["packed", "k31", "k25", "dots"])
+def test_steering_between_graphs_is_steering_without_them(folder, name):
+    with stand_in_graphs.graphs_on_cpu():
+        model = AutoModelForCausalLM.from_pretrained(folder / name)
+        model.generation_config.eos_token_id = None
+        plain, layers = reply(model, 2), model.get_decoder().layers
+        layers[1].register_forward_hook(lambda _, __, out: out * 0.5)
+        for layer in layers[1:]:
+            if hasattr(layer.self_attn, "kv_b_proj"):  # which a fused step never calls
+                layer.self_attn.kv_b_proj.register_forward_hook(lambda _, __, out: -out)
+        captured = reply(model, 2)
+        assert_same(captured, reply(model, 2, capture=False))
+        assert captured["replays"] > 2
+        assert error(captured["values"], plain["values"]) > 0.05
+        with torch.no_grad():
+            whole = model(captured["tokens"][:1, :-1], use_cache=False).logits[0, 4:]
+        assert error(captured["values"].view(NEW_TOKENS, 2, -1)[:, 0], whole) < OUTPUT_TOLERANCE
+
+
 def test_a_hook_that_is_added_during_a_reply_fires(model):
     calls = []
 
@@ -105,9 +125,9 @@ def test_a_module_that_a_graph_cannot_hold_gives_one_warning_and_the_eager_reply
     mlp, calls = model.get_decoder().layers[0].mlp, []
     forward = mlp.forward
 
-    def changed(x, *rest):
+    def changed(x, **rest):
         calls.append(None)
-        return forward(x, *rest) * (len(calls) if fault == "counts" else x[0, 0, :1].item())
+        return forward(x, **rest) * (len(calls) if fault == "counts" else x[0, 0, :1].item())
 
     mlp.forward = changed
     first, second = reply(model), reply(model)

@@ -96,7 +96,7 @@ def test_raw_and_materialized_states_are_what_the_layers_add_up_and_read():
             part.register_forward_hook(lambda _, x, out: added.append(out))
     norms = [*(layer.input_layernorm for layer in decoder.layers), decoder.norm]
     for norm in norms:
-        norm.register_forward_hook(lambda _, x, out: read.append(out[1]))
+        norm.register_forward_hook(lambda _, x, out: read.append(out))
     raw, mixed = (model(ids, output_hidden_states=True, hidden_states_kind=kind).hidden_states for kind in KINDS)
 
     for index, first in ((1, 0), (2, 0), (3, 4), (4, 4)):  # the sum starts again in layers 0 and 2
@@ -116,7 +116,7 @@ def test_only_the_chosen_hidden_states_are_kept(kind):
     every = model(ids, output_hidden_states=True, hidden_states_kind=kind).hidden_states
     decoder = model.get_decoder()
     for layer in decoder.layers:
-        layer.register_forward_hook(lambda _, x, out: streams.append(weakref.ref(out[0])))
+        layer.register_forward_hook(lambda _, x, out: streams.append(weakref.ref(out)))
     decoder.norm.register_forward_hook(lambda *_: alive.extend(stream() is not None for stream in streams))
     chosen = model(ids, output_hidden_states=[3, -1], hidden_states_kind=kind).hidden_states
     assert [state is not None for state in chosen] == [False, False, False, True, True]

@@ -12,11 +12,13 @@ from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs, selected_hidden_states
 
 from ..cache.interface import adopt, commit, length_on_host, room_after
-from ..ops.norms import mix_residuals
 from ..upstream.methods import Module, Stock
 from ..upstream.torch_internals import local_part
+from ..upstream.transformers_internals import has_eager_attention
 from .documents import Documents, Step, describe_documents, describe_step
+from .hooks import running_sum
 from .moe import Router
+from .norms import mixture
 from .projections import share_buffers
 from .ranks import ALONE, TokenShares
 
@@ -147,8 +149,7 @@ class Decoder(PreTrainedModel):
         """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`")
-        if kwargs.get("output_attentions"):
-            raise ValueError("Fused attention forms no weights, so `output_attentions` is not available")
+        attentions = self._wanted_attentions(kwargs.get("output_attentions"))
         if not torch.compiler.is_compiling():
             self._check_files()
         wanted = self._wanted_states(output_hidden_states, hidden_states_kind)
@@ -156,10 +157,12 @@ class Decoder(PreTrainedModel):
         cu_seq_lens = document_offsets(kwargs)
         cache = past_key_values if cache is None else cache
         records = bool(kwargs.get("output_router_logits", getattr(self.config, "output_router_logits", False)))
+        records |= attentions is not None
         layout, cache = self._describe(given, attention_mask, position_ids, cu_seq_lens, cache, use_cache, records)
         stream = self._embed(given, isinstance(layout, Step)) if inputs_embeds is None else given
         divided = self._shares_tokens and (isinstance(layout, Documents) or torch.is_grad_enabled())
-        layout = replace(layout, shares=TokenShares(self._ranks, (len(stream), stream.shape[1]) if divided else None))
+        shares = TokenShares(self._ranks, (len(stream), stream.shape[1]) if divided else None)
+        layout = replace(layout, shares=shares, attentions=attentions)
 
         last, kind = len(self.layers), hidden_states_kind
         arguments = self._layer_arguments(stream, position_ids, layout, cache)
@@ -170,13 +173,16 @@ class Decoder(PreTrainedModel):
             paged = isinstance(layout, Step) and layout.paged
             (stream, update, *bank), states = self._runner.run(work) if paged else work.run(self.layers)
 
-        out = layout.shares.join(self.norm(stream, update, bank, *self._scorer(last))[1])
+        out = layout.shares.join(self.norm(stream, update, bank, *self._scorer(last)))
         if last in wanted:
             states[last] = self._hidden_state(last, kind, stream, update, *bank) if kind else out
         hidden_states = tuple(states.get(index) for index in range(last + 1)) if wanted else None
         if _on_hidden_states is not None and hidden_states:  # `generate` keeps only the output of a prompt's last chunk
             _on_hidden_states(hidden_states)
-        return MoeModelOutputWithPast(last_hidden_state=out, cache=cache, hidden_states=hidden_states)
+        weights = None if attentions is None else tuple(attentions.values())
+        return MoeModelOutputWithPast(
+            last_hidden_state=out, cache=cache, hidden_states=hidden_states, attentions=weights
+        )
 
     @Module.convert
     def _drop_graphs(self, stock: Stock, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -198,6 +204,19 @@ class Decoder(PreTrainedModel):
         """The weights of the attention residuals' mixture before layer `index`, or after the last."""
         return ()
 
+    def _wanted_attentions(self, asked: bool | None) -> dict[int, Tensor] | None:
+        """Gives the table in which the MLA layers leave their weights, if those are asked for."""
+        if not (self.config.output_attentions if asked is None else asked):
+            return None
+        if not has_eager_attention(self.config):
+            raise ValueError(
+                'Fused attention forms no weights. For `output_attentions`, load with `attn_implementation="eager"`, '
+                'or call `model.set_attn_implementation("eager")`'
+            )
+        if self._ranks.size > 1 or not all(hasattr(layer, "self_attn") for layer in self.layers):
+            raise ValueError("`output_attentions` is not available with tensor parallelism or pipeline stages")
+        return {}
+
     def _wanted_states(self, selection: bool | int | Sequence[int] | None, kind: str | None) -> Sequence[int]:
         if kind not in (None, "raw", "materialized"):
             raise ValueError(f'`hidden_states_kind` is {kind!r}, and must be "raw" or "materialized"')
@@ -212,11 +231,10 @@ class Decoder(PreTrainedModel):
     def _hidden_state(
         self, index: int, kind: str | None, stream: Tensor, update: Tensor | None, *bank: Tensor
     ) -> Tensor:
-        total = stream if update is None else stream + update
+        total = running_sum(stream, update)
         if kind != "materialized" or not bank:
             return total
-        score_norm, score_proj = (weight.to(total.device) for weight in self._scorer(index))
-        return mix_residuals(total, list(bank), score_norm, score_proj, self.config.rms_norm_eps).to(total.dtype)
+        return mixture(total, bank, self._scorer(index), self.config.rms_norm_eps)
 
     def _check_ids(self, input_ids: Tensor, decoding: bool) -> None:
         # On an accelerator a bad id would end the process. Decoding steps go unchecked there, so that they never wait.

@@ -23,6 +23,7 @@ class Step:
     shares: TokenShares
     project: Projections
     paged: bool = False  # whether the cache is in the runner's pool
+    attentions: dict[int, Tensor] | None = None  # collects each MLA layer's weights, if they are asked for
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ class Tokens:
             x = x.new_zeros(self.batch * self.length, *x.shape[1:]).index_copy(0, self.places.to(x.device), x)
         return x.unflatten(0, (self.batch, self.length))
 
+    def numbers(self, device: torch.device) -> Tensor:
+        """Gives the number of each token's document, from 1, with 0 for padding: int32 [batch, length]."""
+        sizes = torch.tensor(self.cu_seqlens).diff()
+        return self.scatter(torch.arange(1, len(sizes) + 1, dtype=torch.int32).repeat_interleave(sizes).to(device))
+
 
 @dataclass(frozen=True)
 class Documents:
@@ -52,6 +58,7 @@ class Documents:
     seen: Tokens  # the cached tokens and the new ones
     shares: TokenShares = WHOLE
     project: Projections = SEPARATE
+    attentions: dict[int, Tensor] | None = None  # as in `Step`
 
     @property
     def packed(self) -> bool:

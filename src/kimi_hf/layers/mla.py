@@ -4,15 +4,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 from transformers.modeling_rope_utils import yarn_apply_mscale
 
 from ..cache.interface import layer_cache_of
 from ..cache.pages import CachedTokens, Context
+from ..ops.attention import rows_in
 from ..ops.dispatch import OperatorModule
 from ..ops.self_check.cases import Form
 from .documents import Documents, Step
+from .hooks import is_hooked
 from .norms import RMSNorm
 from .projections import matrix_of
 from .ranks import Divided
@@ -44,6 +47,29 @@ def product_by_head(x: Tensor, matrices: Tensor) -> Tensor:
     if x.dim() > 3:
         return product_by_head(x.flatten(0, -3), matrices).unflatten(0, x.shape[:-2])
     return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+
+
+def slots_in_use(context: Context, layout: Documents | Step) -> tuple[Tensor, Tensor]:
+    """Gives the latents and the keys as rows, [batch, slots, width], without a pool's or a static cache's free end."""
+    used = layout.seen.length if isinstance(layout, Documents) else context.length
+    end = int(used.max()) if isinstance(used, Tensor) else used
+    return rows_in(context.latents, context.pages)[:, :end], rows_in(context.keys, context.pages)[:, :end]
+
+
+def causal_mask(tokens: int, latents: Tensor, length: Tensor | None, layout: Documents | Step) -> Tensor:
+    """Says which slots each of the new tokens may see, [batch or 1, tokens, slots]. `length` is the context's."""
+    slots, device = latents.shape[1], latents.device
+    ends = slots if isinstance(layout, Documents) or length is None else length.view(-1, 1)
+    sees = torch.arange(slots, device=device) <= (torch.arange(-tokens, 0, device=device) + ends).view(-1, tokens, 1)
+    if isinstance(layout, Documents):
+        numbers = layout.seen.numbers(device)[:, None, -slots:]
+        return sees & (numbers > 0) & (numbers == numbers.mT[:, -tokens:])
+    return sees if layout.visible is None else sees & layout.visible[:, None, :slots].to(device)
+
+
+def mask_of(chosen: Tensor, slots: int) -> Tensor:
+    """Turns lists of slots [batch, tokens, count], filled up with -1, into a mask [batch, tokens, slots]."""
+    return F.pad(chosen.new_zeros(*chosen.shape[:2], slots), (1, 0)).scatter(2, chosen.long() + 1, 1)[..., 1:].bool()
 
 
 class LatentAttention(OperatorModule, Divided):
@@ -123,10 +149,31 @@ class LatentAttention(OperatorModule, Divided):
     ) -> Tensor:
         """[batch, length, heads, value dim]."""
         context = self._remember(latents, shared_keys, cache)
+        if self._is_watched(layout):
+            latents, shared_keys = slots_in_use(context, layout)
+            sees = causal_mask(q.shape[1], latents, context.length, layout)
+            return self._eagerly(q, latents, shared_keys, sees, layout)
         if isinstance(layout, Documents):
             return self._expanded(q, context.latents, context.keys, layout)
         out = self._step(q.squeeze(1), layout, latents, self._over_context, context, layout)
         return out.unsqueeze(1) if q.shape[1] == 1 else out
+
+    def _is_watched(self, layout: Documents | Step) -> bool:
+        """The fused forms have no attention weights, and would pass by a hook on `kv_b_proj`."""
+        return layout.attentions is not None or is_hooked(self.kv_b_proj, alone=True)
+
+    def _eagerly(
+        self, q: Tensor, latents: Tensor, shared_keys: Tensor, sees: Tensor, layout: Documents | Step
+    ) -> Tensor:
+        """Attends by forming the weights [batch, heads, tokens, slots]. A token that sees nothing has only zeros."""
+        (k, v), (q, q_shared) = self._by_head(self.kv_b_proj(latents)), q.split([self.key_dim, self.shared_dim], -1)
+        scores = torch.einsum("bthd,bshd->bhts", q, k) + torch.einsum("bthd,bsd->bhts", q_shared, shared_keys)
+        unseen = ~sees.unsqueeze(1)
+        scores = (scores.float() * self.scale).masked_fill(unseen, torch.finfo(torch.float32).min)
+        weights = scores.softmax(-1).masked_fill(unseen, 0).to(v.dtype)
+        if layout.attentions is not None:
+            layout.attentions[self.layer_idx] = weights
+        return torch.einsum("bhts,bshd->bthd", weights, v)
 
     def _expanded(self, q: Tensor, latents: Tensor, shared_keys: Tensor, documents: Documents) -> Tensor:
         new, seen = documents.new, documents.seen
@@ -168,7 +215,21 @@ class LatentAttention(OperatorModule, Divided):
         return expanded[..., : self.key_dim], expanded[..., self.key_dim :]
 
 
-class RotaryLatentAttention(LatentAttention):
+class PositionedAttention(LatentAttention):
+    """The relatives' attention, which takes its input and gives its output as their native modules do."""
+
+    def forward(  # type: ignore[override]
+        self, hidden_states: Tensor, layout: Documents | Step, cache: Cache | None, positions: tuple[Tensor, ...]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Gives this rank's part of the output, and the attention weights if they are asked for."""
+        out = self._at_positions(hidden_states, layout, cache, *positions)
+        return out, (layout.attentions or {}).get(self.layer_idx)
+
+    def _at_positions(self, x: Tensor, layout: Documents | Step, cache: Cache | None, *positions: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class RotaryLatentAttention(PositionedAttention):
     """Keys are cached already turned, so decoding is the same absorbed product as without rotation."""
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
@@ -176,7 +237,7 @@ class RotaryLatentAttention(LatentAttention):
         self.scale = yarn_apply_mscale(config.rope_parameters, self.scale)
         self.interleaved = bool(config.rope_interleave)
 
-    def forward(  # type: ignore[override]
+    def _at_positions(  # type: ignore[override]
         self, x: Tensor, layout: Documents | Step, cache: Cache | None, cos: Tensor, sin: Tensor
     ) -> Tensor:
         """`cos` and `sin` are [batch or 1, length, shared dim / 2]."""

@@ -60,10 +60,10 @@ class Router(OperatorModule, KeepsFloat32, Divided):
         self.weighting = softmax, bool(config.moe_renormalize), float(config.routed_scaling_factor)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits [tokens, experts], then the chosen experts and their weights, [tokens, top_k]."""
+        """Gives logits [tokens, experts], then weights and their experts [tokens, top_k], as native routers do."""
         bias = self.e_score_correction_bias
         logits, experts, weights = self.ops.route(x, self.own_weight, bias, *self.choice, *self.weighting)
-        return self.ranks.undivided(logits), experts, weights
+        return self.ranks.undivided(logits), weights, experts
 
     def calls(self) -> Iterator[tuple[str, Form]]:
         experts, width = self.weight.shape
@@ -96,7 +96,8 @@ class MixtureOfExperts(OperatorModule, Divided):
         """Gives this rank's part of the output, with the routed and the shared experts in one sum."""
         project, shared = SEPARATE if layout is None else layout.project, self.shared_experts
         tokens, ops, up = x.flatten(0, -2), self.ops, self.routed_expert_up_proj
-        routing = *self.gate(tokens)[1:], layout.real if isinstance(layout, Step) and layout.paged else None
+        weights, experts = self.gate(tokens)[1:]
+        routing = experts, weights, layout.real if isinstance(layout, Step) and layout.paged else None
         if not self.has_latent:
             out = self.experts(tokens, *routing)
         elif project.merges and type(shared) is MLP and runs_as_written(shared):
@@ -105,7 +106,7 @@ class MixtureOfExperts(OperatorModule, Divided):
             return project.summed(ops, inputs, up, shared.down_proj).view(x.shape)
         else:
             out = project.one(ops, self._routed(project.one(ops, tokens, self.routed_expert_down_proj), *routing), up)
-        return out.view(x.shape) if shared is None else out.view(x.shape) + shared(x, layout)
+        return out.view(x.shape) if shared is None else out.view(x.shape) + shared(x, layout=layout)
 
     def _routed(self, latent: Tensor, *routing: Tensor | None) -> Tensor:
         """Maps the down projection's output to the up projection's input. The norm needs the sum over all ranks."""

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from transformers.integrations import use_kernel_forward_from_hub
 
 from ..ops.dispatch import OperatorModule
+from ..ops.norms import mix_residuals
 from ..ops.self_check.cases import Form
 from ..upstream.methods import Module, Stock
 from ..upstream.transformers_internals import execution_device
+from .hooks import is_hooked, running_sum
 from .ranks import Divided
 
 
@@ -75,20 +77,49 @@ class RMSNorm(_Norm):
 
 
 class ResidualRMSNorm(_Norm):
-    """The norm before a sub-layer, fused with the residual add and the mixture of attention residuals before it."""
+    """The norm before a sub-layer, fused with the residual add and the mixture of attention residuals before it.
 
-    def forward(  # type: ignore[override]
+    Called with (stream, update, bank, *scorer), it gives `stream + update` and the sub-layer's input. Called with
+    hidden states alone, it is a plain norm, and that is how hooks see it.
+    """
+
+    def __call__(self, hidden_states: Tensor, *residuals: Any) -> Any:
+        if not residuals or not is_hooked(self):
+            return super().__call__(hidden_states, *residuals)
+        update, bank, *scorer = residuals
+        stream = running_sum(hidden_states, update)
+        return self._result(stream, super().__call__(mixture(stream, bank, scorer, self.variance_epsilon)))
+
+    def forward(
         self,
-        stream: Tensor,
-        update: Tensor | None,
-        bank: Sequence[Tensor],
+        hidden_states: Tensor,
+        update: Tensor | None = None,
+        bank: Sequence[Tensor] | None = None,
         score_norm: Tensor | None = None,
         score_proj: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """`stream + update`, and the sub-layer's input."""
-        return self.ops.residual_mix(
-            stream, update, list(bank), score_norm, score_proj, self.own_weight, self.variance_epsilon
+    ) -> Any:
+        stream, out = self.ops.residual_mix(
+            hidden_states, update, list(bank or ()), score_norm, score_proj, self.own_weight, self.variance_epsilon
         )
+        return out if bank is None else self._result(stream, out)
+
+    def _result(self, stream: Tensor, out: Tensor) -> Any:
+        return stream, out
 
     def calls(self) -> Iterator[tuple[str, Form]]:
         yield "residual_mix", {"width": len(self.weight)}
+
+
+class FinalRMSNorm(ResidualRMSNorm):
+    """The norm after the last layer. It gives its output alone, since nothing more is added to the stream."""
+
+    def _result(self, stream: Tensor, out: Tensor) -> Tensor:
+        return out
+
+
+def mixture(stream: Tensor, bank: Sequence[Tensor], scorer: Sequence[Tensor], eps: float) -> Tensor:
+    """Gives what a norm reads: the running sum, mixed with any attention residuals."""
+    if not bank:
+        return stream
+    score_norm, score_proj = (weight.to(stream.device) for weight in scorer)
+    return mix_residuals(stream, list(bank), score_norm, score_proj, eps).to(stream.dtype)

@@ -10,10 +10,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedConfig
 
 from ..cache.pages import CachedTokens, Context
+from ..ops.attention import best_slots, index_scores
 from ..ops.dispatch import OperatorModule
 from ..ops.self_check.cases import Form
 from .documents import Documents, Step
-from .mla import LatentAttention
+from .mla import LatentAttention, causal_mask, mask_of, slots_in_use
 from .projections import Projections, matrix_of
 from .ranks import all_gather
 
@@ -90,6 +91,13 @@ class SparseAttention(LatentAttention):
     ) -> Tensor:
         """[batch, length, heads, value dim]."""
         context = self._remember(latents, torch.cat([shared_keys, index.keys.to(shared_keys)], -1), cache)
+        if self._is_watched(layout):
+            latents, keys = slots_in_use(context, layout)
+            shared_keys, index_keys = self._split_keys(keys)
+            sees = causal_mask(q.shape[1], latents, context.length, layout)
+            scores = index_scores(index.queries, index.weights, index_keys, None).masked_fill(~sees, -torch.inf)
+            sees = mask_of(best_slots(scores, self.top_k), latents.shape[1])
+            return self._eagerly(q, latents, shared_keys, sees, layout)
         if isinstance(layout, Step):
             return self._step(q, layout, latents, self._over_best, context, index, layout)
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput, can_return_tuple
 
 from ..cache.seen_tokens import remembering
@@ -21,9 +20,10 @@ from ..layers.decoder import (
     refuse_media,
 )
 from ..layers.documents import Documents, Step
+from ..layers.hooks import DecoderLayer
 from ..layers.loss import logits_and_loss
 from ..layers.moe import MLP, MixtureOfExperts
-from ..layers.norms import ResidualRMSNorm
+from ..layers.norms import FinalRMSNorm, ResidualRMSNorm
 from ..upstream.transformers_internals import replace_flash_attention
 
 Positions = tuple[Tensor, ...]  # what an attention module takes after the cache: `cos`, `sin` and any more
@@ -40,7 +40,7 @@ def half_rotation(cos: Tensor, sin: Tensor) -> Positions:
     return cos.chunk(2, -1)[0], sin.chunk(2, -1)[0]
 
 
-class RelativeDecoderLayer(GradientCheckpointingLayer):
+class RelativeDecoderLayer(DecoderLayer):
     opens_block = False  # there are no attention residuals
     kind = "full_attention"
 
@@ -51,7 +51,7 @@ class RelativeDecoderLayer(GradientCheckpointingLayer):
         self.post_attention_layernorm = ResidualRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = experts or MLP(config, config.intermediate_size)
 
-    def forward(
+    def fused(  # type: ignore[override]
         self,
         stream: Tensor,
         update: Tensor | None,
@@ -60,12 +60,11 @@ class RelativeDecoderLayer(GradientCheckpointingLayer):
         cache: Cache | None,
         positions: dict[str, Positions],
     ) -> tuple[Tensor, Tensor]:
-        """Takes and returns (stream, update), whose sum is the hidden state, as K3's layers do."""
         shares = layout.shares
         stream, x = self.input_layernorm(stream, update, ())
-        update = shares.leave(self.self_attn(shares.enter(x), layout, cache, *positions[self.kind]))
-        stream, x = self.post_attention_layernorm(stream, update, ())
-        return stream, shares.leave(self.mlp(shares.enter(x), layout))
+        out = self.self_attn(hidden_states=shares.enter(x), layout=layout, cache=cache, positions=positions[self.kind])
+        stream, x = self.post_attention_layernorm(stream, shares.leave(out[0]), ())
+        return stream, shares.leave(self.mlp(shares.enter(x), layout=layout))
 
 
 class RelativeDecoder(Decoder):
@@ -73,7 +72,7 @@ class RelativeDecoder(Decoder):
         self.embed_tokens = nn.Embedding(self.config.vocab_size, self.config.hidden_size, self.config.pad_token_id)
         self.rotary_emb = rotary_emb  # before the layers, so that a device map keeps it with the embeddings
         self.layers = nn.ModuleList(layers)
-        self.norm = ResidualRMSNorm(self.config.hidden_size, self.config.rms_norm_eps)
+        self.norm = FinalRMSNorm(self.config.hidden_size, self.config.rms_norm_eps)
         self.gradient_checkpointing = False
         self.post_init()
 

@@ -60,8 +60,19 @@ def module_tables(module: nn.Module) -> tuple[dict[Any, Any], ...]:
     return vars(module), module._parameters, module._buffers, module._modules, *forward_hooks(module)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return any((*forward_hooks(module), module._backward_pre_hooks, module._backward_hooks))
+def _backward_hooks(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, Any]]:
+    if module is None:
+        return _module._global_backward_pre_hooks, _module._global_backward_hooks
+    return module._backward_pre_hooks, module._backward_hooks
+
+
+def has_hooks(module: nn.Module | None) -> bool:
+    return any((*forward_hooks(module), *_backward_hooks(module)))
+
+
+def all_hooks(module: nn.Module | None) -> list[Any]:
+    """Lists a module's forward and backward hooks. None stands for all modules."""
+    return [hook for table in (*forward_hooks(module), *_backward_hooks(module)) for hook in table.values()]
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -91,6 +91,10 @@ def runs_as_written(module: Any) -> bool:
     return own and not has_offloaded_params(module) and not has_hooks(module)
 
 
+def has_eager_attention(config: PreTrainedConfig) -> bool:
+    return config._attn_implementation == "eager"
+
+
 def replace_flash_attention(config: PreTrainedConfig) -> None:
     if (config._attn_implementation or "").startswith("flash_attention"):
         config._attn_implementation = "sdpa"

@@ -10,7 +10,7 @@ import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import kimi_hf  # noqa: F401
-from tests.models.relatives.behaviour import behaviour, token_ids
+from tests.models.relatives.behaviour import behaviour, probed, token_ids
 from tests.models.relatives.comparison import assert_same
 from tests.models.relatives.tiny import WRITERS, k25_settings
 from tests.support import OUTPUT_TOLERANCE, ROOT, error, read_tensors
@@ -52,6 +52,13 @@ def test_logits_tokens_and_gradients_are_stocks(root, stock, name):
     found = behaviour(model, name if name in WRITERS else None)
     assert any("gradient" in key for key in found)
     assert_same(found, stock[name])
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_hooks_read_and_steer_as_on_stocks_classes(root, stock, name):
+    found = probed(AutoModelForImageTextToText.from_pretrained(root / "written" / name))
+    assert list(found) == list(expected := stock[name, "probed"])
+    assert [key for key in expected if not error(found[key], expected[key]) < OUTPUT_TOLERANCE] == []
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.models.relatives.behaviour import behaviour, token_ids
+from tests.models.relatives.behaviour import behaviour, probed, token_ids
 
 sys.modules["kimi_hf"] = None  # importing it now fails
 root, found = Path(sys.argv[1]), {}
@@ -17,6 +17,7 @@ for folder in (root / "written").iterdir():
     assert type(model).__module__.startswith("transformers.")
     if folder.name == "k25":
         model.save_pretrained(root / "k25 saved by stock")
+    found[folder.name, "probed"] = probed(model)
 
 with torch.no_grad():
     for name, remote in (("k25", False), ("dots", False), ("dots whole", False), ("k25", True), ("dots whole", True)):

@@ -12,14 +12,14 @@ from ...cache.interface import layer_cache_of
 from ...cache.pages import CachedTokens, ring_size
 from ...formats.packed_linear import PackedLinear
 from ...layers.documents import Documents, Step
-from ...layers.mla import LatentAttention, rotate
+from ...layers.mla import PositionedAttention, causal_mask, mask_of, rotate
 from ...layers.norms import RMSNorm
 from ...layers.sparse_mla import Index, SparseAttention
 from ...ops.attention import window_attention
 from ...ops.self_check.cases import Form, product_form
 
 
-class GatedLatentAttention(LatentAttention):
+class GatedLatentAttention(PositionedAttention):
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
         """`config` is this layer's own."""
         super().__init__(config, layer_idx)
@@ -33,7 +33,7 @@ class GatedLatentAttention(LatentAttention):
     def input_layers(self) -> tuple[nn.Module, ...]:
         return self.q_a_proj, self.kv_a_proj_with_mqa, self.g_proj
 
-    def forward(  # type: ignore[override]
+    def _at_positions(  # type: ignore[override]
         self, x: Tensor, layout: Documents | Step, cache: Cache | None, cos: Tensor, sin: Tensor
     ) -> Tensor:
         """`cos` and `sin` are [batch or 1, length, shared dim / 2]."""
@@ -82,11 +82,7 @@ def window_span(layout: Documents | Step, past: int | Tensor, window: int, like:
     Otherwise the number of each token's document, from the first window on, with 0 for padding: [batch, slots].
     """
     if isinstance(layout, Documents):
-        seen = layout.seen
-        numbers = torch.arange(1, len(seen.cu_seqlens), dtype=torch.int32).repeat_interleave(
-            torch.tensor(seen.cu_seqlens).diff()
-        )
-        return seen.scatter(numbers.to(like.device))[:, -(window - 1 + layout.new.length) :]
+        return layout.seen.numbers(like.device)[:, -(window - 1 + layout.new.length) :]
     own = torch.arange(like.shape[1], device=like.device).view(1, -1, 1) + past
     places = (own + 1 - window).clamp_min(0) + torch.arange(window, device=like.device)
     sees = places <= own
@@ -111,14 +107,16 @@ class WindowAttention(GatedLatentAttention):
     def cached(self) -> CachedTokens:
         return CachedTokens((self.rank, self.shared_dim), self.window)
 
-    def forward(  # type: ignore[override]
+    def _at_positions(  # type: ignore[override]
         self, x: Tensor, layout: Documents | Step, cache: Cache | None, cos: Tensor, sin: Tensor, span: Tensor
     ) -> Tensor:
         _, q, latents, shared_keys, gate = self._rotated(x, layout, cos, sin)
         if (layer_cache := layer_cache_of(cache, self.layer_idx)) is not None and not layer_cache.is_sliding:
             raise ValueError("This layer needs a sliding cache: make it with `DynamicCache(config=model.config)`")
         held, keys, *_ = self._remember(latents, shared_keys, cache)
-        if isinstance(layout, Step):
+        if self._is_watched(layout):
+            out = self._eagerly(q, held, keys, self._window_mask(q.shape[1], held, span, layout), layout)
+        elif isinstance(layout, Step):
             out = self._step(
                 q, layout, latents, self.ops.sparse_mla, held, keys, span.expand(len(q), -1, -1), self.scale
             )
@@ -127,13 +125,18 @@ class WindowAttention(GatedLatentAttention):
             out = window_attention(q, k, keys, v, span, self.window, self.scale)
         return self._output(out, layout, gate)
 
+    def _window_mask(self, tokens: int, held: Tensor, span: Tensor, layout: Documents | Step) -> Tensor:
+        if isinstance(layout, Step):
+            return mask_of(span, held.shape[1])
+        return causal_mask(tokens, held, None, layout).triu(held.shape[1] - tokens + 1 - self.window)
+
 
 class IndexedAttention(GatedLatentAttention, SparseAttention):  # type: ignore[misc]
     """Its indexer's queries and keys are rotated too."""
 
     index_norm_eps = 1e-6
 
-    def forward(  # type: ignore[override]
+    def _at_positions(  # type: ignore[override]
         self, x: Tensor, layout: Documents | Step, cache: Cache | None, cos: Tensor, sin: Tensor
     ) -> Tensor:
         query_latents, *projected, gate = self._rotated(x, layout, cos, sin)

@@ -15,7 +15,6 @@ from transformers import Cache
 from transformers import initialization as init
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightRenaming
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import (
     BaseModelOutputWithPooling,
     MoeCausalLMOutputWithPast,
@@ -37,11 +36,12 @@ from ...layers.decoder import (
     refuse_media,
 )
 from ...layers.documents import Documents, Step
+from ...layers.hooks import DecoderLayer
 from ...layers.kda import DeltaAttention
 from ...layers.loss import logits_and_loss
 from ...layers.mla import LatentAttention
 from ...layers.moe import MLP, MixtureOfExperts, Router
-from ...layers.norms import ResidualRMSNorm, Weight
+from ...layers.norms import FinalRMSNorm, ResidualRMSNorm, Weight
 from ...layers.sparse_mla import SparseAttention
 from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig, KimiK31Config
 from .vision_kimi_k3 import Projector, VisionTower
@@ -103,7 +103,7 @@ class KimiK3PreTrainedModel(CheckpointModel):
         return {name: padded(tensor) if name.endswith(".A_log") else tensor for name, tensor in tensors.items()}
 
 
-class KimiK3DecoderLayer(GradientCheckpointingLayer):
+class KimiK3DecoderLayer(DecoderLayer):
     def __init__(self, config: KimiK3TextConfig, index: int) -> None:
         super().__init__()
         hidden, block = config.hidden_size, config.attn_res_block_size
@@ -124,24 +124,20 @@ class KimiK3DecoderLayer(GradientCheckpointingLayer):
             self.self_attention_res_norm, self.self_attention_res_proj = Weight(hidden), Weight(1, hidden)
             self.mlp_res_norm, self.mlp_res_proj = Weight(hidden), Weight(1, hidden)
 
-    def forward(
+    def fused(  # type: ignore[override]
         self, stream: Tensor, update: Tensor | None, *bank: Tensor, layout: Documents | Step, cache: Cache | None
     ) -> tuple[Tensor, ...]:
-        """Takes and returns (stream, update, *bank), each [batch, length, hidden].
-
-        The running sum is `stream + update`: each add is left to the norm that follows, which reads both anyway.
-        """
         shares = layout.shares
         scorer = (self.self_attention_res_norm(), self.self_attention_res_proj()) if self.mixes else ()
         stream, x = self.input_layernorm(stream, update, bank, *scorer)
-        update = shares.leave(self.self_attn(shares.enter(x), layout, cache))
+        update = shares.leave(self.self_attn(shares.enter(x), layout=layout, cache=cache))
         if self.opens_block:
             bank, stream, update = (*bank, stream), update.to(stream.dtype), None
 
         scorer = (self.mlp_res_norm(), self.mlp_res_proj()) if self.mixes else ()
         stream, x = self.post_attention_layernorm(stream, update, bank, *scorer)
         feed_forward = self.block_sparse_moe if self.sparse else self.mlp
-        return stream, shares.leave(feed_forward(shares.enter(x), layout)), *bank
+        return stream, shares.leave(feed_forward(shares.enter(x), layout=layout)), *bank
 
 
 class KimiK3TextModel(Decoder, KimiK3PreTrainedModel):
@@ -161,7 +157,7 @@ class KimiK3TextModel(Decoder, KimiK3PreTrainedModel):
         if self.mixes:
             self.output_attn_res_norm = Weight(config.hidden_size)
             self.output_attn_res_proj = Weight(1, config.hidden_size)
-        self.norm = ResidualRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = FinalRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -218,6 +214,7 @@ class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiGenerationMixin):
             **logits_and_loss(self, decoded.last_hidden_state, labels, logits_to_keep, skip_logits, **kwargs),
             cache=decoded.cache,
             hidden_states=decoded.hidden_states,
+            attentions=decoded.attentions,
             router_logits=decoded.router_logits,
         )
 
@@ -438,7 +435,9 @@ class _Classifier(KimiK3PreTrainedModel):
             places = places * (input_ids != pad).to(places)
         pooled = scores[torch.arange(len(scores), device=scores.device), places.argmax(1)]
         loss = None if labels is None else self.loss_function(labels=labels, pooled_logits=pooled, config=self.config)
-        return SequenceClassifierOutputWithPast(loss, pooled, cache=decoded.cache, hidden_states=decoded.hidden_states)
+        return SequenceClassifierOutputWithPast(
+            loss, pooled, cache=decoded.cache, hidden_states=decoded.hidden_states, attentions=decoded.attentions
+        )
 
 
 class KimiK3TextForSequenceClassification(_Classifier):
