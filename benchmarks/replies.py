@@ -184,11 +184,13 @@ def extra_wait(name: str, model, ids: Tensor) -> Row:
 def _watching(model) -> Iterator[dict]:
     """Keeps what a late layer takes in a pass, and what it gives."""
     layer, seen = model.get_decoder().layers[-3], {}
+    fused = layer.fused
 
-    def keep(_, states, options, out) -> None:
-        seen.setdefault("call", (layer, states, options, out[1]))
+    def keep(*states, **options):
+        seen.setdefault("call", (layer, states, options, (out := fused(*states, **options))[1]))
+        return out
 
-    with layer.register_forward_hook(keep, with_kwargs=True):
+    with patch.object(layer, "fused", keep), layer.self_attn.register_forward_hook(lambda *_: None):  # no graph
         yield seen
 
 
@@ -198,7 +200,8 @@ def checked_prompt(name: str, model, ids: Tensor, reference: Reference) -> Row:
         (wait,) = Reply(model, ids, ids.shape[1] - 1).steps
     row, (layer, states, options, actual), references = Row(name, wait), seen["call"], []
     for dtype in (torch.float32, torch.bfloat16):
-        with reference(dtype):
-            references.append(layer(*(x.to(dtype) for x in states), **options | {"cache": None})[1][0])
+        with reference(dtype), _watching(model) as again:
+            layer(*(x.to(dtype) for x in states), **options | {"cache": None})
+        references.append(again["call"][3][0])
     row.error, row.torch_error = (median_error(x, references[0]) for x in (actual[0], references[1]))
     return row

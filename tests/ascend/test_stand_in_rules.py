@@ -113,7 +113,7 @@ def failed_captures(device):
         model = tiny_model(num_hidden_layers=1, kda={"kda_layers": [1], "full_attn_layers": []}).to(device)
         mlp = model.get_decoder().layers[0].mlp
         if name == "at its end":
-            mlp.forward = lambda *x, forward=mlp.forward: torch.npu.synchronize() or forward(*x)
+            mlp.forward = lambda x, forward=mlp.forward, **rest: torch.npu.synchronize() or forward(x, **rest)
         with patch.object(stand_in_graphs, "MOST_GRAPHS", 0 if name == "at its beginning" else 9):
             found[name] = sampled(model, capture=False), sampled(model), usable(device)
     return found

@@ -1,5 +1,6 @@
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -140,15 +141,14 @@ def test_forward_takes_the_cache_under_either_name(model, name):
 
 
 def test_the_cache_holds_latents_and_decoding_does_not_expand_them(model):
-    cache, expanded = model(random_ids(2, 9)).cache, []
+    cache = model(random_ids(2, 9)).cache
     assert (cache.layers[1].keys.shape, cache.layers[1].values.shape) == ((2, 1, 9, 32), (2, 1, 9, 16))
-    with model.language_model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(
-        lambda *call: expanded.append(call)
-    ):
+    expansion = model.language_model.model.layers[1].self_attn.kv_b_proj
+    with patch.object(expansion, "forward", wraps=expansion.forward) as expand:
         model(random_ids(2, 1), cache=cache)
-        assert not expanded
+        assert not expand.called
         model(random_ids(2, 9))
-        assert expanded
+        assert expand.called
 
 
 def test_only_the_last_positions_logits_are_computed(model):

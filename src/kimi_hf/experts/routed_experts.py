@@ -10,6 +10,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..formats.packed_linear import PackedModule, in_autocast_type
+from ..layers.hooks import FusedIntoExperts
 from ..layers.moe import activation_of
 from ..layers.ranks import ALONE, Divided, Ranks, local
 from ..ops.graph_cuts import graph_break
@@ -25,7 +26,7 @@ from .split_products import multiply_split
 from .store import ExpertStore
 
 
-class ExpertMatrix(nn.Module):
+class ExpertMatrix(FusedIntoExperts):
     """Stands for one matrix of every expert, so that PEFT has a module to wrap. It holds nothing, and is not called."""
 
     def adapters(self) -> list[Adapter]:

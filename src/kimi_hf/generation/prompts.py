@@ -54,7 +54,7 @@ def read_prompt(
     if asked:
         ends = [*range(past + asked, total, asked), total]
     else:  # a caller who wants the prompt's hidden states wants all of them
-        whole = settings.output_hidden_states or inputs.get("output_router_logits")
+        whole = settings.output_hidden_states or settings.output_attentions or inputs.get("output_router_logits")
         count = 1 if whole else _pieces(model, batch, past, total)
         ends = [past + (total - past) * (piece + 1) // count for piece in range(count)]
     snapshots = _message_ends(model, new_ids, mask, past) if embeds is None and hasattr(cache, "cached_tokens") else []

@@ -94,12 +94,11 @@ class _Adapters:
         if self.model.training and self.same_batch.size() > 1 and any(x.lora_dropout for x in self.configs):
             share_seed([self.same_batch], self.model.device)  # or what the ranks all compute would come out different
 
-    def after(self, _: nn.Module, __: Any, outputs: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        stream, out = outputs
+    def after(self, _: nn.Module, __: Any, out: Tensor) -> Tensor:
         if self.trained and torch.is_grad_enabled():
             out = out if out.requires_grad else out.detach().requires_grad_()  # only the head may be adapted
             out.register_hook(self._backward_starts)
-        return stream, out
+        return out
 
     @torch.no_grad()
     def _adopt(self) -> None:

@@ -84,11 +84,10 @@ def _keep_towers_in_step(model: PreTrainedModel, decoder: PreTrainedModel, tower
         wanted = not embeddings.requires_grad and trained()
         return embeddings + embeddings.new_zeros((), requires_grad=True) if wanted else embeddings
 
-    def touch_towers(_: nn.Module, __: Any, outputs: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        stream, out = outputs
+    def touch_towers(_: nn.Module, __: Any, out: Tensor) -> Tensor:
         if weights := [weight for name, weight in trained().items() if not is_adapter(name)]:
             out = out + sum(weight.flatten()[:0].sum() for weight in weights)  # zero, with gradients of zero
-        return stream, out
+        return out
 
     decoder.embed_tokens.register_forward_hook(reach_every_layer)
     decoder.norm.register_forward_hook(touch_towers)

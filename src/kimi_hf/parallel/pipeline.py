@@ -67,10 +67,10 @@ def keep_stage(model: nn.Module, decoder: PreTrainedModel, stages: Ranks) -> Non
         graph_break(lambda x: dist.send(x, group=group, group_dst=stage + 1), stacked)
         return states[:2]
 
-    def publish(_: nn.Module, inputs: Any, outputs: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        out = outputs[1].detach().to(inputs[0].dtype).contiguous()
+    def publish(_: nn.Module, inputs: Any, out: Tensor) -> Tensor:
+        out = out.detach().to(inputs[0].dtype).contiguous()
         dist.broadcast(out, group=group, group_src=last)
-        return outputs[0], out
+        return out
 
     if stage > 0:
         decoder.layers[own.start - 1].transfer = lambda like, *_: tuple(graph_break(received, like))

@@ -14,6 +14,7 @@ from transformers.utils import logging
 
 from ..experts.spec import Adapter, matrix_features, merged_matrix, write_matrix
 from ..formats.merging import Tally, merge_floats, merge_quantized
+from ..layers.hooks import FusedIntoExperts
 from ..layers.norms import Weight
 from ..layers.ranks import ALONE, DividedLinear
 from ..parallel.adapters import PLAIN_INITIALIZATIONS
@@ -201,8 +202,10 @@ class PackedLinearLora(_Requantizing):
         return tally
 
 
-class ExpertLora(_Requantizing):
+class ExpertLora(FusedIntoExperts, _Requantizing):
     """An adapter for one matrix of each expert, as two stacks. The experts' module runs it, between its products."""
+
+    register_forward_pre_hook = nn.Module.register_forward_pre_hook  # type: ignore[assignment]  # `adapters` refuses it
 
     def __init__(self, base_layer: nn.Module, adapter_name: str, **kwargs: Any) -> None:
         if "experts" not in vars(base_layer):
@@ -249,7 +252,9 @@ class ExpertLora(_Requantizing):
 
     def adapters(self) -> list[Adapter]:
         if forward_hooks(self)[0]:  # through which PEFT hands over `adapter_names`
-            raise ValueError("Routed experts cannot take a different adapter for each row of a batch")
+            raise ValueError(
+                "Routed experts cannot take a different adapter for each row of a batch, nor a hook on one matrix"
+            )
         if self.disable_adapters:
             self.unmerge()
             return []
