@@ -74,7 +74,7 @@ def test_a_weight_that_a_fused_operator_reads_takes_no_adapter(target):
 def test_expert_load_counts_each_real_token_once():
     model, ids = tiny_model(), random_ids(2, 9)
     mask = torch.arange(9) < torch.tensor([[9], [4]])
-    load = ExpertLoad(model)
+    load, always = ExpertLoad(model, training_only=True), ExpertLoad(model)
     logits = model(ids, attention_mask=mask, output_router_logits=True).router_logits  # not in training mode
     routers = [layer.block_sparse_moe.gate for layer in model.get_decoder().layers[1:]]
     scores = [
@@ -86,6 +86,8 @@ def test_expert_load_counts_each_real_token_once():
     model.train().activation_checkpointing_enable()
     model(ids, attention_mask=mask, labels=ids).loss.backward()
     assert torch.equal(load.counts(), expected)
+    assert torch.equal(always.counts(), 2 * expected)
+    assert torch.allclose(always.weights().sum(1), torch.tensor(2 * 13 * routers[0].weighting[2]))
     figures = {
         "expert_load_max": int(expected.max()) / (13 * top_k / 12),
         "experts_idle": int((expected == 0).sum()) / 36,

@@ -6,9 +6,27 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..terminal import plain
-from . import chat, convert, demo, doctor, eval, finetune, generate, overlay, plan, publish_kernels, run, serve, verify
+from . import (
+    chat,
+    convert,
+    demo,
+    doctor,
+    eval,
+    finetune,
+    generate,
+    overlay,
+    plan,
+    profile,
+    publish_kernels,
+    run,
+    serve,
+    verify,
+)
 
-_COMMANDS = (chat, convert, demo, doctor, eval, finetune, generate, overlay, plan, publish_kernels, run, serve, verify)
+_COMMANDS = (
+    *(chat, convert, demo, doctor, eval, finetune, generate),
+    *(overlay, plan, profile, publish_kernels, run, serve, verify),
+)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -19,6 +19,7 @@ from ..checkpoint.naming import skipped_keys
 from ..checkpoint.origin import read_origin
 from ..checkpoint.pretrained import outline
 from ..checkpoint.remote_code import holds_our_code
+from ..experts.routed_experts import Experts
 from .carried_files import COMPANION_PATTERNS, absent_code
 from .source_weights import SourceWeight, list_weights
 
@@ -66,9 +67,16 @@ def base_weights(base: Path, model: Any, own: Checkpoint) -> tuple[dict[str, Sou
     with suppress(OSError, ValueError):
         theirs, checkpoint = outline(base.resolve())
         compare_bases(model._base_record, theirs._base_record)
+        if _experts_by_layer(theirs) != _experts_by_layer(model):  # once it is cut, a name means another weight
+            return {}, []
         weights, skipped = list_weights(theirs, checkpoint), skipped_keys(theirs, checkpoint.tensors)
         return {x.name: x for x in weights}, [x for x in weights if type(theirs) is type(model) and skipped(x.name)]
     return {}, []
+
+
+def _experts_by_layer(model: PreTrainedModel) -> list[int]:
+    layers = model.get_decoder().layers
+    return [sum(x.num_experts for x in layer.modules() if isinstance(x, Experts)) for layer in layers]
 
 
 def _made_from(source: Path, checkpoint: Checkpoint, needed: bool) -> Path:

@@ -74,17 +74,21 @@ def settings_in_form_of(release: Path, config: PreTrainedConfig) -> dict[str, An
 def write_config(
     config: dict[str, Any],
     folder: Path,
+    converted: bool,
     quantization: dict[str, Any] | None,
     rotated: bool,
     vocab_size: int | None,
     merged_adapters: Sequence[str],
 ) -> None:
-    """Writes `config` with its new type and quantisation. `rotated` is for a folder with no other sign of that."""
+    """Writes `config` with its quantisation, and its new type if the weights are `converted` to bfloat16.
+
+    `rotated` is for a folder with no other sign of that.
+    """
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         section.pop("quantization_config", None)
-        section |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if section.get(key)}
-    if not config.get("torch_dtype"):
+        section |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if converted and section.get(key)}
+    if converted and not config.get("torch_dtype"):
         config["dtype"] = "bfloat16"
     added = {"quantization_config": quantization, "quarot": rotated, "merged_adapters": list(merged_adapters)}
     text |= {key: value for key, value in added.items() if value}

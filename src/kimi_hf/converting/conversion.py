@@ -24,7 +24,9 @@ from ..formats.modelslim import DESCRIPTION_NAME, WEIGHTS_STEM
 from ..formats.mxfp4 import mxfp4_settings
 from .base_checkpoint import base_weights, find_base, has_release_files, local_folder
 from .carried_files import carry_added_tokens, copy_companions, list_companions, settings_in_form_of, write_config
+from .cutting import Cut
 from .journal import JOURNAL, Journal, fingerprint, is_record_of, replacing
+from .pruning import Pruning
 from .recipes import float_type, target_format
 from .rewriting import Rewrite
 from .saved_adapter import SavedAdapter
@@ -48,13 +50,18 @@ class Conversion:
         self,
         name: Path,
         destination: Path,
-        target: str,
+        target: str | None,
         shard_bytes: int,
         adapter: Path | None,
         overwrite: bool,
         base: str | None = None,
+        layers: int | None = None,
+        pruning: Pruning | None = None,
     ) -> None:
-        """`name` is the source's folder or Hub name, and `base` that of the checkpoint that it was made from."""
+        """`name` is the source's folder or Hub name, and `base` that of the checkpoint that it was made from.
+
+        With no `target`, each weight keeps its format. With `layers`, only the first so many are written.
+        """
         finish(destination)
         self._finished = (destination / JOURNAL).is_file()  # an earlier run was cut short at its very end
         source = local_folder(name)
@@ -63,7 +70,10 @@ class Conversion:
         self.source, self.destination, self.target = source, destination, target
         saved = None if adapter is None else SavedAdapter(adapter)
         model, self._checkpoint = outline(source.resolve() if name.is_dir() else str(name))
-        self._text_config = model.config.get_text_config()
+        self.config, self._text_config = model.config, model.config.get_text_config()
+        depth = self._text_config.num_hidden_layers
+        if layers is not None and not 0 < layers <= depth:
+            raise ValueError(f"--layers is {layers}; it must be from 1 to the model's {depth}")
 
         self._adapter, self._merged = adapter, list(self._text_config.merged_adapters)
         if adapter is not None:
@@ -78,11 +88,18 @@ class Conversion:
 
         untuned, unsaved = base_weights(origin, model, self._checkpoint)
         self._vocab_size, self.rewrites = _plan(model, self._checkpoint, target, saved, untuned, unsaved)
+        self.cut: Cut | None = None
+        if layers or pruning:
+            kept = pruning.choose(model, self._checkpoint, layers or depth, self.rewrites) if pruning else {}
+            self.cut = Cut(layers or depth, kept)
+            self.rewrites, self._settings = list(self.cut.rewrites(self.rewrites)), self.cut.settings(self._settings)
         self.knows_update = bool(saved or untuned)  # or else `before_tuning` guesses whether there is one
         self.update_name = ADAPTERS_UPDATE if saved else "the update"
         if target == "mxfp4" and not any(rewrite.format for rewrite in self.rewrites):
-            raise ValueError(f"{source} has no routed experts, which are all that MXFP4 applies to")
-        self._stem = WEIGHTS_STEM if target == "w4a8" else weights_stem(None)
+            where = f" in its first {layers} layer(s)" if layers else ""
+            raise ValueError(f"{source} has no routed experts{where}, which are all that MXFP4 applies to")
+        self.modelslim = target == "w4a8" or (target is None and self._checkpoint.description is not None)
+        self._stem = WEIGHTS_STEM if self.modelslim else weights_stem(None)
         shards = _in_shards(self.rewrites, shard_bytes)
         self.shards = {f"{self._stem}-{n:05}-of-{len(shards):05}.safetensors": x for n, x in enumerate(shards, 1)}
         self.size = sum(rewrite.size for rewrite in self.rewrites)
@@ -90,16 +107,18 @@ class Conversion:
         listings = [source / name for name in (CONFIG_NAME, DESCRIPTION_NAME, self._checkpoint.index) if name]
         base_files = {stored.file for x in untuned.values() for stored in x.tensors.values() if stored.file}
         rounds_experts = any(x.rounds_floats and x.weight.expert for x in self.rewrites)
-        layout = repr([(name, x[0].weight.name, sum(y.size for y in x)) for name, x in self.shards.items()])
+        layout = [(name, x[0].weight.name, sum(y.size for y in x)) for name, x in self.shards.items()]
         self._job = {
             "--to": target,
+            "--layers": str(layers) if layers else None,
+            "choice of experts": _digest(self.cut.experts) if self.cut and self.cut.experts else None,
             "source": fingerprint([*filter(Path.exists, listings), *self._checkpoint.shards.values()]),
             "--adapter": fingerprint(saved.files) if saved else None,
             "rounding of merges": "unbiased" if saved else None,
             "--base": fingerprint([*sorted(map(Path, base_files)), origin / CONFIG_NAME]) if origin != source else None,
             "rounding of tuned weights": "unbiased" if rounds_experts else None,
             "--max-shard-size": str(shard_bytes),
-            "layout of shards": hashlib.sha256(layout.encode()).hexdigest(),
+            "layout of shards": _digest(layout),
         }
         if self._finished and not is_record_of(destination, self._job):
             (destination / JOURNAL).unlink()
@@ -154,12 +173,13 @@ class Conversion:
     def _write_listings(self, stage: Path) -> None:
         places = {key: name for name, rewrites in self.shards.items() for x in rewrites for key in x.layout}
         write_index(stage, self._stem, places, self.size)
-        rotation = self._rotation() if self.target == "w4a8" else None
-        if self.target == "w4a8":
+        rotation = self._rotation() if self.modelslim else None
+        if self.modelslim:
             forms: Any = {key: rewrite.format for rewrite in self.rewrites for key in rewrite.layout}
             write_description(stage, forms, rotation)
         unmarked = self.rotated and rotation is None
-        write_config(self._settings, stage, self._quantization(), unmarked, self._vocab_size, self._merged)
+        converted = self.target is not None
+        write_config(self._settings, stage, converted, self._quantization(), unmarked, self._vocab_size, self._merged)
         for tuned in filter(None, (self.source if self._release != self.source else None, self._adapter)):
             carry_added_tokens(tuned, stage, self._vocab_size or self._text_config.vocab_size)
 
@@ -171,6 +191,8 @@ class Conversion:
         return None if inverse is None else inverse.read().T.contiguous()
 
     def _quantization(self) -> dict[str, Any] | None:
+        if self.target is None and any(rewrite.format for rewrite in self.rewrites):
+            return self._text_config._quantization
         if self.target != "mxfp4":
             return None
         if all((None if rewrite.tuned else rewrite.weight.format) == rewrite.format for rewrite in self.rewrites):
@@ -182,7 +204,7 @@ class Conversion:
 def _plan(
     model: PreTrainedModel,
     checkpoint: Checkpoint,
-    target: str,
+    target: str | None,
     adapter: SavedAdapter | None,
     untuned: Mapping[str, SourceWeight],
     unsaved: list[SourceWeight],
@@ -196,10 +218,16 @@ def _plan(
     weights, vocab_size = adapter.resized(weights, names) if adapter else (weights, None)
     tied = [name for pair in model.all_tied_weights_keys.items() for name in pair]
     changes = adapter.match(weights, tied) if adapter else {}
+    if target is None:
+        return vocab_size, [Rewrite(x, x.format or x.tensors["weight"].dtype) for x in weights]
     rewrites = (
         Rewrite(x, target_format(target, model, x) or float_type(model, x), changes.get(x.name, ())) for x in weights
     )
     return vocab_size, [x.with_base(untuned.get(x.weight.name)) for x in rewrites]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
 def _in_shards(rewrites: list[Rewrite], limit: int) -> list[list[Rewrite]]:

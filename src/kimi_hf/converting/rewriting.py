@@ -27,6 +27,7 @@ class Rewrite:
     target: DiskFormat | torch.dtype
     changes: Sequence[Change] = ()
     tuned: StoredTensor | None = None  # what full tuning has made of `weight`
+    rows: list[int] | None = None  # of a pruned router's floats, those that are written
 
     def with_base(self, base: SourceWeight | None) -> "Rewrite":
         """If floats are to be rounded, what they differ by from `base` is an update that must survive it."""
@@ -50,11 +51,11 @@ class Rewrite:
     @property
     def layout(self) -> Layout:
         """By the tensors' whole names."""
-        return {self._name_of(leaf): entry for leaf, entry in self._leaves().items()}
+        return {self._name_of(leaf): entry for leaf, entry in self._on_disk().items()}
 
     @property
     def size(self) -> int:
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._leaves().values())
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._on_disk().values())
 
     def run(self) -> tuple[dict[str, Tensor], Tally]:
         if (offsets := self.weight.tensors.get("weight_offset")) is not None:  # expanding would pass over them
@@ -63,7 +64,22 @@ class Rewrite:
         tally = Tally(tensors=1)
         if self.changes or self.target != self.source:
             tensors, tally = self._rounded(tensors)
-        return {self._name_of(leaf): tensor.contiguous() for leaf, tensor in tensors.items()}, tally
+        if self.rows is not None:
+            tensors = {"weight": tensors["weight"][self.rows]}
+        tensors |= self._constants()
+        types = {leaf: dtype for leaf, (_, dtype) in self._on_disk().items()}
+        return {self._name_of(leaf): x.contiguous().view(types[leaf]) for leaf, x in tensors.items()}, tally
+
+    def _constants(self) -> dict[str, Tensor]:
+        return self.format.constants(*self.weight.shape) if self.format else {}
+
+    def _on_disk(self) -> Layout:
+        leaves = self._leaves()
+        if form := self.format:
+            constants = {leaf: (tuple(x.shape), x.dtype) for leaf, x in self._constants().items()}
+            return {leaf: (shape, form.disk_type(leaf, dtype)) for leaf, (shape, dtype) in leaves.items()} | constants
+        shape, dtype = leaves["weight"]
+        return {"weight": (shape if self.rows is None else (len(self.rows), *shape[1:]), dtype)}
 
     def _leaves(self) -> Layout:
         if isinstance(self.target, torch.dtype):
