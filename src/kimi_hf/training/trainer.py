@@ -61,7 +61,7 @@ class TrainerMixin(_Trainer):
 
         if resume_from_checkpoint is True and not (resume_from_checkpoint := self.last_checkpoint()):
             raise ValueError(f"{self.args.output_dir} has no complete checkpoint to resume from")
-        self._expert_load = ExpertLoad(self.model)
+        self._expert_load = ExpertLoad(self.model, training_only=True)
         try:
             with guarded(self), torch.serialization.safe_globals(_NUMPYS_ARRAYS):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
