@@ -147,7 +147,7 @@ def test_a_saved_folder_checks_transformers_before_all_else(tmp_path):
         [sys.executable, "-P", "-c", program], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
     assert (
-        "needs another transformers than 5.24.0. Run `pip install 'transformers>=5.27.1" in run.stderr.splitlines()[-1]
+        "needs another transformers than 5.24.0. Run `pip install 'transformers>=5.25.1" in run.stderr.splitlines()[-1]
     )
 
 

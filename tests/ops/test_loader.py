@@ -3,17 +3,23 @@ import warnings
 
 import pytest
 import torch
+from kernels._rust import Build
 from transformers import AutoModelForCausalLM
 
 from kimi_hf.ops import kernel_loader
 from kimi_hf.ops.dispatch import TORCH_ONLY, WITH_KERNELS
 from kimi_hf.ops.self_check.samples import Samples
-from tests.support import GOLDEN
+from tests.support import GOLDEN, ROOT
 
 
 @pytest.fixture(autouse=True)
 def _nothing_loaded(monkeypatch):
     monkeypatch.setattr(kernel_loader, "_builds", {})
+
+
+def test_kernels_reads_the_build_settings_as_current(capfd):
+    assert len(Build.open(ROOT / "hub_kernels").general.backends) == 3
+    assert capfd.readouterr().err == ""
 
 
 def load(**options):

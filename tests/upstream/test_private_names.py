@@ -4,6 +4,7 @@ import ast
 import inspect
 import pydoc
 import re
+import runpy
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 import transformers
 from accelerate import cpu_offload
+from packaging.version import Version
 from torch import nn
 
 import kimi_hf
@@ -126,3 +128,23 @@ def test_the_examples_use_public_names_only():
 
 def test_the_version_check_is_the_packages_requirement():
     assert f'"transformers{versions.TRANSFORMERS}"' in (ROOT / "pyproject.toml").read_text()
+
+
+def test_ci_pins_the_oldest_versions_that_are_allowed():
+    pins = re.search(r"^oldest=\((.*)\)", (ROOT / ".ci" / "run").read_text(), re.MULTILINE)[1].split()
+    for name, pinned in (pin.split("==") for pin in pins):
+        assert Version(re.search(rf'"{name}>=([\d.]+)', (ROOT / "pyproject.toml").read_text())[1]) == Version(pinned)
+
+
+def test_a_newer_transformers_is_refused_only_for_what_differs(monkeypatch):
+    monkeypatch.setattr(versions, "_FOUND", "5.28.0")
+    source = SOURCE / "upstream" / "methods.py"
+    runpy.run_path(source, run_name="kimi_hf.upstream.again")
+    monkeypatch.setattr(transformers.GenerationMixin, "_prefill", lambda self, input_ids, settings: None)
+    with pytest.raises(
+        RuntimeError, match=r"5.28.0, whose `transformers.GenerationMixin._prefill` takes \(input_ids, s"
+    ):
+        runpy.run_path(source, run_name="kimi_hf.upstream.again")
+    monkeypatch.delattr(transformers.GenerationMixin, "_prefill")
+    with pytest.raises(RuntimeError, match=r"has no `transformers.GenerationMixin._prefill`. Run `pip install"):
+        methods.check_transformers(methods.Generation)

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from .versions import check_signatures
+
 Stock = Callable[..., Any]  # the method that an override replaces, bound
 
 
@@ -193,3 +195,13 @@ class LoraSettings:
 class Module:
     owner = "torch.nn.Module"
     convert = Method("_apply", "fn recurse")
+
+
+def check_transformers(*groups: Any) -> None:
+    """Refuses a newer transformers than is tested, if any of these groups' methods differs in it."""
+    members = ((group.owner, member) for group in groups for _, member in inspect.getmembers(group))
+    check_signatures((owner, x.name, x.parameters) for owner, x in members if isinstance(x, Method))
+
+
+# Not Trainer's, which a model that only runs has no use for.
+check_transformers(Generation, Model, Config, Processing, ImageProcessing, SoundProcessing, Tokenizing, Pipeline)
