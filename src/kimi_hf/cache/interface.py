@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedConfig
-from transformers.cache_utils import DynamicCompressedLayer, LinearAttentionLayer, StaticLayer, StaticSlidingWindowLayer
+from transformers.cache_utils import (
+    DYNAMIC_LAYER_TYPE_MAPPING,
+    LinearAttentionLayer,
+    StaticLayer,
+    StaticSlidingWindowLayer,
+)
 
 from .attention_layers import GrowingLayer, RingLayer
 from .pages import Context, PagedLayerCache, PagedStep
@@ -17,7 +22,7 @@ from .rollback import KdaInputs, ReplayingLayer
 
 _OWN_LAYERS: dict[type, Any] = {
     DynamicLayer: GrowingLayer,
-    DynamicCompressedLayer: GrowingLayer,  # our indexers keep their keys with the others
+    DYNAMIC_LAYER_TYPE_MAPPING["indexed_attention"]: GrowingLayer,  # our indexers keep their keys with the others
     LinearAttentionLayer: ReplayingLayer,
     StaticSlidingWindowLayer: RingLayer,
 }

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache
-from transformers.cache_utils import DynamicSlidingWindowLayer, StaticCompressedLayer, StaticLayer
+from transformers.cache_utils import STATIC_LAYER_TYPE_MAPPING, DynamicSlidingWindowLayer, StaticLayer
 
 from .attention_layers import PAGE, GrowingLayer, RingLayer
 from .pages import CachedState, Pool, describe_rows
 from .rollback import ReplayingLayer
 
-_PAGED, _WINDOWS = (GrowingLayer, StaticLayer, StaticCompressedLayer), (DynamicSlidingWindowLayer, RingLayer)
+_PAGED = GrowingLayer, StaticLayer, STATIC_LAYER_TYPE_MAPPING["indexed_attention"]
+_WINDOWS = DynamicSlidingWindowLayer, RingLayer
 # What a stand-in leaves to the layer that it stands for, whose tensors these do not touch.
 _PASSED_ON = ("get_max_length", "is_sliding", "is_croppable", "activate_past_recording", "recurrent_states_to_keep")
 
