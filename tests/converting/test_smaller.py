@@ -9,10 +9,11 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from PIL import Image
 from transformers import AutoModelForCausalLM, AutoProcessor
 
-from kimi_hf import ConversationCollator, ExpertLoad, read_conversations
+from kimi_hf import ConversationCollator, ExpertLoad, prepare_lora, read_conversations
 from kimi_hf.checkpoint.pretrained import outline
 from kimi_hf.cli.main import main
 from kimi_hf.converting.pruning import mixtures_of, router_sample
@@ -109,6 +110,18 @@ def test_a_pruned_model_is_one_that_never_chooses_the_others(checkpoint, family,
     succeed("convert", source, tmp_path / "pruned", "--profile", profile, "--keep-experts", 3, "--skip-loss")
     whole, ids = without_the_rest(load(source), {index: x[:3] for index, x in ranked.items()}), random_ids(2, 9)
     assert error(load(tmp_path / "pruned")(ids).logits, whole(ids).logits) < OUTPUT_TOLERANCE
+
+
+def test_an_adapter_on_experts_is_merged_before_they_are_numbered_afresh(checkpoint, tmp_path):
+    model = load(source := checkpoint("k3")[0])
+    settings = prepare_lora(model, LoraConfig(r=2, target_modules=["w2", "o_proj"], init_lora_weights=False))
+    get_peft_model(model, settings).save_pretrained(tmp_path / "adapter")
+    smaller = "--profile", random_profile(source, tmp_path / "use.json")[0], "--keep-experts", 3, "--layers", 3
+    merging = "--adapter", tmp_path / "adapter", "--to", "bf16"
+    succeed("convert", source, tmp_path / "at once", *merging, *smaller, "--skip-loss")
+    succeed("convert", source, tmp_path / "merged", *merging)
+    succeed("convert", tmp_path / "merged", tmp_path / "in turn", *smaller, "--skip-loss")
+    torch.testing.assert_close(read_weights(tmp_path / "at once"), read_weights(tmp_path / "in turn"), rtol=0, atol=0)
 
 
 def test_each_of_a_routers_groups_keeps_its_best(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from kimi_hf import ExpertLoad
 from kimi_hf.generation.step_graphs import Graphs
 from tests.ascend import stand_in_graphs
 from tests.ascend.stand_in import run_on_stand_ins
@@ -96,6 +97,16 @@ def test_steering_between_graphs_is_steering_without_them(folder, name):
         with torch.no_grad():
             whole = model(captured["tokens"][:1, :-1], use_cache=False).logits[0, 4:]
         assert error(captured["values"].view(NEW_TOKENS, 2, -1)[:, 0], whole) < OUTPUT_TOLERANCE
+
+
+def test_experts_are_counted_in_decoding_without_capturing_again(model):
+    load, top_k = ExpertLoad(model), model.config.get_text_config().num_experts_per_token
+    reply(model, 2, capture=False)
+    expected = load.counts()
+    load.reset()
+    assert reply(model, 2)["replays"] == REPLAYED
+    assert torch.equal(load.counts(), expected)
+    assert set(expected.sum(1).tolist()) == {top_k * (5 + 4 + 2 * (NEW_TOKENS - 1))}  # one of the prompts is padded
 
 
 def test_a_hook_that_is_added_during_a_reply_fires(model):

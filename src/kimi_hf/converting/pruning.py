@@ -117,4 +117,5 @@ def _give_formats(model: PreTrainedModel, rewrites: Sequence[Rewrite]) -> None:
                 if form := forms[path]:
                     model.set_submodule(path, PackedLinear(module.in_features, module.out_features, form))
                 elif isinstance(module, PackedLinear):
-                    model.set_submodule(path, nn.Linear(module.in_features, module.out_features, dtype=model.dtype))
+                    floats = nn.Linear(module.in_features, module.out_features, bias=False, dtype=model.dtype)
+                    model.set_submodule(path, floats)
