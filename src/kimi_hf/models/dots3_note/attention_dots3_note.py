@@ -83,7 +83,8 @@ def window_span(layout: Documents | Step, past: int | Tensor, window: int, like:
     """
     if isinstance(layout, Documents):
         return layout.seen.numbers(like.device)[:, -(window - 1 + layout.new.length) :]
-    own = torch.arange(like.shape[1], device=like.device).view(1, -1, 1) + past
+    own = torch.arange(like.shape[1], device=like.device).unsqueeze(0) + past  # each row may have its own
+    own = own.unsqueeze(2)
     places = (own + 1 - window).clamp_min(0) + torch.arange(window, device=like.device)
     sees = places <= own
     if (visible := layout.visible) is not None:
