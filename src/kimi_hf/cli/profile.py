@@ -5,7 +5,8 @@ import math
 import os
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..checkpoint.pretrained import outline
 from ..converting.journal import replacing
@@ -13,7 +14,7 @@ from ..converting.pruning import mixtures_of, router_sample
 from ..terminal import plain
 from ..training.expert_load import ExpertLoad
 from ..training.expert_profile import DataSource, ExpertProfile, LayerUse, ProfileData
-from .loading import add_model_options, load_encoder, load_model, with_placement
+from .loading import add_model_options, checked_placement, load_encoder, load_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,9 +43,17 @@ def run(arguments: argparse.Namespace) -> None:
     root = arguments.image_root and os.path.abspath(arguments.image_root)
     length = min(arguments.max_length, model.config.get_text_config().max_position_embeddings)
     source = DataSource(name, root, arguments.ignore_columns, length, arguments.held_out)
-    ProfileData(source, load_encoder(arguments.model, model.config)).check()
+    (data := ProfileData(source, load_encoder(arguments.model, model.config))).check()
     sizes = {index: mixture.experts.num_experts for index, mixture in mixtures.items()}
-    with_placement(arguments, _measure, source, sizes, router_sample(checkpoint))
+    identity = arguments.model, router_sample(checkpoint), source, data.digest()
+
+    profile = ExpertProfile(*identity, *_measure(load_model(arguments, checked_placement(arguments))[0], data, sizes))
+    picture = arguments.output.with_suffix(".png")
+    for path, write in ((arguments.output, profile.write), (picture, profile.draw)):
+        with replacing(path) as partial:
+            write(partial)
+    _report(profile, data, model.config.get_text_config())
+    print(plain(f"Wrote {arguments.output} and {picture}."))
 
 
 def _check_output(arguments: argparse.Namespace) -> None:
@@ -59,40 +68,27 @@ def _check_output(arguments: argparse.Namespace) -> None:
     TemporaryFile(dir=output.parent).close()  # a folder that cannot be written is found now, and not hours later
 
 
-def _measure(
-    arguments: argparse.Namespace,
-    placement: dict[str, Any],
-    source: DataSource,
-    sizes: dict[int, int],
-    router: list[float],
-) -> None:
-    model, _ = load_model(arguments, placement)
-    data, load = ProfileData(source, load_encoder(arguments.model, model.config)), ExpertLoad(model)
+def _measure(model: PreTrainedModel, data: ProfileData, sizes: dict[int, int]) -> tuple[float, dict[int, LayerUse]]:
+    """Gives the held-out loss, and each layer's use. With several ranks, each sees all of the routers' choices."""
+    load = ExpertLoad(model)
     measured_loss = data.loss(model, data.measured, "Measuring")
     choices, weights = load.counts(), load.weights()
     load.reset()
     loss = data.loss(model, data.held_out, "Reading the held-out records")
     if not math.isfinite(measured_loss + loss):
         raise RuntimeError("The model's loss is NaN or infinite. Check it with `kimi-hf verify --deep`")
-    if os.environ.get("RANK", "0") != "0":  # all ranks have seen the same choices
-        return
     rows = zip(sizes.items(), choices, weights, load.counts(), strict=True)
-    layers = {index: LayerUse(*(x[:size].tolist() for x in lists)) for (index, size), *lists in rows}
-    profile = ExpertProfile(arguments.model, router, source, data.digest(), loss, layers)
-    picture = arguments.output.with_suffix(".png")
-    for path, write in ((arguments.output, profile.write), (picture, profile.draw)):
-        with replacing(path) as partial:
-            write(partial)
+    return loss, {index: LayerUse(*(x[:size].tolist() for x in lists)) for (index, size), *lists in rows}
 
-    config = model.config.get_text_config()
-    tokens = int(choices[0].sum()) // config.num_experts_per_token
-    idle = sum(layer.choices.count(0) for layer in layers.values())
+
+def _report(profile: ExpertProfile, data: ProfileData, config: PreTrainedConfig) -> None:
+    layers, top_k, groups = profile.layers, config.num_experts_per_token, config.num_expert_group or 1
+    tokens, idle = sum(layers[min(layers)].choices) // top_k, sum(x.choices.count(0) for x in layers.values())
     print(f"Measured {tokens:,} tokens of {len(data.measured):,} record(s). {idle:,} expert(s) were never chosen.")
-    print(f"The loss on {len(data.held_out):,} held-out record(s) is {loss:.4f}.")
+    print(f"The loss on {len(data.held_out):,} held-out record(s) is {profile.held_out_loss:.4f}.")
     print("Experts a layer   Held-out choices that they get")
-    groups, most = config.num_expert_group or 1, max(sizes.values())
+    most = max(len(layer.choices) for layer in layers.values())
     for count in sorted({most * eighths // 8 // groups * groups for eighths in range(1, 8)}, reverse=True):
-        if count >= config.num_experts_per_token:
+        if count >= top_k:
             kept = {index: layer.best(count, groups) for index, layer in layers.items()}
             print(f"{count:15,}   {profile.share_kept(kept, 'held_out_choices'):6.1%}")
-    print(plain(f"Wrote {arguments.output} and {picture}."))
