@@ -99,8 +99,8 @@ class BatchingManager:
         assistant_model: Any = None,
         **options: Any,
     ) -> None:
-        self.model, self.continuous_batching_config = model, batching or ContinuousBatchingConfig()
-        self._tokenizer, batching = options.pop("tokenizer", None), self.continuous_batching_config
+        batching = batching or ContinuousBatchingConfig(disable_nccl_graph_mixing=False)  # prompts run outside graphs
+        self.model, self.continuous_batching_config, self._tokenizer = model, batching, options.pop("tokenizer", None)
         self.generation_config = self._settings(generation_config, options)
         if assistant_model is not None and not hasattr(assistant_model, "_proposer"):
             raise ValueError("In a batch, `assistant_model` must be a DSpark draft")
@@ -171,7 +171,7 @@ class BatchingManager:
     def _reply(
         self, prompt: Prompt, output: GenerationOutput, settings: GenerationConfig, seed: int
     ) -> tuple[_Reply, _Rules]:
-        inputs = dict(prompt) if isinstance(prompt, Mapping) else {"input_ids": prompt}
+        inputs: dict[str, Any] = dict(prompt) if isinstance(prompt, Mapping) else {"input_ids": prompt}
         ids, mask = (inputs.get(name) for name in ("input_ids", "attention_mask"))
         ids = torch.as_tensor(ids).flatten().cpu()
         output.prompt_ids = (ids if mask is None else ids[torch.as_tensor(mask).flatten().bool().cpu()]).tolist()
@@ -316,7 +316,7 @@ class BatchingManager:
         self, inputs: Sequence[Prompt], record_timestamps: bool, progress_bar: bool
     ) -> dict[str, GenerationOutput]:
         """Runs in this thread, so that a Ctrl-C and autocast reach it, and ranks under torchrun agree."""
-        settings, prompts, results = self.generation_config, iter(inputs), {}
+        settings, prompts, results = self.generation_config, iter(inputs), dict[str, GenerationOutput]()
         names, count = list[str](), len(inputs) * (settings.num_return_sequences or 1)
         try:
             with logging.tqdm(total=count, unit="reply", disable=not progress_bar) as bar:
