@@ -10,8 +10,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..upstream.torch_internals import all_hooks, has_hooks
 
-# FSDP's hooks and our own read no hidden state, and must not slow a model down. Remote code has a flat package.
-_PLUMBING = ("torch.distributed.", __name__.removesuffix("hooks")[:-1].removesuffix("layers"))
+# The hooks of FSDP and of our `parallel` read no hidden state, and must not slow a model down. Remote code is flat.
+_PLUMBING = ("torch.distributed.", f"{__name__[: -len('layers.hooks')]}parallel")
 
 
 def is_hooked(module: nn.Module, alone: bool = False) -> bool:
@@ -19,7 +19,8 @@ def is_hooked(module: nn.Module, alone: bool = False) -> bool:
     if not has_hooks(module) and (alone or not has_hooks(None)):
         return False
     hooks = [*all_hooks(module), *(() if alone else all_hooks(None))]
-    return any(not (getattr(hook, "__module__", None) or "").startswith(_PLUMBING) for hook in hooks)
+    homes = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)  # of a `partial` too
+    return any(not home.startswith(_PLUMBING) for home in homes)
 
 
 def running_sum(stream: Tensor, update: Tensor | None) -> Tensor:
@@ -62,8 +63,8 @@ class DecoderLayer(GradientCheckpointingLayer):
         return stream + update
 
 
-class FusedIntoExperts(nn.Module):
-    """A module that is never called, and so refuses hooks."""
+class FusedIntoExperts:
+    """A module that is never called refuses hooks with this, which goes first among its bases."""
 
     def _refuse_hook(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError(
