@@ -96,8 +96,8 @@ class LayerUse:
     held_out_choices: list[int]
 
     def __post_init__(self) -> None:
-        lists = self.choices, self.weights, self.held_out_choices
-        if len({*map(len, lists)}) > 1 or not all(0 <= x < math.inf for values in lists for x in values):
+        lists: tuple[Sequence[float], ...] = self.choices, self.weights, self.held_out_choices
+        if len({len(values) for values in lists}) > 1 or not all(0 <= x < math.inf for values in lists for x in values):
             raise ValueError("A layer's choices and weights must be equally many finite numbers")
 
     def best(self, count: int, groups: int = 1) -> list[int]:
@@ -123,8 +123,9 @@ class ExpertProfile:
             raise ValueError(f"{path} is not a profile of version {_VERSION}, as `kimi-hf profile` writes")
         try:
             layers = {int(index): LayerUse(**layer) for index, layer in found["layers"].items()}
-            numbers = {"router": [*map(float, found["router"])], "held_out_loss": float(found["held_out_loss"])}
-            return cls(**found | numbers | {"data": DataSource(**found["data"]), "layers": layers})
+            found |= {"router": [*map(float, found["router"])], "held_out_loss": float(found["held_out_loss"])}
+            found |= {"data": DataSource(**found["data"]), "layers": layers}
+            return cls(**found)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"{path} is a damaged profile ({type(error).__name__}: {error})") from error
 
