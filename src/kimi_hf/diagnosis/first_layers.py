@@ -103,9 +103,9 @@ class _NotingRouter(nn.Module):
         self.choices = torch.zeros(PROMPT, router.choice[0], dtype=torch.int32, device=router.weight.device)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits, experts, weights = self.router(x)
+        logits, weights, experts = self.router(x)
         self.choices[: len(x)].copy_(experts)
-        return logits, experts, weights
+        return logits, weights, experts
 
 
 def observe(name: str, config: PreTrainedConfig, dtype: torch.dtype, placement: dict[str, Any]) -> Observed:

@@ -72,9 +72,11 @@ def _follow(model: Any, seen: Observed) -> list[_Part]:
         # Scores are at most 1, so this bias decides the choice. It does not enter the weights.
         chosen = seen.choices[index].long().clamp(0, len(router.weight) - 1)
         bias = torch.zeros_like(output[0]).scatter_(1, chosen, 2.0)
-        same = bias.gather(1, output[1].long()) > 0
+        same = bias.gather(1, output[2].long()) > 0
         agreement[index] = min(float(x.float().mean()) for x in same.split([PROMPT, STEPS]))
-        return TORCH_ONLY.route(inputs[0], router.weight, bias, router.choice[0], 1, 1, *router.weighting)
+        choice = router.choice[0], 1, 1
+        logits, experts, weights = TORCH_ONLY.route(inputs[0], router.weight, bias, *choice, *router.weighting)
+        return logits, weights, experts
 
     def after_layer(index: int, output: Tensor) -> Tensor:
         output = output.float()

@@ -84,10 +84,9 @@ class StreamedExperts(nn.Module):
 def after_each_layer(model: Any, see: Callable[[int, Tensor], Tensor | None]) -> None:
     """Shows `see` each layer's index and the running sum after it, [tokens, hidden]. A result takes the sum's place."""
 
-    def hook(index: int, layer: nn.Module, inputs: Any, states: tuple[Tensor, ...]) -> tuple[Any, ...] | None:
-        stream, update, *bank = states
-        other = see(index, (stream + update)[0])
-        return None if other is None else (other[None].to(stream.dtype), None, *bank)
+    def hook(index: int, layer: nn.Module, inputs: Any, hidden: Tensor) -> Tensor | None:
+        other = see(index, hidden[0])
+        return None if other is None else other[None].to(hidden.dtype)
 
     for index, layer in enumerate(model.get_decoder().layers):
         layer.register_forward_hook(partial(hook, index))

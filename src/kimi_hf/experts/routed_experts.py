@@ -26,7 +26,7 @@ from .split_products import multiply_split
 from .store import ExpertStore
 
 
-class ExpertMatrix(FusedIntoExperts):
+class ExpertMatrix(FusedIntoExperts, nn.Module):
     """Stands for one matrix of every expert, so that PEFT has a module to wrap. It holds nothing, and is not called."""
 
     def adapters(self) -> list[Adapter]:
