@@ -16,7 +16,7 @@ from ..cache.paged_rows import RowStep
 from ..upstream.methods import Module, Stock
 from ..upstream.torch_internals import local_part
 from ..upstream.transformers_internals import has_eager_attention
-from .documents import Documents, Step, describe_documents, describe_step
+from .documents import AttentionWeights, Documents, Step, describe_documents, describe_step
 from .hooks import running_sum
 from .moe import Router
 from .norms import mixture
@@ -182,7 +182,7 @@ class Decoder(PreTrainedModel):
         hidden_states = tuple(states.get(index) for index in range(last + 1)) if wanted else None
         if _on_hidden_states is not None and hidden_states:  # `generate` keeps only the output of a prompt's last chunk
             _on_hidden_states(hidden_states)
-        weights = None if attentions is None else tuple(attentions.values())
+        weights = None if attentions is None else tuple(attentions.by_layer.values())
         return MoeModelOutputWithPast(
             last_hidden_state=out, cache=cache, hidden_states=hidden_states, attentions=weights
         )
@@ -207,7 +207,7 @@ class Decoder(PreTrainedModel):
         """The weights of the attention residuals' mixture before layer `index`, or after the last."""
         return ()
 
-    def _wanted_attentions(self, asked: bool | None) -> dict[int, Tensor] | None:
+    def _wanted_attentions(self, asked: bool | None) -> AttentionWeights | None:
         """Gives the table in which the MLA layers leave their weights, if those are asked for."""
         if not (self.config.output_attentions if asked is None else asked):
             return None
@@ -218,7 +218,7 @@ class Decoder(PreTrainedModel):
             )
         if self._ranks.size > 1 or not all(hasattr(layer, "self_attn") for layer in self.layers):
             raise ValueError("`output_attentions` is not available with tensor parallelism or pipeline stages")
-        return {}
+        return AttentionWeights()
 
     def _wanted_states(self, selection: bool | int | Sequence[int] | None, kind: str | None) -> Sequence[int]:
         if kind not in (None, "raw", "materialized"):

@@ -14,6 +14,13 @@ from .projections import SEPARATE, Projections
 from .ranks import WHOLE, TokenShares
 
 
+class AttentionWeights:
+    """Collects those of each MLA layer. It is no dict or dataclass, since FSDP would hand each layer a copy."""
+
+    def __init__(self) -> None:
+        self.by_layer: dict[int, Tensor] = {}
+
+
 @dataclass(frozen=True)
 class Step:
     """One new token per row, or a short block of them, after a cache. Describing it needs no value from the device."""
@@ -23,7 +30,7 @@ class Step:
     shares: TokenShares
     project: Projections
     paged: bool = False  # whether the cache is in the runner's pool
-    attentions: dict[int, Tensor] | None = None  # collects each MLA layer's weights, if they are asked for
+    attentions: AttentionWeights | None = None  # if they are asked for
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Documents:
     seen: Tokens  # the cached tokens and the new ones
     shares: TokenShares = WHOLE
     project: Projections = SEPARATE
-    attentions: dict[int, Tensor] | None = None  # as in `Step`
+    attentions: AttentionWeights | None = None
 
     @property
     def packed(self) -> bool:

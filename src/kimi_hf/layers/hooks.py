@@ -1,7 +1,6 @@
 """What hooks see. A fused module that has one takes and gives plain hidden states, as a native module does."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -27,12 +26,13 @@ def running_sum(stream: Tensor, update: Tensor | None) -> Tensor:
     return stream if update is None else stream + update
 
 
-@dataclass
 class _Bank:
     """Carries K3's attention residuals past a layer's hooks, which may replace all of its arguments or its output."""
 
-    before: Sequence[Tensor]
-    after: Sequence[Tensor] = ()
+    after: Sequence[Tensor]
+
+    def __init__(self, before: Sequence[Tensor]) -> None:  # no dataclass, since FSDP would hand the layer a copy
+        self.before = before
 
 
 class DecoderLayer(GradientCheckpointingLayer):

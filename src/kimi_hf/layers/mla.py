@@ -172,7 +172,7 @@ class LatentAttention(OperatorModule, Divided):
         scores = (scores.float() * self.scale).masked_fill(unseen, torch.finfo(torch.float32).min)
         weights = scores.softmax(-1).masked_fill(unseen, 0).to(v.dtype)
         if layout.attentions is not None:
-            layout.attentions[self.layer_idx] = weights
+            layout.attentions.by_layer[self.layer_idx] = weights
         return torch.einsum("bhts,bshd->bthd", weights, v)
 
     def _expanded(self, q: Tensor, latents: Tensor, shared_keys: Tensor, documents: Documents) -> Tensor:
@@ -223,7 +223,7 @@ class PositionedAttention(LatentAttention):
     ) -> tuple[Tensor, Tensor | None]:
         """Gives this rank's part of the output, and the attention weights if they are asked for."""
         out = self._at_positions(hidden_states, layout, cache, *positions)
-        return out, (layout.attentions or {}).get(self.layer_idx)
+        return out, None if layout.attentions is None else layout.attentions.by_layer[self.layer_idx]
 
     def _at_positions(self, x: Tensor, layout: Documents | Step, cache: Cache | None, *positions: Tensor) -> Tensor:
         raise NotImplementedError
