@@ -126,6 +126,9 @@ def _case(folder, size, name):
     model.get_decoder().norm.register_forward_pre_hook(
         lambda _, args: seen["streams"].append(args[0].shape[:2].numel())
     )
+    if name in ("sequence", "fsdp ep", "pp"):  # a hooked layer passes its states on in another form
+        for layer in model.get_decoder().layers[1:3]:
+            layer.register_forward_hook(lambda *_: None)
     model.vision_tower.patch_embed.register_forward_pre_hook(lambda _, args: seen["patches"].append(len(args[0])))
     held = {key: list((x.to_local() if isinstance(x, DTensor) else x).shape) for key, x in model.state_dict().items()}
     served = [list(module.own) for module in offloaded(model)]
