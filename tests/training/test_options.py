@@ -36,6 +36,8 @@ EVALUATING = "--eval_file train.jsonl"
         ("--train_sampling_strategy group_by_length", "group_by_length needs"),
         ("--train_sampling_strategy batch_rebalance", "batch_rebalance needs"),
         ("--dataloader_drop_last --per_device_train_batch_size 3", "would drop all"),
+        ("--eval_use_gather_object --devices 2", "no --eval_use_gather_object, which sends pickles"),
+        ('--accelerator_config {"dispatch_batches":true} --devices 2', "no `dispatch_batches`"),
         ("--use_liger_kernel", "does not apply"),
         ("--output_dir train.jsonl/out", "cannot be written to"),
         ("--output_dir new/inner --lora_experts 9", "no such layers"),
@@ -60,5 +62,5 @@ def test_options_that_trainer_would_pass_over_are_honoured(finetune, tmp_path):
 
 
 def test_experts_that_were_to_be_trained_are_not_offloaded_and_frozen(refused, monkeypatch):
-    monkeypatch.setattr("kimi_hf.FinetuningSetup._plan", lambda _: SimpleNamespace(places={"experts": "cpu"}))
+    monkeypatch.setattr("kimi_hf.FinetuningSetup._plan", lambda *_: SimpleNamespace(places={"experts": "cpu"}))
     assert "offloaded ones cannot be trained" in refused("--full", "--expand_experts")
