@@ -40,7 +40,7 @@ def adapted(folder, checkpoint, settings=None, offload=None, reentrant=False):
     model = get_peft_model(model, kimi_hf.prepare_lora(model, config)).train()
     model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": reentrant})
     # Its backward needs the layer's output, which the second pass must therefore get right.
-    model.get_decoder().layers[-1].register_forward_hook(lambda _, __, out: (out[0], out[1].tanh(), *out[2:]))
+    model.get_decoder().layers[-1].register_forward_hook(lambda _, __, out: out.tanh())
     return model
 
 
