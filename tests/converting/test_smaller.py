@@ -285,6 +285,13 @@ def test_profiling_refuses_before_the_load_and_replaces_nothing(profile, tmp_pat
     assert files_in(profile.parent) == before
 
 
+def test_a_column_that_would_not_be_read_must_be_named(tmp_path):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "A red circle."}]
+    (data := tmp_path / "data.jsonl").write_text(f"{json.dumps({'messages': messages, 'context': 'Some text.'})}\n" * 2)
+    assert "context" in command("profile", MODEL_FOLDER, data, tmp_path / "use.json")[2]
+    succeed("profile", MODEL_FOLDER, data, tmp_path / "use.json", "--ignore-columns", "Context")
+
+
 @pytest.mark.slow
 def test_ranks_measure_what_one_process_does(profile, tmp_path):
     data = profile.parent / "data" / "records.jsonl"

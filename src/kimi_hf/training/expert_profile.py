@@ -16,7 +16,7 @@ from transformers import BatchFeature, PreTrainedModel
 from ..checkpoint.json_files import read_json_object, write_json_object
 from ..layers.loss import IGNORED
 from .collator import ConversationCollator
-from .data import open_conversations
+from .data import Reading, open_conversations
 from .records import Record
 
 _VERSION = 1  # of a profile's file
@@ -40,7 +40,8 @@ class ProfileData:
     def __init__(self, source: DataSource, processor: Any) -> None:
         self._collator = ConversationCollator(processor, max_length=source.max_length, padding_free=True)
         self._source, self._limit = source, source.max_length
-        self._records = open_conversations(source.name, source.image_root, "train", processor, source.ignore_columns)
+        reading = Reading({key.strip().lower() for key in source.ignore_columns})
+        self._records = open_conversations(source.name, source.image_root, "train", processor, reading)
         total = len(self._records)
         count = min(_MOST_HELD_OUT, math.ceil(total / 10)) if source.held_out is None else source.held_out
         if not 0 < count < total:
