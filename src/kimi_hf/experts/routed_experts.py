@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..formats.packed_linear import PackedModule, in_autocast_type
 from ..layers.checkpointing import checkpointed_call, results_in_parts
+from ..layers.hooks import FusedIntoExperts
 from ..layers.moe import activation_of
 from ..layers.ranks import ALONE, Divided, Ranks, local
 from ..ops.graph_cuts import graph_break
@@ -26,7 +27,7 @@ from .split_products import multiply_split
 from .store import ExpertStore
 
 
-class ExpertMatrix(nn.Module):
+class ExpertMatrix(FusedIntoExperts, nn.Module):
     """Stands for one matrix of every expert, so that PEFT has a module to wrap. It holds nothing, and is not called."""
 
     def adapters(self) -> list[Adapter]:
