@@ -69,3 +69,9 @@ def results_in_parts(call: CheckpointedCall | None, in_parts: bool = True) -> It
         yield
     finally:
         call.in_parts = before
+
+
+def for_tower(x: Tensor, model: Any, tower: torch.nn.Module) -> Tensor:
+    """Reentrant checkpointing gives a tower's blocks no gradients unless their input asks for one."""
+    trained = model.is_activation_checkpointing and any(weight.requires_grad for weight in tower.parameters())
+    return x.detach().requires_grad_() if trained and not x.requires_grad else x

@@ -1,5 +1,7 @@
 """LoRA on both families, with float and quantised weights."""
 
+import re
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -7,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import kimi_hf
 from tests.models.relatives.behaviour import GREEDY, LENGTH, token_ids
+from tests.models.relatives.tiny import media_inputs
 from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error
 
 IDS = token_ids(2, LENGTH)
@@ -59,3 +62,15 @@ def test_lora_on_quantised_weights_equals_lora_on_expanded_ones(folders, name, o
     again, expanded = kimi_hf.load_adapter(load(folders[name]), tmp_path), expanded.eval()
     replies = (torch.stack(model.generate(IDS, **GREEDY).logits) for model in (again, expanded))
     assert error(*replies) < OUTPUT_TOLERANCE
+
+
+def test_reentrant_checkpointing_reaches_the_towers(folders, family):
+    model = load(folders[family]).requires_grad_(False).train()
+    in_blocks = [x for name, x in model.named_parameters() if re.search(r"_tower\..*(layers|blocks)\.0\..*proj", name)]
+    for weight in in_blocks:
+        weight.requires_grad_()
+    model.activation_checkpointing_enable({"use_reentrant": True})
+    inputs = media_inputs(family)
+    model(**inputs, labels=inputs["input_ids"] % 256).loss.backward()
+    assert in_blocks
+    assert all(weight.grad is not None for weight in in_blocks)

@@ -23,6 +23,7 @@ from ...checkpoint.remote_code import write_remote_code
 from ...experts.routed_experts import Experts
 from ...experts.spec import ExpertSpec
 from ...generation.mixin import KimiGenerationMixin
+from ...layers.checkpointing import for_tower
 from ...layers.documents import Documents, Step
 from ...layers.norms import KeepsFloat32
 from ...upstream.methods import Generation, Stock
@@ -143,12 +144,13 @@ class Dots3NoteModel(_WithTowers, native.Dots3NoteModel):
 
     def get_image_features(self, pixel_values: Tensor, image_grid_thw: Tensor | None = None, **kwargs: Any) -> Any:
         checked_grids(pixel_values, image_grid_thw, [self.vision_tower.spatial_merge_size] * 2)
-        return super().get_image_features(pixel_values, image_grid_thw, **kwargs)
+        return super().get_image_features(for_tower(pixel_values, self, self.vision_tower), image_grid_thw, **kwargs)
 
     def get_audio_features(self, input_features: Tensor, chunk_sample_lengths: Tensor, **kwargs: Any) -> Any:
         if chunk_sample_lengths is None:
             raise ValueError("`input_features` need `chunk_sample_lengths`")
-        return super().get_audio_features(input_features.to(self.audio_tower.dtype), chunk_sample_lengths, **kwargs)
+        input_features = for_tower(input_features.to(self.audio_tower.dtype), self, self.audio_tower)
+        return super().get_audio_features(input_features, chunk_sample_lengths, **kwargs)
 
 
 class Dots3NoteForConditionalGeneration(_WithTowers, KimiGenerationMixin, native.Dots3NoteForConditionalGeneration):

@@ -24,6 +24,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Rotar
 from transformers.models.kimi_k25.modeling_kimi_k25 import Kimi_K25CausalLMOutputWithPast, Kimi_K25MultimodalProjection
 
 from ...generation.mixin import KimiGenerationMixin
+from ...layers.checkpointing import for_tower
 from ...layers.documents import Documents, Step
 from ...layers.mla import RotaryLatentAttention
 from ...layers.norms import KeepsFloat32
@@ -133,7 +134,8 @@ class KimiK25Model(RelativeModel, Kimi_K25Model):
         grids = checked_grids(pixel_values, image_grid_thw, vision.merge_kernel_size)
         if any(frames > vision.pos_emb_time for frames, _, _ in grids):
             raise ValueError(f"Grids have 1 to {vision.pos_emb_time} frames: {grids}")
-        return super().get_image_features(pixel_values.to(self.vision_tower.dtype), image_grid_thw, **kwargs)
+        pixel_values = for_tower(pixel_values.to(self.vision_tower.dtype), self, self.vision_tower)
+        return super().get_image_features(pixel_values, image_grid_thw, **kwargs)
 
     def forward(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         if input_ids is not None and len(args) < 4 and kwargs.get("inputs_embeds") is None:

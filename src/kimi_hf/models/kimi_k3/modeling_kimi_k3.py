@@ -30,6 +30,7 @@ from ...checkpoint.remote_code import write_remote_code
 from ...experts.routed_experts import experts_for
 from ...formats.stored_tensors import StoredTensor
 from ...generation.mixin import KimiGenerationMixin
+from ...layers.checkpointing import for_tower
 from ...layers.decoder import (
     Decoder,
     check_media_given,
@@ -271,9 +272,7 @@ class _WithVision(KimiK3PreTrainedModel):
             raise ValueError("Images need `pixel_values` [patches, 3, size, size] and `image_grid_thw` [items, 3]")
         if grid_thws is not None and grid_thws is not grids and grid_thws.tolist() != grids.tolist():
             raise ValueError("`image_grid_thw` and `grid_thws` are two names for one argument, but they differ")
-        if self.is_activation_checkpointing and any(weight.requires_grad for weight in self.vision_tower.parameters()):
-            # Reentrant checkpointing gives a block no gradients unless its input asks for one.
-            pixel_values = pixel_values if pixel_values.requires_grad else pixel_values.detach().requires_grad_()
+        pixel_values = for_tower(pixel_values, self, self.vision_tower)
         wanted = kwargs.get("output_hidden_states")
         wanted = self.config.vision_config.output_hidden_states if wanted is None else wanted
         with self.vision_tower.recording() if wanted else nullcontext() as states:
