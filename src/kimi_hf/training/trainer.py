@@ -72,7 +72,7 @@ class TrainerMixin(_Trainer):
 
         if resume_from_checkpoint is True and not (resume_from_checkpoint := self.last_checkpoint()):
             raise ValueError(f"{self.args.output_dir} has no complete checkpoint to resume from")
-        self._expert_load = ExpertLoad(self.model)
+        self._expert_load = ExpertLoad(self.model, training_only=True)
         self._throughput = Throughput(self.args.device, self.get_tp_size())
         self.add_callback(self._throughput)
         try:

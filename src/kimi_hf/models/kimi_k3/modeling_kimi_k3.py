@@ -15,7 +15,6 @@ from transformers import Cache
 from transformers import initialization as init
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightRenaming
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import (
     BaseModelOutputWithPooling,
     MoeCausalLMOutputWithPast,
@@ -31,17 +30,19 @@ from ...checkpoint.remote_code import write_remote_code
 from ...experts.routed_experts import experts_for
 from ...formats.stored_tensors import StoredTensor
 from ...generation.mixin import KimiGenerationMixin
+from ...layers.checkpointing import for_tower
 from ...layers.decoder import (
     Decoder,
     check_media_given,
     refuse_media,
 )
 from ...layers.documents import Documents, Step
+from ...layers.hooks import DecoderLayer
 from ...layers.kda import DeltaAttention
 from ...layers.loss import logits_and_loss
 from ...layers.mla import LatentAttention
 from ...layers.moe import MLP, MixtureOfExperts, Router
-from ...layers.norms import ResidualRMSNorm, Weight
+from ...layers.norms import FinalRMSNorm, ResidualRMSNorm, Weight
 from ...layers.sparse_mla import SparseAttention
 from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig, KimiK31Config
 from .vision_kimi_k3 import Projector, VisionTower
@@ -103,7 +104,7 @@ class KimiK3PreTrainedModel(CheckpointModel):
         return {name: padded(tensor) if name.endswith(".A_log") else tensor for name, tensor in tensors.items()}
 
 
-class KimiK3DecoderLayer(GradientCheckpointingLayer):
+class KimiK3DecoderLayer(DecoderLayer):
     def __init__(self, config: KimiK3TextConfig, index: int) -> None:
         super().__init__()
         hidden, block = config.hidden_size, config.attn_res_block_size
@@ -124,24 +125,20 @@ class KimiK3DecoderLayer(GradientCheckpointingLayer):
             self.self_attention_res_norm, self.self_attention_res_proj = Weight(hidden), Weight(1, hidden)
             self.mlp_res_norm, self.mlp_res_proj = Weight(hidden), Weight(1, hidden)
 
-    def forward(
+    def fused(  # type: ignore[override]
         self, stream: Tensor, update: Tensor | None, *bank: Tensor, layout: Documents | Step, cache: Cache | None
     ) -> tuple[Tensor, ...]:
-        """Takes and returns (stream, update, *bank), each [batch, length, hidden].
-
-        The running sum is `stream + update`: each add is left to the norm that follows, which reads both anyway.
-        """
         shares = layout.shares
         scorer = (self.self_attention_res_norm(), self.self_attention_res_proj()) if self.mixes else ()
         stream, x = self.input_layernorm(stream, update, bank, *scorer)
-        update = shares.leave(self.self_attn(shares.enter(x), layout, cache))
+        update = shares.leave(self.self_attn(shares.enter(x), layout=layout, cache=cache))
         if self.opens_block:
             bank, stream, update = (*bank, stream), update.to(stream.dtype), None
 
         scorer = (self.mlp_res_norm(), self.mlp_res_proj()) if self.mixes else ()
         stream, x = self.post_attention_layernorm(stream, update, bank, *scorer)
         feed_forward = self.block_sparse_moe if self.sparse else self.mlp
-        return stream, shares.leave(feed_forward(shares.enter(x), layout)), *bank
+        return stream, shares.leave(feed_forward(shares.enter(x), layout=layout)), *bank
 
 
 class KimiK3TextModel(Decoder, KimiK3PreTrainedModel):
@@ -161,7 +158,7 @@ class KimiK3TextModel(Decoder, KimiK3PreTrainedModel):
         if self.mixes:
             self.output_attn_res_norm = Weight(config.hidden_size)
             self.output_attn_res_proj = Weight(1, config.hidden_size)
-        self.norm = ResidualRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = FinalRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -218,6 +215,7 @@ class KimiK3ForCausalLM(KimiK3PreTrainedModel, KimiGenerationMixin):
             **logits_and_loss(self, decoded.last_hidden_state, labels, logits_to_keep, skip_logits, **kwargs),
             cache=decoded.cache,
             hidden_states=decoded.hidden_states,
+            attentions=decoded.attentions,
             router_logits=decoded.router_logits,
         )
 
@@ -274,9 +272,7 @@ class _WithVision(KimiK3PreTrainedModel):
             raise ValueError("Images need `pixel_values` [patches, 3, size, size] and `image_grid_thw` [items, 3]")
         if grid_thws is not None and grid_thws is not grids and grid_thws.tolist() != grids.tolist():
             raise ValueError("`image_grid_thw` and `grid_thws` are two names for one argument, but they differ")
-        if self.is_activation_checkpointing and any(weight.requires_grad for weight in self.vision_tower.parameters()):
-            # Reentrant checkpointing gives a block no gradients unless its input asks for one.
-            pixel_values = pixel_values if pixel_values.requires_grad else pixel_values.detach().requires_grad_()
+        pixel_values = for_tower(pixel_values, self, self.vision_tower)
         wanted = kwargs.get("output_hidden_states")
         wanted = self.config.vision_config.output_hidden_states if wanted is None else wanted
         with self.vision_tower.recording() if wanted else nullcontext() as states:
@@ -438,7 +434,9 @@ class _Classifier(KimiK3PreTrainedModel):
             places = places * (input_ids != pad).to(places)
         pooled = scores[torch.arange(len(scores), device=scores.device), places.argmax(1)]
         loss = None if labels is None else self.loss_function(labels=labels, pooled_logits=pooled, config=self.config)
-        return SequenceClassifierOutputWithPast(loss, pooled, cache=decoded.cache, hidden_states=decoded.hidden_states)
+        return SequenceClassifierOutputWithPast(
+            loss, pooled, cache=decoded.cache, hidden_states=decoded.hidden_states, attentions=decoded.attentions
+        )
 
 
 class KimiK3TextForSequenceClassification(_Classifier):

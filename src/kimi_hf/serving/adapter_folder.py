@@ -1,0 +1,86 @@
+"""A folder of adapters, each served under the name of its own folder, and read again when its files change."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+
+from .engine import Engine
+
+logger = logging.getLogger("kimi_hf.serving")
+
+_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_POLL_SECONDS = 1.0
+
+Stamps = dict[str, list[tuple[int, int]]]  # the size and time of each adapter's files
+
+
+class AdapterFolder:
+    """Iterates over the names of the adapters that are served. A request only ever chooses among these."""
+
+    def __init__(self, folder: Path, base_name: str, check: Callable[[Path], None]) -> None:
+        """`check` raises for an adapter that the model cannot take, which shows its faults before the model's load."""
+        if not folder.is_dir():
+            raise ValueError(f"--adapters must be a folder of adapters, and {folder} is no folder")
+        if (folder / _FILES[0]).exists():
+            raise ValueError(f"{folder} is itself an adapter. Give it to --adapter, or the folder above to --adapters")
+        self._folder, self._base_name = folder, base_name
+        self._applied = self._seen = self._stamps()
+        for name in self._seen:
+            if problem := self._problem_of(name):
+                raise ValueError(f"The adapter {name!r} cannot be served: {problem}")
+            check(folder / name)
+        self._names = list(self._seen)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def follow(self, engine: Engine) -> None:
+        """Has the engine load the adapters before any later job, and from then on whenever their files change."""
+
+        def watch() -> None:
+            self._settle(first, loaded=[])
+            problem = None
+            while True:
+                time.sleep(_POLL_SECONDS)
+                try:
+                    self._poll(engine)
+                    problem = None
+                except OSError as error:  # the server goes on with the adapters that it has
+                    if problem != (problem := str(error)):
+                        logger.error("The folder of adapters cannot be read: %s", problem)
+
+        first = self._apply(engine)
+        threading.Thread(target=watch, daemon=True).start()
+
+    def _poll(self, engine: Engine) -> None:
+        """Files count once two polls have found them the same, since they may be half written."""
+        before, self._seen = self._seen, self._stamps()
+        if before == self._seen != self._applied:
+            self._applied = self._seen
+            self._settle(self._apply(engine), self._names)
+
+    def _apply(self, engine: Engine) -> Future[dict[str, Exception]]:
+        return engine.set_adapters({x: str(self._folder / x) for x in self._applied if not self._problem_of(x)})
+
+    def _settle(self, applying: Future[dict[str, Exception]], loaded: list[str]) -> None:
+        """An adapter that fails to load keeps the form that is `loaded`."""
+        failures, names = applying.result(), []
+        for name in self._applied:
+            if problem := self._problem_of(name) or failures.get(name):
+                outcome = "keeps its earlier weights" if name in loaded else "is not served"
+                logger.error("The adapter %r %s: %s", name, outcome, problem)
+            names += [name] if not problem or name in loaded else []
+        self._names = names
+        logger.info("The adapters are: %s", ", ".join(names) or "none")
+
+    def _problem_of(self, name: str) -> str | None:
+        is_usable = name != self._base_name and name.isprintable()
+        return None if is_usable else "its name must be printable, and not the model's"
+
+    def _stamps(self) -> Stamps:
+        folders = sorted(x for x in self._folder.iterdir() if not x.name.startswith(".") and (x / _FILES[0]).is_file())
+        stats = {x.name: [(x / file).stat() for file in _FILES if (x / file).exists()] for x in folders}
+        return {name: [(x.st_size, x.st_mtime_ns) for x in found] for name, found in stats.items()}
