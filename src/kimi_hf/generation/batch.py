@@ -49,7 +49,7 @@ class NewRow(NamedTuple):
 class _Reading:
     inputs: PromptInputs
     keys: np.ndarray
-    scope: Hashable
+    scope: tuple[Hashable, int]  # its salt, and the edition of the weights
     cache: Cache
     proposer: Any
     position: int | None  # None if a pass broke off
@@ -132,6 +132,8 @@ class Batch:
         """Reads a prompt up to `end`, and keeps it up to the last snapshot. Gives logits [tokens, vocabulary]."""
         reading = self._readings[prompt]
         start, reading.position = reading.position or 0, None
+        if reading.scope[1] != self._edition:  # the weights have changed halfway, so it serves no other prompt
+            reading.scope = object(), self._edition
         asked = {} if reading.proposer is None else reading.proposer.prefill_arguments
         within = {place - start: place for place in snapshots if place < end}
         with self._pass():

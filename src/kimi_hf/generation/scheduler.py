@@ -230,12 +230,13 @@ class Scheduler:
         dropped, self._reading = [x for x in self._reading if not x.rows], [x for x in self._reading if x.rows]
         for row in ended:  # first, since keeping a row takes a while
             row.request.on_end(row.error)
-        for row in ended:
-            if row in seated:
-                keys = np.append(row.keys, np.array(row.request.tokens, np.int64))
+        for row in (row for row in ended if row in seated):
+            keys = np.append(row.keys, np.array(row.request.tokens, np.int64))
+            with self._failing([]):  # if there is no memory to keep it, it is merely read again
                 self._batch.retire(row.number, keys if row.request.kept and row.error is None else None)
         for prompt in dropped:
-            self._batch.drop(prompt.number, prompt.first.request.kept and prompt.first.error is None)
+            with self._failing([]):
+                self._batch.drop(prompt.number, prompt.first.request.kept and prompt.first.error is None)
 
     def _admit(self) -> None:
         while self._submitted and len(self._waiting) < _LOOKED_AT:

@@ -5,6 +5,8 @@ have a twin on every rank, and travel as a number.
 """
 
 import _thread
+import atexit
+import gc
 import io
 import itertools
 import os
@@ -213,8 +215,15 @@ class Leader:
             self._give_up(error, keeps_error=self._failure() is None)
         self._peers = Peers(parts[0])
         self._register(0, parts)
-        weakref.finalize(parts[0], self.close)
+        weakref.finalize(parts[0], gc.callbacks.append, self._after_collection).atexit = False
+        atexit.register(self.close)
         return loaded
+
+    def _after_collection(self, phase: str, _: Any) -> None:
+        """NCCL does not shut down until its graphs are gone, and they go later in the model's own collection."""
+        if phase == "stop":
+            gc.callbacks.remove(self._after_collection)
+            self.close()
 
     def _enter_environment(self, settings: dict[str, str]) -> None:
         """The libraries read these when they first need them, which may be long after the load."""

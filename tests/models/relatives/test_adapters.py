@@ -64,8 +64,8 @@ def test_lora_on_quantised_weights_equals_lora_on_expanded_ones(folders, name, o
     assert error(*replies) < OUTPUT_TOLERANCE
 
 
-def test_reentrant_checkpointing_reaches_the_towers(folders, family):
-    model = load(folders[family]).requires_grad_(False).train()
+def test_reentrant_checkpointing_reaches_the_towers(model, family):
+    model.requires_grad_(False).train()
     in_blocks = [x for name, x in model.named_parameters() if re.search(r"_tower\..*(layers|blocks)\.0\..*proj", name)]
     for weight in in_blocks:
         weight.requires_grad_()
