@@ -55,7 +55,7 @@ def _next_number(name: str) -> int:
 
 def wait_for_ranks() -> None:
     """Their loads may end hours apart, and the model's own collectives would not wait so long."""
-    if dist.get_backend() != "fake":
+    if "fake" not in dist.get_backend():  # whose other ranks do not exist
         store, key = default_store(), f"kimi-hf/load {_next_number('loads')}"
         store.add(key, 1)
         while store.add(key, 0) < dist.get_world_size():  # a launcher ends this rank if another has died
