@@ -72,14 +72,18 @@ class _Forced(Request):
 
     text: Tensor
     times: list[float]
+    error: Exception | None
 
     def adjust(self, scores: Tensor) -> Tensor:
-        place = self.inputs["input_ids"].shape[1] + len(self.tokens)
+        place = len(self.inputs["input_ids"]) + len(self.tokens)
         return scores.scatter_(1, self.text[None, place, None], 1e9)
 
     def on_token(self, token: int, chance) -> bool:
         self.times.append(1e3 * time.perf_counter())
         return False
+
+    def on_end(self, error: Exception | None) -> None:
+        self.error = error
 
 
 @contextmanager
@@ -175,6 +179,8 @@ class Bench:
             scheduler.submit(request)
         while scheduler.busy:
             scheduler.turn()
+        for error in filter(None, (x.error for x in requests)):
+            raise error
         first = min((x.times for x in requests), key=lambda times: times[-1])
         step = (first[-1] - first[-1 - sizes.timed]) / sizes.timed
         return Row(f"A scheduler's step of {texts}", step, limit=limit, target=f"{limit} ms")

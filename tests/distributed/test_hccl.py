@@ -1,6 +1,7 @@
 """The choice of back end and device on the stand-in NPUs. Their "hccl" is torch's fake group, which moves no data."""
 
 import os
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ def load_as_rank_6_of_8(folder):
         devices_at_start.append((torch.accelerator.current_device_index(), *timeouts))
         return FakeProcessGroup._create_internal(options.group_rank, options.group_size)
 
+    patch("kimi_hf.checkpoint.pretrained.wait_for_ranks").start()  # they do not exist
     dist.Backend.register_backend("hccl", create, extended_api=True, devices=["npu"])
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # as torchrun's agent keeps one
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True")

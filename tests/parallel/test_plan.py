@@ -103,7 +103,7 @@ def test_the_room_for_a_layer_in_training_is_its_adapters_and_what_checkpointing
     reserved = [x.reserved for x in Workload(model, 32, 1, 4).reserve(blocks_of(model)) if ".layers." in x.name]
     get_peft_model(model, LoraConfig(r=4, target_modules="all-linear")).activation_checkpointing_enable()
     for layer in (layers := model.get_decoder().layers):
-        layer.register_forward_pre_hook(lambda *_: kept.append(sum(made.alive.values())))
+        layer.self_attn.register_forward_pre_hook(lambda *_: kept.append(sum(made.alive.values())))
     with NewTensors() as made:
         model(ids)
     for index in (1, 2):

@@ -45,6 +45,7 @@ def count_steps(folder):
 
     quick_kernels()
     stand_in_acl.lacks.add("pinning")  # which leaves cold experts to the callback
+    patch("kimi_hf.checkpoint.pretrained.wait_for_ranks").start()  # they do not exist
     dist.Backend.register_backend("hccl", create, extended_api=True, devices=["npu"])
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(RANKS))
     dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=RANKS)

@@ -44,7 +44,8 @@ ATTRIBUTES = {
 @pytest.mark.parametrize(("owner", "method"), METHODS, ids=[method.name for _, method in METHODS])
 def test_a_private_method_has_the_parameters_that_we_know(owner, method):
     parameters = inspect.signature(getattr(pydoc.locate(owner), method.name)).parameters
-    assert [name for name in parameters if name != "self"] == method.parameters.split()
+    found, known = [name for name in parameters if name != "self"], method.parameters.split()
+    assert (found[: len(known) - 1] + ["..."] if known[-1:] == ["..."] else found) == known
 
 
 @pytest.mark.parametrize(("module", "names"), ATTRIBUTES.items())
@@ -110,7 +111,12 @@ def test_no_other_file_uses_or_overrides_one():
     defined, used = (
         set().union(*names) for names in zip(*(private_names(ast.parse(x.read_text())) for x in files), strict=True)
     )
-    assert used - defined - FOR_SUBCLASSES == {"_replace", "_exit"}  # a named tuple's and `os`'s are public
+    assert used - defined - FOR_SUBCLASSES == {
+        "_replace",
+        "_asdict",
+        "_fields",
+        "_exit",
+    }  # a named tuple's and `os`'s are public
     inherited = {
         name for owner, _ in METHODS for name, member in inspect.getmembers(pydoc.locate(owner)) if callable(member)
     }

@@ -33,7 +33,8 @@ from .reply_printing import PromptBar, ReplyPrinter
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a Hub name")
-    parser.add_argument("prompt", metavar="PROMPT", nargs="?")
+    # With `nargs="?"`, argparse would not find it after an option.
+    parser.add_argument("prompt", metavar="PROMPT", help="unless there is an --input").required = False
     parser.add_argument(
         "--input", type=Path, metavar="FILE", help="JSON Lines, with a prompt or a chat request on each"
     )

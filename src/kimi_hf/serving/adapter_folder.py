@@ -52,7 +52,7 @@ class AdapterFolder:
                     if problem != (problem := str(error)):
                         logger.error("The folder of adapters cannot be read: %s", problem)
 
-        first = self._apply(engine)
+        first = self._put_in_force(engine)
         threading.Thread(target=watch, daemon=True).start()
 
     def _poll(self, engine: Engine) -> None:
@@ -60,9 +60,9 @@ class AdapterFolder:
         before, self._seen = self._seen, self._stamps()
         if before == self._seen != self._applied:
             self._applied = self._seen
-            self._settle(self._apply(engine), self._names)
+            self._settle(self._put_in_force(engine), self._names)
 
-    def _apply(self, engine: Engine) -> Future[dict[str, Exception]]:
+    def _put_in_force(self, engine: Engine) -> Future[dict[str, Exception]]:
         return engine.set_adapters({x: str(self._folder / x) for x in self._applied if not self._problem_of(x)})
 
     def _settle(self, applying: Future[dict[str, Exception]], loaded: list[str]) -> None:

@@ -17,13 +17,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from . import messages_api, responses_api
 from .access import Access
 from .engine import Engine, Job
 from .fields import BadRequest, Refusal, parse_json
+from .messages_api import MESSAGES_FIELD_NAMES, MessageResponse, messages_as_chat
 from .monitoring import Monitor, Record, Recording
 from .requests import Requests
 from .responses import ApiResponse, ChatResponse, CompletionResponse, Event
+from .responses_api import RESPONSES_FIELD_NAMES, ResponsesResponse, responses_as_chat
 
 BODY_SECONDS = 60
 READING_SECONDS = 60  # for a client to take some of what waits for it
@@ -119,8 +120,8 @@ class _Api:
 
 
 _CHAT, _COMPLETIONS = _Api(ChatResponse), _Api(CompletionResponse, Requests.completion)
-_RESPONSES = _Api(responses_api.ResponsesResponse, Requests.chat, responses_api.as_chat, responses_api.FIELD_NAMES)
-_MESSAGES = _Api(messages_api.MessageResponse, Requests.chat, messages_api.as_chat, messages_api.FIELD_NAMES)
+_RESPONSES = _Api(ResponsesResponse, Requests.chat, responses_as_chat, RESPONSES_FIELD_NAMES)
+_MESSAGES = _Api(MessageResponse, Requests.chat, messages_as_chat, MESSAGES_FIELD_NAMES)
 
 
 def _json(content: Any, status: int = 200, headers: Any = None) -> Response:

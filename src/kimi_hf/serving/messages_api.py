@@ -17,7 +17,7 @@ from .translations import (
 )
 
 # What a chat request's fields are called here.
-FIELD_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format", "partial": "messages"}
+MESSAGES_FIELD_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format", "partial": "messages"}
 
 _FIELDS = ("messages", "system", "max_tokens", "stop_sequences", "tools", "tool_choice", "thinking", "output_config")
 _HINTS = ("cache_control", "context_management")  # for saving tokens, which the prefix cache does unasked
@@ -31,7 +31,7 @@ _DELTAS = {"reasoning": ("thinking_delta", "thinking"), "content": ("text_delta"
 _DELTAS |= {"call": ("input_json_delta", "partial_json")}
 
 
-def as_chat(body: Any) -> dict[str, Any]:
+def messages_as_chat(body: Any) -> dict[str, Any]:
     chat = common_fields(body, (*_FIELDS, *_HINTS))
     chat |= {"messages": _messages(body), "max_tokens": body.get("max_tokens"), "stop": body.get("stop_sequences")}
     chat["tools"] = [_tool(tool) for tool in objects(body.get("tools") or [], "tools")] or None

@@ -22,7 +22,7 @@ from .translations import (
 )
 
 # What a chat request's fields are called here.
-FIELD_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+RESPONSES_FIELD_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
 
 _FIELDS = ("input", "instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "text")
 _FIELDS_OF_STATE = ("previous_response_id", "conversation", "background")
@@ -31,7 +31,7 @@ _EVENTS = {"reasoning": "reasoning_text", "content": "output_text", "call": "fun
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 
 
-def as_chat(body: Any) -> dict[str, Any]:
+def responses_as_chat(body: Any) -> dict[str, Any]:
     chat = common_fields(body, (*_FIELDS, *_FIELDS_OF_STATE, *_OTHERS))
     for name in filter(body.get, _FIELDS_OF_STATE):
         raise BadRequest(name, "needs stored responses, and this server keeps none. Send the whole conversation")

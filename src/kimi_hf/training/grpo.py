@@ -5,6 +5,7 @@ completions and rewards, in the same order.
 """
 
 # ruff: noqa: RUF009 - `option` returns a field
+import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -42,7 +43,7 @@ class GroupArguments(CommandOptions, GRPOConfig):
 class _GroupTrainer(OnCheckedData, GRPOTrainer):
     def __init__(self, setup: FinetuningSetup, arguments: Any, collator: Any, data: Mapping[str, Any]) -> None:
         self._collator, self._records = collator, data
-        self._encoded: list[dict[str, Any]] = []  # the prompts that are being completed and scored
+        self._encoded: list[dict[str, Any]] = []  # the prompts that are being completed, scored or learnt from
         self._own_metrics: dict[str, list[float]] = defaultdict(list)
         # A reward function may be slow, random, or a paid service. The first rank alone calls it.
         rewards = [x if arguments.process_index == 0 else _stand_in(x) for x in _rewards(arguments)]
@@ -61,17 +62,16 @@ class _GroupTrainer(OnCheckedData, GRPOTrainer):
         try:
             # TRL would send the texts between the ranks as pickles, for its log. Each has them all.
             with patch.object(sys.modules[GRPOTrainer.__module__], "gather_object", list):
-                return stock(rows) | self._images()
+                return stock(rows) | {"encoded": self._encoded}  # TRL shuffles and splits a list with its rows
         finally:
             self._encoded = []
 
-    def _images(self) -> dict[str, Any]:
-        """Those of the prompts, as TRL holds them in a batch."""
-        if not (shown := [x for x in self._encoded if "pixel_values" in x]):
-            return {}
-        joined = {key: torch.cat([x[key] for x in shown]) for key in ("pixel_values", "image_grid_thw")}
-        counts = [len(x.get("image_grid_thw", ())) for x in self._encoded]
-        return {key: x.to(self.args.device) for key, x in joined.items()} | {"num_images": counts}
+    def compute_loss(self, model: Any, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self._encoded = inputs["encoded"]
+        try:
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        finally:
+            self._encoded = []
 
     def _complete(self, *_: Any) -> dict[str, Any]:
         model, training = self.model.get_base_model(), self.model.training
@@ -87,8 +87,16 @@ class _GroupTrainer(OnCheckedData, GRPOTrainer):
         return {"prompt_ids": prompts, "completion_ids": completions, "logprobs": None}
 
     @GroupTraining.log_probabilities
-    def _with_images(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        return stock(*args, **kwargs | self._images())
+    def _with_images(self, stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL calls the model on one run of rows after another. Each of its releases carries images in its own way."""
+        rows = iter(self._encoded)
+
+        def seeing(**inputs: Any) -> Any:
+            shown = [x for x in itertools.islice(rows, len(inputs["input_ids"])) if "pixel_values" in x]
+            keys = ("pixel_values", "image_grid_thw") if shown else ()
+            return model(**inputs, **{key: torch.cat([x[key] for x in shown]).to(self.args.device) for key in keys})
+
+        return stock(seeing, *args, **kwargs)
 
     @GroupTraining.calculate_rewards
     def _from_the_first_rank(self, stock: Stock, inputs: Sequence[Any], *args: Any) -> torch.Tensor:

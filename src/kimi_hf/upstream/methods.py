@@ -18,7 +18,7 @@ Stock = Callable[..., Any]  # the method that an override replaces, bound
 @dataclass(frozen=True)
 class Method:
     name: str
-    parameters: str  # as the library has them, which a test holds it to
+    parameters: str  # as the library has them, which a test holds it to. After "..." they are passed on unread.
 
     def of(self, instance: object) -> Any:
         return getattr(instance, self.name)
@@ -149,12 +149,7 @@ class GroupTraining:
     generate_and_score = Method("_generate_and_score_completions", "inputs")
     calculate_rewards = Method("_calculate_rewards", "inputs prompts completions completion_ids_list")
     log_metric = Method("_log_metric", "name value")
-    log_probabilities = Method(
-        "_get_per_token_logps_and_entropies",
-        "model input_ids attention_mask logits_to_keep batch_size compute_entropy compute_aux_loss pixel_values "
-        "image_grid_thw num_images pixel_attention_mask spatial_shapes num_tiles image_sizes token_type_ids "
-        "mm_token_type_ids image_position_ids sampling_mask",
-    )
+    log_probabilities = Method("_get_per_token_logps_and_entropies", "model ...")
 
 
 class TrlData:
