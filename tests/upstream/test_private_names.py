@@ -45,7 +45,7 @@ ATTRIBUTES = {
 def test_a_private_method_has_the_parameters_that_we_know(owner, method):
     parameters = inspect.signature(getattr(pydoc.locate(owner), method.name)).parameters
     found, known = [name for name in parameters if name != "self"], method.parameters.split()
-    assert (found[: len(known) - 1] + ["..."] if known[-1:] == ["..."] else found) == known
+    assert ([*found[: len(known) - 1], "..."] if known[-1:] == ["..."] else found) == known
 
 
 @pytest.mark.parametrize(("module", "names"), ATTRIBUTES.items())
