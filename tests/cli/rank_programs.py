@@ -4,17 +4,18 @@ import os
 import signal
 import sys
 import time
-from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from transformers import AutoModelForCausalLM
 
 from kimi_hf.cli.loading import open_requests
 from kimi_hf.demo.pictures import MODEL_FOLDER
+from kimi_hf.parallel import ranks
 from kimi_hf.parallel.launcher import run_on_ranks
-from kimi_hf.serving import engine
+from kimi_hf.parallel.mirror import leader_of
+from kimi_hf.serving.engine import Engine
 
 
 def launch(folder):
@@ -34,17 +35,22 @@ def save_when_asked(folder):
     sys.exit(75)
 
 
-def serve_and_run_out_of_memory():
-    def generate(**_):
-        if dist.get_rank() == 1:
-            raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
-        dist.barrier()
+def run_out_of_memory_alone(model):
+    """From now on, in the second rank's first layer."""
 
-    dist.init_process_group("gloo")
-    engine._RANKS_AGREE_WITHIN = timedelta(seconds=2)
+    def fail(*_, **__):
+        raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
+
+    ranks._FAIL_TOGETHER_WITHIN = 1
+    if dist.get_rank() == 1:
+        model.get_decoder().layers[0].self_attn.forward = fail
+
+
+def serve_and_run_out_of_memory():
+    model = AutoModelForCausalLM.from_pretrained(MODEL_FOLDER, devices=2)
+    leader_of(model).call(run_out_of_memory_alone, model)
     requests = open_requests(str(MODEL_FOLDER), "toy", 9, 0)
-    model = SimpleNamespace(config=requests.config, device="cpu", generate=generate)
-    (served := engine.Engine(model, None, requests.grammars, 0)).submit(*requests.completion({"prompt": "A"}))
+    (served := Engine(model, None, requests.grammars, 0)).submit(*requests.completion({"prompt": "A"}))
     served.run()
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
@@ -84,8 +85,9 @@ def test_a_rank_that_is_killed_is_the_one_error(capfd):
 
 
 def test_a_serving_rank_that_alone_runs_out_of_memory_is_the_error():
-    with pytest.raises(RuntimeError, match=r"^Rank 1: OutOfMemoryError: Tried to allocate 2 GiB$"):
-        run_on_ranks(2, serve_and_run_out_of_memory)
+    with pytest.raises(RuntimeError, match=r"^Rank 1 ran out of memory alone.* Tried to allocate 2 GiB"):
+        serve_and_run_out_of_memory()
+    assert not torch.distributed.is_initialized()
 
 
 def test_two_ranks_give_one_reply(tmp_path):

@@ -193,7 +193,8 @@ def _run_rank(report: int) -> None:
             if dist.is_initialized():
                 dist.destroy_process_group()
         except SystemExit as end:
-            status, error = (1, f"Rank {index}: {end}") if isinstance(end.code, str) else (end.code or 0, None)
+            named = str(end) if str(end).startswith(f"Rank {index} ") else f"Rank {index}: {end}"
+            status, error = (1, named) if isinstance(end.code, str) else (end.code or 0, None)
         except Exception as problem:
             status, error = 1, f"Rank {index}: {type(problem).__name__}: {problem}"
             if sys.flags.dev_mode:

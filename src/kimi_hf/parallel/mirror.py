@@ -367,11 +367,14 @@ class Leader:
         for _ in range(0 if isinstance(error, KeyboardInterrupt) or self._closed.is_set() else 10):
             time.sleep(0 if self._failure() else _TICK)
         cause = self._ended or (None if self._closed.is_set() else self._failure())
-        self._ended = self._ended or f"{cause or str(error) or repr(error)}\nAll ranks have ended: load the model again"
+        self._ended = self._ended or self._ending(cause or str(error) or repr(error))
         self.close()
         if (keeps_error and not isinstance(error, SystemExit)) or (isinstance(error, KeyboardInterrupt) and not cause):
             raise error
         raise RanksEnded(self._ended) from (None if cause else error)
+
+    def _ending(self, cause: str) -> str:
+        return cause if self._peers is None else f"{cause.rstrip('.')}. All ranks have ended: load the model again"
 
     def _watch(self) -> None:
         while not self._closed.wait(_TICK):
@@ -381,7 +384,7 @@ class Leader:
 
     def _end_after(self, failure: str) -> None:
         """Frees this rank from any collective. If that fails, only the end of the process can."""
-        self._ended = self._ended or f"{failure}\nAll ranks have ended: load the model again"
+        self._ended = self._ended or self._ending(failure)
         if self._loading and self._caller is threading.main_thread():
             _thread.interrupt_main()
         self._abort()
