@@ -1,5 +1,6 @@
 import os
 import runpy
+import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,8 @@ if not torch.cuda.is_available() and not hasattr(torch, "npu"):
 
 
 def pytest_configure(config):
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as in a background job. Children would inherit it.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("dist", None) == "load":  # a file's costly fixtures should not be made by every worker
         config.option.dist, config.option.loadscopereorder = "loadfile", False
     if hasattr(config, "workerinput"):  # the workers, and the processes that they start, share the cores

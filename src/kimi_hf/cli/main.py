@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ..parallel.mirror import closing_new_ranks
 from ..terminal import plain
 from . import (
     chat,
@@ -49,7 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             argv = argv[:1]
     arguments = parser.parse_args(argv)
     try:
-        return arguments.run(arguments) or 0
+        with closing_new_ranks():
+            return arguments.run(arguments) or 0
     except KeyboardInterrupt:
         return 130
     except Exception as error:

@@ -37,6 +37,8 @@ _LEAVING = 10.0  # seconds for the ranks to end by themselves
 
 Handle = tuple[int, int]  # the number of the call that made a twin, and its place among those of the call
 
+_leaders: "weakref.WeakSet[Leader]" = weakref.WeakSet()
+
 
 class _Call(NamedTuple):
     number: int
@@ -217,6 +219,7 @@ class Leader:
         self._register(0, parts)
         weakref.finalize(parts[0], gc.callbacks.append, self._after_collection).atexit = False
         atexit.register(self.close)
+        _leaders.add(self)
         return loaded
 
     def _after_collection(self, phase: str, _: Any) -> None:
@@ -422,6 +425,17 @@ class Leader:
             deadline = time.monotonic() + _LEAVING
             while orderly and time.monotonic() < deadline and any(x.process.poll() is None for x in self._ranks):
                 time.sleep(_TICK / 4)
+
+
+@contextmanager
+def closing_new_ranks() -> Iterator[None]:
+    """Ends the ranks of any model that is loaded within it, without waiting for the model's collection."""
+    before = set(_leaders)
+    try:
+        yield
+    finally:
+        for leader in set(_leaders) - before:
+            leader.close()
 
 
 def leader_of(model: Any) -> Leader | None:
