@@ -1,6 +1,7 @@
 """`from_pretrained(devices=2)`, from ordinary scripts."""
 
 import argparse
+import itertools
 import logging
 import os
 import subprocess
@@ -60,6 +61,10 @@ def running(*arguments, path=()):
             process.kill()
 
 
+def own_lines(script):
+    return (line for line in script.stdout if not line.startswith("[Gloo]"))  # which torch 2.10 prints
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "checks"), [("packed", 17), ("dots", 8)])
 def test_a_script_gets_what_one_process_gets(name, checks, tmp_path):
@@ -67,7 +72,7 @@ def test_a_script_gets_what_one_process_gets(name, checks, tmp_path):
     PlainDraft("mla").save(tmp_path / "draft")
     WRITERS["dots"](tmp_path / "dots")
     with running(ROOT / "tests/distributed/with_devices.py", tmp_path, name, tmp_path / "adapter") as script:
-        lines = script.stdout.readlines()
+        lines = list(own_lines(script))
         assert (script.wait(), len(lines)) == (0, checks), lines
 
 
@@ -86,7 +91,7 @@ def test_a_pipeline_answers_and_a_kill_leaves_nothing(devices, killed, tmp_path)
     expected = pipe(text=[{"role": "user", "content": content}], max_new_tokens=200)[0]["generated_text"][-1]["content"]
     (tmp_path / "sitecustomize.py").write_text(DEVICES[devices])
     with running("-uc", SCRIPT + ENDLESS, MODEL_FOLDER, picture, path=[tmp_path]) as script:
-        assert [script.stdout.readline() for _ in range(3)] == [f"{expected}\n", "\n", "\n"]
+        assert list(itertools.islice(own_lines(script), 3)) == [f"{expected}\n", "\n", "\n"]
         (rank,) = psutil.Process(script.pid).children()
         sockets = [x for process in (rank, psutil.Process(script.pid)) for x in process.net_connections()]
         assert {x.laddr.ip.removeprefix("::ffff:") for x in sockets} == {"127.0.0.1"}
