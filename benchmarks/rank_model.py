@@ -84,6 +84,12 @@ def as_one_rank(ranks: int = RANKS) -> Iterator[None]:
         torch.set_num_threads(1)  # as under torchrun
         stack.enter_context(patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks)))
         stack.enter_context(patch("kimi_hf.layers.ranks.all_gather", gather))
+        # Training's collectives. Under torch 2.10, the fake group leaves their results unwritten.
+        functional = torch.library.Library("_c10d_functional", "IMPL")
+        stack.callback(functional._destroy)
+        for key in ("CPU", "CUDA", "PrivateUse1"):
+            functional.impl("reduce_scatter_tensor", lambda x, _, size, __: x.chunk(size)[0].clone(), key)
+            functional.impl("all_gather_into_tensor", lambda x, size, _: torch.cat([x] * size), key)
         dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
         stack.callback(dist.destroy_process_group)
         yield
