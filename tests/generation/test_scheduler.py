@@ -118,7 +118,7 @@ def test_so_it_is_on_a_gpu(folder, name):
 
 def after_warming_up(folder):
     model = load(folder, "npu:0", CASES["offloaded"])
-    warming_up._PROMPTS, warming_up._ROWS, warming_up.MOST_ROWS = (2, 33), (1,), 4
+    warming_up._PROMPTS, warming_up._ROWS, warming_up.MOST_ROWS = (2, 33, 65), (1,), 4
     hot_set = model.get_decoder()._offloaded[0].hot.budget.hot_set
     model.warm_up(batched=True)
     counted, before = hot_set.uses.sum(), list(model.get_decoder()._runner.captures.values())
