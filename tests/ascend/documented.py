@@ -12,6 +12,8 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.ascend.stand_in_graphs import capturing
+
 HALVES = {torch.float16, torch.bfloat16}
 FLOATS = {*HALVES, torch.float32}
 NZ, E4M3, E8M0, E2M1 = 29, 24, 293, 296
@@ -33,6 +35,15 @@ def bmm_to_float32(a, b, out_dtype):
 def documented(definition):
     """`definition` asserts the limits, and returns a function that computes the result."""
 
+    def compute(device, args, kwargs):
+        with _disable_current_modes():
+            args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
+            return tree_map_only(torch.Tensor, lambda x: x.to(device), definition(*args, **kwargs)())
+
+    def replay(made, *call):
+        for kept, new in zip(made, filter(torch.is_tensor, tree_leaves(compute(*call))), strict=True):
+            kept.copy_(new)
+
     @functools.wraps(definition)
     def operator(*args, **kwargs):
         (device,) = {x.device for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
@@ -42,8 +53,10 @@ def documented(definition):
                 args = args[0], tree_map_only(torch.Tensor, _as_cann_reads, args[1]), *args[2:]
             if kwargs.keys() >= {"bias", "per_token_scale"} or "weight_dtype" in kwargs:
                 assert args[1][0].data_ptr() == _last_cast[0].data_ptr(), "these 4-bit weights must be in NZ"
-            args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
-            result = tree_map_only(torch.Tensor, lambda x: x.to(device), definition(*args, **kwargs)())
+        result = compute(device, args, kwargs)
+        if graph := capturing():  # it is one kernel of the graph
+            graph.made += (made := list(filter(torch.is_tensor, tree_leaves(result))))
+            graph.work.append(functools.partial(replay, made, device, args, kwargs))
         if definition.__name__ == "npu_format_cast":
             _last_cast[:] = [result]
         return result
