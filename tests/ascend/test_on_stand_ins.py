@@ -67,7 +67,7 @@ def scenario():
             found[name] = run_workload(model)
         ran.clear()  # the checks are over, so only the models' calls are left
         for model in models.values():
-            model.generate(random_ids(1, 2).to(model.device), max_new_tokens=2)
+            model.generate(random_ids(2, 2).to(model.device), max_new_tokens=2)  # one short row would be a step
     found["ran"] = set(ran)
     found["warnings"] = [text for w in caught if "doctor" in (text := str(w.message)) or "slower torch" in text]
 
