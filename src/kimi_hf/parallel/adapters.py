@@ -55,6 +55,17 @@ def is_adapter(name: str) -> bool:
     return "lora_" in name
 
 
+def lora_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: x for name, x in model.named_modules() if "lora_A" in dict(x.named_children())}
+
+
+def delete_adapter(model: nn.Module, name: str | None) -> None:
+    """Needs no `PeftModel` around the model, and takes an adapter that was only partly added."""
+    for layer in lora_layers(model).values():
+        layer.delete_adapter(name)
+    vars(model).get("peft_config", {}).pop(name, None)
+
+
 def share_adapters(model: PreTrainedModel, decoder: PreTrainedModel, towers: Iterable[nn.Module], ranks: Ranks) -> None:
     """`ranks` are those that have this rank's batch."""
     decoder._adapters = adapters = _Adapters(model, ranks)
@@ -148,10 +159,7 @@ class _Adapters:
     @torch.no_grad()
     def _adopt(self) -> None:
         """New adapters take the first rank's values, and their place in the split."""
-        layers: list[tuple[str, Any]] = [
-            item for item in self.model.named_modules() if "lora_A" in dict(item[1].named_children())
-        ]
-        for name, layer in layers:
+        for name, layer in lora_layers(self.model).items():
             base = layer.get_base_layer()
             if isinstance(base, nn.Embedding) and "tp" in _mesh_names(base.weight):
                 raise ValueError(f"{name} is split by `tp_size`, and cannot take an adapter")

@@ -152,9 +152,9 @@ class Follower:
             self.twins |= {(call.number, place): x for place, x in enumerate(made)}
 
 
-def _follow(pipe: int, load: Callable[..., Any], arguments: Sequence[Any], twins: Callable[[Any], Any]) -> None:
+def _follow(pipe: int, load: Callable[[], Any], twins: Callable[[Any], Any]) -> None:
     dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])).add("kimi-hf/started", 1)
-    follower, parts = Follower(pipe), twins(load(*arguments))
+    follower, parts = Follower(pipe), twins(load())
     follower.twins |= {(0, place): x for place, x in enumerate(parts)}
     freeze_objects()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a supervisor may send it to all, and the first rank decides
@@ -186,7 +186,7 @@ class Leader:
     def __reduce__(self) -> NoReturn:
         raise TypeError("A model that was loaded with `devices=` cannot be copied or pickled. Use `save_pretrained`")
 
-    def start(self, load: Callable[..., Any], arguments: Sequence[Any], twins: Callable[[Any], Any]) -> Any:
+    def start(self, load: Callable[[], Any], twins: Callable[[Any], Any]) -> Any:
         """Every rank calls `load`. `twins` lists those of its result, with the model first."""
         try:
             store = open_store()
@@ -196,7 +196,7 @@ class Leader:
                 reading, writing = os.pipe()
                 self._pipes.append(Connection(writing, readable=False))
                 try:
-                    call = pickle.dumps((_follow, (reading, load, arguments, twins)))
+                    call = pickle.dumps((_follow, (reading, load, twins)))
                     self._ranks.append(Rank(index, rank_environment(index, self._count, store.port), [reading]))
                 finally:
                     os.close(reading)
@@ -210,7 +210,7 @@ class Leader:
             self.device, self._caller, self._loading = own_device(), threading.current_thread(), True
             threading.Thread(target=self._watch, daemon=True).start()
             try:
-                parts = twins(loaded := load(*arguments))
+                parts = twins(loaded := load())
             finally:
                 self._caller, self._loading = None, False
         except BaseException as error:

@@ -18,7 +18,7 @@ from transformers import Cache, PreTrainedModel
 
 from ..cache.weight_marks import base_mark, weights_mark
 from ..upstream.torch_internals import forward_hooks, tree_leaves, version_of
-from .adapters import check_adapter, is_adapter
+from .adapters import check_adapter, delete_adapter, is_adapter, lora_layers
 from .mirror import Leader, leader_of
 from .ranks import generate_lock
 
@@ -43,7 +43,7 @@ def load_on_devices(count: int, load: Callable[[], Any]) -> Any:
             "`devices=` starts ranks of its own, and this process already is one. Under torchrun pass "
             "`distributed_config`. After an earlier load with `devices=`, delete that model first"
         )
-    loaded = (leader := Leader(count)).start(load, (), _entries)
+    loaded = (leader := Leader(count)).start(load, _entries)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     decoder = model.get_decoder()
     decoder._leader = leader
@@ -177,18 +177,12 @@ class _Adapters(NamedTuple):
     weights: dict[str, tuple[torch.Size, torch.dtype]]
 
 
-def _tuned_layers(model: nn.Module) -> dict[str, Any]:
-    return {name: x for name, x in model.named_modules() if "lora_A" in dict(x.named_children())}
-
-
 def _take_adapters(model: Any, given: _Adapters) -> None:
     for name in given.removed:
-        for layer in _tuned_layers(model).values():
-            layer.delete_adapter(name)
-        model.peft_config.pop(name, None)
+        delete_adapter(model, name)
     for name, config in given.added.items():
         importlib.import_module("peft").inject_adapter_in_model(config, model, name)
-    for path, layer in _tuned_layers(model).items():
+    for path, layer in lora_layers(model).items():
         active, disabled, layer.scaling = given.layers.get(path, ([], True, {}))
         layer.set_adapter(active)
         layer.enable_adapters(not disabled)
@@ -261,7 +255,7 @@ class _Likeness:
             raise ValueError(f"The model's weights have changed on the first of its `devices` alone. {_ELSEWHERE}")
         if not self._split_adapters().items() <= self._split.items():
             raise ValueError("With `devices=`, load an adapter on whole routed experts by `kimi_hf.load_adapter`")
-        layers = _tuned_layers(model)
+        layers = lora_layers(model)
         if any(isinstance(x, nn.Dropout) and x.training and x.p for x in model.modules()):
             model.eval()  # PEFT's new modules start in training mode
         present = {name for layer in layers.values() for name in (*layer.lora_A, *layer.lora_embedding_A)}

@@ -11,6 +11,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from ..generation.scheduler import Request, Scheduler
+from ..parallel.adapters import delete_adapter, lora_layers
 from ..parallel.mirror import RanksEnded
 from ..training.adapters import load_adapter
 
@@ -33,9 +34,9 @@ class ServedAdapters:
     """A reply that has begun keeps its adapter, also when that is reloaded or dropped."""
 
     def __init__(self, model: Any, scheduler: Scheduler) -> None:
-        self._tuned = model if hasattr(model, "get_base_model") else None
-        self._model: PreTrainedModel = model.get_base_model() if self._tuned else model
-        self._active = _Variant(self._tuned and self._tuned.active_adapter, scheduler)
+        tuned = hasattr(model, "get_base_model")
+        self._model: PreTrainedModel = model.get_base_model() if tuned else model
+        self._active = _Variant(model.active_adapter if tuned else None, scheduler)
         self._named: dict[str | None, _Variant] = {None: self._active}
         self._variants = [self._active]  # with those that have lost their name
         self._numbers, self._until = itertools.count(), 0.0
@@ -72,25 +73,17 @@ class ServedAdapters:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*(Already found a `peft_config`|for a second time)")
-                self._tuned = load_adapter(self._model, folder, adapter_name=inner)
+                load_adapter(self._model, folder, adapter_name=inner)
         except Exception:
-            self._delete(inner)
+            delete_adapter(self._model, inner)
             raise
         finally:
             self._switch(self._active)
         self._variants.append(variant := _Variant(inner, self._active.scheduler.sibling(), files))
         return variant
 
-    def _layers(self) -> list[Any]:
-        return [x for x in self._model.modules() if "lora_A" in dict(x.named_children())]
-
-    def _delete(self, inner_name: str | None) -> None:
-        for layer in self._layers():
-            layer.delete_adapter(inner_name)
-        vars(self._model).get("peft_config", {}).pop(inner_name, None)
-
     def _switch(self, variant: _Variant) -> None:
-        for layer in self._layers():
+        for layer in lora_layers(self._model).values():
             layer.set_adapter([variant.inner_name] if variant.inner_name else [], inference_mode=True)
         self._active, self._until = variant, time.monotonic() + _TURN
         variant.scheduler.model_may_have_changed()
@@ -99,7 +92,7 @@ class ServedAdapters:
         """Runs a pass, if there is work."""
         for variant in [x for x in self._variants if not x.scheduler.busy and x not in self._named.values()]:
             self._variants.remove(variant)
-            self._delete(variant.inner_name)
+            delete_adapter(self._model, variant.inner_name)
             self._switch(self._named[None] if variant is self._active else self._active)
         others = [x for x in self._variants if x.scheduler.busy and x is not self._active]
         if others and (not self._active.scheduler.busy or time.monotonic() > self._until):
