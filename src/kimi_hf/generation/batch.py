@@ -71,7 +71,7 @@ class Batch:
         size = int(PREFIX_CACHE_SHARE * available_on_host()) if cache_size is None else cache_size
         size //= math.prod(mesh.size() for mesh in self._peers.meshes)
         if cache_size is None:
-            size = -self._peers.largest([-(size >> 20)])[0] << 20
+            size = self._peers.smallest(size >> 20) << 20
         self._tree = PrefixTree(size)
         self._readings: dict[int, _Reading] = {}
         self._rows: dict[int, _Row] = {}
@@ -121,7 +121,7 @@ class Batch:
             self._readings[prompt] = _Reading(pieces, keys, scope, cache, proposer, cached)
 
     def largest_piece(self, length: int, left: int) -> int:
-        return -self._peers.largest([-prompt_piece(self._decoder, 1, length, left)])[0]
+        return self._peers.smallest(prompt_piece(self._decoder, 1, length, left))
 
     @property
     def snapshots_within_a_pass(self) -> bool:

@@ -32,25 +32,26 @@ def too_large_to_keep(layout: PoolLayout, slots: int, pages: int) -> bool:
     return max(layout.nbytes(slots, pages, device) for device in layout.devices) > _LARGEST_KEPT_POOL
 
 
-def _for_a_pass(decoder: PreTrainedModel, total: int) -> int:
-    return Workload(decoder, PROMPT_PIECE, 1).activations + int(RUNTIME_SHARE * total)
+def _for_a_pass(piece: Workload, total: int) -> int:
+    return piece.activations + int(RUNTIME_SHARE * total)
 
 
 def most_pages(decoder: PreTrainedModel, layout: PoolLayout, kept: Callable[[torch.device], int], peers: Peers) -> int:
     """Gives the same budget on every rank. `kept` has the bytes of the present pools. Hot experts give way to it."""
     budgets = {x.hot.budget.device: x.hot.budget for x in decoder._offloaded if x.hot.budget.headroom is not None}
-    most = 2**31 - 1
+    most, piece = 2**31 - 1, Workload(decoder, PROMPT_PIECE, 1)
     for device in layout.devices:
         if (budget := budgets.get(device)) is not None:
-            spare = budget.most_for_a_pass - _for_a_pass(decoder, budget.total)
+            spare = budget.most_for_a_pass - _for_a_pass(piece, budget.total)
         else:
             free = free_memory(device)
             spare = kept(device) + (available_on_host() if free is None else free)
         most = min(most, int(_ROWS_SHARE * spare) // max(1, layout.nbytes(0, 1, device)))
-    return max(1, -peers.largest([-most])[0])
+    return max(1, peers.smallest(most))
 
 
 def make_room(decoder: PreTrainedModel, needed: Callable[[torch.device], int]) -> None:
     """Has hot experts give way to so many bytes on each device."""
+    piece = Workload(decoder, PROMPT_PIECE, 1)
     for budget in dict.fromkeys(x.hot.budget for x in decoder._offloaded):
-        budget.fit(needed(budget.device) + _for_a_pass(decoder, budget.total))
+        budget.fit(needed(budget.device) + _for_a_pass(piece, budget.total))

@@ -117,6 +117,9 @@ class Peers:
             dist.all_reduce(shared, dist.ReduceOp.MAX, group)
         return shared.tolist()
 
+    def smallest(self, value: int) -> int:
+        return -self.largest([-value])[0]
+
     def any(self, flag: bool) -> bool:
         return bool(self.largest([flag])[0])
 
