@@ -97,6 +97,15 @@ def test_each_request_has_a_log_line_and_counts_in_the_metrics_without_its_text(
 
 
 @pytest.mark.slow
+def test_health_answers_during_a_load_without_progress_bars(guarded, monkeypatch):
+    monkeypatch.setattr("transformers.utils.logging._tqdm_active", False)
+    monkeypatch.setattr(guarded.service, "engine", None)
+    with reporting_load(guarded.service), tqdm(total=9, desc="Loading weights"):
+        loading = {"status": "loading", "stage": "Loading weights", "done": None, "total": None}
+        assert guarded.send(path="/health") == (503, loading)
+
+
+@pytest.mark.slow
 def test_health_needs_no_key_and_shows_the_load_and_a_pass_that_never_ends(guarded):
     guarded.service.engine = None
     with reporting_load(guarded.service), tqdm(total=9, desc="Loading weights") as bar:

@@ -24,7 +24,8 @@ def reporting_load(service: Service) -> Iterator[None]:
 
     def make_bar(factory: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         def progress() -> dict[str, Any]:
-            return {"stage": options.get("desc"), "done": getattr(bar, "n", None), "total": getattr(bar, "total", None)}
+            counts = vars(bar)  # a bar that is switched off gives a function for any attribute
+            return {"stage": options.get("desc"), "done": counts.get("n"), "total": counts.get("total")}
 
         bar, service.load_progress = factory(*args, **options), progress
         return bar
