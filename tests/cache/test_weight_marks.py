@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from peft.utils.hotswap import hotswap_adapter_from_state_dict
 from transformers import AutoModelForImageTextToText, DynamicCache, StaticCache
 
 import kimi_hf
+from kimi_hf.cache.weight_marks import _Reader
 from kimi_hf.experts.routed_experts import routed_experts
 from tests.ascend.stand_in_graphs import graphs_on_cpu
 from tests.models.relatives.tiny import WRITERS
@@ -176,3 +178,27 @@ def test_a_cache_is_used_while_nothing_changes(tmp_path):
         model(ids)
     logits_of(model, answer, cache=cache)
     assert cache.cached_tokens == 7
+
+
+def own_loop(model, input_ids, logits_processor, stopping_criteria, generation_config, **model_kwargs):
+    """A `custom_generate` that hands its arguments to the model, as those on the Hub do."""
+    for new in (None, 1, 1):
+        logits = model(**model.prepare_inputs_for_generation(input_ids, new, **model_kwargs)).logits
+        input_ids = torch.cat([input_ids, logits[:, -1:].argmax(-1)], 1)
+        model_kwargs["position_ids"] = None
+    return input_ids
+
+
+@pytest.mark.parametrize("way", ["plain", "guidance", "assistant", "own loop"])
+def test_generate_reads_the_weights_once_however_many_passes_it_makes(way):
+    model, ids = tiny_model(), random_ids(1, 6)
+    options = {
+        "guidance": {"guidance_scale": 1.5},
+        "assistant": {"assistant_model": tiny_model()},
+        "own loop": {"custom_generate": own_loop},
+    }.get(way, {})
+    with mock.patch.object(_Reader, "read", autospec=True, side_effect=_Reader.read) as read:
+        out = model.generate(
+            ids, cache=DynamicCache(config=model.config), min_new_tokens=3, max_new_tokens=3, **options
+        )
+    assert (out.shape[1], read.call_count) == (9, 1)

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, AutoProcessor, DynamicCache, Stat
 
 from kimi_hf import PrefixCache, toy
 from kimi_hf.cli.main import main
-from kimi_hf.generation.prompts import prompt_progress
 from kimi_hf.parallel.memory import Workload, prompt_piece
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, tiny_model
 from tests.tensor_memory import NewTensors
@@ -39,9 +38,7 @@ def test_a_long_prompt_is_read_in_pieces(given, monkeypatch):
     whole, read = passes(model, **inputs)
     assert read == [50]
     monkeypatch.setattr("kimi_hf.parallel.memory.PROMPT_PIECE", 32)
-    token = prompt_progress.set(progress := mock.Mock())
-    pieces, read = passes(model, **inputs)
-    prompt_progress.reset(token)
+    pieces, read = passes(model, **inputs, _on_prefill=(progress := mock.Mock()))
     assert (read, [call.args for call in progress.mock_calls]) == (
         [12, 13, 12, 13],
         [(n, 50) for n in (0, 12, 25, 37, 50)],

@@ -96,7 +96,8 @@ class PooledCache:
         self.crop(0)
         self._unchanged = 0
         for index, layer in enumerate(self.layers):
-            layer.__dict__.pop("snapshots", None)
+            if _recurs(layer):
+                layer.snapshots = {}
             for x in self._views(index):
                 used = x[:, : self.length] if type(layer) in _PAGED else x
                 used.copy_(used.index_select(0, order.to(x.device)))

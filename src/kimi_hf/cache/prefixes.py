@@ -37,7 +37,7 @@ class PrefixCache(DynamicCache):
         except ValueError:  # an error broke a pass off
             intact = min(seen_keys(self, 1).shape[1], *(int(layer.get_seq_length()) for layer in self.layers))
             go_back(self, past := latest_return(self.layers, intact), self._config)
-            self.__dict__.pop("_draft_context", None)
+            self._draft_context = None
         known = seen_keys(self, 1)
         here = reusable(self.layers, past, known, keys) if len(keys) == 1 else 0
         there = self._others.match(None, keys[0, :-1].numpy()).usable if len(keys) == 1 else 0
@@ -48,6 +48,6 @@ class PrefixCache(DynamicCache):
             self._others.add_cache(None, known[0].numpy(), self)
         if found is not None:
             go_back(self, 0, self._config)  # so that the devices never hold two
-            self.__dict__.pop("_draft_context", None)
+            self._draft_context = None
             fill(adopt(self, self._config), found, self._devices)
             remember(self, keys[:, :there])

@@ -7,8 +7,6 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
-from ..context_values import holding
 from .interface import cached_tokens, go_back, latest_return
 from .weight_marks import weights_mark
 
@@ -64,8 +61,8 @@ def note_weights(cache: Cache, model: PreTrainedModel, mark: bytes, goes_on: boo
                 "The cache was filled with other weights or adapters. Start a new one, or give `generate` the whole "
                 "prompt, which it then reads again"
             )
-        vars(cache).pop("_seen", None)
-        vars(cache).get("_others", []).clear()
+        cache._seen = None
+        getattr(cache, "_others", []).clear()  # the conversations that a `PrefixCache` keeps on the host
     cache._read_with = mark
 
 
@@ -97,7 +94,7 @@ def keep_shared_start(cache: Cache, keys: Tensor, config: PreTrainedConfig) -> T
         cache._turn_to(keys)
     past, known = cached_tokens(cache), seen_keys(cache, len(keys))
     if (shared := reusable(cache.layers, past, known, keys)) < past:
-        vars(cache).pop("_draft_context", None)
+        cache._draft_context = None
         go_back(cache, shared, config)
     return torch.cat([known[:, :shared], keys[:, shared:]], 1)
 
@@ -165,14 +162,6 @@ def _embedding_keys(embeddings: Tensor) -> Tensor:
     return -torch.tensor([[_digest(token) for token in row] for row in embeddings.detach().cpu()]) + (1 << 32)
 
 
-_recording: ContextVar[bool] = ContextVar("recording", default=False)  # an outer call sees to it
-
-
-def unrecorded() -> AbstractContextManager[None]:
-    """Within it, a forward pass leaves its cache's keys, and the check of the weights, to the caller."""
-    return holding(_recording, True)
-
-
 def generate_from_cache(
     model: PreTrainedModel,
     generate: Callable[..., Any],
@@ -187,7 +176,7 @@ def generate_from_cache(
     """
     inputs = {"inputs": first} | options
     cache, tokens, mask = _cache_in(inputs), _tokens_in(inputs), inputs.get("attention_mask")
-    if _recording.get() or tokens is None or not tokens.numel():
+    if tokens is None or not tokens.numel():
         return generate(**options)
     keys = None
     if cache is not None:
@@ -201,8 +190,7 @@ def generate_from_cache(
             options = without_cached_images(keys, int(cache.get_seq_length()), tokens, model.config, options)
         cache.cached_tokens = int(cache.get_seq_length())
         remember(cache, keys)
-    with unrecorded():
-        out = generate(**options)
+    out = generate(**options)
 
     if cache is None and (cache := getattr(out, "cache", None)) is not None:
         note_weights(cache, model, weights())
@@ -219,12 +207,15 @@ def generate_from_cache(
 
 
 def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps the `forward` of a model with a head. Single steps leave no keys."""
+    """Wraps the `forward` of a model with a head, so that its cache knows its tokens. Single steps leave no keys.
+
+    With `_remember=False` it leaves that, and the check of the weights, to its caller.
+    """
     names = list(inspect.signature(forward).parameters)[1:]
 
     @functools.wraps(forward)
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _recording.get():
+    def run(self: Any, *args: Any, _remember: bool = True, **kwargs: Any) -> Any:
+        if not _remember or torch.compiler.is_compiling():
             return forward(self, *args, **kwargs)
         self._check_files()
         inputs = dict(zip(names, args, strict=False)) | kwargs
@@ -234,8 +225,7 @@ def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
         past = 0 if cache is None else int(cache.get_seq_length())
         if cache is not None:
             note_weights(cache, self, weights_mark(self), goes_on=bool(past))
-        with unrecorded():
-            out = forward(self, *args, **kwargs)
+        out = forward(self, *args, **kwargs)
         if cache is None and (cache := getattr(out, "cache", None)) is not None:
             note_weights(cache, self, weights_mark(self))
         if cache is not None and tokens.shape[1] > 1:

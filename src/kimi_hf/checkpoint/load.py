@@ -57,7 +57,7 @@ def plan_load(name: str | os.PathLike[str] | None, options: dict[str, Any]) -> L
     settings = {"load_plan": plan, "transformers_weights": next(iter(plan.checkpoint.shards), None)}
     if isinstance(options.get("config"), PreTrainedConfig):
         options["config"] = copy.deepcopy(options["config"])
-        vars(options["config"]).update(settings)
+        options["config"].update(settings)
     else:
         options.update(settings)
     return plan

@@ -222,8 +222,9 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
         load_config: LoadStateDictConfig,
         **rest: Any,
     ) -> Any:
-        if (plan := vars(model.config).pop("load_plan", None)) is None:  # an adapter
+        if (plan := model.config.load_plan) is None:  # an adapter
             return stock(model, state_dict, checkpoint_files, load_config, **rest)
+        del model.config.load_plan
         with advising_on_memory(Peers(model), loading=True):
             return load_weights(model, plan, load_config, stock)
 

@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..context_values import holding
-from ..generation.prompts import prompt_progress
 from ..generation.token_choice import checked_logits
 from ..layers.decoder import check_length
 from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
@@ -107,18 +105,18 @@ def _reply(arguments: argparse.Namespace, placement: dict[str, Any], inputs: Any
     tokenizer = getattr(encoder := load_encoder(arguments.model, model.config), "tokenizer", encoder)
     ends = reply_ends(arguments.model, model.config, tokenizer)
     printer = ReplyPrinter(chat_reader(tokenizer, inputs["input_ids"][0].tolist()))
-    with holding(prompt_progress, PromptBar().show):
-        out = model.generate(
-            **inputs.to(model.device),
-            **sampling.for_generate(),
-            logits_processor=[lambda ids, scores: sampling.penalised(checked_logits(scores), ids, Counter())],
-            max_new_tokens=arguments.max_new_tokens,
-            eos_token_id=ends,
-            pad_token_id=tokenizer.pad_token_id,
-            assistant_model=draft,
-            return_dict_in_generate=True,
-            streamer=printer,
-        )
+    out = model.generate(
+        **inputs.to(model.device),
+        **sampling.for_generate(),
+        logits_processor=[lambda ids, scores: sampling.penalised(checked_logits(scores), ids, Counter())],
+        max_new_tokens=arguments.max_new_tokens,
+        eos_token_id=ends,
+        pad_token_id=tokenizer.pad_token_id,
+        assistant_model=draft,
+        return_dict_in_generate=True,
+        streamer=printer,
+        _on_prefill=PromptBar().show,
+    )
     if draft is not None:
         print(f"kimi-hf: {out.mean_accepted_tokens:.2f} tokens a step with the draft", file=sys.stderr)
     if int(out.sequences[0, -1]) not in ends:

@@ -36,7 +36,7 @@ class ReplyPrinter(BaseStreamer):
 
 
 class PromptBar:
-    """For `prompt_progress`. It shows from the start for a long prompt, whose first piece may take a minute."""
+    """Shows a long prompt's prefill from the start, since its first chunk may take a minute."""
 
     def __init__(self) -> None:
         self._bar: tqdm | None = None

@@ -22,7 +22,6 @@ from ..cache.paged_rows import RowStep, Seat, pages_for
 from ..cache.pages import CachedState
 from ..cache.prefix_tree import Match, PrefixTree
 from ..cache.row_states import RowState, fill, on_host, row_of
-from ..cache.seen_tokens import unrecorded
 from ..cache.weight_marks import weights_mark
 from ..experts.cold_routes import FEW_TOKENS
 from ..experts.memory_budget import reporting_host_faults
@@ -82,7 +81,7 @@ class Batch:
     @contextmanager
     def _pass(self) -> Iterator[None]:
         layers = [experts.hot for experts in self._decoder._offloaded]
-        with torch.no_grad(), unrecorded(), advising_on_memory(self._peers), reporting_host_faults(layers):
+        with torch.no_grad(), advising_on_memory(self._peers), reporting_host_faults(layers):
             yield
 
     def refresh(self) -> int:
@@ -145,7 +144,10 @@ class Batch:
         return logits
 
     def _logits(self, inputs: Mapping[str, Any], cache: Cache, all_logits: bool = False) -> Tensor:
-        return self._model(**inputs, cache=cache, logits_to_keep=int(not all_logits), return_dict=True).logits
+        return self._forward(**inputs, cache=cache, logits_to_keep=int(not all_logits)).logits
+
+    def _forward(self, **inputs: Any) -> Any:
+        return self._model(**inputs, return_dict=True, _remember=False)  # the tree knows the tokens and the weights
 
     def drop(self, prompt: int, keep: bool) -> None:
         """Ends a prompt that gets no rows. If it is to `keep` what was read, a later one can go on from there."""
@@ -211,7 +213,7 @@ class Batch:
             mask = None if ids.size == 1 else torch.from_numpy(real).bool().squeeze(1)
             step = RowStep(rows.pool, seats + [rows.filler] * (len(ids) - len(seats)), size, mask)
             given = torch.from_numpy(ids).to(self._model.device)
-            out = self._model(input_ids=given, cache=step, output_router_logits=False, return_dict=True, **asked)
+            out = self._forward(input_ids=given, cache=step, output_router_logits=False, **asked)
         if self._draft is None:
             for seat in seats:
                 seat.length += 1

@@ -9,10 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
-from ..context_values import holding
 from ..parallel.mirror import Follower, Leader, leader_of
 from ..parallel.mirrored_model import call_on_all_ranks
-from .prompts import prompt_progress
 
 _USERS_CODE = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "stop_strings")
 
@@ -25,7 +23,7 @@ def generate_on_all_ranks(model: PreTrainedModel, args: Sequence[Any], kwargs: M
         if options.get(name, getattr(settings, name, None)):
             raise ValueError(f"`{name}` is not available with `devices=`")
     assert leader is not None
-    sent = options | dict.fromkeys(_USERS_CODE)
+    sent = options | dict.fromkeys((*_USERS_CODE, "_on_prefill"))
     if options.get("assistant_tokenizer") is None:
         sent.pop("tokenizer", None)
     if (streamer := options.get("streamer")) is not None:
@@ -34,15 +32,13 @@ def generate_on_all_ranks(model: PreTrainedModel, args: Sequence[Any], kwargs: M
 
 
 def _run(model: PreTrainedModel, link: Leader | Follower, options: Mapping[str, Any]) -> Any:
-    report = prompt_progress.get()
-
-    def between_pieces(read: int, total: int) -> None:
-        if isinstance(link, Leader):
+    def between_chunks(read: int, total: int) -> None:
+        if isinstance(link, Leader) and (report := options["_on_prefill"]) is not None:
             _guarded(link, None, report, read, total)
         link.checkpoint()
 
-    with holding(prompt_progress, between_pieces):
-        return model.generate(**options, _sharing=Sharing(link, options.get("logits_processor") or ()))
+    sharing = Sharing(link, options.get("logits_processor") or ())
+    return model.generate(**{**options, "_on_prefill": between_chunks}, _sharing=sharing)
 
 
 def _guarded(leader: Leader, otherwise: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -3,19 +3,18 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedTokenizerBase
 from transformers.generation.configuration_utils import GenerationMode
+from transformers.generation.logits_process import UnbatchedClassifierFreeGuidanceLogitsProcessor
 from transformers.generation.streamers import BaseStreamer
 
 from ..cache.interface import cached_tokens, is_recording
 from ..cache.seen_tokens import generate_from_cache
 from ..cache.weight_marks import weights_mark
-from ..context_values import holding
 from ..experts.memory_budget import reporting_host_faults
 from ..layers.decoder import check_length, check_media_given
 from ..layers.documents import check_mask, check_mask_values
@@ -27,22 +26,20 @@ from ..upstream.transformers_internals import list_as_causal_lm, meshes_of
 from .block_lengths import token_cost
 from .continuous import BatchingManager, Prompt
 from .mirrored_generate import Sharing, generate_on_all_ranks
-from .prompts import check_prompt_ids, read_prompt, uncached_features
+from .prompts import PrefillProgress, check_prompt_ids, read_prompt, uncached_features
 from .runner import can_capture, runner_of
 from .speculation import Reply, StockProposer, speculate
 from .warming_up import warm_up
 
 
 class _Call(NamedTuple):
-    """What a call of `generate` tells its decoding loop, which transformers starts."""
+    """What `generate` tells its decoding loop. transformers hands it on among the model's arguments, as `_call`."""
 
     may_capture: bool  # `disable_compile` is no switch for it: trainers set that, since their weights change
     weights: Callable[[], bytes]  # gives their mark, which it reads once
     cache_given: bool
     sharing: Sharing | None  # with `devices=`
-
-
-_call: ContextVar[_Call | None] = ContextVar("call", default=None)
+    on_prefill: PrefillProgress | None
 
 
 class KimiGenerationMixin(GenerationMixin):
@@ -51,26 +48,37 @@ class KimiGenerationMixin(GenerationMixin):
         list_as_causal_lm(cls.__name__)
 
     @functools.wraps(GenerationMixin.generate)
-    def generate(self, *args: Any, capture: bool | None = None, _sharing: Sharing | None = None, **kwargs: Any) -> Any:
+    def generate(
+        self,
+        *args: Any,
+        capture: bool | None = None,
+        _sharing: Sharing | None = None,
+        _on_prefill: PrefillProgress | None = None,
+        **kwargs: Any,
+    ) -> Any:
         if needs_mirroring(self):
-            return generate_on_all_ranks(self, args, kwargs | {"capture": capture})
+            return generate_on_all_ranks(self, args, kwargs | {"capture": capture, "_on_prefill": _on_prefill})
         swaps = _swaps_weights(self) or _swaps_weights(kwargs.get("assistant_model"))
         generate = functools.partial(super().generate, *args)
         self._check_files()
         turn = generate_lock if swaps or can_capture(self) else nullcontext()
-        if capture is None:
-            capture = (outer := _call.get()) is None or outer.may_capture
         cache_given = any(isinstance(x, Cache) for x in (*args, *kwargs.values()))
-        call = _Call(capture, functools.cache(lambda: weights_mark(self)), cache_given, _sharing)
+        weights = functools.cache(lambda: weights_mark(self))
+        is_assistant = getattr(kwargs.get("generation_config"), "is_assistant", None)  # transformers crops its cache
+        remembers = kwargs.pop("_remember", True) and not is_assistant
+        if kwargs.get("cache_implementation") != "paged":  # which goes to `generate_batch`
+            call = _Call(capture is None or capture, weights, cache_given, _sharing, _on_prefill)
+            kwargs |= {"_call": call, "_remember": False}
         with (
             turn,
             advising_on_memory(peers_of(self)),
             reporting_host_faults([experts.hot for experts in self.get_decoder()._offloaded]),
-            holding(_call, call),
         ):
             if adapters := self.get_decoder()._adapters:  # before caches and graphs take note of the weights
                 adapters.look()
-            return generate_from_cache(self, generate, args[0] if args else None, kwargs, call.weights)
+            if not remembers:
+                return generate(**kwargs)
+            return generate_from_cache(self, generate, args[0] if args else None, kwargs, weights)
 
     def warm_up(self, assistant_model: Any = None, batched: bool = False) -> None:
         """Compiles the kernels and captures the steps, so that no later call waits for that.
@@ -134,9 +142,11 @@ class KimiGenerationMixin(GenerationMixin):
         return stock(model_kwargs, generation_config)
 
     @contextmanager
-    def _decoding(self, settings: GenerationConfig, prompt: Tensor, model_kwargs: dict[str, Any]) -> Iterator[None]:
-        """Around a decoding loop, whose steps are then compiled or captured."""
-        cache, call = model_kwargs.get("cache"), _call.get()
+    def _decoding(
+        self, call: _Call | None, settings: GenerationConfig, prompt: Tensor, model_kwargs: dict[str, Any]
+    ) -> Iterator[None]:
+        """The steps of a decoding loop within it are compiled or captured."""
+        cache = model_kwargs.get("cache")
         if Generation.may_compile.of(self)(model_kwargs, settings):
             with generate_lock:
                 yield
@@ -162,9 +172,21 @@ class KimiGenerationMixin(GenerationMixin):
 
     def _stock_loop(self, loop: Stock, input_ids: Tensor, kwargs: dict[str, Any], beams: bool) -> Any:
         kwargs.pop("tokenizer", None)  # it was for `stop_strings`, and the loop would pass it on to the model
-        lists = _shared(kwargs.pop("logits_processor"), kwargs.pop("stopping_criteria"), scores=beams)
-        with self._decoding(kwargs["generation_config"], input_ids, kwargs):
+        call, lists = kwargs.pop("_call", None), (kwargs.pop("logits_processor"), kwargs.pop("stopping_criteria"))
+        if call is not None:
+            lists = self._loop_lists(call, *lists, shares_scores=beams)
+            kwargs["_on_prefill"] = call.on_prefill
+        with self._decoding(call, kwargs["generation_config"], input_ids, kwargs):
             return loop(logits_processor=lists[0], stopping_criteria=lists[1], **kwargs)
+
+    def _loop_lists(self, call: _Call, processors: Any, criteria: Any, shares_scores: bool) -> tuple[Any, Any]:
+        """Gives a loop's logits processors and stopping criteria, which with `devices=` keep the ranks in step."""
+        for processor in processors:
+            if isinstance(processor, UnbatchedClassifierFreeGuidanceLogitsProcessor) and processor.model is self:
+                processor.model = functools.partial(self, _remember=False)  # or each step would read all weights
+        if call.sharing is None:
+            return processors, criteria
+        return call.sharing.lists(processors, criteria, shares_scores)
 
     @Generation.assisted_decoding
     def _speculative_decoding(
@@ -179,13 +201,16 @@ class KimiGenerationMixin(GenerationMixin):
         assistant_model: Any = None,
         assistant_tokenizer: Any = None,
         tokenizer: PreTrainedTokenizerBase | None = None,
+        _call: _Call | None = None,
         **model_kwargs: Any,
     ) -> Any:
         if len(input_ids) > 1:
             raise ValueError(f"Speculative decoding takes one prompt at a time, not {len(input_ids)}")
         if model_kwargs.get("cache") is None:
             raise ValueError("Speculative decoding needs a cache: leave `use_cache` on")
-        logits_processor, stopping_criteria = _shared(logits_processor, stopping_criteria, scores=True)
+        if _call is not None:
+            logits_processor, stopping_criteria = self._loop_lists(_call, logits_processor, stopping_criteria, True)
+            model_kwargs["_on_prefill"] = _call.on_prefill
         if _is_draft(assistant_model):
             samples = generation_config.do_sample
             proposer = assistant_model._proposer(self, samples, logits_processor, model_kwargs, token_cost(self))
@@ -193,7 +218,7 @@ class KimiGenerationMixin(GenerationMixin):
             tokenizers = {"target_tokenizer": tokenizer, "assistant_tokenizer": assistant_tokenizer}
             proposer = StockProposer(self, generation_config, assistant_model=assistant_model, **tokenizers)
         reply = Reply(input_ids, generation_config, logits_processor, stopping_criteria, streamer)
-        with self._decoding(generation_config, input_ids, model_kwargs):
+        with self._decoding(_call, generation_config, input_ids, model_kwargs):
             return speculate(self, proposer, reply, model_kwargs)
 
     @Generation.validate_mode
@@ -221,8 +246,9 @@ class KimiGenerationMixin(GenerationMixin):
         stock(mode, settings, arguments)
 
     @Generation.validate_kwargs
-    def _allow_hidden_states_kind(self, stock: Stock, model_kwargs: dict[str, Any]) -> None:
-        model_kwargs.pop("hidden_states_kind", None)  # the decoder takes it; this dict is a copy
+    def _allow_own_arguments(self, stock: Stock, model_kwargs: dict[str, Any]) -> None:
+        for name in ("hidden_states_kind", "_call", "_remember"):  # which the signature of `forward` does not show
+            model_kwargs.pop(name, None)  # this dict is a copy
         stock(model_kwargs)
 
     @Generation.prepare_inputs
@@ -265,6 +291,7 @@ class KimiGenerationMixin(GenerationMixin):
         model_kwargs: dict[str, Any],
         **kwargs: Any,
     ) -> Any:
+        on_prefill = model_kwargs.pop("_on_prefill", None)  # the steps that follow have no use for it
         mask, cache = model_kwargs.get("attention_mask"), model_kwargs.get("cache")
         if mask is not None and not mask.any(-1).all():
             raise ValueError(f"Row {int(mask.any(-1).int().argmin())} of the prompt is all padding")
@@ -280,14 +307,7 @@ class KimiGenerationMixin(GenerationMixin):
                 encoded.pooler_output = uncached_features(encoded.pooler_output, placeholders, past)
         if generation_config.do_sample and meshes_of(self) is not None:
             share_seed(peers_of(self).meshes, self.device)
-        return read_prompt(self, stock, input_ids, generation_config, model_kwargs, past, **kwargs)
-
-
-def _shared(logits_processor: Any, stopping_criteria: Any, scores: bool) -> tuple[Any, Any]:
-    """With `devices=`, gives lists that keep the ranks' loops in step."""
-    if (call := _call.get()) is None or call.sharing is None:
-        return logits_processor, stopping_criteria
-    return call.sharing.lists(logits_processor, stopping_criteria, scores)
+        return read_prompt(self, stock, input_ids, generation_config, model_kwargs, past, on_prefill, **kwargs)
 
 
 def _is_draft(assistant: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any
 
@@ -28,7 +27,7 @@ _FIRST_SNAPSHOTS = 2  # after the tools, and after the system message
 _SNAPSHOTS = 4  # the last message, the one before it, and the two notes that may follow them
 
 # Is told the tokens that have been read and their total, before the first piece and after each.
-prompt_progress: ContextVar[Callable[[int, int], object]] = ContextVar("prompt_progress", default=lambda *_: None)
+PrefillProgress = Callable[[int, int], object]
 
 
 def read_prompt(
@@ -38,6 +37,7 @@ def read_prompt(
     settings: GenerationConfig,
     inputs: dict[str, Any],
     past: int,
+    on_prefill: PrefillProgress | None,
     is_first_iteration: bool = True,
 ) -> Any:
     """The output for the last piece. `prefill` is transformers' own, and `past` the tokens in the cache."""
@@ -70,7 +70,7 @@ def read_prompt(
         ends = sorted({*ends, *snapshots})
 
     reserve(adopt(cache, model.config), total)
-    (report := prompt_progress.get())(0, total - past)
+    (report := on_prefill or (lambda *_: None))(0, total - past)
     for start, end in pairwise([past, *ends]):
         piece = inputs | {
             key: x[..., : x.shape[-1] - total + end] for key in _BY_TOKEN if (x := inputs.get(key)) is not None

@@ -136,6 +136,7 @@ def speculate(
     compiled = model.get_compiled_call(settings.compile_config) if compiles else model
 
     outputs = Generation.prefill.of(model)(reply.ids, settings, model_kwargs | proposer.prefill_arguments)
+    model_kwargs.pop("_on_prefill", None)
     reply.keep(hidden_states=outputs.hidden_states)
     accepted, steps = reply.extend(outputs.logits[:, -1:], reply.ids[:, :0], None), []
     past = int(cache.get_seq_length())

@@ -17,8 +17,7 @@ from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 from transformers.utils import output_capturing
 
-from ..context_values import holding
-from ..ops.graph_cuts import GRAPH_CLASSES, capturing, current_tape
+from ..ops.graph_cuts import GRAPH_CLASSES, capturing, marks_go_to
 from ..upstream.torch_internals import TorchDispatchMode, forward_hooks, tree_leaves, tree_map_only
 
 _TOLERANCE = 2**-7  # a graph runs the same kernels, but a library may choose another algorithm on another stream
@@ -75,7 +74,7 @@ class Trace(TorchDispatchMode):
         self._watching = True
 
     def run(self, step: Callable[[], Any]) -> Any:
-        with holding(current_tape, self), self:
+        with marks_go_to(self), self:
             return step()
 
     def raise_obstacle(self) -> None:
@@ -113,7 +112,7 @@ class Trace(TorchDispatchMode):
     def untraced(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         self._watching = False
         try:
-            with holding(current_tape, None):
+            with marks_go_to(None):
                 return function(*arguments)
         finally:
             self._watching = True
@@ -169,7 +168,7 @@ class Graphs:
         trace.raise_obstacle()
         self._traced, self._devices = iter(trace.calls), iter(trace.devices)
         self._cuts, self._collectives = trace.cuts, count()
-        with holding(current_tape, self), self._open:
+        with marks_go_to(self), self._open:
             self._begin(next(self._devices))
             self.result = step()
         if next(self._traced, None) is not None:

@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from ..context_values import holding
 
 
 @dataclass
@@ -23,7 +22,17 @@ class CheckpointedCall:
     share_of_sum: Tensor | None = None
 
 
+# No argument could carry it: transformers hands `checkpoint_keeping` a function whose arguments it has already bound,
+# and the experts keep the signature that hooks and PEFT's wrappers know.
 _current: ContextVar[CheckpointedCall | None] = ContextVar("checkpointed_call", default=None)
+
+
+def _within(call: CheckpointedCall | None, function: Callable[[], Any]) -> Any:
+    token = _current.set(call)
+    try:
+        return function()
+    finally:
+        _current.reset(token)
 
 
 def checkpointed_call() -> CheckpointedCall | None:
@@ -38,8 +47,7 @@ def checkpoint_keeping(checkpoint: Callable[..., Any], function: Callable[..., A
 
     def run(*args: Any, **kwargs: Any) -> Any:
         call.earlier, call.sum_is_due = iter(call.results.copy()), False
-        with holding(_current, call):
-            return function(*args, **kwargs)
+        return _within(call, partial(function, *args, **kwargs))
 
     return checkpoint(run, *args, **kwargs)
 
@@ -49,8 +57,7 @@ def kept_for_backward(compute: Callable[[], Tensor]) -> Tensor:
     if (call := _current.get()) is None:
         return compute()
     if (result := next(call.earlier, None)) is None:
-        with holding(_current, None):  # a second pass does not get here, so it would miss what was kept within
-            result = compute()
+        result = _within(None, compute)  # a second pass does not get here, so it would miss what was kept within
         if call.in_parts:
             call.results.append(result.new_zeros(()).expand_as(result))
             return result

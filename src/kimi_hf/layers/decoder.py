@@ -31,6 +31,7 @@ _READ_ELSEWHERE = {
     *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"),
     *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "skip_logits", "margin"),
     *("assistant_masks", "special_tokens_mask", "offset_mapping", "length"),
+    *("_call", "_remember"),  # from our `generate`, through a user's own loop or `forward`
 }
 
 

@@ -27,11 +27,22 @@ class Tape(Protocol):
     def before_collective(self) -> None: ...
 
 
-current_tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
+# No argument could carry it: the marks lie behind PEFT's layers, torch's hooks and autograd functions, and the
+# operators' signatures, which the `kernels` package shares.
+_current_tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
+
+
+@contextmanager
+def marks_go_to(tape: Tape | None) -> Iterator[None]:
+    token = _current_tape.set(tape)
+    try:
+        yield
+    finally:
+        _current_tape.reset(token)
 
 
 def _tape() -> Tape | None:
-    return None if torch.compiler.is_compiling() else current_tape.get()
+    return None if torch.compiler.is_compiling() else _current_tape.get()
 
 
 def graph_break(function: Callable[..., R], *arguments: Any) -> R:

@@ -63,7 +63,7 @@ def delete_adapter(model: nn.Module, name: str | None) -> None:
     """Needs no `PeftModel` around the model, and takes an adapter that was only partly added."""
     for layer in lora_layers(model).values():
         layer.delete_adapter(name)
-    vars(model).get("peft_config", {}).pop(name, None)
+    getattr(model, "peft_config", {}).pop(name, None)
 
 
 def share_adapters(model: PreTrainedModel, decoder: PreTrainedModel, towers: Iterable[nn.Module], ranks: Ranks) -> None:
@@ -126,7 +126,7 @@ class _Adapters:
 
     def look(self, closely: bool = False) -> None:
         """Adopts the adapters of any new config, and `closely` those that have come without one too."""
-        configs = [config for holder in self.holders for config in vars(holder).get("peft_config", {}).values()]
+        configs = [config for holder in self.holders for config in getattr(holder, "peft_config", {}).values()]
         if list(map(id, configs)) != list(map(id, self.configs)) or (configs and closely):
             for config in configs:
                 check_adapter(config)

@@ -227,7 +227,7 @@ class _Likeness:
         return self._model()
 
     def _configs(self) -> dict[str, Any]:
-        return dict(vars(self.model).get("peft_config", {}))
+        return dict(getattr(self.model, "peft_config", {}))
 
     def _split_adapters(self) -> dict[str, int]:
         weights = self.model.named_parameters()

@@ -53,7 +53,8 @@ class DraftProposer:
         self.read = int(self.target_cache.get_seq_length())  # the target's tokens so far, with padding
         self.fresh: Tensor | None = None  # the states of those that are not yet in the draft's cache
         # The context rides on the target's cache from turn to turn. Without it the draft starts at the new tokens.
-        owner, self.cache = vars(self.target_cache).pop("_draft_context", (None, None))
+        owner, self.cache = getattr(self.target_cache, "_draft_context", None) or (None, None)
+        self.target_cache._draft_context = None
         if owner != (id(draft), self.read):
             self.cache = draft.new_cache()
 

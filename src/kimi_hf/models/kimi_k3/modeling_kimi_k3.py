@@ -224,6 +224,7 @@ class _WithVision(KimiK3PreTrainedModel):
     """Image features take the places of the placeholder tokens, one for one."""
 
     _keys_to_ignore_on_load_unexpected: set[str]
+    _body: Any = None  # what `base_model` last gave
     config_class = KimiK3Config
     base_model_prefix = "language_model"
     input_modalities = ("image", "text")
@@ -239,8 +240,8 @@ class _WithVision(KimiK3PreTrainedModel):
         """The same modules, without the head. It is no sub-module, since the release's names have no place for it."""
         parts = dict(self.named_children()) | {"language_model": self.get_decoder()}
         parts.pop("score", None)
-        if (body := vars(self).get("_body")) is None or dict(body.named_children()) != parts:
-            body = self.__dict__["_body"] = KimiK3Model(self.config, parts)
+        if (body := self._body) is None or dict(body.named_children()) != parts:
+            object.__setattr__(self, "_body", body := KimiK3Model(self.config, parts))
         body.training = self.training
         return body
 
@@ -398,6 +399,7 @@ class KimiK3ForConditionalGeneration(_WithVision, KimiGenerationMixin):
             use_cache=use_cache,
             logits_to_keep=logits_to_keep,
             skip_logits=skip_logits,
+            _remember=False,
             **kwargs,
         )
 

@@ -151,7 +151,7 @@ class _BySegments:
     """A backend for text that has segments or half a character, or is long enough to be cut."""
 
     def __init__(self, backend: Tokenizer, vocabulary: Vocabulary, plain: bool) -> None:
-        vars(self).update(backend=backend, vocabulary=vocabulary, plain=plain)
+        self.backend, self.vocabulary, self.plain = backend, vocabulary, plain
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.backend, name)
