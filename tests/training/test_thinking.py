@@ -1,20 +1,27 @@
 """Records with no reasoning do not teach the model to stop reasoning, and no answer is lost behind its reasoning."""
 
+import copy
 import io
 import random
 import shlex
+from functools import partial
 
 import pytest
+import trl
+from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoProcessor, pipeline
 
 from kimi_hf import ConversationCollator
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import draw_picture
+from kimi_hf.training.preferences import PairCollator
 from tests.processing.relatives.folders import FAMILIES, WRITE_RELEASE
-from tests.training.samples import record, turn, write_lines
+from tests.training.samples import demo_model, pictures, record, turn, write_lines
 from tests.training.test_collator import END, trained_text
 from tests.training.test_layouts import said
-from tests.training.test_trl import first_batch
+from tests.training.test_preferences import batch_of
+from tests.training.test_trl import ON_CPU, as_parts, first_batch
 
 REASONED = {"role": "assistant", "reasoning_content": "I see. " * 8, "content": "Zebra."}
 
@@ -45,6 +52,84 @@ def test_trl_teaches_each_record_in_its_own_mode(processor, tmp_path):
     _, batch = first_batch("SFT", processor, tmp_path, rows, max_length=None)
     texts = processor.batch_decode(batch["input_ids"])
     assert sorted(("think" in text, "Zebra" in text) for text in texts) == [(False, False), (True, True)]
+
+
+ASKED, PLAIN = said("u:Hi")["messages"], said("a:Yes")["messages"]
+MIXED = said("a:Yes", "u:And?", REASONED)["messages"]
+# A trainer, its settings, and a record in which the answer "Yes" has no reasoning and "Zebra." has some.
+UNDER_TRL = {
+    "messages": ("SFT", {}, {"messages": ASKED + MIXED}),
+    "assistant only": ("SFT", {"assistant_only_loss": True}, {"messages": ASKED + MIXED}),
+    "packed": ("SFT", {"packing": True}, {"messages": ASKED + MIXED}),
+    "completion": ("SFT", {}, {"prompt": ASKED, "completion": MIXED}),
+    "DPO": ("DPO", {}, {"prompt": ASKED, "chosen": MIXED, "rejected": [REASONED | {"content": "No"}]}),
+    "KTO": ("KTO", {}, {"prompt": ASKED, "completion": MIXED, "label": True}),
+}
+
+
+def learnt_under_trl(name, settings, table, processor, folder, **parts):
+    """The text of the first row that is in the loss. No step is taken, so the toy stands in for every family."""
+    arguments = getattr(trl, f"{name}Config")(folder, **ON_CPU, per_device_train_batch_size=2, **settings)
+    parts |= {"train_dataset": table, "processing_class": processor, "peft_config": LoraConfig()}
+    batch = next(iter(getattr(trl, f"{name}Trainer")(demo_model(), args=arguments, **parts).get_train_dataloader()))
+    learnt = batch["labels"] != -100 if name == "SFT" else batch["completion_mask"] != 0
+    return processor.decode(batch["input_ids"][0][learnt[0]])
+
+
+def closes_thinking(learnt):
+    return learnt[: learnt.index("Yes")].endswith(
+        ("<|close|>think<|sep|><|open|>response<|sep|>", "</think>", "</think>\n\n")
+    )
+
+
+@pytest.mark.parametrize(
+    ("any_processor", "layout", "image"),
+    [
+        *(("k3", layout, False) for layout in UNDER_TRL),
+        *(("k3", layout, True) for layout in ("messages", "completion", "DPO", "KTO")),
+        *((family, *case) for family in FAMILIES for case in (("messages", False), ("KTO", True))),
+    ],
+    indirect=["any_processor"],
+)
+def test_trl_learns_an_empty_reasoning_only_if_thinking_is_asked_for(any_processor, tmp_path, layout, image):
+    name, settings, row = copy.deepcopy(UNDER_TRL[layout])
+    if image:
+        row = {key: as_parts(x) if isinstance(x, list) else x for key, x in row.items()} | {"images": pictures(1)}
+        row.get("prompt", row.get("messages"))[0]["content"].insert(0, {"type": "image"})
+    for asked in (False, True):
+        own = {"chat_template_kwargs": {"thinking": True}} if asked else {}
+        table = Dataset.from_list([row | own] * 2, on_mixed_types="use_json")
+        learnt = learnt_under_trl(name, settings, table, any_processor, tmp_path)
+        assert "I see." in learnt
+        assert closes_thinking(learnt) == asked, learnt
+
+
+@pytest.mark.parametrize("form", ["text", "formatted", "ids", "stream"])
+def test_nor_does_it_from_records_that_a_script_has_prepared(processor, tmp_path, form):
+    def render(_, tokenize=False):
+        return processor.tokenizer.apply_chat_template(ASKED + PLAIN, tokenize=tokenize, return_dict=False)
+
+    row = {"text": {"text": render(0)}, "ids": {"input_ids": render(0, True)}}.get(form, {"messages": ASKED + PLAIN})
+    table, parts = Dataset.from_list([row] * 2), {"formatting_func": render} if form == "formatted" else {}
+    table = table.to_iterable_dataset().map(dict) if form == "stream" else table  # which then has no features
+    learnt = learnt_under_trl("SFT", {}, table, processor, tmp_path, **parts)
+    assert not closes_thinking(learnt), learnt
+
+
+def test_our_pairs_do_not_learn_it_either(processor, tmp_path):
+    batch = batch_of(PairCollator(processor), tmp_path, [UNDER_TRL["DPO"][2]])
+    assert processor.decode(batch["input_ids"][0][batch["completion_mask"][0] != 0]).startswith("Yes")
+
+
+def test_a_pair_that_prefers_no_reasoning_is_refused_unless_a_mode_is_named(processor, tmp_path):
+    pair = {"prompt": ASKED + MIXED + ASKED, "chosen": PLAIN, "rejected": [REASONED]}
+    for read in (partial(first_batch, "DPO", processor), partial(batch_of, PairCollator(processor))):
+        with pytest.raises(ValueError, match="would teach the model not to reason"):
+            read(tmp_path, [pair])
+        for thinking in (False, True):
+            batch = read(tmp_path, [pair | {"chat_template_kwargs": {"thinking": thinking}}])
+            ids = (batch[1] if isinstance(batch, tuple) else batch)["input_ids"]
+            assert ("I see." in processor.decode(ids[1])) == thinking
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Text that remembers which of its parts may hold control tokens."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 OPEN = "<|open|>"
@@ -22,6 +22,12 @@ def well_formed(text: str) -> str:
     if text.isascii() or not _SURROGATE.search(text):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Returns the number of items with which both sequences start."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (x, y) in pairs if x != y), min(len(first), len(second)))
 
 
 class Segment(NamedTuple):

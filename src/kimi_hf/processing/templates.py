@@ -8,7 +8,6 @@ transformers' `sanitize_control_tokens` gives no masks, and misses dict keys and
 import dataclasses
 import functools
 import inspect
-import itertools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -31,7 +30,7 @@ from .requests import (
     refuse_unread,
     split_batch,
 )
-from .segments import well_formed
+from .segments import shared_length, well_formed
 from .sources import source_in
 from .video import Frames
 
@@ -210,7 +209,7 @@ class AssistantTurns:
             return tokenizer.encode(text, add_special_tokens=False)
 
         question, asked = encode(render(_QUESTION, False)), encode(render(_QUESTION, True))
-        prompt = asked[_shared_length(question, asked) :]
+        prompt = asked[shared_length(question, asked) :]
         starts = (prompt[:length] for length in range(1, len(prompt) + 1))
         opening = next((s for s in starts if all(question[i : i + len(s)] != s for i in range(len(question)))), None)
         closing = render([*_QUESTION, {"role": "assistant", "content": _ANSWER}], False).partition(_ANSWER)[2]
@@ -230,15 +229,11 @@ class AssistantTurns:
             if ids[position : position + len(self.opening)] != self.opening:
                 position += 1
                 continue
-            position += _shared_length(ids[position : position + len(self.generation_prompt)], self.generation_prompt)
+            position += shared_length(ids[position : position + len(self.generation_prompt)], self.generation_prompt)
             while position < len(ids) and not (mask[position - 1] and ids[position - 1] == self.end):
                 mask[position] = 1
                 position += 1
         return mask
-
-
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
 def check_preserving(chats: list[Any], options: dict[str, Any], template: str) -> str:

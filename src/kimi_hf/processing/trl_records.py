@@ -20,23 +20,17 @@ from typing import Any
 import torch
 from transformers import AutoProcessor, AutoTokenizer
 
-from ..upstream.methods import SupervisedTraining, TrlData, wrap_once
+from ..upstream.methods import PreferenceTraining, SupervisedTraining, TrlData, wrap_once
 from ..upstream.transformers_internals import keep_columns
 from .batches import Sample, padded
 from .table_rows import as_written, has_gaps
 from .thinking_mode import has_thinking_switch, leaves_thinking_open
+from .trl_labels import UNLEARNT_COLUMN, Record, is_ours, marking_tables, masking_batches, masking_tables
 
-Record = Mapping[str, Any]
 _OPTION_COLUMNS = ("tools", "chat_template_kwargs")
 _SIDES = ("chosen", "rejected")
 _ANSWER_COLUMNS = ("messages", "completion", *_SIDES)
 _CHAT_COLUMNS = ("prompt", *_ANSWER_COLUMNS)
-
-
-def _is_ours(processor: Any) -> bool:
-    """Or a tokenizer. Not by class, since a checkpoint has its own copy of this code."""
-    tokenizer = getattr(processor, "tokenizer", processor)
-    return hasattr(tokenizer, "_vocabulary") or hasattr(tokenizer, "_keeps_messages_plain")
 
 
 def _options_of(record: Record, processor: Any) -> dict[str, Any]:
@@ -56,7 +50,7 @@ def _rendering_options(render: Callable[..., Any]) -> Callable[..., Any]:
     """For records with a prompt."""
 
     def run(record: Record, processor: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_ours(processor) or args:
+        if not is_ours(processor) or args:
             return render(record, processor, *args, **kwargs)
         rest = {key: value for key, value in record.items() if key not in _OPTION_COLUMNS}
         return render(rest, processor, **_options_of(record, processor) | kwargs)
@@ -68,26 +62,25 @@ def _collating_options(collate: Callable[..., Any]) -> Callable[..., Any]:
     """For records with `messages`, which TRL encodes all in one call."""
 
     def run(collator: Any, records: list[Record]) -> Any:
-        if not (_is_ours(collator.processor) and "messages" in records[0]):
+        if not (is_ours(collator.processor) and "messages" in records[0]):
             return collate(collator, records)
         if not any(options := [_options_of(record, collator.processor) for record in records]):
             return collate(collator, records)
         samples, own = [], copy.copy(collator)
         for record, its_options in zip(records, options, strict=True):
             own.processor = copy.copy(collator.processor)
-            encode = functools.partial(collator.processor.apply_chat_template, **its_options)
-            vars(own.processor)["apply_chat_template"] = encode
+            own.processor.apply_chat_template = functools.partial(collator.processor.apply_chat_template, **its_options)
             samples.append(Sample.of(collate(own, [record])))
         return padded(samples, collator.processor.tokenizer.pad_token_id)
 
-    return run
+    return masking_batches(run)
 
 
 def _refusing_media(tokenize: Callable[..., Any]) -> Callable[..., Any]:
     """For a table with no column of images, of whose records TRL keeps the ids alone."""
 
     def run(processor: Any, messages: Any, **options: Any) -> Any:
-        contents = [x.get("content") for x in messages] if _is_ours(processor) and isinstance(messages, list) else []
+        contents = [x.get("content") for x in messages] if is_ours(processor) and isinstance(messages, list) else []
         parts = (part for content in contents if isinstance(content, list) for part in content)
         if any(isinstance(part, Mapping) and re.search("image|video|audio", str(part.get("type"))) for part in parts):
             raise ValueError(
@@ -102,8 +95,9 @@ def _refusing_media(tokenize: Callable[..., Any]) -> Callable[..., Any]:
 def _keeping_options(choose_columns: Callable[..., None]) -> Callable[..., None]:
     def run(trainer: Any) -> None:
         choose_columns(trainer)
-        if _is_ours(trainer.processing_class):
+        if is_ours(trainer.processing_class):
             keep_columns(trainer, _OPTION_COLUMNS, beside="images")
+            keep_columns(trainer, [UNLEARNT_COLUMN], beside="prompt_ids")
 
     return run
 
@@ -143,7 +137,7 @@ def _showing_images(initialize: Callable[..., None]) -> Callable[..., None]:
         has_images = table is not None and bool({"image", "images"} & next(iter(table), {}).keys())
         if has_images and processor is None:
             processor = AutoTokenizer.from_pretrained(source)
-        if not _is_ours(processor):
+        if not is_ours(processor):
             return initialize(**given)
 
         given["processing_class"] = getattr(processor, "tokenizer", processor)
@@ -193,7 +187,7 @@ def _our_encoder(given: Mapping[str, Any]) -> Any:
         with suppress(OSError, ValueError):  # TRL will say so itself
             source = model if isinstance(model, str) else model.config.name_or_path  # type: ignore[union-attr]
             processor = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    return processor if _is_ours(processor) else None
+    return processor if is_ours(processor) else None
 
 
 def _restored(table: Any, chooses_mode: bool) -> Any:
@@ -222,16 +216,30 @@ def _restored(table: Any, chooses_mode: bool) -> Any:
 
 _FOR_TEXT = {TrlData.tokenize.name: _refusing_media}
 _FOR_BOTH = _FOR_TEXT | {"apply_chat_template": _rendering_options}
+_CHOOSE_COLUMNS, _PREPARE_DATA = SupervisedTraining.choose_columns.name, PreferenceTraining.prepare_data.name
+
+
+def _for_preferences(trainer: str, data: str) -> dict[str, Callable[..., Any]]:
+    return _FOR_BOTH | {
+        f"{trainer}.__init__": _restoring_tables,
+        f"{trainer}.{_CHOOSE_COLUMNS}": _keeping_options,
+        f"{trainer}.{_PREPARE_DATA}": marking_tables,
+        f"DataCollatorFor{data}.torch_call": masking_batches,
+        f"DataCollatorForVision{data}.torch_call": masking_batches,
+    }
+
+
 # By module: the path of a function in it, and its wrapper.
 _WRAPPED: dict[str, dict[str, Callable[..., Any]]] = {
     "trl.trainer.sft_trainer": {
         **_FOR_BOTH,
         "DataCollatorForVisionLanguageModeling.torch_call": _collating_options,
         "SFTTrainer.__init__": _restoring_tables,
-        f"SFTTrainer.{SupervisedTraining.choose_columns.name}": _keeping_options,
+        f"SFTTrainer.{_CHOOSE_COLUMNS}": _keeping_options,
+        f"SFTTrainer.{SupervisedTraining.prepare_data.name}": masking_tables,
     },
-    "trl.trainer.dpo_trainer": {**_FOR_BOTH, "DPOTrainer.__init__": _restoring_tables},
-    "trl.trainer.kto_trainer": {**_FOR_BOTH, "KTOTrainer.__init__": _restoring_tables},
+    "trl.trainer.dpo_trainer": _for_preferences("DPOTrainer", "Preference"),
+    "trl.trainer.kto_trainer": _for_preferences("KTOTrainer", "UnpairedPreference"),
     "trl.trainer.grpo_trainer": {"GRPOTrainer.__init__": _restoring_tables},
     "trl.trainer.rloo_trainer": {"RLOOTrainer.__init__": _restoring_tables},
     "trl.trainer.reward_trainer": {**_FOR_TEXT, "RewardTrainer.__init__": _for_reward_models},

@@ -14,7 +14,16 @@ from ..layers.loss import IGNORED
 from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
 from ..processing.batches import Sample, in_one_row, padded
 from ..processing.segments import well_formed
-from ..processing.thinking_mode import has_reasoning, has_thinking_switch, leaves_thinking_open
+from ..processing.thinking_mode import (
+    SWITCHES,
+    asks_to_think,
+    effort_in,
+    empty_reasoning,
+    has_reasoning,
+    has_thinking_switch,
+    is_empty_reasoning,
+    leaves_thinking_open,
+)
 from ..terminal import plain
 from .layouts import read_record
 from .records import (
@@ -30,8 +39,7 @@ from .records import (
     options_of,
 )
 
-_SWITCHES = ("thinking", "enable_thinking")
-_THINKING_OPTIONS = {*_SWITCHES, "reasoning_effort"}  # a record's own replaces any of them
+_THINKING_OPTIONS = {*SWITCHES, "reasoning_effort"}  # a record's own replaces any of them
 _UNSEEN = "\ue000"  # a character of private use, with which no answer starts
 _TAGS = tuple(f"<{kind}>" for kind in MEDIA_KINDS)
 _AS_TENSORS = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "return_assistant_tokens_mask": True}
@@ -119,7 +127,8 @@ class ConversationCollator:
         """A record's conversations, by their titles."""
         return {"": Sample.of({key: x for key, x in self([record]).items() if key in ("input_ids", "labels")})}
 
-    def _encode_record(self, record: Mapping[str, Any]) -> Sample:
+    def _encode_record(self, record: Mapping[str, Any], rivals: Sequence[Message] = ()) -> Sample:
+        """Encodes a record, with thinking on also if the `rivals` that it is compared with have reasoning."""
         from_file, lenient = isinstance(record, Record), getattr(record, "lenient", False)
         with naming(record):
             # A file's record has been read already, and any tag that it still has was named as text.
@@ -127,7 +136,7 @@ class ConversationCollator:
             if is_plain_text(ours):
                 return self._encode_text(ours["text"])
             messages = messages_of(ours)
-            return self._fit(messages, self._options(ours, messages), lenient)
+            return self._fit(messages, self._options(ours, [*messages, *rivals]), lenient)
 
     def _given_options(self, record: Mapping[str, Any]) -> dict[str, Any]:
         own = options_of(record)
@@ -139,13 +148,12 @@ class ConversationCollator:
         turns_off = leaves_thinking_open(messages, options) and self._has_switch
         return options | {"thinking": False} if turns_off else options
 
-    def _thinking_of(self, record: Mapping[str, Any]) -> tuple[str | None, bool]:
+    def _thinking_of(self, record: Mapping[str, Any], rivals: Sequence[Message] = ()) -> tuple[str | None, bool]:
         """Returns a record's mode, as `kimi-hf chat --thinking` names it, and whether that drops its reasoning."""
         if is_plain_text(record):
             return None, False
-        options = self._options(record, messages := record["messages"])
-        effort = options.get("thinking_effort") or options.get("reasoning_effort")
-        if (effort == "none" or False in map(options.get, _SWITCHES)) and self._has_switch:
+        messages = [*record["messages"], *rivals]
+        if (effort := effort_in(self._options(record, messages))) == "none" and self._has_switch:
             return "off", has_reasoning(messages)
         return effort if effort in K31_EFFORTS else "max", False
 
@@ -154,12 +162,8 @@ class ConversationCollator:
         return has_thinking_switch(self.processor)
 
     @cached_property
-    def _empty_reasoning(self) -> Tensor:
-        """The assistant's tokens before an answer that has no reasoning, with thinking on."""
-        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "A"}]
-        tokens = self._encode(messages, {}, learns_empty_reasoning=True).tokens
-        labels = tokens["labels"][: self._answer_start(messages, {}, tokens["input_ids"])]
-        return labels[labels != IGNORED]
+    def _empty_reasoning(self) -> list[int]:
+        return empty_reasoning(self.processor)
 
     def _answer_start(self, messages: list[Message], options: dict[str, Any], ids: Tensor) -> int:
         """The first answer that is learnt starts where the ids part from those of another answer, in any format."""
@@ -178,8 +182,7 @@ class ConversationCollator:
         return Sample({"input_ids": ids, "labels": F.pad(ids[1:], (1, 0), value=IGNORED)}, {}, len(ids) < len(whole))
 
     def _fit(self, messages: list[Message], options: dict[str, Any], lenient: bool) -> Sample:
-        asked_to_think = any(options.get(key) is True for key in _SWITCHES)
-        sample = self._encode(messages, options, learns_empty_reasoning=asked_to_think or lenient)
+        sample = self._encode(messages, options, learns_empty_reasoning=asks_to_think(options) or lenient)
         ids, labels = sample.tokens["input_ids"], sample.tokens["labels"]
         if not len(trained := (labels != IGNORED).nonzero().flatten()):
             raise ValueError("The conversation has no assistant message in the loss, so there is nothing to train on.")
@@ -214,7 +217,7 @@ class ConversationCollator:
         ids = encoded["input_ids"]
         learnt = _learnt_tokens(encoded.pop("assistant_masks"), messages)
         if not learns_empty_reasoning:
-            _unlearn_openings(learnt[0], ids[0], self._empty_reasoning)
+            learnt &= ~is_empty_reasoning(ids[0], self._empty_reasoning)
         encoded["labels"] = ids.masked_fill(~learnt, IGNORED)
         encoded["labels"][:, 0] = IGNORED  # in a joined row, the conversation before would be asked to predict it
         return Sample.of(encoded)
@@ -229,13 +232,6 @@ def _learnt_tokens(mask: Tensor, messages: list[Message]) -> Tensor:
     if runs.max() != len(learnt):
         raise ValueError("An answer is left out of the loss, and the answers cannot be told apart: one holds an image.")
     return mask & learnt[runs - 1]
-
-
-def _unlearn_openings(learnt: Tensor, ids: Tensor, opening: Tensor) -> None:
-    """Takes `opening` out of the mask, in place, wherever an answer starts with it. All three are [length]."""
-    for start in (learnt & ~F.pad(learnt, (1, 0))[:-1]).nonzero().flatten().tolist():
-        if torch.equal(ids[start : start + len(opening)], opening):
-            learnt[start : start + len(opening)] = False
 
 
 def _with_another_answer(message: Message) -> Message:

@@ -10,7 +10,8 @@ import torch
 
 from ..layers.loss import IGNORED
 from ..processing.batches import Sample, padded
-from ..processing.thinking_mode import has_reasoning, leaves_thinking_open
+from ..processing.segments import shared_length
+from ..processing.thinking_mode import check_preference
 from .collator import BatchShape, ConversationCollator, Measure, naming, records_in
 from .data import ReadConversation
 from .layouts import as_text, is_answer, pop_prompt, read_columns
@@ -78,28 +79,27 @@ class PairCollator(ConversationCollator):
         columns, named = read_columns(record, ignored)
         (chosen, left_out), (rejected, others) = map(read, _both_sides(columns))
         chats = chosen["messages"], rejected["messages"]
-        shared = next((at for at, (x, y) in enumerate(zip(*chats, strict=False)) if x != y), min(map(len, chats)))
         if chats[0] == chats[1]:
             raise ValueError("`chosen` and `rejected` are the same, so there is nothing to prefer.")
+        check_preference(*chats, self._given_options(chosen))
+        shared = shared_length(*chats)
         sides = [
             x | {"messages": [*unlearnt(x["messages"][:shared]), *x["messages"][shared:]]} for x in (chosen, rejected)
         ]
-        # The two are compared after the same prompt, which says whether to think.
-        if any(map(has_reasoning, chats)) and self._has_switch:
-            for side in (side for side in sides if leaves_thinking_open((), self._given_options(side))):
-                side["thinking"] = True
         return dict(zip(_SIDES, sides, strict=True)), [*named, *left_out, *others]
 
     def _side(self, record: Record, side: str) -> Sample:
-        return self._encode_record(Record(record[side], f"{record.source} ({side})"))
+        # The two are compared after the same prompt, which says whether to think.
+        rivals = record["rejected" if side == "chosen" else "chosen"]["messages"]
+        return self._encode_record(Record(record[side], f"{record.source} ({side})"), rivals)
 
     def _measure(self, record: Record) -> Measure:
         samples = [self._side(record, side) for side in _SIDES]
         ids = [sample.tokens["input_ids"] for sample in samples]
         if (truncated := any(sample.truncated for sample in samples)) and torch.equal(*ids):
             raise ValueError(f"{record.source}: The two answers differ only beyond `max_length` ({self.max_length}).")
-        (mode, drops), (_, other_drops) = (self._thinking_of(record[side]) for side in _SIDES)
-        return Measure(2 * max(map(len, ids)), truncated, mode, drops or other_drops)
+        thinking = self._thinking_of(record["chosen"], record["rejected"]["messages"])
+        return Measure(2 * max(map(len, ids)), truncated, *thinking)
 
     def _shown(self, record: Record) -> dict[str, Sample]:
         return {f"{side.title()}: ": self._side(record, side) for side in _SIDES}

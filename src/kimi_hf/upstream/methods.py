@@ -135,7 +135,8 @@ class Training:
 
 class SupervisedTraining:
     owner = "trl.SFTTrainer"
-    choose_columns = Method("_set_signature_columns_if_needed", "")
+    choose_columns = Method("_set_signature_columns_if_needed", "")  # DPOTrainer and KTOTrainer have it too
+    prepare_data = Method("_prepare_dataset", "dataset processing_class args packing formatting_func dataset_name")
 
 
 class PreferenceTraining:
