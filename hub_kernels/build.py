@@ -27,7 +27,8 @@ def files_for(backend: str) -> dict[str, bytes]:
     folders = (".", backend) if backend == "cpu" else (".", "common", backend)
     patterns = [f"{folder}/*.{suffix}" for folder in folders for suffix in SETTINGS["torch-noarch"]["pyext"]]
     own = {path.relative_to(PACKAGE).as_posix(): path for pattern in patterns for path in PACKAGE.glob(pattern)}
-    shared = ("ops/*.py", "ops/self_check/*.py", "upstream/__init__.py", "upstream/torch_internals.py")
+    upstream = (f"upstream/{name}.py" for name in ("__init__", "fla_tiles", "patches", "torch_internals"))
+    shared = ("ops/*.py", "ops/self_check/*.py", *upstream)
     copied = {f"reference/{x.relative_to(KIMI_HF).as_posix()}": x for pattern in shared for x in KIMI_HF.glob(pattern)}
     return {name: path.read_bytes() for name, path in (own | copied).items()} | {"reference/__init__.py": b""}
 

@@ -1,11 +1,12 @@
-"""Registers the classes with transformers' Auto classes, where they win over a checkpoint's `auto_map`."""
+"""Registers the classes with transformers' Auto classes, where they win over a checkpoint's `auto_map`.
 
-import functools
+It is also the moment at which other libraries' functions are wrapped.
+"""
+
 import os
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-import transformers
 from transformers import (
     IMAGE_PROCESSOR_MAPPING,
     TOKENIZER_MAPPING,
@@ -17,7 +18,6 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoProcessor,
     AutoTokenizer,
-    KimiLinearConfig,
     PreTrainedConfig,
     TokenizersBackend,
 )
@@ -28,6 +28,7 @@ from transformers.models.auto.video_processing_auto import (
     AutoVideoProcessor,  # top-level name needs torchvision
 )
 
+from .checkpoint.adapter_guards import PEFT_GUARDS
 from .checkpoint.pretrained import CheckpointModel
 from .models.dots3_note.modeling_dots3_note import register_dots3_note
 from .models.dots3_note.processing_dots3_note import Dots3NoteProcessor
@@ -50,10 +51,14 @@ from .models.kimi_k25.image_processing_kimi_k25 import Kimi_K25ImageProcessor
 from .models.kimi_k25.modeling_kimi_k25 import register_kimi_k25
 from .models.kimi_k25.processing_kimi_k25 import Kimi_K25Processor, Kimi_K25VideoProcessor
 from .models.kimi_k25.tokenization_kimi_k25 import KimiK25Tokenizer
+from .processing.pipeline import PIPELINE_WRAPPERS
 from .processing.segments import OPEN
 from .processing.templates import keep_messages_plain
-from .training.adapters import OnFirstAdapter, export_arguments
-from .upstream.transformers_internals import count_as_native, unlist_native_processor
+from .processing.trl_records import TRL_WRAPPERS
+from .training.adapters import PEFT_WRAPPERS, export_arguments
+from .upstream.methods import Stock
+from .upstream.patches import Wrappers, around, patch_on_import
+from .upstream.transformers_internals import add_to_transformers, count_as_native, unlist_native_processor
 
 _ONLY_IN_K3 = ("attn_res_block_size", "routed_expert_hidden_size", "mla_use_output_gate", "dsa_config")
 _PLACEHOLDERS = {"<|media_pad|>", "<|audio_comp_pad|>"}  # K2.5's and Dots3-Note's. Without one, no config is read.
@@ -92,15 +97,16 @@ class TikTokenTokenizer:
 count_as_native(TikTokenTokenizer)  # those other models must keep their own code
 
 
-@functools.wraps(_stock_tokenizer := AutoTokenizer.from_pretrained)
-def _load_tokenizer(pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+def _load_tokenizer(
+    stock: Stock, cls: type, pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any
+) -> Any:
     """AutoTokenizer prefers a folder's code, and then the class that it names, to a registered one."""
     path, options = pretrained_model_name_or_path, {key: x for key, x in kwargs.items() if key != "config"}
     if kwargs.get("trust_remote_code"):
         settings = get_tokenizer_config(path, **options)
         if settings.get("tokenizer_class") == TikTokenTokenizer.__name__ and _own_tokenizer(path, settings, options):
             kwargs["trust_remote_code"] = False
-    tokenizer = _stock_tokenizer(path, *args, **kwargs)
+    tokenizer = stock(cls, path, *args, **kwargs)
     is_stock = isinstance(tokenizer, TokenizersBackend) and type(tokenizer).__module__.startswith("transformers.")
     if is_stock and not _PLACEHOLDERS.isdisjoint(tokenizer.get_added_vocab()):
         if (model_type := _model_type(path, options)) == "kimi_k25":
@@ -146,7 +152,6 @@ def register_relatives_processing() -> None:
         for config in _configs(model_type):
             AutoProcessor.register(config, processor, exist_ok=True)
         unlist_native_processor(model_type)
-    AutoTokenizer.from_pretrained = staticmethod(_load_tokenizer)  # type: ignore[method-assign]
 
     # Dots3-Note's folders name Qwen's image and video processors, which must stay as they are for Qwen's models.
     for config in _configs("kimi_k25"):
@@ -160,13 +165,21 @@ def _configs(model_type: str) -> list[type]:
     return [base for base in CONFIG_MAPPING[model_type].__mro__ if getattr(base, "model_type", None) == model_type]
 
 
-def _kimi_linear_or_k3(cls: type[PreTrainedConfig], config_dict: dict[str, Any], **kwargs: Any) -> Any:
+def _kimi_linear_or_k3(stock: Stock, cls: type[PreTrainedConfig], config_dict: dict[str, Any], **kwargs: Any) -> Any:
     """Moonshot saves K3's language model under Kimi Linear's type. Registering that type would take it from both."""
     if config_dict.get("hidden_act") != "situ" and not any(config_dict.get(key) for key in _ONLY_IN_K3):
-        return super(KimiLinearConfig, cls).from_dict(config_dict, **kwargs)
+        return stock(cls, config_dict, **kwargs)
     if "name_or_path" not in kwargs:  # which AutoConfig passes
         raise ValueError("This is Kimi K3's language model: load it with `kimi_hf.KimiK3ForCausalLM` or an Auto class")
     return KimiK3TextConfig.from_dict(config_dict, **kwargs)
+
+
+_AUTO_WRAPPERS: Wrappers = {
+    "transformers.models.auto.tokenization_auto": {"AutoTokenizer.from_pretrained": around(_load_tokenizer)},
+    "transformers.models.kimi_linear.configuration_kimi_linear": {
+        "KimiLinearConfig.from_dict": around(_kimi_linear_or_k3)
+    },
+}
 
 
 def register() -> None:
@@ -181,15 +194,12 @@ def register() -> None:
     AutoModelForSequenceClassification.register(KimiK3Config, KimiK3ForSequenceClassification, exist_ok=True)
     AutoModelForSequenceClassification.register(KimiK31Config, KimiK31ForSequenceClassification, exist_ok=True)
     AutoModelForSequenceClassification.register(KimiK3TextConfig, KimiK3TextForSequenceClassification, exist_ok=True)
-    KimiLinearConfig.from_dict = classmethod(_kimi_linear_or_k3)
     AutoModel.register(K3DSparkConfig, K3DSparkModel, exist_ok=True)
-    # TRL and others look up a config's `architectures` in transformers. It replaces its own module while it is being
-    # imported, so they may hold either of two, which share a class.
     for model in (KimiK3ForConditionalGeneration, KimiK31ForConditionalGeneration, KimiK3ForCausalLM):
-        setattr(type(transformers), model.__name__, model)
-    CheckpointModel.peft_config = OnFirstAdapter()
+        add_to_transformers(model)
     CheckpointModel._export_arguments = export_arguments  # type: ignore[method-assign, assignment]
     register_kimi_k25()
     register_dots3_note()
     register_processing((KimiK3Config, KimiK31Config, KimiK3TextConfig))
     register_relatives_processing()
+    patch_on_import(_AUTO_WRAPPERS, PIPELINE_WRAPPERS, TRL_WRAPPERS, PEFT_GUARDS, PEFT_WRAPPERS)

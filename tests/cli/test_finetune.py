@@ -187,6 +187,11 @@ def test_a_script_and_its_children_know_the_classes(command, site, tmp_path):
     assert command("run", "-m", "theirs", MODEL_FOLDER, "--with-a-child") == line * 2
 
 
+def test_a_script_may_import_a_trainer_of_trls_before_transformers(command, tmp_path):
+    (tmp_path / "theirs.py").write_text("from trl import SFTTrainer\nprint(SFTTrainer.__init__.guards_kimi_hf)")
+    assert command("run", "theirs.py") == "kimi_hf.upstream.patches\n"
+
+
 def test_trls_command_finds_targets_in_both_kinds_of_attention(command, tmp_path):
     (tmp_path / "data").mkdir()
     write_lines(tmp_path / "data" / "train.jsonl", [{"prompt": "A red", "completion": " zebra."}])

@@ -13,6 +13,7 @@ from kimi_hf.ops.self_check.cases import CASES
 from kimi_hf.ops.self_check.choice import kernels_for, needs_proof, proven_kernel
 from kimi_hf.ops.self_check.compare import TOLERANCES, check, widened
 from kimi_hf.ops.self_check.samples import Samples
+from kimi_hf.upstream import fla_tiles
 from tests.support import error
 
 pytestmark = pytest.mark.skipif(not fla_backend.fla_installed(), reason="needs fla-core")
@@ -91,9 +92,9 @@ def test_the_kernels_that_it_takes_for_long_inputs():
 @pytest.mark.filterwarnings("ignore:Triton is not supported")
 def test_on_hopper_each_kernel_has_one_setting_to_try(device):
     pytest.importorskip("fla.ops.kda")
-    fla_backend._fix_tiles()
-    modules = [module for name, module in sys.modules.items() if name.startswith(fla_backend._TUNED_MODULES)]
-    for name, tiles in fla_backend._HOPPER_TILES.items():
+    fla_tiles.fix_tiles()
+    modules = [module for name, module in sys.modules.items() if name.startswith(fla_tiles._TUNED_MODULES)]
+    for name, tiles in fla_tiles._HOPPER_TILES.items():
         tuner = next(vars(module)[name] for module in modules if name in vars(module))
         tuner = tuner if hasattr(tuner, "configs") else tuner.fn
         arguments = {"K": 128, "V": 128, "H": 96, "HV": 96, "BT": 64, "q": torch.ones(1).half()}

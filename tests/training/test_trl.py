@@ -16,8 +16,8 @@ from trl.trainer import sft_trainer
 from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
 
 from kimi_hf import ConversationCollator
+from kimi_hf.auto import register
 from kimi_hf.demo.pictures import MODEL_FOLDER
-from kimi_hf.processing.trl_records import guard_trl
 from tests.processing.relatives.folders import WRITE_RELEASE
 from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error
 from tests.training.samples import WITH_TOOLS, demo_model, gradients, joined, pictures, record, turn
@@ -210,5 +210,5 @@ def test_trl_is_wrapped_whether_it_is_imported_before_or_after():
     subprocess.run([sys.executable, "-c", f"import kimi_hf, sys; assert 'trl' not in sys.modules; {check}"], check=True)
     module = sys.modules[DPOTrainer.__module__]
     module.apply_chat_template = module.apply_chat_template.__wrapped__
-    guard_trl.__wrapped__()
+    register()
     assert module.apply_chat_template.guards_kimi_hf

@@ -3,9 +3,7 @@
 PEFT has no hooks for that, so its public functions are wrapped. They pass other models straight on.
 """
 
-import functools
-import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -15,6 +13,7 @@ from transformers import PreTrainedModel
 from ..experts.routed_experts import Experts
 from ..layers.ranks import local
 from ..upstream.methods import Stock
+from ..upstream.patches import IS_INSTALLED, Wrappers, around, override_methods, patch_on_import
 from .adapter_base import check_named_base, check_saved_adapter, check_unmerged, merged_digests, save_with_record
 from .adapter_values import check_finite, checked_digest
 from .files import Source
@@ -34,30 +33,10 @@ def adopt_adapter(model: PreTrainedModel, config: Any) -> None:
     if (own := model._base_record) is not None:
         check_named_base(own, model.name_or_path, config)
         merged = list(model.config.get_text_config().merged_adapters)
-        config.save_pretrained = partial(save_with_record, config, own | ({"merged": merged} if merged else {}))
+        record = own | ({"merged": merged} if merged else {})
+        override_methods(config, {"save_pretrained": partial(save_with_record, config, record)})
     if not hasattr(model, "_finite_adapters"):  # for `set_peft_model_state_dict`
         model._finite_adapters = model.register_load_state_dict_pre_hook(_check_state)
-    guard_peft()
-
-
-def guard_peft() -> None:
-    """Safe to repeat, also from a checkpoint's copy of this code."""
-    peft, hotswap = map(importlib.import_module, ("peft", "peft.utils.hotswap"))
-    _wrap(peft.PeftModel, "load_adapter", _load_adapter)
-    _wrap(peft.LoraModel, "merge_and_unload", _merge_and_unload)
-    _wrap(peft.LoraModel, "unload", _unload)  # which keeps what `merge_adapter` has merged
-    _wrap(hotswap, "hotswap_adapter_from_state_dict", _hotswap)
-
-
-def _wrap(owner: object, name: str, guard: Callable[..., Any]) -> None:
-    if not hasattr(stock := getattr(owner, name), "checks_adapters"):
-
-        @functools.wraps(stock)
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            return guard(stock, *args, **kwargs)
-
-        vars(guarded)["checks_adapters"] = True
-        setattr(owner, name, guarded)
 
 
 def _is_ours(model: nn.Module) -> bool:
@@ -70,7 +49,7 @@ def _check_state(model: nn.Module, tensors: Mapping[str, Any], *_: Any) -> None:
             check_finite(key, local(tensor))
 
 
-def _load_adapter(stock: Stock, model: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
+def load_checked(stock: Stock, model: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
     if _is_ours(model):
         check_saved_adapter(model, Source.of(model_id, kwargs).find)
     return stock(model, model_id, *args, **kwargs)
@@ -95,3 +74,16 @@ def _unload(stock: Stock, tuner: Any, *args: Any, **kwargs: Any) -> Any:
         config = model.config.get_text_config()
         config.merged_adapters = [*getattr(config, "merged_adapters", ()), *digests]
     return model
+
+
+PEFT_GUARDS: Wrappers = {
+    "peft.peft_model": {"PeftModel.load_adapter": around(load_checked)},
+    "peft.tuners.lora.model": {
+        "LoraModel.merge_and_unload": around(_merge_and_unload),
+        "LoraModel.unload": around(_unload),  # which keeps what `merge_adapter` has merged
+    },
+    "peft.utils.hotswap": {"hotswap_adapter_from_state_dict": around(_hotswap)},
+}
+
+if not IS_INSTALLED:  # a checkpoint's copy of this code has no `auto.py`
+    patch_on_import(PEFT_GUARDS)

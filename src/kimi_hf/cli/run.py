@@ -22,5 +22,5 @@ def run(arguments: argparse.Namespace) -> None:
         command = [program, *words[1:]]
     else:
         raise FileNotFoundError(f"{words[0]} is neither a Python script nor a command")
-    paths = filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
+    paths = filter(None, [str(Path(__file__).parents[1] / "upstream" / "startup"), os.environ.get("PYTHONPATH")])
     os.execve(command[0], command, os.environ | {"PYTHONPATH": os.pathsep.join(paths)})

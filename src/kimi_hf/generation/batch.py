@@ -144,9 +144,9 @@ class Batch:
         return logits
 
     def _logits(self, inputs: Mapping[str, Any], cache: Cache, all_logits: bool = False) -> Tensor:
-        return self._forward(**inputs, cache=cache, logits_to_keep=int(not all_logits)).logits
+        return self._run_model(**inputs, cache=cache, logits_to_keep=int(not all_logits)).logits
 
-    def _forward(self, **inputs: Any) -> Any:
+    def _run_model(self, **inputs: Any) -> Any:
         return self._model(**inputs, return_dict=True, _remember=False)  # the tree knows the tokens and the weights
 
     def drop(self, prompt: int, keep: bool) -> None:
@@ -213,7 +213,7 @@ class Batch:
             mask = None if ids.size == 1 else torch.from_numpy(real).bool().squeeze(1)
             step = RowStep(rows.pool, seats + [rows.filler] * (len(ids) - len(seats)), size, mask)
             given = torch.from_numpy(ids).to(self._model.device)
-            out = self._forward(input_ids=given, cache=step, output_router_logits=False, **asked)
+            out = self._run_model(input_ids=given, cache=step, output_router_logits=False, **asked)
         if self._draft is None:
             for seat in seats:
                 seat.length += 1

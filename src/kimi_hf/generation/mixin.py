@@ -22,6 +22,7 @@ from ..parallel.memory import advising_on_memory
 from ..parallel.mirrored_model import needs_mirroring
 from ..parallel.ranks import generate_lock, peers_of, share_seed
 from ..upstream.methods import Generation, Stock
+from ..upstream.patches import override_methods
 from ..upstream.transformers_internals import list_as_causal_lm, meshes_of
 from .block_lengths import token_cost
 from .continuous import BatchingManager, Prompt
@@ -183,7 +184,8 @@ class KimiGenerationMixin(GenerationMixin):
         """Gives a loop's logits processors and stopping criteria, which with `devices=` keep the ranks in step."""
         for processor in processors:
             if isinstance(processor, UnbatchedClassifierFreeGuidanceLogitsProcessor) and processor.model is self:
-                processor.model = functools.partial(self, _remember=False)  # or each step would read all weights
+                # Or each of its passes would read all weights.
+                override_methods(processor, {"model": functools.partial(self, _remember=False)})
         if call.sharing is None:
             return processors, criteria
         return call.sharing.lists(processors, criteria, shares_scores)

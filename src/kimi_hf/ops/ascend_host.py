@@ -11,10 +11,7 @@ import runpy
 import shutil
 import sys
 import sysconfig
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from unittest import mock
 
 _PACKAGES = ("torch", "torch-npu", "triton", "triton-ascend", "fla-core")
 _OPERATOR_MODULES = ("fla_npu", "cann_ops_transformer", "cann_ops_nn")  # their wheels' names vary with the chip
@@ -119,13 +116,9 @@ def import_torch() -> None:
         raise ImportError(message) from error
 
 
-@contextmanager
-def known_cann_version() -> Iterator[None]:
-    """`kernels` asks torch_npu again and again, and fails where that cannot tell. Our builds suit every version."""
-    version, source = _cann(), sys.modules.get("torch_npu.utils.collect_env")
-    known = version if re.match(r"\d\.\d", version or "") else "9.0"
-    with mock.patch.object(source, "get_cann_version", return_value=known) if source else nullcontext():
-        yield
+def known_cann_version() -> str:
+    """Gives CANN's version, or any where torch_npu cannot tell. Our builds suit every version."""
+    return version if (version := _cann()) and re.match(r"\d\.\d", version) else "9.0"
 
 
 def _release(version: str | None) -> str | None:

@@ -3,14 +3,17 @@
 import json
 import os
 import re
+import sys
 import threading
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from ..upstream.patches import patch_during
 from .ascend_host import known_cann_version
 
 KERNEL_FOLDER = "kernel_repo"  # beside this file in the wheel, and in a saved checkpoint
@@ -92,7 +95,9 @@ def load_host_build() -> ModuleType:
 
 
 def _load(setting: str, backend: str | None = None) -> ModuleType:
-    with known_cann_version():
+    # `kernels` asks torch_npu again and again, and fails where that cannot tell.
+    cann, source = known_cann_version(), sys.modules.get("torch_npu.utils.collect_env")
+    with patch_during(source, "get_cann_version", lambda *_, **__: cann) if source else nullcontext():
         build = _fetch(setting, backend)
     version = json.loads(Path(str(build.__file__)).with_name("metadata.json").read_bytes())["version"]
     if version != _VERSION:

@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import Cache, PreTrainedModel
 
 from ..cache.weight_marks import base_mark, weights_mark
+from ..upstream.patches import override_methods, restore_methods
 from ..upstream.torch_internals import forward_hooks, tree_leaves, version_of
 from .adapters import check_adapter, delete_adapter, is_adapter, lora_layers
 from .mirror import Leader, leader_of
@@ -79,7 +80,7 @@ def _mirror(likeness: "_Likeness", target: Any, name: str, function: Callable[..
             return stock(weak(), *args, **kwargs)
         return function(likeness, weak(), name, args, kwargs)
 
-    vars(target)[name] = method
+    override_methods(target, {name: method})
 
 
 def _invoke(target: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -87,9 +88,7 @@ def _invoke(target: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, An
 
 
 def _copied(cache: Cache, *_: Any) -> Cache:
-    twin = copy.copy(cache)
-    for name in _CACHE_METHODS:
-        vars(twin).pop(name, None)
+    restore_methods(twin := copy.copy(cache), _CACHE_METHODS)
     return copy.deepcopy(twin)
 
 

@@ -11,11 +11,13 @@ from transformers.utils import PushToHubMixin
 from ..checkpoint.json_files import VOCABULARIES, check_processor_files
 from ..checkpoint.remote_code import unlink_links
 from ..upstream.methods import Processing, Stock
+from ..upstream.patches import IS_INSTALLED, patch_on_import
 from .limits import SharesMediaLimits, without_limits
-from .pipeline import guard_pipeline
-from .trl_records import guard_trl
+from .pipeline import PIPELINE_WRAPPERS
+from .trl_records import TRL_WRAPPERS
 
-guard_trl()  # here, so that a checkpoint's copy of this code and a data loader's worker do it too
+if not IS_INSTALLED:  # a checkpoint's copy of this code has no `auto.py`
+    patch_on_import(PIPELINE_WRAPPERS, TRL_WRAPPERS)
 
 
 class SavedWithCode(PushToHubMixin):
@@ -47,7 +49,6 @@ class Processor(SharesMediaLimits, ProcessorMixin):
     part_classes: dict[str, Any]  # by attribute
 
     def _adopt_parts(self) -> None:
-        guard_pipeline()
         if "padding_side" not in self.tokenizer.init_kwargs:  # as batched generation needs
             self.tokenizer.padding_side = "left"
 

@@ -9,21 +9,14 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from ..upstream.methods import Pipeline, wrap_once
+from ..upstream.methods import Pipeline
+from ..upstream.patches import Wrappers
 from ..upstream.transformers_internals import is_constructed
 from .limits import pop_limits
 from .requests import FOR_DECODING
 
 _FOR_GENERATE = {*vars(GenerationConfig()), "streamer", "assistant_model", "logits_processor", "stopping_criteria"}
 _FOR_GENERATE -= {"max_length", "max_new_tokens"}  # the first is the prompt's there, and the pipeline knows the second
-
-
-def guard_pipeline() -> None:
-    """Safe to repeat, also from a checkpoint's copy of this code."""
-    from transformers import ImageTextToTextPipeline  # here, since it would slow `import kimi_hf`
-
-    wrap_once(ImageTextToTextPipeline, Pipeline.sort_options.name, _sorting_options)
-    wrap_once(ImageTextToTextPipeline, "preprocess", _leaving_images_closed)
 
 
 def _is_ours(pipe: Any) -> bool:
@@ -58,3 +51,11 @@ def _leaving_images_closed(preprocess: Callable[..., Any]) -> Callable[..., Any]
         return encoded
 
     return run
+
+
+PIPELINE_WRAPPERS: Wrappers = {
+    "transformers.pipelines.image_text_to_text": {
+        f"ImageTextToTextPipeline.{Pipeline.sort_options.name}": _sorting_options,
+        "ImageTextToTextPipeline.preprocess": _leaving_images_closed,
+    }
+}

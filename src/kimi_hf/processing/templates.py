@@ -19,6 +19,7 @@ from transformers.utils import get_json_schema
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from ..upstream.methods import Tokenizing
+from ..upstream.patches import override_methods
 from ..upstream.transformers_internals import template_variables
 from .requests import (
     REASONING_KEYS,
@@ -285,7 +286,7 @@ def encode_well_formed(tokenizer: PreTrainedTokenizerBase, text: Any, text_pair:
 
 def keep_messages_plain(tokenizer: PreTrainedTokenizerBase) -> None:
     """Gives those two methods to a tokenizer, which may be of transformers' own class."""
-    setattr(tokenizer, Tokenizing.encode.name, partial(encode_well_formed, tokenizer))
-    tokenizer.sanitize_control_tokens = True
-    vars(tokenizer).update(apply_chat_template=partial(apply_chat_template, tokenizer), _keeps_messages_plain=True)
+    methods = {Tokenizing.encode.name: encode_well_formed, "apply_chat_template": apply_chat_template}
+    override_methods(tokenizer, {name: partial(function, tokenizer) for name, function in methods.items()})
+    tokenizer.sanitize_control_tokens = tokenizer._keeps_messages_plain = True
     tokenizer.init_kwargs.pop("sanitize_control_tokens", None)  # would reach every call, and drop its offsets

@@ -13,14 +13,13 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 from typing import Any
 
 import torch
 from transformers import AutoProcessor, AutoTokenizer
 
-from ..upstream.methods import PreferenceTraining, SupervisedTraining, TrlData, wrap_once
+from ..upstream.methods import PreferenceTraining, SupervisedTraining, TrlData
+from ..upstream.patches import Wrappers
 from ..upstream.transformers_internals import keep_columns
 from .batches import Sample, padded
 from .table_rows import as_written, has_gaps
@@ -229,8 +228,7 @@ def _for_preferences(trainer: str, data: str) -> dict[str, Callable[..., Any]]:
     }
 
 
-# By module: the path of a function in it, and its wrapper.
-_WRAPPED: dict[str, dict[str, Callable[..., Any]]] = {
+TRL_WRAPPERS: Wrappers = {
     "trl.trainer.sft_trainer": {
         **_FOR_BOTH,
         "DataCollatorForVisionLanguageModeling.torch_call": _collating_options,
@@ -244,35 +242,3 @@ _WRAPPED: dict[str, dict[str, Callable[..., Any]]] = {
     "trl.trainer.rloo_trainer": {"RLOOTrainer.__init__": _restoring_tables},
     "trl.trainer.reward_trainer": {**_FOR_TEXT, "RewardTrainer.__init__": _for_reward_models},
 }
-
-
-def _wrap(module: ModuleType) -> None:
-    for path, wrapper in _WRAPPED[module.__name__].items():
-        class_name, _, name = path.rpartition(".")
-        owner = getattr(module, class_name, None) if class_name else module
-        if hasattr(owner, name):
-            wrap_once(owner, name, wrapper)
-
-
-class _AfterImport:
-    """A finder for `sys.meta_path`, which finds only those modules."""
-
-    def find_spec(self, name: str, *args: Any) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, *args) if name in _WRAPPED else None
-        if spec is not None and spec.loader is not None:
-            load = spec.loader.exec_module
-
-            def load_and_wrap(module: ModuleType) -> None:
-                load(module)
-                _wrap(module)
-
-            vars(spec.loader)["exec_module"] = load_and_wrap
-        return spec
-
-
-@functools.cache
-def guard_trl() -> None:
-    """Importing TRL here would take every user seconds."""
-    sys.meta_path.insert(0, _AfterImport())
-    for name in _WRAPPED.keys() & sys.modules.keys():
-        _wrap(sys.modules[name])

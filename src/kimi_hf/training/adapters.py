@@ -8,12 +8,11 @@ import functools
 import importlib.util
 import os
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +22,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, logging
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME as _WEIGHTS
 
 from ..checkpoint.adapter_base import check_saved_adapter
-from ..checkpoint.adapter_guards import guard_peft
+from ..checkpoint.adapter_guards import load_checked
 from ..checkpoint.adapter_values import check_finite
 from ..checkpoint.files import Source, read_headers
 from ..checkpoint.naming import experts_on_disk, names_on_disk
@@ -38,7 +37,8 @@ from ..layers.norms import running_device
 from ..layers.ranks import local
 from ..parallel.adapters import check_adapter as check_distributable
 from ..parallel.mirrored_model import change_on_all_ranks, needs_mirroring
-from ..upstream.methods import LoraSettings
+from ..upstream.methods import LoraSettings, Stock
+from ..upstream.patches import Wrappers, around
 from ..upstream.transformers_internals import meshes_of
 
 T = TypeVar("T")
@@ -146,7 +146,7 @@ def _fit_to_model(config: "LoraConfig", model: nn.Module) -> bool:
     together: list[nn.Module] = []  # the layers that will adapt them, which are merged or refused as one
     for module in model.modules():
         if isinstance(module, expert_matrix | packed_linear):
-            together = vars(module).setdefault("adapted_together", together)
+            module.adapted_together = together = getattr(module, "adapted_together", together)
     LoraSettings.register_layers.of(config)({expert_matrix: ExpertLora, packed_linear: PackedLinearLora})
     if config.target_modules == "all-linear":
         config.target_modules = linear_layers(base, packed_linear)
@@ -202,7 +202,6 @@ def _open_adapter(model: nn.Module, path: Any, hub: Mapping[str, Any]) -> tuple[
     if not isinstance(config := PeftConfig.from_pretrained(str(path), **hub), LoraConfig):
         raise ValueError(f"{path} is not a LoRA, but has a {type(config).__name__}")
     config, stored = prepare_lora(model, config, routed_experts=False), read_headers(file)
-    _wrap_peft()  # which a checkpoint's copy of this code does not ask for
     if config.target_parameters:
         return config, stored
     tensors: Mapping[str, Any] = stored if _has_own_names(model, stored) else from_release_names(model, stored)
@@ -281,40 +280,29 @@ def export_arguments(model: PreTrainedModel, files: Source) -> dict[str, Any]:
     return {"peft_config": config, "adapter_state_dict": read}
 
 
-class OnFirstAdapter:
-    """Stands for a model's `peft_config` until it has one. PEFT asks for that just before it adds an adapter."""
+def _inject_adapter(stock: Stock, tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    from peft import LoraConfig
 
-    def __get__(self, model: object, owner: type) -> NoReturn:
-        if model is not None and "peft" in sys.modules:  # importing it here would take every user seconds
-            _wrap_peft()
-        raise AttributeError("peft_config")
+    if hasattr(model, "_base_record") and isinstance(config := tuner.peft_config[adapter_name], LoraConfig):
+        _fit_to_model(config, model)
+    return stock(tuner, model, adapter_name, *args, **kwargs)
 
 
-@functools.cache
-def _wrap_peft() -> None:
-    """PEFT has no registry of layers. So two of its public methods are wrapped, which pass other models straight on."""
-    from peft import LoraConfig, LoraModel, PeftModel
-
-    guard_peft()
-    inject, load = LoraModel.inject_adapter, PeftModel.load_adapter
-
-    @functools.wraps(inject)
-    def inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-        if hasattr(model, "_base_record") and isinstance(config := self.peft_config[adapter_name], LoraConfig):
-            _fit_to_model(config, model)
-        return inject(self, model, adapter_name, *args, **kwargs)
-
-    @functools.wraps(load)
-    def load_adapter(self: Any, model_id: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-        if not hasattr(self.get_base_model(), "_base_record"):
-            return load(self, model_id, adapter_name, *args, **kwargs)
+def _load_any_names(stock: Stock, model: Any, model_id: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    """Does what `load_checked` does, and also takes an export."""
+    if hasattr(model.get_base_model(), "_base_record"):
         if len(args) < 2 and kwargs.get("torch_device") is None:  # PEFT would read it all onto the first device
             kwargs["torch_device"] = "cpu"
-        if (stored := _exported_tensors(self, model_id, kwargs)) is None:
-            return load(self, model_id, adapter_name, *args, **kwargs)
-        return _load_export(self, model_id, adapter_name, stored, *args[:1], **kwargs)
+        if (stored := _exported_tensors(model, model_id, kwargs)) is not None:
+            return _load_export(model, model_id, adapter_name, stored, *args[:1], **kwargs)
+    return load_checked(stock, model, model_id, adapter_name, *args, **kwargs)
 
-    LoraModel.inject_adapter, PeftModel.load_adapter = inject_adapter, load_adapter
+
+# PEFT has no registry of layers. So two of its public methods are wrapped, which pass other models straight on.
+PEFT_WRAPPERS: Wrappers = {
+    "peft.peft_model": {"PeftModel.load_adapter": around(_load_any_names)},
+    "peft.tuners.lora.model": {"LoraModel.inject_adapter": around(_inject_adapter)},
+}
 
 
 def export_adapter(model: "PeftModel", folder: str | os.PathLike[str], adapter_name: str = "default") -> None:
@@ -385,6 +373,8 @@ def _bind_expert_matrices(model: nn.Module, expert_matrix: type) -> bool:
             # PEFT puts adapters where `weight` is. Offloaded experts have no device of their own, but their router has.
             router: Any = model.get_submodule(experts.rpartition(".")[0]).gate
             anchor = torch.empty(0, dtype=router.weight.dtype, device=running_device(router))
-            vars(matrix).update(experts=model.get_submodule(experts), weight=anchor)  # not as a child, nor a buffer
+            # PEFT hands a new layer only the module that it wraps. As its child, the experts would hold themselves.
+            object.__setattr__(matrix, "experts", model.get_submodule(experts))
+            matrix.weight = anchor
             bound = True
     return bound

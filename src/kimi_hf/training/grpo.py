@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -20,6 +19,7 @@ from transformers import AutoProcessor
 from trl import GRPOConfig, GRPOTrainer
 
 from ..upstream.methods import GroupTraining, Stock
+from ..upstream.patches import patch_during
 from .command_options import CommandOptions, Method
 from .data_options import option
 from .prompts_to_reward import PromptCollator
@@ -36,7 +36,7 @@ class GroupArguments(CommandOptions, GRPOConfig):
     max_length: int | None = option(None, "of a prompt, in tokens")
 
     def __post_init__(self) -> None:
-        with patch.object(type(self), "world_size", 1):  # by which TRL multiplies the batch
+        with patch_during(type(self), "world_size", 1):  # by which TRL multiplies the batch
             super().__post_init__()
 
 
@@ -61,7 +61,7 @@ class _GroupTrainer(OnCheckedData, GRPOTrainer):
         self._share_seed()
         try:
             # TRL would send the texts between the ranks as pickles, for its log. Each has them all.
-            with patch.object(sys.modules[GRPOTrainer.__module__], "gather_object", list):
+            with patch_during(sys.modules[GRPOTrainer.__module__], "gather_object", list):
                 return stock(rows) | {"encoded": self._encoded}  # TRL shuffles and splits a list with its rows
         finally:
             self._encoded = []

@@ -119,7 +119,7 @@ class _Requantizing(LinearLora):
         self.path = kwargs["target_name"]
         super().__init__(base_layer, adapter_name, **kwargs)
         self.tally: Tally | None = None  # of its merge, until that is reported
-        self.together: list[_Requantizing] = vars(base_layer).get("adapted_together", [])
+        self.together: list[_Requantizing] = getattr(base_layer, "adapted_together", [])
         self.together[:] = [*(x for x in self.together if x.get_base_layer() is not base_layer), self]
 
     @property
@@ -210,7 +210,7 @@ class ExpertLora(FusedIntoExperts, _Requantizing):
     register_forward_pre_hook = nn.Module.register_forward_pre_hook  # type: ignore[assignment]  # `adapters` refuses it
 
     def __init__(self, base_layer: nn.Module, adapter_name: str, **kwargs: Any) -> None:
-        if "experts" not in vars(base_layer):
+        if not hasattr(base_layer, "experts"):
             raise ValueError("This config was prepared for another model: call `kimi_hf.prepare_lora` on this one")
         self.matrix = kwargs["target_name"].rpartition(".")[2]
         super().__init__(base_layer, adapter_name, **kwargs)

@@ -44,17 +44,11 @@ class _Override:
         def method(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
             return function(instance, getattr(super(owner, instance), name), *args, **kwargs)
 
+        # `generate` reads the signature.
         first, _, *others = (signature := inspect.signature(function)).parameters.values()
-        vars(method)["__signature__"] = signature.replace(parameters=[first, *others])  # `generate` reads it
+        method.__signature__ = signature.replace(parameters=[first, *others])  # type: ignore[attr-defined]
         delattr(owner, own_name)
         setattr(owner, name, self.bind(method))
-
-
-def wrap_once(owner: object, name: str, wrapper: Callable[[Stock], Stock]) -> None:
-    """Wraps another library's function in place. Safe to repeat, also from a checkpoint's copy of this code."""
-    if not hasattr(function := getattr(owner, name), "guards_kimi_hf"):
-        vars(wrapped := functools.wraps(function)(wrapper(function)))["guards_kimi_hf"] = True
-        setattr(owner, name, wrapped)
 
 
 _LOOP = "input_ids logits_processor stopping_criteria generation_config synced_gpus"

@@ -13,6 +13,8 @@ from torch.nn.modules import module as _module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
+from .patches import override_methods
+
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
 
 
@@ -112,7 +114,7 @@ def _called_before_shutdown() -> list[weakref.WeakMethod[Callable[[], object]]]:
         call()
         stock(self)
 
-    group.shutdown = shutdown  # type: ignore[method-assign]
+    override_methods(group, {"shutdown": shutdown})
     atexit.register(call)
     return methods
 

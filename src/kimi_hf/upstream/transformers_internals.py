@@ -1,14 +1,14 @@
 """What kimi-hf uses of the private functions, attributes and tables of transformers and accelerate."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from accelerate import Accelerator
 from accelerate.utils import has_offloaded_params
-from torch import nn
 from transformers import DistributedConfig, GenerationConfig, PreTrainedConfig, TokenizersBackend
 from transformers.modeling_utils import _is_on_hf_mount as is_on_hub_mount
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -16,6 +16,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.utils.chat_template_utils import _get_template_variables as template_variables
 from transformers.utils.hub import cached_file
 
+from .patches import patch_during
 from .torch_internals import has_hooks
 
 __all__ = ["is_on_hub_mount", "template_variables"]
@@ -26,24 +27,24 @@ def meshes_of(model: object) -> Any:
     return getattr(model, "_mesh_manager", None)
 
 
-def mark_distributed(model: nn.Module, meshes: Any, settings: DistributedConfig) -> None:
-    """As transformers does when it splits a model itself."""
-    vars(model).update(_mesh_manager=meshes, _device_mesh=meshes.get_mesh(("pp", "fsdp", "tp")))
-    vars(model).update(_tp_size=settings.tp_size, _fsdp_size=settings.fsdp_size)
-    vars(model).update(_is_distributed_loading_by_transformers=True)
+def mark_distributed(model: Any, meshes: Any, settings: DistributedConfig) -> None:
+    """Sets what transformers sets when it splits a model itself."""
+    model._mesh_manager, model._device_mesh = meshes, meshes.get_mesh(("pp", "fsdp", "tp"))
+    model._tp_size, model._fsdp_size = settings.tp_size, settings.fsdp_size
+    model._is_distributed_loading_by_transformers = True
 
 
-def mark_fully_sharded(model: nn.Module) -> None:
+def mark_fully_sharded(model: Any) -> None:
     """`generate` then runs until every rank has finished."""
-    vars(model).update(_is_fsdp_managed_module=True)
+    model._is_fsdp_managed_module = True
 
 
-def keep_adapters_whole(module: nn.Module) -> None:
+def keep_adapters_whole(module: Any) -> None:
     """PEFT then neither splits this layer's adapter, nor, for a model, any by its native plan."""
     if hasattr(module, "_tp_plan"):
-        vars(module).update(_tp_plan={})
+        module._tp_plan = {}
     else:
-        vars(module).update(_hf_tp_plan="colwise_gather_output")
+        module._hf_tp_plan = "colwise_gather_output"
 
 
 def prompt_width(settings: GenerationConfig, mask: torch.Tensor | None) -> int | None:
@@ -69,14 +70,9 @@ def drop_trainers_averaging(weight: Any) -> None:
         del hooks[key]
 
 
-@contextmanager
-def tensor_parallelism_on_cpus() -> Iterator[None]:
+def tensor_parallelism_on_cpus() -> AbstractContextManager[None]:
     """accelerate takes it only on accelerators, though gloo has all that it needs."""
-    stock, Accelerator.multi_device = Accelerator.multi_device, True
-    try:
-        yield
-    finally:
-        Accelerator.multi_device = stock
+    return patch_during(Accelerator, "multi_device", True)
 
 
 def execution_device(module: Any) -> torch.device:
@@ -114,6 +110,14 @@ def with_backend(tokenizer: TokenizersBackend, backend: object) -> Any:
 
 def is_constructed(pipeline: object) -> bool:
     return hasattr(pipeline, "_preprocess_params")
+
+
+def add_to_transformers(model_class: type) -> None:
+    """TRL and others look up a config's `architectures` in transformers.
+
+    It replaces its own module while it is being imported, so they may hold either of two, which share a class.
+    """
+    setattr(type(transformers), model_class.__name__, model_class)
 
 
 def list_as_causal_lm(name: str) -> None:

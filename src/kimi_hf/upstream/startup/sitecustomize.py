@@ -11,10 +11,13 @@ import sys
 from types import ModuleType
 from typing import Any
 
+# If one of TRL's trainers were the first to import transformers, it would be only half there, and could not be patched.
+_FIRST = ("transformers", "trl.trainer")
+
 
 class _AfterTransformers:
     def find_spec(self, name: str, *_: Any) -> Any:
-        if name != "transformers":
+        if name not in _FIRST:
             return None
         sys.meta_path.remove(self)
         spec = importlib.util.find_spec(name)
@@ -26,7 +29,7 @@ class _AfterTransformers:
                 load(module)
                 importlib.import_module("kimi_hf")
 
-            vars(spec.loader)["exec_module"] = load_both
+            spec.loader.exec_module = load_both  # type: ignore[method-assign]
         return spec
 
 
