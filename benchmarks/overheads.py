@@ -41,26 +41,28 @@ def _step(model, reply: Callable[[int], int], timed: int) -> float:
 
 
 @contextmanager
-def _served(model) -> Iterator[Callable[[int], int]]:
-    tokenizer = kimi_hf.KimiK3Tokenizer.from_pretrained(kimi_hf.toy.MODEL_FOLDER)
-    grammars = Grammars(tokenizer, model.config.vocab_size, [model.config.vocab_size])  # an end that never comes
+def served(model, tokenizer) -> Iterator[Callable[[str, dict], list[dict]]]:
+    """Gives a function that posts a request for a stream to a path, and returns the chunks."""
+    size = model.config.get_text_config().vocab_size
+    grammars = Grammars(tokenizer, size, [size - 2])
     engine, listener = Engine(model, None, grammars, 0), socket.create_server(("127.0.0.1", 0))
-    service = Service(Requests("deep", model.config, tokenizer, grammars, 4096, 0), Access(), 10**6, 4, engine)
+    service = Service(Requests("deep", model.config, tokenizer, grammars, 4096, 0), Access(), 10**6, 64, engine)
     server = uvicorn.Server(uvicorn.Config(make_app(service), log_level="warning", lifespan="off"))
     threads = [threading.Thread(target=engine.run), threading.Thread(target=server.run, args=([listener],))]
 
-    def reply(count: int) -> int:
-        body = {"prompt": _prompt(model)[0].tolist(), "max_tokens": count, "temperature": 0, "stream": True}
-        body["stream_options"] = {"include_usage": True}
+    def post(path: str, body: dict) -> list[dict]:
+        body = body | {"stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
         with closing(http.client.HTTPConnection(*listener.getsockname())) as connection:
-            connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
-            *_, last = (line for line in connection.getresponse() if line.startswith(b"data: {"))
-        return json.loads(last[6:])["usage"]["completion_tokens"]
+            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            lines = (response := connection.getresponse()).read().splitlines()
+        if response.status != 200:
+            raise RuntimeError(lines)
+        return [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
 
     for thread in threads:
         thread.start()
     try:
-        yield reply
+        yield post
     finally:
         server.should_exit = True
         engine.close()
@@ -77,8 +79,12 @@ def measure(_: Ceilings, config=None, draft_sizes: dict | None = None, timed: in
         accepted.append(getattr(out, "mean_accepted_tokens", None))
         return out.sequences.shape[1] - _PROMPT
 
+    def through_server(count: int) -> int:
+        body = {"prompt": _prompt(model)[0].tolist(), "max_tokens": count, "temperature": 0}
+        return post("/v1/completions", body)[-1]["usage"]["completion_tokens"]
+
     plain = _step(model, reply, timed)
-    with _served(model) as through_server:
+    with served(model, kimi_hf.KimiK3Tokenizer.from_pretrained(kimi_hf.toy.MODEL_FOLDER)) as post:
         step = _step(model, through_server, timed)
     yield Row("Decode through the server", step, limit=1.05 * plain, target="5%", peer="generate", peer_value=plain)
 

@@ -1,7 +1,6 @@
 """One rank of sixteen at the release's full size, through default `generate`."""
 
 import statistics
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -16,13 +15,22 @@ from torch import Tensor
 
 from kimi_hf.experts.routed_experts import routed_experts
 from kimi_hf.experts.spec import expert_bytes
-from kimi_hf.generation.scheduler import Request, Scheduler
 from kimi_hf.layers import ranks
 from kimi_hf.layers.ranks import local
 from kimi_hf.parallel.estimates import with_other_ranks
 
+from . import rank_batches
 from .measuring import Ceilings, Row, device, kernel_times
-from .rank_model import RANKS, as_one_rank, fill_rank, load_rank, outline, release_config, sparse_checkpoint
+from .rank_model import (
+    RANKS,
+    as_first_of_devices,
+    as_one_rank,
+    fill_rank,
+    load_rank,
+    outline,
+    release_config,
+    sparse_checkpoint,
+)
 from .replies import CHECKED, Choices, Reply, checked_prompt, extra_wait, now, torch_path, with_default_adapter
 from .routing import Texts
 
@@ -38,6 +46,8 @@ class Sizes:
     settling: int = 64  # steps after a prompt, which are not timed
     timed: int = 128
     batches: tuple[tuple[int, float], ...] = ((1, 15), (8, 45), (16, 75))  # texts, with their targets
+    few_prompts: int = 32  # for `generate_batch`, and then ten times as many
+    streams: int = 8
     prompts: tuple[tuple[int, float], ...] = ((64, 250), (1024, 1000), (8192, 1500))  # with their targets
 
 
@@ -65,25 +75,6 @@ class _Oracle:
         pass
 
     finish = observe
-
-
-class _Forced(Request):
-    """Is made to answer with the rest of its `text`, and notes when each token came."""
-
-    text: Tensor
-    times: list[float]
-    error: Exception | None
-
-    def adjust(self, scores: Tensor) -> Tensor:
-        place = len(self.inputs["input_ids"]) + len(self.tokens)
-        return scores.scatter_(1, self.text[None, place, None], 1e9)
-
-    def on_token(self, token: int, chance) -> bool:
-        self.times.append(1e3 * time.perf_counter())
-        return False
-
-    def on_end(self, error: Exception | None) -> None:
-        self.error = error
 
 
 @contextmanager
@@ -170,20 +161,18 @@ class Bench:
         row.details["kernels"] = kernel_times(partial(Reply, self.model, again[:, :-BLOCK], 1, **options))
         return row
 
-    def batch(self, texts: int, limit: float) -> Row:
-        """Times the scheduler's steps in which all texts decode."""
-        sizes, scheduler, requests = self.sizes, Scheduler(self.model), []
-        for text in self.texts.new(texts, sizes.context + sizes.settling + sizes.timed):
-            requests.append(request := _Forced({"input_ids": text[: sizes.context]}, sizes.settling + sizes.timed))
-            request.text, request.times = text, []
-            scheduler.submit(request)
-        while scheduler.busy:
-            scheduler.turn()
-        for error in filter(None, (x.error for x in requests)):
-            raise error
-        first = min((x.times for x in requests), key=lambda times: times[-1])
-        step = (first[-1] - first[-1 - sizes.timed]) / sizes.timed
-        return Row(f"A scheduler's step of {texts}", step, limit=limit, target=f"{limit} ms")
+    def through_devices(self) -> Row:
+        """The same text is timed before and after, once the hot experts have followed it."""
+        sizes = self.sizes
+        text = self.texts.new(1, sizes.settling + 2 * sizes.timed)
+
+        def step() -> float:
+            return Reply(self.model, text, 2).mean_step(2 * sizes.timed)[0]
+
+        _, plain = step(), step()
+        with as_first_of_devices(self.model):
+            row = Row("A step through `devices=`", step(), limit=1.05 * plain, target="5%")
+        return replace(row, peer="under torchrun", peer_value=plain)
 
     def prompt(self, length: int, limit: float) -> Row:
         """Each is a new text, whose subject has other popular experts."""
@@ -212,7 +201,9 @@ class Bench:
             "Kernels compiled after the warm-up", len(names), "", limit=0, target="none", details={"names": names}
         )
         yield self.with_others(self.guesses(), tokens=BLOCK)
-        yield from (self.with_others(self.batch(*x), texts=x[0]) for x in self.sizes.batches)
+        yield from (self.with_others(rank_batches.steps(self, *x), texts=x[0]) for x in self.sizes.batches)
+        yield from rank_batches.many_prompts(self)
+        yield rank_batches.through_the_server(self)
         even = replace(self.decoding("A step, even routing", self.texts.even), limit=28, target="28 ms")
         yield self.with_others(even, even=True)
         yield from (self.with_others(self.check_prompt(row, length), tokens=length) for length, row in prompts.items())
@@ -223,6 +214,8 @@ class Bench:
         row.limit, row.target, row.peer, row.peer_value = 1.25 * plain.value, "1.25 x", "no adapter", plain.value
         yield row
         yield replace(extra_wait("Extra wait, with that adapter", adapted, self.text), limit=None, target="")
+        adapted.unload()
+        yield self.through_devices()
 
 
 @contextmanager

@@ -3,9 +3,13 @@
 The other ranks are torch's fake process group, so collectives cost nothing and nobody is waited for.
 """
 
+import base64
+import itertools
 import json
 import os
+import string
 import struct
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,18 +22,22 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForCausalLM, DistributedConfig
 
-from kimi_hf import KimiK3Config
+from kimi_hf import KimiK3Config, KimiK3ImageProcessor, KimiK3Processor, KimiK3Tokenizer
 from kimi_hf.checkpoint import writing
 from kimi_hf.experts.routed_experts import routed_experts
 from kimi_hf.experts.spec import empty_stacks
 from kimi_hf.experts.store import entry_in, packed_size
+from kimi_hf.parallel import mirror, mirrored_model
+from kimi_hf.parallel.launcher import Rank
 from kimi_hf.parallel.placement import ExpertFiles
+from kimi_hf.processing.vocabulary import NUM_SPECIAL_IDS
 
 from .deep_model import deep_config
 from .measuring import backend, release_memory
 from .routing import fill_packed, fill_weights
 
 RANKS, CORES, DEVICE_MEMORY = 16, 12, 64 << 30
+_CHAT_WORDS = ("message", " role", '="', "user", "assistant", "response", "think")
 _SHARD = 16 << 30
 _TYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.uint8: "U8", torch.int8: "I8"}
 _TYPES |= {torch.int32: "I32", torch.int64: "I64"}
@@ -37,6 +45,19 @@ _TYPES |= {torch.int32: "I32", torch.int64: "I64"}
 
 def release_config() -> KimiK3Config:
     return KimiK3Config(text_config=deep_config(), vision_config={"qkv_hidden_size": 1536})
+
+
+def processor_for(config) -> KimiK3Processor:
+    """Its vocabulary is as large as the config's: the bytes, the chat's words, and ever longer made-up ones."""
+    size = config.get_text_config().vocab_size - NUM_SPECIAL_IDS
+    letters = (itertools.product(string.ascii_lowercase, repeat=length) for length in itertools.count(1))
+    words = (start + "".join(x) for x in itertools.chain.from_iterable(letters) for start in (" ", ""))
+    texts = [*(x[:end] for x in _CHAT_WORDS for end in range(2, len(x) + 1)), *itertools.islice(words, size)]
+    ranks = zip(range(size), dict.fromkeys([*(bytes([x]) for x in range(256)), *map(str.encode, texts)]), strict=False)
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.writelines(f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in ranks)
+        file.flush()
+        return KimiK3Processor(KimiK3ImageProcessor(), KimiK3Tokenizer(file.name))
 
 
 def outline(config) -> torch.nn.Module:
@@ -82,7 +103,8 @@ def as_one_rank(ranks: int = RANKS) -> Iterator[None]:
         os.sched_setaffinity(0, sorted(cores)[:CORES])
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # as under torchrun
-        stack.enter_context(patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks)))
+        place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1"}
+        stack.enter_context(patch.dict(os.environ, place))
         stack.enter_context(patch("kimi_hf.layers.ranks.all_gather", gather))
         # Training's collectives. Under torch 2.10, the fake group leaves their results unwritten.
         functional = torch.library.Library("_c10d_functional", "IMPL")
@@ -91,26 +113,70 @@ def as_one_rank(ranks: int = RANKS) -> Iterator[None]:
             functional.impl("reduce_scatter_tensor", lambda x, _, size, __: x.chunk(size)[0].clone(), key)
             functional.impl("all_gather_into_tensor", lambda x, size, _: torch.cat([x] * size), key)
         dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-        stack.callback(dist.destroy_process_group)
+        stack.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+        stack.enter_context(_with_device_memory())
         yield
+
+
+@contextmanager
+def _with_device_memory() -> Iterator[None]:
+    """The device has only as much memory free as one of the host's, and torch takes no more."""
+    with ExitStack() as stack:
+        if hasattr(backend(), "mem_get_info"):
+            release_memory()
+            (free, total), used = backend().mem_get_info(), backend().memory_reserved()
+            most = min(free, DEVICE_MEMORY) + used
+            stack.enter_context(
+                patch.object(backend(), "mem_get_info", lambda *_: (most - backend().memory_reserved(), total))
+            )
+            stack.callback(backend().set_per_process_memory_fraction, 1.0)
+            backend().set_per_process_memory_fraction(most / total)
+        yield
+
+
+class _Listener(Rank):
+    """Stands for another rank of `devices=`. It takes each call from its pipe, and does nothing."""
+
+    def __init__(self, index: int, environment: dict[str, str], pipes: list[int]) -> None:
+        self.index, self._report = index, tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(["cat"], stdin=pipes[0], stdout=subprocess.DEVNULL, start_new_session=True)
+        dist.TCPStore(environment["MASTER_ADDR"], int(environment["MASTER_PORT"])).add(mirror.STARTED, 1)
+
+    def send(self, call: bytes) -> None:
+        pass
+
+
+_loaded = []
+
+
+@contextmanager
+def as_first_of_devices(model) -> Iterator[None]:
+    """Makes the rank one that `devices=` has loaded. Its process group ends with it."""
+    _loaded.append(model)
+    with (
+        patch.object(mirror, "Rank", _Listener),
+        patch.object(mirrored_model, "_KNOWN_HOOKS", (*mirrored_model._KNOWN_HOOKS, __package__)),
+        mirror.closing_new_ranks(),
+    ):
+        mirrored_model.start_ranks(dist.get_world_size(), _take_loaded)
+        yield
+
+
+def _take_loaded():
+    return _loaded.pop()
 
 
 def _unread_slices(files, path, module, experts: range, link):
     yield range(len(experts)), empty_stacks(module.stacks, len(experts), link.device)
 
 
-def load_rank(folder: str, reads: bool = True, **options):
-    """While it loads, the device has only as much memory free as one of the host's. Tuning need not read experts."""
+def load_rank(folder: str, reads: bool = True, load=AutoModelForCausalLM.from_pretrained, **options):
+    """Only the time of the load needs the experts to be read."""
     with ExitStack() as stack:
         if not reads:
             stack.enter_context(patch.object(ExpertFiles, "slices", _unread_slices))
-        if hasattr(backend(), "mem_get_info"):
-            release_memory()
-            (free, total), used = backend().mem_get_info(), backend().memory_reserved()
-            limited = lambda *_: (min(free, DEVICE_MEMORY) + used - backend().memory_reserved(), total)  # noqa: E731
-            stack.enter_context(patch.object(backend(), "mem_get_info", limited))
         options.setdefault("distributed_config", DistributedConfig(tp_size=dist.get_world_size()))
-        return AutoModelForCausalLM.from_pretrained(folder, **options)
+        return load(folder, **options)
 
 
 @torch.no_grad()

@@ -111,6 +111,31 @@ class Choices:
             yield
 
 
+class LastSteps:
+    """Keeps the last steps of the first of so many rows, to run them again from the cache before them."""
+
+    def __init__(self, choices: Choices | None, rows: int) -> None:
+        self._choices, self._rows, self._logits, self._chosen = choices, rows, [], []
+
+    def note(self, left: int, logits: Tensor, cache: Callable[[], DynamicCache]) -> None:
+        """`left` counts the steps after this one, and `cache` gives a copy of the row's."""
+        if left == CHECKED:
+            self._cache = cache()
+        elif left < CHECKED:
+            self._logits.append(logits.to("cpu", copy=True))
+            self._chosen.append(self._choices.latest(self._rows)[:, 0])
+
+    def check(self, row: Row, model, text: Tensor, reference: Reference) -> Row:
+        """The torch path takes the same experts, through all layers."""
+        ids, references = text[None, -CHECKED - 1 : -1], []
+        for dtype in (torch.float32, torch.bfloat16):
+            with reference(dtype), self._choices.imposed(torch.stack(self._chosen, 1)):
+                references.append(model(ids, cache=_in_type(self._cache, dtype)).logits[0].cpu())
+        found = torch.stack(self._logits), references[1]
+        row.error, row.torch_error = (median_error(x, references[0]) for x in found)
+        return row
+
+
 class Reply:
     """One call of `generate`, which is made to answer with the rest of `ids`. A random model would repeat itself."""
 
@@ -120,7 +145,7 @@ class Reply:
         self.cache = options.pop("cache", DynamicCache(config=model.config) if choices else None)
         options |= {} if self.cache is None else {"cache": self.cache}
         self._hot_sets = {experts.hot.budget.hot_set for experts in model.get_decoder()._offloaded}
-        self.logits, self.chosen, self.missed, self.times = [], [], [], [now()]
+        self.last_steps, self.missed, self.times = LastSteps(choices, len(ids)), [], [now()]
         model.generate(ids[:, :prompt], max_new_tokens=self.tokens, logits_processor=[self], **options)
         self.total, self.steps = now() - self.times[0], [after - before for before, after in pairwise(self.times)]
 
@@ -128,11 +153,8 @@ class Reply:
         forced = torch.full_like(scores, -torch.inf).scatter_(1, self.ids[:, ids.shape[1], None], 0)
         self.times.append(now())  # it waits for the step, as the check for the reply's end would next
         self.missed.append([sum(x.misses for x in self._hot_sets), sum(x.hits + x.misses for x in self._hot_sets)])
-        if self._choices and (left := self.tokens - len(self.missed)) == CHECKED:
-            self._before_checked = copy.deepcopy(self.cache)
-        elif self._choices and left < CHECKED:
-            self.logits.append(scores[0].cpu())
-            self.chosen.append(self._choices.latest(len(ids))[:, 0])
+        if self._choices:
+            self.last_steps.note(self.tokens - len(self.missed), scores[0], lambda: copy.deepcopy(self.cache))
         return forced
 
     def mean_step(self, count: int, end: int | None = None) -> tuple[float, float]:
@@ -142,20 +164,14 @@ class Reply:
         return statistics.mean(self.steps[end - count : end]), missed / max(1, chosen)
 
     def check(self, row: Row, reference: Reference) -> Row:
-        """The last steps of the first row, through all layers, from the cache before them and with their experts."""
-        ids, references = self.ids[:1, -CHECKED - 1 : -1], []
-        for dtype in (torch.float32, torch.bfloat16):
-            with reference(dtype), self._choices.imposed(torch.stack(self.chosen, 1)):
-                references.append(self.model(ids, cache=_in_type(self._before_checked, dtype)).logits[0].cpu())
-        row.error, row.torch_error = (median_error(x, references[0]) for x in (torch.stack(self.logits), references[1]))
-        return row
+        return self.last_steps.check(row, self.model, self.ids[0], reference)
 
 
 def _in_type(cache, dtype: torch.dtype):
     """A copy of a dynamic cache's first row, which has forgotten the weights that filled it."""
     cache = copy.deepcopy(cache)
     cache.reorder_cache(torch.arange(1, device=device()))
-    del cache._read_with
+    vars(cache).pop("_read_with", None)
     for layer in cache.layers:
         if hasattr(layer, "keys"):
             layer.keys, layer.values = layer.keys.to(dtype), layer.values.to(dtype)

@@ -1,6 +1,7 @@
 """A LoRA step on the slice: on the kernels, with offloaded experts, and on the torch path with bfloat16 experts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -8,6 +9,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 import kimi_hf
+from kimi_hf.layers.ranks import local
 
 from .measuring import Ceilings, Row, device, error, kernel_times, milliseconds, peak_gigabytes, release_memory
 from .offload import saved_slice
@@ -30,34 +32,44 @@ class _Trainer:
                 weight.data.normal_(std=1e-3)  # or the other half of each adapter would have no gradient to check
         self.optimizer = torch.optim.AdamW(self.adapters, lr=1e-6, fused=True)
 
-    @torch.enable_grad()
-    def backward(self, tokens: Tensor, autocast: bool = True) -> None:
-        self.optimizer.zero_grad(set_to_none=False)  # so that gradients count as the adapters' own state
-        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=autocast):
-            loss = self.model(tokens, labels=tokens, skip_logits=True).loss
-        loss.backward()
+    def _loss(self, tokens: Tensor) -> Tensor:
+        return self.model(tokens, labels=tokens, skip_logits=True).loss
 
     def step(self, tokens: Tensor) -> None:
-        self.backward(tokens)
+        self.optimizer.zero_grad(set_to_none=False)  # so that gradients count as the adapters' own state
+        _backward(partial(self._loss, tokens))
         self.optimizer.step()
 
     def check(self, row: Row, tokens: Tensor) -> Row:
-        """Compares the gradient of the median adapter tensor, because routing flips on near ties."""
+        return check_gradients(row, self.base, self.adapters, partial(self._loss, tokens[:, :CHECKED_TOKENS]))
 
-        def gradients(autocast: bool) -> list[Tensor]:
-            self.backward(tokens[:, :CHECKED_TOKENS], autocast)
-            return [weight.grad.clone() for weight in self.adapters]
 
-        with torch_path(self.base, torch.float32):
-            exact = gradients(autocast=False)
+@torch.enable_grad()
+def _backward(loss: Callable[[], Tensor], autocast: bool = True) -> None:
+    with torch.autocast(device().type, torch.bfloat16, enabled=autocast):
+        value = loss()
+    value.backward()
 
-        def median_error() -> float:
-            return float(torch.tensor([error(*pair) for pair in zip(gradients(True), exact, strict=True)]).median())
 
-        with torch_path(self.base, torch.bfloat16):
-            row.torch_error = median_error()
-        row.error = median_error()
-        return row
+def check_gradients(row: Row, model, adapters: list[Tensor], loss: Callable[[], Tensor]) -> Row:
+    """Compares the gradient of the median adapter tensor, because routing flips on near ties."""
+
+    def gradients(autocast: bool) -> list[Tensor]:
+        for weight in adapters:
+            weight.grad = None
+        _backward(loss, autocast)
+        return [local(weight.grad) for weight in adapters]
+
+    with torch_path(model, torch.float32):
+        exact = gradients(autocast=False)
+
+    def median_error() -> float:
+        return float(torch.tensor([error(*pair) for pair in zip(gradients(True), exact, strict=True)]).median())
+
+    with torch_path(model, torch.bfloat16):
+        row.torch_error = median_error()
+    row.error = median_error()
+    return row
 
 
 def _prefill(model, tokens: Tensor) -> float:

@@ -1,6 +1,7 @@
 """The benchmarks of the deep model and of a checkpoint on disk, at toy size on a CPU."""
 
 import json
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -89,13 +90,15 @@ def test_the_ranks_files_have_the_releases_tensors():
 def test_the_ranks_results_are_checked_and_right(reads):
     torch.manual_seed(0)
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "kda": {"num_heads": 4}}
-    config = tiny_config(**heads, moe_intermediate_size=64, eos_token_id=None)
-    sizes = rank.Sizes(2, 2, 60, context=70, settling=4, timed=8, batches=((2, 1),), prompts=((6, 1), (70, 1)))
+    config = tiny_config(**heads, moe_intermediate_size=64, vocab_size=1024, eos_token_id=None)
+    config.image_token_id = rank_model.processor_for(config).image_token_id
+    sizes = rank.Sizes(2, 2, 60, context=70, settling=4, timed=8, prompts=((6, 1), (70, 1)))
+    sizes = replace(sizes, batches=((2, 1),), few_prompts=1, streams=2)
     with graphs_on_cpu():
         rows = rank.measure(Ceilings(), config, sizes, reads=reads, expert_offload="cpu", expert_cache="80KB")
         rows = {row.name: row for row in rows}
     checked = [row for row in rows.values() if row.error is not None]
-    assert len(checked) == 5
+    assert len(checked) == 6
     assert all(row.correct and FLOAT32_TOLERANCE < row.torch_error < 0.2 for row in checked), checked
     assert rows["Collectives in a layer"].value == 4
     assert (

@@ -43,9 +43,9 @@ class _HostJob:
         message, out = pack_routing(x, experts, weights), torch.empty_like(x, dtype=torch.float32)
         self._sent = message  # its memory must not be used again before the other stream has read it
         with self._link.beside():
-            untraced(self._message.copy_, message, True)
+            untraced(self._link.post, self._message, message)
             self._runtime.call_on_stream(*self._job.callback())
-            untraced(out.copy_, self._out, True)
+            untraced(self._link.post, out, self._out)
         return out
 
     def __del__(self) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ops.graph_cuts import before_graph_ends
+from ..ops.kernel_loader import optional_build
 from .spec import Entry, Parts, Stacks, as_parts, layout_of
 from .store import HostBuffer, copy_on_host, entry_in, matched, packed_size
 
@@ -93,6 +94,13 @@ class Link:
                 answer = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=self.streamed)
             self._mailboxes[size, shape] = message, answer
         return self._mailboxes[size, shape]
+
+    def post(self, target: Tensor, source: Tensor) -> None:
+        """Copies to or from a mailbox. Where a kernel can do it, it does not queue behind the copies of a swap."""
+        if self.device.type == "cuda" and (kernel := getattr(optional_build(), "copy_words", None)):
+            kernel(target, source)
+        else:
+            target.copy_(source, non_blocking=True)
 
     @contextmanager
     def beside(self) -> Iterator[None]:

@@ -149,14 +149,18 @@ def calls_back(device: torch.device) -> bool:
         description = kernel.build.describe(64, 32, formats, "silu", None, None)
         job = kernel.cores.prepare(description, matrices, x, experts, weights, out=out)
         (sent, received), link = torch.zeros(2, 1, 64, device=device), Link(device)
-        runtime.call_on_stream(*job.callback())
+
+        def round_trip() -> None:
+            link.post(x, sent)
+            runtime.call_on_stream(*job.callback())
+            link.post(received, out)
+
+        round_trip()
         backend.synchronize(device)
         with capturing(device, backend.Stream(device), backend.graph_pool_handle()) as graph:
             try:
                 with link.beside():
-                    x.copy_(sent, non_blocking=True)
-                    runtime.call_on_stream(*job.callback())
-                    received.copy_(out, non_blocking=True)
+                    round_trip()
             finally:
                 link.join()
         for values in torch.randn(2, 1, 64, device="cpu"):

@@ -30,6 +30,7 @@ from .memory import freeze_objects
 from .ranks import Peers, generate_lock, leads
 
 _GO, _BROKEN_OFF, _END = b"go", b"broken off", b"end"  # the messages that are no calls
+STARTED = "kimi-hf/started"  # the key in the store that counts the other ranks
 _PIPED = 1 << 16  # bytes of a tensor. A larger one is broadcast between the devices.
 _TICK = 0.1  # seconds
 _PATIENCE = 60.0  # seconds for a call to end, after a Ctrl-C or the death of a rank
@@ -153,7 +154,7 @@ class Follower:
 
 
 def _follow(pipe: int, load: Callable[[], Any], twins: Callable[[Any], Any]) -> None:
-    dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])).add("kimi-hf/started", 1)
+    dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])).add(STARTED, 1)
     follower, parts = Follower(pipe), twins(load())
     follower.twins |= {(0, place): x for place, x in enumerate(parts)}
     freeze_objects()
@@ -201,7 +202,7 @@ class Leader:
                 finally:
                     os.close(reading)
                 self._ranks[-1].send(call)
-            while store.add("kimi-hf/started", 0) < len(self._ranks):
+            while store.add(STARTED, 0) < len(self._ranks):
                 time.sleep(_TICK)
                 if (failure := self._failure()) is not None:
                     raise RanksEnded(failure)

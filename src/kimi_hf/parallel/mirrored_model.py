@@ -43,6 +43,10 @@ def load_on_devices(count: int, load: Callable[[], Any]) -> Any:
             "`devices=` starts ranks of its own, and this process already is one. Under torchrun pass "
             "`distributed_config`. After an earlier load with `devices=`, delete that model first"
         )
+    return start_ranks(count, load)
+
+
+def start_ranks(count: int, load: Callable[[], Any]) -> Any:
     loaded = (leader := Leader(count)).start(load, _entries)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     decoder = model.get_decoder()
