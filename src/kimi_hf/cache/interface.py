@@ -70,7 +70,7 @@ def room_after(cache: Cache, tokens: int) -> int:
 
 
 def reserve(cache: Cache, tokens: int) -> None:
-    """So that the pieces of a long prompt do not each copy the cache."""
+    """Makes room for a whole prompt, so that its prefill chunks do not each copy the cache."""
     for layer in cache.layers:
         if isinstance(layer, GrowingLayer):
             layer.reserved = tokens

@@ -1,4 +1,4 @@
-"""Reads a prompt in pieces that fit the devices, and has the cache keep snapshots at the ends of its messages."""
+"""Reads a prompt in chunks that fit the devices, and has the cache keep snapshots at the ends of its messages."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ _VISUAL = ("image", "video")
 _FIRST_SNAPSHOTS = 2  # after the tools, and after the system message
 _SNAPSHOTS = 4  # the last message, the one before it, and the two notes that may follow them
 
-# Is told the tokens that have been read and their total, before the first piece and after each.
+# Is told the tokens that have been read and their total, before the first chunk and after each.
 PrefillProgress = Callable[[int, int], object]
 
 
@@ -40,11 +40,11 @@ def read_prompt(
     on_prefill: PrefillProgress | None,
     is_first_iteration: bool = True,
 ) -> Any:
-    """The output for the last piece. `prefill` is transformers' own, and `past` the tokens in the cache."""
+    """The output for the last chunk. `prefill` is transformers' own, and `past` the tokens in the cache."""
     cache, mask = inputs.get("cache"), inputs.get("attention_mask")
     embeds = inputs.get("inputs_embeds") if is_first_iteration else None
     settings, asked = copy.copy(settings), settings.prefill_chunk_size
-    settings.disable_compile = True  # only decoding is compiled: a piece has shapes that depend on its padding
+    settings.disable_compile = True  # only decoding is compiled: a chunk has shapes that depend on its padding
     encoded = {kind: x for kind, x in (inputs.get("mm_encoder_outputs") or {}).items() if x is not None}
     # Only ids say where the features of an image go.
     if cache is None or (encoded and embeds is not None) or any(inputs.get(key) is not None for key in _UNCUT_MEDIA):
@@ -60,8 +60,8 @@ def read_prompt(
         ends = [*range(past + asked, total, asked), total]
     else:  # a caller who wants the prompt's hidden states wants all of them
         whole = settings.output_hidden_states or settings.output_attentions or inputs.get("output_router_logits")
-        count = 1 if whole else _pieces(model, batch, past, total)
-        ends = [past + (total - past) * (piece + 1) // count for piece in range(count)]
+        count = 1 if whole else _chunks(model, batch, past, total)
+        ends = [past + (total - past) * (chunk + 1) // count for chunk in range(count)]
     snapshots = (
         _snapshot_places(model, new_ids, mask, past) if embeds is None and hasattr(cache, "cached_tokens") else []
     )
@@ -72,25 +72,25 @@ def read_prompt(
     reserve(adopt(cache, model.config), total)
     (report := on_prefill or (lambda *_: None))(0, total - past)
     for start, end in pairwise([past, *ends]):
-        piece = inputs | {
+        chunk = inputs | {
             key: x[..., : x.shape[-1] - total + end] for key in _BY_TOKEN if (x := inputs.get(key)) is not None
         }
         if embeds is not None:  # transformers takes these with the cached ones
-            piece["inputs_embeds"] = embeds[:, :end]
+            chunk["inputs_embeds"] = embeds[:, :end]
         if len(ends) > 1 and encoded:
-            piece["mm_encoder_outputs"] = _features_in(model, encoded, new_ids, start - past, end - past)
+            chunk["mm_encoder_outputs"] = _features_in(model, encoded, new_ids, start - past, end - past)
         with taking_snapshots(cache, {place - start: place for place in snapshots if start < place <= end}):
             outputs = prefill(
                 input_ids if embeds is not None else new_ids[:, start - past : end - past],
                 settings,
-                piece,
+                chunk,
                 is_first_iteration,
             )
         report(end - past, total - past)
     return outputs
 
 
-def _pieces(model: PreTrainedModel, batch: int, past: int, total: int) -> int:
+def _chunks(model: PreTrainedModel, batch: int, past: int, total: int) -> int:
     """Ranks that exchange anything must run equally many passes. Under FSDP each has its own prompt, so that is one."""
     if is_fsdp_managed_module(model):
         return 1
@@ -149,7 +149,7 @@ def _has_sound(model: PreTrainedModel, ids: Tensor) -> bool:
 
 
 class PromptInputs:
-    """Gives the model's arguments for each piece of one row. Its media are encoded once, unless the cache has them."""
+    """Gives the model's arguments for each chunk of one row. Its media are encoded once, unless the cache has them."""
 
     def __init__(self, model: PreTrainedModel, inputs: Mapping[str, Tensor], keys: Tensor, past: int) -> None:
         self._model, self._past, self._ids = model, past, inputs["input_ids"].to(model.device)
