@@ -13,7 +13,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DistributedConfig, pipeline
 
-from kimi_hf.cli.layout import placement_of
+from kimi_hf.cli.layout import EmptyModel, placement_of
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.parallel import recommendation
 from kimi_hf.parallel.hardware import PROFILES
@@ -128,12 +128,14 @@ def test_with_no_option_a_command_takes_what_plan_recommends(sixteen_npus, monke
     arguments = argparse.Namespace(
         **dict.fromkeys(("adapter", "devices", "device_map", "expert_offload", "expert_cache"))
     )
-    arguments.model = MODEL_FOLDER  # too small to gain from ranks
-    assert placement_of(arguments) == {"device_map": "auto"}
+    assert placement_of(arguments, EmptyModel(MODEL_FOLDER)) == {"device_map": "auto"}  # too small to gain from ranks
     with torch.device("meta"):
         k3 = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(release_folder()), dtype=torch.bfloat16)
-    monkeypatch.setattr("kimi_hf.cli.layout.empty_model", lambda _: k3)
-    assert placement_of(arguments) == {"devices": 16, "distributed_config": DistributedConfig(tp_size=16)}
+    monkeypatch.setattr(EmptyModel, "model", k3)
+    assert placement_of(arguments, EmptyModel("K3")) == {
+        "devices": 16,
+        "distributed_config": DistributedConfig(tp_size=16),
+    }
     first, second = capsys.readouterr().err.splitlines()
     assert first.startswith("Using a device map")
     assert second.startswith("Using all 16 devices, with tp_size=16")

@@ -2,13 +2,17 @@ import random
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
-from transformers import pipeline
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, pipeline
 
+from kimi_hf.checkpoint import pretrained
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import COLOURS, MODEL_FOLDER, SHAPES, draw_picture
 from tests.support import GOLDEN, ROOT, read_tensors
+from tests.training.samples import record, write_lines
 
 PICTURES = [draw_picture(random.Random(f"not seen in training {index}")) for index in range(120)]
 QUESTIONS = [
@@ -85,3 +89,21 @@ def test_the_readmes_example_runs(tmp_path, monkeypatch, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     exec(example, {"path": str(MODEL_FOLDER)})
     assert f"A {PICTURES[0].colour} {PICTURES[0].shape}." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["generate", "serve", "profile", "finetune"])
+def test_a_command_builds_the_empty_model_once_before_its_load(command, tmp_path, monkeypatch):
+    model = AutoModelForCausalLM.from_pretrained(MODEL_FOLDER)
+    get_peft_model(model, LoraConfig(target_modules=["o_proj"])).save_pretrained(adapter := tmp_path / "a" / "tuned")
+    write_lines(data := tmp_path / "data.jsonl", [record()] * 4)
+    words = {
+        "generate": f"{MODEL_FOLDER} Hello",
+        "serve": f"{MODEL_FOLDER} --port 0 --adapters {adapter.parent}",
+        "profile": f"{MODEL_FOLDER} {data} {tmp_path}/use.json",
+        "finetune": f"--model {MODEL_FOLDER} --train_file {data} --output_dir {tmp_path}/out --use_cpu",
+    }[command]
+    monkeypatch.setattr(pretrained, "outline_of", built := mock.Mock(wraps=pretrained.outline_of))
+    for start in ("checkpoint.pretrained.load_on_devices", "cli.finetune_trainer.run_on_ranks"):
+        monkeypatch.setattr(f"kimi_hf.{start}", mock.Mock(side_effect=KeyboardInterrupt))
+    assert main([command, *words.split(), "--devices", "2", "--adapter", str(adapter)]) == 130
+    assert built.call_count == 1

@@ -14,7 +14,7 @@ from transformers import DistributedConfig
 import kimi_hf
 from kimi_hf import KimiK3Config, KimiK3ForConditionalGeneration
 from kimi_hf.checkpoint.pretrained import empty_model
-from kimi_hf.cli.layout import placement_of
+from kimi_hf.cli.layout import EmptyModel, placement_of
 from kimi_hf.experts.host_products import LINKS
 from kimi_hf.ops import host_limits
 from kimi_hf.parallel.estimates import Estimator, Split, with_other_ranks
@@ -221,7 +221,7 @@ def test_commands_see_whether_an_adapter_reaches_the_experts(tmp_path, capsys, r
     kimi_hf.export_adapter(adapted, tmp_path / "exported")
     options = {"model": folder, "devices": 2, "device_map": None, "expert_offload": None, "expert_cache": None}
     for name in ("saved", "exported"):
-        placement = placement_of(argparse.Namespace(adapter=tmp_path / name, **options))
+        placement = placement_of(argparse.Namespace(adapter=tmp_path / name, **options), EmptyModel(folder))
         assert sizes(placement["distributed_config"]) == (2, ep_size, True)
         assert "each rank has" in capsys.readouterr().err
 

@@ -21,7 +21,7 @@ from ..training.run_folder import find_checkpoint, saved_layout
 from ..training.setup import FinetuningSetup
 from ..training.step_plan import StepPlan
 from ..training.trainer import TrainerMixin
-from .layout import layout_for
+from .layout import EmptyModel, layout_for
 
 _USAGE = "%(prog)s [FILE] --model MODEL --train_file DATA --output_dir DIR [options]"
 _LAYOUT = ("tp_size", "ep_size", "sequence_parallel")
@@ -90,20 +90,20 @@ def start(argv: list[str], description: str) -> None:
         return _train(argv)
 
     # What can be wrong is found once, before the ranks start.
-    given = given_options(parser, argv)
+    given, empty = given_options(parser, argv), EmptyModel(arguments.model)
     if arguments.devices is not None:
         check_device_count(arguments.devices)
         if arguments.device_map is not None:
             raise ValueError("--devices takes no --device_map")
         _refuse_pickles(arguments)
         if not {"tp_size", "ep_size"} & given.keys():
-            argv += [f"--{name}={size}" for name, size in _layout(arguments).items()]
+            argv += [f"--{name}={size}" for name, size in _layout(arguments, empty).items()]
     if arguments.dry_run:  # a trainer's arguments check themselves, and take a device that a rank would need
         setup, arguments = parser.parse_args_into_dataclasses(argv, look_for_args_file=False)
     else:
         arguments = parser.parse_args(argv)
         setup = FinetuningSetup(**{field.name: getattr(arguments, field.name) for field in fields(FinetuningSetup)})
-    setup.ranks = arguments.devices or setup.ranks
+    setup.ranks, setup.open_checkpoint = arguments.devices or setup.ranks, lambda: empty.opened
     with opened(setup, arguments, given) as run:
         setup.chooses_layout = bool(arguments.devices) and run.checkpoint is None and not given.keys() & _LAYOUT
         _read_data(setup, arguments)
@@ -124,12 +124,12 @@ def _refuse_pickles(arguments: Any) -> None:
         raise ValueError("--devices takes no --eval_use_gather_object, which sends pickles between the ranks")
 
 
-def _layout(arguments: Any) -> dict[str, int]:
+def _layout(arguments: Any, empty: EmptyModel) -> dict[str, int]:
     """A run resumes with the layout that it began with, whatever is the default now."""
     if saved := saved_layout(find_checkpoint(Path(arguments.output_dir).expanduser(), arguments)):
         layout = saved
     else:
-        layout = layout_for(arguments.model, arguments.devices, Purpose(trains=True)).to_dict()
+        layout = layout_for(empty, arguments.devices, Purpose(trains=True)).to_dict()
     shares = layout.get("enable_sequence_parallel", False)
     shares = shares if arguments.sequence_parallel is None else arguments.sequence_parallel
     return {"tp_size": layout["tp_size"], "ep_size": layout["ep_size"], "sequence_parallel": shares}

@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,31 +11,46 @@ import torch
 from transformers import DistributedConfig
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
-from ..checkpoint.files import Source, read_headers
-from ..checkpoint.pretrained import empty_model
+from ..checkpoint.files import Checkpoint, Source, read_headers
+from ..checkpoint.pretrained import outline
 from ..parallel.device_maps import parse_size
 from ..parallel.launcher import check_device_count
 from ..parallel.layout_choice import Purpose, choose_layout
 from ..parallel.recommendation import recommend
 
 
-def layout_for(model: str, devices: int, purpose: Purpose) -> DistributedConfig:
+class EmptyModel:
+    """A checkpoint's model on the meta device, built at first use and only once. K3's headers take ten seconds."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @cached_property
+    def opened(self) -> tuple[Any, Checkpoint]:
+        return outline(self._name)
+
+    @property
+    def model(self) -> Any:
+        return self.opened[0]
+
+
+def layout_for(empty: EmptyModel, devices: int, purpose: Purpose) -> DistributedConfig:
     """Chooses for a checkpoint, and tells the user why."""
-    settings, reason = choose_layout(empty_model(model), devices, purpose)
+    settings, reason = choose_layout(empty.model, devices, purpose)
     print(reason, file=sys.stderr, flush=True)
     return settings
 
 
-def placement_of(arguments: argparse.Namespace) -> dict[str, Any]:
+def placement_of(arguments: argparse.Namespace, empty: EmptyModel) -> dict[str, Any]:
     """Turns the options of `add_model_options` into those of `from_pretrained`. With none, it follows `plan`."""
     if arguments.device_map is not None:
         return {"device_map": _read_device_map(arguments.device_map)}
     if (devices := arguments.devices) is not None:
         check_device_count(devices)
-        return {"devices": devices, "distributed_config": layout_for(arguments.model, devices, _purpose(arguments))}
+        return {"devices": devices, "distributed_config": layout_for(empty, devices, _purpose(arguments))}
     if not torch.accelerator.is_available() or torch.accelerator.device_count() < 2:
         return {"device_map": "auto"}
-    if (found := recommend(empty_model(arguments.model), _purpose(arguments))) is None:
+    if (found := recommend(empty.model, _purpose(arguments))) is None:
         print("Using a device map, as `kimi-hf plan` recommends here.", file=sys.stderr, flush=True)
         return {"device_map": "auto"}
     print(f"Using all {found.devices} devices, with {found.choice.reason}", file=sys.stderr, flush=True)

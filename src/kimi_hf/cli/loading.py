@@ -9,7 +9,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, IMAGE_PROCESSOR_NAME, PRO
 
 from ..checkpoint.files import Source
 from ..checkpoint.json_files import read_json_object
-from ..checkpoint.pretrained import empty_model, model_class_of
+from ..checkpoint.pretrained import model_class_of
 from ..models.dspark.modeling_dspark import load_draft, read_draft_config
 from ..models.kimi_k3.processing_kimi_k3 import KimiK3Processor
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
@@ -19,7 +19,7 @@ from ..serving.grammars import Grammars
 from ..serving.requests import Requests
 from ..serving.sampling import Sampling
 from ..training.adapters import check_adapter, load_adapter
-from .layout import placement_of
+from .layout import EmptyModel, placement_of
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -67,13 +67,14 @@ def reply_ends(name: str, config: PreTrainedConfig, tokenizer: Any) -> list[int]
     return [end for end in dict.fromkeys([*ends, tokenizer.get_added_vocab().get("[EOS]")]) if end is not None]
 
 
-def checked_placement(arguments: argparse.Namespace) -> dict[str, Any]:
+def checked_placement(arguments: argparse.Namespace, empty: EmptyModel | None = None) -> dict[str, Any]:
     """Finds the mistakes in the options of `add_model_options`, and gives `load_model`'s placement."""
+    empty = empty or EmptyModel(arguments.model)
     if arguments.draft is not None:
-        read_draft_config(arguments.draft)[1].check_target(empty_model(arguments.model).config)
+        read_draft_config(arguments.draft)[1].check_target(empty.model.config)
     if arguments.adapter is not None:
-        check_adapter(empty_model(arguments.model), arguments.adapter)
-    return placement_of(arguments)
+        check_adapter(empty.model, arguments.adapter)
+    return placement_of(arguments, empty)
 
 
 def load_model(arguments: argparse.Namespace, placement: dict[str, Any], batched: bool = True) -> tuple[Any, Any]:

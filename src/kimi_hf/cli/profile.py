@@ -8,12 +8,12 @@ from tempfile import TemporaryFile
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..checkpoint.pretrained import outline
 from ..converting.journal import replacing
 from ..converting.pruning import mixtures_of, router_sample
 from ..terminal import plain
 from ..training.expert_load import ExpertLoad
 from ..training.expert_profile import DataSource, ExpertProfile, LayerUse, ProfileData
+from .layout import EmptyModel
 from .loading import add_model_options, checked_placement, load_encoder, load_model
 
 
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.max_length < 2 or (arguments.held_out is not None and arguments.held_out < 1):
         raise ValueError("--held-out must be positive, and --max-length at least 2")
     _check_output(arguments)
-    model, checkpoint = outline(arguments.model)
+    model, checkpoint = (empty := EmptyModel(arguments.model)).opened
     if not (mixtures := mixtures_of(model)):
         raise ValueError(f"{arguments.model} has no routed experts")
     name = os.path.abspath(arguments.data) if os.path.exists(arguments.data) else arguments.data  # or a Hub name
@@ -47,7 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
     sizes = {index: mixture.experts.num_experts for index, mixture in mixtures.items()}
     identity = arguments.model, router_sample(checkpoint), source, data.digest()
 
-    profile = ExpertProfile(*identity, *_measure(load_model(arguments, checked_placement(arguments))[0], data, sizes))
+    placement = checked_placement(arguments, empty)
+    profile = ExpertProfile(*identity, *_measure(load_model(arguments, placement)[0], data, sizes))
     picture = arguments.output.with_suffix(".png")
     for path, write in ((arguments.output, profile.write), (picture, profile.draw)):
         with replacing(path) as partial:

@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..checkpoint.pretrained import empty_model
 from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
 from ..parallel.device_maps import parse_size
 from ..serving.adapter_folder import AdapterFolder
@@ -22,6 +21,7 @@ from ..serving.requests import Requests
 from ..serving.sampling import MAX_NEW_TOKENS
 from ..terminal import plain
 from ..training.adapters import check_adapter
+from .layout import EmptyModel
 from .loading import add_model_options, checked_placement, load_engine, open_requests
 
 if TYPE_CHECKING:  # it needs the extra `serve`, which the other commands do without
@@ -73,7 +73,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("--max-stall must be positive, and --reasoning-budget 0 or more")
     max_body, size = parse_size(arguments.max_body, "--max-body"), arguments.prefix_cache
     cache_size = None if size is None else parse_size(size, "--prefix-cache")
-    _serve(arguments, checked_placement(arguments), access, max_body, cache_size)
+    placement = checked_placement(arguments, empty := EmptyModel(arguments.model))
+    check = None if arguments.adapters is None else partial(check_adapter, empty.model)
+    del empty  # with its checkpoint's headers, which the server would hold for good
+    _serve(arguments, placement, check, access, max_body, cache_size)
 
 
 def _access(arguments: argparse.Namespace) -> "Access":
@@ -137,7 +140,12 @@ def _listen(arguments: argparse.Namespace) -> socket.socket:
 
 
 def _serve(
-    arguments: argparse.Namespace, placement: dict[str, Any], access: "Access", max_body: int, cache_size: int | None
+    arguments: argparse.Namespace,
+    placement: dict[str, Any],
+    check: Any,
+    access: "Access",
+    max_body: int,
+    cache_size: int | None,
 ) -> None:
     import uvicorn
 
@@ -146,7 +154,6 @@ def _serve(
 
     requests, adapters = _requests(arguments), None
     if arguments.adapters is not None:
-        check = partial(check_adapter, empty_model(arguments.model))
         requests = replace(requests, adapters=(adapters := AdapterFolder(arguments.adapters, requests.name, check)))
 
     # It listens from the start, and says that the model is loading. The model stays on the thread that loaded it.

@@ -3,9 +3,9 @@
 import json
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,7 @@ class FinetuningSetup(AdapterOptions, DataOptions):
         self.resumed: Mapping[str, str] | None = None  # the record of the run that goes on, if one does
         self.steps: StepPlan | None = None  # from `read_data`, in this process or in the one that started it
         self.ranks = int(os.environ.get("WORLD_SIZE", 1))
+        self.open_checkpoint: Callable[[], tuple[Any, Checkpoint]] = partial(outline, self.model)
         self.chooses_layout = False  # whether the plan of the steps may change it
         self.lenient = False  # as in `Record`
         self.mode = "max"  # of thinking, in which most records are taught
@@ -153,7 +154,7 @@ class FinetuningSetup(AdapterOptions, DataOptions):
     def _opened(self) -> tuple[PreTrainedModel, Checkpoint]:
         if not self.full:
             require_peft()
-        model, checkpoint = outline(self.model)
+        model, checkpoint = self.open_checkpoint()
         return model if self._dtype == "auto" else model.to(getattr(torch, self._dtype)), checkpoint
 
     @property
