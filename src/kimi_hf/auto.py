@@ -69,7 +69,7 @@ def _model_type(path: str | os.PathLike[str], options: dict[str, Any]) -> str:
 
 
 def _own_tokenizer(path: str | os.PathLike[str], settings: dict[str, Any], options: dict[str, Any]) -> Any:
-    """Our class, for a folder of K3 or K2.5."""
+    """Gives our class, for a folder of K3 or K2.5."""
     if any(token.get("content") == OPEN for token in settings.get("added_tokens_decoder", {}).values()):
         return KimiK3Tokenizer
     return KimiK25Tokenizer if _model_type(path, options) == "kimi_k25" else None
@@ -100,7 +100,10 @@ count_as_native(TikTokenTokenizer)  # those other models must keep their own cod
 def _load_tokenizer(
     stock: Stock, cls: type, pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any
 ) -> Any:
-    """AutoTokenizer prefers a folder's code, and then the class that it names, to a registered one."""
+    """Loads our tokenizer for a folder of ours.
+
+    AutoTokenizer prefers a folder's code, and then the class that it names, to a registered one.
+    """
     path, options = pretrained_model_name_or_path, {key: x for key, x in kwargs.items() if key != "config"}
     if kwargs.get("trust_remote_code"):
         settings = get_tokenizer_config(path, **options)
@@ -128,7 +131,10 @@ class _NoVideoProcessor:
 
 
 def register_processing(config_classes: Iterable[type[PreTrainedConfig]]) -> None:
-    """Safe to repeat. A config with no vision section gets the tokenizer alone, which AutoProcessor then returns."""
+    """Registers K3's processing classes, and is safe to repeat.
+
+    A config with no vision section gets the tokenizer alone, which AutoProcessor then returns.
+    """
     for config_class in config_classes:
         # Each call also records the class by name. The last one is what the config maps to.
         AutoTokenizer.register(config_class, TikTokenTokenizer, exist_ok=True)
@@ -147,7 +153,7 @@ def _has_native_tokenizer(model_type: str) -> bool:
 
 
 def register_relatives_processing() -> None:
-    """Call it after the configs are registered. Safe to repeat."""
+    """Registers the relatives' processing classes, after their configs. It is safe to repeat."""
     for model_type, processor in (("kimi_k25", Kimi_K25Processor), ("dots3_note", Dots3NoteProcessor)):
         for config in _configs(model_type):
             AutoProcessor.register(config, processor, exist_ok=True)
@@ -161,12 +167,15 @@ def register_relatives_processing() -> None:
 
 
 def _configs(model_type: str) -> list[type]:
-    """The registered config class, and the native one that it extends."""
+    """Gives the registered config class, and the native one that it extends."""
     return [base for base in CONFIG_MAPPING[model_type].__mro__ if getattr(base, "model_type", None) == model_type]
 
 
 def _kimi_linear_or_k3(stock: Stock, cls: type[PreTrainedConfig], config_dict: dict[str, Any], **kwargs: Any) -> Any:
-    """Moonshot saves K3's language model under Kimi Linear's type. Registering that type would take it from both."""
+    """Reads a config as Kimi Linear's or as K3's.
+
+    Moonshot saves K3's language model under Kimi Linear's type. Registering that type would take it from both.
+    """
     if config_dict.get("hidden_act") != "situ" and not any(config_dict.get(key) for key in _ONLY_IN_K3):
         return stock(cls, config_dict, **kwargs)
     if "name_or_path" not in kwargs:  # which AutoConfig passes
@@ -183,7 +192,7 @@ _AUTO_WRAPPERS: Wrappers = {
 
 
 def register() -> None:
-    """Safe to repeat."""
+    """Registers every class and wraps other libraries' functions. It is safe to repeat."""
     for config in (KimiK3Config, KimiK31Config, KimiK3TextConfig, K3DSparkConfig):
         AutoConfig.register(config.model_type, config, exist_ok=True)
     for auto_class in (AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText):

@@ -73,7 +73,10 @@ class RingLayer(StaticLayer):
         self.is_croppable = layer.is_croppable
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """For one token, the ring. For more, those of the window before them and then themselves, in order."""
+        """Gives the ring for one token.
+
+        For more, it gives those of the window before them and then themselves, in order.
+        """
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         size, length = self.max_cache_len, key_states.shape[2]

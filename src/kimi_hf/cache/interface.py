@@ -43,7 +43,7 @@ def _recurrent_layers(cache: Cache) -> list[ReplayingLayer]:
 
 
 def length_on_host(cache: Cache) -> int | None:
-    """The cached tokens, if a layer knows without asking the device. Static and recurrent layers do not."""
+    """Gives the cached tokens, if a layer knows without asking the device. Static and recurrent layers do not."""
     return next((x.get_seq_length() for x in cache.layers if isinstance(x, DynamicLayer | PooledLayer)), None)
 
 
@@ -60,7 +60,7 @@ def cached_tokens(cache: Cache) -> int:
 
 
 def room_after(cache: Cache, tokens: int) -> int:
-    """How many more fit a cache that holds `tokens`. Raises if those do not."""
+    """Says how many more tokens fit a cache that holds `tokens`. Raises if those do not."""
     sizes = (layer.get_max_length() for layer in cache.layers if not getattr(layer, "is_sliding", False))
     if (slots := max(sizes, default=-1)) < 0:
         return sys.maxsize
@@ -82,7 +82,7 @@ def reserved_tokens(cache: Cache) -> int:
 
 @contextmanager
 def taking_snapshots(cache: Cache, places: Mapping[int, int]) -> Iterator[None]:
-    """Around a pass over one row. `places` maps counts of its tokens to the cache's length after them.
+    """Has a pass over one row leave snapshots. `places` maps counts of its tokens to the cache's length after them.
 
     A pass that the runner takes has a snapshot only at its end.
     """
@@ -99,7 +99,7 @@ def taking_snapshots(cache: Cache, places: Mapping[int, int]) -> Iterator[None]:
 
 
 def latest_return(layers: Sequence[Any], tokens: int) -> int:
-    """The most of their first `tokens` to which these layers can go back. A window cannot."""
+    """Gives the most of their first `tokens` to which these layers can go back. A window cannot."""
     if not all(type(layer) in (DynamicLayer, GrowingLayer, StaticLayer, ReplayingLayer) for layer in layers):
         return 0
     kept = [set(layer.snapshots) for layer in layers if isinstance(layer, ReplayingLayer)]
@@ -107,7 +107,7 @@ def latest_return(layers: Sequence[Any], tokens: int) -> int:
 
 
 def go_back(cache: Cache, tokens: int, config: PreTrainedConfig) -> None:
-    """To a length that `latest_return` gave."""
+    """Takes the cache back to a length that `latest_return` gave."""
     if not tokens and isinstance(cache, DynamicCache):
         cache.layers = DynamicCache(config=config).layers
     elif not tokens:
@@ -193,7 +193,7 @@ class LayerCache:
 
     @property
     def window(self) -> Tensor:
-        """The convolutions' last inputs, [batch, channels, taps]. It and the state are updated in place."""
+        """Gives the convolutions' last inputs, [batch, channels, taps]. It and the state are updated in place."""
         return self._layer.conv_states[0]
 
     @property
@@ -216,7 +216,7 @@ class LayerCache:
 
 
 def layer_cache_of(cache: Cache | PagedStep | None, index: int) -> Any:
-    """A `LayerCache`, or for one of the runner's steps its twin, or None."""
+    """Gives a `LayerCache`, or for one of the runner's steps its twin, or None."""
     if cache is None:
         return None
     return PagedLayerCache(cache, index) if isinstance(cache, PagedStep) else LayerCache(cache, index)

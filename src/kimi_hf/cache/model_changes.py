@@ -25,7 +25,10 @@ class Appearance:
         self._addresses, self._last_hook = self._locate(), RemovableHandle.next_id
 
     def _read(self) -> np.ndarray:
-        """The bytes of this array are the objects' identities. With an adapter there are some 300,000."""
+        """Lists what the tables hold.
+
+        The bytes of this array are the objects' identities. With an adapter there are some 300,000.
+        """
         return np.fromiter(chain.from_iterable(self._full), object)
 
     def _locate(self) -> list[int]:
@@ -40,5 +43,5 @@ class Appearance:
         return not all(type(old) is type(new) and type(old) in _PLAIN and old == new for old, new in replaced)
 
     def has_new_hooks(self) -> bool:
-        """It is quick enough for every step, since torch numbers all hooks."""
+        """Says whether a hook has come or gone. It is quick enough for every step, since torch numbers all hooks."""
         return self._last_hook != RemovableHandle.next_id and self.has_changed()

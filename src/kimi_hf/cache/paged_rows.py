@@ -136,7 +136,10 @@ class RowStep(Cache):
         return 0  # it takes no memory beyond the pool's
 
     def describe(self, width: int) -> Tensor:
-        """A row's list of pages is filled up with its own first one, since another's may hold NaNs."""
+        """Describes the rows to a `PagedStep`.
+
+        A row's list of pages is filled up with its own first one, since another's may hold NaNs.
+        """
         pages = np.empty((len(self.seats), width), np.int32)
         for listed, seat in zip(pages, self.seats, strict=True):
             listed[:], listed[: len(seat.pages)] = seat.pages[0], seat.pages

@@ -35,7 +35,10 @@ class CachedTokens(NamedTuple):
 
 
 def ring_size(window: int) -> int:
-    """A ring also has room for a step's tokens, so that they can be taken back."""
+    """Gives the slots of a sliding window's ring.
+
+    A ring also has room for a step's tokens, so that they can be taken back.
+    """
     return window + MOST_STEP_TOKENS
 
 
@@ -100,7 +103,7 @@ class Pool:
 
 
 def describe_rows(slots: Sequence[int], pages: np.ndarray, past: Sequence[int], tokens: int) -> Tensor:
-    """What `PagedStep` takes, on the host, for `tokens` more in rows with these `pages` [rows, width]."""
+    """Gives what `PagedStep` takes, on the host, for `tokens` more in rows with these `pages` [rows, width]."""
     positions = np.add.outer(past, np.arange(tokens))
     places = np.take_along_axis(pages, positions // PAGE, 1) * PAGE + positions % PAGE
     return torch.from_numpy(

@@ -24,7 +24,7 @@ _PASSED_ON = ("get_max_length", "is_sliding", "is_croppable", "activate_past_rec
 
 
 def fits_a_pool(cache: Cache, layers: Any) -> bool:
-    """Whether we know the cache's layers, and they are of the kinds that a `PoolLayout`'s `layers` call for."""
+    """Says whether we know the cache's layers, and they are of the kinds that a `PoolLayout`'s `layers` call for."""
 
     def kinds(cached: Any) -> tuple[type, ...]:
         if isinstance(cached, CachedState):
@@ -123,18 +123,21 @@ class PooledCache:
             first.cumulative_length_linear.add_(1)  # some states are a step ahead, which unequal lengths show
 
     def _views(self, index: int) -> list[Tensor]:
-        """A layer's tensors in the pool, [rows, ...]."""
+        """Gives a layer's tensors in the pool, [rows, ...]."""
         if type(self.layers[index]) in _PAGED:
             return [x[: self.pages.size].view(self.rows, self.capacity, -1) for x in self.pool[index]]
         return [x[: self.rows] for x in self.pool[index]]
 
     def _window(self, layer: Any, ring: Tensor) -> Tensor:
-        """The positions of the tokens that a sliding layer must keep."""
+        """Gives the positions of the tokens that a sliding layer must keep."""
         return torch.arange(max(0, self.length + 1 - layer.get_max_length()), self.length, device=ring.device)
 
     @torch.no_grad()
     def _move_in(self, layer: Any, views: list[Tensor]) -> None:
-        """What an earlier cache left is cleared, since a NaN there would spoil even a sum that gives it no weight."""
+        """Copies a layer's tensors into the pool.
+
+        What an earlier cache left is cleared, since a NaN there would spoil even a sum that gives it no weight.
+        """
         owned = _own_tensors(layer) if self.length else []
         for view in views:
             view[:, self.length if type(layer) in _PAGED else 0 :].zero_()

@@ -31,7 +31,7 @@ class PrefixCache(DynamicCache):
         super().reset()
 
     def _turn_to(self, keys: Tensor) -> None:
-        """Before a prompt with these keys. What it would drop from the devices goes to the host first."""
+        """Prepares for a prompt with these keys. What it would drop from the devices goes to the host first."""
         try:
             past = cached_tokens(self)
         except ValueError:  # an error broke a pass off

@@ -62,7 +62,7 @@ class ReplayingLayer(LinearAttentionLayer):
         super().lazy_initialization(window, *others, **named)
 
     def speculative_step(self, inputs: KdaInputs) -> Tensor:
-        """The step's output. Its tokens count as cached, but enter the state only when `crop` keeps them."""
+        """Gives the step's output. Its tokens count as cached, but enter the state only when `crop` keeps them."""
         copies = self.ahead or (self.conv_states[0].clone(), self.recurrent_states[0].clone())
         if self.recorded and not self.ahead:  # step follows step, as in an assistant model: now the copy is kept
             self.recorded[0].run(*copies)
@@ -97,7 +97,10 @@ class ReplayingLayer(LinearAttentionLayer):
         self.has_previous_state[0] = True
 
     def snapshot(self, tokens: int, tensors: Sequence[Tensor]) -> None:
-        """The first one stays, since other conversations may start alike. Of the others, the latest do."""
+        """Keeps the state after so many tokens.
+
+        The first one stays, since other conversations may start alike. Of the others, the latest do.
+        """
         window, state = (x.to("cpu", copy=True) for x in tensors)
         first, *others = sorted({**self.snapshots, tokens: (window, state)}.items(), key=lambda item: item[0])
         self.snapshots = dict([first, *others[1 - _MOST_SNAPSHOTS :]])

@@ -33,7 +33,7 @@ class _Seen(NamedTuple):
 
 
 def token_keys(config: PreTrainedConfig, tokens: Tensor, inputs: Mapping[str, Any]) -> Tensor:
-    """`tokens` are ids or embeddings, and `inputs` the call's other arguments."""
+    """Gives each token's key. `tokens` are ids or embeddings, and `inputs` the call's other arguments."""
     keys = tokens.cpu().long().clone() if tokens.dim() == 2 else _embedding_keys(tokens)
     for kind in _MEDIA:
         slots = keys == getattr(config, f"{kind}_token_id", _PADDING)
@@ -48,13 +48,16 @@ def token_keys(config: PreTrainedConfig, tokens: Tensor, inputs: Mapping[str, An
 
 
 def remember(cache: Cache, keys: Tensor) -> None:
-    """`keys` are those of its first tokens. It may have read fewer, or more."""
+    """Notes what a cache has read. `keys` are those of its first tokens. It may have read fewer, or more."""
     keys = keys[:, : int(cache.get_seq_length())]
     cache._seen = _Seen(keys, _marks(cache, keys.shape[1]))
 
 
 def note_weights(cache: Cache, model: PreTrainedModel, mark: bytes, goes_on: bool = False) -> None:
-    """What was read under other weights counts as unknown. A caller who `goes_on` from it is refused."""
+    """Notes the weights that fill a cache.
+
+    What was read under other weights counts as unknown. A caller who `goes_on` from it is refused.
+    """
     if model._on_any_rank(getattr(cache, "_read_with", mark) != mark):
         if goes_on:
             raise ValueError(
@@ -67,7 +70,7 @@ def note_weights(cache: Cache, model: PreTrainedModel, mark: bytes, goes_on: boo
 
 
 def seen_keys(cache: Cache, batch: int) -> Tensor:
-    """Of its first tokens, as far as they are known."""
+    """Gives the keys of a cache's first tokens, as far as they are known."""
     seen, past = getattr(cache, "_seen", None), int(cache.get_seq_length())
     if seen is None or len(seen.keys) != batch or not past:
         return torch.zeros(batch, 0, dtype=torch.int64)
@@ -78,7 +81,9 @@ def seen_keys(cache: Cache, batch: int) -> Tensor:
 
 
 def reusable(layers: Sequence[Any], past: int, known: Tensor, keys: Tensor) -> int:
-    """How many tokens of the prompt with these `keys` need not be read by layers that hold `past`, starting `known`."""
+    """Says how many tokens of the prompt with these `keys` need not be read by layers that hold `past`, starting
+    `known`.
+    """
     known = known[:, : keys.shape[1] - 1]
     start = keys[:, : known.shape[1]]
     if (shared := _shared_length((start == known) | ((start == _NOT_GIVEN) & (known < _NOT_GIVEN)))) == past:
@@ -102,7 +107,7 @@ def keep_shared_start(cache: Cache, keys: Tensor, config: PreTrainedConfig) -> T
 def without_cached_images(
     keys: Tensor, past: int, tokens: Tensor, config: PreTrainedConfig, options: dict[str, Any]
 ) -> dict[str, Any]:
-    """They would only be encoded to be dropped."""
+    """Drops the images that the cache has read, which would only be encoded to be dropped."""
     name = next((key for key in _MEDIA["image"][1] if options.get(key) is not None), None)
     if name is None or options.get("pixel_values") is None or tokens.shape != (1, keys.shape[1]):
         return options
@@ -125,7 +130,10 @@ def _marks(cache: Cache, length: int) -> Tensor | None:
 
 
 def _placeholder_keys(slots: Tensor, digests: list[int]) -> Tensor:
-    """An item fills one run of placeholders. If the counts differ, each run depends on all that was given."""
+    """Gives the keys of a prompt's placeholders.
+
+    An item fills one run of placeholders. If the counts differ, each run depends on all that was given.
+    """
     starts = slots & ~F.pad(slots, (1, 0))[:, :-1]
     runs = starts.flatten().cumsum(0).view_as(slots)[slots] - 1
     if len(digests) == starts.sum():
@@ -150,7 +158,7 @@ def _digests(kind: str, inputs: Mapping[str, Any]) -> list[int]:
 
 
 def _digest(*tensors: Tensor) -> int:
-    """Below every other key."""
+    """Hashes tensors to a key that is below every other."""
     digest = hashlib.blake2b(digest_size=7)
     for tensor in tensors:
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
@@ -158,7 +166,7 @@ def _digest(*tensors: Tensor) -> int:
 
 
 def _embedding_keys(embeddings: Tensor) -> Tensor:
-    """Above every id."""
+    """Hashes each embedding to a key that is above every id."""
     return -torch.tensor([[_digest(token) for token in row] for row in embeddings.detach().cpu()]) + (1 << 32)
 
 
@@ -239,7 +247,7 @@ def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_capturing(tokens: Tensor) -> bool:
-    """Whether the caller records a graph of its own, in which nothing may be read back."""
+    """Says whether the caller records a graph of its own, in which nothing may be read back."""
     return bool(getattr(torch.get_device_module(tokens.device), "is_current_stream_capturing", bool)())
 
 
@@ -252,7 +260,7 @@ def _cache_in(inputs: Mapping[str, Any]) -> Cache | None:
 
 
 def _tokens_in(inputs: Mapping[str, Any]) -> Tensor | None:
-    """None for what the model will refuse."""
+    """Gives a call's ids or embeddings, or None for what the model will refuse."""
     for name, axes in (("inputs_embeds", 3), ("input_ids", 2), ("inputs", 2)):
         if isinstance(tokens := inputs.get(name), Tensor):
             return tokens if tokens.dim() == axes and tokens.is_floating_point() == (axes == 3) else None

@@ -29,7 +29,7 @@ def _probe(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _by_row(x: Tensor) -> Tensor:
-    """A number for each row."""
+    """Gives a number for each row."""
     if x.is_floating_point():
         return (x if x.dim() == 2 else x.reshape(-1, x.shape[-1])) @ _probe(x.shape[-1], x.dtype, x.device)
     rows = (x if x.is_contiguous() else x.mT).flatten(1)  # packed codes, which an NPU may hold transposed
@@ -91,7 +91,10 @@ class _Kept:
 
 
 def _parts(model: nn.Module, decoder: nn.Module) -> Iterator[nn.Module]:
-    """All but the decoder and the models around it. They have no weights, and would be kept alive past a `del`."""
+    """Yields all modules but the decoder and the models around it.
+
+    They have no weights, and would be kept alive past a `del`.
+    """
     for child in model.children():
         around = isinstance(child, PreTrainedModel) and child.get_decoder() is decoder
         yield from _parts(child, decoder) if around else [child]

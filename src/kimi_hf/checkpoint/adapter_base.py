@@ -29,7 +29,7 @@ _ROTATED = "base_is_rotated"  # in the config's `auto_mapping`, since PEFT's own
 
 
 def describe_base(checkpoint: Checkpoint, rotated: bool) -> dict[str, Any]:
-    """`rotated` is what its config says."""
+    """Gives the record by which adapters know a checkpoint. `rotated` is what its config says."""
     record: dict[str, Any] = {"rotated": rotated or checkpoint.rotated}
     for key, stored in checkpoint.tensors.items():
         if key.endswith(tuple(_SAMPLED)) and bare_name(key) in _SAMPLED:
@@ -38,7 +38,10 @@ def describe_base(checkpoint: Checkpoint, rotated: bool) -> dict[str, Any]:
 
 
 def check_base(own: Mapping[str, Any] | None, name: str, find: Callable[[str], Path | None]) -> None:
-    """`own` describes the model called `name`. `find` gives the adapter's files."""
+    """Refuses an adapter of another checkpoint.
+
+    `own` describes the model called `name`. `find` gives the adapter's files.
+    """
     if own is None or (config := find(ADAPTER_CONFIG_NAME)) is None:
         return
     if (path := find(BASE_RECORD)) is not None:
@@ -76,7 +79,7 @@ def check_unmerged(model: PreTrainedModel, digest: str | None) -> None:
 
 
 def merged_digests(modules: Iterable[Any]) -> list[str]:
-    """The digests of the adapters that the LoRA layers among these modules have merged."""
+    """Gives the digests of the adapters that the LoRA layers among these modules have merged."""
     factors = defaultdict(list)
     for layer in (module for module in modules if hasattr(module, "lora_B")):
         for name in layer.merged_adapters:
@@ -88,7 +91,7 @@ def merged_digests(modules: Iterable[Any]) -> list[str]:
 
 
 def check_named_base(own: Mapping[str, Any], name: str, config: Any) -> None:
-    """As `check_base`, from nothing but a PEFT config."""
+    """Does as `check_base`, from nothing but a PEFT config."""
     named = config.base_model_name_or_path
     if named and named != name and not _compare_folder(own, named):
         compare_bases(own, {"rotated": _ROTATED in (config.auto_mapping or ())})
@@ -102,7 +105,10 @@ def save_with_record(config: Any, record: dict[str, Any], save_directory: str, *
 
 
 def _compare_folder(own: Mapping[str, Any], name: str) -> bool:
-    """Whether the folder that an adapter names is at hand. Only a rotation counts, since it may have been replaced."""
+    """Says whether the folder that an adapter names is at hand.
+
+    Only a rotation counts, since it may have been replaced.
+    """
     theirs = None
     with suppress(OSError, ValueError):
         if name and os.path.isdir(name):

@@ -65,11 +65,11 @@ class CheckpointConfig:
 
     @property
     def _expert_format(self) -> ConfiguredFormat | None:
-        """The format in which to build routed experts. Loading then fits each layer to its files."""
+        """Gives the format in which to build routed experts. Loading then fits each layer to its files."""
         return None if self._quantization is None else configured_format(self._quantization)
 
     def check(self) -> None:
-        """Raise ValueError, naming the key, for a config that would not run as its authors meant."""
+        """Raises ValueError, naming the key, for a config that would not run as its authors meant."""
         absent = {key: values for key, values in _UNLESS_DECLARED.items() if not hasattr(type(self), key)}
         for key, values in (absent | self._implemented).items():
             if (value := getattr(self, key, values[0])) not in values:
@@ -94,7 +94,10 @@ class CheckpointConfig:
                 raise ValueError(f"`{key}` is {value!r}; kimi-hf does not implement it")
 
     def _check_routing(self: Any, experts_key: str, chosen_key: str, groups_key: str, experts: int = 0) -> None:
-        """The families differ in what they call these settings. `experts` is one layer's, where layers differ."""
+        """Refuses routing that cannot work.
+
+        The families differ in what they call these settings. `experts` is one layer's, where layers differ.
+        """
         experts, groups = experts or getattr(self, experts_key), getattr(self, groups_key) or 1
         if experts % groups:
             raise ValueError(f"`{groups_key}` ({groups}) must divide `{experts_key}` ({experts})")

@@ -101,7 +101,10 @@ def _resident_slices(model: PreTrainedModel, files: ExpertFiles) -> dict[str, Ex
 
 
 def leave_slices_unread(model: PreTrainedModel, match: Match, files: ExpertFiles, device: torch.device) -> None:
-    """Every rank would touch each page of the files. `read_slices` fills the tensors afterwards."""
+    """Keeps the loader from reading slices of experts.
+
+    Every rank would touch each page of the files. `read_slices` fills the tensors afterwards.
+    """
     for path, module in _resident_slices(model, files).items():
         for name in (f"{path}.{stack}" for stack in module.stack_names):
             match.sources[name] = {name: cast(StoredTensor, _Unread(match.stored[name], device))}
@@ -119,7 +122,10 @@ def read_slices(model: PreTrainedModel, files: ExpertFiles) -> None:
 
 
 def convert_whole(model: PreTrainedModel, match: Match, mapping: list[Any]) -> None:
-    """transformers would cut out a rank's rows first, and convert them as if they were all: K2.5's fused `wqkv`."""
+    """Converts fused tensors before they are split.
+
+    transformers would cut out a rank's rows first, and convert them as if they were all: K2.5's fused `wqkv`.
+    """
     sources: dict[str, Any] = {}
     for name in match.sources.keys() - match.stored.keys():
         sources |= match.sources[name]

@@ -129,7 +129,7 @@ class Checkpoint:
 
 
 def read_settings(name: str | os.PathLike[str], what: str, /, **options: Any) -> dict[str, Any]:
-    """The config.json of a folder or a Hub repository, which should be `what`."""
+    """Gives the config.json of a folder or a Hub repository, which should be `what`."""
     if not Path(name, CONFIG_NAME).is_file():
         _refuse_gguf(Path(name))
     if not (is_folder := Path(name).is_dir()):
@@ -146,7 +146,7 @@ def read_settings(name: str | os.PathLike[str], what: str, /, **options: Any) ->
 
 
 def folder_at_hand(name: str) -> Path | None:
-    """A checkpoint's folder, or the snapshot that the cache has for its Hub name. Nothing is downloaded."""
+    """Gives a checkpoint's folder, or the snapshot that the cache has for its Hub name. Nothing is downloaded."""
     if os.path.isfile(config := os.path.join(os.path.expanduser(name), CONFIG_NAME)):
         return Path(config).parent
     with suppress(ValueError):  # no Hub name
@@ -156,7 +156,9 @@ def folder_at_hand(name: str) -> Path | None:
 
 
 def check_copyable(folder: Path, file: Path) -> None:
-    """A cloned repository can link to any of the user's files, and a copy of that may then be published.
+    """Refuses a link that leads out of the folder.
+
+    A cloned repository can link to any of the user's files, and a copy of that may then be published.
 
     So a link may lead out of the folder only to where its config lies, as in a Hub cache.
     """
@@ -189,13 +191,16 @@ def weights_stem(variant: str | None) -> str:
 
 
 def index_name(stem: str) -> str:
-    """transformers puts a variant in a different place here than in the shards' names."""
+    """Gives the name of the shards' index.
+
+    transformers puts a variant in a different place here than in the shards' names.
+    """
     name, dot, variant = stem.partition(".")
     return f"{name}.safetensors.index{dot}{variant}.json"
 
 
 def holds_weights(name: str, variant: str | None = None) -> bool:
-    """Whether a file of this name would be taken for part of a checkpoint's weights."""
+    """Says whether a file of this name would be taken for part of a checkpoint's weights."""
     stem = weights_stem(variant)
     if not variant and (name == DESCRIPTION_NAME or re.fullmatch(r"quant_model_weight.*\.safetensors(\..*)?", name)):
         return True
@@ -218,14 +223,14 @@ def _generation_config(settings: dict[str, Any]) -> GenerationConfig:
 
 
 def _text_end(tokenizer: dict[str, Any]) -> int | None:
-    """`[EOS]` where there is one, since K3's tokenizer is saved with the end of a reply as its `eos_token`."""
+    """Gives `[EOS]` where there is one, since K3's tokenizer is saved with the end of a reply as its `eos_token`."""
     token = eos["content"] if isinstance(eos := tokenizer.get("eos_token"), dict) else eos
     ids = {entry.get("content"): int(number) for number, entry in (tokenizer.get("added_tokens_decoder") or {}).items()}
     return ids.get("[EOS]", ids.get(token))
 
 
 def _find_weights(source: Source, description: Description | None, variant: str | None) -> tuple[str, Path]:
-    """The index, or the only shard."""
+    """Gives the index, or the only shard."""
     names = [f"{weights_stem(variant)}.safetensors", index_name(weights_stem(variant))]
     listed = sorted(path.name for path in source.folder.iterdir()) if source.folder else []
     modelslim = [name for name in listed if name.startswith("quant_model_weight") and holds_weights(name)]
@@ -247,7 +252,7 @@ def _find_weights(source: Source, description: Description | None, variant: str 
 
 
 def _refuse_gguf(path: Path) -> None:
-    """Such a repository has a folder for each size."""
+    """Refuses a GGUF repository. Such a repository has a folder for each size."""
     if path.name.lower().endswith((".gguf", "-gguf")) or any(path.glob("*.gguf")) or any(path.glob("*/*.gguf")):
         raise unread_format(f"{path} is in GGUF")
 

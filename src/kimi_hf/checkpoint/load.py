@@ -81,7 +81,10 @@ def _open(name: str | os.PathLike[str] | None, options: dict[str, Any]) -> Check
 def load_weights(
     model: PreTrainedModel, plan: LoadPlan, load_config: LoadStateDictConfig, read_tensors: Callable[..., Any]
 ) -> Any:
-    """The model is on the meta device. `read_tensors` is transformers' loader, whose result is returned."""
+    """Fits, verifies, places and reads the model.
+
+    The model is on the meta device. `read_tensors` is transformers' loader, whose result is returned.
+    """
     checkpoint, mapping, config = plan.checkpoint, load_config.weight_mapping, model.config.get_text_config()
     model._rotation = checkpoint.rotation and checkpoint.rotation.read()
     model._base_record = describe_base(checkpoint, config.quarot)
@@ -140,7 +143,7 @@ def _suggest_devices(model: PreTrainedModel, placement: Placement) -> None:
 
 
 def outline_of(model_class: type, config: PreTrainedConfig, checkpoint: Checkpoint) -> Any:
-    """The model on the meta device as `from_pretrained` would load it, and with the same refusals."""
+    """Gives the model on the meta device as `from_pretrained` would load it, and with the same refusals."""
     embeddings = (stored.dtype for key, stored in checkpoint.tensors.items() if key.endswith("embed_tokens.weight"))
     dtype = config.dtype or next((kind for kind in embeddings if kind in FLOAT_TYPES), torch.bfloat16)
     with torch.device("meta"):
@@ -160,7 +163,10 @@ def fit_modules(model: PreTrainedModel, checkpoint: Checkpoint, mapping: list[An
 
 
 def _add_rotation(model: PreTrainedModel, checkpoint: Checkpoint) -> None:
-    """QuaRot turns the residual stream. The weights absorb that, but for the image features that enter it."""
+    """Gives a rotated model's projector its rotation.
+
+    QuaRot turns the residual stream. The weights absorb that, but for the image features that enter it.
+    """
     config = model.config.get_text_config()
     if not (checkpoint.rotated or config.quarot):
         return
@@ -213,7 +219,7 @@ def format_finder(model: PreTrainedModel, checkpoint: Checkpoint) -> _FormatOf |
 
 
 def _merged(matrices: Sequence[dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
-    """So that a tensor which one expert lacks is reported there, and is not taken for a different format."""
+    """Joins the experts' tensors, so that one which an expert lacks is not taken for a different format."""
     return {name: stored for tensors in reversed(matrices) for name, stored in tensors.items()}
 
 

@@ -22,14 +22,14 @@ def _state(file: str) -> tuple[int, int, int] | None:
 
 class MappedFiles:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        """Before any weight is read."""
+        """Takes note of the files, before any weight is read."""
         self._states = {file: _state(file) for file in (str(path.absolute()) for path in checkpoint.shards.values())}
         self._views: dict[str, set[int]] = defaultdict(set)  # the addresses of the model's tensors that lie in each
         self._reopened: set[str] = set()  # by accelerate, at each call
         self._with_experts: set[str] = set()
 
     def keep_those_of(self, model: PreTrainedModel, stored: Mapping[str, Stored]) -> None:
-        """After loading. A file of which the model has a copy may change."""
+        """Keeps watch only on files that the loaded model maps. A file of which the model has a copy may change."""
         own = model.state_dict()
         for name, source in stored.items():
             parts = [x for expert in source.experts for x in expert] if isinstance(source, StoredStack) else [source]

@@ -67,7 +67,7 @@ def sort_by_module(model: PreTrainedModel, tensors: Iterable[StoredTensor], mapp
 def converted(
     model: PreTrainedModel, tensors: Iterable[StoredTensor], mapping: list[Any], read: Callable[[StoredTensor], Tensor]
 ) -> dict[str, tuple[Tensor, list[StoredTensor]]]:
-    """What the mapping's converters make of the tensors that they take. Each result comes with its sources."""
+    """Gives what the mapping's converters make of the tensors that they take. Each result comes with its sources."""
     mapping, own = copy.deepcopy(mapping), model.state_dict()
     renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
@@ -92,14 +92,14 @@ def converted(
 
 
 def names_on_disk(model: PreTrainedModel, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
-    """The name under which each of these tensors is saved. One that is saved fused with others has none."""
+    """Gives the name under which each of these tensors is saved. One that is saved fused with others has none."""
     probes = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
     saved = {id(probe): name for name, probe in revert_weight_conversion(model, dict(probes)).items()}
     return {name: saved[id(probe)] for name, probe in probes.items() if id(probe) in saved}  # renaming keeps identity
 
 
 def experts_on_disk(model: PreTrainedModel, path: str) -> str:
-    """The saved name of a module of experts. The mapping renames tensors, so a made-up one reveals it."""
+    """Gives the saved name of a module of experts. The mapping renames tensors, so a made-up one reveals it."""
     return names_on_disk(model, {f"{path}.0": (0,)})[f"{path}.0"].removesuffix(".0")
 
 
@@ -135,7 +135,7 @@ class StackedMatrix:
 
 
 def stacked_experts(model: PreTrainedModel) -> Iterator[tuple[str, Experts, tuple[StackedMatrix, StackedMatrix]]]:
-    """Each module of experts, whether packed, float or offloaded, with its path and its two matrices."""
+    """Gives each module of experts, whether packed, float or offloaded, with its path and its two matrices."""
     for path, module in list(model.named_modules()):
         if isinstance(module, Experts):
             yield path, module, _matrices(module.spec, *model._expert_names(path))

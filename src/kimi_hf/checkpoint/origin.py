@@ -21,12 +21,12 @@ def write_origin(loaded_from: str, folder: str | os.PathLike[str]) -> None:
 
 
 def read_origin(folder: Path) -> str | None:
-    """A folder or a Hub name."""
+    """Gives the folder or the Hub name that a checkpoint was made from."""
     base = read_json_object(folder / ORIGIN).get("base") if (folder / ORIGIN).is_file() else None
     return base if isinstance(base, str) else None
 
 
 def _without_home(path: Path) -> str:
-    """The folder may be published, and the user's name should not be."""
+    """Keeps the home folder out of a path. The folder may be published, and the user's name should not be."""
     home = os.path.expanduser("~")
     return str(Path("~", path.relative_to(home))) if path.is_relative_to(home) else str(path)

@@ -56,7 +56,10 @@ class KernelSwitch(PreTrainedModel):
     """`use_kernels` for our kernels. transformers' own would fetch other people's from the Hub, unasked."""
 
     def set_use_kernels(self, use_kernels: bool, kernel_config: Any = None, *args: Any, **kwargs: Any) -> None:
-        """Switch this model between the kernels and the torch operators. A `kernel_config` replaces its `RMSNorm`s."""
+        """Switches this model between the kernels and the torch operators.
+
+        A `kernel_config` replaces its `RMSNorm`s.
+        """
         for module in self.modules():
             if isinstance(module, OperatorModule):
                 module.kernels_enabled = bool(use_kernels)
@@ -117,7 +120,7 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
     hf_quantizer = _IfPacked(lambda settings: settings and PackedWeights(settings))
 
     def half(self) -> Self:
-        """transformers refuses it for a quantised model. Packed tensors keep their types."""
+        """Casts to float16. transformers refuses it for a quantised model. Packed tensors keep their types."""
         return self.to(torch.float16)
 
     def float(self) -> Self:
@@ -155,15 +158,15 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
         return peers_of(self).any(flag)
 
     def _room_for(self, work: LayerPass) -> AbstractContextManager[None]:
-        """Around a decoder's pass over its layers."""
+        """Makes room on the devices for a decoder's pass over its layers."""
         return room_for(self, work)
 
     def _expert_names(self, path: str) -> tuple[str, str, str]:
-        """What the files call the gate, up and down matrices of the experts at `path`."""
+        """Gives what the files call the gate, up and down matrices of the experts at `path`."""
         return "gate_proj", "up_proj", "down_proj"
 
     def _adapt_stored(self, found: ByModule) -> None:
-        """A family's chance to replace tensors whose form on disk is not the model's."""
+        """Lets a family replace tensors whose form on disk is not the model's."""
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Self:
@@ -229,7 +232,10 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
             return load_weights(model, plan, load_config, stock)
 
     def adjust_generation_fn(self, given: Any, auto: Any, pipeline: Any, name: Any, **options: Any) -> None:
-        """transformers takes a file with a byte-order mark for none, and the model would stop at the wrong token."""
+        """Reads the generation config.
+
+        transformers takes a file with a byte-order mark for none, and the model would stop at the wrong token.
+        """
         options.pop("load_plan", None)
         with suppress(OSError):  # config.json has one too, and the model already has that file's settings
             super().adjust_generation_fn(given, auto, pipeline, name, **options)
@@ -281,7 +287,7 @@ _ALIASES = {"kimi_linear": "kimi_k3_text"}
 
 
 def model_class_of(checkpoint: str | os.PathLike[str]) -> Any:
-    """The class that takes all of it, towers included. None of the checkpoint's code runs."""
+    """Gives the class that takes all of it, towers included. None of the checkpoint's code runs."""
     model_type = str(read_settings(checkpoint, "a checkpoint").get("model_type"))
     if (name := _ALIASES.get(model_type, model_type)) in CONFIG_MAPPING:
         for classes in (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING):
@@ -293,7 +299,7 @@ def model_class_of(checkpoint: str | os.PathLike[str]) -> Any:
 
 
 def outline(name: str | os.PathLike[str], mapped: bool = False) -> tuple[Any, Checkpoint]:
-    """A checkpoint that has passed the checks of `from_pretrained`, and its model on the meta device."""
+    """Gives a checkpoint that has passed the checks of `from_pretrained`, and its model on the meta device."""
     model_class = model_class_of(name)
     config = model_class.config_class.from_pretrained(name)
     config.name_or_path = name
@@ -304,5 +310,8 @@ def outline(name: str | os.PathLike[str], mapped: bool = False) -> tuple[Any, Ch
 
 
 def empty_model(name: str | os.PathLike[str]) -> PreTrainedModel:
-    """A checkpoint's model on the meta device. It has passed the checks of `from_pretrained`, and no weight is read."""
+    """Gives a checkpoint's model on the meta device.
+
+    It has passed the checks of `from_pretrained`, and no weight is read.
+    """
     return outline(name)[0]

@@ -33,7 +33,7 @@ _LISTING = "\n\nif False:  # after a load that failed halfway, transformers fetc
 
 
 def unlink_links(folder: str | os.PathLike[str], names: Iterable[str]) -> None:
-    """Remove those of `names` that are links, symbolic or hard, so that writing them cannot alter another folder."""
+    """Removes those of `names` that are links, symbolic or hard, so that writing them cannot alter another folder."""
     for name in names:
         path = Path(folder, name)
         if path.is_symlink() or (path.is_file() and path.stat().st_nlink > 1):
@@ -41,7 +41,7 @@ def unlink_links(folder: str | os.PathLike[str], names: Iterable[str]) -> None:
 
 
 def write_remote_code(cls: type, folder: str | os.PathLike[str]) -> str:
-    """Write the module that defines `cls`, and all that it imports, into `folder`. Returns the `auto_map` entry."""
+    """Writes the module that defines `cls`, and all that it imports, into `folder`. Returns the `auto_map` entry."""
     ours = _own_base(cls)
     root = Path(str(sys.modules[ours.__module__].__file__))
     sources = _import_closure(root)
@@ -69,12 +69,15 @@ def write_model_code(cls: Any, folder: Path) -> dict[str, str]:
 
 
 def _own_base(cls: type) -> type:
-    """A user's subclass cannot be flattened, so the checkpoint names our class that it derives from."""
+    """Gives the class to save.
+
+    A user's subclass cannot be flattened, so the checkpoint names our class that it derives from.
+    """
     return next(base for base in cls.__mro__ if base.__module__.startswith(f"{_PACKAGE}."))
 
 
 def holds_our_code(folder: Path) -> bool:
-    """Whether any release of kimi-hf has written its code there."""
+    """Says whether any release of kimi-hf has written its code there."""
     return any(is_our_code(folder / name) for name in _OWN_NAMES)
 
 
@@ -86,7 +89,9 @@ def is_our_code(file: Path) -> bool:
 
 
 def class_for(model: PreTrainedModel, cls: type[T]) -> type[T]:
-    """The `cls` of the code that `model` runs on, which for remote code is the checkpoint's copy of this package."""
+    """Gives the `cls` of the code that `model` runs on, which for remote code is the checkpoint's copy of this
+    package.
+    """
     base = next((x for x in type(model).__mro__ if x.__name__ == "CheckpointModel"), None)
     if base is None or base.__module__.startswith(f"{_PACKAGE}."):
         return cls
@@ -115,7 +120,10 @@ def _imported(path: Path, match: re.Match[str]) -> Path:
 
 
 def _flat_name(path: Path) -> str:
-    """Made from its path. A model's own files keep the names that transformers' convention gives them."""
+    """Gives a module's name in the flat folder.
+
+    A model's own files keep the names that transformers' convention gives them.
+    """
     parts = path.relative_to(_ROOT).with_suffix("").parts
     return parts[-1] if parts[0] == "models" else "_".join(parts)
 
@@ -152,7 +160,7 @@ def upload_kernels(checkpoint: Path, repo_id: str, revision: str | None, token: 
 
 
 def adopt_saved_kernels(checkpoint: str | os.PathLike[str], options: dict[str, Any]) -> None:
-    """Use the checkpoint's kernels, if this code is itself remote code and so already trusted.
+    """Uses the checkpoint's kernels, if this code is itself remote code and so already trusted.
 
     The installed package never runs anything from a checkpoint.
     """

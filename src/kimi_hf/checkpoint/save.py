@@ -97,7 +97,10 @@ class CheckpointSaving(PreTrainedModel):
             raise ValueError(f"{stage.parent} keeps its model, since the new one would not load. {error}") from error
 
     def _restore_reply_end(self) -> None:
-        """Trainer puts the tokenizer's end of text in its place, at which an engine would not stop a reply."""
+        """Puts the config's end of a reply back.
+
+        Trainer puts the tokenizer's end of text in its place, at which an engine would not stop a reply.
+        """
         config = self.config.get_text_config()
         if self._reply_end is not None and config.eos_token_id == self._text_end:
             config.eos_token_id = self._reply_end
@@ -111,7 +114,7 @@ class CheckpointSaving(PreTrainedModel):
 
     @classmethod
     def _save_config(cls, config: PreTrainedConfig, folder: Path) -> None:
-        """With the code and the kernels that it points at."""
+        """Saves the config, with the code and the kernels that it points at."""
         config.architectures = [cls.__name__.removeprefix("FSDP")]
         config.auto_map = write_model_code(cls, folder)
         save_kernels(folder)
@@ -145,7 +148,10 @@ class CheckpointSaving(PreTrainedModel):
 
 
 def _without_ties(model: PreTrainedModel, state: Any) -> dict[str, Tensor]:
-    """transformers is shown only aliases. It would copy, on their device, all weights that lie in one buffer."""
+    """Leaves tied weights out.
+
+    transformers is shown only aliases. It would copy, on their device, all weights that lie in one buffer.
+    """
     starts = Counter((x.device, x.data_ptr()) for x in state.values())
     aliases = {name: x for name, x in state.items() if starts[x.device, x.data_ptr()] > 1}
     kept = remove_tied_weights_from_state_dict(dict(aliases), model)
@@ -167,12 +173,12 @@ def check_no_adapter(folder: Path) -> None:
 
 
 def is_replaced(name: str, variant: str | None = None) -> bool:
-    """What an earlier model must not leave behind in a folder. A kernel file of another version fails the digest."""
+    """Says whether saving removes an earlier model's file. A kernel file of another version fails the digest."""
     return name == KERNEL_FOLDER or holds_weights(name, variant)
 
 
 def write_companions(model_class: Any, config: PreTrainedConfig, source: Path, folder: Path) -> None:
-    """None of the source's code is run or copied."""
+    """Writes the files that go with the weights. None of the source's code is run or copied."""
     if (source / GENERATION_CONFIG_NAME).is_file():
         write_json_object(folder / GENERATION_CONFIG_NAME, read_json_object(source / GENERATION_CONFIG_NAME))
     if (source / "LICENSE").is_file():

@@ -18,7 +18,7 @@ _LOCK = ".kimi-hf.lock"
 
 
 def check_destination(source: Path, destination: Path, overwrite: bool) -> None:
-    """For a command that makes one checkpoint from another. Raises if that would lose anything."""
+    """Raises if making one checkpoint from another would lose anything."""
     if not source.is_dir():
         raise FileNotFoundError(f"{source} is not a folder")
     if destination.resolve().is_relative_to(source.resolve()):
@@ -100,7 +100,10 @@ def _locked(destination: Path, wait: bool) -> Iterator[None]:
 
 
 def _publish(destination: Path) -> None:
-    """Can be repeated. Nothing loads without a config or an index, so those go first, and come last."""
+    """Moves the files into place, and can be repeated.
+
+    Nothing loads without a config or an index, so those go first, and come last.
+    """
 
     def order(name: str) -> tuple[bool, bool]:
         return name == CONFIG_NAME, name.endswith(".index.json")
@@ -118,7 +121,7 @@ def _publish(destination: Path) -> None:
 
 
 def _move(path: Path, target: Path) -> None:
-    """Renaming replaces a link, where opening would follow it."""
+    """Moves a file into place. Renaming replaces a link, where opening would follow it."""
     if _is_folder(path) and _is_folder(target):
         for inner in list(path.iterdir()):
             _move(inner, target / inner.name)
@@ -130,7 +133,10 @@ def _move(path: Path, target: Path) -> None:
 
 
 def flush(path: Path) -> None:
-    """Network file systems report a full disk only now, and after a power cut a rename can outlive the data."""
+    """Writes a file through to the disk.
+
+    Network file systems report a full disk only now, and after a power cut a rename can outlive the data.
+    """
     if path.is_file() and not path.is_symlink():
         with open(path, "rb+") as file:
             os.fsync(file.fileno())

@@ -16,7 +16,10 @@ from .naming import ByModule, StackedMatrix, converted, sort_by_module, stacked_
 
 
 def as_held(model: PreTrainedModel, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    """`state` under the model's names. A shard may have only some of a stack's experts, so those are copied in now."""
+    """Gives `state` under the model's names.
+
+    A shard may have only some of a stack's experts, so those are copied in now.
+    """
     own = model.state_dict()
 
     def fits(key: str, tensor: Tensor) -> bool:

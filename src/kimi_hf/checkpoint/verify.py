@@ -149,13 +149,16 @@ class _Pairing:
             )
 
     def _check_symmetry(self, stored: StoredTensor) -> None:
-        """Only its offsets, a few kilobytes, show that ModelSlim quantised a matrix asymmetrically."""
+        """Refuses asymmetric quantisation.
+
+        Only its offsets, a few kilobytes, show that ModelSlim quantised a matrix asymmetrically.
+        """
         if stored.key.endswith(".weight_offset") and stored.read().any():
             self.problems.append(f"{stored.key} is not zero; kimi-hf implements symmetric quantisation")
 
 
 def _disk_type(form: DiskFormat | None, leaf: str, tensor: Tensor) -> torch.dtype | None:
-    """None stands for any float, which loading casts."""
+    """Gives the type that a tensor must have on disk. None stands for any float, which loading casts."""
     if form is not None:
         return form.disk_type(leaf, tensor.dtype)
     return None if tensor.is_floating_point() else tensor.dtype

@@ -57,7 +57,7 @@ class ShardWriter:
         self._pending, self._pending_bytes = {}, 0
 
     def _unnumbered(self, number: int) -> Path:
-        """A shard's name has the count of all, which is not known yet."""
+        """Names a shard for the time being. A shard's name has the count of all, which is not known yet."""
         return self._folder / f"{number}.shard"
 
 
@@ -78,7 +78,7 @@ def write_index(folder: Path, stem: str, places: Mapping[str, str], total_bytes:
 
 
 def write_description(folder: Path, formats: Mapping[str, ModelSlimFormat | None], rotation: Tensor | None) -> None:
-    """What makes a folder ModelSlim's, given the format of each of its tensors."""
+    """Writes what makes a folder ModelSlim's, given the format of each of its tensors."""
     write_json_object(folder / DESCRIPTION_NAME, describe(formats, rotation is not None))
     if rotation is not None:
         (folder / ROTATION_FILE).parent.mkdir(exist_ok=True)
@@ -121,7 +121,7 @@ def write_weights(
 
 
 def as_stored(model: PreTrainedModel, state: Mapping[str, Tensor]) -> Iterator[Entry]:
-    """Those in `state`, and offloaded experts. They are taken a layer at a time."""
+    """Yields the tensors in `state` and offloaded experts, as files have them, a layer at a time."""
     blocks: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in state.items():
         blocks[_block_of(name)][name] = tensor
@@ -170,7 +170,7 @@ def _dense_as_stored(model: PreTrainedModel, tensors: dict[str, Tensor]) -> Iter
 
 
 def _as_held(model: PreTrainedModel, state: dict[str, Tensor]) -> Iterator[Entry]:
-    """Under the model's own names, with the experts stacked."""
+    """Yields the tensors under the model's own names, with the experts stacked."""
     formats = {f"{path}.{leaf}": (x.format, leaf) for path, x in _packed_linears(model) for leaf in x.packed_names}
     for path, _, matrices in stacked_experts(model):
         formats |= {f"{path}.{stack}": (x.format, leaf) for x in matrices for leaf, stack in x.stacks.items()}
@@ -194,5 +194,5 @@ def _present(model: PreTrainedModel, name: str, tensor: Tensor) -> Tensor:
 
 
 def _block_of(name: str) -> str:
-    """A converter's tensors are all in one layer."""
+    """Gives the layer that a tensor is in. A converter's tensors are all in one layer."""
     return match[0] if (match := _BLOCK.match(name)) else ""

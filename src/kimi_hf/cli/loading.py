@@ -43,7 +43,7 @@ def read_config(name: str) -> PreTrainedConfig:
 
 
 def load_encoder(name: str, config: PreTrainedConfig) -> Any:
-    """The processor, or the tokenizer of a checkpoint that has none."""
+    """Gives the processor, or the tokenizer of a checkpoint that has none."""
     files = map(Source.of(name, {}).find, (IMAGE_PROCESSOR_NAME, PROCESSOR_NAME))
     sees = getattr(config, "vision_config", None) is not None and any(files)
     if config.get_text_config().model_type == "kimi_k3_text":
@@ -52,7 +52,10 @@ def load_encoder(name: str, config: PreTrainedConfig) -> Any:
 
 
 def _generation_settings(name: str) -> dict[str, Any]:
-    """The release's config.json has `do_sample` and `top_k` too, but only as an old transformers' defaults."""
+    """Reads generation_config.json.
+
+    The release's config.json has `do_sample` and `top_k` too, but only as an old transformers' defaults.
+    """
     file = Source.of(name, {}).find(GENERATION_CONFIG_NAME)
     return read_json_object(file) if file else {}
 
@@ -78,7 +81,7 @@ def checked_placement(arguments: argparse.Namespace, empty: EmptyModel | None = 
 
 
 def load_model(arguments: argparse.Namespace, placement: dict[str, Any], batched: bool = True) -> tuple[Any, Any]:
-    """The model, and its draft or None."""
+    """Gives the model, and its draft or None."""
     # First, so that the devices' memory is shared out with the draft already in it.
     device = torch.empty(0, device=torch.accelerator.current_accelerator(check_available=True) or "cpu").device
     draft = None if arguments.draft is None else load_draft(arguments.draft, device_map=device)
@@ -92,7 +95,7 @@ def load_model(arguments: argparse.Namespace, placement: dict[str, Any], batched
 
 
 def open_requests(model: str, name: str, max_new_tokens: int, max_media: int) -> Requests:
-    """All that checks and encodes requests, without the weights."""
+    """Gives all that checks and encodes requests, without the weights."""
     encoder = load_encoder(model, config := read_config(model))
     tokenizer = getattr(encoder, "tokenizer", encoder)
     grammars = Grammars(tokenizer, config.get_text_config().vocab_size, reply_ends(model, config, tokenizer))

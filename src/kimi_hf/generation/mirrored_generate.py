@@ -80,7 +80,10 @@ class Sharing:
         return wrapped, _SharedVerdict(criteria, self._link)
 
     def _wrapped(self, processor: Any) -> Any:
-        """A draft applies the processors that it knows, so it may know only those that every rank has."""
+        """Wraps a logits processor for the ranks.
+
+        A draft applies the processors that it knows, so it may know only those that every rank has.
+        """
         link, name = self._link, type(processor).__name__
         if isinstance(link, Leader) and (id(processor) in self._users or name == "PrefixConstrainedLogitsProcessor"):
             return lambda ids, scores: _guarded(link, scores, processor, ids, scores)

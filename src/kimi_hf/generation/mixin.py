@@ -122,7 +122,10 @@ class KimiGenerationMixin(GenerationMixin):
 
     @Generation.prepare_config
     def _stop_at_text_end(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        """A model that was tuned on plain text ends with the tokenizer's `eos_token`, and not with a reply's."""
+        """Adds a stop token.
+
+        A model that was tuned on plain text ends with the tokenizer's `eos_token`, and not with a reply's.
+        """
         settings, model_kwargs = stock(*args, **kwargs)
         if settings.max_new_tokens is not None and settings.max_length == self.generation_config.max_length:
             settings.max_length = None  # the release's is its context, and transformers would warn of both at each call

@@ -40,7 +40,7 @@ def read_prompt(
     on_prefill: PrefillProgress | None,
     is_first_iteration: bool = True,
 ) -> Any:
-    """The output for the last chunk. `prefill` is transformers' own, and `past` the tokens in the cache."""
+    """Gives the output for the last chunk. `prefill` is transformers' own, and `past` the tokens in the cache."""
     cache, mask = inputs.get("cache"), inputs.get("attention_mask")
     embeds = inputs.get("inputs_embeds") if is_first_iteration else None
     settings, asked = copy.copy(settings), settings.prefill_chunk_size
@@ -99,7 +99,10 @@ def _chunks(model: PreTrainedModel, batch: int, past: int, total: int) -> int:
 
 
 def _snapshot_places(model: PreTrainedModel, new_ids: Tensor, mask: Tensor | None, past: int) -> list[int]:
-    """They are counted with the cached tokens. Only a single row without padding has any."""
+    """Gives the lengths at which the cache keeps a snapshot.
+
+    They are counted with the cached tokens. Only a single row without padding has any.
+    """
     staged = meshes_of(model) is not None and model.config.distributed_config.pp_size > 1
     if staged or len(new_ids) > 1 or (mask is not None and not mask.all()):
         return []
@@ -174,7 +177,7 @@ class PromptInputs:
 def _features_in(
     model: PreTrainedModel, encoded: Mapping[str, Any], new_ids: Tensor, start: int, end: int
 ) -> dict[str, Any]:
-    """Of each kind's features, which fill its placeholders row by row, those for these columns."""
+    """Gives the features for these columns. Each kind's fill its placeholders row by row."""
     found = {}
     for kind, output in encoded.items():
         columns = (new_ids == getattr(model.config, f"{kind}_token_id")).nonzero()[:, 1]
@@ -189,7 +192,10 @@ def _features_in(
 
 
 def uncached_features(features: list[Tensor], placeholders: Tensor, past: int) -> list[Tensor]:
-    """A later turn comes with all of the conversation's images, including those that the cache has already seen."""
+    """Drops the features of cached images.
+
+    A later turn comes with all of the conversation's images, including those that the cache has already seen.
+    """
     rows = torch.cat(list(features))
     if len(rows) != placeholders.sum():
         return features

@@ -68,7 +68,7 @@ class Reply:
 
 
 def _keep_or_replace(guess: Tensor, guessed: Tensor, wanted: Tensor) -> Tensor:
-    """A draw from the distribution `wanted`, which is `guess`, a draw from `guessed`, as often as it can be."""
+    """Draws from the distribution `wanted`, keeping `guess`, a draw from `guessed`, as often as it can."""
     stays = torch.rand(guess.shape, device=guess.device) * guessed.gather(1, guess) < wanted.gather(1, guess)
     excess = (wanted - guessed).clamp_min(0)
     return torch.where(stays, guess, torch.where(excess.any(), excess, wanted).multinomial(1))
@@ -77,15 +77,15 @@ def _keep_or_replace(guess: Tensor, guessed: Tensor, wanted: Tensor) -> Tensor:
 class Proposer(Protocol):
     @property
     def block_size(self) -> int:
-        """The most guesses that it makes as a rule."""
+        """Gives the most guesses that it makes as a rule."""
 
     @property
     def forward_arguments(self) -> dict[str, Any]:
-        """What the model must be asked for when it checks a block."""
+        """Gives what the model must be asked for when it checks a block."""
 
     @property
     def prefill_arguments(self) -> dict[str, Any]:
-        """The same for the prompt."""
+        """Gives what the model must be asked for when it reads the prompt."""
 
     def propose(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Guesses [1, tokens], and the scores [1, tokens, vocabulary] that they were drawn from, if they were."""

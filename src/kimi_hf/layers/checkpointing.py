@@ -53,7 +53,7 @@ def checkpoint_keeping(checkpoint: Callable[..., Any], function: Callable[..., A
 
 
 def kept_for_backward(compute: Callable[[], Tensor]) -> Tensor:
-    """For the forward pass of an autograd function whose backward needs nothing that `compute` makes."""
+    """Computes once, for the forward pass of an autograd function whose backward needs nothing that it makes."""
     if (call := _current.get()) is None:
         return compute()
     if (result := next(call.earlier, None)) is None:
@@ -79,6 +79,9 @@ def results_in_parts(call: CheckpointedCall | None, in_parts: bool = True) -> It
 
 
 def for_tower(x: Tensor, model: Any, tower: torch.nn.Module) -> Tensor:
-    """Reentrant checkpointing gives a tower's blocks no gradients unless their input asks for one."""
+    """Prepares a tower's input for checkpointing.
+
+    Reentrant checkpointing gives a tower's blocks no gradients unless their input asks for one.
+    """
     trained = model.is_activation_checkpointing and any(weight.requires_grad for weight in tower.parameters())
     return x.detach().requires_grad_() if trained and not x.requires_grad else x

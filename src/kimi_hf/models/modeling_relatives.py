@@ -36,7 +36,7 @@ def mixture_of_experts(config: PreTrainedConfig, shared_width: int) -> MixtureOf
 
 
 def half_rotation(cos: Tensor, sin: Tensor) -> Positions:
-    """The native rotary embeddings give each angle twice."""
+    """Halves `cos` and `sin`. The native rotary embeddings give each angle twice."""
     return cos.chunk(2, -1)[0], sin.chunk(2, -1)[0]
 
 
@@ -77,7 +77,7 @@ class RelativeDecoder(Decoder):
         self.post_init()
 
     def _positions(self, position_ids: Tensor, past: int | Tensor, layout: Documents | Step) -> dict[str, Positions]:
-        """For each kind of layer. `position_ids` are on the device of the embeddings."""
+        """Gives the rotations for each kind of layer. `position_ids` are on the device of the embeddings."""
         raise NotImplementedError
 
     def _layer_arguments(
@@ -116,7 +116,7 @@ def checked_grids(pixel_values: Tensor, grid_thw: Tensor | None, window: Sequenc
 
 
 def with_our_head(native: Callable[..., Any], output_class: type[ModelOutput]) -> Callable[..., Any]:
-    """A `forward` with the arguments and the output of a native one, and also `skip_logits`."""
+    """Gives a `forward` with the arguments and the output of a native one, and also `skip_logits`."""
     signature = inspect.signature(native)
     *named, others = signature.parameters.values()
 

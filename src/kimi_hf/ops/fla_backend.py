@@ -17,7 +17,7 @@ def fla_installed() -> bool:
 
 
 def fla_suits_triton() -> bool:
-    """Whether Triton is one that fla is made for. Its Ascend kernels need triton-ascend 3.6, which follows 3.2."""
+    """Says whether Triton is one that fla is made for. Its Ascend kernels need triton-ascend 3.6, which follows 3.2."""
     return not (package_version("triton-ascend") or "").startswith("3.2.")
 
 
@@ -31,7 +31,9 @@ def kda_prefill_backward(grad: Tensor, state_grad: Tensor, *arguments: Any) -> l
 
 @lru_cache(maxsize=8)
 def _offsets(cu_seqlens: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Shared by all layers: each copy to the device, ours or of the tables that fla caches, would wait for it."""
+    """Gives offsets that all layers share: each copy to the device, ours or of the tables that fla caches, would wait
+    for it.
+    """
     on_host = torch.tensor(cu_seqlens, device="cpu")
     return on_host, on_host.to(device)
 

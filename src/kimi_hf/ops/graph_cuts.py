@@ -66,7 +66,10 @@ def before_collective() -> None:
 
 
 def before_graph_ends(join: Callable[[], None]) -> None:
-    """A capture cannot end while it has work on a second stream. `join` must do nothing once that is joined."""
+    """Has `join` called before the graph ends.
+
+    A capture cannot end while it has work on a second stream. `join` must do nothing once that is joined.
+    """
     if (tape := _tape()) is not None:
         tape.joins.append(join)
 
@@ -93,7 +96,10 @@ def capturing(device: torch.device, stream: Any, pool: Any) -> Iterator[Any]:
 
 
 def _abandon(graph: Any, device: torch.device, pool: Any) -> None:
-    """A capture first marks the random generator and diverts the allocator. Only a good end undoes those."""
+    """Cleans up after a failed capture.
+
+    A capture first marks the random generator and diverts the allocator. Only a good end undoes those.
+    """
     try:
         graph.capture_end()
     except RuntimeError:

@@ -67,7 +67,7 @@ def delete_adapter(model: nn.Module, name: str | None) -> None:
 
 
 def share_adapters(model: PreTrainedModel, decoder: PreTrainedModel, towers: Iterable[nn.Module], ranks: Ranks) -> None:
-    """`ranks` are those that have this rank's batch."""
+    """Keeps the ranks' adapters alike. `ranks` are those that have this rank's batch."""
     decoder._adapters = adapters = _Adapters(model, ranks)
     for holder in adapters.holders:
         keep_adapters_whole(holder)
@@ -189,7 +189,7 @@ class _Adapters:
 
     @torch.no_grad()
     def _average_gradients(self) -> None:
-        """Once backward has ended, since ranks reach the adapters in different orders, and some not at all.
+        """Averages once backward has ended, since ranks reach the adapters in different orders, and some not at all.
 
         What earlier passes accumulated is the same on all ranks, and so is left as it was.
         """
@@ -209,7 +209,7 @@ def _mesh_names(weight: Tensor) -> Sequence[str]:
 
 
 def _by_kind(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """Those that are whole, and those that expert parallelism has split."""
+    """Gives the weights that are whole, and those that expert parallelism has split."""
     return [x for x in weights if not isinstance(x, DTensor)], [x for x in weights if isinstance(x, DTensor)]
 
 
@@ -235,7 +235,7 @@ def _in_buckets(
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Each of one type."""
+    """Groups tensors into buckets, each of one type."""
     filling: dict[torch.dtype, list[Tensor]] = defaultdict(list)
     sizes: dict[torch.dtype, int] = defaultdict(int)
     for tensor in tensors:

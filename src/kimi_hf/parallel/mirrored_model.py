@@ -36,7 +36,7 @@ _KNOWN_HOOKS = ("transformers.", "peft.", f"{__name__.partition('.')[0]}.")  # t
 
 
 def load_on_devices(count: int, load: Callable[[], Any]) -> Any:
-    """Every rank calls `load`, which it must be able to unpickle."""
+    """Starts the ranks and loads the model on them. Every rank calls `load`, which it must be able to unpickle."""
     if dist.is_initialized():
         gc.collect()  # a model that was deleted may still have its ranks
     if dist.is_initialized() or "LOCAL_RANK" in os.environ:
@@ -325,7 +325,7 @@ def _summary(x: Any) -> Any:
 
 
 def _refuse_hooks(model: nn.Module) -> None:
-    """One that changed a result here would leave the ranks with different ones."""
+    """Refuses users' hooks. One that changed a result here would leave the ranks with different ones."""
     for name, module in (("every module", None), *model.named_modules()):
         for hook in (hook for hooks in forward_hooks(module) for hook in hooks.values()):
             if not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_KNOWN_HOOKS):

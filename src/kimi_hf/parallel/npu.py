@@ -27,7 +27,10 @@ _AT_ONCE = 1 << 26  # bytes that are repacked in a step
 
 
 def check_operators(model: PreTrainedModel, device: torch.device, offloaded: Collection[Experts] = ()) -> None:
-    """A fault then costs no load. The model is on the meta device, and its offloaded experts are still its own."""
+    """Checks an NPU's operators before the load.
+
+    The model is on the meta device, and its offloaded experts are still its own.
+    """
     # torch_npu reads integers in place only for bfloat16, and FSDP takes only contiguous tensors.
     sharded = meshes_of(model) is not None and model.config.distributed_config.dp_size > 1
     modules = [module for module in model.modules() if isinstance(module, OperatorModule)]
@@ -61,13 +64,13 @@ def check_operators(model: PreTrainedModel, device: torch.device, offloaded: Col
 
 
 def calls_of(model: nn.Module) -> list[Call]:
-    """Those of a model on the meta device that `check_operators` may check, with its experts on the device."""
+    """Gives the calls that `check_operators` may check, of a meta model whose experts are on the device."""
     modules = [module for module in model.modules() if isinstance(module, OperatorModule)]
     return _distinct(call for x in modules for call in (_repacked_twin(x, False) or x).calls())
 
 
 def repack_weights(model: nn.Module) -> None:
-    """In place, since a device may have no room for a second copy of a layer's experts."""
+    """Repacks the weights in place, since a device may have no room for a second copy of a layer's experts."""
     chosen = [x for x in model.modules() if isinstance(x, PackedModule) and x.repacks and not getattr(x, "hot", None)]
     for module in logging.tqdm(chosen, desc="Repacking weights") if chosen else ():
         if next(module.parameters(recurse=False)).device.type == "npu":  # accelerate may keep a layer elsewhere
@@ -83,14 +86,14 @@ def _distinct(calls: Iterator[Call]) -> list[Call]:
 
 
 def _on_one_rank(module: Any) -> Any:
-    """A packed module with the tensors that it computes with."""
+    """Gives a packed module with the tensors that it computes with."""
     if not isinstance(module, PackedModule):
         return module
     return with_parameters(module, {name: local(tensor) for name, tensor in own_parameters(module).items()})
 
 
 def _repacked_twin(module: Any, offloaded: bool) -> Any:
-    """The module as it would be after repacking, or None if that leaves it as it is."""
+    """Gives the module as it would be after repacking, or None if that leaves it as it is."""
     if not isinstance(module, PackedModule) or (offloaded and isinstance(module.spec.down, Int4)):  # type: ignore[union-attr]
         return None  # the host reads cold experts as their files have them, so a slot may differ only in its strides
     return twin if _repack(twin := _on_one_rank(module)) else None
@@ -113,7 +116,7 @@ def _repack(module: Any) -> bool:
 
 
 def _repack_int4(module: Experts, form: RepackedInt4) -> bool:
-    """Only if bfloat16 holds its scales exactly, and in as many bytes."""
+    """Repacks only if bfloat16 holds its scales exactly, and in as many bytes."""
     names = [(leaf, name) for which in ("gate_up", "down") for leaf, name in module.spec.stack_names(which).items()]
     scales = [local(getattr(module, name)) for leaf, name in names if leaf == "weight_scale"]
     exact = all(x.is_meta or all(torch.equal(part.bfloat16().to(x.dtype), part) for part in x.split(8)) for x in scales)

@@ -49,14 +49,17 @@ _OF_ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<matr
 
 
 def split_key(key: str) -> tuple[str, str]:
-    """The path of the module, and the name of the tensor in it."""
+    """Gives the path of the module, and the name of the tensor in it."""
     if not (match := _KEY.fullmatch(key)):
         raise ValueError(f"{key} is not the name of a LoRA tensor")
     return match["module"], match["tensor"]
 
 
 def _to_release_names(names: Mapping[str, str], key: str, tensor: Tensor) -> dict[str, Tensor]:
-    """`names` are from `_release_modules`. The experts' tensors are views."""
+    """Gives an adapter's tensor under the release's names.
+
+    `names` are from `_release_modules`. The experts' tensors are views.
+    """
     module, name = split_key(key)
     if module not in names:
         raise ValueError(f"{module} has no counterpart in the checkpoint, which stores it joined to other layers")
@@ -65,7 +68,7 @@ def _to_release_names(names: Mapping[str, str], key: str, tensor: Tensor) -> dic
 
 
 def from_release_names(model: PreTrainedModel, tensors: Mapping[str, T]) -> dict[str, T | list[T]]:
-    """A stack is a list with each expert's entry."""
+    """Gives an export's tensors under the model's names. A stack is a list with each expert's entry."""
     modules = {release: own for own, release in _release_modules(model).items()}
     renamed: dict[str, T | list[T]] = {}
     stacks: dict[str, dict[int, T]] = {}
@@ -86,7 +89,10 @@ def from_release_names(model: PreTrainedModel, tensors: Mapping[str, T]) -> dict
 
 
 def _release_modules(model: PreTrainedModel) -> dict[str, str]:
-    """Each module's name on disk, with `*` for an expert's number. Modules that are converted on saving have none."""
+    """Gives each module's name on disk, with `*` for an expert's number.
+
+    Modules that are converted on saving have none.
+    """
     shapes, matrices, expert_matrix = {}, {}, class_for(model, ExpertMatrix)
     for path, module in model.named_modules():
         path = path.removesuffix(".base_layer").removesuffix(".original_module")
@@ -112,7 +118,7 @@ def require_peft() -> None:
 
 
 def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = True) -> "LoraConfig":
-    """A copy of `config` with which PEFT can adapt this model's routed experts and quantised linear layers.
+    """Gives a copy of `config` with which PEFT can adapt this model's routed experts and quantised linear layers.
 
     With `routed_experts`, their matrices `w1`, `w2` and `w3` join the targets. "all-linear" includes quantised layers.
     """
@@ -156,7 +162,7 @@ def _fit_to_model(config: "LoraConfig", model: nn.Module) -> bool:
 
 
 def load_adapter(model: nn.Module, path: str | os.PathLike[str], **kwargs: Any) -> "PeftModel":
-    """`PeftModel.from_pretrained` for any LoRA: one that needed `prepare_lora`, or has the release's names too."""
+    """Does `PeftModel.from_pretrained` for any LoRA: one that needed `prepare_lora`, or has the release's names too."""
     if needs_mirroring(model):
         return change_on_all_ranks(model, functools.partial(load_adapter, **kwargs), path)
     config, _ = _open_adapter(model, path, _hub_options(kwargs))
@@ -220,7 +226,7 @@ def _has_own_names(model: nn.Module, keys: Iterable[str]) -> bool:
 
 
 def _exported_tensors(model: "PeftModel", path: Any, options: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Of a LoRA that has the release's names, unread and under the model's. None for one that PEFT can read."""
+    """Gives an export's unread tensors under the model's names, or None for a LoRA that PEFT can read."""
     file, base = Source.of(path, _hub_options(options)).find(_WEIGHTS), model.get_base_model()
     if file is None or options.get("key_mapping") or _has_own_names(base, stored := read_headers(file)):
         return None
@@ -230,7 +236,10 @@ def _exported_tensors(model: "PeftModel", path: Any, options: Mapping[str, Any])
 def _load_export(
     model: "PeftModel", path: Any, name: str, tensors: Mapping[str, Any], is_trainable: bool = False, **options: Any
 ) -> Any:
-    """`PeftModel.load_adapter` for `_exported_tensors`. The experts' are read from their file a layer at a time."""
+    """Does `PeftModel.load_adapter` for `_exported_tensors`.
+
+    The experts' are read from their file a layer at a time.
+    """
     from peft import LoraConfig, set_peft_model_state_dict
 
     check_saved_adapter(model, Source.of(path, options).find)
@@ -267,7 +276,7 @@ def _load_export(
 
 
 def export_arguments(model: PreTrainedModel, files: Source) -> dict[str, Any]:
-    """With which transformers' `load_adapter` takes an export that has a tensor for each expert."""
+    """Gives the arguments with which transformers' `load_adapter` takes an export that has a tensor for each expert."""
     from peft import LoraConfig
 
     stored = read_headers(file) if (file := files.find(_WEIGHTS)) else {}
@@ -306,7 +315,7 @@ PEFT_WRAPPERS: Wrappers = {
 
 
 def export_adapter(model: "PeftModel", folder: str | os.PathLike[str], adapter_name: str = "default") -> None:
-    """Write an adapter for serving engines: under the release's module names, with one rank and one alpha."""
+    """Writes an adapter for serving engines: under the release's module names, with one rank and one alpha."""
     require_peft()
     from peft import get_peft_model_state_dict
 
@@ -333,7 +342,7 @@ def export_adapter(model: "PeftModel", folder: str | os.PathLike[str], adapter_n
 
 
 def _kind_of(module: str) -> str:
-    """The end of its name, as a target. A number alone would also match decoder layers."""
+    """Gives the end of its name, as a target. A number alone would also match decoder layers."""
     *_, parent, name = "", *module.split(".")
     return f"{parent}.{name}" if name.isdigit() else name
 

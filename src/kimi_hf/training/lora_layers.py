@@ -92,7 +92,7 @@ class _Update(torch.autograd.Function):
 
 
 def _is_bare(layer: Any) -> bool:
-    """Whether it is a product with its `own_weight` and no more: nothing observes, moves or gathers it."""
+    """Says whether it is a product with its `own_weight` and no more: nothing observes, moves or gathers it."""
     weight_types = {nn.Linear: (nn.Parameter,), DividedLinear: (nn.Parameter, DTensor)}
     wrapped = has_hooks(layer) or "forward" in vars(layer)
     plain = type(layer) in weight_types and type(layer.weight) in weight_types[type(layer)]
@@ -100,7 +100,10 @@ def _is_bare(layer: Any) -> bool:
 
 
 def dense_lora(layer: Any, adapter_name: str, config: LoraConfig, **kwargs: Any) -> LinearLora | None:
-    """None leaves the layer to PEFT, which knows other libraries' linear layers and weights."""
+    """Makes our LoRA layer for a plain linear one.
+
+    None leaves the layer to PEFT, which knows other libraries' linear layers and weights.
+    """
     plain = type(layer) in (nn.Linear, DividedLinear) and type(layer.weight) in (nn.Parameter, DTensor)
     if not plain or config.fan_in_fan_out or kwargs.get("parameter_name"):
         return None
@@ -163,7 +166,7 @@ class _Requantizing(LinearLora):
         raise NotImplementedError
 
     def _size(self, names: list[str]) -> float:
-        """The update's sum of squares, from its factors alone."""
+        """Gives the update's sum of squares, from its factors alone."""
         factors = ((self.lora_A[x].weight.float(), self.lora_B[x].weight.float(), self.scaling[x]) for x in names)
         return sum(float(((a @ a.mT) * (b.mT @ b)).sum()) * scale**2 for a, b, scale in factors)
 

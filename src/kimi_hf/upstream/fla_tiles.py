@@ -27,7 +27,10 @@ _HOPPER_TILES = {
 
 @cache
 def fix_tiles() -> None:
-    """fla would compile and time some two hundred variants of its kernels, which takes minutes on a new machine."""
+    """Leaves each kernel one setting.
+
+    fla would compile and time some two hundred variants of its kernels, which takes minutes on a new machine.
+    """
     try:
         from triton.runtime.autotuner import Autotuner
     except ImportError:  # then it has no kernels to tune
@@ -42,7 +45,7 @@ def fix_tiles() -> None:
 
 
 def _nearest(wanted: dict[str, int], prune: Callable[..., Any] | None, configs: Any, *args: Any, **kwargs: Any) -> Any:
-    """Of the settings that fla allows for a call."""
+    """Picks the nearest of the settings that fla allows for a call."""
 
     def distances(config: Any) -> list[int]:
         settings = config.all_kwargs()

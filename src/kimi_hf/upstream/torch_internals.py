@@ -19,19 +19,19 @@ __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's own table, which may be changed. An attribute of the same name does not hide an entry."""
+    """Gives the module's own table, which may be changed. An attribute of the same name does not hide an entry."""
     return module._parameters
 
 
 def with_parameters(module: nn.Module, parameters: dict[str, Any]) -> Any:
-    """A shallow copy that has these."""
+    """Makes a shallow copy of the module that has these parameters."""
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), _parameters=parameters)
     return twin
 
 
 def both_halves(dim: int) -> Any:
-    """The placement that gives a rank its slice of each half of a tensor."""
+    """Gives the placement that gives a rank its slice of each half of a tensor."""
     from torch.distributed.tensor.placement_types import _StridedShard
 
     return _StridedShard(dim, split_factor=2)
@@ -51,14 +51,14 @@ def full_tensor(tensor: Tensor) -> Tensor:
 
 
 def forward_hooks(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, Any]]:
-    """Those that run before it, and after. None stands for all modules."""
+    """Gives the hooks that run before a module, and those after. None stands for all modules."""
     if module is None:
         return _module._global_forward_pre_hooks, _module._global_forward_hooks
     return module._forward_pre_hooks, module._forward_hooks
 
 
 def module_tables(module: nn.Module) -> tuple[dict[Any, Any], ...]:
-    """Its attributes, parameters, buffers, sub-modules and forward hooks, as the dictionaries that hold them."""
+    """Gives its attributes, parameters, buffers, sub-modules and forward hooks, as the dictionaries that hold them."""
     return vars(module), module._parameters, module._buffers, module._modules, *forward_hooks(module)
 
 
@@ -78,7 +78,7 @@ def all_hooks(module: nn.Module | None) -> list[Any]:
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """A DTensor's own tensor, without autograd, or any other as it is."""
+    """Gives a DTensor's own tensor, without autograd, or any other as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
@@ -139,7 +139,7 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
 
 
 def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    """With the logarithm of each softmax's sum, float32 [batch, heads, queries, 1], which no public call gives."""
+    """Also gives each softmax's log-sum, float32 [batch, heads, queries, 1], which no public call gives."""
     attend = torch.ops.aten._scaled_dot_product_cudnn_attention
     out, log_sums, *_ = attend(q, k, v, attn_bias=None, compute_log_sumexp=True, is_causal=causal, scale=scale)
     return out, log_sums.view(*q.shape[:3], 1)

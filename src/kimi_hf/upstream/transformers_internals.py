@@ -23,7 +23,7 @@ __all__ = ["is_on_hub_mount", "template_variables"]
 
 
 def meshes_of(model: object) -> Any:
-    """transformers' `MeshManager` for a model that several processes hold, or None."""
+    """Gives transformers' `MeshManager` for a model that several processes hold, or None."""
     return getattr(model, "_mesh_manager", None)
 
 
@@ -35,7 +35,7 @@ def mark_distributed(model: Any, meshes: Any, settings: DistributedConfig) -> No
 
 
 def mark_fully_sharded(model: Any) -> None:
-    """`generate` then runs until every rank has finished."""
+    """Marks a model as FSDP's. `generate` then runs until every rank has finished."""
     model._is_fsdp_managed_module = True
 
 
@@ -48,12 +48,12 @@ def keep_adapters_whole(module: Any) -> None:
 
 
 def prompt_width(settings: GenerationConfig, mask: torch.Tensor | None) -> int | None:
-    """With the cached tokens. `generate` drops a mask of all ones, and notes its width."""
+    """Gives the prompt's length with the cached tokens. `generate` drops a mask of all ones, and notes its width."""
     return getattr(settings, "_mask_length", None) if mask is None else mask.shape[1]
 
 
 def has_injected_adapter(model: object) -> bool:
-    """One from transformers' `load_adapter` or `add_adapter`, with no `PeftModel` around it."""
+    """Says whether transformers' `load_adapter` or `add_adapter` has added one, with no `PeftModel` around it."""
     return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
@@ -64,24 +64,27 @@ def keep_columns(trainer: Any, names: Sequence[str], beside: str) -> None:
 
 
 def drop_trainers_averaging(weight: Any) -> None:
-    """Trainer averages each gradient as it arrives, which pairs the wrong ones if only some ranks have images."""
+    """Removes Trainer's hooks from a weight.
+
+    Trainer averages each gradient as it arrives, which pairs the wrong ones if only some ranks have images.
+    """
     hooks = weight._post_accumulate_grad_hooks or {}
     for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "") == "transformers.trainer"]:
         del hooks[key]
 
 
 def tensor_parallelism_on_cpus() -> AbstractContextManager[None]:
-    """accelerate takes it only on accelerators, though gloo has all that it needs."""
+    """Has accelerate take tensor parallelism on CPUs, where gloo has all that it needs."""
     return patch_during(Accelerator, "multi_device", True)
 
 
 def execution_device(module: Any) -> torch.device:
-    """Of a module that accelerate has offloaded."""
+    """Gives the device on which a module runs that accelerate has offloaded."""
     return module._hf_hook.execution_device
 
 
 def runs_as_written(module: Any) -> bool:
-    """Whether its `forward` is its class's, but for accelerate's moving of inputs to its device."""
+    """Says whether its `forward` is its class's, but for accelerate's moving of inputs to its device."""
     forward = module._old_forward if hasattr(module, "_hf_hook") else module.forward
     own = getattr(forward, "__func__", None) is type(module).forward
     return own and not has_offloaded_params(module) and not has_hooks(module)
@@ -102,7 +105,7 @@ def find_on_hub(repo: str, name: str, **options: Any) -> Path | None:
 
 
 def with_backend(tokenizer: TokenizersBackend, backend: object) -> Any:
-    """A shallow copy that encodes with `backend`."""
+    """Makes a shallow copy of the tokenizer that encodes with `backend`."""
     twin = object.__new__(type(tokenizer))
     vars(twin).update(vars(tokenizer), _tokenizer=backend)
     return twin
@@ -113,7 +116,7 @@ def is_constructed(pipeline: object) -> bool:
 
 
 def add_to_transformers(model_class: type) -> None:
-    """TRL and others look up a config's `architectures` in transformers.
+    """Makes a class an attribute of transformers. TRL and others look up a config's `architectures` in transformers.
 
     It replaces its own module while it is being imported, so they may hold either of two, which share a class.
     """
@@ -121,15 +124,24 @@ def add_to_transformers(model_class: type) -> None:
 
 
 def list_as_causal_lm(name: str) -> None:
-    """With label smoothing, Trainer shifts the labels only for the classes that this table names."""
+    """Lists a class as a causal LM.
+
+    With label smoothing, Trainer shifts the labels only for the classes that this table names.
+    """
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(f"kimi-hf {name}", name)
 
 
 def unlist_native_processor(model_type: str) -> None:
-    """A folder that names its processor is looked up in this table first, and only then among registered classes."""
+    """Takes a model type's native processor off transformers' table.
+
+    A folder that names its processor is looked up in this table first, and only then among registered classes.
+    """
     PROCESSOR_MAPPING_NAMES.pop(model_type, None)
 
 
 def count_as_native(tokenizer_class: type) -> None:
-    """AutoTokenizer prefers a class from outside transformers to a checkpoint's own code, even when that is trusted."""
+    """Has a tokenizer class pass for one of transformers'.
+
+    AutoTokenizer prefers a class from outside transformers to a checkpoint's own code, even when that is trusted.
+    """
     tokenizer_class.__module__ = TokenizersBackend.__module__

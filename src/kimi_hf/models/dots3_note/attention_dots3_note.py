@@ -46,7 +46,7 @@ class GatedLatentAttention(PositionedAttention):
             yield "packed_linear", product_form(*up.format.operands(up.tensors), False, *up.decoding, True)
 
     def _rotated(self, x: Tensor, layout: Documents | Step, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        """The queries' latents, the queries by head, the keys' latents, the shared keys and the gate."""
+        """Gives the queries' latents, the queries by head, the keys' latents, the shared keys and the gate."""
         q, keys, gate = layout.project.each(self.ops, x, *self.input_layers)
         query_latents = self.q_a_layernorm(q) * self.query_gain
         q = layout.project.one(self.ops, query_latents, self.q_b_proj).unflatten(
@@ -76,7 +76,9 @@ class GatedLatentAttention(PositionedAttention):
 
 
 def window_span(layout: Documents | Step, past: int | Tensor, window: int, like: Tensor) -> Tensor:
-    """What all of a pass's `WindowAttention` layers need to know about its tokens. `like` is [batch or 1, length].
+    """Gives what all of a pass's `WindowAttention` layers need to know about its tokens.
+
+    `like` is [batch or 1, length].
 
     For a step, the slots of the window's cache that each token sees, [batch or 1, length, window], or -1.
     Otherwise the number of each token's document, from the first window on, with 0 for padding: [batch, slots].

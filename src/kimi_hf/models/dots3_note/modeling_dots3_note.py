@@ -174,7 +174,10 @@ class Dots3NoteForConditionalGeneration(_WithTowers, KimiGenerationMixin, native
         model_kwargs: dict[str, Any],
         **kwargs: Any,
     ) -> Any:
-        """A later turn comes with all of the conversation's sounds, including those that the cache has seen."""
+        """Drops the cached sounds.
+
+        A later turn comes with all of the conversation's sounds, including those that the cache has seen.
+        """
         cache, samples = model_kwargs.get("cache"), model_kwargs.get("chunk_sample_lengths")
         if cache is not None and samples is not None and (past := int(cache.get_seq_length())):
             places = (input_ids == self.config.audio_token_id).nonzero()[:, 1].cpu()
@@ -194,7 +197,7 @@ class Dots3NoteForConditionalGeneration(_WithTowers, KimiGenerationMixin, native
 
 
 def register_dots3_note() -> None:
-    """Safe to repeat."""
+    """Registers Dots3-Note's classes, and is safe to repeat."""
     for config in (Dots3NoteConfig, Dots3NoteTextConfig):
         AutoConfig.register(config.model_type, config, exist_ok=True)
     AutoModel.register(Dots3NoteConfig, Dots3NoteModel, exist_ok=True)

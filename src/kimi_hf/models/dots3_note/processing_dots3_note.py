@@ -32,7 +32,7 @@ class _Resizing(PilBackend):
 class Dots3NoteImageProcessor(WithMediaLimits, Qwen2VLImageProcessorPil, _Resizing):
     @ImageProcessing.prepare_images
     def _open_images(self, stock: Stock, images: Any, **kwargs: Any) -> Iterator[np.ndarray]:
-        """[3, height, width] arrays, one at a time, so that only the shrunk images add up."""
+        """Gives [3, height, width] arrays, one at a time, so that only the shrunk images add up."""
         mean_and_std(kwargs)
         return (np.asarray(on_white(image)).transpose(2, 0, 1) for image in load_images(images, self._limits))
 
@@ -72,7 +72,7 @@ class Dots3NoteVideoProcessor(FrameProcessor, Qwen3VLVideoProcessor):
 class Dots3NoteFeatureExtractor(NativeExtractor):
     @SoundProcessing.spectra
     def _by_chunk(self, stock: Stock, waveform: np.ndarray, device: str = "cpu") -> np.ndarray:
-        """[chunks, samples], a chunk at a time: the spectra of a long sound, all at once, take gigabytes."""
+        """Takes [chunks, samples] a chunk at a time: the spectra of a long sound, all at once, take gigabytes."""
         return np.concatenate([stock(chunk[None], device) for chunk in waveform])
 
 

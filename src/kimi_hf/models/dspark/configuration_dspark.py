@@ -34,7 +34,7 @@ class DraftSettings:
 
     @property
     def first_row(self) -> int:
-        """The row of a block that gives its first guess."""
+        """Gives the row of a block that gives its first guess."""
         return 0 if self.setting("sample_from_anchor", True) else 1
 
     def window_of(self, layer: int) -> int | None:
@@ -42,12 +42,12 @@ class DraftSettings:
         return self.setting("sliding_window") if kinds and kinds[layer] == "sliding_attention" else None
 
     def is_causal_in(self, layer: int) -> bool:
-        """Whether a token of the block sees no later one."""
+        """Says whether a token of the block sees no later one."""
         return self.setting("is_causal", self.setting("causal", self.window_of(layer) is not None))
 
     @property
     def target_arguments(self) -> dict[str, Any]:
-        """For the target's `forward`. Its state `i + 1` is the boundary after layer `i`."""
+        """Gives the arguments for the target's `forward`. Its state `i + 1` is the boundary after layer `i`."""
         return {"output_hidden_states": [i + 1 for i in self._layer_ids], "hidden_states_kind": self._state_kind}
 
     def _check(self: Any) -> None:
@@ -80,7 +80,7 @@ class DraftSettings:
                 raise ValueError(f"`{key}` is {value!r}; kimi-hf's drafts implement {' or '.join(map(repr, values))}")
 
     def check_target(self: Any, target: PreTrainedConfig) -> None:
-        """Raise ValueError, with the reason, if this draft was made for another model."""
+        """Raises ValueError, with the reason, if this draft was made for another model."""
         text = target.get_text_config()
         if text.model_type != "kimi_k3_text":
             raise ValueError(f"DSpark drafts run with Kimi K3, and this model is a {target.model_type!r}")
@@ -135,7 +135,7 @@ class K3DSparkConfig(DraftSettings, PreTrainedConfig):
 
     @property
     def head_dim(self) -> int:
-        """The part of a head that is rotated, which is what transformers' RoPE takes this to be."""
+        """Gives the part of a head that is rotated, which is what transformers' RoPE takes this to be."""
         return self.qk_rope_head_dim
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -157,7 +157,10 @@ class DSparkDraftConfig(DraftSettings, Qwen3Config):
 
 
 def from_speculators(settings: dict[str, Any]) -> dict[str, Any]:
-    """The `speculators` layout as `DSparkDraftConfig`'s. Its defaults differ, and it counts states, not layers."""
+    """Gives the `speculators` layout as `DSparkDraftConfig`'s.
+
+    Its defaults differ, and it counts states, not layers.
+    """
     layers, states = settings.get("transformer_layer_config"), settings.get("aux_hidden_state_layer_ids")
     if not isinstance(layers, dict) or layers.get("model_type", "qwen3") != "qwen3":
         raise ValueError("`transformer_layer_config` must be a Qwen3 config")

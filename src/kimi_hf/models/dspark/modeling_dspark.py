@@ -37,7 +37,7 @@ class Rotation(NamedTuple):
     positions: Tensor  # [batch, tokens]
 
     def turn(self, x: Tensor, adjacent: bool) -> Tensor:
-        """[batch, tokens, heads, dim]. A pair is two `adjacent` channels, or one from each half."""
+        """Rotates [batch, tokens, heads, dim]. A pair is two `adjacent` channels, or one from each half."""
         a, b = x.unflatten(-1, (-1, 2)).unbind(-1) if adjacent else x.chunk(2, -1)
         turned = a * self.cos - b * self.sin, a * self.sin + b * self.cos
         return torch.stack(turned, -1 if adjacent else -2).flatten(-2).to(x.dtype)
@@ -88,7 +88,7 @@ class DraftLatentAttention(OperatorModule):
         self.o_proj = nn.Linear(heads * self.value_dim, hidden, bias=False)
 
     def entries(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        """What a cache holds of these tokens: latents and shared keys, each [batch, 1, tokens, dim]."""
+        """Gives what a cache holds of these tokens: latents and shared keys, each [batch, 1, tokens, dim]."""
         latents, shared_keys = self.kv_a_proj_with_mqa(x).unsqueeze(2).split([self.rank, self.shared_dim], -1)
         return self.kv_a_layernorm(latents).transpose(1, 2), rotation.turn(shared_keys, True).transpose(1, 2)
 
@@ -128,7 +128,7 @@ class DraftGroupedAttention(nn.Module):
         self.k_norm = RMSNorm(self.dim, config.rms_norm_eps)
 
     def entries(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        """What a cache holds of these tokens: keys and values, each [batch, key heads, tokens, dim]."""
+        """Gives what a cache holds of these tokens: keys and values, each [batch, key heads, tokens, dim]."""
         k, v = (projection(x).unflatten(-1, (-1, self.dim)) for projection in (self.k_proj, self.v_proj))
         return rotation.turn(self.k_norm(k), False).transpose(1, 2), v.transpose(1, 2)
 
@@ -185,7 +185,7 @@ class DraftLayer(nn.Module):
         return x + self.mlp(self.post_attention_layernorm(x)), rotation
 
     def _in_window(self, context: Tensor, block: Tensor, mask: Tensor | None) -> Tensor:
-        """From the positions of the context's keys and of the block, [batch, tokens, keys]."""
+        """Gives the mask [batch, tokens, keys], from the positions of the context's keys and of the block."""
         ages = block.unsqueeze(2) - torch.cat([context.expand(len(block), -1), block], 1).unsqueeze(1)
         seen = (ages < self.window) & (ages >= 0) if self.self_attn.causal else ages < self.window
         return seen if mask is None else seen & mask[..., -seen.shape[2] :]
@@ -261,7 +261,7 @@ class DraftModel(KernelSwitch):
         position_ids: Tensor | None = None,  # [batch, tokens]; by default they follow the context
         attention_mask: Tensor | None = None,  # [batch, tokens, all context + tokens], true where a token may look
     ) -> Tensor | None:
-        """The normalised state of each token of the block. Only the context stays in the cache."""
+        """Gives the normalised state of each token of the block. Only the context stays in the cache."""
         project, context_norm, final_norm = (getattr(self, name) for name in self._names)
         if self.fc_norm is not None:
             states = target_states.chunk(len(self.fc_norm), -1)
@@ -283,7 +283,7 @@ class DraftModel(KernelSwitch):
         return Cache([GrowingLayer(DynamicLayer()) if x is None else DynamicSlidingWindowLayer(x) for x in windows])
 
     def confidence(self, hidden: Tensor, previous: Tensor) -> Tensor | None:
-        """For rows [..., hidden] and the token before each."""
+        """Gives the confidence for rows [..., hidden] and the token before each."""
         if self.confidence_head is None:
             return None
         if not self.confidence_reads_markov or self.markov_head is None:
@@ -296,7 +296,7 @@ class DraftModel(KernelSwitch):
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
     def block_logits(self, hidden: Tensor, target: PreTrainedModel) -> Tensor:
-        """Before the Markov bias, over the draft's vocabulary."""
+        """Gives the logits before the Markov bias, over the draft's vocabulary."""
         if self.lm_head is not None:
             return self.lm_head(hidden).to(hidden.device)
         head = target.get_output_embeddings()  # which may be quantised
@@ -333,7 +333,10 @@ class DraftModel(KernelSwitch):
 
 
 def _fit_config(config: PreTrainedConfig, tensors: Mapping[str, StoredTensor]) -> None:
-    """A config does not say whether its draft has a head of its own, and may promise a confidence head in vain."""
+    """Fits a draft's config to its tensors.
+
+    A config does not say whether its draft has a head of its own, and may promise a confidence head in vain.
+    """
     if "lm_head.weight" in tensors:
         config.has_lm_head = True
     for name in tensors.keys() & {"lm_head.weight", "d2t"}:
@@ -358,7 +361,7 @@ class DSparkDraftModel(DraftModel):
 
 
 def load_draft(path: str | os.PathLike[str], *, hidden_states_kind: str | None = None, **kwargs: Any) -> DraftModel:
-    """A DSpark draft from a folder or the Hub, for `model.generate(..., assistant_model=draft)`.
+    """Loads a DSpark draft from a folder or the Hub, for `model.generate(..., assistant_model=draft)`.
 
     `hidden_states_kind`, "raw" or "materialized", overrides which of the target's states it reads. Other arguments,
     such as `dtype` and `device_map`, go to `from_pretrained`.

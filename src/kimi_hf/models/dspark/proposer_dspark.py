@@ -24,7 +24,10 @@ _STATELESS = (
 
 
 def moved(x: Tensor, device: torch.device) -> Tensor:
-    """Offloaded weights are on `meta`, and accelerate moves their inputs itself."""
+    """Moves a tensor to some weights' device.
+
+    Offloaded weights are on `meta`, and accelerate moves their inputs itself.
+    """
     return x if device.type == "meta" else x.to(device)
 
 

@@ -154,7 +154,7 @@ _NO_REASONING, _OPENS, _CLOSES = "<think></think>", "<think>", "</think>"
 
 
 def add_tools(chats: list[list[dict[str, Any]]], options: dict[str, Any], template: str) -> None:
-    """Before the text is made safe."""
+    """Adds the tools to the chats, before the text is made safe."""
     for messages in chats:
         name_calls(messages)
     if options.get("tools"):
@@ -164,7 +164,9 @@ def add_tools(chats: list[list[dict[str, Any]]], options: dict[str, Any], templa
 
 
 def keep_reasoning(chats: list[list[dict[str, Any]]], options: dict[str, Any], template: str) -> str:
-    """The template blanks the reasoning of finished turns, even of the answer that is being learnt or continued.
+    """Keeps reasoning in the prompt.
+
+    The template blanks the reasoning of finished turns, even of the answer that is being learnt or continued.
 
     So that reasoning goes in at the start of the content, and the template that is returned drops its blank before it.
     With assistant masks every turn is learnt, and otherwise the last. K2.6's template has `preserve_thinking` itself.

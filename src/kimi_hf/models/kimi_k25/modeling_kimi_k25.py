@@ -64,7 +64,7 @@ class _OnReading(WeightRenaming):
 
 
 def register_conversions() -> None:
-    """Safe to repeat."""
+    """Registers how K2.5's tensors are named on disk, and is safe to repeat."""
     without_head = [
         *(_OnReading(f"^{old}.", f"{new}.") for old, new in _MISSAVED.items()),
         *(
@@ -161,7 +161,7 @@ class KimiK25ForConditionalGeneration(RelativeModel, KimiGenerationMixin, Kimi_K
 
 
 def register_kimi_k25() -> None:
-    """Safe to repeat."""
+    """Registers K2.5's classes, and is safe to repeat."""
     AutoConfig.register(KimiK25Config.model_type, KimiK25Config, exist_ok=True)
     AutoModel.register(KimiK25Config, KimiK25Model, exist_ok=True)
     AutoModel.register(KimiK25TextConfig, KimiK25TextModel, exist_ok=True)

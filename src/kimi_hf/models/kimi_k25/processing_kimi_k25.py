@@ -51,7 +51,7 @@ class Kimi_K25VideoProcessor(K25Defaults, FrameProcessor):
         ImageProcessing.set_attributes.of(self)(**settings)
 
     def sample_frames(self, metadata: VideoMetadata, num_frames: int | None = None, fps: float | None = None) -> Any:
-        """Evenly spaced frames. A video that has fewer than were asked for gives all of them."""
+        """Gives evenly spaced frames. A video that has fewer than were asked for gives all of them."""
         if num_frames is not None:
             return default_sample_indices_fn(metadata, num_frames=min(num_frames, metadata.total_num_frames))
         return default_sample_indices_fn(metadata, fps=fps if fps and fps < metadata.fps else None)

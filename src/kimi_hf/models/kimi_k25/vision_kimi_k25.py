@@ -32,7 +32,7 @@ class ResizedTables:
         return type(self), ()  # a copy starts empty
 
     def of(self, table: Tensor) -> Callable[[int, int], Tensor]:
-        """A function of (rows, columns) that gives float32 [rows * columns, width], on the table's device."""
+        """Gives a function of (rows, columns) that gives float32 [rows * columns, width], on the table's device."""
         if table.requires_grad and torch.is_grad_enabled():
             return lru_cache(partial(_resize, table, device=table.device))
         # Values are compared, because fused optimisers and `.data` change a tensor without counting a version.

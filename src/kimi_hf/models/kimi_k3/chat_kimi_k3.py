@@ -50,7 +50,7 @@ def arguments_from_mapping(arguments: Mapping[str, Any]) -> list[Argument]:
 
 
 def arguments_from_text(text: str) -> list[Argument] | None:
-    """The members of the JSON object that `text` starts with, as they were typed. None if it starts with none."""
+    """Gives the members of the JSON object that `text` starts with, as they were typed. None if it starts with none."""
     if not (start := _OBJECT_START.match(text)):
         return None
     check_text_depth(text)
@@ -96,7 +96,10 @@ _ROLES = ("system", "user", "assistant", "tool")
 
 
 def read_messages(conversation: Sequence[Any]) -> list[Message]:
-    """The messages in prompt order. Each tool result has its `tool` and `index` set; the input is left as it is."""
+    """Gives the messages in prompt order.
+
+    Each tool result has its `tool` and `index` set; the input is left as it is.
+    """
     messages: list[Message] = []
     calls: Sequence[Message] = []
     positions: dict[str, int] = {}
@@ -124,7 +127,10 @@ def _positions_by_id(calls: Sequence[Message]) -> dict[str, int]:
 
 
 def _match_results(results: list[Message], calls: Sequence[Message], positions: dict[str, int]) -> list[Message]:
-    """Sort results by call, and name them after it. Ids never reach the prompt, so order is all that the model has."""
+    """Sorts results by call, and names them after it.
+
+    Ids never reach the prompt, so order is all that the model has.
+    """
     matched = []
     for result in results:
         call_id = result.get("tool_call_id", result.get("id"))
@@ -200,7 +206,7 @@ class ChatOptions:
 
     @classmethod
     def pop_from(cls, kwargs: dict[str, Any], efforts: Sequence[str]) -> "ChatOptions":
-        """Take the chat options out of a call's keyword arguments."""
+        """Takes the chat options out of a call's keyword arguments."""
         thinking, effort, preserved = pop_thinking(kwargs, efforts)
         if thinking is not False and (level := effort.get("thinking_effort")) not in (*efforts, None):
             raise ValueError(f"`thinking_effort` must be one of {tuple(efforts)} or None, not {level!r}.")
@@ -214,7 +220,7 @@ def check_chat_template(chat_template: object) -> None:
 
 
 def render_chat(conversation: Sequence[Any], options: ChatOptions) -> list[Segment]:
-    """The prompt for one conversation. Each image is a placeholder segment that holds its content part."""
+    """Gives the prompt for one conversation. Each image is a placeholder segment that holds its content part."""
     messages = read_messages(conversation)
     if not options.preserve_thinking:
         messages = without_earlier_reasoning(messages)

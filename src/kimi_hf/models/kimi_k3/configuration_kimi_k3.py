@@ -28,7 +28,10 @@ _DSA_CHOICES = {"index_rope_dim": 0, "index_k_norm_type": "layernorm", "index_to
 
 
 def _check_types(settings: Mapping[str, Any], annotations: Mapping[str, Any]) -> None:
-    """A quoted "false" would count as true, and a quoted size would fail far from its key."""
+    """Refuses a setting of the wrong type.
+
+    A quoted "false" would count as true, and a quoted size would fail far from its key.
+    """
     for key, annotation in annotations.items():
         options = get_args(annotation) if isinstance(annotation, UnionType) else [annotation]
         kinds = tuple(get_origin(option) or option for option in options)
@@ -52,7 +55,7 @@ class _ReleaseConfig(CheckpointConfig, PreTrainedConfig):
         return {key: value for key, value in super().to_dict().items() if key != "_discarded"}
 
     def _as_section(self) -> dict[str, Any]:
-        """This config as the release nests it in config.json."""
+        """Gives this config as the release nests it in config.json."""
         return copy.deepcopy(self._discarded) | self.to_dict() | {"_name_or_path": ""}
 
 
@@ -156,7 +159,7 @@ class KimiK3TextConfig(_ReleaseConfig):
     index_head_dim = property(lambda self: (self.dsa_config or {}).get("index_head_dim"))
 
     def experts_in(self, index: int) -> int:
-        """The routed experts of a layer, or 0 for a dense one."""
+        """Gives the routed experts of a layer, or 0 for a dense one."""
         if not self.num_experts or index < self.first_k_dense_replace or index % self.moe_layer_freq:
             return 0
         return self.num_experts if self.n_routed_experts_per_layer is None else self.n_routed_experts_per_layer[index]

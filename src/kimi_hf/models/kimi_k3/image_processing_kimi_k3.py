@@ -81,11 +81,11 @@ class KimiK3ImageProcessor(SavedWithCode, WithMediaLimits, PilBackend):
 
     @property
     def media_proc_cfg(self) -> dict[str, Any]:
-        """A copy of the settings in the release's form, with the keys that are carried along unread."""
+        """Gives a copy of the settings in the release's form, with the keys that are carried along unread."""
         return copy.deepcopy(self._settings | {name: getattr(self, name) for name in _RELEASE_SETTINGS})
 
     def fetch_images(self, image_url_or_urls: Any, timeout: float | None = None) -> Any:
-        """Open an image, or nested lists of them, as PIL images in their own modes."""
+        """Opens an image, or nested lists of them, as PIL images in their own modes."""
         if isinstance(image_url_or_urls, list | tuple):
             return [self.fetch_images(source, timeout) for source in image_url_or_urls]
         return load_image(image_url_or_urls, self._limits_with(timeout))
@@ -101,13 +101,13 @@ class KimiK3ImageProcessor(SavedWithCode, WithMediaLimits, PilBackend):
         patch_limit_on_one_side: int | None = None,
         return_tensors: str | None = None,
     ) -> BatchFeature:
-        """Return `pixel_values` [patches of all images, 3, patch, patch] and `image_grid_thw` [images, 3]."""
+        """Returns `pixel_values` [patches of all images, 3, patch, patch] and `image_grid_thw` [images, 3]."""
         return BatchFeature(self._read(images, in_patch_limit, patch_limit_on_one_side)[0], return_tensors)
 
     def _read(
         self, images: Any, in_patch_limit: int | None, patch_limit_on_one_side: int | None, timeout: float | None = None
     ) -> tuple[dict[str, np.ndarray], list[tuple[int, int]]]:
-        """The model's inputs, and each image's width and height before it was shrunk, which the prompt names."""
+        """Gives the model's inputs, and each image's width and height before it was shrunk, which the prompt names."""
         layout = self._layout(in_patch_limit, patch_limit_on_one_side)
         patches, grids, sizes = [], [], []
         for image in load_images(images, self._limits_with(timeout)):
@@ -120,7 +120,7 @@ class KimiK3ImageProcessor(SavedWithCode, WithMediaLimits, PilBackend):
         return {"pixel_values": pixel_values, "image_grid_thw": np.array(grids, np.int64)}, sizes
 
     def get_number_of_image_patches(self, height: int, width: int, images_kwargs: dict[str, Any] | None = None) -> int:
-        """How many patches an image of this size gives. It takes one token for each `merge_kernel_size ** 2`."""
+        """Says how many patches an image of this size gives. It takes one token for each `merge_kernel_size ** 2`."""
         options = images_kwargs or {}
         layout = self._layout(options.get("in_patch_limit"), options.get("patch_limit_on_one_side"))
         return math.prod(layout.grid(layout.shrink((width, height))))
@@ -141,7 +141,7 @@ class KimiK3ImageProcessor(SavedWithCode, WithMediaLimits, PilBackend):
         )
 
     def _to_rgb(self, image: Image.Image) -> np.ndarray:
-        """uint8 [height, width, 3], with a chessboard showing through where the image is transparent."""
+        """Gives uint8 [height, width, 3], with a chessboard showing through where the image is transparent."""
         has_alpha = image.mode in ("RGBA", "RGBa", "LA", "PA") or "transparency" in image.info
         if image.mode == "RGB" or not has_alpha:
             return np.asarray(image.convert("RGB"))

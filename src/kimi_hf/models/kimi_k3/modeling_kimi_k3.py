@@ -237,7 +237,10 @@ class _WithVision(KimiK3PreTrainedModel):
 
     @property
     def base_model(self) -> "KimiK3Model":
-        """The same modules, without the head. It is no sub-module, since the release's names have no place for it."""
+        """Gives the same modules, without the head.
+
+        It is no sub-module, since the release's names have no place for it.
+        """
         parts = dict(self.named_children()) | {"language_model": self.get_decoder()}
         parts.pop("score", None)
         if (body := self._body) is None or dict(body.named_children()) != parts:

@@ -51,7 +51,7 @@ class _FragileText(SegmentedText):
 
 
 def guard_rendered(text: Any, vocabulary: Vocabulary) -> str:
-    """`text` as it is if, as raw text, it gives the same tokens and images."""
+    """Gives `text` as it is if, as raw text, it gives the same tokens and images."""
     meant, raw = _pieces(text.segments, vocabulary), _pieces([Segment(str.__str__(text), control=True)], vocabulary)
     same = bytearray()
     for ours, theirs in zip_longest(meant, raw):
@@ -101,7 +101,7 @@ class KimiK3Processor(SavedWithCode, Processor):
         messages: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> BatchFeature:
-        """Encode raw `text`, in which `image_token` marks each of `images`, or encode `messages`.
+        """Encodes raw `text`, in which `image_token` marks each of `images`, or encodes `messages`.
 
         Special spellings in raw text become control tokens. Pass other people's text as messages.
         """
@@ -130,7 +130,7 @@ class KimiK3Processor(SavedWithCode, Processor):
         return_dict: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """Encode a conversation, or a batch of them, with the options of `KimiK3Tokenizer.apply_chat_template`.
+        """Encodes a conversation, or a batch of them, with the options of `KimiK3Tokenizer.apply_chat_template`.
 
         An image part holds a PIL image, an array, bytes, a path, a URL or a data URL. Parts that hold none take
         theirs from `images`. With `tokenize=False` no image is opened, and the text has a placeholder for each.
@@ -151,7 +151,7 @@ class KimiK3Processor(SavedWithCode, Processor):
     def post_process_image_text_to_text(
         self, generated_outputs: Any, skip_special_tokens: bool = True, **kwargs: Any
     ) -> list[str]:
-        """Decode rows of ids for the pipeline, without the padding and closing tags at their ends.
+        """Decodes rows of ids for the pipeline, without the padding and closing tags at their ends.
 
         The pipeline slices these strings and hands them to `parse_response`, so they remember which markers were ids.
         """
@@ -209,7 +209,7 @@ class KimiK3Processor(SavedWithCode, Processor):
 
 
 def _ungroup(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers lets options be given directly or in groups such as `text_kwargs`."""
+    """Flattens the options. transformers lets options be given directly or in groups such as `text_kwargs`."""
     options = {name: value for name, value in kwargs.items() if name not in _OPTION_GROUPS}
     for group in filter(kwargs.get, _OPTION_GROUPS):
         for name, value in _ungroup(kwargs[group]).items():
@@ -220,7 +220,7 @@ def _ungroup(kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _mark_images(text: str) -> list[Segment]:
-    """The segments of raw text, with an empty image part for each image that it marks."""
+    """Gives the segments of raw text, with an empty image part for each image that it marks."""
     segments = []
     for segment in segments_of(text):
         first, *others = _IMAGE_MARK.split(segment.text) if segment.control else [segment.text]
@@ -231,7 +231,7 @@ def _mark_images(text: str) -> list[Segment]:
 
 
 def _image_sources(prompts: list[list[Segment]], images: Any) -> list[Any]:
-    """What to open for each image of each prompt, in order."""
+    """Gives what to open for each image of each prompt, in order."""
     held = [[source_in(s.image_part, "image") for s in prompt if s.image_part is not None] for prompt in prompts]
     if images is None and all(source is not None for sources in held for source in sources):
         return [source for sources in held for source in sources]

@@ -68,7 +68,7 @@ class TagReader:
         return [*items, held[: match.start()], _tag(match, None)] if (match := _AT_END.search(held)) else [*items, held]
 
     def flush(self, cut: bool = False) -> list[str | Tag]:
-        """At a marker, or where the reply is `cut`, perhaps within a tag's name."""
+        """Passes on what is held, at a marker or where the reply is `cut`, perhaps within a tag's name."""
         if cut and self._opens is not None and any(name.startswith("".join(self._held)) for name in _NAMES):
             self._held, self._opens = [], None
         items = [] if self._opens is None else self._end_tag()
@@ -223,7 +223,7 @@ class ReplyParser:
         return self._channel == "reasoning"
 
     def feed(self, ids: Iterable[int]) -> list[tuple[str, str]]:
-        """Read more ids, and return the (channel, text) pieces that they complete."""
+        """Reads more ids, and returns the (channel, text) pieces that they complete."""
         for index in ids:
             if self._ended:
                 break
@@ -237,7 +237,7 @@ class ReplyParser:
         return pieces
 
     def flush(self) -> list[tuple[str, str]]:
-        """At the end. Gives up on a character or a tag whose rest has not come."""
+        """Ends the reply, and gives up on a character or a tag whose rest has not come."""
         self._read(self._reader.text(self._utf8.decode(b"", final=True), streams=False))
         self._read(self._reader.flush(cut=True))
         return self.feed(())

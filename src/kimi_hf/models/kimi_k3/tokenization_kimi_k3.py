@@ -54,7 +54,7 @@ class BatchOptions:
 
     @classmethod
     def pop_from(cls, kwargs: dict[str, Any]) -> "BatchOptions":
-        """Take the padding and truncation options out of a call's keyword arguments."""
+        """Takes the padding and truncation options out of a call's keyword arguments."""
         options = {field.name: kwargs.pop(field.name, None) for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in options.items() if value is not None})
 
@@ -73,7 +73,7 @@ def encode_prompts(
     prompts: Sequence[Sequence[Segment]],
     options: BatchOptions,
 ) -> dict[str, Any]:
-    """`input_ids` and the masks that were asked for, each a list with one row for each prompt."""
+    """Gives `input_ids` and the masks that were asked for, each a list with one row for each prompt."""
     id_rows, assistant_rows = [], []
     for prompt in prompts:
         ids: list[int] = []
@@ -270,7 +270,7 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
         tokenizer_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Encode a conversation, or a batch of them. Text in a message never becomes a control token.
+        """Encodes a conversation, or a batch of them. Text in a message never becomes a control token.
 
         Besides transformers' usual options, this takes `thinking` (or `enable_thinking`), `thinking_effort`
         (or `reasoning_effort`), `tool_choice`, `response_format` and `response_schema`. `add_generation_prompt` is on
@@ -300,7 +300,7 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
     def parse_response(
         self, response: Any, schema: dict[str, Any] | None = None, *, prefix: Any = None, tools: Any = None
     ) -> Any:
-        """Read a reply, or a batch of them, into a message with `reasoning_content`, `content` and `tool_calls`.
+        """Reads a reply, or a batch of them, into a message with `reasoning_content`, `content` and `tool_calls`.
 
         Prefer ids to text, in which a marker cannot be told from its spelling. `prefix` is the prompt, which says
         whether the reply starts as reasoning. `tools` is not needed, as each argument carries its type.
@@ -334,7 +334,9 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
         return texts
 
     def reply_streamer(self, on_text: Callable[[str, str], object]) -> ReplyStreamer:
-        """A `streamer` for `generate` that calls `on_text(channel, text)`; the channel is "reasoning" or "content"."""
+        """Makes a `streamer` for `generate` that calls `on_text(channel, text)`; the channel is "reasoning" or
+        "content".
+        """
         return ReplyStreamer(self._vocabulary, on_text)
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str, ...]:

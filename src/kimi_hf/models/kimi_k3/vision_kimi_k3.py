@@ -50,7 +50,7 @@ class PatchEmbedding(nn.Module):
 
 
 def _rotation_angles(grids: Grids, head_dim: int) -> Tensor:
-    """[patches, 1, head_dim / 2]: even pairs of channels turn with the column, odd pairs with the row."""
+    """Gives [patches, 1, head_dim / 2]: even pairs of channels turn with the column, odd pairs with the row."""
     frequencies = _THETA ** -(torch.arange(0, head_dim, 4) / head_dim)
     places = [torch.cartesian_prod(torch.arange(h), torch.arange(w)).flip(1).repeat(t, 1) for t, h, w in grids]
     return (torch.cat(places)[:, None, :] * frequencies[:, None]).flatten(1).unsqueeze(1)
@@ -128,7 +128,9 @@ class VisionTower(Divided):
         self.encoder = VisionEncoder(config)
 
     def forward(self, pixel_values: Tensor, grids: Grids) -> list[Tensor]:
-        """Per item, its frames averaged and each window's patches concatenated: [windows, window size * width]."""
+        """Gives for each item its frames averaged and each window's patches concatenated: [windows, window size *
+        width].
+        """
         self._check(pixel_values, grids)  # on every rank, so that none is left waiting
         return self._encode(pixel_values, grids) if self.ranks.size == 1 else self._in_shares(pixel_values, grids)
 
