@@ -81,9 +81,7 @@ def seen_keys(cache: Cache, batch: int) -> Tensor:
 
 
 def reusable(layers: Sequence[Any], past: int, known: Tensor, keys: Tensor) -> int:
-    """Says how many tokens of the prompt with these `keys` need not be read by layers that hold `past`, starting
-    `known`.
-    """
+    """Counts the prompt's tokens that need not be read by layers that hold `past` tokens, which start as `known`."""
     known = known[:, : keys.shape[1] - 1]
     start = keys[:, : known.shape[1]]
     if (shared := _shared_length((start == known) | ((start == _NOT_GIVEN) & (known < _NOT_GIVEN)))) == past:

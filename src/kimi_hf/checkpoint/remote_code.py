@@ -89,9 +89,7 @@ def is_our_code(file: Path) -> bool:
 
 
 def class_for(model: PreTrainedModel, cls: type[T]) -> type[T]:
-    """Gives the `cls` of the code that `model` runs on, which for remote code is the checkpoint's copy of this
-    package.
-    """
+    """Gives the `cls` of the code that `model` runs on, which may be the checkpoint's copy of this package."""
     base = next((x for x in type(model).__mro__ if x.__name__ == "CheckpointModel"), None)
     if base is None or base.__module__.startswith(f"{_PACKAGE}."):
         return cls

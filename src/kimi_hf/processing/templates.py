@@ -286,7 +286,7 @@ def encode_well_formed(tokenizer: PreTrainedTokenizerBase, text: Any, text_pair:
 
 def keep_messages_plain(tokenizer: PreTrainedTokenizerBase) -> None:
     """Gives those two methods to a tokenizer, which may be of transformers' own class."""
-    methods = {Tokenizing.encode.name: encode_well_formed, "apply_chat_template": apply_chat_template}
-    override_methods(tokenizer, {name: partial(function, tokenizer) for name, function in methods.items()})
+    encode, render = partial(encode_well_formed, tokenizer), partial(apply_chat_template, tokenizer)
+    override_methods(tokenizer, {Tokenizing.encode.name: encode, "apply_chat_template": render})
     tokenizer.sanitize_control_tokens = tokenizer._keeps_messages_plain = True
     tokenizer.init_kwargs.pop("sanitize_control_tokens", None)  # would reach every call, and drop its offsets

@@ -152,7 +152,8 @@ def _fit_to_model(config: "LoraConfig", model: nn.Module) -> bool:
     together: list[nn.Module] = []  # the layers that will adapt them, which are merged or refused as one
     for module in model.modules():
         if isinstance(module, expert_matrix | packed_linear):
-            module.adapted_together = together = getattr(module, "adapted_together", together)
+            together = getattr(module, "adapted_together", together)
+            module.adapted_together = together  # type: ignore[assignment]
     LoraSettings.register_layers.of(config)({expert_matrix: ExpertLora, packed_linear: PackedLinearLora})
     if config.target_modules == "all-linear":
         config.target_modules = linear_layers(base, packed_linear)
@@ -384,6 +385,6 @@ def _bind_expert_matrices(model: nn.Module, expert_matrix: type) -> bool:
             anchor = torch.empty(0, dtype=router.weight.dtype, device=running_device(router))
             # PEFT hands a new layer only the module that it wraps. As its child, the experts would hold themselves.
             object.__setattr__(matrix, "experts", model.get_submodule(experts))
-            matrix.weight = anchor
+            matrix.weight = anchor  # type: ignore[attr-defined]
             bound = True
     return bound

@@ -72,7 +72,7 @@ _finder = _AfterImport()
 
 def _wrap(owner: object, name: str, wrapper: Wrapper) -> None:
     member = inspect.getattr_static(owner, name)
-    stock = member.__func__ if isinstance(member, classmethod) else member
+    stock: Any = member.__func__ if isinstance(member, classmethod) else member
     if hasattr(stock, _MARK):
         # The package replaces the wrapper of a checkpoint's code, which does less, unless another lies on top of that.
         if not IS_INSTALLED or getattr(stock, _MARK) == __name__ or hasattr(stock.__wrapped__, _MARK):

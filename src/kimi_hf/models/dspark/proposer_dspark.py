@@ -56,10 +56,9 @@ class DraftProposer:
         self.read = int(self.target_cache.get_seq_length())  # the target's tokens so far, with padding
         self.fresh: Tensor | None = None  # the states of those that are not yet in the draft's cache
         # The context rides on the target's cache from turn to turn. Without it the draft starts at the new tokens.
-        owner, self.cache = getattr(self.target_cache, "_draft_context", None) or (None, None)
+        owner, context = getattr(self.target_cache, "_draft_context", None) or (None, None)
         self.target_cache._draft_context = None
-        if owner != (id(draft), self.read):
-            self.cache = draft.new_cache()
+        self.cache: Any = context if owner == (id(draft), self.read) else draft.new_cache()
 
     def for_row(self, perturbed: Callable[[int, Tensor], Tensor]) -> Self:
         """Gives a copy for a row that starts from this prompt. `perturbed` takes a token's position and scores."""

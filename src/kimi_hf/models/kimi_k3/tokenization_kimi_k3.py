@@ -151,7 +151,8 @@ class _BySegments:
     """A backend for text that has segments or half a character, or is long enough to be cut."""
 
     def __init__(self, backend: Tokenizer, vocabulary: Vocabulary, plain: bool) -> None:
-        self.backend, self.vocabulary, self.plain = backend, vocabulary, plain
+        self.backend: Any = backend
+        self.vocabulary, self.plain = vocabulary, plain
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.backend, name)

@@ -128,9 +128,7 @@ class VisionTower(Divided):
         self.encoder = VisionEncoder(config)
 
     def forward(self, pixel_values: Tensor, grids: Grids) -> list[Tensor]:
-        """Gives for each item its frames averaged and each window's patches concatenated: [windows, window size *
-        width].
-        """
+        """Averages each item's frames, and joins each window's patches: [windows, window size * width]."""
         self._check(pixel_values, grids)  # on every rank, so that none is left waiting
         return self._encode(pixel_values, grids) if self.ranks.size == 1 else self._in_shares(pixel_values, grids)
 
