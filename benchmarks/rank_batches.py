@@ -57,6 +57,8 @@ class _Forced(Request):
 def steps(bench, texts: int, limit: float) -> Row:
     """Times the scheduler's steps in which all texts decode, and checks the first text's last ones."""
     sizes, model, scheduler = bench.sizes, bench.model, Scheduler(bench.model)
+    if (runner := model.get_decoder()._runner) is not None:
+        runner.forget()  # `choices` has those of the last capture with so many tokens, which must be this one's
     length = sizes.context + sizes.settling + sizes.timed + CHECKED
     first, *_ = requests = [_Forced(text, sizes.context) for text in bench.texts.new(texts, length)]
 

@@ -166,6 +166,7 @@ class _Bench:
         """The first layers have every kind of module. All would take the torch path minutes."""
         decoder = self.model.get_decoder()
         inputs = {key: x[:, :tokens] if isinstance(x, Tensor) else x for key, x in batch.items()}
+        inputs["labels"] = inputs["input_ids"]  # only this rank's share of the tokens has gradients here
         for name, weight in self.model.named_parameters():
             if "lora_B" in name:
                 local(weight).detach().normal_(std=1e-3)

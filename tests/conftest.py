@@ -36,7 +36,8 @@ def pytest_collection_modifyitems(items):
         if item.path.parent.name == "distributed":
             item.add_marker("slow")
         # So that `-m gpu` also selects what would otherwise be interpreted.
-        if torch.cuda.is_available() and "device" in getattr(item, "fixturenames", ()):
+        given = item.callspec.params if hasattr(item, "callspec") else ()
+        if torch.cuda.is_available() and "device" in getattr(item, "fixturenames", ()) and "device" not in given:
             item.add_marker("gpu")
 
 

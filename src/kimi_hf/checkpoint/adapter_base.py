@@ -31,9 +31,9 @@ _ROTATED = "base_is_rotated"  # in the config's `auto_mapping`, since PEFT's own
 def describe_base(checkpoint: Checkpoint, rotated: bool) -> dict[str, Any]:
     """Gives the record by which adapters know a checkpoint. `rotated` is what its config says."""
     record: dict[str, Any] = {"rotated": rotated or checkpoint.rotated}
-    for key, stored in checkpoint.tensors.items():
-        if key.endswith(tuple(_SAMPLED)) and bare_name(key) in _SAMPLED:
-            record[bare_name(key)] = stored.first_row().flatten()[:_VALUES].float().nan_to_num().tolist()
+    keys = (key for key in checkpoint.tensors if key.endswith(tuple(_SAMPLED)) and bare_name(key) in _SAMPLED)
+    for key, row in checkpoint.first_rows(keys):
+        record[bare_name(key)] = row[:_VALUES].float().nan_to_num().tolist()
     return record
 
 

@@ -1,9 +1,10 @@
 """Finds a checkpoint's files, in a folder or on the Hub, and reads their headers."""
 
+import itertools
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
@@ -13,6 +14,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 from transformers import GenerationConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from transformers.utils.hub import cached_files, resolve_revision
@@ -95,6 +97,15 @@ class Checkpoint:
     def rotated(self) -> bool:
         described = self.description is not None and self.description.rotated
         return described or any(key.endswith(".rot_proj.weight") for key in self.tensors)
+
+    def first_rows(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """Gives a matrix's first row, and all of a vector. The files are mapped, since `pread` takes whole tensors."""
+        files = {name: self.tensors[name].file or "" for name in names}
+        for file, within in itertools.groupby(sorted(files, key=files.__getitem__), files.__getitem__):
+            mapped = read_headers(Path(file)) if file and not self.mapped else {}
+            for name in within:
+                values = mapped.get(self.tensors[name].key, self.tensors[name]).read()
+                yield name, (values[:1] if values.dim() > 1 else values).flatten().clone()
 
     @classmethod
     def open(cls, source: Source, variant: str | None = None, mapped: bool = True) -> Self:

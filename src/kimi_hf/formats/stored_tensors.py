@@ -26,10 +26,6 @@ class StoredTensor:
         tensor = self.source.get_tensor(self.key)
         return tensor.view(torch.uint8) if self.dtype == torch.float8_e4m3fn else tensor
 
-    def first_row(self) -> Tensor:
-        """Of a matrix; all of a vector. The rest of the file is not read."""
-        return self.source.get_slice(self.key)[:1] if self.file and len(self.shape) > 1 else self.read()
-
     def get_shape(self) -> list[int]:
         return list(self.shape)
 

@@ -155,7 +155,7 @@ ALONE = Ranks()
 class TokenShares:
     """How a pass's tokens lie between sub-layers: whole on every rank, or as shares [1, tokens / ranks, hidden]."""
 
-    ranks: Ranks = ALONE
+    ranks: Ranks  # with a default, older versions of dynamo could not construct it
     grid: tuple[int, int] | None = None  # batch and length, under sequence parallelism
 
     def enter(self, x: Tensor) -> Tensor:
@@ -226,7 +226,7 @@ class TokenShares:
         return tokens[: prod(self.grid)].unflatten(0, self.grid)
 
 
-WHOLE = TokenShares()
+WHOLE = TokenShares(ALONE)
 
 
 class Divided(nn.Module):

@@ -248,7 +248,6 @@ def _fingerprint_of_weights(stored: Checkpoint) -> str:
     experts = [name for name in names if ".experts." in name]
     sampled = {name for name in names if ".experts." not in name} | {*experts[:: len(experts) // _SAMPLED_EXPERTS | 1]}
     digest = hashlib.sha256()
-    for name in sorted(sampled):
-        row = stored.tensors[name].first_row().flatten().contiguous()
+    for name, row in sorted(stored.first_rows(sampled)):
         digest.update(name.encode() + row.view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
