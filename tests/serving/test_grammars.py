@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -190,12 +191,35 @@ def test_what_cannot_be_enforced_is_refused_only_of_a_strict_tool_by_name(reques
         Held(requests, tools=[tool(of(x=schema), "easy"), tool(of(x=schema), "picky", strict=True)])
 
 
-def test_a_schema_that_nothing_fits_or_that_explodes_holds_only_a_strict_tool_up(requests):
+def test_a_schema_that_nothing_fits_holds_only_a_strict_tool_up(requests):
+    assert calling(requests, schema := of(["x"], x={"$ref": "#"})).takes({"y": 1})
+    assert strictly(requests, schema) is None
+
+
+def test_a_schema_that_explodes_is_refused_where_the_reply_must_fit_it(requests_of):
+    requests = requests_of["k3"]
     choices = [{"anyOf": [{"required": [f"a{at}"]}, {"required": [f"b{at}"]}]} for at in range(40)]
     chain = {"$defs": {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(600)}, "$ref": "#/$defs/0"}
-    for schema in (of(["x"], x={"$ref": "#"}), {"allOf": choices}, chain):
-        assert calling(requests, schema).takes({"y": 1})
+    for schema in ({"allOf": choices}, chain):
+        assert Held(requests, tools=[tool(schema)], parallel_tool_calls=False).takes({"y": 1})
         assert strictly(requests, schema) is None
+        with pytest.raises(ValueError, match="The tool `f` must be obeyed, but"):
+            calling(requests, schema)
+        with pytest.raises(ValueError, match="`response_format` must be obeyed, but"):
+            Held(requests, response_format={"type": "json_schema", "json_schema": {"schema": schema, "strict": False}})
+
+
+@pytest.mark.slow
+def test_tools_that_are_too_large_together_never_lose_a_required_calls_schema(requests_of):
+    tools = [tool(of([f"{at}.0"], **{f"{at}.{x}": INTEGER for x in range(40)}), f"t{at}") for at in range(450)]
+    tools.append(tool(of(["n"], n=INTEGER), strict=True))
+    requests = replace(requests_of["k3"], max_context=10**6)
+    with pytest.raises(ValueError, match=r"too large to be enforced together.*name one tool"):
+        Held(requests, tools=tools, tool_choice="required")
+    named = Held(requests, tools=tools, tool_choice={"type": "function", "function": {"name": "t7"}})
+    assert (named.takes(("t7", {"7.0": 1})), named.takes(("t7", {"7.1": 1}))) == (True, False)
+    free = Held(requests, tools=tools)
+    assert (free.takes(("t7", {"7.0": 1}), {"n": 1}), free.takes({"n": "1"})) == (True, False)
 
 
 def test_a_strict_tool_is_enforced_under_auto(requests):
@@ -217,8 +241,9 @@ def test_an_object_may_have_more_keys_than_a_rule_has_bits(requests, strict):
     names = [f"k{at:02}" for at in range(80)]
     assert calling(requests, of(**dict.fromkeys(names, INTEGER)), strict=strict).takes(dict.fromkeys(names[::-1], 1))
     held = calling(requests, of(names, **dict.fromkeys(names, INTEGER)), strict=strict)
-    assert held.takes(dict.fromkeys(names if strict else names[::-1], 1))
-    assert not held.takes(dict.fromkeys(names[:-1] if strict else names[1:], 1))
+    assert held.takes(dict.fromkeys(names[49::-1] + names[50:], 1))
+    for missing in (0, 55, 70, 79):
+        assert not held.takes({name: 1 for name in names if name != names[missing]})
 
 
 def test_a_response_format_takes_its_keys_in_any_order(requests_of, family):

@@ -73,7 +73,7 @@ def test_labels_are_read_in_each_layout(processor, tmp_path):
 
 def test_both_answers_follow_one_prompt_though_only_one_has_reasoning(processor, tmp_path):
     batch = batch_of(PairCollator(processor), tmp_path, [PAIR | {"chosen": [YES[0] | {"reasoning_content": "So"}]}])
-    chosen, rejected = (x[: y.argmax()] for x, y in zip(batch["input_ids"], batch["completion_mask"], strict=True))
+    chosen, rejected = batch["input_ids"][:, : batch["completion_mask"][0].argmax()]
     assert torch.equal(chosen, rejected)
 
 

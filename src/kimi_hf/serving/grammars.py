@@ -16,8 +16,8 @@ from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
 from ..processing.segments import CLOSE, OPEN, SEP, well_formed
 from .replies import ARGUMENTS, CALL, CALL_END, CALLS, CALLS_END, THINK_END
 from .scalars import ANY, regex
-from .schema_rules import Notation, Rules, SchemaRules
-from .schemas import Schema, Schemas, Unenforceable
+from .schema_rules import Notation, Rules, SchemaRules, TooManyRules
+from .schemas import Schema, Schemas, TooComplex, Unenforceable
 
 _NO_ARGUMENTS = {"additionalProperties": False}
 # Several times llguidance's own, for agents with hundreds of tools.
@@ -51,17 +51,25 @@ class Grammars:
         return LLTokenizer(json.dumps(settings), n_vocab=size, eos_token=self.ends)
 
     def write(self, demands: Demands, thinks: bool) -> str:
-        """In llguidance's Lark. Raises ValueError for a strict schema that it cannot enforce."""
-        problem = self._matcher(grammar := self._lark(demands, thinks)).get_error()
-        if problem:  # they are too large together, so only the strict ones are kept
+        """Returns a grammar in llguidance's Lark. Raises ValueError if the reply could not be held to the demands."""
+        if (grammar := self._checked(demands, thinks)) is None and not demands.must_call:
+            # Under "auto" only a strict tool is promised its schema.
             tools = [tool if tool.get("strict") else {**tool, "parameters": {}} for tool in demands.tools]
-            schema = demands.schema if demands.strict_schema else {}
-            problem = self._matcher(
-                grammar := self._lark(replace(demands, tools=tools, schema=schema), thinks)
-            ).get_error()
-        if problem:
-            raise ValueError(f"The strict schemas cannot be enforced together: {problem.splitlines()[0][:300]}")
+            grammar = self._checked(replace(demands, tools=tools), thinks)
+        if grammar is None:
+            raise ValueError(
+                "The request's schemas are too large to be enforced together. Send fewer or simpler ones, name one "
+                'tool in `tool_choice`, or use "auto" with fewer strict tools'
+            )
         return grammar
+
+    def _checked(self, demands: Demands, thinks: bool) -> str | None:
+        """Returns the grammar, or None if it is too large for llguidance."""
+        try:
+            grammar = self._lark(demands, thinks)
+        except TooManyRules:
+            return None
+        return None if self._matcher(grammar).is_error() else grammar
 
     def start(self, grammar: str, reasoning_budget: int | None = None) -> "Constraint":
         closing = self._tokenizer.convert_tokens_to_ids(CLOSE if self._is_k3 else THINK_END)
@@ -76,7 +84,8 @@ class Grammars:
     def _lark(self, demands: Demands, thinks: bool) -> str:
         rules = Rules()
         text = rules.terminal(regex(f"{ANY}*"))
-        calls = " | ".join((self._k3_call if self._is_k3 else self._k25_call)(tool, rules) for tool in demands.tools)
+        call = self._k3_call if self._is_k3 else self._k25_call
+        calls = " | ".join(call(tool, rules, demands.must_call) for tool in demands.tools)
         calls = calls and f"({calls}){'' if demands.one_call else '+'}"
         if self._is_k3:
             reasoning = f"{text} {self._tag(CLOSE, 'think')} {self._tag(OPEN, 'response')}"
@@ -91,7 +100,8 @@ class Grammars:
         elif demands.schema is None:
             answer = f"{text} {closed} {calls and f'({calls})?'}"
         else:
-            content = _enforced(rules, demands.schema, demands.strict_schema, "The schema of `response_format`", _json)
+            name = "The schema of `response_format`"
+            content = _enforced(rules, demands.schema, demands.strict_schema, True, name, _json)
             answer = f"({content} {closed} {calls and f'| {closed} {calls}'})"
         return rules.text(f"{reasoning if thinks else ''} {answer} {end}")
 
@@ -101,9 +111,9 @@ class Grammars:
     def _tag(self, marker: str, text: str, more: str = "") -> str:
         return f"{self._id(marker)} {json.dumps(well_formed(text))} {more} {self._id(SEP)}"
 
-    def _k3_call(self, tool: Mapping[str, Any], rules: Rules) -> str:
+    def _k3_call(self, tool: Mapping[str, Any], rules: Rules, demanded: bool) -> str:
         head = self._tag(OPEN, f'call tool="{escape_attribute(tool["name"])}" index="', '/[1-9][0-9]{0,3}/ "\\""')
-        return rules.rule(f"{head} {_arguments(tool, rules, self._k3_arguments)}")
+        return rules.rule(f"{head} {_arguments(tool, rules, demanded, self._k3_arguments)}")
 
     def _k3_arguments(self, writer: SchemaRules) -> str:
         """An element for each argument, up to the call's end. Its tag has its type, and a string stands as it is."""
@@ -122,9 +132,9 @@ class Grammars:
         notation = Notation(argument, lambda name: [escape_attribute(name)], escapes, "", closing)
         return " | ".join(writer.members(shape, notation) for shape in writer.top_shapes("object"))
 
-    def _k25_call(self, tool: Mapping[str, Any], rules: Rules) -> str:
+    def _k25_call(self, tool: Mapping[str, Any], rules: Rules, demanded: bool) -> str:
         name = json.dumps(well_formed(f"functions.{tool['name']}:"))
-        arguments = _arguments(tool, rules, _json_object)
+        arguments = _arguments(tool, rules, demanded, _json_object)
         return rules.rule(
             f"{self._id(CALL)} {name} /[0-9]{{1,6}}/ {self._id(ARGUMENTS)} {arguments} {self._id(CALL_END)}"
         )
@@ -138,13 +148,18 @@ def _json_object(writer: SchemaRules) -> str:
     return " | ".join(map(writer.json, writer.top_shapes("object")))
 
 
-def _arguments(tool: Mapping[str, Any], rules: Rules, write: Callable[[SchemaRules], str]) -> str:
+def _arguments(tool: Mapping[str, Any], rules: Rules, demanded: bool, write: Callable[[SchemaRules], str]) -> str:
     schema = _NO_ARGUMENTS if tool.get("parameters") is None else tool["parameters"]
-    return _enforced(rules, schema, bool(tool.get("strict")), f"The tool `{tool['name']:.100}`", write)
+    return _enforced(rules, schema, bool(tool.get("strict")), demanded, f"The tool `{tool['name']:.100}`", write)
 
 
-def _enforced(rules: Rules, schema: Any, strict: bool, name: str, write: Callable[[SchemaRules], str]) -> str:
-    """A rule for all of the schema, or if it is not strict, for as much as can be enforced."""
+def _enforced(
+    rules: Rules, schema: Any, strict: bool, demanded: bool, name: str, write: Callable[[SchemaRules], str]
+) -> str:
+    """A rule for all of the schema, or if it is not strict, for as much as can be enforced.
+
+    A schema that no value fits, or that is too complex and not `demanded` of the reply, leaves the value free.
+    """
 
     def rule(schema: Any) -> str:
         key = json.dumps([write.__name__, strict, schema])
@@ -153,6 +168,8 @@ def _enforced(rules: Rules, schema: Any, strict: bool, name: str, write: Callabl
     try:
         return rule(schema)
     except Unenforceable as problem:
+        if isinstance(problem, TooComplex) and (strict or demanded):
+            raise ValueError(f"{name} {'is strict' if strict else 'must be obeyed'}, but {problem}") from None
         if strict:
             raise ValueError(f"{name} is strict, but {problem}. With `strict: false`, the rest is enforced") from None
     return rule({})

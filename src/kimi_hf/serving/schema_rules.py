@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .scalars import all_of, any_of, escaped, repeats, with_exponents
-from .schemas import Schema, Schemas, Shape, Unenforceable
+from .schemas import Schema, Schemas, Shape, TooComplex, Unenforceable
 
 _SPACE = r"/[ \t\n]{0,40}/"  # bounded, or a model could fill the reply with it
 _UNIT = "[0-9a-fA-F]"
@@ -21,6 +21,11 @@ _IN_STRING = (
 _QUOTE = json.dumps('"')
 _JSON_ESCAPES = {x: json.dumps(x)[1:-1] for x in ('"', "\\", *map(chr, range(32)))}
 _PARAMETER_BITS, _QUEUE_BITS = 64, 13
+_MOST_RULES = 2**16  # llguidance numbers its symbols in 16 bits
+
+
+class TooManyRules(ValueError):
+    pass
 
 
 class Rules:
@@ -32,6 +37,8 @@ class Rules:
 
     def reserve(self, prefix: str = "rule") -> str:
         """A name for a rule that is used before it is defined."""
+        if len(self._bodies) >= _MOST_RULES:
+            raise TooManyRules
         self._bodies[name := f"{prefix}_{len(self._bodies)}"] = ""
         return name
 
@@ -59,7 +66,7 @@ class Rules:
                 while len(table) > size:
                     table.popitem()
             if isinstance(problem, RecursionError):
-                raise Unenforceable("it is nested too deeply to be enforced") from None
+                raise TooComplex("it is nested too deeply to be enforced") from None
             raise
 
     def text(self, start: str) -> str:
@@ -179,11 +186,11 @@ class SchemaRules:
         start = max(1, least, 0 if most == math.inf else int(most)).bit_length()
         count, queue, bits = f"[0:{start}]", f"[{_PARAMETER_BITS - _QUEUE_BITS}:{_PARAMETER_BITS}]", _PARAMETER_BITS
         queued: list[str] = []
-        if len(required) > bits - start and self.schema.strict:
+        if len(required) > bits - start:
             bits -= _QUEUE_BITS
             required, queued = required[: bits - start], required[bits - start :]
-        elif surplus := required[bits - start :]:  # these become optional, and the counts would be wrong
-            required, others, least, most = required[: bits - start], others + surplus, 0, math.inf
+            if len(queued) >> _QUEUE_BITS:
+                raise TooComplex("an object has too many required keys to be enforced")
         middle = start + len(required)
         optional, others = optional[: bits - middle], others + optional[bits - middle :]
         if others and least > 1:

@@ -67,6 +67,10 @@ class Unenforceable(ValueError):
     pass
 
 
+class TooComplex(Unenforceable):
+    """Values may fit the schema, but no grammar of a workable size holds to any part of it."""
+
+
 @dataclass(frozen=True, eq=False)
 class Shape:
     kind: str  # one of JSON's six types
@@ -260,7 +264,7 @@ class Schema:
             return least <= most
         probe = self._probe(all_of(shape.patterns) if shape.kind == "string" else shape.numbers)
         if not probe.is_understood:
-            raise Unenforceable(f"this {shape.kind}'s constraints cannot be enforced together")
+            raise TooComplex(f"this {shape.kind}'s constraints cannot be enforced together")
         return not probe.is_empty()
 
     def _join(self, schemas: Schemas) -> list[Shape]:
@@ -358,7 +362,7 @@ class Schema:
     def _step(self, count: int = 1) -> None:
         self._steps_left -= count
         if self._steps_left < 0:
-            raise Unenforceable("its choices are too many to be enforced")
+            raise TooComplex("its choices are too many to be enforced")
 
 
 def _exactly(value: list[Any] | dict[str, Any]) -> dict[str, Any]:
