@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def server():
     paths = os.pathsep.join(filter(None, [str(Path(__file__).with_name("watched")), os.environ.get("PYTHONPATH")]))
-    options = "--devices", 2, "--expert-offload", "cpu", "--max-stall", 1
+    options = "--devices", 2, "--expert-offload", "cpu", "--max-stall", 1, "--prefix-cache", "600KB"
     with serving(MODEL_FOLDER, *options, before=["nohup"], environment={"PYTHONPATH": paths}) as running:
         yield running
 
@@ -37,6 +37,17 @@ def test_ranks_that_load_far_apart_answer_without_pickles_and_outlive_a_refusal_
     for picture in (PICTURES[0], PICTURES[1], PICTURES[0]):
         assert (reply := server.chat(about(picture))).choices[0].message.content == described(picture)
     assert reply.usage.prompt_tokens_details.cached_tokens > 0
+
+
+def test_the_prefix_caches_size_is_that_of_all_ranks(server):
+    """Each rank keeps 96 bytes for a token, and 45 KB for a snapshot. So one rank's share is too small for 3,200."""
+
+    def is_kept(tokens):
+        bodies = ({"prompt": [65 + tokens % 7] * (tokens + more), "max_tokens": 1} for more in (0, 1))
+        *_, usage = (server.send(body, "/v1/completions")[1]["usage"] for body in bodies)
+        return usage["prompt_tokens_details"]["cached_tokens"] == tokens
+
+    assert (is_kept(500), is_kept(3200)) == (True, False)
 
 
 def test_every_socket_is_on_loopback(server):

@@ -1,6 +1,8 @@
 """Requests that share the model, and the prompts that they need not read again."""
 
+import itertools
 import threading
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -14,8 +16,8 @@ TEXT = "".join(f"{index} is a number. " for index in range(25))
 
 @pytest.fixture(scope="module")
 def server(models, requests_of):
-    with serving_here(models["k3"], replace(requests_of["k3"], max_new_tokens=10**5)) as running:
-        yield running
+    with serving_here(models["k3"], replace(requests_of["k3"], max_new_tokens=10**5)) as served:
+        yield served
 
 
 def unread(server, messages, **fields):
@@ -58,6 +60,23 @@ def test_a_guess_at_anothers_prompt_is_not_confirmed(server, requests_of):
     assert len({job.work.salt for job in jobs}) == len(callers)
 
 
+@contextmanager
+def running(model, requests, cache_size):
+    engine = Engine(model, None, requests.grammars, cache_size)
+    (thread := threading.Thread(target=engine.run)).start()
+    try:
+        yield engine
+    finally:
+        engine.close()
+        thread.join()
+
+
+def end_of(job):
+    while not isinstance(event := job.events.get(timeout=120), End):
+        assert not isinstance(event, Exception), event
+    return event
+
+
 def test_what_a_cancelled_request_has_read_is_kept(models, requests_of, monkeypatch):
     def leave(read, _):
         if read:
@@ -66,15 +85,20 @@ def test_what_a_cancelled_request_has_read_is_kept(models, requests_of, monkeypa
 
     monkeypatch.setattr("kimi_hf.generation.scheduler.PROMPT_PIECE", 128)
     monkeypatch.setattr("kimi_hf.generation.scheduler._LONGEST_PIECE", 128)
-    engine = Engine(models["k3"], None, requests_of["k3"].grammars, 10**7)
     first, again = (requests_of["k3"].completion({"prompt": TEXT, "max_tokens": 1})[0] for _ in range(2))
     first.progress = leave
-    engine.submit(first)
-    (thread := threading.Thread(target=engine.run)).start()
-    try:
-        while not isinstance(event := again.events.get(timeout=120), End):
-            pass
-    finally:
-        engine.close()
-        thread.join()
-    assert 0 < event.cached_tokens <= 128
+    with running(models["k3"], requests_of["k3"], 10**7) as engine:
+        engine.submit(first)
+        assert 0 < end_of(again).cached_tokens <= 128
+
+
+def test_eight_agents_stay_in_a_cache_that_their_old_snapshots_would_fill(models, requests_of):
+    """The toy's snapshot takes 50 KB. The cache has room for each agent's tokens and five snapshots."""
+    talks, earlier = [[{"role": "user", "content": f"{agent}: {TEXT[:100]}"}] for agent in range(8)], [0] * 8
+    with running(models["k3"], requests_of["k3"], 2_700_000) as engine:
+        for turn, (agent, messages) in itertools.product(range(4), enumerate(talks)):
+            (job,) = requests_of["k3"].chat({"messages": messages, "max_tokens": 1})
+            engine.submit(job)
+            assert end_of(job).cached_tokens >= earlier[agent], (turn, agent)
+            earlier[agent] = job.prompt_tokens - 10  # without the reply's header
+            messages += [{"role": "assistant", "content": "Done."}, {"role": "user", "content": "More"}]
