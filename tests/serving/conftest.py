@@ -9,14 +9,16 @@ from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.serving.replies import ARGUMENTS, CALLS, CALLS_END
 from tests.processing.relatives.folders import K25_TOKENS, write_whole
 from tests.serving.scripted import scripted
-from tests.serving.servers import serving, serving_here
+from tests.serving.servers import serving, serving_here, starting_with
 
 
 @pytest.fixture(scope="session")
 def server():
-    with serving(
-        MODEL_FOLDER, "--max-body", "200KB", "--max-queue", 40, "--max-media", 12, "--prefix-cache", "2MB"
-    ) as running:
+    options = "--max-body", "200KB", "--max-queue", 40, "--max-media", 12, "--prefix-cache", "2MB"
+    # On a CPU, torch keeps oneDNN's kernels for the last 1,024 shapes in bfloat16. Timing decides which batches form,
+    # so that cache would grow by tens of megabytes at any time, and hide a leak.
+    uncached = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY": "1"}
+    with serving(MODEL_FOLDER, *options, environment=starting_with("measured") | uncached) as running:
         yield running
 
 

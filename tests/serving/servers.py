@@ -77,6 +77,12 @@ def wait_until(condition):
     return result
 
 
+def starting_with(folder):
+    """An environment in which each Python process first runs the sitecustomize.py of this folder."""
+    paths = str(Path(__file__).with_name(folder)), os.environ.get("PYTHONPATH")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 @contextmanager
 def serving(model, *options, before=(), environment=None):
     command = [

@@ -1,17 +1,19 @@
 """Who may call the server, what they may send, and what a crowd of them gets."""
 
+import ctypes
 import json
+import re
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import openai
-import psutil
 import pytest
 
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER
-from tests.serving.servers import ENDLESS, HELLO, JSON, PICTURES, about, described, serving
+from tests.serving.servers import ENDLESS, HELLO, JSON, PICTURES, about, described, serving, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -97,6 +99,7 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_it(server):
     assert server.chat(about(PICTURES[0])).choices[0].message.content == described(PICTURES[0])
 
 
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="Memory is counted by glibc 2.33 or later")
 def test_thirty_two_clients_and_a_thousand_requests(server):
     def visit(index):
         picture = PICTURES[index % len(PICTURES)]
@@ -124,12 +127,15 @@ def test_thirty_two_clients_and_a_thousand_requests(server):
             stalling.request("POST", "/v1/messages", b"{", JSON | {"Content-Length": "9"})
             list(pool.map(visit, indices))
         server.wait_for_queue(0)
-        return psutil.Process(server.process.pid).memory_info().rss
+        wait_until(lambda: not server.send(path="/health")[1]["running"])
+        start = len(server.log.read_text())
+        server.process.send_signal(signal.SIGUSR1)
+        found = wait_until(lambda: re.search(r"(\d+) bytes from malloc, (\d+) obj", server.log.read_text()[start:]))
+        return map(int, found.groups())
 
-    # Memory rises in steps to what the busiest moment needs, and timing decides when that is. A leak never ends.
+    # First the largest batch sizes the cache's pool, and 400 requests fill the prefix cache.
     assert server.send(ENDLESS | {"stream": False, "n": 32, "max_tokens": 30})[0] == 200
-    sizes = []
-    while len(sizes) < 5 or sizes[-1] - sizes[-5] >= 20e6:  # over the last thousand requests
-        assert len(sizes) < 12, sizes
-        sizes.append(memory_after(range(250 * len(sizes), 250 * (len(sizes) + 1))))
+    (size, objects), (later_size, later_objects) = memory_after(range(400)), memory_after(range(400, 1400))
+    assert later_size - size < 1000 * 1000  # a kilobyte for each request
+    assert later_objects - objects < 1000  # one for each request
     assert "Traceback" not in server.log.read_text()

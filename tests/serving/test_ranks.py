@@ -1,25 +1,22 @@
 """One server on two ranks, started as users start it. watched/sitecustomize.py says what its processes are held to."""
 
 import ipaddress
-import os
 import signal
-from pathlib import Path
 
 import openai
 import psutil
 import pytest
 
 from kimi_hf.demo.pictures import MODEL_FOLDER
-from tests.serving.servers import ENDLESS, HELLO, PICTURES, about, described, serving, wait_until
+from tests.serving.servers import ENDLESS, HELLO, PICTURES, about, described, serving, starting_with, wait_until
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def server():
-    paths = os.pathsep.join(filter(None, [str(Path(__file__).with_name("watched")), os.environ.get("PYTHONPATH")]))
     options = "--devices", 2, "--expert-offload", "cpu", "--max-stall", 1, "--prefix-cache", "600KB"
-    with serving(MODEL_FOLDER, *options, before=["nohup"], environment={"PYTHONPATH": paths}) as running:
+    with serving(MODEL_FOLDER, *options, before=["nohup"], environment=starting_with("watched")) as running:
         yield running
 
 
