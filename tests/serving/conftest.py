@@ -6,7 +6,7 @@ from transformers import AutoModelForImageTextToText
 
 from kimi_hf.cli.loading import open_requests
 from kimi_hf.demo.pictures import MODEL_FOLDER
-from kimi_hf.serving.replies import ARGUMENTS, CALLS, CALLS_END
+from kimi_hf.processing.text_replies import ARGUMENTS, CALLS, CALLS_END
 from tests.processing.relatives.folders import K25_TOKENS, write_whole
 from tests.serving.scripted import scripted
 from tests.serving.servers import serving, serving_here, starting_with

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoProcessor, pipeline
 
 from kimi_hf.demo.pictures import MODEL_FOLDER
-from kimi_hf.serving.replies import ARGUMENTS, CALL, CALL_END, CALLS, CALLS_END, THINK_END
+from kimi_hf.processing.text_replies import ARGUMENTS, CALL, CALL_END, CALLS, CALLS_END, THINK_END
 from tests.processing.relatives.folders import write_whole
 from tests.serving.servers import HELLO, PICTURES, about, described, serving
 from tests.support import release_folder, tiny_model

@@ -9,9 +9,10 @@ from transformers import AutoModelForCausalLM
 
 from kimi_hf.cli.loading import open_requests
 from kimi_hf.demo.pictures import MODEL_FOLDER
+from kimi_hf.processing.text_replies import TextReader
 from kimi_hf.serving import served_adapters
 from kimi_hf.serving.engine import End, Engine, Job, Work
-from kimi_hf.serving.replies import Reply, TextReader
+from kimi_hf.serving.replies import Reply
 from kimi_hf.serving.sampling import Sampling
 
 IDS = torch.arange(20, 30)[None]

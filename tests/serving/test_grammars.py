@@ -10,7 +10,7 @@ import pytest
 import torch
 from jsonschema import Draft202012Validator, FormatChecker
 
-from kimi_hf.serving.replies import ARGUMENTS, CALL, CALL_END, CALLS, CALLS_END, THINK_END
+from kimi_hf.processing.text_replies import ARGUMENTS, CALL, CALL_END, CALLS, CALLS_END, THINK_END
 from tests.serving.random_schemas import FORMATTED, tool_schema, value_near
 from tests.serving.servers import HELLO
 

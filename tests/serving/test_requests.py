@@ -15,8 +15,8 @@ from kimi_hf.cli import serve
 from kimi_hf.cli.loading import open_requests
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER
+from kimi_hf.processing.text_replies import ARGUMENTS, CALL, CALLS, CALLS_END
 from kimi_hf.serving import app
-from kimi_hf.serving.replies import ARGUMENTS, CALL, CALLS, CALLS_END
 from tests.processing.relatives.folders import CLIP
 from tests.serving.servers import ENDLESS, HELLO, JSON, PICTURES, about, giving, saying, serving_here
 

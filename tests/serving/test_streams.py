@@ -6,9 +6,9 @@ import random
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from kimi_hf.processing.text_replies import ARGUMENTS, CALL, CALL_END, CALLS, CALLS_END
 from kimi_hf.serving import app
 from kimi_hf.serving.reasoning_memory import ReasoningMemory
-from kimi_hf.serving.replies import ARGUMENTS, CALL, CALL_END, CALLS, CALLS_END
 from tests.serving.scripted import END, THOUGHT, k3_reply, scripted
 from tests.serving.servers import HELLO
 

@@ -1,5 +1,6 @@
 """A table gives the ids of the records that it was made from, without the nulls and floats that its columns add."""
 
+import json
 import random
 
 import pytest
@@ -73,6 +74,36 @@ def test_a_null_that_was_written_stays(processor, tmp_path):
     for file in (write_lines(tmp_path / "data.jsonl", records), tmp_path / "data.parquet"):
         ids = collator(read_conversations(file, collator))["input_ids"][0]
         assert 'key="person" type="null"' in processor.decode(ids)
+
+
+def with_parameters(parameters, *calls):
+    records = [calling("edit", {}) for _ in calls]
+    for given, arguments in zip(records, calls, strict=True):
+        given["messages"][1]["tool_calls"][0]["function"]["arguments"] = arguments
+        given["tools"] = json.dumps([{"type": "function", "function": {"name": "edit", "parameters": parameters}}])
+    return records
+
+
+def test_a_required_null_stays_at_any_depth_and_one_that_repeats_a_default_goes(processor, tmp_path):
+    owner = {"properties": {"name": {"type": ["string", "null"]}, "any": {}}, "required": ["name", "any"]}
+    schema = {"$defs": {"owner": owner}, "properties": {"owners": {"items": {"$ref": "#/$defs/owner"}}}}
+    schema["properties"]["note"] = VALUES["note"][0]
+    calls = {"owners": [{"name": "Sam", "any": 1}], "note": "soon"}, {"owners": [{"name": None, "any": None}]}
+    collator, records = ConversationCollator(processor), with_parameters(schema, *calls)
+    Dataset.from_list(records).to_parquet(file := tmp_path / "data.parquet")
+    assert rows_of(read_conversations(file, collator), collator) == rows_of(records, collator)
+
+
+@pytest.mark.parametrize("owner", [{"type": ["string", "null"]}, {"enum": ["Sam", None], "default": "Sam"}])
+def test_a_null_that_may_have_been_meant_is_refused(processor, tmp_path, owner):
+    """`edit(id=2, owner=null)` clears the owner, and `edit(id=2)` does not."""
+    schema = {"properties": {"id": {"type": "integer"}, "owner": owner}}
+    records = with_parameters(schema, {"id": 1, "owner": "Sam"}, {"id": 2, "owner": None})
+    Dataset.from_list(records).to_parquet(file := tmp_path / "data.parquet")
+    with pytest.raises(ValueError, match="row 2: A call's `owner` may be null or left out"):
+        read_conversations(file, ConversationCollator(processor))
+    with pytest.raises(ValueError, match="`owner` may be null or left out"):
+        first_batch("SFT", processor, tmp_path, records, mixed=None)
 
 
 @pytest.mark.parametrize("name", ["SFT", "DPO"])

@@ -10,7 +10,7 @@ import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.trainer import sft_trainer
 from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
@@ -18,7 +18,7 @@ from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
 from kimi_hf import ConversationCollator
 from kimi_hf.auto import register
 from kimi_hf.demo.pictures import MODEL_FOLDER
-from tests.processing.relatives.folders import WRITE_RELEASE
+from tests.processing.relatives.folders import WRITE_RELEASE, write_whole
 from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error
 from tests.training.samples import WITH_TOOLS, demo_model, gradients, joined, pictures, record, turn
 
@@ -195,6 +195,33 @@ def test_an_image_that_only_a_message_holds_is_refused_and_not_dropped(processor
     rows = [{"prompt": [prompt], **row, **({"label": True} if name == "KTO" else {})}] * 2
     with pytest.raises(ValueError, match="which TRL would drop"):
         first_batch(name, processor, tmp_path, rows, reward_model() if name == "Reward" else None)[0].train()
+
+
+def test_an_answer_that_is_not_to_be_learnt_is_refused_and_not_taught(processor, tmp_path):
+    question, answer = turn()
+    with pytest.raises(ValueError, match="An answer has `weight`, and TRL would train on it"):
+        first_batch("SFT", processor, tmp_path, [{"messages": [question, answer | {"weight": 0}, question, answer]}])
+
+
+@pytest.mark.parametrize(("family", "name"), [("k25", "GRPO"), ("dots", "RLOO")])
+def test_a_relatives_reward_function_gets_the_answer_without_the_reasoning(family, name, tmp_path, monkeypatch):
+    def reward(completions, **_):
+        seen.extend((turns[-1].get("reasoning_content"), turns[-1]["content"]) for turns in completions)
+        return [0.0, 1.0]
+
+    def generate(_, input_ids, **__):
+        written = tokenizer(replies, padding=True, padding_side="right", return_tensors="pt")
+        return torch.cat([input_ids, written.input_ids], 1)
+
+    tokenizer, seen = AutoTokenizer.from_pretrained(folder := write_whole(family, tmp_path / "model")), []
+    replies = [f"Is it 4?</think>3{tokenizer.eos_token}", "The answer is 3, or perhaps it is rather"]  # the last is cut
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
+    monkeypatch.setattr(type(model), "generate", generate)
+    settings = getattr(trl, f"{name}Config")(str(tmp_path), **ON_CPU, per_device_train_batch_size=2, num_generations=2)
+    parts = {"train_dataset": Dataset.from_list([{"prompt": turn()[:1]}]), "processing_class": tokenizer}
+    parts |= {"reward_funcs": reward, "peft_config": LoraConfig()}
+    getattr(trl, f"{name}Trainer")(model, args=settings, **parts).train()
+    assert seen == [("Is it 4?", "3"), (replies[1], "")]
 
 
 @pytest.mark.parametrize("family", WRITE_RELEASE)

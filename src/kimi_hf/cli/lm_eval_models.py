@@ -17,7 +17,8 @@ from tqdm import tqdm
 
 from ..generation.scheduler import Request, Scheduler
 from ..generation.token_choice import Chance, checked_logits
-from ..serving.replies import Reply, TextReader, chat_reader
+from ..processing.text_replies import TextReader
+from ..serving.replies import Reply, chat_reader
 from ..serving.sampling import MAX_NEW_TOKENS, SAMPLING_FIELDS, Sampling
 from .loading import checked_placement, default_sampling, load_encoder, load_model, read_config, reply_ends
 

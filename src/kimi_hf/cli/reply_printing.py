@@ -7,7 +7,8 @@ from tqdm import tqdm
 from transformers.generation.streamers import BaseStreamer
 
 from ..parallel.memory import PROMPT_PIECE
-from ..serving.replies import Pieces, Reader
+from ..processing.text_replies import Pieces
+from ..serving.replies import Reader
 from ..terminal import plain
 
 

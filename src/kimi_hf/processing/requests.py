@@ -35,6 +35,8 @@ def check_text_depth(text: str) -> None:
 
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# With any of these, a training record leaves a message out of the loss.
+LOSS_KEYS = ("loss", "weight", "train", "training", "trainable", "loss_mask", "loss_scale", "step_loss_mask")
 _READ_KEYS = {
     **dict.fromkeys(("system", "developer"), ("content", "tools")),
     "user": ("content",),

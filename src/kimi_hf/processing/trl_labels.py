@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..layers.loss import IGNORED
+from .requests import LOSS_KEYS
 from .thinking_mode import asks_to_think, check_preference, empty_reasoning, is_empty_reasoning
 
 Record = Mapping[str, Any]
@@ -21,7 +22,15 @@ def is_ours(processor: Any) -> bool:
 
 
 def _unlearnt(record: Record, pattern: list[int]) -> list[int]:
+    """Returns the ids to mask in a record, and refuses one that TRL would teach wrongly even so."""
     options = record.get("chat_template_kwargs") or {}
+    turns = [x for key in ("messages", "completion") if isinstance(record.get(key), list) for x in record[key]]
+    answers = [x for x in turns if x.get("role") == "assistant" and "chosen" not in record]
+    if flag := next((key for x in answers for key in LOSS_KEYS if x.get(key) not in (None, 1)), None):
+        raise ValueError(
+            f"An answer has `{flag}`, and TRL would train on it all the same. Use `kimi_hf.ConversationCollator`, or "
+            "put what is not to be learnt into a `prompt`."
+        )
     if isinstance(record.get("chosen"), list) and isinstance(record.get("rejected"), list):
         check_preference(record["chosen"], record["rejected"], options)
     return pattern[:1] if asks_to_think(options) else pattern  # an empty list would leave the column without a type

@@ -18,11 +18,12 @@ from typing import Any
 import torch
 from transformers import AutoProcessor, AutoTokenizer
 
-from ..upstream.methods import PreferenceTraining, SupervisedTraining, TrlData
+from ..upstream.methods import GroupTraining, PreferenceTraining, SupervisedTraining, TrlData
 from ..upstream.patches import Wrappers
 from ..upstream.transformers_internals import keep_columns
 from .batches import Sample, padded
 from .table_rows import as_written, has_gaps
+from .text_replies import marked_reader
 from .thinking_mode import has_thinking_switch, leaves_thinking_open
 from .trl_labels import UNLEARNT_COLUMN, Record, is_ours, marking_tables, masking_batches, masking_tables
 
@@ -213,6 +214,24 @@ def _restored(table: Any, chooses_mode: bool) -> Any:
     return table.map(restore, input_columns=read, features=library.Features({**features, **exact}))
 
 
+def _parsing_replies(generate: Callable[..., Any]) -> Callable[..., Any]:
+    """Without a `response_template`, TRL would hand a reward function the reasoning as a part of the answer."""
+
+    def run(trainer: Any, prompts: list[Any]) -> Any:
+        results, processor = generate(trainer, prompts), trainer.processing_class
+        tokenizer = getattr(processor, "tokenizer", processor)
+        if is_ours(tokenizer) and tokenizer.response_template is None and isinstance(prompts[0], list):
+            prompt_ids, completion_ids, *others = results
+            replies = next(x for x in others if isinstance(x, list) and isinstance(x[0][0], Mapping))
+            for prompt, ids, turns in zip(prompt_ids, completion_ids, replies, strict=True):
+                (reader := marked_reader(tokenizer, prompt)).feed(ids)
+                reader.flush()
+                turns[:] = [reader.message(has_its_end=True)]
+        return results
+
+    return run
+
+
 _FOR_TEXT = {TrlData.tokenize.name: _refusing_media}
 _FOR_BOTH = _FOR_TEXT | {"apply_chat_template": _rendering_options}
 _CHOOSE_COLUMNS, _PREPARE_DATA = SupervisedTraining.choose_columns.name, PreferenceTraining.prepare_data.name
@@ -228,6 +247,10 @@ def _for_preferences(trainer: str, data: str) -> dict[str, Callable[..., Any]]:
     }
 
 
+def _for_rewards(trainer: str) -> dict[str, Callable[..., Any]]:
+    return {f"{trainer}.__init__": _restoring_tables, f"{trainer}.{GroupTraining.generate.name}": _parsing_replies}
+
+
 TRL_WRAPPERS: Wrappers = {
     "trl.trainer.sft_trainer": {
         **_FOR_BOTH,
@@ -238,7 +261,7 @@ TRL_WRAPPERS: Wrappers = {
     },
     "trl.trainer.dpo_trainer": _for_preferences("DPOTrainer", "Preference"),
     "trl.trainer.kto_trainer": _for_preferences("KTOTrainer", "UnpairedPreference"),
-    "trl.trainer.grpo_trainer": {"GRPOTrainer.__init__": _restoring_tables},
-    "trl.trainer.rloo_trainer": {"RLOOTrainer.__init__": _restoring_tables},
+    "trl.trainer.grpo_trainer": _for_rewards("GRPOTrainer"),
+    "trl.trainer.rloo_trainer": _for_rewards("RLOOTrainer"),
     "trl.trainer.reward_trainer": {**_FOR_TEXT, "RewardTrainer.__init__": _for_reward_models},
 }

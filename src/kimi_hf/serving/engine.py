@@ -16,8 +16,9 @@ from transformers import PreTrainedModel
 from ..generation.scheduler import Request, Scheduler
 from ..generation.token_choice import BadLogits, Chance
 from ..parallel.mirror import RanksEnded, leader_of
+from ..processing.text_replies import Pieces
 from .grammars import Grammars
-from .replies import Pieces, Reply
+from .replies import Reply
 from .sampling import Sampling
 from .served_adapters import ServedAdapters
 

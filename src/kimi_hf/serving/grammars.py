@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from ..models.kimi_k3.chat_kimi_k3 import escape_attribute
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
 from ..processing.segments import CLOSE, OPEN, SEP, well_formed
-from .replies import ARGUMENTS, CALL, CALL_END, CALLS, CALLS_END, THINK_END
+from ..processing.text_replies import ARGUMENTS, CALL, CALL_END, CALLS, CALLS_END, THINK_END
 from .scalars import ANY, regex
 from .schema_rules import Notation, Rules, SchemaRules, TooManyRules
 from .schemas import Schema, Schemas, TooComplex, Unenforceable

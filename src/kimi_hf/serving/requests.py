@@ -18,13 +18,14 @@ from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
 from ..processing.requests import REASONING_KEYS, pop_thinking
 from ..processing.segments import END_OF_MESSAGE, OPEN, well_formed
 from ..processing.templates import PlainText, drop_breakers_when_encoding
+from ..processing.text_replies import THINK, THINK_END, TextReader
 from .demands import declared_functions, needs_grammar, read_demands
 from .engine import Job, Work
 from .fields import BadRequest, number, refuse_others, typed
 from .grammars import Grammars
 from .lengths import TooLong, check_structure, check_text
 from .reasoning_memory import ReasoningMemory
-from .replies import THINK, THINK_END, Reply, TextReader, chat_reader, reads_tool_calls
+from .replies import Reply, chat_reader, reads_tool_calls
 from .sampling import SAMPLING_FIELDS, Sampling
 
 # Every API takes these under the same names.

@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from ..processing.text_replies import Pieces
 from .engine import Delta, End, Job
 from .fields import BadRequest, refuse_others
 from .lengths import check_structure
-from .replies import Pieces
 from .requests import ABOUT_THE_CALLER, COMMON_FIELDS
 from .responses import ApiResponse, Event, with_text
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ..processing.requests import FOR_DECODING, REASONING_KEYS
+from ..processing.requests import FOR_DECODING, LOSS_KEYS, REASONING_KEYS
 from ..processing.thinking_mode import THINKING_OPTIONS
 
 Message = dict[str, Any]
@@ -15,7 +15,6 @@ Message = dict[str, Any]
 MEDIA_KINDS = ("image", "video", "audio")
 MOVED_COLUMNS = ("system", *MEDIA_KINDS, *(f"{kind}s" for kind in MEDIA_KINDS))  # by `messages_of`, into the messages
 OPTION_COLUMNS = ("tools", "tool_choice", "response_format", *sorted(THINKING_OPTIONS))
-LOSS_KEYS = ("loss", "weight", "train", "training", "trainable", "loss_mask", "loss_scale", "step_loss_mask")
 # `apply_chat_template` takes these too. With them a record could turn its text into control tokens, or lose it.
 _NOT_FOR_A_RECORD = (
     *("chat_template", "sanitize_control_tokens", "images", "processor_kwargs", "continue_final_message"),

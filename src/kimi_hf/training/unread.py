@@ -6,9 +6,8 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from ..processing.requests import REASONING_KEYS, check_depth
+from ..processing.requests import LOSS_KEYS, REASONING_KEYS, check_depth
 from .records import (
-    LOSS_KEYS,
     MEDIA_KINDS,
     MOVED_COLUMNS,
     OPTION_COLUMNS,

@@ -142,6 +142,7 @@ class PreferenceTraining:
 class GroupTraining:
     owner = "trl.GRPOTrainer"
     generate_and_score = Method("_generate_and_score_completions", "inputs")
+    generate = Method("_generate", "prompts")  # RLOOTrainer has it too
     calculate_rewards = Method("_calculate_rewards", "inputs prompts completions completion_ids_list")
     log_metric = Method("_log_metric", "name value")
     log_probabilities = Method("_get_per_token_logps_and_entropies", "model ...")
