@@ -2,13 +2,15 @@
 
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 
 from kimi_hf.serving.engine import End, Engine
-from tests.serving.servers import ENDLESS, HELLO, PICTURES, about, described, serving_here
+from tests.serving.scripted import k3_reply
+from tests.serving.servers import ENDLESS, HELLO, PICTURES, about, described, serving_here, wait_until
 
 pytestmark = pytest.mark.slow
 TEXT = "".join(f"{index} is a number. " for index in range(25))
@@ -31,6 +33,35 @@ def test_a_short_request_is_answered_during_a_long_one(server):
         next(chunk for chunk in stream if chunk.choices[0].delta.content)
         assert server.chat(about(PICTURES[0])).choices[0].message.content == described(PICTURES[0])
         assert server.send(path="/health")[1]["running"] == 1
+
+
+def test_nor_does_it_wait_for_one_whose_choices_would_fill_the_batch(server):
+    with server.chat(**ENDLESS, n=32) as stream:
+        next(chunk for chunk in stream if chunk.choices[0].delta.content)
+        assert server.chat(about(PICTURES[0])).choices[0].message.content == described(PICTURES[0])
+    wait_until(lambda: not server.send(path="/health")[1]["running"])
+    choices = server.send(ENDLESS | {"stream": False, "n": 32, "max_tokens": 3})[1]["choices"]
+    assert [choice["finish_reason"] for choice in choices] == ["length"] * 32
+
+
+def test_nor_for_images_that_are_slow_to_come(stage, monkeypatch):
+    def read_slowly(*arguments, **options):
+        reading.release()
+        arrived.wait(120)
+        return read(*arguments, **options)
+
+    reading, arrived, reader = threading.Semaphore(0), threading.Event(), stage.service.requests.encoder.image_processor
+    read, stage.engine.script, stage.service.max_queue = reader._read, k3_reply(content="Hello"), 32
+    monkeypatch.setattr(reader, "_read", read_slowly)
+    with ThreadPoolExecutor(4) as pool:
+        slow = [pool.submit(stage.chat, about(picture)) for picture in PICTURES[:4]]
+        assert all(reading.acquire(timeout=120) for _ in slow)
+        try:
+            assert stage.chat(HELLO).choices[0].message.content == "Hello"
+            assert not any(x.done() for x in slow)
+        finally:
+            arrived.set()
+    assert [x.result().choices[0].message.content for x in slow] == ["Hello"] * 4
 
 
 def test_choices_differ_and_repeat_with_their_seed(server):

@@ -188,6 +188,13 @@ def test_a_damaged_call_never_passes_for_an_input(stage):
         list(stage.anthropic().messages.create(model="toy", **ASKING[MESSAGES], stream=True))
 
 
+def test_a_document_keeps_its_title_and_context_and_stands_apart_from_the_question(stage):
+    document = {"type": "document", "title": "Lease", "context": "Void", "source": {"type": "text", "data": "Rent"}}
+    stage.engine.script, content = k3_reply(), [document, {"type": "text", "text": "Why?"}]
+    assert stage.send({"messages": [{"role": "user", "content": content}]}, "/v1/messages")[0] == 200
+    assert "Lease\n\nVoid\n\nRent\n\nWhy?" in stage.engine.prompt
+
+
 def test_a_namespaces_function_is_called_by_its_own_name(stage):
     tools = [{"type": "namespace", "name": "boxes", "description": "", "tools": TRANSLATED[RESPONSES]["tools"]}]
     stage.engine.script = k3_reply(calls=[("boxes__look", {})])

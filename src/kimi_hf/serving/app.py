@@ -4,9 +4,9 @@ import asyncio
 import json
 import math
 import socket
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +22,7 @@ from .engine import Engine, Job
 from .fields import BadRequest, Refusal, parse_json
 from .messages_api import MESSAGES_FIELD_NAMES, MessageResponse, messages_as_chat
 from .monitoring import Monitor, Record, Recording
-from .requests import Requests
+from .requests import Requests, has_media
 from .responses import ApiResponse, ChatResponse, CompletionResponse, Event
 from .responses_api import RESPONSES_FIELD_NAMES, ResponsesResponse, responses_as_chat
 
@@ -30,7 +30,7 @@ BODY_SECONDS = 60
 READING_SECONDS = 60  # for a client to take some of what waits for it
 SILENT_SECONDS = 10  # after which a stream gets an empty chunk, since a prompt may take minutes
 _SEND_BUFFER = 2**16  # bytes. The system's megabytes would hold an hour of tokens that nobody reads.
-_PREPARING = 4  # threads that fetch images and encode prompts
+_PREPARING = 4  # threads that encode prompts, and as many again for those with media, which a slow site may hold up
 _GONE = 499  # nginx's status for a client that has left
 _EXPECTED = (HTTPException, ValueError, RuntimeError)
 
@@ -58,7 +58,7 @@ class Service:
 
     def __post_init__(self) -> None:
         self.monitor = Monitor(lambda: self.engine and self.engine.status())
-        self.pool = ThreadPoolExecutor(_PREPARING)
+        self.text_pool, self.media_pool = ThreadPoolExecutor(_PREPARING), ThreadPoolExecutor(_PREPARING)
 
     @property
     def is_stuck(self) -> bool:
@@ -128,6 +128,14 @@ def _json(content: Any, status: int = 200, headers: Any = None) -> Response:
     return Response(json.dumps(content), status, headers, "application/json")  # in ASCII, which takes any string
 
 
+@contextmanager
+def _blaming_the_request() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, TypeError, AttributeError, LookupError, ImportError) as error:  # a bad URL, or a field's shape
+        raise ValueError(str(error)) from error
+
+
 class _Exchange(Response):
     """One request, from its place in the queue to its last byte. With `counted`, it only counts the prompt's tokens."""
 
@@ -156,9 +164,9 @@ class _Exchange(Response):
             engine = service.ready()
             if service.admitted > service.max_queue:
                 raise HTTPException(429, f"{service.max_queue} requests are already waiting", {"Retry-After": "10"})
-            response = await asyncio.get_running_loop().run_in_executor(
-                service.pool, self._prepare, await service.read_body(request), request.state.caller.key
-            )
+            run = asyncio.get_running_loop().run_in_executor
+            body, inner, pool = await run(service.text_pool, self._read, await service.read_body(request))
+            response = await run(pool, self._prepare, body, inner, request.state.caller.key)
             record.model = response.name
             if self.counted is not None:
                 return _json(self.counted | {"input_tokens": response.counts().prompt})
@@ -172,16 +180,19 @@ class _Exchange(Response):
         except _EXPECTED as problem:
             return self.api.refuse(problem)
 
-    def _prepare(self, data: bytes, key: str) -> ApiResponse:
-        requests = self.service.requests
+    def _read(self, data: bytes) -> tuple[Any, Any, ThreadPoolExecutor]:
+        """Returns the body, its translation, and the threads on which to prepare it."""
         try:
             body = parse_json(data.decode("utf-8-sig"))
         except ValueError as error:
             raise ValueError(f"The body is not JSON that this server reads: {error}") from None
-        try:
-            jobs = self.api.prepare(requests, self.api.translate(body), key)
-        except (OSError, TypeError, AttributeError, LookupError, ImportError) as error:  # a bad URL, or a field's shape
-            raise ValueError(str(error)) from error
+        with _blaming_the_request():
+            inner = self.api.translate(body)
+        return body, inner, self.service.media_pool if has_media(inner) else self.service.text_pool
+
+    def _prepare(self, body: Any, inner: Any, key: str) -> ApiResponse:
+        with _blaming_the_request():
+            jobs = self.api.prepare(requests := self.service.requests, inner, key)
         return self.api.response(body.get("model") or requests.name, requests.tokenizer, jobs, body)
 
     async def _lines(
@@ -223,9 +234,9 @@ async def _batches(
     gone.add_done_callback(lambda _: woken.set())
     try:
         events, silent_until = response.opening(), loop.time() + SILENT_SECONDS
-        for job in response.jobs:
+        for index, job in enumerate(response.jobs):
             job.wake = lambda: loop.call_soon_threadsafe(woken.set)
-            engine.submit(job)
+            engine.submit(job, is_further=index > 0)
         while True:
             if events or loop.time() >= silent_until:  # tokens may come that give no text
                 yield events or [response.empty()]

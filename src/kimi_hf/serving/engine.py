@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..generation.scheduler import Request, Scheduler
+from ..generation.scheduler import MOST_ROWS, Request, Scheduler
 from ..generation.token_choice import BadLogits, Chance
 from ..parallel.mirror import RanksEnded, leader_of
 from ..processing.text_replies import Pieces
@@ -23,6 +23,7 @@ from .sampling import Sampling
 from .served_adapters import ServedAdapters
 
 _HEARTBEAT = 0.5  # seconds between two looks at the other ranks, while there is no work
+_MOST_FURTHER = MOST_ROWS * 3 // 4  # rows for choices after a request's first, so that other requests find one free
 
 logger = logging.getLogger("kimi_hf.serving")
 
@@ -85,6 +86,8 @@ class Engine:
         self._grammars, self._keeps = grammars, keeps
         self._adapters = ServedAdapters(model, Scheduler(self._model, draft, cache_size))
         self._answers: dict[Job, _Answer] = {}
+        self._held: dict[Job, _Answer] = {}  # further choices that wait for one of those rows
+        self._further: list[Job] = []  # and those that have one
         self._tasks: list[Callable[[], object]] = []  # for the engine's thread
         self._changed, self._closed = threading.Condition(), False
         self._since: float | None = None
@@ -94,9 +97,13 @@ class Engine:
             self._tasks.append(task)
             self._changed.notify()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, is_further: bool = False) -> None:
+        """Queues a job, which `is_further` if it is not the first choice of its request."""
         self._answers[job] = answer = _Answer(job, self._grammars, self._keeps, self._answers.pop)
-        self._later(lambda: self._adapters.submit(job.work.adapter, answer))
+        if is_further:
+            self._later(lambda: self._held.update({job: answer}))
+        else:
+            self._later(lambda: self._adapters.submit(job.work.adapter, answer))
 
     def cancel(self, job: Job) -> None:
         job.cancelled = True
@@ -139,16 +146,24 @@ class Engine:
 
     def _turn(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._tasks or self._closed or self._adapters.busy, _HEARTBEAT)
+            self._changed.wait_for(lambda: self._tasks or self._held or self._closed or self._adapters.busy, _HEARTBEAT)
             tasks, self._tasks = self._tasks, []
         if self._closed:
             return False
         self._since = time.monotonic()
         for task in tasks:
             task()
+        self._release_held()
         self._adapters.turn()
         self._since = None
         return True
+
+    def _release_held(self) -> None:
+        self._further = [job for job in self._further if job in self._answers]
+        for job in list(self._held):
+            if job.cancelled or len(self._further) < _MOST_FURTHER:
+                self._further.append(job)
+                self._adapters.submit(job.work.adapter, self._held.pop(job))
 
 
 class _Answer(Request):

@@ -79,8 +79,11 @@ def _blocks(content: Any, name: str) -> list[dict[str, Any]]:
 
 def _part(block: dict[str, Any]) -> dict[str, Any]:
     match block:
-        case {"type": "text", "text": str(text)} | {"type": "document", "source": {"type": "text", "data": str(text)}}:
+        case {"type": "text", "text": str(text)}:
             return text_part(text)
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            paragraphs = typed(block, "title", str), typed(block, "context", str), text
+            return text_part("".join(f"{x}\n\n" for x in paragraphs if x))
         case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
             return image_part(f"data:image/*;base64,{data}")  # the format is recognised by content
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:

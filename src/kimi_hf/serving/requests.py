@@ -242,7 +242,7 @@ class Requests:
         for part in parts:
             if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str) or kind not in _PARTS:
                 raise BadRequest("messages", f"has a part whose `type` is none of {', '.join(_PARTS)}")
-            refuse_others(part, ("type", kind, "cache_control"), "a part's ")
+            refuse_others(part, ("type", kind, "cache_control", "annotations"), "a part's ")
             if isinstance(held := part.get(kind), dict) and kind != "text":
                 refuse_others(held, _PARTS[kind], f"{kind}.")
                 held = held.get(_PARTS[kind][0])
@@ -255,6 +255,16 @@ class Requests:
         if media and self.encoder is self.tokenizer:
             raise BadRequest("messages", "has media, but this model reads text only")
         return messages
+
+
+def has_media(body: Any) -> bool:
+    """Tells whether a body, which has not been checked yet, has a part that is not text."""
+
+    def listed(holder: Any, key: str) -> list[Any]:
+        return items if isinstance(holder, dict) and isinstance(items := holder.get(key), list) else []
+
+    parts = (part for message in listed(body, "messages") for part in listed(message, "content"))
+    return any(isinstance(part, dict) and part.get("type") != "text" for part in parts)
 
 
 def choices_of(body: dict[str, Any]) -> int:
