@@ -234,6 +234,7 @@ def test_a_token_is_shown_part_by_part_for_each_layout(capsys):
     assert [x["collectives"] > 0 for x in found.values()] == [False, True, True]
     assert found["tp_size=16"]["with even routing"] < found["tp_size=16"]["Tokens a second"]
     assert "`--devices 16` takes tp_size=16: " in out
+    assert re.search(r"The server's prefix cache is .+\. A conversation of 8,192 tokens takes [\d.]+ GiB", out)
     assert out.endswith("Recommended: `kimi-hf generate --devices 16`.\n")
 
 

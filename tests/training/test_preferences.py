@@ -71,6 +71,14 @@ def test_labels_are_read_in_each_layout(processor, tmp_path):
     assert_same(*(batch_of(LabelCollator(processor), tmp_path, x) for x in (rows, wanted)))
 
 
+def test_only_a_bad_answer_may_be_malformed(processor, tmp_path):
+    broken = [{"role": "assistant", "content": "", "tool_calls": [{"name": "a", "arguments": "{"}]}]
+    batch_of(PairCollator(processor), tmp_path, [PAIR | {"rejected": broken}])
+    batch_of(LabelCollator(processor), tmp_path, [{"prompt": ASKED, "completion": broken, "label": False}])
+    with pytest.raises(ValueError, match="not a JSON object"):
+        batch_of(PairCollator(processor), tmp_path, [PAIR | {"chosen": broken}])
+
+
 def test_both_answers_follow_one_prompt_though_only_one_has_reasoning(processor, tmp_path):
     batch = batch_of(PairCollator(processor), tmp_path, [PAIR | {"chosen": [YES[0] | {"reasoning_content": "So"}]}])
     chosen, rejected = batch["input_ids"][:, : batch["completion_mask"][0].argmax()]

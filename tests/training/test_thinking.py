@@ -23,6 +23,7 @@ from tests.training.test_layouts import said
 from tests.training.test_preferences import batch_of
 from tests.training.test_trl import ON_CPU, as_parts, first_batch
 
+PLAIN_ANSWER = {"role": "assistant", "content": "Yes"}
 REASONED = {"role": "assistant", "reasoning_content": "I see. " * 8, "content": "Zebra."}
 
 
@@ -45,6 +46,22 @@ def test_an_empty_reasoning_is_learnt_only_if_thinking_is_asked_for(any_processo
         assert (learnt[:3], learnt.count("think")) == ("Yes", ends)
         learnt = trained_text(any_processor, ConversationCollator(any_processor, thinking=True)([given]))
         assert learnt.count("think") == ends + 1
+
+
+@pytest.mark.parametrize(
+    "blank", [PLAIN_ANSWER | {"reasoning_content": "\n\n"}, "a:<think> </think>Yes"], ids=["key", "tags"]
+)
+def test_white_space_is_no_reasoning(processor, blank):
+    collator = ConversationCollator(processor)
+    for rest in ([], ["u:And?", REASONED]):
+        given, expected = (collator([said("u:Hi", answer, *rest)]) for answer in (blank, "a:Yes"))
+        assert given["labels"].tolist() == expected["labels"].tolist()
+
+
+def test_trl_refuses_white_space_that_it_would_learn_as_reasoning(processor, tmp_path):
+    rows = [said("u:Hi", PLAIN_ANSWER | {"reasoning_content": "\n"}, "u:And?", REASONED)]
+    with pytest.raises(ValueError, match="only white space"):
+        first_batch("SFT", processor, tmp_path, rows)
 
 
 def test_trl_teaches_each_record_in_its_own_mode(processor, tmp_path):

@@ -36,6 +36,16 @@ def collator(processor):
         (CHAT | {"rejected_response": "No"}, "preference data"),
         (CHAT | {"is_correct": False}, "`is_correct`"),
         (CHAT | {"isBad": True}, "`isBad`"),
+        (CHAT | {"is_correct": 0}, "`is_correct`"),
+        (CHAT | {"resolved": 0.0}, "`resolved`"),
+        (CHAT | {"toxic": 1}, "`toxic`"),
+        (said("u:Hi", "a:I wonder.</think>Yes"), "has </think> and no <think>"),
+        (said("u:Hi", 'a:<tool_call>{"name": "a"}</tool_call>', tools=WITH_TOOLS["tools"]), "another model's form"),
+        (said("u:Hi", ANSWER | {"tool_calls": [{"name": "a", "arguments": "{'b': 1}"}]}), "not a JSON object"),
+        (said("u:Hi", "a: \n"), "only white space"),
+        (said("u:", "a:Yes"), "without a question"),
+        (said("u:Is <image 1> red?", "a:Yes"), "has no `images`"),
+        (said("u:<|image_pad|>Hi", "a:Yes"), "has no `images`"),
         (CHAT | {"sample_weight": 0.1}, "`sample_weight`"),
         (said("u:Hi", "a:I look.", CALLING | {"loss": False}), "only one of them is left out"),
         (said("u:Hi", CALLING, CALLING | {"weight": 0}), "only one of them is left out"),
@@ -82,7 +92,7 @@ def test_so_it_is_in_other_kinds_of_file(collator, tmp_path):
 
 def test_ids_sources_scores_and_repeats_are_harmless(collator, tmp_path):
     own = {"id": "a-7", "sampleId": "x", "source": "The Pile (2020), PubMed", "url": "https://example.com/a?b=1"}
-    own |= {"score": -1.5, "n": 3, "created_at": "2024-01-02 03:04", "label": True}
+    own |= {"score": -1.5, "n": 3, "passed": 1, "wrong_count": 1, "created_at": "2024-01-02 03:04", "label": True}
     nested = {"meta": {"dataset_name": "ours", "scores": [1, 2]}, "prompt": "Hi", "images": [], "notes": None}
     given = said("u:Hi", ANSWER | {"timestamp": 7, "annotations": [], "finish_reason": "stop"}) | own | nested
     assert_reads_as(file := write_lines(tmp_path / "data.jsonl", [given]), [CHAT], collator)

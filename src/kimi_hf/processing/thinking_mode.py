@@ -19,7 +19,17 @@ _QUESTION = [{"role": "user", "content": "?"}]
 
 
 def has_reasoning(messages: Iterable[Any]) -> bool:
-    return any(message.get(key) for message in messages if isinstance(message, Mapping) for key in REASONING_KEYS)
+    """Tells whether a message has reasoning that is more than white space."""
+    return any(x and str(x).strip() for x in _reasonings(messages))
+
+
+def has_blank_reasoning(messages: Iterable[Any]) -> bool:
+    """Tells whether a message has only white space for reasoning, as other models write with thinking off."""
+    return any(isinstance(x, str) and x.isspace() for x in _reasonings(messages))
+
+
+def _reasonings(messages: Iterable[Any]) -> Iterable[Any]:
+    return (message.get(key) for message in messages if isinstance(message, Mapping) for key in REASONING_KEYS)
 
 
 def leaves_thinking_open(messages: Iterable[Any], options: Mapping[str, Any]) -> bool:
@@ -38,6 +48,11 @@ def effort_in(options: Mapping[str, Any]) -> Any:
     return "none" if is_off else options.get("thinking_effort") or options.get("reasoning_effort")
 
 
+def names_a_mode(options: Mapping[str, Any]) -> bool:
+    """Tells whether the options switch thinking on or off, rather than leaving that to the conversation."""
+    return asks_to_think(options) or effort_in(options) == "none"
+
+
 def has_thinking_switch(processor: Any) -> bool:
     """A checkpoint's chat template may have none."""
     try:
@@ -50,8 +65,7 @@ def has_thinking_switch(processor: Any) -> bool:
 def check_preference(chosen: Sequence[Any], rejected: Sequence[Any], options: Mapping[str, Any]) -> None:
     """Refuses a pair that prefers no reasoning to some. No mask helps, since the rejected reasoning is unlearnt."""
     shared = shared_length(chosen, rejected)
-    is_meant = asks_to_think(options) or effort_in(options) == "none"
-    if has_reasoning(rejected[shared:]) and not has_reasoning(chosen[shared:]) and not is_meant:
+    if has_reasoning(rejected[shared:]) and not has_reasoning(chosen[shared:]) and not names_a_mode(options):
         raise ValueError(
             "`rejected` has reasoning and `chosen` has none, which would teach the model not to reason. To compare "
             'the answers alone, give the record `"chat_template_kwargs": {"thinking": false}`, or `kimi-hf finetune` '

@@ -8,7 +8,15 @@ import torch
 
 from ..layers.loss import IGNORED
 from .requests import LOSS_KEYS
-from .thinking_mode import asks_to_think, check_preference, empty_reasoning, is_empty_reasoning
+from .thinking_mode import (
+    asks_to_think,
+    check_preference,
+    empty_reasoning,
+    has_blank_reasoning,
+    has_reasoning,
+    is_empty_reasoning,
+    names_a_mode,
+)
 
 Record = Mapping[str, Any]
 # TRL's collators of tokenised preferences have no tokenizer, so each row brings them its `empty_reasoning`.
@@ -24,16 +32,23 @@ def is_ours(processor: Any) -> bool:
 def _unlearnt(record: Record, pattern: list[int]) -> list[int]:
     """Returns the ids to mask in a record, and refuses one that TRL would teach wrongly even so."""
     options = record.get("chat_template_kwargs") or {}
-    turns = [x for key in ("messages", "completion") if isinstance(record.get(key), list) for x in record[key]]
-    answers = [x for x in turns if x.get("role") == "assistant" and "chosen" not in record]
+    prompt, chosen, rejected = (_turns(record, key) for key in ("prompt", "chosen", "rejected"))
+    taught = chosen or _turns(record, "completion") or _turns(record, "messages")
+    answers = [] if chosen else [x for x in taught if x.get("role") == "assistant"]
     if flag := next((key for x in answers for key in LOSS_KEYS if x.get(key) not in (None, 1)), None):
         raise ValueError(
             f"An answer has `{flag}`, and TRL would train on it all the same. Use `kimi_hf.ConversationCollator`, or "
             "put what is not to be learnt into a `prompt`."
         )
-    if isinstance(record.get("chosen"), list) and isinstance(record.get("rejected"), list):
-        check_preference(record["chosen"], record["rejected"], options)
+    if has_blank_reasoning(taught) and has_reasoning([*prompt, *taught, *rejected]) and not names_a_mode(options):
+        raise ValueError("An answer's reasoning is only white space, which would teach the model not to reason.")
+    check_preference(chosen, rejected, options)
     return pattern[:1] if asks_to_think(options) else pattern  # an empty list would leave the column without a type
+
+
+def _turns(record: Record, key: str) -> list[Record]:
+    turns = record.get(key)
+    return [x for x in turns if isinstance(x, Mapping)] if isinstance(turns, list) else []
 
 
 def masking_tables(prepare: Callable[..., Any]) -> Callable[..., Any]:

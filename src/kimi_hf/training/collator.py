@@ -13,18 +13,21 @@ from transformers import ProcessorMixin
 from ..layers.loss import IGNORED
 from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
 from ..processing.batches import Sample, in_one_row, padded
+from ..processing.requests import REASONING_KEYS
 from ..processing.segments import well_formed
 from ..processing.thinking_mode import (
     SWITCHES,
     asks_to_think,
     effort_in,
     empty_reasoning,
+    has_blank_reasoning,
     has_reasoning,
     has_thinking_switch,
     is_empty_reasoning,
     leaves_thinking_open,
 )
 from ..terminal import plain
+from .answers import check_answers
 from .layouts import read_record
 from .records import (
     MEDIA_KINDS,
@@ -127,8 +130,11 @@ class ConversationCollator:
         """A record's conversations, by their titles."""
         return {"": Sample.of({key: x for key, x in self([record]).items() if key in ("input_ids", "labels")})}
 
-    def _encode_record(self, record: Mapping[str, Any], rivals: Sequence[Message] = ()) -> Sample:
-        """Encodes a record, with thinking on also if the `rivals` that it is compared with have reasoning."""
+    def _encode_record(self, record: Mapping[str, Any], rivals: Sequence[Message] = (), is_good: bool = True) -> Sample:
+        """Encodes a record, with thinking on also if the `rivals` that it is compared with have reasoning.
+
+        Unless it `is_good`, it is an example of what not to write, and may be malformed.
+        """
         from_file, lenient = isinstance(record, Record), getattr(record, "lenient", False)
         with naming(record):
             # A file's record has been read already, and any tag that it still has was named as text.
@@ -136,7 +142,11 @@ class ConversationCollator:
             if is_plain_text(ours):
                 return self._encode_text(ours["text"])
             messages = messages_of(ours)
-            return self._fit(messages, self._options(ours, [*messages, *rivals]), lenient)
+            options = self._options(ours, [*messages, *rivals])
+            sample = self._fit(messages if lenient else list(map(_without_blank_reasoning, messages)), options, lenient)
+            if is_good and not lenient:
+                check_answers(messages, bool(options.get("tools")))
+            return sample
 
     def _given_options(self, record: Mapping[str, Any]) -> dict[str, Any]:
         own = options_of(record)
@@ -232,6 +242,11 @@ def _learnt_tokens(mask: Tensor, messages: list[Message]) -> Tensor:
     if runs.max() != len(learnt):
         raise ValueError("An answer is left out of the loss, and the answers cannot be told apart: one holds an image.")
     return mask & learnt[runs - 1]
+
+
+def _without_blank_reasoning(message: Message) -> Message:
+    is_blank = has_blank_reasoning([message]) and not has_reasoning([message])
+    return {key: x for key, x in message.items() if key not in REASONING_KEYS} if is_blank else message
 
 
 def _with_another_answer(message: Message) -> Message:

@@ -32,7 +32,8 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "tool_call"),
     "system": "system",
 }
-_TAGS = {"image": r"<image>|<img>[^<>]+</img>", "video": "<video>", "audio": "<audio>"}
+_TAGS = {kind: rf"<\|?{kind}(?:[ _-]?\d+|_pad|_placeholder)?\|?>" for kind in MEDIA_KINDS}  # as models spell them
+_TAGS["image"] += "|<img>[^<>]+</img>"
 
 
 def read_record(record: Any, ignored: Collection[str] = (), lenient: bool = False) -> tuple[Any, list[str]]:

@@ -91,7 +91,7 @@ class PairCollator(ConversationCollator):
     def _side(self, record: Record, side: str) -> Sample:
         # The two are compared after the same prompt, which says whether to think.
         rivals = record["rejected" if side == "chosen" else "chosen"]["messages"]
-        return self._encode_record(Record(record[side], f"{record.source} ({side})"), rivals)
+        return self._encode_record(Record(record[side], f"{record.source} ({side})"), rivals, side == "chosen")
 
     def _measure(self, record: Record) -> Measure:
         samples = [self._side(record, side) for side in _SIDES]
@@ -136,7 +136,7 @@ class LabelCollator(ConversationCollator):
 
     def _answer(self, record: Record) -> Sample:
         with naming(record):
-            return self._encode_record(Record(record["conversation"]))
+            return self._encode_record(Record(record["conversation"]), is_good=record["label"])
 
     def _measure(self, record: Record) -> Measure:
         sample = self._answer(record)

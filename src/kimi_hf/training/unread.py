@@ -32,6 +32,10 @@ _HARMLESS = re.compile(
 )
 _STEERS_THE_LOSS = re.compile(r"(?:.*_)?(?:weight|loss|mask|masked|label|kto)s?(?:_.*)?")
 _DISAPPROVES = re.compile(r"(?:.*_)?(?:bad|wrong|incorrect|negative|rejected|unsafe|toxic|skip|exclude)(?:_.*)?")
+_APPROVES = re.compile(
+    r"(?:.*_)?(?:good|correct|right|valid|safe|pass|passed|success|successful|solved|resolved|verified|accepted|"
+    r"desirable|preferred|train|keep)"
+)
 _PREFERENCE = re.compile(r"(?:.*_)?(?:chosen|rejected)(?:_.*)?")
 _VERDICTS = ("label", "kto_tag")
 _SENTENCE = re.compile(r"\n|(?:\S+ ){3}.*[.?!]$|[。？！]")
@@ -141,8 +145,13 @@ class _Audit:
         named, value = any(_HARMLESS.fullmatch(key) for key in path), typed(value)
         if _STEERS_THE_LOSS.fullmatch(path[0]) and not _HARMLESS.fullmatch(path[0]):
             return self._is_chat and not nested and path[-1] in _VERDICTS and isinstance(value, int) and value == 1
+        disapproves = any(_DISAPPROVES.fullmatch(key) for key in path)
         if isinstance(value, bool):  # it may be a verdict on the answer
-            return value and not nested and not any(_DISAPPROVES.fullmatch(key) for key in path)
+            return value and not nested and not disapproves
+        number = value if isinstance(value, numbers.Real) else None
+        is_against = (number == 1 and disapproves) or (number == 0 and _APPROVES.fullmatch(path[-1]))
+        if is_against and not _HARMLESS.fullmatch(path[-1]):  # such a verdict, as a number
+            return False
         if isinstance(value, numbers.Number | datetime.date):  # a list of numbers may be a mask, a box or a sound
             return named or not (nested or "" in path)
         if not (named and isinstance(value, str)):
