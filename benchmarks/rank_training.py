@@ -148,7 +148,7 @@ class _Bench:
             self._add_estimates(row, tokens / case.timed)
             if case.is_checked:
                 row.limit, row.target = 1e6 / _TARGET, f"{_TARGET:,} tokens a second"
-                self._check(row, batches[-1], 2 * case.length)
+                self._check(row, batches[-1], 3 * case.length)
             return row
         finally:
             trainer.model.unload().eval()

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 
 import kimi_hf
-from kimi_hf.training.lora_layers import _Update
+from kimi_hf.layers.projections import _Update
 from kimi_hf.upstream.torch_internals import full_tensor
 from tests.distributed import families
 from tests.distributed.collectives import Collectives

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from kimi_hf.experts.link import Link
+from kimi_hf.experts.own_pairs import OwnPairs
 from kimi_hf.experts.split_products import _Call
 from tests.experts.numbered import EACH, assert_intact
 from tests.experts.test_streams import EXPERTS, ORDERS, driver, layers_with, run_copies  # noqa: F401 - a fixture
@@ -32,7 +33,7 @@ def misreads(device, order, transit):
         chosen += chosen[:2] * 30  # enough to win slots
         asked, rows = asked + len(chosen), np.bincount(chosen, minlength=EXPERTS)
         call.fetch_ahead(None, DENSE)
-        for wave in call.waves(np.array(chosen), rows, call.cold_by_rows(rows), with_hot=True):
+        for wave in call.waves(OwnPairs.of(np.array([chosen]), EXPERTS), rows, call.cold_by_rows(rows), with_hot=True):
             device.current.put(partial(work, number, chosen, wave))
         budget.hot_set.count(layer, rows, 40)
         call.fetch_for_neighbour(direction, None, DENSE)
@@ -68,7 +69,7 @@ def test_the_next_layers_experts_arrive_before_this_layers_work_has_run(simulate
     budget, done = layers_with(0, pinned=True), []
     budget.transit = 4 * EXPERTS * EACH
     (call := _Call(budget.layers[0], None, trains=True)).fetch_ahead(None, DENSE)
-    for _ in call.waves(np.arange(EXPERTS), np.ones(EXPERTS), [], with_hot=True):
+    for _ in call.waves(OwnPairs.of(np.arange(EXPERTS)[None], EXPERTS), np.ones(EXPERTS), [], with_hot=True):
         simulated.current.put(lambda: done.append("work"))
     call.fetch_for_neighbour(1, None, DENSE)
     ((experts, buffer, arrival),) = budget.waves_of(budget.layers[1])

@@ -90,8 +90,7 @@ def test_a_rank_keeps_only_its_share_for_backward_and_the_plan_counts_that(first
 @pytest.mark.slow
 def test_the_room_planned_for_a_long_record_is_about_a_steps_peak(first_rank, tmp_path, monkeypatch):
     """The model has a sixteenth of K3's widths, and the pairs come in as many pieces as for 128K tokens."""
-    for name in ("parallel.memory", "experts.split_products"):
-        monkeypatch.setattr(f"kimi_hf.{name}.PAIRS_AT_ONCE", 2048)
+    monkeypatch.setattr("kimi_hf.experts.split_products.PAIRS_AT_ONCE", 2048)
     for name in ("parallel.memory", "layers.loss"):
         monkeypatch.setattr(f"kimi_hf.{name}.LOSS_PIECE", 128)
     sizes = {"hidden_size": 448, "routed_expert_hidden_size": 224, "moe_intermediate_size": 192}

@@ -26,6 +26,7 @@ class Products:
     spec: ExpertSpec
     use_kernels: bool
     adapters: Sequence[Adapter] = ()
+    only_for_gradients: bool = False  # whether nobody reads the result's values
 
     @property
     def ops(self) -> Operators:
@@ -114,9 +115,8 @@ class Products:
         if fusable and spec.down and (kernel := getattr(trusted_build(x), "trainable_experts", None)):
             with suppress(NotImplementedError):  # the general path runs on kernels too
                 operands = self.operands(stacks)
-                return kernel(
-                    x, experts, weights, operands, spec.down.coding, spec.activation, self.adapters, kept_for_backward
-                )
+                kept = (lambda _: torch.empty_like(x)) if self.only_for_gradients else kept_for_backward
+                return kernel(x, experts, weights, operands, spec.down.coding, spec.activation, self.adapters, kept)
 
         if partial:  # every row needs a group
             weights, experts = weights.masked_fill(experts >= count, 0), experts.clamp_max(count - 1)

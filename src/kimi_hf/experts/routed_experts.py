@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import Placement, Shard
@@ -22,6 +23,7 @@ from .cold_routes import FEW_TOKENS
 from .device_products import Products
 from .hot_experts import HotExperts
 from .memory_budget import ExpertMemoryBudget, experts_lock
+from .own_pairs import OwnPairs
 from .spec import MATRICES, Adapter, Entry, ExpertSpec, Parts, Stacks, entries_of, layout_of, sliced
 from .split_products import multiply_split
 from .store import ExpertStore
@@ -116,12 +118,18 @@ class Experts(PackedModule, Divided):
 
     def _serve_pairs(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """Runs each of the rank's own choices as a token, so that the others take no room."""
-        if not len(pairs := (experts.flatten() < len(self.own)).nonzero().flatten()):
-            pairs, weights = pairs.new_zeros(1), weights * 0  # which keeps this rank in the backward pass
-        chosen = experts.clamp_max(len(self.own) - 1).reshape(-1, 1)[pairs]
+        count, own = len(self.own), OwnPairs.of(experts.int().cpu().numpy(), len(self.own))
+        if not len(rows := np.flatnonzero(own.experts < count)):
+            rows, weights = np.zeros(1, np.int64), weights * 0  # which keeps this rank in the backward pass
+
+        def send(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(values).to(x.device)
+
+        pairs, places = send(np.stack([own.pairs[rows], rows]))
+        chosen = experts.clamp_max(count - 1).reshape(-1, 1)[pairs]
         outputs = self.serve_own(x[pairs // experts.shape[1]], chosen, weights.reshape(-1, 1)[pairs])
-        by_pair = outputs.new_zeros(experts.numel(), x.shape[1]).index_copy(0, pairs, outputs)  # atomic adds would vary
-        return by_pair.unflatten(0, experts.shape).sum(1, dtype=torch.float32).to(outputs.dtype)
+        by_row = outputs.new_zeros(len(own.pairs), x.shape[1]).index_copy(0, places, outputs)
+        return own.by_token(by_row, send).to(outputs.dtype)
 
     def serve_own(self, x: Tensor, experts: Tensor, weights: Tensor, partial: bool = False) -> Tensor:
         """Takes choices that count from this rank's first expert. If `partial`, one may be past its last."""

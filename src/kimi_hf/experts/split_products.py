@@ -22,9 +22,11 @@ from .device_products import Products
 from .host_products import addresses_of, for_host, pack_routing, unpack_routing
 from .hot_experts import HotExperts
 from .memory_budget import WaveBuffer, experts_lock
+from .own_pairs import OwnPairs
 from .spec import Stacks, layout_of
 
 PAIRS_AT_ONCE = 1 << 18  # bounds the outputs that wait to be summed, 7 KB a pair for K3
+_MOST_SKEW = 4  # times its share of the pairs that a rank may get within that bound
 DENSE_ROWS = 8  # with so many rows for the average expert, nearly all are needed, and can be fetched ahead
 
 
@@ -47,9 +49,14 @@ def _cold_sum(x: Tensor, experts: Tensor, weights: Tensor, call: "_Call") -> Ten
     return call.finish(x, weights)
 
 
+def pairs_at_once(share: float) -> int:
+    """Counts those of all ranks in a piece of a layer's tokens, if one has this `share` of the experts."""
+    return int(PAIRS_AT_ONCE / min(1, _MOST_SKEW * share))
+
+
 def _many_tokens(x: Tensor, experts: Tensor, weights: Tensor, call: "_Call") -> Tensor:
     factors = [factor for adapter in call.products.adapters for factor in (adapter.a, adapter.b)]
-    trains, tokens = call.products.differentiates(x, weights), PAIRS_AT_ONCE // experts.shape[1]
+    trains, tokens = call.products.differentiates(x, weights), pairs_at_once(call.share(experts)) // experts.shape[1]
     pieces = list(zip(*(tensor.split(tokens) for tensor in (x, experts, weights)), strict=True))
     outputs = [
         _InWaves.apply(call.hot, call.products, _Piece(trains, index == 0, index == len(pieces) - 1), *piece, *factors)
@@ -69,6 +76,7 @@ class _Piece(NamedTuple):
 class _Wave(NamedTuple):
     stacks: Stacks
     pairs: Tensor  # those that it serves, as indices into the flat choices
+    rows: Tensor  # of their results, among the rank's own
     slots: Tensor  # [pairs, 1], their experts' entries in `stacks`
     members: Tensor  # the expert in each entry, for the adapters
 
@@ -82,18 +90,24 @@ class _Call:
     def __init__(self, hot: HotExperts, products: Products, trains: bool = False) -> None:
         self.hot, self.products, self.trains = hot, products, trains
         self._sent: deque[tuple[list[int], WaveBuffer, Any]] = deque()  # waves on their way, with their arrivals
+        self.own: OwnPairs | None = None  # once the routing is known
+
+    def share(self, experts: Tensor) -> float:
+        """Gives the share of these choices that is likely to be this rank's. Single ones were sent to it."""
+        return self.hot.share if experts.shape[1] > 1 else 1
 
     def hand_over(self, message: Tensor) -> None:
         """Sends the routing to the host, without waiting for it."""
         self.hot.budget.link.enter()
         self._sent.clear()
+        self.own = None
         self._message, self._handed = self.hot.budget.link.fetch(message)
 
     def fetch_ahead(self, x: Tensor, experts: Tensor) -> None:
         """Starts on the likeliest cold experts while the device is still busy with what comes before the router."""
         hot, trains = self.hot, self.trains
         self._sent.extend(hot.budget.waves_of(hot) if trains else ())
-        rows = experts.numel() * (hot.share if experts.shape[1] > 1 else 1) / hot.store.count
+        rows = experts.numel() * self.share(experts) / hot.store.count
         hot.budget.pin()
         if rows < DENSE_ROWS:
             return
@@ -119,11 +133,16 @@ class _Call:
                 buffer.holds = (self.hot, wave, arrival) if self.trains else None
         return experts
 
-    def routing(self, shape: torch.Size) -> tuple[np.ndarray, np.ndarray]:
-        """The flat choices, and each expert's rows. This is the one point at which the host waits for the device."""
-        chosen, count = self._message.numpy()[: 4 * shape.numel()].view(np.int32), self.hot.store.count
-        self._handed.synchronize()
-        return chosen, np.bincount(chosen, minlength=count)[:count]
+    def routing(self, shape: torch.Size) -> tuple[OwnPairs, np.ndarray]:
+        """Gives each expert's rows too. This is the one point at which the host waits for the device."""
+        count = self.hot.store.count
+        if self.own is None:
+            self._handed.synchronize()
+            self.own = OwnPairs.of(self._chosen(shape), count)
+        return self.own, np.bincount(self.own.experts, minlength=count)[:count]
+
+    def _chosen(self, shape: torch.Size) -> np.ndarray:
+        return self._message.numpy()[: 4 * shape.numel()].view(np.int32).reshape(shape)
 
     def cold_by_rows(self, rows: np.ndarray) -> list[int]:
         """The cold experts that are needed, and not on their way yet."""
@@ -136,32 +155,33 @@ class _Call:
     def finish(self, x: Tensor, weights: Tensor, with_hot: bool = False) -> Tensor:
         """The sum over the cold experts, and if asked the hot ones: float32 [tokens, width]."""
         hot, products = self.hot, self.products
-        host, pairs = None if self.trains else products.on_host(x), weights.numel()
-        chosen, rows = self.routing(weights.shape)
+        host = None if self.trains else products.on_host(x)
+        own, rows = self.routing(weights.shape)
 
         cold, result = self.cold_by_rows(rows), None
         ahead = [expert for wave, _, _ in self._sent for expert in wave]
         kept = min(len(cold), for_host(hot, host, rows[cold + ahead], cold + ahead))
         if host is not None and kept:
-            own = np.full(len(rows) + 1, -1, np.int32)
-            own[cold[:kept]] = cold[:kept]
+            theirs = np.full(len(rows) + 1, -1, np.int32)
+            theirs[cold[:kept]] = cold[:kept]
             addresses = hot.store.addresses(cold[:kept], partial(addresses_of, products.spec))
             inputs, _, weight = unpack_routing(self._message, x, weights)
-            tensors = addresses, inputs, torch.from_numpy(own[chosen].reshape(weights.shape)), weight
+            tensors = addresses, inputs, torch.from_numpy(theirs[self._chosen(weights.shape)]), weight
             result = host.start(*tensors, x, products.adapters, products.ops)
 
         outputs = None
-        for wave in self.waves(chosen, rows, cold[kept:], with_hot):
+        for wave in self.waves(own, rows, cold[kept:], with_hot):
             inputs, weight = _by_pair(wave.pairs, weights, x)
             adapted = replace(products, adapters=[adapter.select(wave.members) for adapter in products.adapters])
             out = adapted.multiply(wave.stacks, inputs, wave.slots, weight)
-            outputs = out.new_zeros(pairs, x.shape[1]) if outputs is None else outputs
-            outputs.index_copy_(0, wave.pairs, out)
+            outputs = out.new_zeros(len(own.pairs), x.shape[1]) if outputs is None else outputs
+            outputs.index_copy_(0, wave.rows, out)
         hot.budget.hot_set.count(hot, rows, len(x))
-        total = torch.zeros_like(x, dtype=torch.float32) if outputs is None else _by_token(outputs, weights)
-        return total if result is None else total.add_(result().to(x.device, non_blocking=hot.budget.link.streamed))
+        link = hot.budget.link
+        total = torch.zeros_like(x, dtype=torch.float32) if outputs is None else own.by_token(outputs, link.send)
+        return total if result is None else total.add_(result().to(x.device, non_blocking=link.streamed))
 
-    def waves(self, chosen: np.ndarray, rows: np.ndarray, cold: list[int], with_hot: bool) -> Iterator[_Wave]:
+    def waves(self, own: OwnPairs, rows: np.ndarray, cold: list[int], with_hot: bool) -> Iterator[_Wave]:
         """Queue a wave's work before asking for the next. Its buffer is then filled again, while later ones run."""
         hot, link = self.hot, self.hot.budget.link
         if not (cold or self._sent or with_hot):
@@ -179,11 +199,12 @@ class _Call:
         wave_of[in_slots] = 0
         for number, group in enumerate(groups, 1):
             wave_of[group], entry_of[group] = number, np.arange(len(group))
-        counts = np.bincount(wave_of[chosen], minlength=len(groups) + 1)[: len(groups) + 1].tolist()
-        order = np.argsort(wave_of[chosen], kind="stable")[: sum(counts)]
-        indices = link.send(np.concatenate([order, entry_of[chosen[order]], members, *groups]))
-        pairs, entries, everyone = indices.split([len(order), len(order), len(indices) - 2 * len(order)])
-        parts = pairs.split(counts), entries.unsqueeze(1).split(counts), everyone.split([slots, *map(len, groups)])
+        counts = np.bincount(by_row := wave_of[own.experts], minlength=len(groups) + 1)[: len(groups) + 1].tolist()
+        order = np.argsort(by_row, kind="stable")[: sum(counts)]
+        indices = link.send(np.concatenate([own.pairs[order], order, entry_of[own.experts[order]], members, *groups]))
+        pairs, places, entries, everyone = indices.split([len(order)] * 3 + [len(indices) - 3 * len(order)])
+        parts = [x.split(counts) for x in (pairs, places, entries.unsqueeze(1))]
+        parts.append(everyone.split([slots, *map(len, groups)]))
 
         # The hot ones follow those that were fetched ahead, since until then the link has no buffer to fill.
         turns = list(enumerate(zip(*parts, strict=True)))
@@ -220,14 +241,14 @@ class _InWaves(torch.autograd.Function):
         weights: Tensor,
         *factors: Tensor,
     ) -> Tensor:
-        ctx.hot, ctx.products, ctx.piece = hot, products, piece
+        ctx.hot, ctx.products, ctx.piece, ctx.own = hot, products, piece, None
         ctx.save_for_backward(x, experts, weights, *factors)
 
         def compute() -> Tensor:
             call = _Call(hot, products, piece.trains)
             call.hand_over(pack_routing(None if piece.trains or not products.on_host(x) else x, experts, weights))
             call.fetch_ahead(x, experts)
-            total = call.finish(x, weights, with_hot=True)
+            total, ctx.own = call.finish(x, weights, with_hot=True), call.own
             if piece.trains and piece.is_last and current_backward_pass() < 0:  # or its own backward comes next
                 call.fetch_for_neighbour(1, x, experts)
             return total.to(x.dtype)
@@ -238,29 +259,34 @@ class _InWaves(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, experts, weights, *factors = ctx.saved_tensors
-        x_grads, weight_grads = x.new_zeros(experts.numel(), x.shape[1]), weights.new_zeros(experts.numel(), 1)
+        link, weight_grads = ctx.hot.budget.link, weights.new_zeros(experts.numel(), 1)
         factor_grads = [torch.zeros_like(factor) for factor in factors]
         with experts_lock:
             call = _Call(ctx.hot, ctx.products, trains=True)
-            call.hand_over(pack_routing(None, experts, weights))
+            link.enter()
+            call.own = ctx.own
+            if call.own is None:  # reentrant checkpointing has lost it with the first pass
+                call.hand_over(pack_routing(None, experts, weights))
             call.fetch_ahead(x, experts)
-            chosen, rows = call.routing(experts.shape)
-            for wave in call.waves(chosen, rows, call.cold_by_rows(rows), with_hot=True):
+            own, rows = call.routing(experts.shape)
+            x_grads = x.new_zeros(len(own.pairs), x.shape[1])
+            for wave in call.waves(own, rows, call.cold_by_rows(rows), with_hot=True):
                 wave_grad, *inputs = _by_pair(wave.pairs, weights, grad, x)
                 selected = (factor.index_select(0, wave.members) for factor in factors)
                 leaves = [tensor.detach().requires_grad_() for tensor in (*inputs, *selected)]
                 by_adapter = zip(ctx.products.adapters, leaves[2::2], leaves[3::2], strict=True)
-                products = replace(ctx.products, adapters=[adapter._replace(a=a, b=b) for adapter, a, b in by_adapter])
+                adapters = [adapter._replace(a=a, b=b) for adapter, a, b in by_adapter]
+                products = replace(ctx.products, adapters=adapters, only_for_gradients=True)
                 with torch.enable_grad():
                     out = products.multiply(wave.stacks, leaves[0], wave.slots, leaves[1])
                 x_grad, weight_grad, *selected_grads = torch.autograd.grad(out, leaves, wave_grad)
                 for total, selected_grad in zip(factor_grads, selected_grads, strict=True):
                     total.index_add_(0, wave.members, selected_grad)
-                x_grads.index_copy_(0, wave.pairs, x_grad)
+                x_grads.index_copy_(0, wave.rows, x_grad)
                 weight_grads.index_copy_(0, wave.pairs, weight_grad)
+            x_grad = own.by_token(x_grads, link.send).to(x.dtype)
             if ctx.piece.is_first:
                 call.fetch_for_neighbour(-1, x, experts)
-        x_grad = _by_token(x_grads, weights).to(x.dtype)
         return None, None, None, x_grad, None, weight_grads.view(weights.shape), *factor_grads
 
 
@@ -268,7 +294,3 @@ def _by_pair(pairs: Tensor, weights: Tensor, *by_token: Tensor) -> tuple[Tensor,
     """Each pair's row of each of `by_token`, and then its weight."""
     tokens = pairs // weights.shape[1]
     return *(x.index_select(0, tokens) for x in by_token), weights.reshape(-1, 1).index_select(0, pairs)
-
-
-def _by_token(by_pair: Tensor, weights: Tensor) -> Tensor:
-    return by_pair.unflatten(0, weights.shape).sum(1, dtype=torch.promote_types(by_pair.dtype, torch.float32))

@@ -20,7 +20,7 @@ from .documents import AttentionWeights, Documents, Step, describe_documents, de
 from .hooks import running_sum
 from .moe import Router
 from .norms import mixture
-from .projections import share_buffers
+from .projections import ADAPTED, share_buffers
 from .ranks import ALONE, TokenShares
 
 MEDIA_ARGUMENTS = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
@@ -168,7 +168,8 @@ class Decoder(PreTrainedModel):
         stream = self._embed(given, isinstance(layout, Step)) if inputs_embeds is None else given
         divided = self._shares_tokens and (isinstance(layout, Documents) or torch.is_grad_enabled())
         shares = TokenShares(self._ranks, (len(stream), stream.shape[1]) if divided else None)
-        layout = replace(layout, shares=shares, attentions=attentions)
+        project = ADAPTED if self.training and isinstance(layout, Documents) else layout.project
+        layout = replace(layout, shares=shares, project=project, attentions=attentions)
 
         last, kind = len(self.layers), hidden_states_kind
         arguments = self._layer_arguments(stream, position_ids, layout, cache)

@@ -15,6 +15,7 @@ from ..ops.kda import advance_window
 from ..ops.self_check.cases import Form
 from .documents import Documents, Step
 from .norms import KeepsFloat32, Weight
+from .projections import SEPARATE, Projections
 from .ranks import Divided
 
 
@@ -74,8 +75,9 @@ class DeltaAttention(OperatorModule, KeepsFloat32, Divided):
         if isinstance(layout, Documents) and layer_cache is not None and layer_cache.snapshots_due:
             return self._with_snapshots(x[0], layer_cache, resumes).unsqueeze(0)
         if isinstance(layout, Documents):
-            tokens = layout.new
-            return tokens.scatter(self._over_documents(tokens.gather(x), tokens.cu_seqlens, layer_cache, resumes))
+            tokens, project = layout.new, layout.project
+            out = self._over_documents(tokens.gather(x), tokens.cu_seqlens, layer_cache, resumes, project)
+            return tokens.scatter(out)
         assert layer_cache is not None
         return self._step(x.squeeze(1), layout, layer_cache).view(x.shape)
 
@@ -110,14 +112,26 @@ class DeltaAttention(OperatorModule, KeepsFloat32, Divided):
         return torch.cat(outputs)
 
     def _over_documents(
-        self, x: Tensor, cu_seqlens: list[int], layer_cache: LayerCache | None, resumes: bool
+        self,
+        x: Tensor,
+        cu_seqlens: list[int],
+        layer_cache: LayerCache | None,
+        resumes: bool,
+        project: Projections = SEPARATE,
     ) -> Tensor:
+        layers = self.input_layers
+        merged = dict(zip(layers, project.each(self.ops, x, *layers), strict=True)) if project.merges else {}
+
+        def through(layer: nn.Module) -> Tensor:
+            """A long prompt has room for few outputs at a time."""
+            return merged.pop(layer) if merged else layer(x)
+
         heads = (self.own_heads, self.head_dim)
         windows = [None] * 3 if layer_cache is None else layer_cache.window.chunk(3, 1)
         branches = (self.q_proj, self.q_conv1d), (self.k_proj, self.k_conv1d), (self.v_proj, self.v_conv1d)
         convolved = []
         for (projection, taps), window in zip(branches, windows, strict=True):
-            projected = projection(x)
+            projected = through(projection)
             # The cache is overwritten in place, so backward needs copies of what it held.
             before = window.clone() if resumes and window is not None else None
             convolved.append(self.ops.short_conv(projected, taps(), before, cu_seqlens).unflatten(-1, heads))
@@ -126,11 +140,11 @@ class DeltaAttention(OperatorModule, KeepsFloat32, Divided):
 
         q, k, v = convolved
         state = layer_cache.state.clone() if resumes and layer_cache is not None else None
-        forget, beta = self.f_b_proj(self.f_a_proj(x)).unflatten(-1, heads), self.b_proj(x)
+        forget, beta = self.f_b_proj(through(self.f_a_proj)).unflatten(-1, heads), through(self.b_proj)
         out, state = self.ops.kda_prefill(q, k, v, forget, beta, *self._decay(), state, cu_seqlens, self.lower_bound)
         if layer_cache is not None:
             layer_cache.state.copy_(state.detach())
         del q, k, v, forget, convolved, projected
-        gate = self.g_proj(x) if self.full_rank_gate else self.g_b_proj(self.g_a_proj(x))
+        gate = through(self.g_proj) if self.full_rank_gate else self.g_b_proj(through(self.g_a_proj))
         out = self.ops.gated_rms_norm(out, gate.unflatten(-1, heads), self.o_norm(), self.eps)
         return self.o_proj(out.flatten(1))

@@ -1,4 +1,4 @@
-"""A step's linear layers as few products: those that share an input, or add to one output, with their LoRA factors.
+"""A pass's linear layers as few products: those that share an input, or add to one output, with their LoRA factors.
 
 Weights that share an input are views of one buffer from loading on, so the state dict and PEFT see separate layers.
 """
@@ -16,6 +16,7 @@ from ..upstream.torch_internals import local_part, storage_address
 from ..upstream.transformers_internals import runs_as_written
 from .ranks import DividedLinear, own_weight
 
+FEWEST_MERGED = 1024  # tokens of a training step. With fewer, joining the factors would cost more than it saves.
 _ROWS = 16  # to a multiple of which a buffer is filled with zeros, since libraries' fast kernels want aligned outputs
 
 
@@ -131,6 +132,34 @@ def _added(parts: Sequence[_Linear]) -> _Product:
     return _Product([part.weight for part in parts], a, b, [len(b)])
 
 
+class _Update(torch.autograd.Function):
+    """The adapter's term, onto which the caller adds the frozen layer's product. Backward is that of their sum.
+
+    In both directions the large product adds as it writes, so no sum takes a pass of its own. Being left to the
+    caller, it is skipped when checkpointing has already recomputed all that it needs.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+        reduced, ctx.scale = x @ a.T * scale, scale
+        ctx.save_for_backward(x, weight, a, b, reduced)
+        return reduced @ b.T
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, a, b, reduced = ctx.saved_tensors
+        reduced_grad = grad @ b * ctx.scale
+        x_grad = (reduced_grad @ a).addmm_(grad, weight) if ctx.needs_input_grad[0] else None
+        return x_grad, None, reduced_grad.T @ x, grad.T @ reduced, None
+
+
+def adapted_product(x: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> Tensor:
+    """Gives `x @ (weight + scale * b @ a).T`, where `weight` is frozen."""
+    rows = x.reshape(-1, x.shape[-1])
+    return _Update.apply(rows, weight, a, b, scale).addmm_(rows.detach(), weight.T).unflatten(0, x.shape[:-1])
+
+
 class Projections:
     """Calls each layer by itself, so that its hooks fire and its gradients flow."""
 
@@ -151,6 +180,44 @@ class Projections:
 
 
 SEPARATE = Projections()
+
+
+class AdaptedProjections(Projections):
+    """Merges frozen layers with adapters, in training. A rank's are so narrow that reading the input costs the most."""
+
+    merges = True
+
+    def each(self, ops: Operators, x: Tensor, *layers: nn.Module) -> list[Tensor]:
+        if (made := _trained_together(_side_by_side, x, layers)) is None:
+            return super().each(ops, x, *layers)
+        out = adapted_product(x.to(made.b.dtype), made.weights[0], made.a[0], made.b)
+        return list(out.split([*made.sizes, len(made.b) - sum(made.sizes)], -1)[:-1])
+
+    def summed(self, ops: Operators, inputs: Sequence[Tensor], *layers: nn.Module) -> Tensor:
+        if (made := _trained_together(_added, inputs[0], layers)) is None:
+            return super().summed(ops, inputs, *layers)
+        x = torch.cat([x.to(made.b.dtype) for x in inputs], -1)
+        return adapted_product(x, torch.cat(made.weights, 1), torch.cat(made.a, 1), made.b)
+
+
+ADAPTED = AdaptedProjections()
+
+
+def _joined(join: Any, dtype: torch.dtype, layers: Sequence[nn.Module]) -> _Product | None:
+    parts = [part for part in map(_as_linear, layers) if part is not None and part.weight.dtype == dtype]
+    return join(parts) if len(parts) == len(layers) else None
+
+
+def _computed_in(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
+def _trained_together(join: Any, x: Tensor, layers: Sequence[Any]) -> _Product | None:
+    if len(layers) == 1 or torch.compiler.is_compiling() or x.numel() < FEWEST_MERGED * x.shape[-1]:
+        return None
+    if not all(getattr(layer, "can_accumulate", lambda _: False)(x) for layer in layers):
+        return None
+    return _joined(join, _computed_in(x), layers)
 
 
 class MergedProjections(Projections):
@@ -185,9 +252,6 @@ class MergedProjections(Projections):
         return self._made[key]
 
     def _product(self, join: Any, x: Tensor, layers: Sequence[nn.Module]) -> _Product | None:
-        kind = x.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-        if (key := (join, dtype, *layers)) not in self._made:
-            parts = [part for part in map(_as_linear, layers) if part is not None and part.weight.dtype == dtype]
-            self._made[key] = join(parts) if len(parts) == len(layers) else None
+        if (key := (join, dtype := _computed_in(x), *layers)) not in self._made:
+            self._made[key] = _joined(join, dtype, layers)
         return self._made[key]

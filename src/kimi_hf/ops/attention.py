@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import lru_cache
 from itertools import groupby, pairwise
 
 import torch
@@ -15,6 +16,7 @@ from ..upstream.torch_internals import cudnn_attention
 # cuDNN compiles a plan for each new shape, which takes a seventh of a second. Less work than this does not repay it.
 _FEWEST_FOR_CUDNN = 2**31  # heads x queries x keys
 _FEWEST_FOR_TWO_PARTS = 2**27  # queries x keys
+_SHORT = 4096  # tokens of a document whose call would cost more than its work
 _switching = threading.Lock()
 
 
@@ -29,6 +31,10 @@ def attention(
 ) -> Tensor:
     """Attention within each document, [queries, heads, value dim]. Causal queries are the last of their keys."""
     sizes = [(b - a, d - c) for (a, b), (c, d) in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True)]
+    if causal and cu_seqlens_q == cu_seqlens_k and _are_many_and_short(sizes):
+        sources, places, filled = _filled_up(tuple(cu_seqlens_q), q.device)
+        inputs = (x.index_select(0, sources) for x in (q, k, v))
+        return attention(*inputs, filled, filled, scale, causal).index_select(0, places)
     large = all(q.shape[1] * queries * keys >= _FEWEST_FOR_CUDNN for queries, keys in sizes)
     value_dim, narrow = v.shape[-1], large and _takes_narrow_values(q, v)
     if narrow and causal and _is_later_piece(q, k, v, cu_seqlens_q):
@@ -51,6 +57,34 @@ def attention(
                 out = _fused(q, k, v, scale, causal).transpose(1, 2).flatten(0, 1)
         outputs.append(out[..., :value_dim])
     return torch.cat(outputs)
+
+
+def _size_class(length: int) -> int:
+    """Rounds a short document's length up, by a quarter at most."""
+    step = 1 << max(0, length.bit_length() - 3)
+    return length + -length % step if length < _SHORT else length
+
+
+def _are_many_and_short(sizes: list[tuple[int, int]]) -> bool:
+    """Says whether filling them up to a few sizes saves most of the calls."""
+    runs = [length for (length, _), _ in groupby(sizes)]
+    return len(runs) > 4 and len(runs) > 2 * len(set(map(_size_class, runs))) and not torch.compiler.is_compiling()
+
+
+@lru_cache(maxsize=8)
+def _filled_up(cu_seqlens: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, list[int]]:
+    """Sorts documents by size, and repeats each one's last token up to its class. No causal query sees the repeats.
+
+    Gives each new token's source, each old token's place, and the new offsets.
+    """
+    with torch.inference_mode(False), torch.device("cpu"):  # all layers share them, and so may a later training step
+        starts, lengths = torch.tensor(cu_seqlens[:-1]), torch.tensor(cu_seqlens).diff()
+        sizes, order = torch.tensor([*map(_size_class, lengths.tolist())]).sort(stable=True)
+        offsets, documents = F.pad(sizes.cumsum(0), (1, 0)), order.repeat_interleave(sizes)
+        within = torch.arange(len(documents)) - offsets[:-1].repeat_interleave(sizes)
+        sources, real = starts[documents] + within.minimum(lengths[documents] - 1), within < lengths[documents]
+        places = real.nonzero().flatten()[sources[real].argsort()]
+        return sources.to(device), places.to(device), offsets.tolist()
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 from ..cache.interface import length_on_host, reserved_tokens
 from ..experts.memory_budget import USABLE, ExpertMemoryBudget, experts_lock, free_memory
 from ..experts.routed_experts import Experts
-from ..experts.split_products import PAIRS_AT_ONCE
+from ..experts.split_products import pairs_at_once
 from ..formats.packed_linear import PackedLinear
 from ..layers.decoder import LayerPass
 from ..layers.documents import Documents
@@ -178,11 +178,12 @@ class Workload:
         for_a_pair = 2 * width + module.own_spec.inner
         if not self.trains or self.ranks == self.dense == 1:
             return pairs * for_a_pair
-        at_once = min(pairs, PAIRS_AT_ONCE) if self.offloads else pairs
+        at_once = min(pairs, pairs_at_once(1 if self.sends_tokens else 1 / self.ranks)) if self.offloads else pairs
         if self.sends_tokens:  # a rank receives about as many pairs as it sends
             return 2 * pairs * width + at_once * for_a_pair
-        # Their input and their sum, the rank's own pairs, and in one direction at a time a row for every pair.
-        return 2 * tokens * width + at_once * for_a_pair // self.ranks + at_once * width // _BACKWARD_FACTOR
+        # Their input and their sum, the rank's own pairs, and in one direction at a time the rows to be summed.
+        rows = 2 * at_once // self.ranks if self.ranks > 3 else at_once
+        return 2 * tokens * width + at_once * for_a_pair // self.ranks + rows * width // _BACKWARD_FACTOR
 
 
 _USABLE = " The model is still usable."

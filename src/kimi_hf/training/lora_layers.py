@@ -16,6 +16,7 @@ from ..experts.spec import Adapter, matrix_features, merged_matrix, write_matrix
 from ..formats.merging import Tally, merge_floats, merge_quantized
 from ..layers.hooks import FusedIntoExperts
 from ..layers.norms import Weight
+from ..layers.projections import adapted_product
 from ..layers.ranks import ALONE, DividedLinear, own_weight
 from ..parallel.adapters import PLAIN_INITIALIZATIONS
 from ..parallel.expert import keep_own_entries
@@ -27,16 +28,12 @@ class LinearLora(lora.Linear):
     """PEFT widens each input to its float32 adapter, for autocast to narrow again, and scales at the output's width."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        names = [name for name in self.active_adapters if name in self.lora_A]
-        unusual = args or kwargs or self.lora_variant or any(self.lora_bias[name] for name in names)
-        if unusual or self.disable_adapters or self.merged or x.is_meta:
+        if args or kwargs or (names := self._plain_adapters(x)) is None:
             return super().forward(x, *args, **kwargs)
 
-        if len(names) == 1 and self._can_accumulate(x, names[0]):
-            rows, weight = x.reshape(-1, x.shape[-1]), own_weight(self.base_layer)
+        if self.can_accumulate(x):
             a, b = (own_weight(factors[names[0]]).to(x.dtype) for factors in (self.lora_A, self.lora_B))
-            update = _Update.apply(rows, weight, a, b, self.scaling[names[0]])
-            return update.addmm_(rows.detach(), weight.T).unflatten(0, x.shape[:-1])
+            return adapted_product(x, own_weight(self.base_layer), a, b, self.scaling[names[0]])
 
         total = plain = self.base_layer(x)
         for name in names:
@@ -60,35 +57,23 @@ class LinearLora(lora.Linear):
             self.merge(safe_merge, adapter_names)
         return layer
 
-    def _can_accumulate(self, x: Tensor, name: str) -> bool:
+    def _plain_adapters(self, x: Tensor) -> list[str] | None:
+        """Lists those that are active, or gives None for a call that is left to PEFT."""
+        names = [name for name in self.active_adapters if name in self.lora_A]
+        unusual = self.lora_variant or any(self.lora_bias[name] for name in names)
+        return None if unusual or self.disable_adapters or self.merged or x.is_meta else names
+
+    def can_accumulate(self, x: Tensor) -> bool:
+        """Says whether the layer is no more than `adapted_product`, for this input."""
+        if len(names := self._plain_adapters(x) or ()) != 1:
+            return False
+        (name,) = names
         layer, factors, kind = self.base_layer, (self.lora_A[name], self.lora_B[name]), x.device.type
         drops = self.training and not isinstance(self.lora_dropout[name], nn.Identity)
         if x.dim() < 2 or drops or not all(map(_is_bare, (layer, *factors))) or layer.weight.requires_grad:
             return False
         computed = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else factors[0].weight.dtype
         return bool(computed == x.dtype == layer.weight.dtype)
-
-
-class _Update(torch.autograd.Function):
-    """The adapter's term, onto which the caller adds the frozen layer's product. Backward is that of their sum.
-
-    In both directions the large product adds as it writes, so no sum takes a pass of its own. Being left to the
-    caller, it is skipped when checkpointing has already recomputed all that it needs.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-        reduced, ctx.scale = x @ a.T * scale, scale
-        ctx.save_for_backward(x, weight, a, b, reduced)
-        return reduced @ b.T
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, a, b, reduced = ctx.saved_tensors
-        reduced_grad = grad @ b * ctx.scale
-        x_grad = (reduced_grad @ a).addmm_(grad, weight) if ctx.needs_input_grad[0] else None
-        return x_grad, None, reduced_grad.T @ x, grad.T @ reduced, None
 
 
 def _is_bare(layer: Any) -> bool:
