@@ -1,24 +1,34 @@
 """The host kernel on experts of K3's widths and on their slices, against reading their bytes.
 
 python -m benchmarks.host_experts
+ATEN_CPU_CAPABILITY=avx2 python -m benchmarks.host_experts --plain
 """
 
+import argparse
 import ctypes
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
+from kimi_hf.experts.device_products import Products
+from kimi_hf.experts.spec import ExpertSpec, expert_bytes
+from kimi_hf.formats.mxfp4 import Mxfp4
 from kimi_hf.ops.host_kernel import HostKernel, layer_of, random_expert, require_host_kernel
+from kimi_hf.ops.kernel_loader import load_host_build
 from kimi_hf.ops.packed_products import GROUP_SIZE, mxfp4_experts
+from kimi_hf.ops.self_check.samples import Samples
 
 from .measuring import error
 
 _TOP_K, _RANKS, _ACTIVATION = 16, 16, ("situ", 4.0, 25.0)
 _SETS = 4  # of `_TOP_K` whole experts. They take turns, so that none is in a cache.
+_ROUNDS = 5
+_TARGETS = {1: 1.6, 8: 5}  # for so many tokens, in reads
 _AWAKE = 3000  # microseconds, as beside a device
 
 
@@ -34,10 +44,6 @@ class Layer:
         stacks = [x.unflatten(1, like.shape[1:]) for x, like in zip(self.memory.split(sizes, 1), self.one, strict=True)]
         self.arguments = layer_of(kernel.build, stacks, _ACTIVATION)
         self.x = torch.randn(8, width).bfloat16()
-
-    def reading(self, experts: int) -> list[float]:
-        sets = self.memory.split(experts)
-        return [_seconds(self.cores.copy, [(None, sets[turn % len(sets)])]) for turn in range(4 * len(sets))]
 
     def multiplying(self, tokens: int, experts: int, turns: int, pause: float = 0) -> list[float]:
         """Gives the seconds of jobs in which all tokens choose the same cold `experts`."""
@@ -80,22 +86,48 @@ def _check(layer: Layer) -> None:
         sys.exit("The result is wrong.")
 
 
+def _whole_experts(kernel: HostKernel, width: int, inner: int) -> float:
+    """Times what the targets are set for, and gives the seconds in which a byte is read, at best.
+
+    That is medians on all threads, of calls as a model makes them, in which all tokens choose the same experts.
+    """
+    samples = Samples("cpu", torch.bfloat16).mxfp4_experts(8, _SETS * _TOP_K, _TOP_K, width, inner)
+    (x, _, weights, *matrices), activation = samples[:7], samples[7:]
+    spec, cores = ExpertSpec(width, inner, activation, Mxfp4(), Mxfp4()), kernel.cores
+    stacks, chosen = dict(zip(spec.layout(), matrices, strict=True)), torch.arange(_SETS * _TOP_K).view(_SETS, 1, -1)
+
+    def read(turn: int) -> None:
+        cores.copy((None, stack.chunk(_SETS)[turn]) for stack in matrices)
+
+    def multiply(tokens: int, turn: int) -> None:
+        Products(spec, True).multiply(stacks, x[:tokens], chosen[turn].expand(tokens, -1), weights[:tokens])
+
+    calls = [read, *(partial(multiply, tokens) for tokens in _TARGETS)]
+    # They alternate, so that a change in the host's load meets all of them. The first round warms up.
+    rounds = [[[_seconds(call, turn) for turn in range(_SETS)] for call in calls] for _ in range(_ROUNDS + 1)]
+    reading, *others = ([seconds for turns in each for seconds in turns] for each in zip(*rounds[1:], strict=True))
+    size, read_in = _TOP_K * expert_bytes(stacks), statistics.median(reading)
+    print(f"{cores.instruction_set}, {cores.threads} threads: {size / 1e6:.0f} MB are read in {1e3 * read_in:.1f} ms")
+    for (tokens, target), times in zip(_TARGETS.items(), others, strict=True):
+        taken = statistics.median(times)
+        print(
+            f"{tokens} x {_TOP_K} experts: {1e3 * taken:.1f} ms, {taken / read_in:.2f} times as long (the target is "
+            f"{target}); at best {1e3 * min(times):.1f} ms against {1e3 * min(reading):.1f}"
+        )
+    return min(reading) / size
+
+
 @torch.no_grad()
 def main(width: int = 3584, inner: int = 3072) -> None:
     torch.manual_seed(0)
     kernel = require_host_kernel()
-    layer = Layer(kernel, _SETS * _TOP_K, width, inner)
-    reading = min(layer.reading(_TOP_K))
-    size, cores = layer.memory[:_TOP_K].nbytes, kernel.cores
-    print(f"{cores.instruction_set}, {cores.threads} threads: {size / 1e6:.0f} MB are read in {1e3 * reading:.1f} ms")
-    for tokens in (1, 8):
-        _report(f"{tokens} x {_TOP_K} experts", layer.multiplying(tokens, _TOP_K, 4 * _SETS), reading)
-    _check(layer)
+    byte = _whole_experts(kernel, width, inner)
+    _check(Layer(kernel, 1, width, inner))
 
     layer = Layer(kernel, _SETS * _TOP_K * _RANKS, width, max(inner // _RANKS, GROUP_SIZE))
-    each = reading / size * layer.memory[0].nbytes
-    for tokens in (1, 8):  # as many bytes as above
-        _report(f"{tokens} x {_TOP_K * _RANKS} slices", layer.multiplying(tokens, _TOP_K * _RANKS, 4 * _SETS), reading)
+    each, many = byte * layer.memory[0].nbytes, _TOP_K * _RANKS
+    for tokens in _TARGETS:  # as many bytes as above
+        _report(f"{tokens} x {many} slices", layer.multiplying(tokens, many, 4 * _SETS), many * each)
     for slices in (0, 1, 7):
         _report(f"1 x {slices} slices", layer.multiplying(1, slices, 1000), slices * each)
     _report("1 x 1 slices, with the workers asleep", layer.multiplying(1, 1, 40, pause=2e-6 * _AWAKE), each)
@@ -103,4 +135,8 @@ def main(width: int = 3584, inner: int = 3072) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--plain", action="store_true", help="leave out VNNI and other extensions")
+    if parser.parse_args().plain:
+        load_host_build().cpu.library.EXTENSIONS.clear()
     main()

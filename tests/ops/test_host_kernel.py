@@ -25,7 +25,7 @@ from tests.support import OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
 SITU, SILU = ("situ", 4.0, 25.0), ("silu", None, None)
 TOLERANCE = 2e-6  # float32's rounding
-INTEGER_TOLERANCE = 2**-14  # of x86 for 16-bit inputs; a sixty-fourth of bfloat16's step
+INTEGER_TOLERANCE = 2**-14  # of AVX-512 for 16-bit inputs; a sixty-fourth of bfloat16's step
 BYTE, BF16, F16, F32 = torch.uint8, torch.bfloat16, torch.float16, torch.float32
 # A coding, the inputs to a scale (0 for all), and the types of its scales and of any row scales.
 FORMATS = {
@@ -223,7 +223,7 @@ def run(
 
 
 def tolerance(cores, dtype):
-    return INTEGER_TOLERANCE if dtype != F32 and cores.instruction_set != "neon" else TOLERANCE
+    return INTEGER_TOLERANCE if dtype != F32 and cores.instruction_set == "avx512" else TOLERANCE
 
 
 @pytest.mark.parametrize("form", FORMATS)

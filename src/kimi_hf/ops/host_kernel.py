@@ -72,7 +72,7 @@ def layer_of(build: ModuleType, stacks: list[Tensor], activation: tuple[str, flo
 def _checked(build: ModuleType) -> HostKernel:
     """It is compiled by the user's compiler, which we have never seen."""
     cores, chance = build.Host(cache_folder() / "host"), torch.Generator().manual_seed(0)
-    tokens, width, inner, activation = 7, 160, 192, ("situ", 4.0, 25.0)  # rows go four, two and one at a time
+    tokens, width, inner, activation = 15, 384, 192, ("situ", 4.0, 25.0)  # rows go 8, 4, 2 and 1 at a time
     stacks, errors = random_expert(width, inner), []
     x = 8 * torch.randn(tokens, width, dtype=torch.float32, generator=chance).bfloat16()  # to reach the caps
     choices = torch.zeros(tokens, 1, dtype=torch.int32), torch.rand(tokens, 1, dtype=torch.float32, generator=chance)

@@ -15,7 +15,7 @@
 #define TASKS_PER_THREAD 4
 #define SMALLEST_TASK (8 << 10)  // bytes of codes
 #define LARGEST_TASK (256 << 10)
-#define FEWEST_COLUMNS (4 * CHUNK)
+#define FEWEST_COLUMNS 512
 
 // As in experts.py.
 typedef struct {

@@ -7,6 +7,7 @@
 #define UNIT 32          // inputs to a scale, once scales are widened
 #define READ_AHEAD 8192  // bytes
 #define LINE 64
+#define OVERRUN 128  // bytes by which a ragged row may be read beyond its end
 
 INLINE void widen_as(float *to, const uint8_t *from, int count, enum Type type) {
   const int whole = count / LANES;
@@ -86,24 +87,19 @@ void lay_out(const Shape *shape, float *row, int first, float values[CHUNK]) {
   WITH_FORM(lay_out_as, shape, shape->inputs, row, first, values);
 }
 
-// Multiplies a block of two outputs by each row, before the weights' scales.
-// A form of one output takes half a block of each.
-INLINE void multiply_block(Form form, const uint8_t *first, const uint8_t *second, const Words *const x[],
-                           Floats parts[][2]) {
+// Adds the products of a block of two outputs to the sums of each row. A form of one output takes half a block of each.
+INLINE void add_block(Form form, const uint8_t *first, const uint8_t *second, const Words *const x[],
+                      const Floats scales[2], Floats sums[][2]) {
 #if HAS_INTEGERS
   if (form.integers) {
     Codes codes[2];
     if (form.outputs == 1) codes[0] = load_two_halves(first, second);
     else codes[0] = load_codes(first), codes[1] = load_codes(second);
-    Integers sums[ROWS_AT_ONCE][2] = {0};
-    integer_sums(form, codes, x, sums);
-    UNROLLED for (int row = 0; row < form.rows; row++)
-      UNROLLED for (int output = 0; output < form.outputs; output++)
-        parts[row][output] =
-            __builtin_convertvector(sums[row][output], Floats) * (Floats)x[row][packed_vectors(form.coding)];
+    add_integer_block(form, codes, x, scales, sums);
     return;
   }
 #endif
+  Floats parts[ROWS_AT_ONCE][2] = {0};
   const Words words[2] = {*(const Words *)first, *(const Words *)second};
   UNROLLED for (int j = 0; j < inputs_in_word(form.coding); j++)
     UNROLLED for (int output = 0; output < 2; output++) {
@@ -111,6 +107,8 @@ INLINE void multiply_block(Form form, const uint8_t *first, const uint8_t *secon
       Floats values = plane(form.coding, table_for(form.coding), words[output], nibble);
       UNROLLED for (int row = 0; row < form.rows; row++) parts[row][output] += values * (Floats)x[row][j];
     }
+  UNROLLED for (int output = 0; output < 2; output++)
+    UNROLLED for (int row = 0; row < form.rows; row++) sums[row][output] += parts[row][output] * scales[output];
 }
 
 INLINE void prefetch(const uint8_t *from, size_t bytes) {
@@ -146,32 +144,30 @@ INLINE void multiply_batch_as(Form form, Batch *batch) {
     Floats sums[ROWS_AT_ONCE][2] = {0};
     for (int block = 0; block < blocks; block++, codes += bytes, ahead += step) {
       UNROLLED for (int line = 0; line < step; line += LINE) __builtin_prefetch(ahead + line, 0, 2);
-      Floats parts[ROWS_AT_ONCE][2] = {0};
-      multiply_block(form, codes, codes + second, x, parts);
-      UNROLLED for (int output = 0; output < 2; output++) {
-        Floats scale = spread(scales + output * second_scales + (size_t)block * step / UNIT, run);
-        UNROLLED for (int row = 0; row < form.rows; row++) sums[row][output] += parts[row][output] * scale;
-      }
+      const float *own = scales + (size_t)block * step / UNIT;
+      add_block(form, codes, codes + second, x, (Floats[2]){spread(own, run), spread(own + second_scales, run)}, sums);
       UNROLLED for (int row = 0; row < form.rows; row++) x[row] += vectors_in_block(form);
     }
     UNROLLED for (int row = 0; row < form.rows; row++) sums[row][0] = fold(sums[row][0], sums[row][1]);
 
     if (ends_in_half(form, inputs)) {
-      __builtin_prefetch(ahead, 0, 2);
-      Floats parts[ROWS_AT_ONCE][2] = {0};
-      multiply_block((Form){form.coding, form.integers, form.rows, 1}, codes, codes + second, x, parts);
+      prefetch(ahead, step / 2);
       scales += blocks * step / UNIT;
-      Floats scale = lower_halves(spread(scales, run), spread(scales + second_scales, run));
-      UNROLLED for (int row = 0; row < form.rows; row++) sums[row][0] += parts[row][0] * scale;
+      const Floats scale[2] = {lower_halves(spread(scales, run), spread(scales + second_scales, run))};
+      add_block((Form){form.coding, form.integers, form.rows, 1}, codes, codes + second, x, scale, sums);
     }
     UNROLLED for (int row = 0; row < form.rows; row++) batch->sums[row][pair] = sums[row][0];
   }
 }
 
+// Rows go through the inner loop in powers of two. Floats have no registers for more than four.
+INLINE int most_rows(Form form) { return form.integers ? ROWS_AT_ONCE : 4; }
+
 INLINE void multiply_batch(Form form, int rows, Batch *batch) {
   if (rows == 1) multiply_batch_as((Form){form.coding, form.integers, 1, 2}, batch);
   else if (rows == 2) multiply_batch_as((Form){form.coding, form.integers, 2, 2}, batch);
-  else multiply_batch_as((Form){form.coding, form.integers, 4, 2}, batch);
+  else if (rows == 4 || most_rows(form) == 4) multiply_batch_as((Form){form.coding, form.integers, 4, 2}, batch);
+  else multiply_batch_as((Form){form.coding, form.integers, ROWS_AT_ONCE, 2}, batch);
 }
 
 // Gives a batch a scale for each UNIT of inputs, and a factor for each output. A row's only scale is such a factor.
@@ -212,14 +208,14 @@ void multiply(const Shape *shape, const Tile *tile) {
   prefetch(start, end - start < READ_AHEAD ? end - start : READ_AHEAD);
 
   const int ragged = inputs % inputs_in_block(form) && !ends_in_half(form, inputs);
-  uint8_t spare[ragged ? inputs + LINE : 1];  // nothing may be read beyond a matrix, which can end a mapping
+  uint8_t spare[ragged ? inputs + OVERRUN : 1];  // nothing may be read beyond a matrix, which can end a mapping
   float scales[BATCH * units + LANES], factors[BATCH];
   for (int unit = 0; groups == 1 && unit < units + LANES; unit++) scales[unit] = 1;
-  Batch batch = {NULL, end, codes_at(tile->matrix, shape, shape->outputs) - (ragged ? inputs + LINE : 0), spare, scales,
-                 groups == 1 ? 0 : units, inputs};
+  const uint8_t *last_safe = codes_at(tile->matrix, shape, shape->outputs) - (ragged ? inputs + OVERRUN : 0);
+  Batch batch = {NULL, end, last_safe, spare, scales, groups == 1 ? 0 : units, inputs};
 
   for (int first_row = 0, rows; first_row < tile->count; first_row += rows) {
-    rows = tile->count - first_row >= ROWS_AT_ONCE ? ROWS_AT_ONCE : smaller(tile->count - first_row, 2);
+    for (rows = most_rows(form); rows > tile->count - first_row;) rows /= 2;
     for (int row = 0; row < rows; row++) batch.x[row] = (const Words *)tile->x[first_row + row];
 #ifdef PAIRS_ROWS
     const int pairing = form.integers && rows > 1, vectors = vectors_in_block(form);

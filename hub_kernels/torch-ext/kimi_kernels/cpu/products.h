@@ -3,8 +3,9 @@
 #include "vectors.h"
 #include "workers.h"
 
-#define CHUNK 128  // inputs that are laid out together; a row has room for a whole number of chunks of floats
-#define BATCH 16   // outputs that are finished together; a row has room for a whole number of batches
+// So many inputs are laid out together. A row has room for a whole number of chunks of floats.
+#define CHUNK (LANES == 8 ? 256 : 128)
+#define BATCH 16  // outputs that are finished together; a row has room for a whole number of batches
 
 typedef struct { const uint8_t *codes, *scales, *row_scales; } Matrix;
 

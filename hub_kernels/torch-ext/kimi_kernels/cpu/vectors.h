@@ -72,7 +72,10 @@ INLINE Floats plane(enum Coding coding, Table table, Words words, int j) {
 }
 
 INLINE Floats spread(const float *values, int run) {
-  return run >= LANES ? _mm256_set1_ps(values[0]) : _mm256_set_m128(_mm_set1_ps(values[1]), _mm_set1_ps(values[0]));
+  const Words lane = {0, 1, 2, 3, 4, 5, 6, 7};
+  if (run == 1) return *(const Floats *)values;
+  if (run >= LANES) return _mm256_set1_ps(values[0]);
+  return _mm256_permutevar8x32_ps(_mm256_castps128_ps256(_mm_loadu_ps(values)), (__m256i)(lane / run));
 }
 
 #else
