@@ -190,6 +190,7 @@ def run(
     size=1.0,
     adapted=False,
     alike=None,  # one byte for all codes, and one value for all inputs
+    choices=None,  # [tokens, 3]
 ):
     """The kernel's sum and the exact one. Three experts get from one row to all, and some choices are for others."""
     torch.manual_seed(0)
@@ -199,9 +200,8 @@ def run(
     addresses = torch.tensor([0 if x is None else x.data_ptr() for x in held]).view(3, 3, 3)
     x, weights = before_a_hole((size * torch.randn(tokens, width)).to(dtype)), torch.rand(tokens, 3)
     x = x.fill_(alike[1]) if alike else x
-    experts = torch.tensor(
-        [[2, 0 if token < 3 else -1, 3 if token else 1] for token in range(tokens)], dtype=torch.int32
-    )
+    choices = choices or [[2, 0 if token < 3 else -1, 3 if token else 1] for token in range(tokens)]
+    experts = torch.tensor(choices, dtype=torch.int32)
     updates, hidden = torch.randn(3 * tokens, 2 * inner) * adapted, torch.zeros(3 * tokens, inner)
     formats = [build.Format(form[0], form[1] or inputs, *form[2:]) for inputs in (width, inner)]
     description, more = build.describe(width, inner, formats, *activation), {"updates": updates, "hidden": hidden}
@@ -231,6 +231,11 @@ def tolerance(cores, dtype):
 def test_ragged_sizes(build, cores, form, width, inner):
     for dtype in (F32, BF16):
         assert error(*run(build, cores, FORMATS[form], width, inner, dtype=dtype)) < tolerance(cores, dtype)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_rows_in_eights_fours_twos_and_ones(build, cores, form):
+    assert error(*run(build, cores, FORMATS[form], 448, 384, tokens=15, dtype=BF16)) < tolerance(cores, BF16)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
@@ -286,21 +291,44 @@ def test_the_largest_integers_do_not_overflow(build, cores, form, byte):
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("names", [X86[:2], X86[2:], list(ARM)[1:]], ids=["avx512", "avx2", "i8mm"])
 def test_an_extension_changes_no_bit(build, host_for, form, names):
-    assert torch.equal(*(run(build, host_for(name), FORMATS[form], 448, 192, dtype=BF16)[0] for name in names))
+    results = (run(build, host_for(name), FORMATS[form], 448, 384, tokens=15, dtype=BF16)[0] for name in names)
+    assert torch.equal(*results)
 
 
+@pytest.mark.parametrize("form", ["mxfp4", "w4a8"])
+def test_a_row_alone_has_the_bits_that_it_has_among_eight(build, cores, form):
+    def last_of(choices):
+        return run(build, cores, FORMATS[form], 384, 192, tokens=8, dtype=BF16, choices=choices)[0][-1]
+
+    assert torch.equal(last_of([[0, -1, -1]] * 8), last_of([[-1, -1, -1]] * 7 + [[0, -1, -1]]))
+
+
+# Instructions for each weight of a slice, for one token and for eight, that commit c4019d8 took with its floats.
+RELEASED_COUNTS = {
+    ("mxfp4", 3584, 192): {1: 1.70, 8: 6.87},
+    ("int4", 7168, 128): {1: 1.71, 8: 6.53},
+    ("w4a8", 3584, 192): {1: 1.83, 8: 6.85},
+    ("w4a8 in two levels", 3584, 192): {1: 2.19, 8: 7.55},
+}
+
+
+@pytest.mark.parametrize("tokens", [1, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("form", "width", "inner"), RELEASED_COUNTS)
 @pytest.mark.parametrize("name", list(ARM)[1:])
-def test_a_slice_takes_half_the_instructions_of_floats(build, host_for, monkeypatch, tmp_path, name):
+def test_a_slice_takes_half_the_instructions_of_floats(
+    build, host_for, monkeypatch, tmp_path, name, form, width, inner, tokens
+):
     host, log = host_for(name), tmp_path / "log"
     *qemu, driver, _ = host._library.command
     monkeypatch.setattr(host._library, "command", [*qemu, "-d", "in_asm,exec,nochain", "-D", log, driver, "0"])
-    assert error(*run(build, host, FORMATS["mxfp4"], 3584, 192, tokens=1, dtype=BF16)) < TOLERANCE
+    options = {"tokens": tokens, "dtype": BF16, "choices": [[0, -1, -1]] * tokens}
+    assert error(*run(build, host, FORMATS[form], width, inner, **options)) < TOLERANCE
 
     text = log.read_text()  # has each block of instructions once, and a line for each time that one ran
     blocks = {int(x[:18].split(":")[0], 16): x.count("\n") for x in re.findall(r"^IN:.*\n((?:0x.*\n)+)", text, re.M)}
     runs = collections.Counter(re.findall(r"^Trace.*?/(\w+)/", text, re.M))
-    each = sum(blocks[int(address, 16)] * count for address, count in runs.items()) / (3 * 3 * 3584 * 192)
-    assert 3 / 16 < each < 0.72  # three sdot take 16 weights; plain NEON takes about 1.5 instructions for each
+    each = sum(blocks[int(address, 16)] * count for address, count in runs.items()) / (3 * width * inner)
+    assert tokens * 3 / 32 < each <= RELEASED_COUNTS[form, width, inner][tokens] / 2  # three smmla take 32 weights
 
 
 def test_a_compiler_that_lacks_an_extension_builds_without_it(build, monkeypatch):

@@ -1,11 +1,11 @@
 // Products in integers, which take far fewer instructions than in floats. Without them, cores lag behind their memory.
 //
 // The inputs that meet one lane of codes share a power of two, which `to_integers` takes out. Their sum is exact.
-// Each instruction set's header has its own `Codes` for one vector of sums, and its own order of inputs.
+// Each instruction set's header has its own `Codes` for one vector of sums, order of inputs, and `add_integer_block`.
 #pragma once
 #include "vectors.h"
 
-#define ROWS_AT_ONCE (LANES == 8 ? 8 : 4)  // of inputs, which share the work of decoding
+#define ROWS_AT_ONCE (LANES == 16 ? 4 : 8)  // of inputs, which share the work of decoding
 
 // What the inner loop is compiled for. It takes `rows` of inputs to one or two `outputs`.
 typedef struct { enum Coding coding; int integers, rows, outputs; } Form;
@@ -15,6 +15,10 @@ INLINE int inputs_in_word(enum Coding coding) { return coding == INT4_ROWS ? 4 :
 
 // How many of a byte's two codes belong to one output.
 INLINE int nibbles_of(enum Coding coding) { return inputs_in_word(coding) / 4; }
+
+// Whether a block's integers for two outputs are folded into one vector, as their floats otherwise are at a row's end.
+// On ARM that makes a group of two lanes of INT4_ROWS, which then share their inputs' power of two.
+INLINE int folds_early(enum Coding coding) { return LANES == 4 && coding == INT4_ROWS; }
 
 #if LANES > 4 || defined(__ARM_FEATURE_DOTPROD)
 #define HAS_INTEGERS 1
@@ -48,25 +52,12 @@ INLINE Floats to_floats(enum Coding coding, Integers sums, const Words *x) {
   return __builtin_convertvector(sums, Floats) * (Floats)x[packed_vectors(coding)];
 }
 
-#if LANES == 8
-#include "integers_avx2.h"
-#else
 #if LANES == 16
 #include "integers_avx512.h"
+#elif LANES == 8
+#include "integers_avx2.h"
 #else
 #include "integers_arm.h"
-#endif
-
-INLINE Words in_order_of_codes(Words lanes) { return lanes; }
-
-INLINE void add_integer_block(Form form, const Codes codes[2], const Words *const x[], const Floats scales[2],
-                              Floats sums[][2]) {
-  Integers parts[ROWS_AT_ONCE][2] = {0};
-  integer_sums(form, codes, x, parts);
-  UNROLLED for (int output = 0; output < form.outputs; output++)
-    UNROLLED for (int row = 0; row < form.rows; row++)
-      sums[row][output] += to_floats(form.coding, parts[row][output], x[row]) * scales[output];
-}
 #endif
 
 // A lane's scale is a power of two, so a bfloat16 within 2^(INPUT_BITS - 8) of the lane's largest stays exact.
@@ -74,6 +65,9 @@ INLINE void to_integers(Words *to, const Floats *planes, enum Coding coding) {
   const int count = inputs_in_word(coding) * WORDS_IN_LANE;
   Integers largest = {0}, rounded[8 * WORDS_IN_LANE];  // as bits, in which NaN is the largest
   UNROLLED for (int j = 0; j < count; j++) largest = larger(largest, (Integers)planes[j] & 0x7fffffff);
+#if LANES == 4
+  if (folds_early(coding)) largest = larger(largest, (Integers)vrev64q_s32((int32x4_t)largest));
+#endif
   // Zeros would get a subnormal scale, which is slow.
   Integers exponent = larger(largest >> 23, ((largest == 0) & 126) + 1);
   Floats to_two = (Floats)((255 - exponent) << 23);  // brings the largest between 2 and 4
@@ -83,8 +77,11 @@ INLINE void to_integers(Words *to, const Floats *planes, enum Coding coding) {
   }
   pack_inputs(to, rounded, coding);
   const float step = (coding == E2M1 ? 1.f : 2.f) / WEIGHT_FACTOR / (1 << INPUT_BITS);
-  to[packed_vectors(coding)] = (Words)((Floats)(exponent << 23) * step + (Floats)largest * 0);  // NaN unless finite
+  const Floats scale = (Floats)(exponent << 23) * step + (Floats)largest * 0;  // NaN unless finite
+  to[packed_vectors(coding)] = (Words)(folds_early(coding) ? every_other(scale, scale, 0) : scale);
+#if LANES == 8
   UNROLLED for (int j = 0; j <= packed_vectors(coding); j++) to[j] = in_order_of_codes(to[j]);
+#endif
 }
 
 #else  // Plain ARMv8 has no dot products.

@@ -53,7 +53,22 @@ INLINE void load_two(int8x16_t to[2], const Words *from) {
   to[0] = first, to[1] = second;
 }
 
-INLINE void sums_by_sdot(Form form, const Codes codes[2], const Words *const x[], Integers sums[][2]) {
+// The compiler would keep a register for zero, and eight rows leave none.
+INLINE int32x4_t zeros(void) {
+  int32x4_t zero;
+  __asm__ volatile("movi %0.2d, #0" : "=w"(zero));
+  return zero;
+}
+
+// Each row is finished at once, or the compiler runs out of registers.
+INLINE void add_scaled(enum Coding coding, Floats *sum, int32x4_t part, const Words *x, Floats scale) {
+  Floats next = *sum + to_floats(coding, (Integers)part, x) * scale;
+  __asm__ volatile("" : "+w"(next));
+  *sum = next;
+}
+
+INLINE void add_by_sdot(Form form, const Codes codes[2], const Words *const x[], const Floats scales[2],
+                        Floats sums[][2]) {
   const int nibbles = nibbles_of(form.coding);
   int8x16_t values[2][2][WORDS_IN_LANE];
   UNROLLED for (int output = 0; output < form.outputs; output++)
@@ -61,19 +76,26 @@ INLINE void sums_by_sdot(Form form, const Codes codes[2], const Words *const x[]
       UNROLLED for (int word = 0; word < WORDS_IN_LANE; word++)
         values[output][nibble][word] =
             decode(form.coding, (uint8x16_t)codes[output].words[word], nibbles == 2 ? nibble : output);
-  UNROLLED for (int row = 0; row < form.rows; row++)
+  UNROLLED for (int row = 0; row < form.rows; row++) {
+    int32x4_t parts[2];
     UNROLLED for (int digit = INPUT_BYTES - 1; digit >= 0; digit--) {
-      UNROLLED for (int output = 0; output < form.outputs; output++) sums[row][output] *= 256;
+      UNROLLED for (int output = 0; output < form.outputs; output++)
+        parts[output] = digit == INPUT_BYTES - 1 ? zeros() : parts[output] * 256;
       UNROLLED for (int nibble = 0; nibble < nibbles; nibble++)
         UNROLLED for (int word = 0; word < WORDS_IN_LANE; word += 2) {
           int8x16_t inputs[2];
           load_two(inputs, x[row] + vector_for(form.coding, digit, nibble, word));
           UNROLLED for (int i = 0; i < 2; i++)
             UNROLLED for (int output = 0; output < form.outputs; output++)
-              sums[row][output] =
-                  (Integers)vdotq_s32((int32x4_t)sums[row][output], values[output][nibble][word + i], inputs[i]);
+              parts[output] = vdotq_s32(parts[output], values[output][nibble][word + i], inputs[i]);
         }
     }
+    if (folds_early(form.coding))
+      add_scaled(form.coding, sums[row], vpaddq_s32(parts[0], parts[1]), x[row], every_other(scales[0], scales[1], 0));
+    else
+      UNROLLED for (int output = 0; output < form.outputs; output++)
+        add_scaled(form.coding, &sums[row][output], parts[output], x[row], scales[output]);
+  }
 }
 
 #if defined(__ARM_FEATURE_MATMUL_INT8)
@@ -98,43 +120,53 @@ INLINE uint8x16_t zip_halves(uint8x16_t a, uint8x16_t b, int upper) {
   return (uint8x16_t)(upper ? vzip2q_u64((uint64x2_t)a, (uint64x2_t)b) : vzip1q_u64((uint64x2_t)a, (uint64x2_t)b));
 }
 
-// Gives the same integers as `sums_by_sdot`, from inputs that `pair_inputs` has seen.
-INLINE void sums_by_smmla(Form form, const Codes codes[2], const Words *const x[], Integers sums[][2]) {
+// Gives the same bits as `add_by_sdot`, from inputs that `pair_inputs` has seen.
+INLINE void add_by_smmla(Form form, const Codes codes[2], const Words *const x[], const Floats scales[2],
+                         Floats sums[][2]) {
   const int nibbles = nibbles_of(form.coding);
-  int32x4_t squares[ROWS_AT_ONCE / 2][LANES] = {0};  // each is [output, row]
+  int8x16_t values[LANES][2][2];
   UNROLLED for (int lane = 0; lane < LANES; lane++) {
     uint8x16_t first = vld1q_u8(codes[0].pieces + 16 * lane), second = vld1q_u8(codes[1].pieces + 16 * lane);
-    int8x16_t values[2][2];
     UNROLLED for (int nibble = 0; nibble < nibbles; nibble++)
       UNROLLED for (int half = 0; half < 2; half++)
-        values[nibble][half] = nibbles == 2 ? decode(form.coding, zip_halves(first, second, half), nibble)
-                                            : (int8x16_t)zip_halves((uint8x16_t)decode(form.coding, first, 0),
-                                                                    (uint8x16_t)decode(form.coding, first, 1), half);
+        values[lane][nibble][half] = nibbles == 2
+                                         ? decode(form.coding, zip_halves(first, second, half), nibble)
+                                         : (int8x16_t)zip_halves((uint8x16_t)decode(form.coding, first, 0),
+                                                                 (uint8x16_t)decode(form.coding, first, 1), half);
+  }
+  UNROLLED for (int row = 0; row < form.rows; row += 2) {
+    int32x4_t four[LANES] = {0};  // each is [output, row]
     UNROLLED for (int digit = INPUT_BYTES - 1; digit >= 0; digit--)
-      UNROLLED for (int pair = 0; pair < form.rows / 2; pair++) {
-        squares[pair][lane] *= 256;
+      UNROLLED for (int lane = 0; lane < LANES; lane++) {
+        four[lane] *= 256;
         UNROLLED for (int nibble = 0; nibble < nibbles; nibble++) {
           int8x16_t halves[2];
-          load_two(halves, x[2 * pair + lane / 2] + vector_for(form.coding, digit, nibble, lane % 2 * 2));
+          load_two(halves, x[row + lane / 2] + vector_for(form.coding, digit, nibble, lane % 2 * 2));
           UNROLLED for (int half = 0; half < 2; half++)
-            squares[pair][lane] = vmmlaq_s32(squares[pair][lane], values[nibble][half], halves[half]);
+            four[lane] = vmmlaq_s32(four[lane], values[lane][nibble][half], halves[half]);
         }
       }
-  }
-  UNROLLED for (int pair = 0; pair < form.rows / 2; pair++) {
-    const int32x4_t *four = squares[pair];
+    if (folds_early(form.coding)) {
+      const int32x4_t halves[2] = {four[0] + four[1], four[2] + four[3]};
+      const int32x4_t of_rows[2] = {vtrn1q_s32(halves[0], halves[1]), vtrn2q_s32(halves[0], halves[1])};
+      UNROLLED for (int at = 0; at < 2; at++)
+        add_scaled(form.coding, sums[row + at], of_rows[at], x[row + at], every_other(scales[0], scales[1], 0));
+      continue;
+    }
     uint32x4x4_t lanes = transposed((uint32x4_t)four[0], (uint32x4_t)four[1], (uint32x4_t)four[2], (uint32x4_t)four[3]);
-    UNROLLED for (int at = 0; at < 4; at++) sums[2 * pair + at % 2][at / 2] = (Integers)lanes.val[at];
+    UNROLLED for (int at = 0; at < 4; at++)
+      add_scaled(form.coding, &sums[row + at % 2][at / 2], (int32x4_t)lanes.val[at], x[row + at % 2], scales[at / 2]);
   }
 }
 #endif
 
-INLINE void integer_sums(Form form, const Codes codes[2], const Words *const x[], Integers sums[][2]) {
+INLINE void add_integer_block(Form form, const Codes codes[2], const Words *const x[], const Floats scales[2],
+                              Floats sums[][2]) {
 #ifdef PAIRS_ROWS
   if (form.rows % 2 == 0 && form.outputs == 2) {
-    sums_by_smmla(form, codes, x, sums);
+    add_by_smmla(form, codes, x, scales, sums);
     return;
   }
 #endif
-  sums_by_sdot(form, codes, x, sums);
+  add_by_sdot(form, codes, x, scales, sums);
 }

@@ -38,11 +38,16 @@ INLINE void pack_inputs(Words *to, const Integers *planes, enum Coding coding) {
   UNROLLED for (int j = 0; j < half; j++) to[j] = ((Words)planes[j] & 0xffff) | (Words)planes[j + half] << 16;
 }
 
-INLINE void integer_sums(Form form, const Codes codes[2], const Words *const x[], Integers sums[][2]) {
+INLINE void add_integer_block(Form form, const Codes codes[2], const Words *const x[], const Floats scales[2],
+                              Floats sums[][2]) {
+  Integers parts[ROWS_AT_ONCE][2] = {0};
   UNROLLED for (int output = 0; output < form.outputs; output++)
     UNROLLED for (int j = 0; j < inputs_in_word(form.coding) / 2; j++) {
       __m512i values = two_planes(form.coding, codes[output], form.coding == INT4_ROWS ? 2 * j + output : j);
       UNROLLED for (int row = 0; row < form.rows; row++)
-        sums[row][output] = add_products(sums[row][output], values, (__m512i)x[row][j], !j);
+        parts[row][output] = add_products(parts[row][output], values, (__m512i)x[row][j], !j);
     }
+  UNROLLED for (int output = 0; output < form.outputs; output++)
+    UNROLLED for (int row = 0; row < form.rows; row++)
+      sums[row][output] += to_floats(form.coding, parts[row][output], x[row]) * scales[output];
 }

@@ -148,7 +148,8 @@ INLINE void multiply_batch_as(Form form, Batch *batch) {
       add_block(form, codes, codes + second, x, (Floats[2]){spread(own, run), spread(own + second_scales, run)}, sums);
       UNROLLED for (int row = 0; row < form.rows; row++) x[row] += vectors_in_block(form);
     }
-    UNROLLED for (int row = 0; row < form.rows; row++) sums[row][0] = fold(sums[row][0], sums[row][1]);
+    if (!form.integers || !folds_early(form.coding))
+      UNROLLED for (int row = 0; row < form.rows; row++) sums[row][0] = fold(sums[row][0], sums[row][1]);
 
     if (ends_in_half(form, inputs)) {
       prefetch(ahead, step / 2);
@@ -176,17 +177,23 @@ static void widen_scales(const Shape *shape, Matrix matrix, int first, int outpu
   const int units = blocks_of(shape->inputs, UNIT), groups = blocks_of(shape->inputs, format.group);
   const uint8_t *stored = matrix.scales + (size_t)first * groups * size_of(format.scale_type);
   for (int i = 0; i < BATCH; i++) factors[i] = 1;
-  widen(groups == 1 ? factors : scales, stored, outputs * groups, format.scale_type);
+  const int wide = groups > 1 && groups < units;  // whether a scale stands for several units
+  float of_groups[wide ? BATCH * groups + LANES : 1];
+  widen(groups == 1 ? factors : wide ? of_groups : scales, stored, outputs * groups, format.scale_type);
   if (format.row_scale_type) {
     float more[BATCH] = {0};
     widen(more, matrix.row_scales + first * size_of(format.row_scale_type), outputs, format.row_scale_type);
     for (int i = 0; i < BATCH; i++) factors[i] *= more[i];
   }
   if (groups == 1) return;
-  for (int output = outputs - 1, run = format.group / UNIT; groups < units && output >= 0; output--)
-    for (int group = groups - 1, unit = units - 1; group >= 0; group--)
-      for (float scale = scales[output * groups + group]; unit >= group * run; unit--)
-        scales[output * units + unit] = scale;
+  // Whole vectors are written, and the next group overwrites what is too much.
+  for (int output = 0, run = format.group / UNIT; wide && output < outputs; output++) {
+    const float *scale = of_groups + output * groups;
+    for (int unit = 0, group_end = run; unit < units;) {
+      *(Floats *)(scales + output * units + unit) = *scale - (Floats){0};
+      if ((unit += LANES) >= group_end) unit = group_end, group_end += run, scale++;
+    }
+  }
   *(Floats *)(scales + outputs * units) = (Floats){0};  // for the end of a ragged row
 }
 
