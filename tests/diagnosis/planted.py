@@ -15,29 +15,48 @@ SOUND = GOLDEN / "k3-mxfp4"
 
 
 class NotingPeaks(PlainModel):
+    def results(self, ids):
+        """Gives each layer's peak, and the last logits."""
+        self.peaks = []
+        logits = self.logits(ids)[-1]
+        return torch.stack(self.peaks).view(len(ids), -1).amax(0)[1:].tolist(), logits
+
     def mix(self, name, bank, stream):
         if not name.endswith("mlp_res"):  # it is the running sum before a layer, or after the last
             self.peaks.append(stream.abs().max())
         return super().mix(name, bank, stream)
 
 
+class WithOneEpsilon(NotingPeaks):
+    """Computes as the source of K3's fingerprint does."""
+
+    def rms(self, name, x, eps=None):
+        return super().rms(name, x)
+
+
+def plain_results(kind, folder, ids):
+    return kind(json.loads((folder / "config.json").read_text())["text_config"], read_tensors(folder)).results(ids)
+
+
 def golden_fingerprint():
     """The logits and tokens are those of Moonshot's code. The peaks come from the plain equations."""
     expected = load_file(SOUND / "expected.safetensors")
     ids, top = expected["text.input_ids"][0, :5].tolist(), expected["text.logits"][0, 4].topk(20)
-    plain = NotingPeaks(json.loads((SOUND / "config.json").read_text())["text_config"], read_tensors(SOUND))
-    plain.peaks = []
-    plain.logits(ids)
     prompt = expected["greedy.prompt"].flatten().tolist()
     return {
         "credit": "The golden results.",
         "input_ids": ids,
-        "peaks": torch.stack(plain.peaks).view(len(ids), -1).amax(0)[1:].tolist(),
+        "peaks": plain_results(NotingPeaks, SOUND, ids)[0],
         "top_ids": top.indices.tolist(),
         "top_logits": top.values.tolist(),
         "prompt": prompt,
         "continuation": expected["greedy.sequence"].flatten().tolist()[len(prompt) :][:12],
     }
+
+
+def changed(fingerprint, folder, **changes):
+    (folder / "changed.json").write_text(json.dumps(json.loads(fingerprint.read_text()) | changes))
+    return folder / "changed.json"
 
 
 def a_log_by_channel(tensors, layer):

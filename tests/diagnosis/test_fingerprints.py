@@ -11,18 +11,13 @@ from kimi_hf.cli.main import main
 from kimi_hf.diagnosis.fingerprints import fingerprint_for
 from kimi_hf.diagnosis.streamed_model import streamed_model
 from kimi_hf.formats.stored_tensors import StoredTensor
-from tests.diagnosis.planted import FAULTS, SOUND, with_fault
+from tests.diagnosis.planted import FAULTS, SOUND, WithOneEpsilon, changed, plain_results, with_fault
 from tests.support import release_folder
 
 
 def verify(model, folder, *options):
     status = main(["verify", str(model), "--run", "--report", str(folder / "report.json"), *map(str, options)])
     return status, json.loads((folder / "report.json").read_text(), parse_constant=pytest.fail)
-
-
-def changed(fingerprint, folder, **changes):
-    (folder / "changed.json").write_text(json.dumps(json.loads(fingerprint.read_text()) | changes))
-    return folder / "changed.json"
 
 
 def test_the_golden_checkpoint_agrees_with_its_fingerprint(fingerprint, tmp_path):
@@ -53,6 +48,25 @@ def test_a_departure_that_no_peak_shows_is_found_in_the_output(fingerprint, tmp_
     assert (report["departs_at"], report["continuation"]["departs_at"]) == ("the continuation", 4)
 
 
+def test_the_run_takes_the_epsilon_of_the_fingerprints_source(fingerprint, tmp_path):
+    def small_latents(tensors, layer):
+        for name in ("q_a_proj", "kv_a_proj_with_mqa"):
+            tensors[f"{layer}.self_attn.{name}.weight"] /= 256
+
+    model, ids = with_fault(tmp_path / "model", small_latents, 3), [3, 4, 5, 6, 7]
+    peaks, logits = plain_results(WithOneEpsilon, model, ids)
+    values, top = (x.tolist() for x in logits.topk(20))
+    source = {"input_ids": ids, "peaks": peaks, "top_ids": top, "top_logits": values}
+    source |= {"prompt": ids, "continuation": top[:1]}
+    for eps, departs_at in ((None, "layer 3"), (1e-5, None)):
+        file = changed(fingerprint, tmp_path, **source, latent_norm_eps=eps)
+        assert verify(model, tmp_path, "--fingerprint", file)[1]["departs_at"] == departs_at
+
+
+def test_peaks_alone_fail_no_run(fingerprint, tmp_path):
+    assert verify(SOUND, tmp_path, "--fingerprint", changed(fingerprint, tmp_path, peaks=[1e-3] * 9))[0] == 0
+
+
 def test_a_checkpoint_without_a_fingerprint_is_told_so(tmp_path, capsys):
     status, report = verify(SOUND, tmp_path)
     assert (status, report["fingerprint"]) == (0, None)
@@ -66,6 +80,8 @@ def test_a_checkpoint_without_a_fingerprint_is_told_so(tmp_path, capsys):
         ({"peaks": [1.0]}, "each of the model's 9 layers"),
         ({"top_logits": [float("nan")] * 20}, "`top_logits`, a list of numbers"),
         ({"top_logits": [1]}, "for each of `top_ids`"),
+        ({"latent_norm_eps": 0}, "not a positive number"),
+        ({"confirmed_peaks": "2"}, "not a count"),
         ({"prompt": [320]}, "outside the vocabulary"),
         *(({"input_ids": ids}, "`input_ids`, a list of token ids") for ids in ([], [-1], [1.5], "3", [True])),
     ],
@@ -106,6 +122,7 @@ def test_the_release_gets_the_published_results_and_a_changed_model_none():
     assert (found.input_ids, found.peaks) == (logits["ids"], logits["max_abs_hidden_after_layer"])
     assert dict(zip(map(str, found.top_ids), found.top_logits, strict=True)) == pytest.approx(logits["top20"], abs=1e-5)
     assert (found.prompt, found.continuation) == (greedy["ids"], greedy["continuation"])
+    assert (found.latent_norm_eps, found.confirmed_peaks) == (model.config.text_config.rms_norm_eps, 2)
     for key in ("dsa_config", "quarot", "merged_adapters"):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(model.config.text_config, key, {"set": True})

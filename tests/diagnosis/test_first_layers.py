@@ -18,7 +18,7 @@ from kimi_hf.layers.moe import Router
 from kimi_hf.parallel.launcher import run_on_ranks
 from kimi_hf.parallel.layout_choice import Purpose
 from tests.ascend.stand_in import run_on_stand_ins
-from tests.diagnosis.planted import FAULTS, SOUND, with_a_wrong_slice_on_rank_1, with_fault
+from tests.diagnosis.planted import FAULTS, SOUND, changed, with_a_wrong_slice_on_rank_1, with_fault
 from tests.experts.test_routes_on_npus import quick_kernels
 from tests.models.relatives.tiny import write_dots, write_k25
 from tests.support import GOLDEN, release_folder, tiny_model
@@ -67,6 +67,15 @@ def test_a_fault_that_the_reference_shares_is_named_by_the_fingerprint(fault, la
     status, section = on_cpu(with_fault(tmp_path / "model", fault, layer), "--fingerprint", fingerprint)
     assert (status, failed(section)) == (1, [])
     assert f"departs from the fingerprint at layer {layer}." in section["problems"][0]
+
+
+@pytest.mark.parametrize(("confirmed", "status", "message"), [(1, 0, "from layer 1 on"), (2, 1, "at layer 1.")])
+def test_only_a_confirmed_peak_fails(confirmed, status, message, fingerprint, tmp_path, monkeypatch, capsys):
+    first, *others = json.loads(fingerprint.read_text())["peaks"]
+    file = changed(fingerprint, tmp_path, peaks=[first, *(4 * x for x in others)], confirmed_peaks=confirmed)
+    monkeypatch.setattr(doctor, "calls_of", lambda _: [])
+    assert main(["doctor", str(SOUND), "--device", "cpu", "--layers", "2", "--fingerprint", str(file)]) == status
+    assert message in capsys.readouterr().out
 
 
 def test_a_fault_of_decoding_alone_is_told_from_the_prompt(monkeypatch):

@@ -95,7 +95,7 @@ class LayerCheck:
         section["fingerprint"] = self.fingerprint and self.fingerprint.credit
         if self.fingerprint is not None:  # a fault in reading the files is the reference's too
             section["peaks"] = compare_first_peaks(reference(torch.float32), self.fingerprint)
-            if not all(entry["ok"] for entry in section["peaks"]):
+            if any(entry["confirmed"] and not entry["ok"] for entry in section["peaks"]):
                 layer = first_other_peak(section["peaks"])
                 problems.append(f"The reference first departs from the fingerprint at {layer}. {IF_TUNED}")
 
@@ -124,5 +124,10 @@ def print_layers(section: dict[str, Any]) -> None:
         print(NO_FINGERPRINT)
     elif "peaks" in section and all(entry["ok"] for entry in section["peaks"]):
         print("These layers agree with the fingerprint.")
+    elif "peaks" in section and all(entry["ok"] for entry in section["peaks"] if entry["confirmed"]):
+        print(
+            f"The peaks differ from the fingerprint's from {first_other_peak(section['peaks'])} on, but not those that "
+            "its sources agree on. `kimi-hf verify MODEL --run` tells whether the results differ too."
+        )
     for problem in section["problems"]:
         print(f"\nProblem: {plain(problem)}")

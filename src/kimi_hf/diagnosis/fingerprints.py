@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,6 +35,9 @@ class Fingerprint:
     top_logits: list[float]
     prompt: list[int]
     continuation: list[int]  # greedy
+    # K3's source gives MLA's two latent norms the config's epsilon, where Moonshot's code has 1e-6.
+    latent_norm_eps: float | None = None
+    confirmed_peaks: int | None = None  # only so many of the first can fail a check; by default all
 
     @classmethod
     def read(cls, file: Path, model: PreTrainedModel) -> Self:
@@ -42,7 +45,7 @@ class Fingerprint:
         found, config = read_json_object(file), model.config.get_text_config()
         if not isinstance(found.get("credit"), str):
             raise ValueError(f"{file} is not a fingerprint: it needs `credit`, a text that says whose results it has")
-        for field in fields(cls)[1:]:
+        for field in (field for field in fields(cls)[1:] if field.default is MISSING):
             values, are_ids = found.get(field.name), field.type == list[int]
             if not isinstance(values, list) or not values or not all(_is_number(x, are_ids) for x in values):
                 raise ValueError(f"{file} needs `{field.name}`, a list of {'token ids' if are_ids else 'numbers'}")
@@ -52,15 +55,24 @@ class Fingerprint:
             raise ValueError(f"{file} needs a positive peak for each of the model's {config.num_hidden_layers} layers")
         if len(found["top_ids"]) != len(found["top_logits"]):
             raise ValueError(f"{file} needs one of `top_logits` for each of `top_ids`")
-        return cls(*(found[field.name] for field in fields(cls)))
+        if (eps := found.get("latent_norm_eps")) is not None and not (_is_number(eps, False) and eps > 0):
+            raise ValueError(f"{file} has a `latent_norm_eps` that is not a positive number")
+        if (count := found.get("confirmed_peaks")) is not None and not _is_number(count, True):
+            raise ValueError(f"{file} has a `confirmed_peaks` that is not a count of layers")
+        return cls(**{field.name: found[field.name] for field in fields(cls) if field.name in found})
+
+    def follow_source(self, model: PreTrainedModel) -> None:
+        """Makes a model compute as the program did that gave these results."""
+        for name, module in model.named_modules():
+            if self.latent_norm_eps and name.endswith((".q_a_layernorm", ".kv_a_layernorm")):
+                module.variance_epsilon = self.latent_norm_eps
 
     def compare_peak(self, index: int, hidden: Tensor) -> dict[str, Any]:
         """`hidden` is the running sum after a layer, and starts with the rows of `input_ids`."""
-        rows, published = hidden[: len(self.input_ids)].abs().amax(1), self.peaks[index]
-        # K3's log does not say whether it has all positions' largest value, or the last one's.
-        peak = min(float(rows.max()), float(rows[-1]), key=lambda x: abs(x - published))
+        peak, published = float(hidden[: len(self.input_ids)].abs().max()), self.peaks[index]
         error = abs(peak - published) / published
-        verdicts = {"same": error <= _PEAK_ROUNDING, "ok": error <= _PEAK_TOLERANCE}
+        confirmed = self.confirmed_peaks is None or index < self.confirmed_peaks
+        verdicts = {"same": error <= _PEAK_ROUNDING, "ok": error <= _PEAK_TOLERANCE, "confirmed": confirmed}
         return {"layer": index, "peak": for_json(peak), "published": published} | verdicts
 
 
@@ -91,6 +103,7 @@ def fingerprint_for(model: PreTrainedModel, file: Path | None) -> Fingerprint | 
 def compare_first_peaks(model: Any, fingerprint: Fingerprint) -> list[dict[str, Any]]:
     """Runs a streamed model that has only the checkpoint's first layers."""
     layers: list[dict[str, Any]] = []
+    fingerprint.follow_source(model)
     after_each_layer(model, lambda index, hidden: layers.append(fingerprint.compare_peak(index, hidden)))
     model.get_decoder()(torch.tensor([fingerprint.input_ids]), use_cache=False)
     return layers
@@ -102,6 +115,7 @@ def compare_whole(model: Any, fingerprint: Fingerprint, on_layer: Callable[[dict
     documents = fingerprint.input_ids, [*fingerprint.prompt, *fingerprint.continuation[:-1]]
     ids = torch.tensor([[token for document in documents for token in document]])
     positions = torch.cat([torch.arange(len(document)) for document in documents])[None]
+    fingerprint.follow_source(model)
     after_each_layer(model, lambda index, hidden: on_layer(fingerprint.compare_peak(index, hidden)))
     start = time.perf_counter()
     logits = model(input_ids=ids, position_ids=positions, use_cache=False).logits[0]
