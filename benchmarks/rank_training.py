@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from transformers import TrainerCallback
+from transformers import AutoProcessor, TrainerCallback
 
 from kimi_hf.cli import finetune_trainer
 from kimi_hf.layers.ranks import local
@@ -32,7 +32,8 @@ from .routing import Texts
 from .training import check_gradients
 
 _TARGET, _HOST_MEMORY = 5000, 2 << 40  # tokens a second, and bytes
-_TOKENS = 3_300_000  # in the data, so that a hundred updates leave room for the largest steps
+# The steps are planned as for a hundred times the data. The last is not full, and is not reached.
+_TOKENS, _AS_IF_LARGE = 330_000, ("--num_train_epochs=100", "--train_sampling_strategy=sequential")
 _AROUND = 30  # tokens of a record that are not its words
 _CHECKED_LAYERS = 4
 
@@ -124,7 +125,7 @@ class _Bench:
             ),
         ):
             _write_records(data := Path(scratch, "data.jsonl"), case, self.tokens)
-            argv = [f"--model={self.folder}", f"--train_file={data}", f"--output_dir={scratch}/out"]
+            argv = [f"--model={self.folder}", f"--train_file={data}", f"--output_dir={scratch}/out", *_AS_IF_LARGE]
             finetune_trainer.start([*argv, f"--devices={self.ranks}", *case.options, *self.options], "")
         return rows[0]
 
@@ -189,6 +190,6 @@ def measure(
         as_one_rank(sizes.ranks),
         sparse_checkpoint(empty := outline(config), original=False) as folder,
         patch.object(training_setup, "available_on_host", lambda: _HOST_MEMORY),
+        patch.object(AutoProcessor, "from_pretrained", return_value=processor_for(config)),
     ):
-        processor_for(config).save_pretrained(folder)
         yield from map(_Bench(empty, folder, sizes, tokens, options).row, cases)

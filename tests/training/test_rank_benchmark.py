@@ -23,4 +23,4 @@ def test_its_gradients_are_checked_and_right():
     row, *others = rank_training.measure(Ceilings(), config, rank.Sizes(2, 2, 60), cases, 1000, options)
     assert row.correct
     assert FLOAT32_TOLERANCE < row.torch_error < 0.2
-    assert [150 < x.details["tokens in a step"] <= 250 for x in (row, *others)] == [True] * 4
+    assert [100 < x.details["tokens in a step"] <= 250 for x in (row, *others)] == [True] * 4

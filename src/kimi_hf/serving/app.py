@@ -31,6 +31,7 @@ READING_SECONDS = 60  # for a client to take some of what waits for it
 SILENT_SECONDS = 10  # after which a stream gets an empty chunk, since a prompt may take minutes
 _SEND_BUFFER = 2**16  # bytes. The system's megabytes would hold an hour of tokens that nobody reads.
 _PREPARING = 4  # threads that fetch images and encode prompts
+_AFTER_LAUNCH = 0.005  # seconds by which chunks wait, so that the engine has the GIL until its next step is queued
 _GONE = 499  # nginx's status for a client that has left
 _EXPECTED = (HTTPException, ValueError, RuntimeError)
 
@@ -224,7 +225,7 @@ async def _batches(
     try:
         events, silent_until = response.opening(), loop.time() + SILENT_SECONDS
         for job in response.jobs:
-            job.wake = lambda: loop.call_soon_threadsafe(woken.set)
+            job.wake = lambda: loop.call_soon_threadsafe(loop.call_later, _AFTER_LAUNCH, woken.set)
             engine.submit(job)
         while True:
             if events or loop.time() >= silent_until:  # tokens may come that give no text

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from ..experts.link import can_pin
 from ..models.kimi_k3.chat_kimi_k3 import escape_attribute
 from ..models.kimi_k3.tokenization_kimi_k3 import KimiK3Tokenizer
 from ..processing.segments import CLOSE, OPEN, SEP, well_formed
@@ -188,7 +189,11 @@ class Constraint:
             raise ValueError(f"The schema cannot be enforced: {self._matcher.get_error().splitlines()[0][:300]}")
         if self._budget is not None and self._budget <= 0 and allowed[self._closing]:  # not within a character
             allowed = np.arange(len(allowed)) == self._closing
-        return scores.masked_fill(torch.from_numpy(allowed[: scores.shape[1]] == 0).to(scores.device), -torch.inf)
+        # From pinned memory the copy does not wait for the step, so all rows' masks are made while that runs.
+        pinned = can_pin(scores.device)
+        forbidden = torch.empty(scores.shape[1], dtype=torch.bool, device="cpu", pin_memory=pinned)
+        np.equal(allowed[: scores.shape[1]], 0, out=forbidden.numpy())
+        return scores.masked_fill(forbidden.to(scores.device, non_blocking=pinned), -torch.inf)
 
     def add(self, token: int) -> None:
         self._matcher.consume_token(token)
