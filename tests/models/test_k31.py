@@ -111,6 +111,17 @@ def test_its_memory_in_training_is_linear_in_the_length(monkeypatch):
     assert peaks[1] / peaks[0] == pytest.approx(4, rel=0.05)
 
 
+@torch.no_grad()
+def test_where_the_indexers_scores_tie_cached_and_fresh_runs_choose_alike():
+    model, ids = tiny_model(top_k=TOP_K, vision=False), random_ids(1, 40)
+    for name, weight in model.named_parameters():
+        if "indexer.wq_b" in name:
+            weight.zero_()
+    cache = model(ids[:, :20]).cache
+    steps = torch.cat([model(ids[:, at : at + 1], cache=cache).logits for at in range(20, 40)], 1)
+    assert error(steps, model(ids).logits[:, 20:]) < OUTPUT_TOLERANCE
+
+
 def test_lora_trains_all_but_the_indexer():
     model = tiny_model(top_k=TOP_K, vision=False)
     model = get_peft_model(model, kimi_hf.prepare_lora(model, LoraConfig(r=2, target_modules="all-linear"))).train()
