@@ -133,6 +133,17 @@ def test_nor_does_it_from_records_that_a_script_has_prepared(processor, tmp_path
     assert not closes_thinking(learnt), learnt
 
 
+@pytest.mark.parametrize("name", ["SFT", "DPO", "KTO"])
+def test_trls_default_length_does_not_leave_the_reasoning_alone_to_learn(processor, tmp_path, name):
+    long = [REASONED | {"reasoning_content": "z" * 1100}]
+    row = {"SFT": {"completion": long}, "DPO": {"chosen": long, "rejected": [REASONED]}}
+    rows = [{"prompt": ASKED} | row.get(name, {"completion": long, "label": True})] * 2
+    with pytest.raises(ValueError, match="after its reasoning, and TRL would cut the record at 1024"):
+        first_batch(name, processor, tmp_path, rows)
+    _, batch = first_batch(name, processor, tmp_path, rows, max_length=None)
+    assert "Zebra." in processor.decode(batch["input_ids"][0])
+
+
 def test_our_pairs_do_not_learn_it_either(processor, tmp_path):
     batch = batch_of(PairCollator(processor), tmp_path, [UNDER_TRL["DPO"][2]])
     assert processor.decode(batch["input_ids"][0][batch["completion_mask"][0] != 0]).startswith("Yes")

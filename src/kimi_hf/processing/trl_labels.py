@@ -51,6 +51,19 @@ def _turns(record: Record, key: str) -> list[Record]:
     return [x for x in turns if isinstance(x, Mapping)] if isinstance(turns, list) else []
 
 
+def _check_cut(ids: list[int], start: int, pattern: list[int], settings: Any) -> None:
+    """Refuses a record that TRL's default length would cut within its first reasoning from `start` on."""
+    limit, closing = settings.max_length, pattern[1:]
+    if not closing or limit != type(settings).max_length or len(ids) <= (limit or len(ids)):
+        return
+    ends = (at + len(closing) for at in range(start, len(ids)) if ids[at : at + len(closing)] == closing)
+    if (end := next(ends, 0)) >= limit:
+        raise ValueError(
+            f"An answer starts at token {end + 1}, after its reasoning, and TRL would cut the record at {limit}. "
+            "Set a larger `max_length`, or None."
+        )
+
+
 def masking_tables(prepare: Callable[..., Any]) -> Callable[..., Any]:
     """Has SFT label the records, masks those labels, and only then lets it cut and pack them."""
 
@@ -61,8 +74,9 @@ def masking_tables(prepare: Callable[..., Any]) -> Callable[..., Any]:
         whole.max_length, whole.shuffle_dataset = None, False
 
         def masked(record: Record) -> dict[str, list[int]]:
-            marks = is_empty_reasoning(torch.as_tensor(record["input_ids"]), _unlearnt(record, pattern))
-            return {"labels": torch.as_tensor(record["labels"]).masked_fill(marks, IGNORED).tolist()}
+            ids, labels = torch.as_tensor(record["input_ids"]), torch.as_tensor(record["labels"])
+            _check_cut(ids.tolist(), int((labels != IGNORED).int().argmax()), pattern, settings)
+            return {"labels": labels.masked_fill(is_empty_reasoning(ids, _unlearnt(record, pattern)), IGNORED).tolist()}
 
         labelled = prepare(trainer, table, processor, whole, False, formatter, name)
         return prepare(trainer, labelled.map(masked), processor, settings, packing, None, name)
@@ -73,12 +87,18 @@ def masking_tables(prepare: Callable[..., Any]) -> Callable[..., Any]:
 def marking_tables(prepare: Callable[..., Any]) -> Callable[..., Any]:
     """Adds the column that `masking_batches` reads to the tables of DPO and KTO."""
 
-    def run(trainer: Any, table: Any, processor: Any, *args: Any) -> Any:
-        table = prepare(trainer, table, processor, *args)
+    def run(trainer: Any, table: Any, processor: Any, settings: Any, name: str) -> Any:
+        table = prepare(trainer, table, processor, settings, name)
         if not is_ours(processor):
             return table
         pattern = empty_reasoning(processor)
-        return table.map(lambda record: {UNLEARNT_COLUMN: _unlearnt(record, pattern)})
+
+        def marked(record: Record) -> dict[str, list[int]]:
+            for key in record.keys() & {"chosen_ids", "rejected_ids", "completion_ids"}:
+                _check_cut([*record["prompt_ids"], *record[key]], len(record["prompt_ids"]), pattern, settings)
+            return {UNLEARNT_COLUMN: _unlearnt(record, pattern)}
+
+        return table.map(marked)
 
     return run
 
