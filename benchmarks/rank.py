@@ -30,6 +30,7 @@ from .rank_model import (
     outline,
     release_config,
     sparse_checkpoint,
+    with_all_memory,
 )
 from .replies import CHECKED, Choices, Reply, checked_prompt, extra_wait, now, torch_path, with_default_adapter
 from .routing import Texts
@@ -94,13 +95,17 @@ class Bench:
     def __init__(self, ceilings: Ceilings, model, empty, texts: Texts, sizes: Sizes) -> None:
         self.empty = empty  # the whole model, on the meta device
         self.ceilings, self.model, self.texts, self.sizes, self.choices = ceilings, model, texts, sizes, Choices(model)
-        self.reference = partial(torch_path, model, by_layer=True)
         experts = routed_experts(model).values()
         read = {*model.get_decoder().parameters(), model.get_output_embeddings().weight}
         read -= {model.get_input_embeddings().weight, *(x for module in experts for x in module.parameters())}
         self.dense = sum(local(x).nbytes for x in read)
         top_k = model.config.get_text_config().num_experts_per_token
         self.routed = top_k * sum(expert_bytes(module.stacks) for module in experts)
+
+    @contextmanager
+    def reference(self, dtype: torch.dtype) -> Iterator[None]:
+        with with_all_memory(), torch_path(self.model, dtype, by_layer=True):
+            yield
 
     def decoding(self, name: str, ids, model=None, checked: bool = True) -> Row:
         """`ids` makes the text, given its rows and its length."""
@@ -122,6 +127,7 @@ class Bench:
         layers = [module.hot for module in self.model.get_decoder()._offloaded]
         cold = 1 - sum(hot.count for hot in layers) / sum(hot.store.count for hot in layers)
         seconds = with_other_ranks(row.value / 1e3, self.empty, self.model.config.distributed_config, cold, **workload)
+        row.details["hot experts in a layer"] = statistics.mean(hot.count for hot in layers)
         return replace(row, peer="estimate with the other ranks", peer_value=1e3 * seconds)
 
     def counts(self) -> Iterator[Row]:
@@ -182,12 +188,13 @@ class Bench:
 
     def check_prompt(self, row: Row, length: int) -> Row:
         """The check's hook keeps a short prompt from its graph, so it has a pass of its own."""
-        checked = checked_prompt(row.name, self.model, self.texts.new(1, length + 1), self.reference)
+        with with_all_memory():
+            checked = checked_prompt(row.name, self.model, self.texts.new(1, length + 1), self.reference)
         return replace(row, error=checked.error, torch_error=checked.torch_error)
 
     def rows(self) -> Iterator[Row]:
         start = now()
-        self.model.warm_up(batched=True)
+        self.model.warm_up()
         yield Row("Warming up", (now() - start) / 1e3, "s")
         with _compilations() as compiled:
             plain = self.decoding("A step", self.texts.new)
@@ -201,9 +208,6 @@ class Bench:
             "Kernels compiled after the warm-up", len(names), "", limit=0, target="none", details={"names": names}
         )
         yield self.with_others(self.guesses(), tokens=BLOCK)
-        yield from (self.with_others(rank_batches.steps(self, *x), texts=x[0]) for x in self.sizes.batches)
-        yield from rank_batches.many_prompts(self)
-        yield rank_batches.through_the_server(self)
         even = replace(self.decoding("A step, even routing", self.texts.even), limit=28, target="28 ms")
         yield self.with_others(even, even=True)
         yield from (self.with_others(self.check_prompt(row, length), tokens=length) for length, row in prompts.items())
@@ -215,6 +219,9 @@ class Bench:
         yield row
         yield replace(extra_wait("Extra wait, with that adapter", adapted, self.text), limit=None, target="")
         adapted.unload()
+        yield from (self.with_others(rank_batches.steps(self, *x), texts=x[0]) for x in self.sizes.batches)
+        yield from rank_batches.many_prompts(self)
+        yield rank_batches.through_the_server(self)
         yield self.through_devices()
 
 

@@ -134,6 +134,17 @@ def _with_device_memory() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def with_all_memory() -> Iterator[None]:
+    """The torch path needs more than the rank has to spare."""
+    with ExitStack() as stack:
+        if hasattr(backend(), "mem_get_info"):
+            stack.callback(backend().set_per_process_memory_fraction, backend().get_per_process_memory_fraction())
+            stack.callback(backend().empty_cache)
+            backend().set_per_process_memory_fraction(1.0)
+        yield
+
+
 class _Listener(Rank):
     """Stands for another rank of `devices=`. It takes each call from its pipe, and does nothing."""
 

@@ -26,7 +26,16 @@ from kimi_hf.training.step_plan import StepPlanner
 
 from .measuring import Ceilings, Row, backend, release_memory
 from .rank import Sizes
-from .rank_model import as_one_rank, fill_rank, load_rank, outline, processor_for, release_config, sparse_checkpoint
+from .rank_model import (
+    as_one_rank,
+    fill_rank,
+    load_rank,
+    outline,
+    processor_for,
+    release_config,
+    sparse_checkpoint,
+    with_all_memory,
+)
 from .replies import now
 from .routing import Texts
 from .training import check_gradients
@@ -171,7 +180,7 @@ class _Bench:
         for name, weight in self.model.named_parameters():
             if "lora_B" in name:
                 local(weight).detach().normal_(std=1e-3)
-        with patch.object(decoder, "layers", nn.ModuleList(decoder.layers[:_CHECKED_LAYERS])):
+        with with_all_memory(), patch.object(decoder, "layers", nn.ModuleList(decoder.layers[:_CHECKED_LAYERS])):
             adapters = [weight for weight in decoder.layers.parameters() if weight.requires_grad]
             check_gradients(row, self.model, adapters, lambda: self.model(**inputs).loss)
 

@@ -120,6 +120,19 @@ def test_experts_give_way_to_a_pass_and_come_back():
     assert sum(layer.count for layer in budget.layers) <= 224 - 35
 
 
+def test_a_small_need_that_comes_and_goes_moves_the_experts_once():
+    budget, versions = numbered_layers(4, 64, 224), set()
+    budget.headroom = 10 * EACH
+    for need in (16, 0, 16, 12, 0):
+        budget.fit(need * EACH)
+        versions.add(budget.hot_set.version)
+    assert len(versions) == 1
+    assert 210 < sum(layer.count for layer in budget.layers) <= 218
+    budget.fit(100 * EACH)
+    budget.fit(may_grow=False)
+    assert sum(layer.count for layer in budget.layers) < 150
+
+
 def test_without_host_memory_left_evicted_experts_are_read_from_their_files():
     budget = numbered_layers(2, 16, 16, from_files=True)
     budget.layers[0].store.memory._left[0], budget.headroom = 0, 0

@@ -19,7 +19,8 @@ USABLE = 0.9  # of free memory, where `max_memory` does not say; the rest is for
 KEPT_FOR_EXPERTS = 1 / 4  # of their room, when a long prompt takes the rest
 MOST_IN_TRANSIT = 2_250_000_000  # bytes; the link brings about as many while a long prompt's attention runs
 _REVIEW_EVERY = 512  # tokens
-_STEPS = 16  # in which the experts give way to other needs
+_STEPS = 64  # in which the experts give way to other needs
+_FEWEST_STEPS_BACK = 4  # that they take back. Each move takes seconds and drops the graphs, and the need may return.
 
 # One for all devices: a pass moves from one to the next, and they share the host's memory and cores.
 experts_lock = threading.RLock()
@@ -109,12 +110,14 @@ class ExpertMemoryBudget:
                 self._lasting_need += size
                 self.fit()
 
-    def fit(self, need: int = 0) -> None:
+    def fit(self, need: int = 0, may_grow: bool = True) -> None:
         """Leaves `need` bytes of the device to a pass, and divides the rest among the layers by their experts' use."""
         self._since_review = 0
         size = self.claim() if self.size is None else self.size
         short = 0 if self.headroom is None else self._lasting_need + max(need, self.training_need) - self.headroom
-        granted = max(0, size - max(0, short + -short % max(1, size // _STEPS)))
+        granted = max(0, size - max(0, short + -short % (step := max(1, size // _STEPS))))
+        if self._granted is not None and (not may_grow or granted < self._granted + _FEWEST_STEPS_BACK * step):
+            granted = min(granted, self._granted)
         transit, counts = self.divide(granted)
         if granted == self._granted and not self._worth_moving(counts):
             return
@@ -124,10 +127,16 @@ class ExpertMemoryBudget:
             self.transit = transit
             self.hot_set.moved()
         for layer, count in sorted(zip(self.layers, counts, strict=True), key=lambda pair: pair[1] - pair[0].count):
-            layer.resize(count)
+            if count != layer.count:
+                self._release_cached()
+                layer.resize(count)
         self._granted = granted
+        self._release_cached()
+
+    def _release_cached(self) -> None:
+        """New slots or activations would cut up old slots' memory, and what is left of that would be of no use."""
         if self.device.type != "cpu" and self.headroom is not None:
-            torch.get_device_module(self.device).empty_cache()  # or activations would cut up the old slots' memory
+            torch.get_device_module(self.device).empty_cache()
 
     def divide(self, size: int) -> tuple[int, list[int]]:
         """The bytes for experts in transit, and each layer's slots: those of the most used experts of all layers."""

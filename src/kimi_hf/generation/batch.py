@@ -110,6 +110,7 @@ class Batch:
         with self._pass():
             cache, scope = adopt(DynamicCache(), self._model.config), (salt, self._edition)
             reserve(cache, len(keys))
+            runner_of(self._model).prompts[cache] = pages_for(len(keys))
             if cached:
                 devices = [device for _, device in runner_of(self._model).layout().layers]
                 fill(cache, self._tree.get(scope, keys[:cached]), devices)

@@ -32,17 +32,13 @@ def too_large_to_keep(layout: PoolLayout, slots: int, pages: int) -> bool:
     return max(layout.nbytes(slots, pages, device) for device in layout.devices) > _LARGEST_KEPT_POOL
 
 
-def _for_a_pass(piece: Workload, total: int) -> int:
-    return piece.activations + int(RUNTIME_SHARE * total)
-
-
 def most_pages(decoder: PreTrainedModel, layout: PoolLayout, kept: Callable[[torch.device], int], peers: Peers) -> int:
     """Gives the same budget on every rank. `kept` has the bytes of the present pools. Hot experts give way to it."""
     budgets = {x.hot.budget.device: x.hot.budget for x in decoder._offloaded if x.hot.budget.headroom is not None}
     most, piece = 2**31 - 1, Workload(decoder, PROMPT_PIECE, 1)
     for device in layout.devices:
         if (budget := budgets.get(device)) is not None:
-            spare = budget.most_for_a_pass - _for_a_pass(piece, budget.total)
+            spare = budget.most_for_a_pass - piece.activations - int(RUNTIME_SHARE * budget.total)
         else:
             free = free_memory(device)
             spare = kept(device) + (available_on_host() if free is None else free)
@@ -52,6 +48,5 @@ def most_pages(decoder: PreTrainedModel, layout: PoolLayout, kept: Callable[[tor
 
 def make_room(decoder: PreTrainedModel, needed: Callable[[torch.device], int]) -> None:
     """Has hot experts give way to so many bytes on each device."""
-    piece = Workload(decoder, PROMPT_PIECE, 1)
     for budget in dict.fromkeys(x.hot.budget for x in decoder._offloaded):
-        budget.fit(needed(budget.device) + _for_a_pass(piece, budget.total))
+        budget.fit(needed(budget.device) + int(RUNTIME_SHARE * budget.total), may_grow=False)

@@ -91,6 +91,7 @@ class Runner:
         self.captures: OrderedDict[Any, _Capture] = OrderedDict()  # the latest last
         self.pool: Pool | None = None  # for the cache of a `generate`
         self.rows: PagedRows | None = None  # the schedulers'
+        self.prompts = weakref.WeakKeyDictionary[Cache, int]()  # that they are reading, each with its pages
         self._resting = False  # after a capture has run out of memory, until the next `refresh`
         self._graph_pools: dict[torch.device, Any] = {}
         self._project = MergedProjections()
@@ -118,7 +119,8 @@ class Runner:
 
     def kept_on(self, device: torch.device) -> int:
         pools = self.pool, self.rows and self.rows.pool
-        return sum(pool.layout.nbytes(pool.slots, pool.pages, device) for pool in pools if pool)
+        prompts = self.layout().nbytes(len(self.prompts), sum(self.prompts.values()), device) if self.prompts else 0
+        return prompts + sum(pool.layout.nbytes(pool.slots, pool.pages, device) for pool in pools if pool)
 
     def refresh(self, weights: Callable[[], object], lasting: bool = False) -> None:
         """Drops the graphs if the model has changed. `weights` gives a mark of their present values.

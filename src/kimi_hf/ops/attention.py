@@ -33,8 +33,8 @@ def attention(
     sizes = [(b - a, d - c) for (a, b), (c, d) in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True)]
     if causal and cu_seqlens_q == cu_seqlens_k and _are_many_and_short(sizes):
         sources, places, filled = _filled_up(tuple(cu_seqlens_q), q.device)
-        inputs = (x.index_select(0, sources) for x in (q, k, v))
-        return attention(*inputs, filled, filled, scale, causal).index_select(0, places)
+        q, k, v = (x.index_select(0, sources) for x in (q, k, v))
+        return attention(q, k, v, filled, filled, scale, causal).index_select(0, places)
     large = all(q.shape[1] * queries * keys >= _FEWEST_FOR_CUDNN for queries, keys in sizes)
     value_dim, narrow = v.shape[-1], large and _takes_narrow_values(q, v)
     if narrow and causal and _is_later_piece(q, k, v, cu_seqlens_q):
