@@ -1,8 +1,10 @@
 """The README and docs/: their samples run on small models, and what they name exists."""
 
+import json
 import random
 import re
 import shutil
+import tomllib
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoProcessor
@@ -91,6 +93,23 @@ def test_what_a_page_names_exists(page, capsys):
         with pytest.raises(SystemExit, match="0"):
             main([command, *words])
         assert set(re.findall(r"--[\w-]+", rest)) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+
+
+def test_the_source_files_and_folders_that_the_manual_names_exist():
+    """A page may give only the end of a path."""
+    tops = [ROOT / name for name in ("benchmarks", "examples", "hub_kernels", "src", "tests")]
+    paths = (path for top in tops for path in (top, *top.rglob("*")))
+    present = "\n".join(path.as_posix() + "/" * path.is_dir() for path in paths) + "\n"
+    prose = "".join(re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL) for page in PAGES)
+    named = set(re.findall(r"`([\w./-]+(?:\.(?:py|c|h|cpp|csv)|/))`", prose)) - {"FILE.py"}
+    assert len(named) > 50
+    assert [name for name in named if f"/{name}\n" not in present] == []
+
+
+def test_the_settings_and_records_in_the_manual_parse():
+    found = [x for page in PAGES for x in re.findall(r"```(json|toml)\n(.*?)```", page.read_text(), re.DOTALL)]
+    assert found
+    assert all((json if kind == "json" else tomllib).loads(text) for kind, text in found)
 
 
 def test_the_readme_lists_every_page():
