@@ -148,7 +148,7 @@ class _Bench:
             self._add_estimates(row, tokens / case.timed)
             if case.is_checked:
                 row.limit, row.target = 1e6 / _TARGET, f"{_TARGET:,} tokens a second"
-                self._check(row, batches[-1], 2 * case.length)
+                self._check(row, batches[-1], 3 * case.length)
             return row
         finally:
             trainer.model.unload().eval()
@@ -166,6 +166,7 @@ class _Bench:
         """The first layers have every kind of module. All would take the torch path minutes."""
         decoder = self.model.get_decoder()
         inputs = {key: x[:, :tokens] if isinstance(x, Tensor) else x for key, x in batch.items()}
+        inputs["labels"] = inputs["input_ids"]  # only this rank's share of the tokens has gradients here
         for name, weight in self.model.named_parameters():
             if "lora_B" in name:
                 local(weight).detach().normal_(std=1e-3)
