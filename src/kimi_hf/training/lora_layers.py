@@ -65,7 +65,7 @@ class LinearLora(lora.Linear):
 
     def can_accumulate(self, x: Tensor) -> bool:
         """Says whether the layer is no more than `adapted_product`, for this input."""
-        if len(names := self._plain_adapters(x) or ()) != 1:
+        if len(names := self._plain_adapters(x) or []) != 1:
             return False
         (name,) = names
         layer, factors, kind = self.base_layer, (self.lora_A[name], self.lora_B[name]), x.device.type
