@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,7 @@ class FinetuningSetup(AdapterOptions, DataOptions):
         self.resumed: Mapping[str, str] | None = None  # the record of the run that goes on, if one does
         self.steps: StepPlan | None = None  # from `read_data`, in this process or in the one that started it
         self.ranks = int(os.environ.get("WORLD_SIZE", 1))
-        self.open_checkpoint: Callable[[], tuple[Any, Checkpoint]] = partial(outline, self.model)
+        self.open_checkpoint: Callable[[], tuple[Any, Checkpoint]] | None = None  # of a caller that may have done so
         self.chooses_layout = False  # whether the plan of the steps may change it
         self.lenient = False  # as in `Record`
         self.mode = "max"  # of thinking, in which most records are taught
@@ -154,7 +154,7 @@ class FinetuningSetup(AdapterOptions, DataOptions):
     def _opened(self) -> tuple[PreTrainedModel, Checkpoint]:
         if not self.full:
             require_peft()
-        model, checkpoint = self.open_checkpoint()
+        model, checkpoint = self.open_checkpoint() if self.open_checkpoint else outline(self.model)
         return model if self._dtype == "auto" else model.to(getattr(torch, self._dtype)), checkpoint
 
     @property
