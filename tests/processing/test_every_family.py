@@ -53,3 +53,9 @@ def test_a_limit_holds_for_a_calls_media_together(folders, family, kind, source,
     processor(messages=user(part(kind, source)))
     with pytest.raises(ValueError, match=limit):
         processor(messages=user(*[part(kind, source)] * 2))
+
+
+@pytest.mark.parametrize("family", ["k3", "k25", "dots"])
+def test_a_tokenizer_takes_what_trl_means_for_a_processor(folders, family):
+    encode = AutoTokenizer.from_pretrained(folders[family]).apply_chat_template
+    assert encode(user("Hi"), processor_kwargs={"padding": False})["input_ids"] == encode(user("Hi"))["input_ids"]

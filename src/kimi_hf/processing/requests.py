@@ -129,6 +129,7 @@ FOR_DECODING = (
     *("stream_options", "logprobs", "top_logprobs", "frequency_penalty", "presence_penalty"),
 )
 _NEUTRAL = {"tool_choice": "auto", "response_format": {"type": "text"}, "parallel_tool_calls": True}
+_NEUTRAL |= {"processor_kwargs": {"padding": False}}  # which TRL 1.21 gives a tokenizer too
 
 
 # OpenAI's levels of effort, and the nearest that K3 has.
