@@ -101,10 +101,15 @@ def _answer(model, prompts: list[list[int]], **options) -> None:
         raise RuntimeError(failed[0])
 
 
+def _reply_length(sizes) -> int:
+    """The first streams have some steps while the others' prompts are read."""
+    return sizes.settling + sizes.timed + 4 * sizes.streams
+
+
 def _full_step(bench, answer: Callable[[], object]) -> float:
     """The mean time between steps of all streams. Whatever is sampled, each row is routed as a text of its own."""
     sizes, marks = bench.sizes, []
-    texts = bench.texts.new(sizes.streams, sizes.settling + 2 * sizes.timed)
+    texts = bench.texts.new(sizes.streams, _reply_length(sizes))
 
     def embed(ids: Tensor) -> Tensor:
         if ids.shape != (sizes.streams, 1):
@@ -120,7 +125,7 @@ def _full_step(bench, answer: Callable[[], object]) -> float:
 def through_the_server(bench) -> Row:
     """Both sample as Moonshot's API does by default."""
     sizes, model = bench.sizes, bench.model
-    tokens, tokenizer = sizes.settling + sizes.timed + sizes.streams + 1, processor_for(model.config).tokenizer
+    tokens, tokenizer = _reply_length(sizes), processor_for(model.config).tokenizer
     chats = [[{"role": "user", "content": f"Question {number}."}] for number in range(sizes.streams)]
     prompts = [tokenizer.apply_chat_template(x, tools=_TOOLS, add_generation_prompt=True)["input_ids"] for x in chats]
     sampling = {"do_sample": True, "temperature": 1.0, "top_p": 0.95, "top_k": 0}
