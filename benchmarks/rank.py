@@ -192,14 +192,13 @@ class Bench:
             checked = checked_prompt(row.name, self.model, self.texts.new(1, length + 1), self.reference)
         return replace(row, error=checked.error, torch_error=checked.torch_error)
 
-    def rows(self) -> Iterator[Row]:
+    def one_text(self) -> Iterator[Row]:
         start = now()
         self.model.warm_up()
         yield Row("Warming up", (now() - start) / 1e3, "s")
         with _compilations() as compiled:
-            plain = self.decoding("A step", self.texts.new)
-            plain.limit, plain.target = 15, "15 ms"
-            yield self.with_others(plain)
+            self.plain = replace(self.decoding("A step", self.texts.new), limit=15, target="15 ms")
+            yield self.with_others(self.plain)
             yield extra_wait("Extra wait in a later call of `generate`", self.model, self.text)
             yield from self.counts()
             prompts = {length: self.prompt(length, limit) for length, limit in self.sizes.prompts}
@@ -207,21 +206,31 @@ class Bench:
         yield Row(
             "Kernels compiled after the warm-up", len(names), "", limit=0, target="none", details={"names": names}
         )
+        yield from (self.with_others(self.check_prompt(row, length), tokens=length) for length, row in prompts.items())
+
+    def other_steps(self) -> Iterator[Row]:
         yield self.with_others(self.guesses(), tokens=BLOCK)
         even = replace(self.decoding("A step, even routing", self.texts.even), limit=28, target="28 ms")
         yield self.with_others(even, even=True)
-        yield from (self.with_others(self.check_prompt(row, length), tokens=length) for length, row in prompts.items())
         yield self.collectives()
-        adapted = with_default_adapter(self.model)
-        adapted.warm_up()
-        row = self.decoding("A step, with the default adapter", self.texts.new, adapted)
-        row.limit, row.target, row.peer, row.peer_value = 1.25 * plain.value, "1.25 x", "no adapter", plain.value
-        yield row
-        yield replace(extra_wait("Extra wait, with that adapter", adapted, self.text), limit=None, target="")
-        adapted.unload()
+
+    def adapted(self) -> Iterator[Row]:
+        adapted, plain = with_default_adapter(self.model), self.plain.value
+        try:
+            row = self.decoding("A step, with the default adapter", self.texts.new, adapted)
+            yield replace(row, limit=1.25 * plain, target="1.25 x", peer="no adapter", peer_value=plain)
+            yield replace(extra_wait("Extra wait, with that adapter", adapted, self.text), limit=None, target="")
+        finally:
+            adapted.unload()
+
+    def many_texts(self) -> Iterator[Row]:
         yield from (self.with_others(rank_batches.steps(self, *x), texts=x[0]) for x in self.sizes.batches)
-        yield from rank_batches.many_prompts(self)
         yield rank_batches.through_the_server(self)
+        yield from rank_batches.many_prompts(self)
+
+    def rows(self) -> Iterator[Row]:
+        for rows in (self.one_text, self.other_steps, self.adapted, self.many_texts):
+            yield from rows()
         yield self.through_devices()
 
 

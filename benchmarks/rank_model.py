@@ -30,6 +30,7 @@ from kimi_hf.experts.store import entry_in, packed_size
 from kimi_hf.parallel import mirror, mirrored_model
 from kimi_hf.parallel.launcher import Rank
 from kimi_hf.parallel.placement import ExpertFiles
+from kimi_hf.parallel.ranks import Peers
 from kimi_hf.processing.vocabulary import NUM_SPECIAL_IDS
 
 from .deep_model import deep_config
@@ -95,8 +96,8 @@ def sparse_checkpoint(model, original: bool = True) -> Iterator[str]:
 def as_one_rank(ranks: int = RANKS) -> Iterator[None]:
     """The fake group would gather with a launch for each rank, and exchange nothing."""
 
-    def gather(whole: Tensor, own: Tensor, *_) -> None:
-        whole.view(ranks, *own.shape).copy_(own)
+    def gather(whole: Tensor, own: Tensor, *_, **__) -> None:
+        whole.view(ranks, *own.shape).copy_(own.detach())
 
     with ExitStack() as stack:
         stack.callback(os.sched_setaffinity, 0, cores := os.sched_getaffinity(0))
@@ -106,6 +107,8 @@ def as_one_rank(ranks: int = RANKS) -> Iterator[None]:
         place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1"}
         stack.enter_context(patch.dict(os.environ, place))
         stack.enter_context(patch("kimi_hf.layers.ranks.all_gather", gather))
+        stack.enter_context(patch.object(dist, "all_gather_into_tensor", gather))
+        stack.enter_context(patch.object(Peers, "failed_alike", lambda _: True))
         # Training's collectives. Under torch 2.10, the fake group leaves their results unwritten.
         functional = torch.library.Library("_c10d_functional", "IMPL")
         stack.callback(functional._destroy)

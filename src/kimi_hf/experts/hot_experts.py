@@ -102,7 +102,7 @@ class HotExperts:
     def _reallocate(self, count: int) -> None:
         kept, leaving = (hot := self.ranked(hot=True))[:count], hot[count:]
         incoming, link = self.ranked(hot=False)[: count - len(kept)], self.budget.link
-        stacks = empty_stacks(self.like, count, link.device) if count else {}
+        stacks = self._new_slots(count)
         for expert in leaving:  # an interrupted swap may have left it half of a buffer's records
             self.store.release(expert)
         self.store.keep(leaving, lambda expert: as_parts(self.entry(int(self.slot_of[expert]))))
@@ -117,6 +117,10 @@ class HotExperts:
             link.drain()
         self._house(stacks, kept + incoming)
 
+    def _new_slots(self, count: int) -> Stacks:
+        self.budget.release_cached()
+        return empty_stacks(self.like, count, self.budget.device) if count else {}
+
     def _house(self, stacks: Stacks, experts: list[int]) -> None:
         """`stacks` become the slots, and hold these experts in order."""
         self.budget.hot_set.moved()
@@ -130,7 +134,7 @@ class HotExperts:
     @torch.inference_mode(False)
     def fill(self, count: int, runs: Iterable[tuple[range, Stacks]]) -> None:
         """Takes all experts from runs that are on the device: the first `count` into slots, the rest to the host."""
-        stacks = empty_stacks(self.like, count, self.budget.device) if count else {}
+        stacks = self._new_slots(count)
         self.store.reserve(self.store.count - count)
         for experts, given in runs:
             hot = len(range(experts.start, min(experts.stop, count)))

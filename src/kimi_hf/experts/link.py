@@ -16,6 +16,7 @@ from .spec import Entry, Parts, Stacks, as_parts, layout_of
 from .store import HostBuffer, copy_on_host, entry_in, matched, packed_size
 
 _STAGING_BUFFERS = 4
+_LANDING = 128  # small experts that wait on the device to be sorted into stacks
 _SMALL_EXPERT = 1 << 22  # bytes below which starting a copy for each of its tensors would take as long as the copies
 
 
@@ -139,11 +140,13 @@ class Link:
         """As `upload`, with one copy for each expert's pinned bytes. The device then sorts them into the stacks."""
         after.wait(self._up)
         with self._backend.stream(self._up):
-            landed = torch.empty(len(sources), packed_size(like), dtype=torch.uint8, device=self.device)
-            for target, source in zip(landed, sources, strict=True):
-                target.copy_(source, non_blocking=True)
-            for name, entries in entry_in(landed, like).items():
-                stacks[name][: len(sources)] = entries
+            landed = torch.empty(min(len(sources), _LANDING), packed_size(like), dtype=torch.uint8, device=self.device)
+            targets, by_name = landed.unbind(), entry_in(landed, like)
+            for start in range(0, len(sources), _LANDING):
+                for target, source in zip(targets, run := sources[start : start + _LANDING], strict=False):
+                    target.copy_(source, non_blocking=True)
+                for name, entries in by_name.items():
+                    stacks[name][start : start + len(run)] = entries[: len(run)]
         return self.mark(self._up)
 
     def _upload_staged(self, like: Stacks, target: Entry, source: Parts, stream: Any) -> None:

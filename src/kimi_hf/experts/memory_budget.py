@@ -127,14 +127,12 @@ class ExpertMemoryBudget:
             self.transit = transit
             self.hot_set.moved()
         for layer, count in sorted(zip(self.layers, counts, strict=True), key=lambda pair: pair[1] - pair[0].count):
-            if count != layer.count:
-                self._release_cached()
-                layer.resize(count)
+            layer.resize(count)
         self._granted = granted
-        self._release_cached()
+        self.release_cached()
 
-    def _release_cached(self) -> None:
-        """New slots or activations would cut up old slots' memory, and what is left of that would be of no use."""
+    def release_cached(self) -> None:
+        """Slots need blocks of memory of their own. One that they shared could not be given back when they shrink."""
         if self.device.type != "cpu" and self.headroom is not None:
             torch.get_device_module(self.device).empty_cache()
 
