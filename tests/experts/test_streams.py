@@ -16,6 +16,7 @@ from kimi_hf.experts.hot_experts import HotExperts
 from kimi_hf.experts.hot_set import HotSet
 from kimi_hf.experts.link import Link
 from kimi_hf.experts.memory_budget import ExpertMemoryBudget
+from kimi_hf.experts.own_pairs import OwnPairs
 from kimi_hf.experts.spec import ExpertSpec, as_parts, entries_of, expert_bytes
 from kimi_hf.experts.split_products import _Call
 from kimi_hf.experts.store import ExpertStore, HostMemory
@@ -58,7 +59,7 @@ def waves_for(layer, chosen, ahead=()):
     call, rows = _Call(layer, None), np.bincount(chosen, minlength=EXPERTS)
     layer.budget.hot_set.before_pass()
     call._send([expert for expert in ahead if layer.slot_of[expert] < 0])
-    yield from call.waves(np.array(chosen), rows, call.cold_by_rows(rows), with_hot=True)
+    yield from call.waves(OwnPairs.of(np.array(chosen)[None], len(rows)), rows, call.cold_by_rows(rows), with_hot=True)
     layer.budget.hot_set.count(layer, rows, 40)
     layer.budget.hot_set.after_pass()
 
