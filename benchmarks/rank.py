@@ -217,6 +217,7 @@ class Bench:
     def adapted(self) -> Iterator[Row]:
         adapted, plain = with_default_adapter(self.model), self.plain.value
         try:
+            adapted.warm_up()
             row = self.decoding("A step, with the default adapter", self.texts.new, adapted)
             yield replace(row, limit=1.25 * plain, target="1.25 x", peer="no adapter", peer_value=plain)
             yield replace(extra_wait("Extra wait, with that adapter", adapted, self.text), limit=None, target="")

@@ -52,6 +52,18 @@ def test_half_of_the_experts_take_nine_choices_in_ten_and_follow_a_new_ranking(p
     assert_intact(budget)
 
 
+def test_steps_of_many_rows_find_the_hot_experts_without_chasing_chance(monkeypatch):
+    budget, chance, slots = numbered_layers(1, 896, 448), np.random.default_rng(0), []
+    ranking, place = chance.permutation(896), hot_experts.HotExperts.place
+    for step in range(300):
+        if step == 200:
+            monkeypatch.setattr(hot_experts.HotExperts, "place", lambda *x: slots.append(x[2]) or place(*x))
+            before = budget.hot_set.misses
+        run_pass(budget, np.stack([choices(chance, ranking, 0.055) for _ in range(16)]))
+    assert (budget.hot_set.misses - before) / (100 * 16 * 16) < 0.085
+    assert sum(slot >= 0 for slot in slots) < 30
+
+
 def test_even_routing_moves_few_experts(monkeypatch):
     budget, slots, place = numbered_layers(1, 896, 448), [], hot_experts.HotExperts.place
     monkeypatch.setattr(hot_experts.HotExperts, "place", lambda *x: slots.append(x[2]) or place(*x))

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 COLD, NO_EXPERT = -1, -2
 
 _HALF_LIFE = 256  # tokens, of an expert's count of uses
-_LEAD = 1.2  # standard deviations by which a count must lead to win a slot
+_LEAD = 1.5  # standard deviations by which a count must lead to win a slot
+_LONGEST_BLOCK = 16  # tokens of a row in a decoding step, with its guesses
 _UNEVEN = 1.3  # times the variance that chance gives the counts. Below that, swaps would cost and gain nothing.
 _SWAPS = 2  # in a layer, at each pass
 # In all layers: so many, and one for each so many cold choices. Their Python and copies must fit within a pass.
@@ -41,6 +42,7 @@ class HotSet:
         self.changed: set[tuple[int, int]] = set()  # or else the layers and experts whose entries must be
         # The last pass's layers, the tokens of each, their experts' rows, and the event after which those have arrived.
         self._sent: tuple[list[int], np.ndarray, Tensor, Any] | None = None
+        self._decodes = False  # whether the present pass is a decoding step
         self._before: Any = None  # the event after which earlier passes are over
         self.replace([])
 
@@ -54,6 +56,7 @@ class HotSet:
             layer.index, layer.uses, layer.slot_of = index, uses[own], slot_of[own]
         self.layers, self.uses, self.slot_of, self._sent = list(layers), uses, slot_of, None
         self._chance = np.zeros(len(layers))  # the variance that `uses` would have if all experts were equally likely
+        self._weight = np.ones(len(layers))  # of a choice in the last decoding step
         self._tables: list[Tensor] = []
         self.moved()
 
@@ -102,7 +105,9 @@ class HotSet:
         for table, values in zip(self._tables, (sent[:, 1].int(), sent[:, 2:]), strict=True):
             table.flatten(0, 1).index_copy_(0, sent[:, 0], values)
 
-    def before_pass(self) -> None:
+    def before_pass(self, length: int = 1) -> None:
+        """`length` counts the tokens of each row."""
+        self._decodes = length <= _LONGEST_BLOCK
         self.link.enter()
         self.publish()
         self._before = self.link.mark()
@@ -115,7 +120,7 @@ class HotSet:
             for layer in noted:
                 layer.chosen = None
             if not self.rehearsing:
-                tokens = np.array([x.shape[0] for x in chosen])
+                tokens = self._counted(np.array([x.shape[0] for x in chosen]))
                 self._sent = [layer.index for layer in noted], tokens, *self.link.fetch(self._rows(chosen))
         if sent is not None:
             indices, tokens, rows, arrived = sent
@@ -139,7 +144,15 @@ class HotSet:
     def count(self, layer: "HotExperts", rows: np.ndarray, tokens: int) -> None:
         """Counts each expert's `rows` in a call whose routing the host has seen."""
         if not self.rehearsing:
-            self._count([layer.index], np.pad(rows, (0, self.uses.shape[1] - len(rows)))[None], np.array([tokens]))
+            padded = np.pad(rows, (0, self.uses.shape[1] - len(rows)))[None]
+            self._count([layer.index], padded, self._counted(np.array([tokens])))
+
+    def _counted(self, tokens: np.ndarray) -> np.ndarray:
+        """Gives the tokens, and as how many they count: [2, layers].
+
+        A decoding step's count as their root. Otherwise the counts would span few steps, and swaps would chase chance.
+        """
+        return np.stack([tokens, np.sqrt(tokens) if self._decodes else tokens])
 
     def _count(self, layers: list[int], rows: np.ndarray, tokens: np.ndarray) -> None:
         """It makes few arrays, since a step has only milliseconds and new pages cost some."""
@@ -148,7 +161,9 @@ class HotSet:
         rows = np.multiply(rows, exists, dtype=np.float32)
         totals, missed = rows.sum(1), int((rows * (self.slot_of[own] == COLD)).sum(1).sum(dtype=np.float64))
         self.hits, self.misses = self.hits + int(totals.sum(dtype=np.float64)) - missed, self.misses + missed
-        kept, weight = decay**tokens, (1 - decay**tokens) / (1 - decay) / np.maximum(tokens, 1)
+        kept = decay ** tokens[1]
+        weight = (1 - kept) / (1 - decay) / np.maximum(tokens[0], 1)
+        self._weight[own] = np.where(tokens[1] < tokens[0], weight, 1)
         rows *= weight[:, None].astype(np.float32)
         self.uses[own] *= kept[:, None].astype(np.float32)
         self.uses[own] += rows
@@ -182,7 +197,7 @@ class HotSet:
         for _ in range(most):
             incoming, outgoing = waiting.argmax(1), holding.argmin(1)
             gained, lost = waiting[rows, incoming], holding[rows, outgoing]
-            worth = ready & (gained - lost > np.maximum(_LEAD * np.sqrt(np.abs(gained + lost)), least))
+            worth = ready & (gained - lost > np.maximum(_LEAD * np.sqrt(np.abs(gained + lost) * self._weight), least))
             gains += zip(*(x[worth].tolist() for x in (lost - gained, rows, outgoing, incoming)), strict=True)
             waiting[rows, incoming], holding[rows, outgoing] = -1, np.inf
         best = sorted(gains)[: _FREE_SWAPS + (self.misses - self._misses_before) // _MISSES_A_SWAP]

@@ -230,6 +230,8 @@ class Runner:
             roomy = min(max(first_pages, 1 << (needed - 1).bit_length()), most_pages)
             pages = pool.pages if needed <= pool.pages else max(needed, roomy)
             self.forget()
+            if self._cache is None:  # without its graphs, `generate`'s pool would only keep experts out
+                self.pool = None
             added = partial(pool.layout.nbytes, slots - pool.slots, pages - pool.pages)
             make_room(self._decoder, lambda device: self.kept_on(device) + added(device))
             rows.grow(slots, pages)

@@ -28,10 +28,10 @@ def warm_up(model: PreTrainedModel, draft: Any, batched: bool) -> None:
     context = model.config.get_text_config().max_position_embeddings
     kinds = {(x.own_spec, layout_of(x.stacks), _device_of(x)): x for x in routed_experts(model).values()}
     steps: list[Callable[[], object]] = [partial(_multiply, x, model, rows) for x in kinds.values() for rows in _ROWS]
-    # The longest and the batch go first, so that no pool grows afterwards, which would drop all graphs.
+    # The longest goes first and the batch last, since a pool that grows drops all graphs.
     replies = [partial(_reply, model, length, None) for length in reversed(_PROMPTS) if 2 * length + 32 < context]
-    steps += [*replies[:1], *[partial(_batch, model, draft)] * batched, *replies[1:]]
-    steps += [partial(_reply, model, length, draft) for length in _PROMPTS[:4] if draft is not None]
+    steps += [*replies, *(partial(_reply, model, length, draft) for length in _PROMPTS[:4] if draft is not None)]
+    steps += [partial(_batch, model, draft)] * batched
     with _rehearsing(model), torch.no_grad():
         for step in logging.tqdm(steps, desc="Warming up"):
             step()

@@ -256,7 +256,7 @@ def _room_for(decoder: PreTrainedModel, work: LayerPass) -> Iterator[None]:
         for budget in budgets:
             budget.link.enter()
             budget.forget_waves()
-            budget.hot_set.before_pass()
+            budget.hot_set.before_pass(length)
         yield
         for budget in budgets:
             budget.hot_set.after_pass()

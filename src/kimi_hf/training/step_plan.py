@@ -94,6 +94,8 @@ class StepPlanner:
                 plan.data[key] = batches if len(batches) < len(batches.records) else plan.data[key]
                 plan.arguments[f"per_device_{use}_batch_size"] = 1
         plan.shape, plan.record["batch_tokens"] = (max(self._longest, *sizes), 1), str(tokens)
+        if tokens < self._longest and not self._setup.max_batch_tokens:
+            return "Each batch has few records, since the data is small. "
         return f"Batches are filled up to {tokens:,} tokens, {why}. "
 
     def _deal_out(self, tokens: int) -> int | None:
