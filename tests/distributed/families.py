@@ -115,7 +115,7 @@ def one_pass(model, inputs, backward=True):
 
 
 @patch("kimi_hf.layers.sparse_mla.QUERIES_AT_ONCE", 5)
-@patch("kimi_hf.parallel.memory.PROMPT_PIECE", 9)
+@patch("kimi_hf.parallel.memory.PREFILL_CHUNK", 9)
 def behaviour(model, inputs, backward=True):
     """Prompts are read in pieces, and the ranks take turns with the indexer's blocks."""
     generated = model.generate(**inputs, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoProcessor, DynamicCache, Stat
 
 from kimi_hf import PrefixCache, toy
 from kimi_hf.cli.main import main
-from kimi_hf.parallel.memory import Workload, prompt_piece
+from kimi_hf.parallel.memory import Workload, prefill_chunk_size
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, tiny_model
 from tests.tensor_memory import NewTensors
 
@@ -37,7 +37,7 @@ def test_a_long_prompt_is_read_in_pieces(given, monkeypatch):
     inputs |= {"cache_implementation": "static"} if given == "static" else {}
     whole, read = passes(model, **inputs)
     assert read == [50]
-    monkeypatch.setattr("kimi_hf.parallel.memory.PROMPT_PIECE", 32)
+    monkeypatch.setattr("kimi_hf.parallel.memory.PREFILL_CHUNK", 32)
     pieces, read = passes(model, **inputs, _on_prefill=(progress := mock.Mock()))
     assert (read, [call.args for call in progress.mock_calls]) == (
         [12, 13, 12, 13],
@@ -49,7 +49,7 @@ def test_a_long_prompt_is_read_in_pieces(given, monkeypatch):
 
 @pytest.mark.parametrize("top_k", [None, 16])
 def test_memory_beyond_the_cache_is_bounded_and_the_cache_is_made_once(top_k, monkeypatch):
-    monkeypatch.setattr("kimi_hf.parallel.memory.PROMPT_PIECE", 128)
+    monkeypatch.setattr("kimi_hf.parallel.memory.PREFILL_CHUNK", 128)
     monkeypatch.setattr("kimi_hf.layers.mla.KEYS_AT_ONCE", 256)
     monkeypatch.setattr("kimi_hf.layers.sparse_mla.INDEX_SCORES_AT_ONCE", 128 * 256)
     model, beyond = tiny_model(top_k=top_k), []
@@ -69,20 +69,20 @@ def test_memory_beyond_the_cache_is_bounded_and_the_cache_is_made_once(top_k, mo
 
 
 def test_cold_experts_make_the_pieces_as_large_as_memory_allows(tmp_path, monkeypatch):
-    monkeypatch.setattr("kimi_hf.parallel.memory.PROMPT_PIECE", 10)
+    monkeypatch.setattr("kimi_hf.parallel.memory.PREFILL_CHUNK", 10)
     tiny_model().save_pretrained(tmp_path)
     decoder = AutoModelForCausalLM.from_pretrained(tmp_path, expert_offload="cpu", expert_cache=0).get_decoder()
     budget = decoder._offloaded[0].hot.budget
-    assert prompt_piece(decoder, 1, 1000, 1000) == 10  # a CPU does not say what it has
+    assert prefill_chunk_size(decoder, 1, 1000, 1000) == 10  # a CPU does not say what it has
     for budget.headroom in (3 * 10**6, 5 * 10**6):
-        piece, cache = prompt_piece(decoder, 1, 1000, 1000), sum(map(Workload(decoder, 1000, 1).kept, range(4)))
-        needs = [cache + Workload(decoder, 1000, 1, piece=size).activations for size in (piece, piece + 40)]
+        piece, cache = prefill_chunk_size(decoder, 1, 1000, 1000), sum(map(Workload(decoder, 1000, 1).kept, range(4)))
+        needs = [cache + Workload(decoder, 1000, 1, chunk=size).activations for size in (piece, piece + 40)]
         assert needs[0] < budget.headroom < 1.04 * needs[1]
     assert piece > 10
 
 
 def test_the_command_shows_a_long_prompts_progress(monkeypatch, capsys):
-    monkeypatch.setattr("kimi_hf.cli.reply_printing.PROMPT_PIECE", 200)
+    monkeypatch.setattr("kimi_hf.cli.reply_printing.PREFILL_CHUNK", 200)
     for prompt, shown in (("Hi", False), ("Hi! " * 100, True)):
         assert main(["generate", str(toy.MODEL_FOLDER), prompt, "--max-new-tokens", "1", "--thinking", "off"]) == 0
         assert ("Reading the prompt: 100%" in capsys.readouterr().err) == shown

@@ -42,7 +42,7 @@ def calls(monkeypatch):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    for name, value in (("PROMPT_PIECE", 64), ("_LONGEST_PIECE", 64), ("_TOKENS_A_STEP", 16), ("_SHORT", 48)):
+    for name, value in (("PREFILL_CHUNK", 64), ("_LONGEST_CHUNK", 64), ("_TOKENS_A_STEP", 16), ("_SHORT", 48)):
         monkeypatch.setattr(scheduling, name, value)
 
 

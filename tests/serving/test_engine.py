@@ -39,7 +39,7 @@ def tokens_of(job):
     while not isinstance(event := job.events.get(timeout=60), End):
         if isinstance(event, Exception):
             raise event
-        tokens += [x.token for x in event.chances]
+        tokens += [x.token for x in event.logprobs]
     return tokens
 
 

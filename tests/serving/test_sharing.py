@@ -114,8 +114,8 @@ def test_what_a_cancelled_request_has_read_is_kept(models, requests_of, monkeypa
             engine.cancel(first)
             engine.submit(again)
 
-    monkeypatch.setattr("kimi_hf.generation.scheduler.PROMPT_PIECE", 128)
-    monkeypatch.setattr("kimi_hf.generation.scheduler._LONGEST_PIECE", 128)
+    monkeypatch.setattr("kimi_hf.generation.scheduler.PREFILL_CHUNK", 128)
+    monkeypatch.setattr("kimi_hf.generation.scheduler._LONGEST_CHUNK", 128)
     first, again = (requests_of["k3"].completion({"prompt": TEXT, "max_tokens": 1})[0] for _ in range(2))
     first.progress = leave
     with running(models["k3"], requests_of["k3"], 10**7) as engine:

@@ -16,7 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..generation.scheduler import Request, Scheduler
-from ..generation.token_choice import Chance, checked_logits
+from ..generation.token_choice import TokenLogprob, checked_logits
 from ..processing.text_replies import TextReader
 from ..serving.replies import Reply, chat_reader
 from ..serving.sampling import MAX_NEW_TOKENS, SAMPLING_FIELDS, Sampling
@@ -148,7 +148,7 @@ class _Question(Request):
     def adjust(self, scores: Tensor) -> Tensor:
         return self.sampling.penalised(scores, self.inputs["input_ids"], self.counts)
 
-    def on_token(self, token: int, chance: Chance | None) -> bool:
+    def on_token(self, token: int, logprob: TokenLogprob | None) -> bool:
         self.reply.add(token)
         return self.reply.stopped
 

@@ -84,8 +84,8 @@ def _summary(plan: HostPlan) -> Iterator[str]:
     if workload.trains:
         trained = sum(map(workload.adapter_parameters, range(config.num_hidden_layers)))
         yield f"Adapters of rank {workload.lora_rank}: {trained:,} parameters."
-    elif workload.context > plan.piece:
-        yield f"`generate` reads the prompt in pieces of about {plan.piece:,} tokens."
+    elif workload.context > plan.chunk:
+        yield f"`generate` reads the prompt in chunks of about {plan.chunk:,} tokens."
 
 
 def _speeds(plan: HostPlan, inference: Workload, training: Workload, hardware: Hardware) -> Iterator[str]:
@@ -135,7 +135,7 @@ def _column(plan: HostPlan, inference: Workload, training: Workload, hardware: H
             *map(_milliseconds, (step.total, *step)),
             *(f"{batch / seconds:,.1f}" for seconds in (step.total, worst)),
             _milliseconds(estimator.step(1, context, _GUESSES).total),
-            f"{estimator.prompt(batch, context, reading.piece):,.1f} s",
+            f"{estimator.prompt(batch, context, reading.chunk):,.1f} s",
         ]
     return [*held, *speeds, f"{tuning.estimator(hardware).training(batch, context):,.1f} s" if tuning.fits else "-"]
 

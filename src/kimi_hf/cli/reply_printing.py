@@ -6,7 +6,7 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers.generation.streamers import BaseStreamer
 
-from ..parallel.memory import PROMPT_PIECE
+from ..parallel.memory import PREFILL_CHUNK
 from ..processing.text_replies import Pieces
 from ..serving.replies import Reader
 from ..terminal import plain
@@ -44,7 +44,7 @@ class PromptBar:
 
     def show(self, read: int, total: int) -> None:
         if not read:
-            self._bar = tqdm(total=total, desc="Reading the prompt", unit=" tokens") if total > PROMPT_PIECE else None
+            self._bar = tqdm(total=total, desc="Reading the prompt", unit=" tokens") if total > PREFILL_CHUNK else None
         elif self._bar is not None:
             self._bar.update(read - self._bar.n)
             if read == total:

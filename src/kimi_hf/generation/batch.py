@@ -25,7 +25,7 @@ from ..cache.row_states import RowState, fill, on_host, row_of
 from ..cache.weight_marks import weights_mark
 from ..experts.cold_routes import FEW_TOKENS
 from ..experts.memory_budget import reporting_host_faults
-from ..parallel.memory import advising_on_memory, available_on_host, prompt_piece
+from ..parallel.memory import advising_on_memory, available_on_host, prefill_chunk_size
 from ..parallel.ranks import peers_of
 from .block_lengths import token_cost
 from .pool_sizes import most_pages
@@ -117,11 +117,11 @@ class Batch:
             proposer = (
                 None if self._draft is None else self._draft._proposer(self._model, False, (), {"cache": cache}, 0.0)
             )
-            pieces = PromptInputs(self._model, inputs, torch.from_numpy(keys)[None], cached)
-            self._readings[prompt] = _Reading(pieces, keys, scope, cache, proposer, cached)
+            chunks = PromptInputs(self._model, inputs, torch.from_numpy(keys)[None], cached)
+            self._readings[prompt] = _Reading(chunks, keys, scope, cache, proposer, cached)
 
-    def largest_piece(self, length: int, left: int) -> int:
-        return self._peers.smallest(prompt_piece(self._decoder, 1, length, left))
+    def largest_chunk(self, length: int, left: int) -> int:
+        return self._peers.smallest(prefill_chunk_size(self._decoder, 1, length, left))
 
     @property
     def snapshots_within_a_pass(self) -> bool:
@@ -138,7 +138,7 @@ class Batch:
         within = {place - start: place for place in snapshots if place < end}
         with self._pass():
             with taking_snapshots(reading.cache, within):
-                logits = self._logits(reading.inputs.piece(start, end) | asked, reading.cache, all_logits)[0]
+                logits = self._logits(reading.inputs.chunk(start, end) | asked, reading.cache, all_logits)[0]
             reading.position = end
             if snapshots:
                 self._tree.add_cache(reading.scope, reading.keys[: max(snapshots)], reading.cache)

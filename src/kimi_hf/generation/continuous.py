@@ -22,7 +22,7 @@ from ..parallel.mirror import leader_of
 from ..parallel.ranks import generate_lock, peers_of
 from ..upstream.methods import Generation
 from .scheduler import MOST_ROWS, Request, Scheduler
-from .token_choice import Chance, Sampler, derived_seed
+from .token_choice import Sampler, TokenLogprob, derived_seed
 
 Prompt = Sequence[int] | Tensor | Mapping[str, Any]  # ids, or a processor's output for one conversation
 
@@ -46,11 +46,11 @@ class _Reply(Request):
     def adjust(self, scores: Tensor) -> Tensor:
         return self._rules.adjust(scores)
 
-    def on_token(self, token: int, chance: Chance | None) -> bool:
+    def on_token(self, token: int, logprob: TokenLogprob | None) -> bool:
         out, now = self._output, time.perf_counter()
         out.status, out.lifespan = RequestStatus.DECODING, (now if len(self.tokens) == 1 else out.lifespan[0], -1)
         out.generated_tokens.append(token)
-        out.logprobs += [] if chance is None else [chance.logprob]
+        out.logprobs += [] if logprob is None else [logprob.logprob]
         if out.timestamps is not None:
             out.timestamps.append(now)
         stops = self._rules.add(token)

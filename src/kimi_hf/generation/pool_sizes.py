@@ -9,7 +9,7 @@ from ..cache.attention_layers import PAGE
 from ..cache.pages import PoolLayout
 from ..experts.memory_budget import free_memory
 from ..layers.ranks import local
-from ..parallel.memory import PROMPT_PIECE, RUNTIME_SHARE, Workload, available_on_host
+from ..parallel.memory import PREFILL_CHUNK, RUNTIME_SHARE, Workload, available_on_host
 from ..parallel.ranks import Peers
 
 _FIRST_POOL = 32768  # tokens, unless they would take more than the next share of the weights' bytes
@@ -35,10 +35,10 @@ def too_large_to_keep(layout: PoolLayout, slots: int, pages: int) -> bool:
 def most_pages(decoder: PreTrainedModel, layout: PoolLayout, kept: Callable[[torch.device], int], peers: Peers) -> int:
     """Gives the same budget on every rank. `kept` has the bytes of the present pools. Hot experts give way to it."""
     budgets = {x.hot.budget.device: x.hot.budget for x in decoder._offloaded if x.hot.budget.headroom is not None}
-    most, piece = 2**31 - 1, Workload(decoder, PROMPT_PIECE, 1)
+    most, chunk = 2**31 - 1, Workload(decoder, PREFILL_CHUNK, 1)
     for device in layout.devices:
         if (budget := budgets.get(device)) is not None:
-            spare = budget.most_for_a_pass - piece.activations - int(RUNTIME_SHARE * budget.total)
+            spare = budget.most_for_a_pass - chunk.activations - int(RUNTIME_SHARE * budget.total)
         else:
             free = free_memory(device)
             spare = kept(device) + (available_on_host() if free is None else free)

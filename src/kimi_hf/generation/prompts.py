@@ -15,7 +15,7 @@ from ..cache.interface import adopt, reserve, taking_snapshots
 from ..cache.seen_tokens import without_cached_images
 from ..layers.decoder import MEDIA_ARGUMENTS, check_ids, check_length, check_media_given
 from ..layers.documents import check_mask_values
-from ..parallel.memory import prompt_piece
+from ..parallel.memory import prefill_chunk_size
 from ..parallel.ranks import peers_of
 from ..upstream.methods import Generation, Stock
 from ..upstream.transformers_internals import meshes_of, prompt_width
@@ -94,7 +94,7 @@ def _chunks(model: PreTrainedModel, batch: int, past: int, total: int) -> int:
     """Ranks that exchange anything must run equally many passes. Under FSDP each has its own prompt, so that is one."""
     if is_fsdp_managed_module(model):
         return 1
-    count = -((past - total) // prompt_piece(model.get_decoder(), batch, total, total - past))
+    count = -((past - total) // prefill_chunk_size(model.get_decoder(), batch, total, total - past))
     return peers_of(model).largest([count])[0]
 
 
@@ -160,7 +160,7 @@ class PromptInputs:
         self._others: dict[str, Any] = {name: x.to(model.device) for name, x in media.items() if name != "input_ids"}
         self._encoded: dict[str, Any] | None = None
 
-    def piece(self, start: int, end: int) -> dict[str, Any]:
+    def chunk(self, start: int, end: int) -> dict[str, Any]:
         model, past = self._model, self._past
         if self._encoded is None:
             if any(self._others.get(MEDIA_ARGUMENTS[kind]) is not None for kind in _VISUAL):

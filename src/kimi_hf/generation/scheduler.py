@@ -1,4 +1,4 @@
-"""Decides which rows and which piece of a prompt go into the next pass, and chooses each row's tokens.
+"""Decides which rows and which chunk of a prompt go into the next pass, and chooses each row's tokens.
 
 Nothing here depends on timing, so ranks that are given the same requests make the same passes.
 """
@@ -22,20 +22,29 @@ from ..cache.paged_rows import pages_for
 from ..cache.prefix_tree import shared_length
 from ..cache.seen_tokens import token_keys
 from ..experts.cold_routes import FEW_TOKENS
-from ..parallel.memory import PROMPT_PIECE
+from ..parallel.memory import PREFILL_CHUNK
 from ..parallel.mirror import RanksEnded, on_all_ranks
 from ..parallel.mirrored_model import make_alike
 from ..parallel.ranks import generate_lock
 from ..upstream.transformers_internals import meshes_of
 from .batch import Batch, NewRow
 from .prompts import checked_row, message_ends, readable_from
-from .token_choice import BadLogits, Chance, Sampler, are_usable, chances, checked_logits, choose, derived_seed
+from .token_choice import (
+    BadLogits,
+    Sampler,
+    TokenLogprob,
+    are_usable,
+    checked_logits,
+    choose,
+    derived_seed,
+    token_logprobs,
+)
 
 MOST_ROWS = 32
 _SHORT = 1024  # tokens of a prompt that costs little more beside others, since a pass fetches the cold experts once
 _SCORED_AT_ONCE = 2048  # tokens, whose logits take 2 GB
-_LONGEST_PIECE = 4 * PROMPT_PIECE  # since a request that comes meanwhile waits for it
-_TOKENS_A_STEP = 256  # after a piece, the other rows get a step for each so many of its tokens
+_LONGEST_CHUNK = 4 * PREFILL_CHUNK  # since a request that comes meanwhile waits for it
+_TOKENS_A_STEP = 256  # after a chunk, the other rows get a step for each so many of its tokens
 _WORTH_A_SNAPSHOT = 32  # tokens that prompts share
 _AHEAD = 16  # tokens for which a row needs room before a step
 _LOOKED_AT = 256  # waiting requests, in each turn
@@ -66,13 +75,13 @@ class Request:
         return scores
 
     def on_progress(self, read: int, total: int) -> None:
-        """Is told how much of the prompt has been read, before its first piece and after each."""
+        """Is told how much of the prompt has been read, before its first chunk and after each."""
 
-    def on_prompt(self, scored: list[Chance]) -> None:
-        """With `scores_prompt`, is given the chances of the prompt's tokens after the first."""
+    def on_prompt(self, scored: list[TokenLogprob]) -> None:
+        """With `scores_prompt`, is given the logprobs of the prompt's tokens after the first."""
 
-    def on_token(self, token: int, chance: Chance | None) -> bool:
-        """Says whether the reply stops here. The chance is the model's own, before any adjustment."""
+    def on_token(self, token: int, logprob: TokenLogprob | None) -> bool:
+        """Says whether the reply stops here. The logprob is the model's own, before any adjustment."""
         return False
 
     def on_end(self, error: Exception | None) -> None:
@@ -316,7 +325,7 @@ class Scheduler:
             return self._read_together(prompt)
         start, length, scores = prompt.position, len(prompt.first.keys), prompt.first.request.scores_prompt
         with self._failing(prompt.rows):
-            end = self._end_of_piece(prompt)
+            end = self._end_of_chunk(prompt)
             if start == prompt.cached:
                 self._report(prompt)
             due = sorted(x for x in prompt.snapshots if start < x <= end)
@@ -326,19 +335,19 @@ class Scheduler:
             if scores and len(following := prompt.first.inputs["input_ids"][0, start + 1 : end + 1]):
                 request = prompt.first.request
                 request.on_prompt(
-                    chances(checked_logits(logits[: len(following)]), following, request.top_logprobs or 0)
+                    token_logprobs(checked_logits(logits[: len(following)]), following, request.top_logprobs or 0)
                 )
             if end == length:
                 rows = self._to_decoding(prompt)
                 self._batch.enter(prompt.number, [NewRow(x.number, x.request.sampler, x.request.seed) for x in rows])
                 self._choose(rows, logits[-1:].expand(len(rows), -1))
 
-    def _end_of_piece(self, prompt: _Prompt) -> int:
-        start, size, length = prompt.position, PROMPT_PIECE, len(prompt.first.keys)
+    def _end_of_chunk(self, prompt: _Prompt) -> int:
+        start, size, length = prompt.position, PREFILL_CHUNK, len(prompt.first.keys)
         if prompt.first.request.scores_prompt:
             size = _SCORED_AT_ONCE
-        elif prompt.left > size and self.running == len(prompt.rows):  # each piece fetches the cold experts again
-            size = min(self._batch.largest_piece(length, prompt.left), _LONGEST_PIECE)
+        elif prompt.left > size and self.running == len(prompt.rows):  # each chunk fetches the cold experts again
+            size = min(self._batch.largest_chunk(length, prompt.left), _LONGEST_CHUNK)
         ends = [start + -(-prompt.left // -(-prompt.left // size))]
         ends += [] if self._batch.snapshots_within_a_pass else prompt.snapshots
         return min(
@@ -354,7 +363,7 @@ class Scheduler:
         prompts = [first]
         for other in sorted(self._reading, key=lambda x: abs(x.left - first.left)):
             padded = (len(prompts) + 1) * max(x.left for x in (*prompts, other))
-            if other.together and other is not first and padded <= PROMPT_PIECE:
+            if other.together and other is not first and padded <= PREFILL_CHUNK:
                 prompts.append(other)
         groups = [self._to_decoding(prompt) for prompt in prompts]
         with self._failing(rows := [row for group in groups for row in group]):
@@ -404,7 +413,7 @@ class Scheduler:
         chosen = choose(scores, [row.request.sampler for row in rows], seeds)
         tokens = torch.where(are_usable(logits) & are_usable(scores), chosen, -1).tolist()
         counts = [row.request.top_logprobs for row in rows if row.request.top_logprobs is not None]
-        scored = chances(logits, chosen, max(counts)) if counts else []
+        scored = token_logprobs(logits, chosen, max(counts)) if counts else []
         for place, (row, token) in enumerate(zip(rows, tokens, strict=True)):
             request = row.request
             with self._failing([row]):
@@ -415,8 +424,8 @@ class Scheduler:
                 request.tokens.append(token)
                 request.counts[token] += 1
                 count = request.top_logprobs
-                chance = None if count is None else scored[place]._replace(top=scored[place].top[:count])
-                stops = request.on_token(token, chance)
+                logprob = None if count is None else scored[place]._replace(top=scored[place].top[:count])
+                stops = request.on_token(token, logprob)
                 row.over = stops or token in request.ends or len(request.tokens) >= request.max_new_tokens
 
 

@@ -78,15 +78,15 @@ def choose(scores: Tensor, samplers: Sequence[Sampler], seeds: Sequence[int]) ->
     return tokens
 
 
-class Chance(NamedTuple):
+class TokenLogprob(NamedTuple):
     token: int
     logprob: float
     top: list[tuple[int, float]]
 
 
-def chances(logits: Tensor, tokens: Tensor, count: int) -> list[Chance]:
+def token_logprobs(logits: Tensor, tokens: Tensor, count: int) -> list[TokenLogprob]:
     """Takes logits [tokens, vocabulary]. JSON has no infinity, so that is -9999, as in OpenAI's API."""
     logprobs = logits.float().log_softmax(-1).clamp_min_(-9999.0)
     own, top = logprobs.gather(1, tokens.to(logprobs.device).unsqueeze(1)).flatten(), logprobs.topk(count)
     rows = zip(tokens.tolist(), own.tolist(), top.indices.tolist(), top.values.tolist(), strict=True)
-    return [Chance(token, value, list(zip(ids, values, strict=True))) for token, value, ids, values in rows]
+    return [TokenLogprob(token, value, list(zip(ids, values, strict=True))) for token, value, ids, values in rows]

@@ -37,7 +37,7 @@ def attention(
         return attention(q, k, v, filled, filled, scale, causal).index_select(0, places)
     large = all(q.shape[1] * queries * keys >= _FEWEST_FOR_CUDNN for queries, keys in sizes)
     value_dim, narrow = v.shape[-1], large and _takes_narrow_values(q, v)
-    if narrow and causal and _is_later_piece(q, k, v, cu_seqlens_q):
+    if narrow and causal and _is_later_chunk(q, k, v, cu_seqlens_q):
         return _in_two_parts(q, k, v, scale)
     # Fused attention wants one head size, and a multiple of 8. Otherwise torch forms the whole score matrix.
     dim = -(-max(q.shape[-1], value_dim) // 8) * 8
@@ -105,7 +105,7 @@ def _takes_narrow_values(q: Tensor, v: Tensor) -> bool:
     return torch.cuda.get_device_capability(q.device)[0] == 9
 
 
-def _is_later_piece(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: list[int]) -> bool:
+def _is_later_chunk(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: list[int]) -> bool:
     """Of one document, and large enough to repay the plan that cuDNN builds for each new shape."""
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     large = len(q) < len(k) and len(q) * len(k) >= _FEWEST_FOR_TWO_PARTS

@@ -30,7 +30,7 @@ _TRAINING_PASSES, _EXPERT_TRAINING_PASSES = 3.9, 3.2  # a checkpointed LoRA step
 _TRAINING_EXCHANGES = 3  # forward, again, and backward
 _HAND_OVER = 200e-6  # seconds to the host and back, where Python directs the cold experts
 _SLICING_BANDWIDTH = 5e9  # bytes a second, at which one thread copies an expert from its file to cut a slice
-_SAMPLED_PIECES = 16  # of a long prompt
+_SAMPLED_CHUNKS = 16  # of a long prompt
 # About how many kernels a step launches for each, with its norm. A quantised layer is merged with no other.
 _LAUNCHES = {DeltaAttention: 5, LatentAttention: 13, Indexer: 8, MLP: 2, MixtureOfExperts: 8, PackedLinear: 1}
 _ROTARY_LAUNCHES, _SORTING_LAUNCHES, _MASKING_LAUNCHES, _HOST_JOB_LAUNCHES = 16, 4, 4, 12
@@ -121,17 +121,17 @@ class Estimator:
     def decoding(self, batch: int, context: int) -> float:
         return self.step(batch, context).total
 
-    def prompt(self, batch: int, length: int, piece: int | None = None) -> float:
-        return self.prompt_parts(batch, length, piece).total
+    def prompt(self, batch: int, length: int, chunk: int | None = None) -> float:
+        return self.prompt_parts(batch, length, chunk).total
 
-    def prompt_parts(self, batch: int, length: int, piece: int | None = None) -> Parts:
-        """Each `piece` of so many tokens in a row fetches the cold experts again."""
-        size = min(piece or length, length)
+    def prompt_parts(self, batch: int, length: int, chunk: int | None = None) -> Parts:
+        """Each `chunk` of so many tokens in a row fetches the cold experts again."""
+        size = min(chunk or length, length)
         count, rest = divmod(length, size)
-        sampled = min(count, _SAMPLED_PIECES)
+        sampled = min(count, _SAMPLED_CHUNKS)
         ends = (round(size * ((index + 0.5) * count / sampled + 0.5)) for index in range(sampled))
-        pieces = [(count / sampled, size, end) for end in ends] + [(1, rest, length)] * bool(rest)
-        return _weighted((weight, self._parts(_Pass(batch, new, end))) for weight, new, end in pieces)
+        chunks = [(count / sampled, size, end) for end in ends] + [(1, rest, length)] * bool(rest)
+        return _weighted((weight, self._parts(_Pass(batch, new, end))) for weight, new, end in chunks)
 
     def training(self, batch: int, length: int) -> float:
         return self.training_parts(batch, length).total

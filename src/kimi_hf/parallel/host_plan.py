@@ -148,17 +148,17 @@ class HostPlan:
         return Estimator(self.workload.model, hardware, cold, self.split, False, **shares)
 
     @property
-    def piece(self) -> int:
+    def chunk(self) -> int:
         """Of a row of a prompt, the tokens that `generate` reads at once."""
         workload, layout = self.workload, self.layout
         if not any(self.cold.values()) or self.expert_cache is not None:
-            return workload.largest_piece(0)
+            return workload.largest_chunk(0)
         given_way = min(layout.caches.values()) * (1 - KEPT_FOR_EXPERTS)
-        return workload.largest_piece(workload.activations + given_way)
+        return workload.largest_chunk(workload.activations + given_way)
 
     def seconds(self, hardware: Hardware) -> float:
         """The time by which layouts are compared: a training step's, or that of a prompt and its reply."""
         estimator, shape = self.estimator(hardware), (self.workload.batch, self.workload.context)
         if self.workload.trains:
             return estimator.training(*shape)
-        return estimator.prompt(*shape, self.piece) + REPLY_TOKENS * estimator.decoding(*shape)
+        return estimator.prompt(*shape, self.chunk) + REPLY_TOKENS * estimator.decoding(*shape)

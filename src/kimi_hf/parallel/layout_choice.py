@@ -16,7 +16,7 @@ from .distribution import check_settings
 from .expert import expert_modules
 from .hardware import Hardware, first_device, profile_for
 from .host_plan import HostPlan
-from .memory import PROMPT_PIECE, Workload
+from .memory import PREFILL_CHUNK, Workload
 from .tensor import check_tensor_parallel
 
 _MOST_SUGGESTED = 16  # devices
@@ -115,7 +115,7 @@ def _why_whole(
     if purpose.expert_offload is not None or host is None:
         return "since they stay on disk" if purpose.expert_offload == "disk" else None
     # To cut its slice, a rank reads a whole expert from disk. For a few layers that costs less than the waiting.
-    first, second = (_plan(Workload(model, PROMPT_PIECE, 1), x, purpose, host) for x in (sliced, whole))
+    first, second = (_plan(Workload(model, PREFILL_CHUNK, 1), x, purpose, host) for x in (sliced, whole))
     on_disk = first.fits and first.expert_bytes("disk") and second.fits
     faster = on_disk and second.seconds(host.hardware) < first.seconds(host.hardware)
     return "since some stay on disk" if faster else None

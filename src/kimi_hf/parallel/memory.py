@@ -35,7 +35,7 @@ from ..ops.self_check.compare import out_of_memory
 from .device_maps import Block
 from .ranks import Peers, end_if_abandoned, end_rank
 
-PROMPT_PIECE = 8192  # tokens of a prompt, over all rows, that a plan runs at once
+PREFILL_CHUNK = 8192  # tokens of a prompt, over all rows, that a plan runs at once
 RUNTIME_SHARE = 1 / 32  # of a device, for its runtime and for gaps between allocations
 _TRAINED_BYTES = 16  # a float32 parameter, its gradient and Adam's two moments
 _LOGIT_BYTES = 12  # in a piece of the loss: float32 log-probabilities, their gradient, and that of the logits
@@ -50,7 +50,7 @@ class Workload:
     lora_rank: int | None = None  # None for inference, and 0 for training that adds no adapters
     lora_experts: Collection[int] = ()  # the layers whose routed experts have adapters
     ranks: int = 1  # that share out the experts, and so their adapters
-    piece: int = PROMPT_PIECE  # tokens that run at once, in inference
+    chunk: int = PREFILL_CHUNK  # tokens that run at once, in inference
     full: bool = False  # whether every float weight is trained
     # How a rank trains. `HostPlan` sets them, as it does `ranks`.
     dense: int = 1  # the ranks that divide heads and channels
@@ -138,18 +138,18 @@ class Workload:
     def activations(self) -> int:
         """The residual bank and the widest sub-layer, for the tokens that run at once."""
         config, block = self.config, getattr(self.config, "attn_res_block_size", None)
-        tokens = self.tokens if self.trains else min(self.tokens, max(self.piece, self.batch))
+        tokens = self.tokens if self.trains else min(self.tokens, max(self.chunk, self.batch))
         banked = -(-config.num_hidden_layers // block) if block else 0
         # With shares of the stream, a sub-layer's input, its output and a term of that are still whole.
         rows = self._own_tokens * (banked + 3) + 3 * tokens if self.shares_tokens else tokens * (banked + 3)
         values = rows * config.hidden_size + max(self._scratch(x, tokens) for x in self.layers.modules())
         return values * self._size * (_BACKWARD_FACTOR if self.trains else 1)
 
-    def largest_piece(self, room: float) -> int:
+    def largest_chunk(self, room: float) -> int:
         """The tokens of each row whose activations fit `room` bytes, and no fewer than a plan leaves room for."""
-        sizes = range(PROMPT_PIECE, self.tokens + PROMPT_PIECE, PROMPT_PIECE)
-        fitting = bisect(sizes, room, key=lambda size: replace(self, piece=size).activations)
-        return max(1, max(1, fitting) * PROMPT_PIECE // self.batch)
+        sizes = range(PREFILL_CHUNK, self.tokens + PREFILL_CHUNK, PREFILL_CHUNK)
+        fitting = bisect(sizes, room, key=lambda size: replace(self, chunk=size).activations)
+        return max(1, max(1, fitting) * PREFILL_CHUNK // self.batch)
 
     def _scratch(self, module: Any, tokens: int) -> int:
         """The values that a sub-layer holds at its peak."""
@@ -267,7 +267,7 @@ def _fit(decoder: PreTrainedModel, work: LayerPass, budgets: list[ExpertMemoryBu
     past = 0 if cache is None else length_on_host(cache)
     context = cache.get_max_length() if cache is not None and past is None else (past or 0) + length
     context = max(context, 0 if cache is None else reserved_tokens(cache))
-    workload = Workload(decoder, context, batch, 0 if trains else None, piece=batch * length)
+    workload = Workload(decoder, context, batch, 0 if trains else None, chunk=batch * length)
     workload = _as_divided(workload, decoder) if trains else workload
     needs = _kept_by_device(decoder, workload)
     for budget in budgets:
@@ -296,9 +296,9 @@ def _kept_by_device(decoder: PreTrainedModel, workload: Workload) -> Counter[tor
     return needs
 
 
-def prompt_piece(decoder: PreTrainedModel, batch: int, context: int, new: int) -> int:
-    """The tokens of each row to read at once. Each piece fetches the cold experts again, so they make it larger."""
-    least, layers = max(1, PROMPT_PIECE // batch), [experts.hot for experts in decoder._offloaded]
+def prefill_chunk_size(decoder: PreTrainedModel, batch: int, context: int, new: int) -> int:
+    """The tokens of each row to read at once. Each chunk fetches the cold experts again, so they make it larger."""
+    least, layers = max(1, PREFILL_CHUNK // batch), [experts.hot for experts in decoder._offloaded]
     if new <= least or all(hot.count == hot.store.count or hot.budget.headroom is None for hot in layers):
         return least
     workload, budgets = Workload(decoder, context, batch), {hot.budget.device: hot.budget for hot in layers}
@@ -308,4 +308,4 @@ def prompt_piece(decoder: PreTrainedModel, batch: int, context: int, new: int) -
         - kept
         for device, kept in _kept_by_device(decoder, workload).items()
     )
-    return workload.largest_piece(min(spare))
+    return workload.largest_chunk(min(spare))

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from .hardware import Hardware
 from .host_plan import HostPlan
 from .layout_choice import Choice, Purpose, choose_layout, plan_of_step, this_host
-from .memory import PROMPT_PIECE, Workload
+from .memory import PREFILL_CHUNK, Workload
 
 
 class Recommendation(NamedTuple):
@@ -27,7 +27,7 @@ def recommend(model: PreTrainedModel, purpose: Purpose) -> Recommendation | None
         choice = choose_layout(model, count, purpose, host)
     except ValueError:
         return None
-    workload = Workload(model, PROMPT_PIECE, 1)
+    workload = Workload(model, PREFILL_CHUNK, 1)
     mapped = HostPlan(workload, count, host.memory, host.host_memory, purpose.expert_cache)
     gain = gain_of(plan_of_step(workload, choice.settings, purpose, host), mapped, host.hardware)
     return Recommendation(count, choice, gain) if gain > 1 else None

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..generation.scheduler import MOST_ROWS, Request, Scheduler
-from ..generation.token_choice import BadLogits, Chance
+from ..generation.token_choice import BadLogits, TokenLogprob
 from ..parallel.mirror import RanksEnded, leader_of
 from ..processing.text_replies import Pieces
 from .grammars import Grammars
@@ -45,7 +45,7 @@ class Work:
 
 class Delta(NamedTuple):
     pieces: Pieces
-    chances: list[Chance]
+    logprobs: list[TokenLogprob]
 
 
 class End(NamedTuple):
@@ -196,17 +196,17 @@ class _Answer(Request):
     def on_progress(self, read: int, total: int) -> None:
         self._job.progress(read, total)
 
-    def on_prompt(self, scored: list[Chance]) -> None:
+    def on_prompt(self, scored: list[TokenLogprob]) -> None:
         self._job.emit(Delta([], scored))
 
-    def on_token(self, token: int, chance: Chance | None) -> bool:
+    def on_token(self, token: int, logprob: TokenLogprob | None) -> bool:
         if self._constraint is not None:
             self._constraint.add(token)
         try:
             pieces = self._job.reply.add(token)
         except Exception as error:  # a fault of ours, whatever its type
             raise RuntimeError(str(error)) from error
-        self._job.emit(Delta(pieces, [] if chance is None else [chance]))
+        self._job.emit(Delta(pieces, [] if logprob is None else [logprob]))
         return self._job.reply.stopped
 
     def on_end(self, error: Exception | None) -> None:

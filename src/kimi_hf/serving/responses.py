@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from ..processing.vocabulary import token_bytes
-from .engine import Chance, Delta, End, Job
+from .engine import Delta, End, Job, TokenLogprob
 from .fields import Refusal
 from .requests import choices_of
 
@@ -164,10 +164,10 @@ class ChatResponse(_WithChoices):
             return [*opening, self._ending(index, event)]
 
         choices = [choice | {"delta": self._delta(index, *piece)} for piece in event.pieces]
-        if event.chances:
+        if event.logprobs:
             entries = [
                 self._entry(x.token, x.logprob) | {"top_logprobs": [self._entry(*y) for y in x.top]}
-                for x in event.chances
+                for x in event.logprobs
             ]
             self.choices[index]["logprobs"]["content"] += entries
             choices[:1] = [(choices or [choice])[0] | {"logprobs": {"content": entries}}]
@@ -229,13 +229,13 @@ class CompletionResponse(_WithChoices):
         if not self.body.get("echo"):
             return []
         unscored = {"token_logprobs": [None], "top_logprobs": [None]}
-        logprobs = self._logprobs(index, [Chance(ids[0], 0.0, [])]) | unscored if has_logprobs else None
+        logprobs = self._logprobs(index, [TokenLogprob(ids[0], 0.0, [])]) | unscored if has_logprobs else None
         return self._extend(index, prompt, logprobs)
 
     def add(self, event: Delta | End, index: int = 0) -> list[Choice]:
         if isinstance(event, End):
             return [self._ending(index, event)]
-        logprobs = self._logprobs(index, event.chances) if event.chances else None
+        logprobs = self._logprobs(index, event.logprobs) if event.logprobs else None
         return self._extend(index, "".join(text for _, text in event.pieces), logprobs)
 
     def _offset(self, index: int, token: int) -> int:
@@ -253,12 +253,12 @@ class CompletionResponse(_WithChoices):
             self.choices[index]["logprobs"][key] += values
         return [self._choice(index) | {"text": text, "logprobs": logprobs}] if text or logprobs else []
 
-    def _logprobs(self, index: int, chances: list[Chance]) -> dict[str, list[Any]]:
+    def _logprobs(self, index: int, logprobs: list[TokenLogprob]) -> dict[str, list[Any]]:
         # Tokens may share a spelling, and then the likelier stands.
-        top = [{self._text(token): value for token, value in reversed(chance.top)} for chance in chances]
+        top = [{self._text(token): value for token, value in reversed(logprob.top)} for logprob in logprobs]
         return {
-            "tokens": [self._text(x.token) for x in chances],
-            "token_logprobs": [x.logprob for x in chances],
+            "tokens": [self._text(x.token) for x in logprobs],
+            "token_logprobs": [x.logprob for x in logprobs],
             "top_logprobs": top,
-            "text_offset": [self._offset(index, x.token) for x in chances],
+            "text_offset": [self._offset(index, x.token) for x in logprobs],
         }
