@@ -144,6 +144,16 @@ def test_trls_default_length_does_not_leave_the_reasoning_alone_to_learn(process
     assert "Zebra." in processor.decode(batch["input_ids"][0])
 
 
+@pytest.mark.parametrize("name", ["SFT", "DPO", "KTO"])
+def test_nor_does_it_cut_a_record_with_a_picture(processor, tmp_path, name):
+    long, asked = as_parts([REASONED | {"reasoning_content": "z" * 1100}]), copy.deepcopy(as_parts(ASKED))
+    asked[0]["content"].insert(0, {"type": "image"})
+    row = {"SFT": {"completion": long}, "DPO": {"chosen": long, "rejected": as_parts([REASONED])}}
+    rows = [{"prompt": asked, "images": pictures(1)} | row.get(name, {"completion": long, "label": True})] * 2
+    assert "Zebra." in processor.decode(first_batch(name, processor, tmp_path, rows)[1]["input_ids"][0])
+    assert first_batch(name, processor, tmp_path, rows, max_length=1000)[1]["input_ids"].shape[1] == 1000
+
+
 def test_our_pairs_do_not_learn_it_either(processor, tmp_path):
     batch = batch_of(PairCollator(processor), tmp_path, [UNDER_TRL["DPO"][2]])
     assert processor.decode(batch["input_ids"][0][batch["completion_mask"][0] != 0]).startswith("Yes")

@@ -55,6 +55,10 @@ def load_checked(stock: Stock, model: Any, model_id: Any, *args: Any, **kwargs: 
     return stock(model, model_id, *args, **kwargs)
 
 
+def _hotswap_folder(stock: Stock, model: Any, model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+    return load_checked(stock, model, model_name_or_path, *args, **kwargs)
+
+
 def _hotswap(stock: Stock, model: Any, state_dict: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
     if _is_ours(model):
         check_unmerged(model, checked_digest(state_dict.items()))
@@ -82,7 +86,10 @@ PEFT_GUARDS: Wrappers = {
         "LoraModel.merge_and_unload": around(_merge_and_unload),
         "LoraModel.unload": around(_unload),  # which keeps what `merge_adapter` has merged
     },
-    "peft.utils.hotswap": {"hotswap_adapter_from_state_dict": around(_hotswap)},
+    "peft.utils.hotswap": {
+        "hotswap_adapter": around(_hotswap_folder),
+        "hotswap_adapter_from_state_dict": around(_hotswap),
+    },
 }
 
 if not IS_INSTALLED:  # a checkpoint's copy of this code has no `auto.py`

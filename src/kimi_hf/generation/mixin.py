@@ -84,8 +84,8 @@ class KimiGenerationMixin(GenerationMixin):
     def warm_up(self, assistant_model: Any = None, batched: bool = False) -> None:
         """Compiles the kernels and captures the steps, so that no later call waits for that.
 
-        If `batched`, the steps are those of `generate_batch`. Call it after adding any adapter, and under torchrun on every
-        rank. On a CPU it does nothing.
+        If `batched`, the steps are those of `generate_batch`. Call it after adding any adapter, and under torchrun on
+        every rank. On a CPU it does nothing.
         """
         with generate_lock:
             warm_up(self, assistant_model, batched)

@@ -21,6 +21,7 @@ from .thinking_mode import (
 Record = Mapping[str, Any]
 # TRL's collators of tokenised preferences have no tokenizer, so each row brings them its `empty_reasoning`.
 UNLEARNT_COLUMN = "unlearnt_ids"
+_DEFAULT_LENGTH = 1024  # TRL's `max_length`
 
 
 def is_ours(processor: Any) -> bool:
@@ -108,6 +109,8 @@ def masking_batches(collate: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(collator: Any, records: list[Record]) -> Any:
         if is_ours(processor := getattr(collator, "processor", None)):
+            if collator.max_length == _DEFAULT_LENGTH:  # one picture may fill it, and a refusal would come in mid-run
+                (collator := copy.copy(collator)).max_length = None
             pattern = empty_reasoning(processor)
             patterns = [_unlearnt(record, pattern) for record in records]
         else:

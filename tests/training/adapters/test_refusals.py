@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
-from peft.utils.hotswap import hotswap_adapter
+from peft.utils import hotswap
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, pipeline
 
@@ -48,7 +48,7 @@ LOADERS = {
     "transformers": lambda model, folder: load(model).load_adapter(str(folder)),
 }
 FOR_SAVED_ONES = {
-    "hotswap": lambda model, folder: hotswap_adapter(adapt(load(model), 1), folder, "default"),
+    "hotswap": lambda model, folder: hotswap.hotswap_adapter(adapt(load(model), 1), folder, "default"),
     "a state dict": lambda model, folder: from_state(load(model), folder),
 }
 BY_FOLDER = {
@@ -81,6 +81,12 @@ def test_nans(toy, tmp_path, loader, kind):
     folder = spoilt(toy / kind, tmp_path / "bad", math.nan if kind == "saved" else -math.inf)
     with pytest.raises(ValueError, match=r"w2\.weight has NaN or infinite values"):
         (LOADERS | FOR_SAVED_ONES)[loader](MODEL_FOLDER, folder)
+
+
+def test_an_adapter_of_another_base_is_not_swapped_in(toy, tmp_path):
+    edit_json(shutil.copytree(toy / "saved", tmp_path / "bad") / "adapter_base.json", lambda x: x.update(rotated=True))
+    with pytest.raises(ValueError, match="QuaRot"):
+        FOR_SAVED_ONES["hotswap"](MODEL_FOLDER, tmp_path / "bad")
 
 
 @pytest.mark.parametrize("loader", BY_FOLDER)
