@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -199,6 +200,7 @@ def measure(
         as_one_rank(sizes.ranks),
         sparse_checkpoint(empty := outline(config), original=False) as folder,
         patch.object(training_setup, "available_on_host", lambda: _HOST_MEMORY),
+        patch.object(training_setup, "free_memory", cache(training_setup.free_memory)),  # as before any load
         patch.object(AutoProcessor, "from_pretrained", return_value=processor_for(config)),
     ):
         yield from map(_Bench(empty, folder, sizes, tokens, options).row, cases)

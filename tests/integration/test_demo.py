@@ -87,7 +87,8 @@ def test_the_readmes_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     PICTURES[0].image.save("photo.png")
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    exec(example, {"path": str(MODEL_FOLDER)})
+    # distributed/test_devices.py runs such a pipeline on two.
+    exec(example.replace(', model_kwargs={"devices": 16}', ""), {"path": str(MODEL_FOLDER)})
     assert f"A {PICTURES[0].colour} {PICTURES[0].shape}." in capsys.readouterr().out
 
 

@@ -42,6 +42,15 @@ def test_entries_are_gathered_and_followed_by_zeros(device, address_of, shape, d
     assert not found[4].any()
 
 
+@pytest.mark.parametrize("words", [1, 1024, 3000])
+def test_words_go_to_pinned_memory_and_back(device, words):
+    values, pinned = torch.randn(words, device=device), torch.zeros(words + 1, pin_memory=device == "cuda")
+    require_build().copy_words(pinned[:words], values)
+    require_build().copy_words(back := torch.zeros_like(values), pinned[:words])
+    assert torch.equal(back, values)
+    assert pinned.tolist() == [*values.tolist(), 0]
+
+
 # One token through narrow experts has kernels of its own. So does one through wide ones, and several are sorted.
 @pytest.mark.parametrize(("tokens", "narrow"), [(1, True), (1, False), (5, False)])
 @pytest.mark.parametrize(("name", "coding"), [("mxfp4_experts", "e2m1"), ("int4_experts", "int4")])

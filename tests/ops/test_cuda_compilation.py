@@ -68,6 +68,7 @@ def step_calls(build):
     def in_place(x, experts, weights, *arguments):
         table = torch.empty(len(arguments[0]) + 1, 4, dtype=torch.int64)
         build.gather_entries(table[:, 0], arguments[0])
+        build.copy_words(torch.empty_like(x), x)
         coding = "e2m1" if arguments[1].dtype == torch.uint8 else "int4"
         build.experts_at(x, experts, weights, table, arguments[:4], coding, *arguments[4:])
 

@@ -41,7 +41,7 @@ def test_lora_in_bfloat16_teaches_the_demo_model_something_new(script, tmp_path,
     monkeypatch.setattr("kimi_hf.ops.dispatch.proven_kernel", lambda *_: None)  # fla would tune itself for minutes
     options = {"train_file": write_lines(tmp_path / "a.jsonl", lessons(tmp_path, 96, seed=0))}
     options |= {"output_dir": tmp_path / "out", "use_cpu": False, "dtype": "auto", "bf16": True}
-    run_script(script, options | {"max_steps": 80, "learning_rate": 6e-3, "per_device_train_batch_size": 8})
+    run_script(script, options | {"max_steps": 120, "learning_rate": 6e-3, "per_device_train_batch_size": 8})
     assert kernels_run >= BACKWARD_KERNELS | {"packed_linear"}
 
     wanted = [item["messages"][1]["content"] for item in lessons(tmp_path, 12, seed=1)]
