@@ -94,6 +94,7 @@ def misreads(device, slots, pinned, order):
 def test_work_reads_the_experts_it_asked_for(simulated, monkeypatch, slots, copies, order):
     if copies == "by tensor":
         monkeypatch.setattr(link, "_SMALL_EXPERT", 0)
+    monkeypatch.setattr(link, "_LANDING", 3)  # so that a wave takes several
     wrong, budget = misreads(simulated, slots, copies != "staged", order)
     assert not wrong
     assert not slots or hot_set(budget.layers[0]) != set(range(budget.layers[0].count))

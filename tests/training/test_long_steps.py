@@ -49,19 +49,20 @@ def test_a_ranks_own_pairs_sum_as_all_pairs_do(others, packs):
     torch.testing.assert_close(own.by_token(values[own.pairs], torch.from_numpy), values.view(300, 6, 5).sum(1))
 
 
+@pytest.mark.parametrize("unchosen", [0, 4])
 @pytest.mark.parametrize("offload", [None, "cpu"])
-def test_a_rank_with_few_of_the_experts_gives_their_part(offload, tmp_path):
+def test_a_rank_with_few_of_the_experts_gives_their_part(offload, unchosen, tmp_path):
     """The choices of other ranks are those beyond its last expert."""
     tiny_model(vision=False, num_experts=4).save_pretrained(tmp_path)
     whole, part = (next(iter(routed_experts(load(tmp_path, expert_offload=x)).values())) for x in (None, offload))
     part.num_experts, generator = 32, torch.Generator().manual_seed(0)
     x, weights = (torch.randn(300, n, generator=generator, requires_grad=True) for n in (whole.spec.width, 4))
-    experts = torch.rand(300, 32, generator=generator).topk(4).indices
+    experts = torch.rand(300, 32 - unchosen, generator=generator).topk(4).indices + unchosen
     with patch.object(OwnPairs, "by_token", autospec=True, side_effect=OwnPairs.by_token) as sums:
         outputs = part(x, experts, weights), whole(x, experts.clamp_max(3), weights * (experts < 4))
         found, expected = ([out, *torch.autograd.grad(out.square().sum(), (x, weights))] for out in outputs)
     assert {bool(call.args[0].rounds) for call in sums.call_args_list} == {True}
-    assert max(map(error, found, expected)) < OUTPUT_TOLERANCE
+    assert all((a - b).norm() <= OUTPUT_TOLERANCE * b.norm() for a, b in zip(found, expected, strict=True))
 
 
 @pytest.mark.parametrize(("family", "reentrant"), [("k3", False), ("k3", True), ("k25", False), ("dots", False)])

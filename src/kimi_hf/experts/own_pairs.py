@@ -23,8 +23,9 @@ class OwnPairs(NamedTuple):
         """`chosen` is [tokens, top_k], and a choice from `count` on is another rank's."""
         (tokens, top_k), flat = chosen.shape, chosen.ravel()
         pairs = np.flatnonzero(flat < count)
-        if len(flat) < _FEWEST_TO_PACK or not 0 < len(pairs) <= len(flat) // 3:
+        if len(flat) < _FEWEST_TO_PACK or len(pairs) > len(flat) // 3:
             return cls((tokens, top_k), np.arange(len(flat)), flat.copy(), None)
+        pairs = pairs if len(pairs) else np.zeros(1, np.int64)  # there is always a row, if only of zeros
         counts = np.bincount(pairs // top_k)
         turns = (np.arange(len(pairs)) - np.repeat(counts.cumsum() - counts, counts)).astype(np.int16)
         pairs = pairs[np.argsort(turns, kind="stable")]
