@@ -13,6 +13,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DistributedConfig, pipeline
 
+from kimi_hf.cli import doctor, doctor_layers
 from kimi_hf.cli.layout import EmptyModel, placement_of
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.parallel import recommendation
@@ -139,6 +140,11 @@ def test_with_no_option_a_command_takes_what_plan_recommends(sixteen_npus, monke
     first, second = capsys.readouterr().err.splitlines()
     assert first.startswith("Using a device map")
     assert second.startswith("Using all 16 devices, with tp_size=16")
+
+    monkeypatch.setattr(doctor_layers, "outline", lambda _: (k3, None))
+    doctor.add_arguments(parser := argparse.ArgumentParser())
+    checks = [doctor_layers.LayerCheck(parser.parse_args(["K3", *options])) for options in ([], ["--device", "npu"])]
+    assert [(x.ranks, x.settings) for x in checks] == [(16, DistributedConfig(tp_size=16)), (None, None)]
 
 
 @pytest.mark.parametrize(("gain", "lines"), [(1.5, 0), (4.7, 1)])

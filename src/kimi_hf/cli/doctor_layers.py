@@ -27,6 +27,7 @@ from ..parallel.device_maps import parse_size
 from ..parallel.launcher import check_device_count, run_on_ranks
 from ..parallel.layout_choice import Purpose, choose_layout
 from ..parallel.placement import PLACES
+from ..parallel.recommendation import recommend
 from ..terminal import plain
 from .owner_report import IF_TUNED, NO_FINGERPRINT, add_fingerprint_option, figure
 
@@ -37,7 +38,7 @@ _NEED_A_MODEL = ("layers", "devices", "expert_offload", "expert_cache", "fingerp
 def add_layer_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--layers", type=int, metavar="N", help=f"of MODEL to run, or 0 to read no weights; default: {_LAYERS}")
-    add("--devices", type=int, metavar="N", help="run them with a process on each, as `generate` and `serve` would")
+    add("--devices", type=int, metavar="N", help="run them with a process on each; default: as `serve` would")
     add("--expert-offload", choices=PLACES, help="as you would give it for the whole model")
     add("--expert-cache", metavar="SIZE", help="likewise")
     add_fingerprint_option(parser)
@@ -65,6 +66,8 @@ class LayerCheck:
         if self.ranks is not None:
             check_device_count(self.ranks)
             self.settings, self.layout = choose_layout(self.model, self.ranks, self.purpose)
+        elif arguments.device is None and (found := recommend(self.model, self.purpose)):  # as the other commands do
+            self.ranks, (self.settings, self.layout) = found.devices, found.choice
 
     def run(self, device: torch.device) -> dict[str, Any]:
         """Gives its section of the report, with whatever was found before any error."""

@@ -1,6 +1,5 @@
 """Runs a checkpoint's first layers as the whole model would run, and notes what each of them gives."""
 
-import copy
 import statistics
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..cache.pages import MOST_STEP_TOKENS
 from ..checkpoint.pretrained import model_class_of
+from ..converting.cutting import Cut
 from ..experts.memory_budget import USABLE, free_memory, transit_bytes
 from ..layers.moe import MixtureOfExperts
 from ..parallel.device_maps import Layout, blocks_of
@@ -31,18 +31,11 @@ _TIMED_STEPS = 32
 
 def first_layers(config: PreTrainedConfig, count: int) -> PreTrainedConfig:
     """Gives the config with which `from_pretrained` reads only so many layers of the checkpoint."""
-    config = copy.deepcopy(config)
-    text = config.get_text_config()
+    whole, first = config.get_text_config(), type(config).from_dict(Cut(count).settings(config.to_dict()))
     # Loading passes over the layers that are declared to be for multi-token prediction.
-    text.num_nextn_predict_layers = text.num_hidden_layers - count + (getattr(text, "num_nextn_predict_layers", 0) or 0)
-    text.num_hidden_layers = count
-    for key in ("layer_types", "mlp_layer_types", "n_routed_experts_per_layer"):
-        if vars(text).get(key) is not None:
-            setattr(text, key, getattr(text, key)[:count])
-    for section in filter(None, (getattr(text, key, None) for key in ("linear_attn_config", "dsa_config"))):
-        for key in section.keys() & {"kda_layers", "full_attn_layers", "dsa_layers"}:
-            section[key] = [layer for layer in section[key] if layer <= count]  # counted from 1
-    return config
+    passed_over = whole.num_hidden_layers - count + (getattr(whole, "num_nextn_predict_layers", 0) or 0)
+    first.get_text_config().num_nextn_predict_layers = passed_over
+    return first
 
 
 def placement_like_the_whole(
