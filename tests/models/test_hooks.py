@@ -1,15 +1,16 @@
 """What hooks read and steer on K3. `relatives/test_stock.py` compares the other families with their native classes."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import StaticCache
+from transformers import AutoModelForCausalLM, StaticCache
 
 import kimi_hf
 from kimi_hf.upstream.torch_internals import TorchDispatchMode
-from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, random_ids, tiny_model
+from tests.models.relatives.tiny import WRITERS
+from tests.support import GOLDEN, GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error, random_ids, tiny_model
 
 GREEDY = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 
@@ -105,6 +106,20 @@ def test_a_hook_that_returns_a_tuple_is_named():
     model.get_decoder().layers[1].register_forward_hook(lambda _, __, out: (out,))
     with pytest.raises(TypeError, match="must return a tensor or None, not a tuple"):
         model(random_ids(1, 3))
+
+
+@pytest.mark.parametrize("family", ["k3", *WRITERS])
+def test_every_hook_fires_in_each_pass_or_is_refused(family, tmp_path):
+    folder = GOLDEN / "k31-mxfp4" if family == "k3" else WRITERS[family](tmp_path)
+    model, passes = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), {}
+    for name, module in model.get_decoder().named_modules():
+        if not isinstance(module, torch.nn.ModuleList):
+            with suppress(ValueError):
+                module.register_forward_hook(lambda *_, name=name: passes[name].append(1))
+                passes[name] = []
+    model.generate(random_ids(1, 9), eos_token_id=None, **GREEDY)
+    assert len(passes) > 30
+    assert [name for name, fired in passes.items() if len(fired) < 3] == []
 
 
 @pytest.mark.parametrize("adapted", [False, True])

@@ -78,11 +78,11 @@ class MixtureOfExperts(OperatorModule, Divided):
         hidden, latent = config.hidden_size, config.routed_expert_hidden_size
         self.has_latent = bool(latent)
         self.gate = Router(config, experts.num_experts)
-        self.routed_expert_down_proj = nn.Linear(hidden, latent, bias=False) if latent else nn.Identity()
+        self.routed_expert_down_proj: Any = nn.Linear(hidden, latent, bias=False) if latent else None
         self.experts = experts
         normed = latent and config.latent_moe_use_norm
-        self.routed_expert_norm = RMSNorm(latent, config.rms_norm_eps) if normed else nn.Identity()
-        self.routed_expert_up_proj = nn.Linear(latent, hidden, bias=False) if latent else nn.Identity()
+        self.routed_expert_norm = RMSNorm(latent, config.rms_norm_eps) if normed else None
+        self.routed_expert_up_proj: Any = nn.Linear(latent, hidden, bias=False) if latent else None
         shared = config.num_shared_experts
         self.shared_experts = MLP(config, config.moe_intermediate_size * shared) if shared else None
 
@@ -116,6 +116,7 @@ class MixtureOfExperts(OperatorModule, Divided):
 
     def _routed(self, experts: Callable[[Tensor], Tensor], latent: Tensor, shares: TokenShares) -> Tensor:
         """Maps the down projection's output to the up projection's input. The norm needs the sum over all ranks."""
-        ranks = self.ranks
-        routed = self.routed_expert_norm(shares.routed_sum(ranks, experts, latent, self.splits_latent))
+        ranks, norm = self.ranks, self.routed_expert_norm
+        routed = shares.routed_sum(ranks, experts, latent, self.splits_latent)
+        routed = routed if norm is None else norm(routed)
         return ranks.own(routed, 1) if self.splits_latent or ranks.size == 1 else routed / ranks.size
