@@ -60,7 +60,7 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def delete_adapter(model: nn.Module, name: str | None) -> None:
-    """Needs no `PeftModel` around the model, and takes an adapter that was only partly added."""
+    """Deletes an adapter, even one that was only partly added, and needs no `PeftModel` around the model."""
     for layer in lora_layers(model).values():
         layer.delete_adapter(name)
     getattr(model, "peft_config", {}).pop(name, None)
@@ -97,9 +97,10 @@ class _SummedTogether(torch.autograd.Function):
 
 
 class _Bucket:
-    """Neighbouring weights, for one forward pass.
+    """Groups neighbouring weights for one forward pass.
 
-    Their stand-ins are made at the first use of one, so that backward sums them as soon as it has left their layers.
+    Their stand-ins are made at the first use of one, so that backward sums their gradients as soon as it has left their
+    layers.
     """
 
     def __init__(self, ranks: Ranks, weights: Sequence[Tensor]) -> None:
@@ -125,7 +126,7 @@ class _Adapters:
         self.last_backward = -1
 
     def look(self, closely: bool = False) -> None:
-        """Adopts the adapters of any new config, and `closely` those that have come without one too."""
+        """Adopts the adapters of any new config. With `closely`, it also finds those that came without one."""
         configs = [config for holder in self.holders for config in getattr(holder, "peft_config", {}).values()]
         if list(map(id, configs)) != list(map(id, self.configs)) or (configs and closely):
             for config in configs:
@@ -158,7 +159,7 @@ class _Adapters:
 
     @torch.no_grad()
     def _adopt(self) -> None:
-        """New adapters take the first rank's values, and their place in the split."""
+        """Gives new adapters the first rank's values, and their place in the split."""
         for name, layer in lora_layers(self.model).items():
             base = layer.get_base_layer()
             if isinstance(base, nn.Embedding) and "tp" in _mesh_names(base.weight):
@@ -189,9 +190,10 @@ class _Adapters:
 
     @torch.no_grad()
     def _average_gradients(self) -> None:
-        """Averages once backward has ended, since ranks reach the adapters in different orders, and some not at all.
+        """Averages the adapters' gradients once backward has ended.
 
-        What earlier passes accumulated is the same on all ranks, and so is left as it was.
+        Ranks reach the adapters in different orders, and some not at all. What earlier passes accumulated is the same
+        on all ranks, and so is left as it was.
         """
         for weights, meshes in zip(_by_kind(self.trained), (self.other_batches, self.same_experts), strict=True):
             if not weights or all(mesh.size() == 1 for mesh in meshes):

@@ -22,7 +22,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?)B|B?)", re.IGNORECASE)
 
 
 def parse_size(size: int | float | str, what: str) -> int:
-    """Bytes, from a number or a string such as "64GiB" or "1.5TB". `what` names the setting in the error."""
+    """Gives the bytes in a number, or in a string such as "64GiB" or "1.5TB". An error names the setting `what`."""
     if not (match := _SIZE.fullmatch(str(size).strip())):
         raise ValueError(f'{what} is {size!r}; it must be a number of bytes, or a size such as "64GiB"')
     number, prefix, binary = match.groups()
@@ -54,16 +54,16 @@ class Block:
 @dataclass
 class Layout:
     blocks: dict[Device, list[Block]]
-    offloaded: set[Block] = field(default_factory=set)  # those whose experts are placed one by one
-    caches: dict[Device, int] = field(default_factory=dict)  # the room for those, on each device that has any
-    overflow: list[Block] = field(default_factory=list)  # those that found no room
+    offloaded: set[Block] = field(default_factory=set)  # the blocks whose experts are placed one by one
+    caches: dict[Device, int] = field(default_factory=dict)  # the room for those experts, on each device that has any
+    overflow: list[Block] = field(default_factory=list)  # the blocks that found no room
 
     def device_map(self) -> dict[str, Device]:
         placed = self.blocks.items()
         return {name: device for device, blocks in placed for block in blocks for name in (block.name, *block.tied)}
 
     def cold_bytes(self, keeps: bool = True) -> dict[Block, int]:
-        """Of each offloaded block's experts, what its device has no room for, while all are used alike."""
+        """Gives the bytes of each offloaded block's experts that its device has no room for, if all are used alike."""
         cold: dict[Block, int] = {}
         for device, cache in self.caches.items():
             blocks = [block for block in self.blocks[device] if block in self.offloaded]
@@ -74,7 +74,7 @@ class Layout:
 
 
 def blocks_of(model: PreTrainedModel, quantizer: Any = None) -> list[Block]:
-    """The decoder's layers and the modules around them, in the order in which they run."""
+    """Gives the decoder's layers and the modules around them, in the order in which they run."""
     sizes, experts = compute_module_sizes(model, quantizer)[0], routed_experts(model)
     layers = model.get_decoder().layers
 
@@ -99,7 +99,7 @@ def _owner(parameter: str) -> str:
 
 
 def least_cache(model: PreTrainedModel, requested: int | None) -> int:
-    """What a device needs for its offloaded layers: as much as was requested, or else room for two tokens' experts."""
+    """Gives a device's least expert cache in bytes: the `requested` size, or else room for two tokens' experts."""
     if not (modules := routed_experts(model)):
         return 0
     each = max(expert_bytes(module.stacks) for module in modules.values())
@@ -111,9 +111,10 @@ def least_cache(model: PreTrainedModel, requested: int | None) -> int:
 def lay_out(
     blocks: Sequence[Block], room: Mapping[Device, int], cache: int, strategy: str = "auto", fixed: bool = False
 ) -> Layout:
-    """A device that cannot hold all of its experts gives them what it has to spare, which is at least `cache` bytes.
+    """Assigns the blocks to devices, in order.
 
-    If that size is `fixed`, the rest holds the experts of whole layers.
+    A device that cannot hold all of its experts gives them what it has to spare, which is at least `cache` bytes. If
+    that size is `fixed`, the rest holds the experts of whole layers.
     """
     if not (layout := _fill(blocks, room, None)).overflow:
         return layout if strategy == "sequential" else _balanced(blocks, room, strategy)
@@ -132,7 +133,7 @@ def lay_out(
 
 def _balanced(blocks: Sequence[Block], room: Mapping[Device, int], strategy: str) -> Layout:
     def tighten(room: Mapping[Device, int], devices: Collection[Device]) -> Mapping[Device, int]:
-        """Take from `devices` the largest share of their room that they can spare."""
+        """Takes from `devices` the largest share of their room that they can spare."""
         enough, low, high = room, 0.0, 1.0
         for _ in range(40):
             share = (low + high) / 2
@@ -148,13 +149,13 @@ def _balanced(blocks: Sequence[Block], room: Mapping[Device, int], strategy: str
 
 
 def _least_size(blocks: Sequence[Block], cache: int | None) -> int:
-    """With `cache` bytes for all of their experts, or with None, with every expert."""
+    """Gives the bytes that the blocks need with `cache` bytes for their experts. None counts every expert."""
     experts = sum(block.experts for block in blocks)
     return sum(block.dense + block.reserved for block in blocks) + (experts if cache is None else min(experts, cache))
 
 
 def _fill(blocks: Sequence[Block], room: Mapping[Device, int], cache: int | None) -> Layout:
-    """Each device in turn, to the brim."""
+    """Fills each device in turn to the brim."""
     layout = Layout({device: [] for device in room}, overflow=list(blocks))
     for device, own in layout.blocks.items():
         while layout.overflow and _least_size([*own, layout.overflow[0]], cache) <= room[device]:
@@ -163,7 +164,7 @@ def _fill(blocks: Sequence[Block], room: Mapping[Device, int], cache: int | None
 
 
 def _in_proportion(blocks: Sequence[Block], room: Mapping[Device, int], cache: int) -> Layout | None:
-    """None if some device would then be too full."""
+    """Spreads the blocks in proportion to the devices' room, or gives None if some device would be too full."""
     experts, total = sum(block.experts for block in blocks), sum(room.values())
     if not experts or (share := (total - _least_size(blocks, 0)) / experts) < 0:
         return None
@@ -181,7 +182,7 @@ def _in_proportion(blocks: Sequence[Block], room: Mapping[Device, int], cache: i
 
 
 def host_or_disk(sizes: Mapping[str, int], host: int) -> dict[str, str]:
-    """Host memory for as many of the modules as it holds, and the disk for the rest."""
+    """Assigns host memory to as many of the modules as it holds, and the disk to the rest."""
     places = {}
     for name, size in sizes.items():
         places[name] = "cpu" if size <= host else "disk"

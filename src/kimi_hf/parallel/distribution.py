@@ -24,7 +24,7 @@ _TOWERS = ("vision_tower", "mm_projector", "audio_tower")
 
 
 def check_settings(model: PreTrainedModel, settings: DistributedConfig) -> None:
-    """Raise ValueError for what cannot be carried out. Every rank comes to the same verdict."""
+    """Raises ValueError for settings that cannot be carried out. Every rank comes to the same verdict."""
     config = model.config.get_text_config()
     for option in ("tp_plan", "ep_plan", "fsdp_plan"):
         if getattr(settings, option) not in (None, "auto", {}):
@@ -50,7 +50,10 @@ def check_settings(model: PreTrainedModel, settings: DistributedConfig) -> None:
 
 
 def distribute(model: PreTrainedModel, decoder: PreTrainedModel, offload: Callable[[], object]) -> None:
-    """`offload` is called once the model has only its own part of the weights, before FSDP cuts that further."""
+    """Splits the model among the ranks.
+
+    `offload` is called once the model has only its own part of the weights, before FSDP cuts that further.
+    """
     settings, meshes = model.config.distributed_config, meshes_of(model)
     decoder._peers, same_batch = Peers(model), Ranks(meshes.get_mesh("tp"))
     if settings.pp_size > 1:
@@ -74,7 +77,7 @@ def distribute(model: PreTrainedModel, decoder: PreTrainedModel, offload: Callab
 
 
 def gather_tensors(model: PreTrainedModel, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The whole tensors, in rank 0's host memory. The other ranks take part, and are left with none."""
+    """Gathers the whole tensors in rank 0's host memory. The other ranks take part, and are left with none."""
     gathered: dict[str, Tensor] = {}
 
     def gather(name: str, tensor: Tensor) -> None:

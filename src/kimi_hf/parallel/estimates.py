@@ -1,4 +1,4 @@
-"""How long a pass takes under each layout, part by part, from the model's shapes and the host's rates."""
+"""Estimates how long a pass takes under each layout, part by part, from the model's shapes and the host's rates."""
 
 import math
 from collections import Counter
@@ -37,7 +37,7 @@ _ROTARY_LAUNCHES, _SORTING_LAUNCHES, _MASKING_LAUNCHES, _HOST_JOB_LAUNCHES = 16,
 
 
 class Parts(NamedTuple):
-    """The seconds of a pass. They add up, so each is what the others do not hide."""
+    """The seconds of a pass, by part. The parts add up, so each counts only what the others do not hide."""
 
     dense: float = 0.0  # all weights but the routed experts, and the stream between them
     attention: float = 0.0
@@ -57,17 +57,17 @@ def _weighted(terms: Iterable[tuple[float, Parts]]) -> Parts:
 
 
 class Split(NamedTuple):
-    """How ranks share out a model. With one rank the devices take turns, as under a device map."""
+    """Says how ranks share out a model. With one rank the devices take turns, as under a device map."""
 
     ranks: int = 1
-    dense: int = 1  # those that share out the other weights too: all of them, or 1
+    dense: int = 1  # the ranks that share out the other weights too: all of them, or 1
     slices: int = 1  # into which they cut each routed expert: one for each, or 1 if experts stay whole
     shares_tokens: bool = False  # whether each keeps a share of the tokens between the sub-layers
     batches: int = 1  # under FSDP, one for each
 
     @property
     def holders(self) -> int:
-        """The number of ranks that hold different experts."""
+        """Gives the number of ranks that hold different experts."""
         return self.ranks // self.slices
 
 
@@ -85,7 +85,7 @@ def split_of(settings: DistributedConfig | None) -> Split:
 class _Pass(NamedTuple):
     texts: int
     length: int  # new tokens of each
-    context: int  # with those
+    context: int  # the tokens of each text, with the new ones
     trains: bool = False
     decodes: bool = False  # whether the hot set has followed its texts
 
@@ -95,12 +95,12 @@ class _Pass(NamedTuple):
 
     @property
     def is_step(self) -> bool:
-        """Whether it is replayed from a graph."""
+        """Says whether the pass is replayed from a graph."""
         return not self.trains and (self.length == 1 or (self.texts == 1 and self.length <= MOST_STEP_TOKENS))
 
     @property
     def is_short(self) -> bool:
-        """Whether its experts run on the kernels for few tokens."""
+        """Says whether the pass's experts run on the kernels for few tokens."""
         return not self.trains and self.tokens <= FEW_TOKENS
 
 
@@ -115,7 +115,7 @@ class Estimator:
     on_disk: float = 0.0  # the share of the layers whose cold experts are not in host memory either
 
     def step(self, batch: int, context: int, tokens: int = 1) -> Parts:
-        """A decoding step, or with more `tokens` one that checks a draft's guesses."""
+        """Estimates a decoding step, or with more `tokens` a step that checks a draft's guesses."""
         return self._parts(_Pass(batch, tokens, max(context, tokens), decodes=True))
 
     def decoding(self, batch: int, context: int) -> float:
@@ -125,7 +125,7 @@ class Estimator:
         return self.prompt_parts(batch, length, chunk).total
 
     def prompt_parts(self, batch: int, length: int, chunk: int | None = None) -> Parts:
-        """Each `chunk` of so many tokens in a row fetches the cold experts again."""
+        """Estimates a prefill in chunks of `chunk` tokens a row. Each chunk fetches the cold experts again."""
         size = min(chunk or length, length)
         count, rest = divmod(length, size)
         sampled = min(count, _SAMPLED_CHUNKS)
@@ -137,7 +137,7 @@ class Estimator:
         return self.training_parts(batch, length).total
 
     def training_parts(self, batch: int, length: int) -> Parts:
-        """A checkpointed LoRA step. Under FSDP, each rank has such a batch."""
+        """Estimates a checkpointed LoRA step. Under FSDP, each rank has such a batch."""
         return self._parts(_Pass(batch, length, length, trains=True))
 
     @cached_property
@@ -146,7 +146,7 @@ class Estimator:
 
     @cached_property
     def _kinds_of_layer(self) -> Counter[nn.Module]:
-        """One layer of each kind, with the number of those that are like it."""
+        """Gives one layer of each kind, with the number of layers that are like it."""
         first: dict[object, nn.Module] = {}
         return Counter(
             first.setdefault((type(layer.self_attn), *((x.shape, x.dtype) for x in layer.parameters())), layer)
@@ -173,7 +173,7 @@ class Estimator:
         )
 
     def _layer(self, layer: Any, work: _Pass, place: str | None) -> Parts:
-        """`place` is that of its cold experts, or None if it has none."""
+        """Estimates one layer. `place` says where its cold experts are, and is None if it has none."""
         kernels, passes = self.hardware.kernels, _TRAINING_PASSES if work.trains else 1
         dense = passes * (self._linear(layer, work.tokens, split_linears(layer, self.split.dense)) + self._stream(work))
         attention = passes * self._attention(layer.self_attn, work)
@@ -208,7 +208,7 @@ class Estimator:
         return self._roofline(size, 2 * tokens * weights, kernels.dense_bandwidth, kernels.dense_flops)
 
     def _stream(self, work: _Pass) -> float:
-        """A rank runs a layer's two norms on its tokens. Each reads and writes two terms, and reads the bank."""
+        """Gives a rank's seconds for a layer's two norms. Each reads and writes two terms, and reads the bank."""
         block = getattr(self._config, "attn_res_block_size", None)
         values = 2 * (4 + (self._config.num_hidden_layers / block / 2 if block else 0)) * self._config.hidden_size
         tokens = work.tokens / (self.split.dense if self.split.shares_tokens and not work.is_step else 1)
@@ -243,18 +243,18 @@ class Estimator:
         return passes * sum(self._collective(work.tokens * width) for width in sent)
 
     def _gathering(self, module: nn.Module) -> float:
-        """The seconds in which FSDP gathers its weights, but for routed experts."""
+        """Gives the seconds in which FSDP gathers a module's weights, other than routed experts."""
         owners = (x for x in module.modules() if not isinstance(x, Experts))
         size = sum(weight.nbytes for x in owners for weight in x.parameters(recurse=False))
         return self.hardware.collective_seconds(size, self.split.ranks)
 
     def _dispatch(self, experts: Experts, work: _Pass) -> float:
-        """The seconds in which ranks exchange their counts, then each pair's input, and then its result."""
+        """Gives the seconds in which ranks exchange their counts, then each pair's input, and then its result."""
         size = work.tokens * self._config.num_experts_per_token * experts.spec.width * self.model.dtype.itemsize
         return sum(self.hardware.all_to_all_seconds(sent, self.split.ranks) for sent in (0, size, size))
 
     def _exchanged(self, layer: nn.Module) -> list[int]:
-        """For each of a layer's collectives, the values that a rank sends for a token. A sum sends each twice."""
+        """Gives the values that a rank sends for a token in each of a layer's collectives. A sum sends each twice."""
         mixtures: list[Any] = [module for module in layer.modules() if isinstance(module, MixtureOfExperts)]
         if self.split.dense == 1:
             return [2 * x.experts.spec.width for x in mixtures if self.split.ranks > 1]
@@ -268,7 +268,7 @@ class Estimator:
         return self.hardware.collective_seconds(values * self.model.dtype.itemsize, self.split.ranks)
 
     def _experts(self, module: Experts, work: _Pass, place: str | None, before: float) -> Parts:
-        """Times every count of hot and of cold experts that a rank may meet. `before` is the rest of the layer."""
+        """Times every count of hot and cold experts that a rank may meet. The layer's other parts take `before`."""
         count, top_k, holders = module.num_experts, self._config.num_experts_per_token, self.split.holders
         hot_share, pairs = 1 - self.cold * bool(place), work.tokens * top_k
         use = expert_use(count, top_k, hot_share, work.texts, work.length, followed=work.decodes, even=self.even)
@@ -307,16 +307,16 @@ class Estimator:
         return Parts(experts=own, cold_experts=max(0, mean - own) * bool(place), launches=launching, waiting=waiting)
 
     def _bytes(self, module: Experts) -> float:
-        """The size of a rank's part of one expert."""
+        """Gives the size of a rank's part of one expert."""
         return expert_bytes(module.stacks) / self.split.slices
 
     def _unpacks(self, module: Experts, place: str | None) -> bool:
-        """Whether vector cores limit these experts. torch_npu's product takes W4A8, and INT4 that is not offloaded."""
+        """Says whether vector cores limit these experts. torch_npu's product takes W4A8, and INT4 unless offloaded."""
         ours = module.spec.fused_operator == "mxfp4_experts" or bool(module.spec.fused_operator and place)
         return ours and self.hardware.kernels.step_weights < math.inf
 
     def _multiplying(self, module: Experts, work: _Pass, place: str | None, rows: float) -> float:
-        """The device's seconds for one expert with so many rows."""
+        """Gives the device's seconds for one expert with so many rows."""
         kernels, spec = self.hardware.kernels, module.spec
         weights = 3 * spec.width * spec.inner / self.split.slices
         seconds = self._roofline(
@@ -331,7 +331,10 @@ class Estimator:
         return seconds * (_EXPERT_TRAINING_PASSES if work.trains else 1)
 
     def _link_share(self, module: Experts, work: _Pass, place: str) -> float | None:
-        """The share of a step's cold experts that the device reads, as `route_for` has it. None if Python directs."""
+        """Gives the share of a step's cold experts that the device reads, as `route_for` has it.
+
+        It is None if Python directs the cold experts.
+        """
         hardware = self.hardware
         reads, calls = hardware.pins, hardware.calls_back and _on_cores(module)
         if not work.is_short or place == "disk" or not (reads or calls):
@@ -344,7 +347,7 @@ class Estimator:
         return hardware.rates_of_a_rank(self.split.ranks).link_share(cold * self._bytes(module))
 
     def _directed(self, module: Experts, work: _Pass, place: str, cold: float, rows: float) -> float:
-        """The seconds for each of a rank's `cold` experts, when Python divides them between the cores and the link."""
+        """Gives the seconds for each of a rank's `cold` experts, when Python divides them between cores and link."""
         hardware, each, count = self.hardware, self._bytes(module), max(1, round(cold))
         rates = hardware.rates_of_a_rank(self.split.ranks)
         by_split = rates.seconds(np.full(count, rows), math.ceil(each), hardware.pins and place == "cpu")
@@ -353,7 +356,7 @@ class Estimator:
 
 
 def _on_cores(module: Experts) -> bool:
-    """Whether the host's kernel covers these experts' formats."""
+    """Says whether the host's kernel covers these experts' formats."""
     return all(form and form.stored_operands() for form in (module.spec.gate_up, module.spec.down))
 
 

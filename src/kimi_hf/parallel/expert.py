@@ -17,7 +17,7 @@ logger = logging.get_logger("transformers.kimi_hf")
 
 
 def expert_modules(model: nn.Module) -> dict[str, Any]:
-    """The decoder's modules of routed experts, resident or offloaded, by name."""
+    """Gives the decoder's modules of routed experts, resident or offloaded, by name."""
     blocks = model.named_modules()
     return {f"{name}.experts": block.experts for name, block in blocks if isinstance(block, MixtureOfExperts)}
 
@@ -50,7 +50,7 @@ def split_experts(model: nn.Module, meshes: Any, settings: DistributedConfig, sa
 
 
 def _exchange(name: str, one_batch: bool) -> Any:
-    """transformers' way of sending tokens to their experts. Ranks that all have every token need none."""
+    """Gives transformers' way of sending tokens to their experts, or None if all ranks have every token anyway."""
     if name not in (known := EPImplementationInterface()):
         raise ValueError(f"`ep_implementation` is {name!r}, and must be one of {', '.join(known)}")
     if one_batch and name in ("auto", "all_reduce"):

@@ -1,4 +1,4 @@
-"""How many of a layer's experts a pass uses, how many of those are cold, and what falls to the busiest rank.
+"""Estimates how many of a layer's experts a pass uses, how many are cold, and what falls to the busiest rank.
 
 The constants are fitted to a simulation of K3's routing, which matches five published traces of the real model
 (heyobi/LazyLora). `tests/parallel/test_expert_use.py` holds them to both.
@@ -32,7 +32,7 @@ class Use(NamedTuple):
 def expert_use(
     experts: int, top_k: int, hot_share: float, texts: int, tokens: int, *, followed: bool = True, even: bool = False
 ) -> Use:
-    """Gives the use by `tokens` of each text. The hot set has `followed` the texts in decoding, but not in a prompt."""
+    """Gives the experts' use by `tokens` of each text. The hot set has `followed` texts in decoding, not in prefill."""
     shares = np.full(experts, 1 / experts) if even else _shares(experts, texts if followed else math.inf)
     chances = _capped(shares * top_k)
     power = 1 if even else 1 - np.sqrt(chances) if followed else _NEW_TEXT_POWER
@@ -51,7 +51,7 @@ def _shares(experts: int, texts: float) -> np.ndarray:
 
 
 def _capped(chances: np.ndarray) -> np.ndarray:
-    """No token chooses an expert twice, so what exceeds 1 goes to the others."""
+    """Caps the chances at 1, since no token chooses an expert twice. The excess goes to the other experts."""
     while (excess := np.maximum(chances - 1, 0).sum()) > 1e-9 and (others := chances[chances < 1].sum()):
         chances = np.where(chances < 1, chances * (1 + excess / others), 1)
     return np.minimum(chances, 1)

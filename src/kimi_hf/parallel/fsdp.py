@@ -73,14 +73,14 @@ def shard_fully(
 
 
 def _keep_towers_in_step(model: PreTrainedModel, decoder: PreTrainedModel, towers: list[nn.Module]) -> None:
-    """Some ranks' batches may have no image. So the towers are in the root unit, which all gather and reduce."""
+    """Keeps ranks with and without images in step. The towers are in the root unit, which all gather and reduce."""
 
     def trained() -> dict[str, Tensor]:
         weights = (item for index, tower in enumerate(towers) for item in tower.named_parameters(str(index)))
         return {name: weight for name, weight in weights if weight.requires_grad} if torch.is_grad_enabled() else {}
 
     def reach_every_layer(_: nn.Module, __: Any, embeddings: Tensor) -> Tensor:
-        """Backward then goes as far on this rank as on one with images."""
+        """Makes backward go as far on this rank as on one with images."""
         wanted = not embeddings.requires_grad and trained()
         return embeddings + embeddings.new_zeros((), requires_grad=True) if wanted else embeddings
 

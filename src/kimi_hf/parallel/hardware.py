@@ -80,27 +80,33 @@ class Hardware:
         return {"a2": A2_KERNELS, "a3": A3_KERNELS}.get(self.kind, HOPPER_KERNELS)
 
     def rates_of_a_rank(self, ranks: int) -> Rates:
-        """The ranks share the host's cores and the bandwidth of its memory."""
+        """Gives one rank's rates. The ranks share the host's cores and the bandwidth of its memory."""
         copied, read = LINKS[self.kind]
         host, link = self.host_bandwidth / ranks, self.link_bandwidth
         return Rates(self.instruction_set, max(1, self.cores // ranks), min(link, host), link * read / copied, host)
 
     def collective_seconds(self, sent: float, ranks: int) -> float:
-        """Each rank sends about `sent` bytes. Between two meshes, a device carries its share of them over PCIe."""
+        """Gives the seconds of a collective in which each rank sends about `sent` bytes.
+
+        Between two meshes, a device carries its share of those bytes over PCIe.
+        """
         seconds = self.collective + sent * (1 - 1 / ranks) / self.peer_bandwidth
         if ranks > self.mesh:
             seconds += self.collective + sent / 2 / self.mesh / self.link_bandwidth
         return seconds
 
     def all_to_all_seconds(self, sent: float, ranks: int) -> float:
-        """Every byte has another receiver, so all that are for another mesh cross the sender's own PCIe link."""
+        """Gives the seconds of an all-to-all.
+
+        No byte goes to two receivers, so all bytes for another mesh cross the sender's own PCIe link.
+        """
         crossing = sent * max(0, 1 - self.mesh / ranks)
         return self.collective_seconds(sent - crossing, ranks) + crossing / self.link_bandwidth
 
     def measured(self, size: int = 2**30) -> Self:
         """Times this machine's first accelerator and its cores, on tensors of `size` bytes. It takes a few seconds.
 
-        The disk stays as it is, and what cannot be timed comes from the device's profile.
+        The disk's rate stays as it is, and what cannot be timed comes from the device's profile.
         """
         if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is None:
             raise ValueError("There is no accelerator here to measure. Give --profile or the bandwidths instead")
@@ -152,13 +158,13 @@ HOST_NAMES = {"a2": "an Ascend A2", "a3": "an Ascend A3", "hopper": "a Hopper", 
 
 
 def first_device() -> torch.device | None:
-    """None unless this machine has a GPU or an NPU."""
+    """Gives this machine's first GPU or NPU, or None if it has neither."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return torch.device(accelerator.type, 0) if accelerator and accelerator.type in ("cuda", "npu") else None
 
 
 def profile_for(devices: int) -> Hardware:
-    """Goes by this machine's device. Without one it takes an Ascend host, which for more than 8 is usually an A3."""
+    """Gives the profile of this machine's device. Without one it takes an A2, or for more than 8 `devices` an A3."""
     if (device := first_device()) is not None:
         return PROFILES[kind_of(device)]
     return PROFILES["a2" if devices <= PROFILES["a2"].mesh else "a3"]

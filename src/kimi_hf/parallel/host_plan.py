@@ -1,4 +1,4 @@
-"""What a host's devices, memory and disk hold of a model under one layout."""
+"""Plans what a host's devices, memory and disk hold of a model under one layout."""
 
 from bisect import bisect
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ class HostPlan:
 
     @cached_property
     def _own(self) -> Workload:
-        """The workload as it falls to one device."""
+        """Gives the workload as it falls to one device."""
         split, own = self.split, replace(self.workload, ranks=self.split.holders)
         if split.ranks == 1 or not own.trains:
             return own
@@ -49,7 +49,7 @@ class HostPlan:
 
     @cached_property
     def blocks(self) -> list[Block]:
-        """With ranks, each has one rank's share."""
+        """Gives the model's blocks. With ranks, each block has the sizes of one rank's share."""
         model, split = self.workload.model, self.split
         blocks = self._own.reserve(blocks_of(model))
         if split.ranks == 1:
@@ -81,7 +81,7 @@ class HostPlan:
         return [share(block) for block in blocks]
 
     def _room(self, memory: int) -> int:
-        """What a device of this size has for its blocks. A rank gives its weights no more than a fixed share."""
+        """Gives the room for blocks on a device of this size. A rank gives its weights no more than a fixed share."""
         room, reserved = self._own.usable(memory), sum(block.reserved for block in self.blocks)
         return room if self.split.ranks == 1 else min(room, int(USABLE * memory) + reserved)
 
@@ -99,7 +99,7 @@ class HostPlan:
 
     @cached_property
     def layout(self) -> Layout:
-        """Raises ValueError if the model does not fit."""
+        """Gives the blocks' layout, or raises ValueError if the model does not fit."""
         if not self.fits:
             raise ValueError(self.shortage)
         return self._laid_out(self.memory)
@@ -110,13 +110,13 @@ class HostPlan:
 
     @property
     def reserved(self) -> dict[int, int]:
-        """What each device needs beside its weights and experts, as `from_pretrained` takes it in `reserve_memory`."""
+        """Gives what each device needs beside its weights and experts, as `from_pretrained`'s `reserve_memory`."""
         working, held = self.memory - self._own.usable(self.memory), list(self.layout.blocks.values())
         return {x: working + sum(block.reserved for block in held[x % len(held)]) for x in range(self.devices)}
 
     @property
     def shortage(self) -> str:
-        """The message for a model that does not fit."""
+        """Gives the message for a model that does not fit."""
         least = bisect(range(1 << 62), False, key=lambda size: not self._laid_out(size).overflow)
         return (
             f"Each device lacks {format_size(least - self.memory)}: with every routed expert offloaded, "
@@ -126,7 +126,7 @@ class HostPlan:
 
     @cached_property
     def cold(self) -> dict[Block, int]:
-        """Of each offloaded block's experts, those that are off the devices, over all ranks."""
+        """Gives the bytes of each offloaded block's experts that are off the devices, over all ranks."""
         cold = self.layout.cold_bytes(keeps=self.expert_cache != 0)
         return {block: cold[block] * self.split.ranks for block in self.blocks if block in cold}
 
@@ -135,7 +135,7 @@ class HostPlan:
         return host_or_disk({block.experts_name: size for block, size in self.cold.items()}, self.host_memory)
 
     def expert_bytes(self, place: str | None) -> int:
-        """In "cpu" or on "disk", or with None on the devices."""
+        """Gives the bytes of the experts in "cpu" or on "disk", or with None of those on the devices."""
         if place is None:
             return self.split.ranks * sum(block.experts for block in self.blocks) - sum(self.cold.values())
         return sum(size for block, size in self.cold.items() if self.places[block.experts_name] == place)
@@ -149,7 +149,7 @@ class HostPlan:
 
     @property
     def chunk(self) -> int:
-        """Of a row of a prompt, the tokens that `generate` reads at once."""
+        """Gives the tokens of each row in one of `generate`'s prefill chunks."""
         workload, layout = self.workload, self.layout
         if not any(self.cold.values()) or self.expert_cache is not None:
             return workload.largest_chunk(0)
@@ -157,7 +157,7 @@ class HostPlan:
         return workload.largest_chunk(workload.activations + given_way)
 
     def seconds(self, hardware: Hardware) -> float:
-        """The time by which layouts are compared: a training step's, or that of a prompt and its reply."""
+        """Gives the time by which layouts are compared: a training step's, or that of a prompt and its completion."""
         estimator, shape = self.estimator(hardware), (self.workload.batch, self.workload.context)
         if self.workload.trains:
             return estimator.training(*shape)

@@ -34,7 +34,7 @@ _PROGRAM = (
 
 
 def check_device_count(count: int, option: str = "--devices") -> None:
-    """Without an accelerator, the ranks share the CPU."""
+    """Raises ValueError unless this host can run so many ranks. Without an accelerator, the ranks share the CPU."""
     if type(count) is not int or count < 2:
         raise ValueError(f"{option} must be 2 or more. Leave it out for one process")
     present = torch.accelerator.device_count() if torch.accelerator.is_available() else os.cpu_count() or 1
@@ -43,7 +43,7 @@ def check_device_count(count: int, option: str = "--devices") -> None:
 
 
 def run_on_ranks(count: int, function: Callable[..., int | None], *arguments: Any) -> None:
-    """Each rank calls `function`, which it must be able to import, under torchrun's variables. Only the first prints.
+    """Calls `function` on each rank, under torchrun's variables. Ranks must be able to import it. Only rank 0 prints.
 
     If one fails, the others are ended, and its error is raised as a RuntimeError. SIGINT, SIGTERM and SIGHUP are passed
     on, and the ranks then end by themselves, or at a second signal. A status other than 0 is raised as a SystemExit.
@@ -62,7 +62,7 @@ def run_on_ranks(count: int, function: Callable[..., int | None], *arguments: An
 
 
 def open_store() -> dist.TCPStore:
-    """Left to itself, a store would listen on every address. It closes the socket that it is given."""
+    """Opens a store on loopback. By itself a store would listen on every address. It closes the socket it is given."""
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
@@ -84,7 +84,7 @@ def rank_environment(index: int, count: int, port: int) -> dict[str, str]:
 
 @contextmanager
 def _catching_signals() -> Iterator[list[int]]:
-    """The list gets the signals to stop as they come. What is ignored stays so, like SIGHUP under nohup."""
+    """Yields a list that collects the signals to stop. An ignored signal stays ignored, like SIGHUP under nohup."""
     received: list[int] = []
     with ExitStack() as stack:
         in_main = threading.current_thread() is threading.main_thread()  # no other may have handlers
@@ -120,7 +120,7 @@ class Rank:
             self.process.stdin.flush()
 
     def end(self, passed_on: int | None) -> _End | None:
-        """None while it runs. `passed_on` is the signal that it was sent."""
+        """Says how the rank ended, or gives None while it runs. `passed_on` is the signal that it was sent."""
         code, report = self.process.poll(), os.pread(self._report.fileno(), _LONGEST_REPORT, 0)
         if report.endswith(b"\n"):
             end = _End(*json.loads(report))
@@ -156,7 +156,7 @@ def _watch(ranks: list[Rank], signals: list[int]) -> int:
     while True:
         time.sleep(_TICK)
         if passed_on is not None:
-            if again := [number for number in signals if number != signal.SIGHUP]:  # a terminal and its shell send one
+            if again := [number for number in signals if number != signal.SIGHUP]:  # a hang-up may come twice
                 return 128 + again[0]
         elif signals:
             passed_on, signals[:] = signals[0], []
@@ -178,7 +178,7 @@ def _watch(ranks: list[Rank], signals: list[int]) -> int:
 
 
 def _run_rank(report: int) -> None:
-    """The whole of a rank's process. It tells how it ended in the file `report`."""
+    """Runs a rank's process from start to end, and writes how it ended to the file `report`."""
     index, status, error = int(os.environ["LOCAL_RANK"]), 1, None
     try:
         try:

@@ -76,7 +76,10 @@ def choose_layout(model: PreTrainedModel, devices: int, purpose: Purpose, host: 
 
 
 def _for_training(shared: Choice, model: PreTrainedModel, purpose: Purpose, host: Host | None) -> Choice:
-    """`shared` has one batch for all ranks. Whether a layout fits is left to the run, which plans for its records."""
+    """Chooses between FSDP and `shared`, which has one batch for all ranks.
+
+    Whether a layout fits is left to the run, which plans for its records.
+    """
     settings, step, ranks = sharing_tokens(shared.settings), purpose.step, shared.settings.tp_size
     if settings.enable_sequence_parallel:
         sizes, _, has = shared.reason.partition(": each rank has ")
@@ -122,13 +125,16 @@ def _why_whole(
 
 
 def sliced_layout(model: PreTrainedModel, ranks: int) -> DistributedConfig | None:
-    """Gives each rank a slice of every weight, routed experts included, or None if they cannot all be cut."""
+    """Gives the layout with a slice of every weight and routed expert on each rank, or None if not all can be cut."""
     cuts = all(spec.slice_axes(ranks) is not None for spec in {x.spec for x in expert_modules(model).values()})
     return _checked(model, DistributedConfig(tp_size=ranks)) if cuts else None
 
 
 def whole_layout(model: PreTrainedModel, ranks: int) -> DistributedConfig | None:
-    """Gives each rank a run of whole experts, or None. Where the heads do not divide, each has all other weights."""
+    """Gives the layout with a run of whole experts on each rank, or None if there is none.
+
+    Where the heads do not divide, each rank has all the other weights.
+    """
     settings = DistributedConfig(tp_size=ranks, ep_size=ranks)
     try:
         check_tensor_parallel(model, ranks)
@@ -146,7 +152,7 @@ def _checked(model: PreTrainedModel, settings: DistributedConfig) -> Distributed
 
 
 def _described(settings: DistributedConfig, why: str | None) -> Choice:
-    """`why` is None for a model without routed experts."""
+    """Words a layout and the reason for it. `why` is None for a model without routed experts."""
     has = "whole routed experts" if settings.ep_size > 1 else "a slice of every routed expert"
     whole, plan = f", ep_size={settings.ep_size}" * (settings.ep_size > 1), ", tp_plan={}" * (settings.tp_plan == {})
     share = f"{has}, {why}" if why else "a slice of every layer"
@@ -167,7 +173,7 @@ def _plan(workload: Workload, settings: DistributedConfig, purpose: Purpose, hos
 
 
 def this_host(devices: int) -> Host | None:
-    """None on a CPU, whose ranks keep all experts where they are unless they are told otherwise."""
+    """Describes this machine. It gives None on a CPU, whose ranks offload no experts unless they are told to."""
     if (device := first_device()) is None:
         return None
     memory = torch.get_device_module(device).get_device_properties(device.index).total_memory

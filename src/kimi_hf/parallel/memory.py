@@ -1,4 +1,4 @@
-"""What a workload needs beside the weights, and making room for it among a device's experts."""
+"""Counts what a workload needs beside the weights, and makes room for it among a device's experts."""
 
 import atexit
 import gc
@@ -63,11 +63,11 @@ class Workload:
         return self.lora_rank is not None
 
     def usable(self, memory: int) -> int:
-        """What is left for blocks on a device of this size."""
+        """Gives the bytes that are left for blocks on a device of this size."""
         return int(memory * (1 - RUNTIME_SHARE)) - self.activations
 
     def reserve(self, blocks: Sequence[Block]) -> list[Block]:
-        """The blocks, each with the room that stays taken while others run."""
+        """Gives the blocks, each with the room that stays taken while others run."""
         reserved = {layer: self.kept(index) for index, layer in enumerate(self.layers)}
         reserved[self.model.get_output_embeddings()] = self.for_the_head()
 
@@ -77,7 +77,7 @@ class Workload:
         return [replace(block, reserved=total(block)) for block in blocks]
 
     def adapter_parameters(self, index: int) -> int:
-        """Of LoRA on every linear module of a layer and, if asked, on the three matrices of each routed expert."""
+        """Counts LoRA's parameters on a layer's linear modules and, if asked, on each expert's three matrices."""
         sides = 0
         for module in self.layers[index].modules() if self.lora_rank else ():
             if isinstance(module, nn.Linear | PackedLinear):
@@ -96,7 +96,7 @@ class Workload:
 
     @cached_property
     def _size(self) -> int:
-        """Of an activation, in bytes."""
+        """Gives the bytes of one value of an activation."""
         return self.model.dtype.itemsize
 
     @property
@@ -105,11 +105,14 @@ class Workload:
 
     @property
     def _own_tokens(self) -> int:
-        """The number of tokens that a rank keeps between the sub-layers."""
+        """Gives the number of tokens that a rank keeps between the sub-layers."""
         return -(-self.tokens // self.dense) if self.shares_tokens else self.tokens
 
     def for_the_head(self) -> int:
-        """A step's logits, or in training one piece of the loss, and the hidden states' copy and two gradients."""
+        """Gives the bytes that the head needs.
+
+        They hold a step's logits, or in training one piece of the loss, and the hidden states' copy and two gradients.
+        """
         if not self.trains:
             return self.batch * self.config.vocab_size * 4
         hidden = self.tokens * self.config.hidden_size * self._size
@@ -117,7 +120,7 @@ class Workload:
         return max(0, loss - self.activations // 2) if self.shares_tokens else loss  # no layer is at work meanwhile
 
     def kept(self, index: int) -> int:
-        """A layer's part of the cache, or in training its adapters and what checkpointing keeps."""
+        """Gives the bytes of a layer's cache, or in training those of its adapters and of what checkpointing keeps."""
         layer = self.layers[index]
         if self.trains:  # its inputs, and its routed experts' result
             result = sum(x.spec.width for x in layer.modules() if isinstance(x, Experts))
@@ -136,7 +139,7 @@ class Workload:
 
     @cached_property
     def activations(self) -> int:
-        """The residual bank and the widest sub-layer, for the tokens that run at once."""
+        """Gives the bytes of the residual bank and the widest sub-layer, for the tokens that run at once."""
         config, block = self.config, getattr(self.config, "attn_res_block_size", None)
         tokens = self.tokens if self.trains else min(self.tokens, max(self.chunk, self.batch))
         banked = -(-config.num_hidden_layers // block) if block else 0
@@ -146,13 +149,13 @@ class Workload:
         return values * self._size * (_BACKWARD_FACTOR if self.trains else 1)
 
     def largest_chunk(self, room: float) -> int:
-        """The tokens of each row whose activations fit `room` bytes, and no fewer than a plan leaves room for."""
+        """Gives the tokens of each row whose activations fit `room` bytes, and at least what a plan leaves room for."""
         sizes = range(PREFILL_CHUNK, self.tokens + PREFILL_CHUNK, PREFILL_CHUNK)
         fitting = bisect(sizes, room, key=lambda size: replace(self, chunk=size).activations)
         return max(1, max(1, fitting) * PREFILL_CHUNK // self.batch)
 
     def _scratch(self, module: Any, tokens: int) -> int:
-        """The values that a sub-layer holds at its peak."""
+        """Counts the values that a sub-layer holds at its peak."""
         ranks = max(self.dense, module.ranks.size if isinstance(module, Divided) else 1)
         if isinstance(module, DeltaAttention):
             return tokens * 12 * (module.heads // ranks) * module.head_dim
@@ -207,19 +210,19 @@ _ON_HOST = (
 
 
 def freeze_objects() -> None:
-    """For a model that stays to the end, so that later collections need not go through its millions of objects."""
+    """Keeps later garbage collections from going through the millions of objects of a model that stays to the end."""
     gc.freeze()
     atexit.register(gc.unfreeze)  # or Triton's bindings would report theirs as leaked
 
 
 def available_on_host() -> int:
-    """Bytes. A control group's limit counts, since the system would kill the process at it."""
+    """Gives the host's available bytes. A control group's limit counts, since the system kills a process at it."""
     return int(min(psutil.virtual_memory().available, memory_left()))
 
 
 @contextmanager
 def advising_on_memory(peers: Peers | None = None, loading: bool = False) -> Iterator[None]:
-    """The error keeps its type, which accelerate and Trainer look for.
+    """Adds advice to an out-of-memory error. The error keeps its type, which accelerate and Trainer look for.
 
     A rank that ran out alone exits instead, so that its launcher ends the others, which are waiting for it.
     """
@@ -241,7 +244,7 @@ def advising_on_memory(peers: Peers | None = None, loading: bool = False) -> Ite
 
 
 def room_for(decoder: PreTrainedModel, work: LayerPass) -> AbstractContextManager[None]:
-    """Around a pass. Threads take turns with offloaded experts."""
+    """Makes room among the hot experts for a forward pass. Threads take turns with offloaded experts."""
     return nullcontext() if torch.compiler.is_compiling() else _room_for(decoder, work)
 
 
@@ -297,7 +300,7 @@ def _kept_by_device(decoder: PreTrainedModel, workload: Workload) -> Counter[tor
 
 
 def prefill_chunk_size(decoder: PreTrainedModel, batch: int, context: int, new: int) -> int:
-    """The tokens of each row to read at once. Each chunk fetches the cold experts again, so they make it larger."""
+    """Gives each row's tokens in a prefill chunk. Chunks are larger with cold experts, which each one fetches again."""
     least, layers = max(1, PREFILL_CHUNK // batch), [experts.hot for experts in decoder._offloaded]
     if new <= least or all(hot.count == hot.store.count or hot.budget.headroom is None for hot in layers):
         return least

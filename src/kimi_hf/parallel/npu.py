@@ -1,5 +1,8 @@
-"""What loading does for an NPU: it checks the model's operators before any weight is read, and repacks 4-bit
-integers afterwards into the order that torch_npu's products take."""
+"""Does what a load needs on an NPU.
+
+It checks the model's operators before any weight is read, and afterwards repacks 4-bit integers into the order that
+torch_npu's products take.
+"""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -116,7 +119,7 @@ def _repack(module: Any) -> bool:
 
 
 def _repack_int4(module: Experts, form: RepackedInt4) -> bool:
-    """Repacks only if bfloat16 holds its scales exactly, and in as many bytes."""
+    """Repacks INT4 experts, but only if bfloat16 holds their scales exactly, and in as many bytes."""
     names = [(leaf, name) for which in ("gate_up", "down") for leaf, name in module.spec.stack_names(which).items()]
     scales = [local(getattr(module, name)) for leaf, name in names if leaf == "weight_scale"]
     exact = all(x.is_meta or all(torch.equal(part.bfloat16().to(x.dtype), part) for part in x.split(8)) for x in scales)

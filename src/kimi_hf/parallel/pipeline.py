@@ -23,7 +23,7 @@ from ..ops.graph_cuts import graph_break
 class LayerElsewhere(nn.Module):
     """Stands for another stage's layer. It counts tokens in the cache, whose length may be asked of any layer.
 
-    Those on either side of this stage's run receive its input, and send its output.
+    The stand-ins on either side of this stage's run receive its input, and send its output.
     """
 
     transfer: Callable[..., States] | None = None

@@ -40,7 +40,7 @@ class ExpertFiles:
         self._stored, self.mapped = stored, mapped
 
     def store(self, path: str, module: Experts, memory: HostMemory) -> ExpertStore:
-        """A store that reads this rank's part of the module's experts from the files."""
+        """Gives a store that reads this rank's part of the module's experts from the files."""
         read, first, axes = self._reader(path, module), module.own.start, module.spec.slice_axes(module.slices) or {}
         like = {name: stack.detach() for name, stack in module.stacks.items()}
         if module.slices == 1:
@@ -56,12 +56,12 @@ class ExpertFiles:
         return exchanged_slices(self._reader(path, module), experts, whole, own, axes, module.holders, link)
 
     def fits(self, path: str, module: Experts) -> bool:
-        """Whether the files have all of the module's stacks, in the config's shapes."""
+        """Says whether the files have all of the module's stacks, in the config's shapes."""
         shapes = {f"{path}.{name}": (module.num_experts, *shape) for name, (shape, _) in module.spec.layout().items()}
         return all(name in self._stored and self._stored[name].shape == shape for name, shape in shapes.items())
 
     def _reader(self, path: str, module: Experts) -> Callable[[int], Parts]:
-        """Reads none of the experts' bytes."""
+        """Gives a function that reads one expert. No expert's bytes are read until it is called."""
         if not self.fits(path, module):
             raise ValueError(f"{path} cannot be offloaded: the checkpoint does not have it in the config's shape")
         stacks = {name: self._stored[f"{path}.{name}"] for name in module.stack_names}
@@ -193,14 +193,17 @@ class Placement:
                 hot.fill(slots[hot], files.slices(name, module, read, hot.budget.link) if read else ())
 
     def _take_places(self, modules: dict[str, Experts], device_map: dict[str, Any]) -> dict[str, str | None]:
-        """A map that names experts says which are offloaded. Under any other, `expert_offload` applies to all."""
+        """Gives the offloaded layers' places, and takes them out of the device map.
+
+        A map that names experts says which are offloaded. Under any other, `expert_offload` applies to all.
+        """
         named = [name for name in modules if name in device_map]
         if not named:
             return dict.fromkeys(modules, self.offload) if self.offload else {}
         return {name: str(device_map.pop(name)) for name in named if str(device_map[name]) in PLACES}
 
     def _rank_overflows(self, model: PreTrainedModel, device: Any) -> bool:
-        """Whether any rank's weights exceed its device. All must agree, since they save together."""
+        """Says whether any rank's weights exceed its device. All ranks must agree, since they save together."""
         device, modules = _device_of("", {"": device}), routed_experts(model).values()
         limit = self._limit(device) or int(USABLE * (free_memory(device) or sys.maxsize))
         settings = model.config.distributed_config
@@ -248,12 +251,12 @@ class Placement:
         return {block.experts_name: self.offload for block in blocks if block in layout.offloaded}, host
 
     def _host_memory(self) -> int:
-        """A process's share of what is available, unless `max_memory` says."""
+        """Gives this process's share of the available host memory, unless `max_memory` sets it."""
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return (self.max_memory or {}).get("cpu", int(USABLE * available_on_host() / ranks))
 
     def _limit(self, device: torch.device) -> int | None:
-        """What the user allows on a device. On a CPU, a strategy takes what is available."""
+        """Gives the bytes that the user allows on a device. On a CPU, a strategy takes what is available."""
         if device.type == "cpu" and self.strategy:
             return self._host_memory()
         limit = (self.max_memory or {}).get("cpu" if device.type == "cpu" else device.index)
@@ -269,14 +272,14 @@ def _place_of(name: str, device_map: dict[str, Any]) -> Any:
 
 
 def _device_of(name: str, device_map: dict[str, Any]) -> torch.device:
-    """Where a module computes. accelerate runs those that it offloads on the map's first device."""
+    """Gives the device on which a module computes. accelerate runs offloaded modules on the map's first device."""
     if str(place := _place_of(name, device_map)) in PLACES:
         place = next((device for device in device_map.values() if str(device) not in PLACES), "cpu")
     return torch.empty(0, device=place).device  # with its index
 
 
 def _weights_by_device(model: PreTrainedModel, device_map: dict[str, Any]) -> Counter[torch.device]:
-    """Bytes. Where layers are swapped in or gathered, the two largest count as well."""
+    """Gives each device's bytes of weights. Where layers are swapped in or gathered, it adds twice the largest."""
     layers = model.get_decoder().layers
     largest = max(
         sum(local(x).nbytes for name, x in layer.named_parameters() if ".experts." not in name) for layer in layers
@@ -294,7 +297,7 @@ def _weights_by_device(model: PreTrainedModel, device_map: dict[str, Any]) -> Co
 
 
 def _check_coverage(model: PreTrainedModel, device_map: dict[str, Any]) -> None:
-    """accelerate checks this too, but only once the weights have been read into host memory."""
+    """Refuses a map that leaves out a weight. accelerate does too, but only after reading all into host memory."""
     prefixes = tuple(f"{key}." if key else "" for key in device_map)
     for name in model.state_dict():
         if not f"{name}.".startswith(prefixes) and name not in model.all_tied_weights_keys:

@@ -30,7 +30,7 @@ leads = threading.Event()  # set while this is a user's process with `devices=`,
 
 
 def start_process_group() -> None:
-    """transformers starts gloo and NCCL itself, but has no back end for `npu`."""
+    """Starts HCCL's process group on an NPU. transformers starts gloo and NCCL, but has no back end for `npu`."""
     if dist.is_initialized():
         return
     if missing := [name for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE") if name not in os.environ]:
@@ -49,12 +49,12 @@ def start_process_group() -> None:
 
 
 def _next_number(name: str) -> int:
-    """Counts this rank's calls in the process group, which may be a later one than another rank's first."""
+    """Numbers this rank's calls within the current process group, since some ranks may have been in earlier ones."""
     return default_store().add(f"kimi-hf/{name} of {dist.get_rank()}", 1)
 
 
 def wait_for_ranks() -> None:
-    """Their loads may end hours apart, and the model's own collectives would not wait so long."""
+    """Waits until all ranks have loaded. That may take hours, and the model's collectives would not wait so long."""
     if "fake" not in dist.get_backend():  # whose other ranks do not exist
         store, key = default_store(), f"kimi-hf/load {_next_number('loads')}"
         store.add(key, 1)
@@ -63,7 +63,7 @@ def wait_for_ranks() -> None:
 
 
 def share_seed(meshes: Iterable[DeviceMesh], device: torch.device) -> None:
-    """Seed all ranks of these meshes from the first one's generator, so that they sample the same tokens."""
+    """Seeds all ranks of these meshes from the first one's generator, so that they sample the same tokens."""
     seed = torch.randint(1 << 62, (1,)).to(device)
     for mesh in meshes:
         if mesh.size() > 1:
@@ -101,14 +101,14 @@ class Peers:
 
     @property
     def alone(self) -> bool:
-        """Whether one process has the model, with no other batches' ranks either."""
+        """Says whether one process has the model to itself, with no ranks for other batches either."""
         return not self._all
 
     def __deepcopy__(self, memo: object) -> "Peers":
         return self
 
     def largest(self, values: Sequence[int], in_stage: bool = False) -> list[int]:
-        """Gives every rank each value's maximum, over all or over its own pipeline stage. All must call it."""
+        """Gives each value's maximum over all peers, or over this pipeline stage's. Every peer must call it."""
         groups = self.groups[:-1] if in_stage and "pp" in self._all else self.groups
         if not groups or not values:
             return list(map(int, values))
@@ -124,7 +124,7 @@ class Peers:
         return bool(self.largest([flag])[0])
 
     def failed_alike(self) -> bool:
-        """After an error here, whether every rank had one after as many collectives. If not, the others are waiting."""
+        """Says whether every rank had an error after as many collectives as this one. If not, the others still wait."""
         if self.alone:
             return True
         store, number = default_store(), _next_number("failures")
@@ -139,5 +139,5 @@ class Peers:
 
 
 def peers_of(model: PreTrainedModel) -> Peers:
-    """Gives those of a loaded model. Finding them afresh takes milliseconds."""
+    """Gives the peers that a loaded model has stored, since finding them afresh takes milliseconds."""
     return model.get_decoder()._peers or Peers(model)

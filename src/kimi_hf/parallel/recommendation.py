@@ -1,4 +1,4 @@
-"""Whether this host's devices should all work on each token, by the estimates of `kimi-hf plan`."""
+"""Says whether this host's devices should all work on each token, by the estimates of `kimi-hf plan`."""
 
 import math
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Recommendation(NamedTuple):
 
 
 def recommend(model: PreTrainedModel, purpose: Purpose) -> Recommendation | None:
-    """Takes a model on the meta device. None stands for a device map."""
+    """Recommends ranks for a model on the meta device, or gives None for a device map."""
     count = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
     if count < 2 or (host := this_host(count)) is None:
         return None

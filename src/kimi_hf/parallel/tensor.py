@@ -36,14 +36,14 @@ _PLANS: dict[type[nn.Module], dict[str, int]] = {
 
 
 def _plans(model: nn.Module, size: int) -> dict[Any, Mapping[str, int]]:
-    """Latent projections that so many ranks cannot share equally stay whole."""
+    """Gives each module's plan. Latent projections that so many ranks cannot share equally stay whole."""
     plans = {module: plan for module in model.modules() for kind, plan in _PLANS.items() if isinstance(module, kind)}
     mixtures: list[Any] = [module for module in plans if isinstance(module, MixtureOfExperts)]
     return plans | {x: {} for x in mixtures if not x.has_latent or x.experts.spec.width % size}
 
 
 def split_linears(model: nn.Module, size: int) -> set[nn.Module]:
-    """The linear layers of which each of so many ranks has a slice."""
+    """Gives the linear layers of which each of so many ranks has a slice."""
     parts = {getattr(x, name, None): dim for x, plan in _plans(model, size).items() for name, dim in plan.items()}
     packed = {part: dim for part, dim in parts.items() if isinstance(part, PackedLinear)}
     cut = {x for x, dim in packed.items() if x.format.split_axes(x.out_features, x.in_features, dim, size) is not None}
@@ -63,7 +63,7 @@ def check_tensor_parallel(model: nn.Module, size: int) -> None:
 
 
 def divide_all(module: nn.Module, ranks: Ranks) -> None:
-    """Every rank uses all of the weights within `module` on different data, so their gradients are summed."""
+    """Marks all weights within `module` as used by every rank on different data, so that their gradients are summed."""
     divide(module, ranks)
     for child in module.children():
         if not isinstance(child, Indexer) and not isinstance(module, Experts):  # frozen, or sees to its own
@@ -109,7 +109,7 @@ def shard(module: nn.Module, placements: Mapping[str, Placement], ranks: Ranks) 
 
 
 def _split_embeddings(model: PreTrainedModel, ranks: Ranks, fsdp_size: int) -> None:
-    """A head stays whole if it is quantised, or if FSDP would cut its slices unevenly."""
+    """Splits the embeddings and the head. A head stays whole if it is quantised, or if FSDP would cut it unevenly."""
     pieces = ranks.size * fsdp_size if fsdp_size > 1 else 1
     modules: list[tuple[str, Any]] = list(model.named_modules())
     for name, module in modules:
