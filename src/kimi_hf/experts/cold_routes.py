@@ -1,8 +1,8 @@
-"""A step's cold experts, with no Python between its launches, so that a graph can hold them.
+"""Runs a step's cold experts with no Python between the launches, so that a graph can hold them.
 
 There are two routes. The device reads them from mapped host memory, or a callback on its stream has the host's cores
 multiply them. Fixed rates choose one, or a share for each. A prompt on small experts does not wait for its routing
-either: the device gathers those that it uses, or for a long one all of them are sent ahead.
+either: the device gathers the experts that the prompt uses, or for a long prompt all of them are sent ahead.
 """
 
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from .runtimes import runtime_of
 from .spec import expert_bytes
 
 FEW_TOKENS = 64  # up to so many make a step
-_MOST_ROWS = 24  # of the average expert, up to which a prompt has the device fetch only the cold experts that it uses
+_MOST_ROWS = 24  # of the average expert. Up to so many, a prompt has the device fetch only the cold experts it uses
 _MOST_COPIED = 160 << 20  # bytes
 
 
@@ -38,7 +38,7 @@ class _HostJob:
         hot.budget.hot_set.check_host = host.kernel.cores.check
 
     def start(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        """Gives the sum over these choices, which is there after `link.join`. The device goes on meanwhile."""
+        """Starts the sum over these choices on the host. The tensor is valid after `link.join`; the device goes on."""
         assert self._runtime is not None
         message, out = pack_routing(x, experts, weights), torch.empty_like(x, dtype=torch.float32)
         self._sent = message  # its memory must not be used again before the other stream has read it
@@ -61,7 +61,7 @@ class Route:
     ahead: bool = False  # or else whether all are copied, while earlier layers run
 
     def multiply(self, hot: HotExperts, products: Products, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        """As `Products.multiply`. A choice beyond the last expert adds nothing."""
+        """Does what `Products.multiply` does, by this route. A choice beyond the last expert adds nothing."""
         hot.chosen, none, on_host = experts, hot.store.count, None
         try:
             if self.job is not None:
@@ -104,7 +104,7 @@ class Route:
 
 
 def _with_all_sent(hot: HotExperts, products: Products, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-    """The layers take turns with the buffers, so the link fills some while the device multiplies another."""
+    """Sends all cold experts. Layers take turns with the buffers, so the link fills some while one is multiplied."""
     link, buffers, cold = hot.budget.link, hot.budget.wave_buffers(hot.like), np.flatnonzero(hot.slot_of < 0)
     buffer, away = buffers[hot.index % len(buffers)], _cold(hot, torch.arange(hot.store.count + 1, device=x.device))
     entry_of = torch.where(away, away.float().cumsum(0) - 1, len(cold)).int()
@@ -137,25 +137,25 @@ def _cold(hot: HotExperts, experts: Tensor) -> Tensor:
 
 
 def _turns(experts: Tensor, marked: Tensor, count: int) -> Tensor:
-    """For each marked choice, how many marked experts have lower numbers. They are floats, which suits an NPU."""
+    """Counts, for each marked choice, the marked experts with lower numbers. The counts are floats, to suit an NPU."""
     flat = experts.flatten()
     used = flat.new_zeros(count + 1, dtype=torch.float32).scatter_(0, flat.long(), marked.flatten().float())
     return (used.cumsum(0) - 1).index_select(0, flat).view(experts.shape)
 
 
 def _gathers_all(hot: HotExperts, experts: Tensor) -> bool:
-    """Whether copying the hot experts too costs less than a product of their own."""
+    """Says whether copying the hot experts too costs less than a product of their own."""
     small = experts.numel() * expert_bytes(hot.like) <= min(_MOST_COPIED, hot.budget.transit)
     return small and all(stack.is_contiguous() for stack in hot.like.values())
 
 
 def _most_cold(hot: HotExperts, experts: Tensor) -> int:
-    """Each swap that is under way makes one more expert cold."""
+    """Bounds the cold experts that these choices can use. Each swap that is under way makes one more expert cold."""
     return min(experts.numel(), hot.store.count - hot.count + min(hot.count, MOST_EMPTY))
 
 
 def route_for(hot: HotExperts, products: Products, x: Tensor, experts: Tensor) -> Route | None:
-    """None if the host must see the routing, and direct the cold experts by it."""
+    """Gives the cold experts' route, or None if the host must see the routing and direct them by it."""
     if len(x) > FEW_TOKENS:
         if products.adapters or hot.count == hot.store.count:
             return None
@@ -172,7 +172,7 @@ def route_for(hot: HotExperts, products: Products, x: Tensor, experts: Tensor) -
 
 
 def _sent_ahead(hot: HotExperts, products: Products, x: Tensor, rows: float) -> Route | None:
-    """Only if one buffer holds all cold experts, and the host's cores would take few of them."""
+    """Gives the route that sends all cold experts ahead, if one buffer holds them and the cores would take few."""
     cold, budget = np.flatnonzero(hot.slot_of < 0), hot.budget
     if not (budget.link.streamed and products.fuses(hot.like, x) and hot.share == 1):
         return None
@@ -209,7 +209,7 @@ def _choose(hot: HotExperts, products: Products, x: Tensor, experts: Tensor, ste
 
 
 def _link_kernels(hot: HotExperts, products: Products, x: Tensor, experts: Tensor, step: bool) -> dict[str, Any]:
-    """The kernel by which the device reads the cold experts, under its name in `Route`, if it can."""
+    """Gives the kernel by which the device can read the cold experts, if any, under its name in `Route`."""
     if not hot.store.holds(hot.slot_of < 0) or (gather := gathering_kernel(x.device)) is None:
         return {}
     if step and (in_place := in_place_kernel(products, hot.like, x)) is not None:

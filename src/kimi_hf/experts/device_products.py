@@ -37,7 +37,7 @@ class Products:
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*tensors, *factors))
 
     def on_host(self, x: Tensor) -> HostProducts | None:
-        """The host's kernel, if it can take these experts. It has no backward pass."""
+        """Gives the host's kernel, if that can take these experts. It has no backward pass."""
         return host_products_for(self.spec, x.dtype) if self.use_kernels else None
 
     def multiply(
@@ -50,7 +50,7 @@ class Products:
         partial: bool = False,  # whether a choice may lie beyond the stacks, and then adds nothing
         adapted_as: Tensor | None = None,  # [tokens, top_k], the adapters' entries if those are not the stacks'
     ) -> Tensor:
-        """The weighted sum of each token's experts, [tokens, width]. Nothing is read back from a device."""
+        """Gives the weighted sum of each token's experts, [tokens, width]. Nothing is read back from a device."""
         trains = self.differentiates(x, weights, *stacks.values())
         in_place = x.is_cpu and not (trains or interpreting() or torch.compiler.is_compiling())
         if in_place and adapted_as is None and (host := self.on_host(x)):
@@ -74,7 +74,7 @@ class Products:
         return torch.cat([part.to(x.dtype) for part in sums])
 
     def calls(self, stacks: Stacks) -> Iterator[tuple[str, Form]]:
-        """The operators that `multiply` runs for inference, with their forms."""
+        """Yields the operators that `multiply` runs for inference, with their forms."""
         spec = self.spec
         if spec.fused_operator and spec.down:
             yield spec.fused_operator, experts_form(spec.width, spec.operands("gate_up", stacks)[1], spec.activation)
@@ -89,7 +89,7 @@ class Products:
                 yield "grouped_linear", dict(zip(("outputs", "inputs"), stacks[f"{which}_proj"].shape[1:], strict=True))
 
     def fuses(self, stacks: Stacks, x: Tensor) -> bool:
-        """Whether one operator runs the whole block in inference."""
+        """Says whether one operator runs the whole block in inference."""
         return bool(self.spec.fused_operator) and not (self.adapters or self._rounds(stacks, x))
 
     def _rounds(self, stacks: Stacks, x: Tensor) -> bool:
@@ -100,7 +100,7 @@ class Products:
         return [*self.spec.operands("gate_up", stacks), *self.spec.operands("down", stacks)]
 
     def _product(self, stacks: Stacks, which: str, rows: Tensor, ends: Tensor) -> Tensor:
-        """Sorted rows through "gate_up" or "down". `ends` says where each expert's rows end."""
+        """Multiplies sorted rows by "gate_up" or "down". `ends` says where each expert's rows end."""
         if (form := self.spec.format_of(which)) is None:
             weight = stacks[f"{which}_proj"]
             return self.ops.grouped_linear(rows.to(weight.dtype), weight, ends)
@@ -109,7 +109,7 @@ class Products:
     def _sorted(
         self, stacks: Stacks, x: Tensor, experts: Tensor, weights: Tensor, partial: bool, adapted_as: Tensor | None
     ) -> Tensor:
-        """Rows sorted by expert go through each step in turn, so that adapters can get between the steps."""
+        """Takes rows that are sorted by expert through each step in turn, so that adapters can get between steps."""
         spec, count = self.spec, len(next(iter(stacks.values())))
         fusable = spec.fused_operator and self.use_kernels and not (partial or torch.compiler.is_compiling())
         if fusable and spec.down and (kernel := getattr(trusted_build(x), "trainable_experts", None)):

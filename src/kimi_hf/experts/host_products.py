@@ -32,7 +32,7 @@ class HostProducts:
     def job(
         self, addresses: Tensor, x: Tensor, experts: Tensor, weights: Tensor, device: torch.device, **more: Any
     ) -> Any:
-        """The kernel's job for these tensors on the host, which serves `device`."""
+        """Prepares the kernel's job for these tensors on the host. The job serves `device`."""
         awake = _AWAKE_FOR_CPU if device.type == "cpu" else _AWAKE_FOR_DEVICE
         return self.kernel.cores.prepare(self.description, addresses, x, experts, weights, awake=awake, **more)
 
@@ -64,7 +64,7 @@ class HostProducts:
         ops: Operators,
         on_device: Tensor,
     ) -> Callable[[], Tensor]:
-        """Each pair is a row. The device sends the gate and up terms ahead, and adds the down term afterwards."""
+        """Starts a job with a row for each pair. The device sends gate and up terms ahead, and adds the down term."""
         chosen, device, inner = experts.numpy().ravel(), on_device.device, self.spec.inner
         order = np.argsort(chosen, kind="stable")
         order = order[(chosen[order] >= 0) & (chosen[order] < count)]
@@ -93,7 +93,7 @@ class HostProducts:
 
 
 def pack_routing(x: Tensor | None, experts: Tensor, weights: Tensor) -> Tensor:
-    """The bytes that the host needs, for one copy."""
+    """Packs the bytes that the host needs into one tensor, for one copy."""
     tensors = (experts.int(),) if x is None else (experts.int(), weights.float(), x)
     return torch.cat([tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in tensors])
 
@@ -105,7 +105,7 @@ def unpack_routing(message: Tensor, x: Tensor, experts: Tensor) -> tuple[Tensor,
 
 
 def host_products_for(spec: ExpertSpec, dtype: torch.dtype) -> HostProducts | None:
-    """None if the kernel is missing, or does not cover these experts or inputs of this type."""
+    """Gives the host's products, or None if the kernel is missing or does not cover these experts or this type."""
     covered = all(form and form.stored_operands() for form in (spec.gate_up, spec.down)) and dtype != torch.float64
     return _described(spec, kernel) if covered and (kernel := host_kernel()) else None
 
@@ -127,7 +127,7 @@ def _described(spec: ExpertSpec, kernel: HostKernel) -> HostProducts | None:
 
 @functools.cache
 def _stacks_read(spec: ExpertSpec) -> list[tuple[str | None, int, int]]:
-    """For each matrix and each of its operands: the stack, and which of how many parts of an entry."""
+    """Lists, for each operand of each matrix, its stack and which of how many parts of an entry it is."""
     forms: dict[str, Any] = {"gate_up": spec.gate_up, "down": spec.down}
     return [
         (name and spec.stack_names(stacks)[name], part, parts)
@@ -137,7 +137,10 @@ def _stacks_read(spec: ExpertSpec) -> list[tuple[str | None, int, int]]:
 
 
 def addresses_of(spec: ExpertSpec, parts: Parts) -> list[int]:
-    """Of one expert's codes, scales and row scales, for its gate, up and down matrices. `parts` are contiguous."""
+    """Gives the addresses of the codes, scales and row scales of one expert's gate, up and down matrices.
+
+    `parts` must be contiguous.
+    """
 
     def address(pieces: Sequence[Tensor], part: int, count: int) -> int:
         return (
@@ -148,7 +151,7 @@ def addresses_of(spec: ExpertSpec, parts: Parts) -> list[int]:
 
 
 def addresses_in(spec: ExpertSpec, stacks: Stacks) -> Tensor:
-    """Those of all experts in contiguous stacks, [experts, 3, 3]."""
+    """Gives the addresses of all experts in contiguous stacks, as [experts, 3, 3]."""
     first = addresses_of(spec, {name: [stack[0]] for name, stack in stacks.items()})
     steps = [stacks[stack][0].nbytes if stack else 0 for stack, _, _ in _stacks_read(spec)]
     return torch.from_numpy(np.outer(np.arange(len(next(iter(stacks.values())))), steps) + first).view(-1, 3, 3)
@@ -169,7 +172,7 @@ LINKS = {"a2": (23e9, 10e9), "a3": (50e9, 40e9), "hopper": (50e9, 45e9), "ampere
 
 @functools.cache
 def kind_of(device: torch.device) -> str:
-    """The key in `LINKS`. An A3's dies are called Ascend910_93xx, and PCIe 5 came with Hopper."""
+    """Gives the device's key in `LINKS`. An A3's dies are called Ascend910_93xx, and PCIe 5 came with Hopper."""
     if device.type == "cuda":
         return "hopper" if torch.cuda.get_device_capability(device) >= (9, 0) else "ampere"
     name = torch.get_device_module(device).get_device_name(device) if device.type == "npu" else ""
@@ -178,7 +181,7 @@ def kind_of(device: torch.device) -> str:
 
 @dataclass(frozen=True)
 class Rates:
-    """Those of one rank. The ranks of a host share the bandwidth of its memory."""
+    """The rates of one rank. The ranks of a host share the bandwidth of its memory."""
 
     instruction_set: str
     threads: int
@@ -188,17 +191,17 @@ class Rates:
 
     @property
     def in_step(self) -> tuple[float, float]:
-        """Bytes a second of experts with a row each: as the device reads them, and as the cores do."""
+        """Gives the bytes a second at which the device, and then the cores, take experts that have a row each."""
         cores = self.threads / sum(_THREAD_SECONDS[self.instruction_set])
         return min(self.read_bandwidth, self.host_bandwidth), min(cores, self.host_bandwidth)
 
     @property
     def link_suffices(self) -> bool:
-        """Whether the link alone takes all that the host's memory gives this rank."""
+        """Says whether the link alone takes all that the host's memory gives this rank."""
         return self.read_bandwidth >= self.host_bandwidth
 
     def step_seconds(self, size: float) -> dict[float, float]:
-        """For so many bytes of cold experts, the time by the link's share of them."""
+        """Gives the seconds for so many bytes of cold experts, by the link's share of them."""
         link, cores = self.in_step
         both = _SHARING_COSTS * (CALLBACK_DELAY + size / min(link + cores, self.host_bandwidth))
         return {link / (link + cores): both, 0.0: CALLBACK_DELAY + size / cores, 1.0: size / link}
@@ -208,7 +211,7 @@ class Rates:
         return min(seconds, key=seconds.__getitem__)
 
     def seconds(self, rows: np.ndarray, each: int, pinned: bool) -> np.ndarray:
-        """For experts of `each` bytes, by rising `rows`: the time if the host takes the first 0, 1, ... or all."""
+        """Gives the seconds if the host takes the first 0, 1, ... or all experts of `each` bytes, by rising `rows`."""
         once, by_row = _THREAD_SECONDS[self.instruction_set]
         multiplying = each * np.maximum((once + by_row * rows) / self.threads, 1 / self.host_bandwidth)
         staging = 0 if pinned else each * max(_THREAD_COPY_SECONDS / self.threads, 3 / self.host_bandwidth)
@@ -217,7 +220,7 @@ class Rates:
         return np.maximum(host, sent * (each / self.link_bandwidth) + (sent > 0) * _LINK_DELAY)
 
     def for_host(self, rows: np.ndarray, each: int, pinned: bool) -> int:
-        """How many of the experts the host takes."""
+        """Says how many of the experts the host takes."""
         return len(rows) if len(rows) < 2 else int(self.seconds(rows, each, pinned).argmin())
 
 
@@ -228,7 +231,7 @@ def rates_for(host: HostProducts | None, hot: HotExperts) -> Rates:
 
 
 def for_host(hot: HotExperts, host: HostProducts | None, rows: np.ndarray, experts: list[int]) -> int:
-    """How many of these cold experts, which come by rising `rows`, the host takes."""
+    """Says how many of these cold experts, which come by rising `rows`, the host takes."""
     if host is None or not experts or hot.budget.device.type == "cpu":
         return 0 if host is None else len(experts)
     return rates_for(host, hot).for_host(rows, expert_bytes(hot.like), hot.store.is_pinned(experts[-1]))

@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 
 
 class HotExperts:
-    """The store has every expert that is in no slot."""
+    """The experts of one layer that are in slots on the device. The store has all the others."""
 
     def __init__(self, store: ExpertStore, budget: "ExpertMemoryBudget", share: float = 1.0, ranks: int = 1) -> None:
-        """These are `share` of the layer's experts, which so many `ranks` divide."""
+        """The store's experts are a `share` of the layer's, which so many `ranks` divide."""
         self.store, self.budget, self.share, self.ranks = store, budget, share, ranks
         self.like = store.like  # the stacks' shapes and types, on the meta device
         self.index = 0  # among its device's layers, whose `HotSet` holds the next two
@@ -41,7 +41,7 @@ class HotExperts:
 
     @property
     def no_slot(self) -> int:
-        """The number after the stacks' last entry, which the device's table gives a cold expert."""
+        """Gives the number after the stacks' last entry, which the device's table gives a cold expert."""
         return next((x.shape[0] for x in self.stacks.values()), 0)
 
     def _addressing(self, stacks: Stacks) -> tuple[list[int], ...]:
@@ -80,7 +80,7 @@ class HotExperts:
             self.store.release(expert)
 
     def ranked(self, hot: bool) -> list[int]:
-        """The hot or the cold experts, the most used first."""
+        """Lists the hot or the cold experts, the most used first."""
         experts = np.flatnonzero((self.slot_of >= 0) == hot)
         return experts[np.argsort(-self.uses[experts], kind="stable")].tolist()
 
@@ -122,7 +122,7 @@ class HotExperts:
         return empty_stacks(self.like, count, self.budget.device) if count else {}
 
     def _house(self, stacks: Stacks, experts: list[int]) -> None:
-        """`stacks` become the slots, and hold these experts in order."""
+        """Makes `stacks` the slots. They hold these experts, in order."""
         self.budget.hot_set.moved()
         slot_of = np.full_like(self.slot_of, COLD)
         slot_of[experts] = np.arange(len(experts))
@@ -145,7 +145,7 @@ class HotExperts:
         self._house(stacks, list(range(count)))
 
     def writable_entries(self) -> list[Entry]:
-        """Each expert's tensors, to be changed in place. Those that were only in their files get host memory."""
+        """Gives each expert's tensors, to be changed in place. Experts that were only in files get host memory."""
         self.budget.hot_set.settle()
         self.budget.hot_set.moved()
         self.store.keep(self.ranked(hot=False), self.store.read, required=True)

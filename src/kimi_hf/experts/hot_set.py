@@ -1,4 +1,4 @@
-"""Which experts of a device's layers are hot. They follow use, by counts alone, so no choice depends on timing.
+"""Chooses the hot experts of a device's layers. They follow use by counts alone, so no choice depends on timing.
 
 All of this happens between passes, while the device runs the one that was just queued. A swap takes two of them: in
 one the outgoing expert is saved, and in the next, which no longer reads its slot, the incoming one arrives.
@@ -23,14 +23,17 @@ _LEAD = 1.5  # standard deviations by which a count must lead to win a slot
 _LONGEST_BLOCK = 16  # tokens of a row in a decoding step, with its guesses
 _UNEVEN = 1.3  # times the variance that chance gives the counts. Below that, swaps would cost and gain nothing.
 _SWAPS = 2  # in a layer, at each pass
-# In all layers: so many, and one for each so many cold choices. Their Python and copies must fit within a pass.
+# Swaps in all layers: so many, and one for each so many cold choices. Their Python and copies must fit in a pass.
 _FREE_SWAPS, _MISSES_A_SWAP = 16, 5
 _SWAP_IN_HOST_MISSES = 5  # a swap's two copies take as long as the host's cores do for so many cold experts
 MOST_EMPTY = 2 * _SWAPS  # of a layer's slots, while swaps are under way
 
 
 class HotSet:
-    """Its arrays are [layers, experts + 1]. The last entry of a layer, and any beyond its own, are for no expert."""
+    """The use and the slots of all experts of a device's layers.
+
+    The arrays are [layers, experts + 1]. The last entry of a layer, and any beyond its own experts, are for no expert.
+    """
 
     def __init__(self, link: Link) -> None:
         self.link, self.layers = link, list["HotExperts"]()
@@ -67,7 +70,7 @@ class HotSet:
             layer.routes = {}
 
     def tables(self, layer: "HotExperts") -> tuple[Tensor, Tensor]:
-        """On the device, each expert's slot and its entries' addresses: int32 [experts + 1], int64 [the same, stacks].
+        """Gives the device's tables of slots, int32 [experts + 1], and of addresses, int64 [experts + 1, stacks].
 
         A cold expert has the slot after the last, and addresses of 0 unless the device can read its host memory.
         """
@@ -91,7 +94,7 @@ class HotSet:
         self.stale, self.changed = False, set()
 
     def _write(self, places: np.ndarray, mapped: np.ndarray) -> None:
-        """Sends the entries at these places of the flattened tables, whose host buffers are `mapped` there."""
+        """Sends the entries at these places of the flattened tables. `mapped` has their host buffers' addresses."""
         layers, slots, mapped = places // self.slot_of.shape[1], self.slot_of.ravel()[places, None], mapped[:, None]
         first, step, offset = self._addressing[:, layers]
         addresses = np.where(slots >= 0, first + step * slots, np.where(mapped > 0, mapped + offset, 0))
@@ -106,7 +109,7 @@ class HotSet:
             table.flatten(0, 1).index_copy_(0, sent[:, 0], values)
 
     def before_pass(self, length: int = 1) -> None:
-        """`length` counts the tokens of each row."""
+        """Brings the device's tables up to date for a forward pass with `length` tokens in each row."""
         self._decodes = length <= _LONGEST_BLOCK
         self.link.enter()
         self.publish()
@@ -134,7 +137,7 @@ class HotSet:
         self.publish()
 
     def _rows(self, chosen: list[Tensor]) -> Tensor:
-        """Each layer's choices of each expert, counted on the device: float32 [layers, experts + 1]."""
+        """Counts each layer's choices of each expert on the device, as float32 [layers, experts + 1]."""
         if len({x.shape for x in chosen}) > 1:  # where ranks send each other tokens
             return torch.cat([self._rows([x]) for x in chosen])
         choices = torch.stack(chosen).flatten(1).long()
@@ -148,14 +151,15 @@ class HotSet:
             self._count([layer.index], padded, self._counted(np.array([tokens])))
 
     def _counted(self, tokens: np.ndarray) -> np.ndarray:
-        """Gives the tokens, and as how many they count: [2, layers].
+        """Gives each layer's tokens, and the number that they count as: [2, layers].
 
-        A decoding step's count as their root. Otherwise the counts would span few steps, and swaps would chase chance.
+        A decoding step's tokens count as their square root. Otherwise the counts would span few steps, and swaps would
+        chase chance.
         """
         return np.stack([tokens, np.sqrt(tokens) if self._decodes else tokens])
 
     def _count(self, layers: list[int], rows: np.ndarray, tokens: np.ndarray) -> None:
-        """It makes few arrays, since a step has only milliseconds and new pages cost some."""
+        """Adds `rows` to the decaying counts. It makes few arrays, since new pages cost some of a step's few ms."""
         own: Any = slice(None) if len(layers) == len(self.layers) else layers
         exists, decay = self.slot_of[own] != NO_EXPERT, 0.5 ** (1 / _HALF_LIFE)
         rows = np.multiply(rows, exists, dtype=np.float32)
@@ -177,7 +181,10 @@ class HotSet:
         self.link.drain()
 
     def _swap(self, most: int) -> None:
-        """Wherever this is interrupted, each expert is somewhere, and the next call finds the empty slots."""
+        """Fills the empty slots, and starts at most so many swaps in each layer.
+
+        Wherever this is interrupted, each expert is somewhere, and the next call finds the empty slots.
+        """
         if not self.layers:
             return
         uses, hot, rows = self.uses, self.slot_of >= 0, np.arange(len(self.layers))

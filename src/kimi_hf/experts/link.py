@@ -22,7 +22,7 @@ _SMALL_EXPERT = 1 << 22  # bytes below which starting a copy for each of its ten
 
 @cache
 def can_pin(device: torch.device) -> bool:
-    """Whether copies to the device can run beside its work, which takes streams and pinned memory."""
+    """Says whether copies to the device can run beside its work, which takes streams and pinned memory."""
     if device.type in ("cpu", "meta") or not hasattr(torch.get_device_module(device), "Stream"):
         return False
     try:
@@ -40,7 +40,7 @@ class Upload(NamedTuple):
 
 
 class Link:
-    """Without streams, each copy is over when its call returns, and events do nothing."""
+    """The copies to and from one device. Without streams, each is over when its call returns, and events do nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.streamed = device, can_pin(device)
@@ -51,19 +51,19 @@ class Link:
         self._mailboxes: dict[object, tuple[Tensor, Tensor]] = {}
 
     def enter(self) -> None:
-        """Later work waits for all earlier work on the device's experts, from whichever thread's stream."""
+        """Makes later work wait for all earlier work on the device's experts, from whichever thread's stream."""
         if (stream := self._backend.current_stream(self.device)) != self._computing:
             stream.wait_stream(self._computing)
             self._computing = stream
 
     def mark(self, stream: Any = None) -> Any:
-        """An event for the work that has been queued so far."""
+        """Records an event for the work that has been queued so far."""
         event = self._backend.Event()
         event.record(self._computing if stream is None else stream)
         return event
 
     def wait_for(self, event: Any) -> None:
-        """Later work waits for the event. The host does not."""
+        """Makes later work on the device wait for the event. The host does not wait."""
         event.wait(self._computing)
 
     def drain(self) -> None:
@@ -71,24 +71,24 @@ class Link:
             self.mark(stream).synchronize()
 
     def buffer(self, like: Stacks) -> Entry:
-        """Host memory for one expert, which the device can reach directly."""
+        """Allocates host memory for one expert, which the device can reach directly."""
         with torch.inference_mode(False):  # a later step may be outside it
             memory = torch.empty(packed_size(like), dtype=torch.uint8, device="cpu", pin_memory=self.streamed)
             return entry_in(memory, like)
 
     def send(self, values: np.ndarray) -> Tensor:
-        """Gives int64. A plain `.to` would hold the host until every expert on its way has arrived."""
+        """Copies values to the device as int64. A plain `.to` would hold the host until all queued experts arrive."""
         staged = torch.empty(values.shape, dtype=torch.int64, device="cpu", pin_memory=self.streamed)
         staged.numpy()[:] = values  # torch's copy would wake its threads, which compete with the host kernel's
         return staged.to(self.device, non_blocking=self.streamed)
 
     def fetch(self, tensor: Tensor) -> tuple[Tensor, Any]:
-        """Gives a copy on the host, which is valid after the event."""
+        """Gives a copy on the host, and the event after which it is valid."""
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self.streamed)
         return copy.copy_(tensor, non_blocking=self.streamed), self.mark()
 
     def mailbox(self, size: int, shape: torch.Size) -> tuple[Tensor, Tensor]:
-        """Pinned bytes for the host's kernel, and floats for its answer. The layers take turns with them."""
+        """Gives pinned bytes for the host's kernel, and floats for its answer. The layers take turns with them."""
         if (size, shape) not in self._mailboxes:
             with torch.inference_mode(False):  # a later step may be outside it
                 message = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self.streamed)
@@ -105,7 +105,7 @@ class Link:
 
     @contextmanager
     def beside(self) -> Iterator[None]:
-        """Work that is queued within it runs beside the current stream's later work, until `join`."""
+        """Runs the work that is queued within it beside the current stream's later work, until `join`."""
         self._side.wait_stream(self._backend.current_stream(self.device))
         self._forked = True
         before_graph_ends(self.join)
@@ -137,7 +137,7 @@ class Link:
         return self.streamed and packed_size(like) < _SMALL_EXPERT
 
     def upload_whole(self, like: Stacks, stacks: Stacks, sources: Sequence[Tensor], after: Any) -> Any:
-        """As `upload`, with one copy for each expert's pinned bytes. The device then sorts them into the stacks."""
+        """Does what `upload` does, with one copy of each expert's pinned bytes. The device sorts them into stacks."""
         after.wait(self._up)
         with self._backend.stream(self._up):
             landed = torch.empty(min(len(sources), _LANDING), packed_size(like), dtype=torch.uint8, device=self.device)
@@ -150,7 +150,7 @@ class Link:
         return self.mark(self._up)
 
     def _upload_staged(self, like: Stacks, target: Entry, source: Parts, stream: Any) -> None:
-        """Pinned buffers take turns, so that the host reads one expert while the device takes in another."""
+        """Uploads through pinned buffers in turn, so that the host reads one expert while the device takes another."""
         ring = self._staging[layout_of(like)]
         if len(ring) < _STAGING_BUFFERS:
             ring.append((self.buffer(like), self.mark(stream)))

@@ -58,9 +58,10 @@ class ExpertMemoryBudget:
         return self.hot_set.layers
 
     def claim(self, weights: int = 0, limit: int | None = None) -> int:
-        """Settles its size: all that is spare, unless another was requested. `weights` have yet to arrive.
+        """Settles the budget's size: all that is spare, unless a size was requested.
 
-        `limit` is what the user allows for both. A CPU has nothing to spare without one.
+        `weights` bytes have yet to arrive, and `limit` is what the user allows for them and the experts together. A CPU
+        has nothing to spare without a limit.
         """
         free = free_memory(self.device)
         if limit is None:
@@ -74,37 +75,37 @@ class ExpertMemoryBudget:
         self._granted, self._pinned = None, False
 
     def remove(self, layer: HotExperts) -> None:
-        """Its experts all go to its store."""
+        """Takes a layer out of the budget. All of its experts go to its store."""
         layer.resize(0)
         self.hot_set.replace([x for x in self.layers if x is not layer])
         self._granted = None
         self._drop_waves()
 
     def moved_to(self, device: torch.device) -> "ExpertMemoryBudget":
-        """The budget that takes over its layers when the model is moved."""
+        """Gives the budget that takes over this one's layers when the model is moved."""
         if device != self.device and device not in self._successors:
             self._successors[device] = ExpertMemoryBudget(device, self.requested, self.least)
         return self._successors.get(device, self)
 
     def is_due(self, tokens: int) -> bool:
-        """Whether a decoding step of so many tokens should call `fit`."""
+        """Says whether a decoding step of so many tokens should call `fit`."""
         self._since_review += tokens
         return self._granted is None or self._since_review >= _REVIEW_EVERY
 
     @property
     def total(self) -> int:
-        """What the device has beside the other weights, as far as is known."""
+        """Gives the bytes that the device has beside the other weights, as far as is known."""
         return (self.size or 0) + (self.headroom or 0)
 
     @property
     def most_for_a_pass(self) -> int:
-        """What the experts would leave to it. They keep a size that was requested, and otherwise a quarter."""
+        """Gives the most bytes that experts would leave to a pass. They keep a requested size, or else a quarter."""
         size = self.size or 0
         kept = size if self.requested is not None else max(self.least, int(KEPT_FOR_EXPERTS * size))
         return self.total - kept - self._lasting_need
 
     def make_way(self, size: int) -> None:
-        """For bytes that others will keep on the device, such as adapters."""
+        """Makes room for bytes that will stay on the device, such as adapters."""
         if self.size is not None:  # or `claim` will find them there
             with experts_lock:
                 self._lasting_need += size
@@ -132,12 +133,12 @@ class ExpertMemoryBudget:
         self.release_cached()
 
     def release_cached(self) -> None:
-        """Slots need blocks of memory of their own. One that they shared could not be given back when they shrink."""
+        """Empties the allocator's cache, so that slots get blocks of their own. A shared block cannot be given back."""
         if self.device.type != "cpu" and self.headroom is not None:
             torch.get_device_module(self.device).empty_cache()
 
     def divide(self, size: int) -> tuple[int, list[int]]:
-        """The bytes for experts in transit, and each layer's slots: those of the most used experts of all layers."""
+        """Gives the bytes for experts in transit, and each layer's slots, which go to the most used experts of all."""
         sizes, totals = [expert_bytes(x.like) for x in self.layers], [x.store.count for x in self.layers]
         if self.requested == 0 or (self.requested is None and size <= self.least):
             return size, [0] * len(sizes)
@@ -151,16 +152,20 @@ class ExpertMemoryBudget:
         return transit, np.bincount(housed, minlength=len(totals)).tolist()
 
     def _worth_moving(self, counts: list[int]) -> bool:
-        """Moving slots between layers takes seconds, so it must save a tenth of the misses, and those must matter."""
+        """Says whether to move slots between layers.
+
+        That takes seconds, so it must save a tenth of the misses, and those must matter.
+        """
         ranked = [np.sort(layer.uses)[::-1] for layer in self.layers]
         now = sum(uses[layer.count :].sum() for uses, layer in zip(ranked, self.layers, strict=True))
         then = sum(uses[count:].sum() for uses, count in zip(ranked, counts, strict=True))
         return bool(now - then > max(0.1 * now, 0.005 * sum(uses.sum() for uses in ranked)))
 
     def wave_buffers(self, like: Stacks) -> list[WaveBuffer]:
-        """They take turns: some are filled while another is multiplied. Each is an allocation of its own.
+        """Gives the buffers for cold experts, which take turns: some are filled while another is multiplied.
 
-        They start as zeros, since an entry that no token chose may be multiplied, with a weight of zero.
+        Each is an allocation of its own. They start as zeros, since an entry that no token chose may be multiplied,
+        with a weight of zero.
         """
         if self._waves[0] != layout_of(like):
             self._drop_waves()
@@ -181,7 +186,11 @@ class ExpertMemoryBudget:
         return [(x.holds[1], x, x.holds[2]) for x in buffers if x.holds and x.holds[0] is layer]
 
     def forget_waves(self) -> None:
-        """Comes before other uses of the buffers, and before swaps, which reuse the host memory that a copy reads."""
+        """Waits for the waves that the buffers hold, and forgets them.
+
+        This must come before other uses of the buffers, and before swaps, which reuse the host memory that a copy
+        reads.
+        """
         for buffer in self._waves[1]:
             if buffer.holds is not None:
                 self.link.wait_for(buffer.holds[2])
@@ -208,7 +217,7 @@ class ExpertMemoryBudget:
 
 @contextmanager
 def reporting_host_faults(layers: Sequence[HotExperts]) -> Iterator[None]:
-    """Around a run of passes. Each reports a failed callback of the one before, which leaves the last unreported."""
+    """Raises a failed host callback after a run of passes. Each pass checks the one before, so none checks the last."""
 
     def check() -> None:
         checks = {x.budget.link: found for x in layers if (found := x.budget.hot_set.check_host)}
@@ -230,12 +239,12 @@ def reporting_host_faults(layers: Sequence[HotExperts]) -> Iterator[None]:
 
 
 def transit_bytes(size: int, each: int) -> int:
-    """The part of a device's room for experts that goes to those in transit."""
+    """Gives the part of a device's room for experts that goes to experts in transit."""
     return each * max(2, min(size // 8, MOST_IN_TRANSIT) // each)
 
 
 def free_memory(device: torch.device) -> int | None:
-    """With what torch holds unused. None where the device does not say, as on a CPU."""
+    """Gives the free bytes, with what torch holds unused, or None where the device does not say, as on a CPU."""
     backend: Any = None if device.type == "meta" else torch.get_device_module(device)
     if not hasattr(backend, "mem_get_info"):
         return None

@@ -11,16 +11,16 @@ _FEWEST_TO_PACK = 1024  # pairs. For fewer, the launches would cost more than th
 
 
 class OwnPairs(NamedTuple):
-    """The rows are those of all pairs, or come in rounds: each token's first own pair, then its second, and so on."""
+    """A rank's rows: one for every pair, or else in rounds of each token's first own pair, its second, and so on."""
 
     shape: tuple[int, int]  # tokens, top_k
     pairs: np.ndarray  # of each row, as an index into the flat choices
     experts: np.ndarray  # of each row
-    rounds: list[int] | None  # the rows of each
+    rounds: list[int] | None  # the number of rows in each round
 
     @classmethod
     def of(cls, chosen: np.ndarray, count: int) -> Self:
-        """`chosen` is [tokens, top_k], and a choice from `count` on is another rank's."""
+        """Finds the rank's pairs in `chosen`, [tokens, top_k], where a choice from `count` on is another rank's."""
         (tokens, top_k), flat = chosen.shape, chosen.ravel()
         pairs = np.flatnonzero(flat < count)
         if len(flat) < _FEWEST_TO_PACK or len(pairs) > len(flat) // 3:

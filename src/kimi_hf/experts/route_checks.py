@@ -44,7 +44,10 @@ def _apart(device: torch.device, function: Callable[[], R]) -> R:
 
 
 def _passes(name: str, device: torch.device, check: Callable[[], bool]) -> bool:
-    """On an NPU a crash is remembered, under a lock that the operators' checks take too. So `check` must call none."""
+    """Runs a route's check, and warns if it fails.
+
+    On an NPU a crash is remembered, under a lock that the operators' checks take too. So `check` must call no operator.
+    """
     try:
         with ExitStack() as stack:
             if device.type == "npu":
@@ -65,7 +68,7 @@ def _passes(name: str, device: torch.device, check: Callable[[], bool]) -> bool:
 
 
 def _mapped(values: Tensor, device: torch.device) -> tuple[HostBlock, Tensor]:
-    """A copy of a stack in mapped host memory, with each entry's address."""
+    """Gives a copy of a stack in mapped host memory, with each entry's address."""
     block = HostBlock(values.nbytes)
     block.memory.copy_(values.flatten().view(torch.uint8))
     block.pin(device)
@@ -74,7 +77,7 @@ def _mapped(values: Tensor, device: torch.device) -> tuple[HostBlock, Tensor]:
 
 @functools.cache
 def gathering_kernel(device: torch.device) -> Callable[[Tensor, Tensor], Tensor] | None:
-    """The kernel that copies entries from their addresses into a new stack, followed by one entry of zeros."""
+    """Gives the kernel that copies entries from their addresses into a new stack, followed by one entry of zeros."""
     if (kernel := getattr(optional_build(), "gather_entries", None)) is None:
         return None
 
@@ -88,7 +91,7 @@ def gathering_kernel(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]
 
 
 def in_place_kernel(products: Products, like: Stacks, x: Tensor) -> Callable[..., Tensor] | None:
-    """The kernel that takes a table of addresses, if it covers these experts."""
+    """Gives the kernel that takes a table of addresses, if it covers these experts."""
     plain = len(like) == 4 and all(stack.is_contiguous() for stack in like.values())
     if not (plain and products.fuses(like, x) and x.dtype in TOLERANCES):
         return None
@@ -106,7 +109,7 @@ def _multiply_at(
 
 @functools.cache
 def _multiplies_in_place(spec: ExpertSpec, scales: torch.dtype, device: torch.device, dtype: torch.dtype) -> bool:
-    """It is compared with the operator on the device, which has had a check of its own."""
+    """Says whether `experts_at` agrees with the operator on the device, which has had a check of its own."""
     name, form = str(spec.fused_operator), spec.down
     assert form is not None
     sizes: dict[str, Any] = {"width": spec.width, "inner": spec.inner, "activation": spec.activation, "scales": scales}
@@ -135,7 +138,7 @@ def _multiplies_in_place(spec: ExpertSpec, scales: torch.dtype, device: torch.de
 
 @functools.cache
 def calls_back(device: torch.device) -> bool:
-    """Whether each replay of a graph runs the host's kernel between its two copies, on a second stream."""
+    """Says whether each replay of a graph runs the host's kernel between its two copies, on a second stream."""
     runtime, kernel, backend = runtime_of(device), host_kernel(), torch.get_device_module(device)
     assert runtime is not None
     assert kernel is not None

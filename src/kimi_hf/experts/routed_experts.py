@@ -69,12 +69,12 @@ class Experts(PackedModule, Divided):
 
     @property
     def stacks(self) -> Stacks:
-        """This rank's part of the parameters. For offloaded experts, its shapes and types on the meta device."""
+        """Gives this rank's part of the parameters. For offloaded experts, these are tensors on the meta device."""
         return self.hot.like if self.hot else {name: local(getattr(self, name)) for name in self.stack_names}
 
     @property
     def placements(self) -> dict[str, Placement]:
-        """How the `holders` split each stack that they do not all have whole."""
+        """Says how the `holders` split each stack that they do not all have whole."""
         if self.slices == 1:
             return dict.fromkeys(self.stack_names, Shard(0))
         axes = self.spec.slice_axes(self.slices) or {}
@@ -132,7 +132,7 @@ class Experts(PackedModule, Divided):
         return own.by_token(by_row, send).to(outputs.dtype)
 
     def serve_own(self, x: Tensor, experts: Tensor, weights: Tensor, partial: bool = False) -> Tensor:
-        """Takes choices that count from this rank's first expert. If `partial`, one may be past its last."""
+        """Runs choices that count from this rank's first expert. If `partial`, a choice may be past its last."""
         if self.spec.packed and is_parametrized(self):
             raise ValueError("PEFT's `target_parameters` cannot adapt packed experts: use `kimi_hf.prepare_lora`")
         adapters = [self._own_part(adapter) for name in MATRICES for adapter in getattr(self, name).adapters()]
@@ -145,7 +145,7 @@ class Experts(PackedModule, Divided):
         return _multiply_split(self.hot, products, x, experts, weights)
 
     def _own_part(self, adapter: Adapter) -> Adapter:
-        """A rank with slices holds every expert's whole factors, and uses those of its channels."""
+        """Gives an adapter's part for this rank's channels. A rank with slices holds every expert's whole factors."""
         if self.slices == 1:
             return adapter
         a, b = (2, None) if adapter.matrix == "w2" else (None, 1)
@@ -155,14 +155,14 @@ class Experts(PackedModule, Divided):
         return Products(self.own_spec, self.kernels_enabled).calls(self.stacks)
 
     def offload(self, hot: HotExperts) -> None:
-        """`hot` takes the place of the parameters."""
+        """Replaces the parameters with `hot`."""
         for name in list(own_parameters(self)):
             delattr(self, name)
         self.hot = hot
         hot.budget.add(hot)
 
     def read(self, expert: int, stacks: Iterable[str]) -> Parts:
-        """An offloaded expert on the host, in the model's types. Later calls of the model do not change it."""
+        """Gives an offloaded expert on the host, in the model's types. Later forward passes do not change it."""
         assert self.hot is not None
         with experts_lock:
             parts = self.hot.read(expert)
@@ -170,7 +170,7 @@ class Experts(PackedModule, Divided):
             return {name: [x.to("cpu", self.stacks[name].dtype, copy=moves) for x in parts[name]] for name in stacks}
 
     def writable_entries(self) -> list[Entry]:
-        """Each expert's tensors, to be changed in place. Files and other copies of the model stay as they are."""
+        """Gives each expert's tensors, to be changed in place. Files and other copies of the model stay as they are."""
         if self.hot is None:
             return entries_of(self.stacks)
         with experts_lock:
@@ -188,7 +188,7 @@ class Experts(PackedModule, Divided):
         return stock(fn, recurse)
 
     def _move_to(self, like: Stacks, budget: ExpertMemoryBudget) -> None:
-        """Starts afresh with all experts cold. They take up their slots at the next pass."""
+        """Moves offloaded experts to another budget or type. All start cold, and take up slots at the next pass."""
         old = self.hot
         assert old is not None
         with experts_lock:
@@ -216,12 +216,12 @@ _multiply_split = torch.compiler.disable(multiply_split)
 
 
 def experts_for(config: PreTrainedConfig, count: int) -> Experts:
-    """In the config's format. Loading then fits each layer to its files."""
+    """Builds experts in the config's format. Loading then fits each layer to its files."""
     width, form = config.routed_expert_hidden_size or config.hidden_size, config._expert_format
     return Experts(count, ExpertSpec(width, config.moe_intermediate_size, activation_of(config), form, form))
 
 
 def routed_experts(model: PreTrainedModel) -> dict[str, Experts]:
-    """The decoder's, which can be offloaded, by their names in `model`."""
+    """Gives the decoder's routed experts, which can be offloaded, by their names in `model`."""
     inside = set(model.get_decoder().modules())
     return {name: module for name, module in model.named_modules() if isinstance(module, Experts) and module in inside}

@@ -46,7 +46,7 @@ _NAMES = {
 
 
 class Runtime:
-    """Its methods raise RuntimeError where the driver refuses, or is too old to have the function."""
+    """A device's driver. The methods raise RuntimeError where it refuses, or is too old to have the function."""
 
     def __init__(self, device: torch.device, library: Any) -> None:
         self.device, self._library, self._names = device, library, _NAMES[device.type]
@@ -54,7 +54,7 @@ class Runtime:
         self._doorbells: dict[int, int] = {}  # by function
 
     def pin(self, address: int, size: int) -> int:
-        """Returns the address at which the device's kernels can read the memory."""
+        """Pins host memory, and returns the address at which the device's kernels can read it."""
         names, host, mapped = self._names, ctypes.c_void_p(address), ctypes.c_void_p()
         self._backend.synchronize(self.device)  # which also gives this thread the device's context
         self._call(names.register, host, ctypes.c_uint64(size), ctypes.c_uint32(names.flags))
@@ -63,7 +63,7 @@ class Runtime:
         return mapped.value or 0
 
     def unpin(self, address: int) -> None:
-        """Does nothing if the memory is not pinned."""
+        """Unpins host memory, and does nothing if it is not pinned."""
         with suppress(RuntimeError):
             self._backend.synchronize(self.device)
             self._call(self._names.unregister, ctypes.c_void_p(address))

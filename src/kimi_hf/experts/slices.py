@@ -37,7 +37,7 @@ def slice_of(whole: Parts, axes: Mapping[str, int], ranks: Ranks) -> Parts:
 def exchanged_slices(
     read: Callable[[int], Parts],
     experts: range,
-    whole: Stacks,  # the shapes and types of whole experts, like `own` those of slices
+    whole: Stacks,  # the shapes and types of whole experts; `own` has those of slices
     own: Stacks,
     axes: Mapping[str, int],
     ranks: Ranks,

@@ -35,7 +35,7 @@ class Adapter(NamedTuple):
         return self._replace(a=self.a.index_select(0, experts), b=self.b.index_select(0, experts))
 
     def apply(self, ops: Operators, rows: Tensor, ends: Tensor) -> Tensor:
-        """Its term for rows that are sorted by expert. `ends` says where each expert's rows end."""
+        """Gives the adapter's term for rows that are sorted by expert. `ends` says where each expert's rows end."""
         reduced = ops.grouped_linear(rows, self.a.to(rows.dtype), ends)
         return ops.grouped_linear(reduced * self.scale, self.b.to(rows.dtype), ends)
 
@@ -77,7 +77,7 @@ class ExpertSpec:
         return self.down if stacks == "down" else self.gate_up
 
     def features(self, stacks: str) -> tuple[int, int]:
-        """The outputs and inputs of one matrix."""
+        """Gives the outputs and inputs of one matrix."""
         return (self.width, self.inner) if stacks == "down" else (self.inner, self.width)
 
     def _layout(self, stacks: str) -> Layout:
@@ -85,11 +85,11 @@ class ExpertSpec:
         return form.layout(*shape) if form else {"weight": (shape, torch.get_default_dtype())}
 
     def stack_names(self, stacks: str) -> dict[str, str]:
-        """The parameter for each of a format's tensors, such as `gate_up_scale` for `weight_scale`."""
+        """Names the parameter for each of a format's tensors, such as `gate_up_scale` for `weight_scale`."""
         return self._names[stacks]
 
     def layout(self) -> Layout:
-        """The shape and type of an entry of each parameter."""
+        """Gives the shape and type of an entry of each parameter."""
         return {
             self.stack_names(stacks)[name]: ((parts * shape[0], *shape[1:]), dtype)
             for stacks, parts in (("gate_up", 2), ("down", 1))
@@ -97,12 +97,12 @@ class ExpertSpec:
         }
 
     def tensors(self, stacks: str, held: Stacks) -> dict[str, Tensor]:
-        """Those of "gate_up" or "down", under the names that their format gives them."""
+        """Gives the tensors of "gate_up" or "down", under the names that their format gives them."""
         tensors = {name: held[stack] for name, stack in self.stack_names(stacks).items()}
         return for_some_inputs(tensors) if self.is_slice and stacks == "down" else tensors
 
     def slice_axes(self, ranks: int) -> dict[str, int] | None:
-        """The axis of each stack's entries along which so many ranks cut them, or None if the formats forbid that."""
+        """Gives the axis along which so many ranks cut each stack's entries, or None if the formats forbid the cut."""
         found: dict[str, int] = {}
         for stacks, dim in (("gate_up", 0), ("down", 1)):
             form = self.format_of(stacks)
@@ -129,17 +129,17 @@ def expert_bytes(stacks: Stacks) -> int:
 
 
 def layout_of(stacks: Stacks) -> tuple[object, ...]:
-    """Experts with the same one can take each other's places."""
+    """Gives a key for the stacks' layout. Experts with the same key can take each other's places."""
     return tuple((name, stack.shape[1:], stack.stride(), stack.dtype) for name, stack in stacks.items())
 
 
 def empty_stacks(like: Stacks, count: int, device: torch.device) -> dict[str, Tensor]:
-    """For so many experts, each laid out in memory as in `like`."""
+    """Allocates stacks for so many experts, each laid out in memory as in `like`."""
     return {name: x.new_empty_strided((count, *x.shape[1:]), x.stride(), device=device) for name, x in like.items()}
 
 
 def entries_of(stacks: Stacks) -> list[Entry]:
-    """Views, for each expert."""
+    """Gives views of each expert's entry in the stacks."""
     return [dict(zip(stacks, entry, strict=True)) for entry in zip(*(x.detach() for x in stacks.values()), strict=True)]
 
 
@@ -148,7 +148,7 @@ def as_parts(entry: Entry) -> Parts:
 
 
 def matrix_features(spec: ExpertSpec, matrix: str) -> tuple[int, int]:
-    """Its outputs and inputs."""
+    """Gives the outputs and inputs of "w1", "w2" or "w3"."""
     return spec.features(MATRICES[matrix][0])
 
 
@@ -159,13 +159,13 @@ def read_matrix(spec: ExpertSpec, entry: Entry, matrix: str, dtype: torch.dtype)
 
 @torch.no_grad()
 def write_matrix(spec: ExpertSpec, entry: Entry, matrix: str, written: dict[str, Tensor]) -> None:
-    """Takes the format's tensors, or for floats the "weight"."""
+    """Copies a matrix into an entry. `written` has the format's tensors, or for floats the "weight"."""
     for name, tensor in _tensors(spec, entry, matrix).items():
         tensor.copy_(written[name])
 
 
 def merged_matrix(spec: ExpertSpec, entry: Entry, matrix: str, update: Tensor) -> tuple[dict[str, Tensor], Tally]:
-    """What `write_matrix` takes. `entry` stays as it is."""
+    """Adds an update to a matrix, and gives what `write_matrix` takes. `entry` stays as it is."""
     entry = {name: tensor.to(update.device) for name, tensor in entry.items()}
     tensors, base = _tensors(spec, entry, matrix), read_matrix(spec, entry, matrix, torch.float32)
     if form := spec.format_of(MATRICES[matrix][0]):

@@ -31,7 +31,7 @@ DENSE_ROWS = 8  # with so many rows for the average expert, nearly all are neede
 
 
 def multiply_split(hot: HotExperts, products: Products, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-    """As `Products.multiply`. A choice beyond the last expert adds nothing."""
+    """Does what `Products.multiply` does, for offloaded experts. A choice beyond the last expert adds nothing."""
     with experts_lock:
         infers = not products.differentiates(x, weights)
         if hot.budget.hot_set.rehearsing and hot.index and len(x) > FEW_TOKENS:
@@ -50,7 +50,7 @@ def _cold_sum(x: Tensor, experts: Tensor, weights: Tensor, call: "_Call") -> Ten
 
 
 def pairs_at_once(share: float) -> int:
-    """Counts those of all ranks in a piece of a layer's tokens, if one has this `share` of the experts."""
+    """Gives the pairs of all ranks in one piece of a layer's tokens, if a rank has this `share` of the experts."""
     return int(PAIRS_AT_ONCE / min(1, _MOST_SKEW * share))
 
 
@@ -75,7 +75,7 @@ class _Piece(NamedTuple):
 
 class _Wave(NamedTuple):
     stacks: Stacks
-    pairs: Tensor  # those that it serves, as indices into the flat choices
+    pairs: Tensor  # the pairs that it serves, as indices into the flat choices
     rows: Tensor  # of their results, among the rank's own
     slots: Tensor  # [pairs, 1], their experts' entries in `stacks`
     members: Tensor  # the expert in each entry, for the adapters
@@ -93,7 +93,7 @@ class _Call:
         self.own: OwnPairs | None = None  # once the routing is known
 
     def share(self, experts: Tensor) -> float:
-        """Gives the share of these choices that is likely to be this rank's. Single ones were sent to it."""
+        """Gives the share of these choices that is likely to be this rank's. Single choices were all sent to it."""
         return self.hot.share if experts.shape[1] > 1 else 1
 
     def hand_over(self, message: Tensor) -> None:
@@ -134,7 +134,7 @@ class _Call:
         return experts
 
     def routing(self, shape: torch.Size) -> tuple[OwnPairs, np.ndarray]:
-        """Gives each expert's rows too. This is the one point at which the host waits for the device."""
+        """Gives the rank's pairs and each expert's rows. This is the one point where the host waits for the device."""
         count = self.hot.store.count
         if self.own is None:
             self._handed.synchronize()
@@ -145,7 +145,7 @@ class _Call:
         return self._message.numpy()[: 4 * shape.numel()].view(np.int32).reshape(shape)
 
     def cold_by_rows(self, rows: np.ndarray) -> list[int]:
-        """The cold experts that are needed, and not on their way yet."""
+        """Lists the cold experts that are needed and not yet on their way, by rising `rows`."""
         needed = (rows > 0) & (self.hot.slot_of < 0)
         for wave, _, _ in self._sent:
             needed[wave] = False
@@ -153,7 +153,7 @@ class _Call:
         return experts[np.argsort(rows[experts], kind="stable")].tolist()
 
     def finish(self, x: Tensor, weights: Tensor, with_hot: bool = False) -> Tensor:
-        """The sum over the cold experts, and if asked the hot ones: float32 [tokens, width]."""
+        """Gives the sum over the cold experts, and if asked the hot ones: float32 [tokens, width]."""
         hot, products = self.hot, self.products
         host = None if self.trains else products.on_host(x)
         own, rows = self.routing(weights.shape)
@@ -182,7 +182,10 @@ class _Call:
         return total if result is None else total.add_(result().to(x.device, non_blocking=link.streamed))
 
     def waves(self, own: OwnPairs, rows: np.ndarray, cold: list[int], with_hot: bool) -> Iterator[_Wave]:
-        """Queue a wave's work before asking for the next. Its buffer is then filled again, while later ones run."""
+        """Yields each wave of experts.
+
+        Queue a wave's work before asking for the next. Its buffer is then filled again, while later waves run.
+        """
         hot, link = self.hot, self.hot.budget.link
         if not (cold or self._sent or with_hot):
             return
@@ -225,7 +228,7 @@ class _Call:
 
 
 class _InWaves(torch.autograd.Function):
-    """Saves no expert for backward: by then it may be elsewhere.
+    """Multiplies experts in waves, and saves no expert for backward, since by then it may be elsewhere.
 
     Each pair's result has a row of its own until all are summed, because atomic adds would vary from run to run.
     """
@@ -291,6 +294,6 @@ class _InWaves(torch.autograd.Function):
 
 
 def _by_pair(pairs: Tensor, weights: Tensor, *by_token: Tensor) -> tuple[Tensor, ...]:
-    """Each pair's row of each of `by_token`, and then its weight."""
+    """Gives each pair's row of each of `by_token`, and then its weight."""
     tokens = pairs // weights.shape[1]
     return *(x.index_select(0, tokens) for x in by_token), weights.reshape(-1, 1).index_select(0, pairs)

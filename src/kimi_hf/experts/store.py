@@ -1,4 +1,4 @@
-"""Where experts rest when they are not on their device: in host memory, or in the checkpoint's own files.
+"""Keeps the experts that are not on their device, in host memory or in the checkpoint's own files.
 
 Nothing here knows a format. An expert is one entry of each of its module's stacks, whatever those hold.
 """
@@ -26,7 +26,7 @@ _LARGE_COPY = 1 << 20  # bytes from which a copy is worth the host kernel's thre
 
 
 def entry_offsets(like: Stacks) -> list[int]:
-    """Where each stack's entry starts among an expert's bytes, and last where those end."""
+    """Says where each stack's entry starts among an expert's bytes, and last where those end."""
     sizes = (expert_bytes({name: x}) for name, x in like.items())
     return [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
 
@@ -44,7 +44,7 @@ def entry_in(memory: Tensor, like: Stacks) -> dict[str, Tensor]:
 
 
 def matched(target: Entry, source: Parts) -> list[tuple[Tensor, Tensor]]:
-    """Each part, with the rows of `target` that it fills."""
+    """Pairs each part with the rows of `target` that it fills."""
     pairs: list[tuple[Tensor, Tensor]] = []
     for name, parts in source.items():
         rows = [target[name]] if len(parts) == 1 else target[name].split([len(part) for part in parts])
@@ -53,7 +53,7 @@ def matched(target: Entry, source: Parts) -> list[tuple[Tensor, Tensor]]:
 
 
 def copy_on_host(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    """torch's threads would compete with the host kernel's, and under torchrun it has only one."""
+    """Makes large copies with the host kernel's threads. torch's would compete with those, and torchrun gives one."""
     large = sum(source.nbytes for _, source in pairs) >= _LARGE_COPY
     if large and all(a.dtype == b.dtype and b.is_contiguous() for a, b in pairs) and (kernel := host_kernel()):
         kernel.cores.copy(pairs)
@@ -105,7 +105,7 @@ class HostBuffer(NamedTuple):
 
     @property
     def device_address(self) -> int:
-        """It is 0 unless the buffer is pinned."""
+        """Gives the address at which the device reads the buffer, or 0 unless it is pinned."""
         start = self.block.device_address
         return start and start + self.memory.data_ptr() - self.block.memory.data_ptr()
 
@@ -151,7 +151,7 @@ class HostMemory:
         self._free_for(like).append(buffer)
 
     def _free_for(self, like: Stacks) -> list[HostBuffer]:
-        """Each swap asks twice, so a layer's layout is worked out once."""
+        """Gives the free buffers of this layout. Each swap asks twice, so a layer's layout is worked out once."""
         if id(like) not in self._known:
             self._known[id(like)] = like, self._free[layout_of(like)]
         return self._known[id(like)][1]
@@ -198,14 +198,14 @@ class ExpertStore:
         return self.read_file(expert)
 
     def holds(self, experts: np.ndarray) -> bool:
-        """Whether all that this mask selects are in host memory, as those that leave the device will be."""
+        """Says whether all experts that this mask selects are in host memory, as any that leave the device will be."""
         return self.place == "cpu" and self.buffers.keys() >= set(np.flatnonzero(experts).tolist())
 
     def is_pinned(self, expert: int) -> bool:
         return bool(self.mapped_at[expert])
 
     def move_to(self, memory: HostMemory) -> None:
-        """Its buffers stay where they are, and become another device's."""
+        """Hands the store's buffers to another device's host memory, without copying them."""
         memory.blocks = list(dict.fromkeys([*memory.blocks, *(buffer.block for buffer in self.buffers.values())]))
         self.memory = memory
 
@@ -214,7 +214,10 @@ class ExpertStore:
             self.mapped_at[expert] = buffer.device_address
 
     def addresses(self, experts: Sequence[int] | np.ndarray, locate: Callable[[Parts], list[int]]) -> Tensor:
-        """[all experts, 3, 3], always the same tensor. Those of `experts` are valid until the next call or change."""
+        """Gives the table of addresses, [all experts, 3, 3], which is always the same tensor.
+
+        The entries of `experts` are valid until the next call or change.
+        """
         if not self.mapped:
             self._current[list(self._located)] = False
             self._located.clear()
@@ -233,7 +236,7 @@ class ExpertStore:
         return self._addresses
 
     def locate_all(self, cold: np.ndarray, locate: Callable[[Parts], list[int]]) -> Tensor:
-        """As `addresses`. From now on an expert that leaves the device is listed too."""
+        """Gives the table of `addresses`, and from now on also enters each expert that leaves the device."""
         self._locate = locate
         return self.addresses(cold, locate)
 
@@ -241,7 +244,7 @@ class ExpertStore:
         self.memory.reserve(self.like, count if self.place == "cpu" else 0)
 
     def home_for(self, expert: int, heir: int) -> HostBuffer | None:
-        """A buffer for an expert that yields its slot. It may exceed the limit if the `heir` will give one back."""
+        """Gives a buffer for an expert that yields its slot. It may exceed the limit if `heir` will give one back."""
         required = self.read_file is None or heir in self.buffers
         taken = self.memory.take(self.like, [expert], required) if required or self.place == "cpu" else []
         return taken[0] if taken else None
