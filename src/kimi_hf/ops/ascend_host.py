@@ -1,5 +1,7 @@
-"""What is installed on this host, and what an Ascend host still lacks. A broken torch_npu makes `import torch` itself
-fail, so nothing here needs torch."""
+"""Finds what is installed on this host, and what an Ascend host still lacks.
+
+A broken torch_npu makes `import torch` itself fail, so nothing here needs torch.
+"""
 
 import functools
 import importlib
@@ -29,7 +31,7 @@ def package_version(name: str) -> str | None:
 
 
 def software_versions() -> dict[str, str | None]:
-    """Everything beneath the kernels that can change their results. None is not installed."""
+    """Gives the version of everything beneath the kernels that can change their results, or None if it is missing."""
     packages = (*_PACKAGES, *(name for module in _OPERATOR_MODULES for name in _providers(module)))
     return {name: package_version(name) for name in packages} | {"CANN": _cann(), "Ascend driver": _driver()}
 
@@ -39,7 +41,7 @@ def has_ascend_driver() -> bool:
 
 
 def installation_problems() -> list[str]:
-    """What keeps this host's NPUs from working, each with its remedy. Empty on a host with no sign of Ascend."""
+    """Lists what keeps this host's NPUs from working, each with its remedy. It lists nothing without Ascend."""
     torch, torch_npu = (_release(package_version(name)) for name in ("torch", "torch-npu"))
     if not torch_npu and not has_ascend_driver():
         return []
@@ -65,7 +67,7 @@ def installation_problems() -> list[str]:
 
 
 def speed_problems() -> list[str]:
-    """What leaves the NPUs working, but slowly."""
+    """Lists what leaves the NPUs working, but slowly."""
     try:
         import resource
     except ImportError:  # Windows, which has no NPUs
@@ -81,7 +83,7 @@ def speed_problems() -> list[str]:
 
 
 def triton_problems() -> list[str]:
-    """What keeps Huawei's Triton from launching a kernel, each with its remedy."""
+    """Lists what keeps Huawei's Triton from launching a kernel, each with its remedy."""
     cann = (match := re.match(r"\d+\.\d+", _cann() or "")) and match[0]
     suited = next((triton for triton, made_for in _CANNS_OF_TRITON.items() if cann in made_for), None)
     advice = f"Install {f'triton-ascend {suited}' if suited else 'the triton-ascend for your CANN'} (docs/ascend.md)."
@@ -104,7 +106,7 @@ def triton_problems() -> list[str]:
 
 
 def import_torch() -> None:
-    """Import torch. If the Ascend installation keeps it from loading, say what to install."""
+    """Imports torch. If the Ascend installation keeps it from loading, the error says what to install."""
     try:
         importlib.import_module("torch")
     except (ImportError, OSError, RuntimeError) as error:
@@ -117,12 +119,12 @@ def import_torch() -> None:
 
 
 def known_cann_version() -> str:
-    """Gives CANN's version, or any where torch_npu cannot tell. Our builds suit every version."""
+    """Gives CANN's version, or a stand-in where torch_npu cannot tell. Our builds suit every version."""
     return version if (version := _cann()) and re.match(r"\d\.\d", version) else "9.0"
 
 
 def _release(version: str | None) -> str | None:
-    """2.13.0 for 2.13.0+cpu, 2.13.0rc1 and 2.13.0.post2."""
+    """Gives 2.13.0 for 2.13.0+cpu, 2.13.0rc1 and 2.13.0.post2."""
     return (match := re.match(r"\d+(\.\d+){0,2}", version or "")) and match[0]
 
 

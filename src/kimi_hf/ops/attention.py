@@ -29,7 +29,7 @@ def attention(
     scale: float,
     causal: bool,
 ) -> Tensor:
-    """Attention within each document, [queries, heads, value dim]. Causal queries are the last of their keys."""
+    """Attends within each document, giving [queries, heads, value dim]. Causal queries are the last of their keys."""
     sizes = [(b - a, d - c) for (a, b), (c, d) in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True)]
     if causal and cu_seqlens_q == cu_seqlens_k and _are_many_and_short(sizes):
         sources, places, filled = _filled_up(tuple(cu_seqlens_q), q.device)
@@ -66,7 +66,7 @@ def _size_class(length: int) -> int:
 
 
 def _are_many_and_short(sizes: list[tuple[int, int]]) -> bool:
-    """Says whether filling them up to a few sizes saves most of the calls."""
+    """Says whether filling the documents up to a few sizes saves most of the calls."""
     runs = [length for (length, _), _ in groupby(sizes)]
     return len(runs) > 4 and len(runs) > 2 * len(set(map(_size_class, runs))) and not torch.compiler.is_compiling()
 
@@ -99,21 +99,24 @@ def _without_cudnn() -> Iterator[None]:
 
 
 def _takes_narrow_values(q: Tensor, v: Tensor) -> bool:
-    """On Hopper torch prefers cuDNN, which covers MLA's head sizes as they are."""
+    """Says whether the values need no padding. On Hopper torch prefers cuDNN, which takes MLA's head sizes."""
     if not q.is_cuda or q.dtype == torch.float32 or (q.shape[-1], v.shape[-1]) != (192, 128):
         return False
     return torch.cuda.get_device_capability(q.device)[0] == 9
 
 
 def _is_later_chunk(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: list[int]) -> bool:
-    """Of one document, and large enough to repay the plan that cuDNN builds for each new shape."""
+    """Says whether this is a later prefill chunk of one document, large enough to repay cuDNN's plan for its shape."""
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     large = len(q) < len(k) and len(q) * len(k) >= _FEWEST_FOR_TWO_PARTS
     return large and len(cu_seqlens_q) == 2 and not trains and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def _in_two_parts(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """The earlier keys and the queries' own. torch gives cuDNN no causal call that has more keys than queries."""
+    """Attends to the earlier keys and to the queries' own apart, and merges the results.
+
+    torch gives cuDNN no causal call that has more keys than queries.
+    """
     sizes, (q, k, v) = [len(k) - len(q), len(q)], (x.unsqueeze(0).transpose(1, 2) for x in (q, k, v))
     (out, earlier), (own_out, own) = (
         cudnn_attention(q, *part, scale)
@@ -143,7 +146,7 @@ def rows_in(pool: Tensor, pages: Tensor | None) -> Tensor:
 
 
 def _ends(length: Tensor | None, slots: int, tokens: int, device: torch.device) -> Tensor:
-    """For the last `tokens` slots in use, the slots up to and with each: [batch or 1, tokens, 1]."""
+    """Counts the slots that each of the last `tokens` in use sees, its own included: [batch or 1, tokens, 1]."""
     return (torch.arange(1 - tokens, 1, device=device) + (slots if length is None else length.view(-1, 1))).view(
         -1, tokens, 1
     )
@@ -159,7 +162,7 @@ def mla_decode(
     scale: float,
     pages: Tensor | None,  # int32 [batch, pages]; with it, the latents and the shared keys are pools of pages
 ) -> Tensor:
-    """One token's attention over the latent cache, [batch, heads, rank]. A row that sees nothing gives zeros.
+    """Gives one token's attention over the latent cache, [batch, heads, rank]. A row that sees nothing gets zeros.
 
     For a block, the queries and the result have an axis of tokens after the batch. Those tokens are the last slots in
     use, and none sees a later one.
@@ -184,7 +187,7 @@ def index_scores(
     keys: Tensor,  # [batch, slots, dim], shared by the heads
     length: Tensor | None,  # scalar or [batch], the slots in use; None is all. The queries are the last of them.
 ) -> Tensor:
-    """The weighted sum over heads of relu(q . key), float32 [batch, queries, slots]; -inf for a query's future."""
+    """Gives the weighted sum over heads of relu(q . key): float32 [batch, queries, slots], -inf for later slots."""
     queries, slots = q.shape[1], keys.shape[1]
     rows, weights = q.float().flatten(1, 2), weights.unsqueeze(2)
     scores = [
@@ -196,7 +199,7 @@ def index_scores(
 
 
 def best_slots(scores: Tensor, count: int) -> Tensor:
-    """The places of the highest scores that are not -inf, filled up with -1. Of equal ones, the first win.
+    """Gives the places of the highest scores that are not -inf, filled up with -1. Of equal scores, the first win.
 
     `topk` alone breaks ties by a row's length, so a cached and a fresh run would choose differently.
     """
@@ -216,7 +219,7 @@ def choose_tokens(
     count: int,
     pages: Tensor | None,  # as for `mla_decode`. The choices count a row's own slots.
 ) -> Tensor:
-    """The slots that score highest, int32 [batch, queries, count or slots], in any order and filled up with -1."""
+    """Gives the highest-scoring slots, int32 [batch, queries, count or slots], in any order and filled up with -1."""
     scores = index_scores(q, weights, rows_in(keys, pages), length)
     if visible is not None:
         scores = scores.masked_fill(~visible.unsqueeze(1), -torch.inf)
@@ -231,7 +234,7 @@ def sparse_mla(
     chosen: Tensor,  # [batch, queries, count], int32: the slots that each query sees, filled up with -1
     scale: float,
 ) -> Tensor:
-    """Attention over the chosen latents alone, [batch, queries, heads, rank]. A query that sees none gives zeros."""
+    """Attends to the chosen latents alone, giving [batch, queries, heads, rank]. A query with none gets zeros."""
     rows, slots = torch.arange(len(chosen), device=chosen.device).view(-1, 1, 1), chosen.clamp_min(0).long()
     latents, shared_keys = latents[rows, slots].float(), shared_keys[rows, slots].float()  # [batch, queries, count, .]
     scores = (q_latent.float() @ latents.mT + q_shared.float() @ shared_keys.mT) * scale
@@ -252,7 +255,7 @@ def window_attention(
     window: int,  # counts the query's own slot
     scale: float,
 ) -> Tensor:
-    """[batch, queries, heads, value dim]."""
+    """Attends within a sliding window, giving [batch, queries, heads, value dim]."""
     dim, end, outputs = -(-max(q.shape[-1], v.shape[-1]) // 8) * 8, k.shape[1] - q.shape[1], []
     for block in q.split(_QUERIES_AT_ONCE, 1):
         start, end = end, end + block.shape[1]

@@ -52,7 +52,7 @@ def operator(
     mutates: tuple[str, ...] = (),
     reads_back: bool = False,
 ) -> Callable[P, R]:
-    """The operator that `reference` defines. Its first argument decides the device; all are positional.
+    """Makes the operator that `reference` defines. Its first argument decides the device; all are positional.
 
     `fake` gives empty outputs, for `torch.compile`; operators that are never compiled need none. `backward` is as
     in `gradients.py`. Without it backward runs the reference again, so an operator that `mutates` its arguments
@@ -122,7 +122,7 @@ def _warn_once(message: str) -> None:
 
 
 class _OnKernel(torch.autograd.Function):
-    """A kernel's forward pass. Only its inputs are saved."""
+    """Runs a kernel's forward pass, and saves only its inputs."""
 
     @staticmethod
     def forward(
@@ -254,7 +254,7 @@ TORCH_ONLY = Operators(use_kernels=False)
 
 
 def backends_of(name: str, form: Form, device: torch.device, dtype: torch.dtype) -> list[str]:
-    """Those that an NPU runs a decoding step's call on, in turn. They are checked now, unless they have been."""
+    """Lists the back ends that an NPU tries, in turn, for a decoding step's call. Unchecked ones are checked now."""
     reference = inspect.unwrap(getattr(TORCH_ONLY, name))
     return list(proven_backends(reference, optional_build(), device, dtype, form)[PHASES[0]])
 
@@ -269,5 +269,5 @@ class OperatorModule(nn.Module):
         return WITH_KERNELS if self.kernels_enabled else TORCH_ONLY
 
     def calls(self) -> Iterator[tuple[str, Form]]:
-        """The operators that it runs for inference, with their forms. They are checked before its weights are read."""
+        """Yields the module's operators for inference, with their forms, to be checked before weights are read."""
         yield from ()

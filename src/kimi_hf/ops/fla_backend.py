@@ -31,7 +31,7 @@ def kda_prefill_backward(grad: Tensor, state_grad: Tensor, *arguments: Any) -> l
 
 @lru_cache(maxsize=8)
 def _offsets(cu_seqlens: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Gives all layers the same offsets: each copy to the device, ours or of fla's tables, would wait for it."""
+    """Gives all layers the same offsets, since each copy of ours or of fla's tables would wait for the device."""
     on_host = torch.tensor(cu_seqlens, device="cpu")
     return on_host, on_host.to(device)
 

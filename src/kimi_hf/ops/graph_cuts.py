@@ -1,4 +1,4 @@
-"""Capturing a graph, and how code marks what one cannot hold. Outside a captured step, the marks are plain calls."""
+"""Captures graphs, and lets code mark what a graph cannot hold. Outside a captured step, the marks are plain calls."""
 
 import gc
 from collections.abc import Callable, Iterator

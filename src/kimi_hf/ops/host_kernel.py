@@ -27,14 +27,14 @@ class HostKernel(NamedTuple):
 
 
 def require_host_kernel() -> HostKernel:
-    """Raises, saying why, if it cannot be compiled or is wrong."""
+    """Gives the host kernel, or raises, saying why, if it cannot be compiled or is wrong."""
     # A new thread has none of the caller's autocast, default device or dispatch modes.
     with _lock, ThreadPoolExecutor(1) as thread:
         return thread.submit(_checked, load_host_build()).result()
 
 
 def host_kernel() -> HostKernel | None:
-    """Unless kernels are switched off, a missing one gives one warning."""
+    """Gives the host kernel, or None. Unless kernels are switched off, a missing kernel gives one warning."""
     return None if switched_off() else _optional(os.environ.get("KIMI_HF_KERNELS"))
 
 
@@ -70,7 +70,7 @@ def layer_of(build: ModuleType, stacks: list[Tensor], activation: tuple[str, flo
 
 @functools.cache
 def _checked(build: ModuleType) -> HostKernel:
-    """It is compiled by the user's compiler, which we have never seen."""
+    """Compiles the kernel and checks it against the reference, since we have never seen the user's compiler."""
     cores, chance = build.Host(cache_folder() / "host"), torch.Generator().manual_seed(0)
     tokens, width, inner, activation = 15, 384, 192, ("situ", 4.0, 25.0)  # rows go 8, 4, 2 and 1 at a time
     stacks, errors = random_expert(width, inner), []

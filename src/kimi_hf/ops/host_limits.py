@@ -1,4 +1,4 @@
-"""What this process's control groups allow. Containers, Slurm and systemd set limits on any group above it."""
+"""Reads what this process's control groups allow. Containers, Slurm and systemd set limits on any group above it."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ _OWN_GROUPS, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def memory_left() -> float:
-    """The bytes that the tightest limit leaves, or infinity. Cached files do not count, since they give way."""
+    """Gives the bytes that the tightest limit leaves, or infinity. Cached files give way, and do not count."""
     left = math.inf
     for group in _groups("memory"):
         for limit, used in (("max", "anon"), ("high", "anon"), ("limit_in_bytes", "total_rss")):
@@ -20,7 +20,7 @@ def memory_left() -> float:
 
 
 def memory_limit() -> float:
-    """The tightest limit in bytes, whatever is in use, or infinity."""
+    """Gives the tightest limit in bytes, whatever is in use, or infinity."""
     least = math.inf
     for group in _groups("memory"):
         for limit in ("max", "high", "limit_in_bytes"):
@@ -30,7 +30,7 @@ def memory_limit() -> float:
 
 
 def cpu_quota() -> float:
-    """The cores' worth of time that the tightest limit allows, or infinity."""
+    """Gives the cores' worth of time that the tightest limit allows, or infinity."""
     cores = math.inf
     for group in _groups("cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
@@ -41,7 +41,7 @@ def cpu_quota() -> float:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The folders of the process's group and of all above it. Version 2 names no controller, and has one tree."""
+    """Yields the folders of the process's group and of all above it. Version 2 has one tree for all controllers."""
     paths = {"": "/", controller: "/"}
     with suppress(OSError):  # not Linux
         for line in _OWN_GROUPS.read_text().splitlines():

@@ -24,7 +24,7 @@ def short_conv(
     window: Tensor | None,  # [documents, channels, taps]; None is zeros
     cu_seqlens: list[int],
 ) -> Tensor:
-    """SiLU of the convolution, [tokens, channels]."""
+    """Gives the SiLU of the causal convolution, [tokens, channels]."""
     documents, taps = len(cu_seqlens) - 1, weight.shape[-1]
     if window is None:
         window = x.new_zeros(documents, x.shape[1], taps)
@@ -41,7 +41,7 @@ def short_conv(
 
 
 def advance_window(x: Tensor, window: Tensor, cu_seqlens: list[int]) -> Tensor:
-    """The windows after the tokens of `x`."""
+    """Gives the windows after the tokens of `x`."""
     taps = window.shape[-1]
     latest = [x[max(start, end - taps) : end] for start, end in pairwise(cu_seqlens)]
     return torch.stack([torch.cat([old, new.T], -1)[:, -taps:] for old, new in zip(window, latest, strict=True)])
@@ -74,7 +74,7 @@ def kda_step(
     eps: float,
     slots: Tensor | None,  # int32 [batch]; with it, `window` and `state` are pools, and these are the rows' entries
 ) -> Tensor:
-    """One token through the convolutions, the delta rule and the gated norm: [batch, heads * dim].
+    """Takes one token through the convolutions, the delta rule and the gated norm, giving [batch, heads * dim].
 
     For a block, the first six arguments, `real` and the result have an axis of tokens after the batch.
     """
@@ -121,7 +121,7 @@ def kda_prefill(
     cu_seqlens: list[int],
     lower_bound: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """The output [tokens, heads, dim], and each document's final state."""
+    """Runs the delta rule over documents. It gives the output [tokens, heads, dim], and each one's final state."""
     lengths = [end - start for start, end in pairwise(cu_seqlens)]
     if state is None:
         state = q.new_zeros(len(lengths), *q.shape[1:], q.shape[-1], dtype=torch.float32)
@@ -143,7 +143,7 @@ def kda_prefill(
 
 
 def _similar_lengths(lengths: list[int]) -> list[list[int]]:
-    """The non-empty documents, in groups that padding to the longest at most doubles."""
+    """Groups the non-empty documents so that padding to a group's longest at most doubles them."""
     groups = defaultdict(list)
     for document, length in enumerate(lengths):
         if length:
@@ -183,13 +183,13 @@ def _span(
 
 
 def _chunks(x: Tensor) -> Tensor:
-    """[documents, tokens, heads, dim] to [chunks, documents, heads, _CHUNK, dim], padded with zeros."""
+    """Turns [documents, tokens, heads, dim] into [chunks, documents, heads, _CHUNK, dim], padded with zeros."""
     x = F.pad(x, (0, 0, 0, 0, 0, -x.shape[1] % _CHUNK))
     return x.unflatten(1, (-1, _CHUNK)).permute(1, 0, 3, 2, 4).contiguous()
 
 
 def _decayed_products(q: Tensor, k: Tensor, decay: Tensor, lower_bound: float | None) -> tuple[Tensor, Tensor]:
-    """`sum(x_i * k_j * exp(decay_i - decay_j))`: for x = q where j <= i, and for x = k where j < i."""
+    """Gives `sum(x_i * k_j * exp(decay_i - decay_j))`: for x = q where j <= i, and for x = k where j < i."""
     if lower_bound is not None and lower_bound >= _LOWEST_FACTORABLE_BOUND:
         centred = decay - decay[..., _CHUNK // 2, None, :].detach()
         early, late = (k * (-centred).exp()).mT, centred.exp()
@@ -201,7 +201,7 @@ def _decayed_products(q: Tensor, k: Tensor, decay: Tensor, lower_bound: float | 
 
 
 def _unit_lower_inverse(lower: Tensor) -> Tensor:
-    """(I + lower)^-1 by merging ever larger diagonal blocks. A power series cancels badly when keys repeat."""
+    """Gives (I + lower)^-1 by merging ever larger diagonal blocks. A power series cancels badly when keys repeat."""
     index = torch.arange(_CHUNK, device=lower.device)
     inverse = torch.eye(_CHUNK, dtype=lower.dtype, device=lower.device)
     for level in range(_CHUNK.bit_length() - 1):

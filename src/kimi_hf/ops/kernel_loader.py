@@ -27,30 +27,30 @@ _lock = threading.Lock()
 
 
 def own_kernel_repo() -> Path:
-    """The kernel repo that came with this code. It may be missing."""
+    """Gives the folder of the kernel repo that came with this code, which may be missing."""
     return _own_repo
 
 
 def adopt_kernel_repo(folder: Path) -> None:
-    """Remote code runs from transformers' module cache, and has to be told where its checkpoint's kernels are."""
+    """Says where a checkpoint's kernels are. Remote code runs from transformers' module cache, and cannot tell."""
     global _own_repo
     _own_repo = folder
     _builds.pop("", None)
 
 
 def adopt_build(build: ModuleType) -> None:
-    """For the copy of this module that is part of a build."""
+    """Tells the copy of this module that is part of a build to use that build."""
     _builds[""] = build
 
 
 def cache_folder() -> Path:
-    """For what is worked out once on a machine."""
+    """Gives the folder for what is worked out once on a machine."""
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("KIMI_HF_CACHE") or Path(user_cache, "kimi-hf"))
 
 
 def interpreting() -> bool:
-    """Whether Triton runs kernels on the CPU, in its interpreter."""
+    """Says whether Triton runs kernels on the CPU, in its interpreter."""
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
@@ -59,7 +59,7 @@ def switched_off() -> bool:
 
 
 def require_build() -> ModuleType:
-    """The build to use. Raises RuntimeError, saying why, if there is none."""
+    """Gives the build to use, or raises RuntimeError, saying why, if there is none."""
     setting = os.environ.get(_SETTING, "")
     if (build := _builds.get(setting)) is None:
         try:
@@ -71,7 +71,7 @@ def require_build() -> ModuleType:
 
 
 def optional_build() -> ModuleType | None:
-    """The build to use, or None. Unless kernels are switched off, a missing build gives one warning."""
+    """Gives the build to use, or None. Unless kernels are switched off, a missing build gives one warning."""
     setting = os.environ.get(_SETTING, "")
     if setting not in _builds and setting != "off":
         with _lock:
@@ -85,12 +85,12 @@ def optional_build() -> ModuleType | None:
 
 
 def trusted_build(x: Tensor) -> ModuleType | None:
-    """The build, where its kernels run on `x` without a self-check: on a GPU, or in the interpreter."""
+    """Gives the build if its kernels run on `x` without a self-check: on a GPU, or in the interpreter."""
     return optional_build() if x.is_cuda or (x.is_cpu and interpreting()) else None
 
 
 def load_host_build() -> ModuleType:
-    """The `torch-cpu` build, from the same repo as the device's."""
+    """Loads the `torch-cpu` build, from the same repo as the device's."""
     return _load(os.environ.get(_SETTING, ""), "cpu")
 
 

@@ -28,7 +28,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def linear_sum(x: Tensor, weights: list[Tensor], others: list[Tensor]) -> Tensor:
-    """The sum of `x` and the `others`, each [rows, inputs], through a weight [outputs, inputs] of its own."""
+    """Sums the products of `x` and the `others`, each [rows, inputs], with a weight [outputs, inputs] of its own."""
     out = x @ weights[0].T
     for rows, weight in zip(others, weights[1:], strict=True):
         out.addmm_(rows, weight.T)
@@ -36,7 +36,7 @@ def linear_sum(x: Tensor, weights: list[Tensor], others: list[Tensor]) -> Tensor
 
 
 def glu(gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_beta: float | None) -> Tensor:
-    """`activation(gate) * up`. "situ" is SiLU with the gate softly capped at `beta`, and `up` at `linear_beta`."""
+    """Gives `activation(gate) * up`. "situ" is SiLU with the gate softly capped at `beta`, `up` at `linear_beta`."""
     dtype, gate, up = gate.dtype, gate.float(), up.float()
     if activation == "situ":
         return (_soft_cap(gate, beta) * gate.sigmoid() * _soft_cap(up, linear_beta)).to(dtype)
@@ -58,7 +58,7 @@ def route(
     renormalize: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """float32 logits [tokens, experts], the int32 experts chosen [tokens, top_k] and their float32 weights."""
+    """Gives float32 logits [tokens, experts], the int32 chosen experts [tokens, top_k] and their float32 weights."""
     logits = x.float() @ weight.float().T
     scores = _scores(logits, softmax)
     biased = scores.detach() + bias
@@ -76,7 +76,7 @@ def _scores(logits: Tensor, softmax: bool) -> Tensor:
 
 
 def choice_weights(logits: Tensor, experts: Tensor, softmax: bool, renormalize: bool, scale: float) -> Tensor:
-    """The weights that `route` gives, for choices that are already made."""
+    """Gives the weights that `route` would, for choices that are already made."""
     return _weights(_scores(logits, softmax), experts.long(), renormalize, scale)
 
 
@@ -92,7 +92,7 @@ def sort_rows(
     experts: Tensor,  # [tokens, top_k]
     count: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A row for each pair, sorted by expert; where each expert's rows end; and each pair's row, in int32.
+    """Gives a row for each pair, sorted by expert; where each expert's rows end; and each pair's row, in int32.
 
     It counts and sorts floats: an NPU leaves integers, and `searchsorted`, to its slow AI CPU.
     """
@@ -107,13 +107,13 @@ def sum_rows(
     places: Tensor,  # [pairs]
     weights: Tensor,  # [tokens, top_k]
 ) -> Tensor:
-    """The weighted sum of each token's rows, [tokens, width]."""
+    """Gives the weighted sum of each token's rows, [tokens, width]."""
     by_token = rows.index_select(0, places).unflatten(0, weights.shape)
     return (weights.to(rows.dtype).unsqueeze(1) @ by_token).squeeze(1)
 
 
 class _Reorder(torch.autograd.Function):
-    """`x[sources]`, where `places` lists where each row's copies go. So backward needs no atomic adds, which vary."""
+    """Gives `x[sources]`. `places` lists where each row's copies go, so backward needs no atomic adds, which vary."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sources: Tensor, places: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ class _Reorder(torch.autograd.Function):
 
 
 def split_groups(x: Tensor, ends: Tensor) -> list[tuple[int, Tensor]]:
-    """The groups that have rows, each with its number."""
+    """Lists the groups that have rows, each with its number."""
     groups = x.split([end - start for start, end in pairwise([0, *ends.tolist()])])
     return [(group, rows) for group, rows in enumerate(groups) if len(rows)]
 
@@ -138,14 +138,14 @@ def grouped_linear(
     weight: Tensor,  # [groups, outputs, inputs]
     ends: Tensor,  # [groups], where each group's rows end; the last is `rows`
 ) -> Tensor:
-    """[rows, outputs]."""
+    """Multiplies each group's rows by its weight, giving [rows, outputs]."""
     matrices = weight.unbind()
     products = [rows @ matrices[group].T for group, rows in split_groups(x, ends)]
     return torch.cat(products) if products else x @ matrices[0].T
 
 
 def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """Each group's `left.T @ right`, [groups, left width, right width]: the gradient of `grouped_linear`'s weight."""
+    """Gives each group's `left.T @ right`, [groups, left width, right width]: `grouped_linear`'s weight gradient."""
     out = left.new_zeros(len(ends), left.shape[1], right.shape[1])
     for (group, left_rows), (_, right_rows) in zip(split_groups(left, ends), split_groups(right, ends), strict=True):
         out[group] = left_rows.T @ right_rows

@@ -26,7 +26,7 @@ def residual_mix(
     weight: Tensor,  # [width], of the norm after the mixture
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    """The updated stream, and the normalised softmax mixture of it and the bank."""
+    """Gives the updated stream, and the normalised softmax mixture of it and the bank."""
     if update is not None:
         stream = stream + update
     if score_norm is None or score_proj is None:
@@ -35,7 +35,7 @@ def residual_mix(
 
 
 def mix_residuals(stream: Tensor, bank: list[Tensor], score_norm: Tensor, score_proj: Tensor, eps: float) -> Tensor:
-    """The mixture before its norm, in float32."""
+    """Gives the softmax mixture of the stream and the bank, before its norm and in float32."""
     sources = [*bank, stream]
     query = score_norm.float() * score_proj[0].float()
     shares = torch.stack([(_unit_rms(source, eps) * query).sum(-1) for source in sources], -1).softmax(-1)

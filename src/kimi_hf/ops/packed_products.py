@@ -35,13 +35,13 @@ _BYTES = {coding: [(low, high) for high in values for low in values] for coding,
 
 
 def matrix_shape(codes: Tensor, coding: str) -> tuple[int, int]:
-    """The outputs and inputs of the matrices that `codes` hold."""
+    """Gives the outputs and inputs of the matrices that `codes` hold."""
     rows, columns = codes.shape[-2:]
     return rows * (2 if coding == "int4_rows" else 1), columns * {"e2m1": 2, "int4": 8}.get(coding, 1)
 
 
 def decode(codes: Tensor, scales: Tensor, coding: str, block: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """[..., outputs, inputs]. `block` is the outputs and inputs that share a scale."""
+    """Gives the weights, [..., outputs, inputs]. `block` is the outputs and inputs that share a scale."""
     values, (outputs, inputs) = code_values(codes, coding), matrix_shape(codes, coding)
     if scales.dtype == torch.uint8:  # a float32 exponent field. Zero stands for 2^-127, a subnormal.
         scales = (scales.int() * (1 << 23)).clamp_min(1 << 22).view(torch.float32)
@@ -52,7 +52,7 @@ def decode(codes: Tensor, scales: Tensor, coding: str, block: Sequence[int], dty
 
 
 def code_values(codes: Tensor, coding: str) -> Tensor:
-    """float32 [..., outputs, inputs], before scaling."""
+    """Gives the codes' values before scaling, as float32 [..., outputs, inputs]."""
     if coding == "int8":
         return codes.float()
     table = torch.tensor(_BYTES[coding], dtype=torch.float32, device=codes.device)
@@ -86,7 +86,10 @@ def packed_linear(
     block: list[int],
     transposed: bool,
 ) -> Tensor:
-    """[rows, outputs]. Transposed, it maps outputs to inputs, as backward does."""
+    """Multiplies each group's rows by its quantised weight, giving [rows, outputs].
+
+    If `transposed`, it maps outputs to inputs, as backward does.
+    """
     groups = [(0, x)] if ends is None or not len(x) else split_groups(x, ends)
     return torch.cat([_Product.apply(rows, codes[at], scales[at], coding, block, transposed) for at, rows in groups])
 
@@ -99,7 +102,7 @@ def quantized_linear(
     ends: Tensor | None,
     coding: str,
 ) -> Tensor:
-    """`packed_linear` of inputs that are rounded to 8 bits: integers with a scale a row, or for MXFP4, MXFP8."""
+    """Does `packed_linear` on inputs rounded to 8 bits: integers with a scale a row, or MXFP8 for MXFP4 weights."""
     groups = x.float().unflatten(1, (-1, GROUP_SIZE if coding == "e2m1" else x.shape[1]))
     peaks = groups.abs().amax(2, keepdim=True).clamp_min(2.0**-100)
     if coding == "e2m1":
@@ -124,7 +127,7 @@ def mxfp4_experts(
     beta: float | None,
     linear_beta: float | None,
 ) -> Tensor:
-    """The weighted sum of each token's experts, [tokens, width]."""
+    """Gives the weighted sum of each token's experts, [tokens, width]."""
     matrices = (gate_up, gate_up_scales), (down, down_scales)
     return _experts(x, experts, weights, matrices, "e2m1", (activation, beta, linear_beta))
 
@@ -141,7 +144,7 @@ def int4_experts(
     beta: float | None,
     linear_beta: float | None,
 ) -> Tensor:
-    """As `mxfp4_experts`, for the coding "int4" with float scales."""
+    """Does what `mxfp4_experts` does, for the coding "int4" with float scales."""
     matrices = (gate_up, gate_up_scales), (down, down_scales)
     return _experts(x, experts, weights, matrices, "int4", (activation, beta, linear_beta))
 

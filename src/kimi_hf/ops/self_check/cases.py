@@ -118,14 +118,14 @@ COMMON_FORMS: dict[str, list[Form]] = {
 
 
 def is_repacked(codes: Tensor) -> bool:
-    """Whether the outputs come last in memory, as torch_npu's 4-bit products want them."""
+    """Says whether the outputs come last in memory, as torch_npu's 4-bit products want them."""
     return codes.stride(-2) == 1 and codes.stride(-1) > 1
 
 
 def product_form(
     codes: Tensor, scales: Tensor, grouped: bool, coding: str, block: list[int], transposed: bool = False
 ) -> Form:
-    """Of `packed_linear`."""
+    """Gives the form of a call of `packed_linear`."""
     sizes = dict(zip(("outputs", "inputs"), matrix_shape(codes, coding), strict=True))
     kind = {"coding": coding, "block": tuple(block), "scales": scales.dtype, "repacked": is_repacked(codes)}
     return sizes | kind | {"grouped": grouped, "transposed": transposed}
@@ -179,7 +179,7 @@ def form_of(name: str, arguments: tuple[Any, ...]) -> Form:
 
 
 def phase_of(name: str, arguments: tuple[Any, ...]) -> str:
-    """By which of its two timed cases a call is the more like."""
+    """Says which of an operator's two timed cases a call is more like: "decoding" or "prompts"."""
     x, most = arguments[0], _STEP_ROWS
     if name in ("kda_step", "mla_decode"):
         return PHASES[x.dim() == (3 if name == "kda_step" else 4)]

@@ -1,4 +1,4 @@
-"""Which back ends run an operator on a device: those that passed their self-check there, fastest first."""
+"""Chooses the back ends that run an operator on a device: those that passed their self-check there, fastest first."""
 
 import functools
 import inspect
@@ -27,7 +27,7 @@ _proven: dict[Any, dict[str, dict[str, Kernel]]] = {}
 
 
 def kernels_for(name: str, build: ModuleType | None) -> dict[str, Kernel]:
-    """An operator's back ends, by name."""
+    """Gives an operator's back ends, by name."""
     sources = {"triton": build, "torch_npu": getattr(build, "vendor", None)}
     kernels = {backend: getattr(at, name) for backend, at in sources.items() if name in getattr(at, "__all__", ())}
     if (packages := getattr(build, "packages", None)) is not None:
@@ -40,7 +40,7 @@ def kernels_for(name: str, build: ModuleType | None) -> dict[str, Kernel]:
 
 
 def needs_proof(name: str, device: torch.device) -> bool:
-    """Whether the operator's back ends are checked before use. On a GPU that is only fla, whose version may be any."""
+    """Says whether the operator's back ends are checked before use. On a GPU only fla is, since its version varies."""
     return device.type == "npu" or (device.type == "cuda" and name == kda_prefill_backward.__name__)
 
 
@@ -51,7 +51,7 @@ def triton_failure(build: ModuleType | None) -> str | None:
 
 
 def ranking(name: str, verdicts: list[Verdict], phase: str) -> list[str]:
-    """The back ends to try in turn. The reference takes every call, so the list ends with it."""
+    """Lists the back ends to try in turn. The reference takes every call, so the list ends with it."""
     times = {x.backend: x.seconds.get(phase, torch.inf) for x in verdicts if x.status == "passed"}
     if _FALLBACK in times:
         times[_FALLBACK] = torch.inf
@@ -64,7 +64,7 @@ def ranking(name: str, verdicts: list[Verdict], phase: str) -> list[str]:
 def proven_kernel(
     reference: Kernel, build: ModuleType | None, device: torch.device, dtype: torch.dtype, form: Form, phase: str
 ) -> Kernel | None:
-    """A kernel that has been checked for this form on this kind of device, or None if the reference should run."""
+    """Gives a kernel that has been checked for this form on this kind of device, or None if the reference is to run."""
     chosen = proven_backends(reference, build, device, dtype, form)[phase]
     return functools.partial(_first_that_runs, reference.__name__, chosen) if chosen else None
 
@@ -72,7 +72,7 @@ def proven_kernel(
 def proven_backends(
     reference: Kernel, build: ModuleType | None, device: torch.device, dtype: torch.dtype, form: Form
 ) -> dict[str, dict[str, Kernel]]:
-    """For each phase, by name and in order."""
+    """Gives the back ends that passed their check, for each phase, by name and in the order to try."""
     key = reference, build, _device_name(device), dtype, frozenset(form.items())
     if key not in _proven:
         _proven[key] = _prove(reference, build, device, dtype, form)
@@ -111,7 +111,7 @@ def verdicts_for(
     form: Form,
     afresh: bool = False,
 ) -> list[Verdict]:
-    """The stored verdicts for this kind of device and this software. Missing ones are reached and stored."""
+    """Gives the stored verdicts for this kind of device and this software. Missing ones are reached and stored."""
     name, stored = reference.__name__, stored_verdicts(build, device)
     kernels = kernels_for(name, build) | {REFERENCE: reference}
     call = sorted(form.items()), dtype, list(kernels), inspect.getsource(reference), CASES[name], TOLERANCES[dtype]
@@ -147,5 +147,5 @@ def _device_name(device: torch.device) -> str:
 
 @functools.cache
 def _warn(message: str) -> None:
-    """Once, since an operator has several forms."""
+    """Gives each warning once, since an operator has several forms."""
     warnings.warn(f"{message} `kimi-hf doctor` checks again and reports.", RuntimeWarning, stacklevel=2)

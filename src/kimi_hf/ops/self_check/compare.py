@@ -36,7 +36,7 @@ class DeviceFault(RuntimeError):
 
 @dataclass
 class Verdict:
-    """On one back end. It is "declined" if both timed cases are outside its limits, as a type or a format may be."""
+    """A back end's verdict. It is "declined" if both timed cases are outside its limits, as a type or format may be."""
 
     backend: str
     status: Literal["passed", "failed", "declined"] = "passed"
@@ -57,7 +57,7 @@ def check(
     form: Form | None = None,
     guard: Guard = nullcontext,
 ) -> list[Verdict]:
-    """A verdict on each of `backends`. Lack of memory is raised, and so is a fault that leaves the device unusable."""
+    """Gives a verdict on each of `backends`. It raises for lack of memory, or a fault that disables the device."""
     # A new thread has none of the caller's autocast, grad mode, default device or dispatch modes.
     with torch.random.fork_rng(devices=[]), ThreadPoolExecutor(1) as thread:
         return thread.submit(_check, reference, backends, device, dtype, form or {}, guard).result()
@@ -111,7 +111,7 @@ def _judge_problem(name: str, verdict: Verdict, problem: Exception, case: Form, 
 
 
 def summary(problem: Exception) -> str:
-    """One line. A compiler's message can run to pages, and ends with the cause."""
+    """Shortens an error to one line. A compiler's message can run to pages, and ends with the cause."""
     text = " ".join(str(problem).split())
     return f"{type(problem).__name__}: {text if len(text) <= 400 else f'{text[:150]} ... {text[-250:]}'}"
 
@@ -121,7 +121,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 def fenced(x: Tensor, device: torch.device | str, fence: int = _FENCE) -> Tensor:
-    """A copy with the same strides, as a view with an offset, in the middle of NaN. 255 is NaN as an MXFP4 scale.
+    """Copies `x` with its strides into the middle of NaN, as a view with an offset. 255 is NaN as an MXFP4 scale.
 
     So reading past either end shows, and so does reading from the wrong address.
     """
@@ -132,7 +132,7 @@ def fenced(x: Tensor, device: torch.device | str, fence: int = _FENCE) -> Tensor
 
 
 def results(name: str, kernel: Kernel, arguments: Arguments) -> list[Tensor]:
-    """The outputs and the arguments that are updated in place, on the CPU, each [tokens or documents, ...]."""
+    """Runs a kernel, and gives its outputs and updated arguments on the CPU, each [tokens or documents, ...]."""
     outputs = [x.cpu() for x in tree_leaves(kernel(*arguments))]
     if name == "route":  # the order of a token's choices means nothing
         logits, experts, weights = outputs
@@ -149,7 +149,7 @@ def results(name: str, kernel: Kernel, arguments: Arguments) -> list[Tensor]:
 
 
 def _worst_error(actual: Tensor, exact: Tensor, gradient: bool) -> float:
-    """The largest relative error of any token, so that a wrong one is not lost among the right ones."""
+    """Gives the largest relative error of any token, so that a wrong one is not lost among the right ones."""
     if actual.shape != exact.shape:
         return math.inf
     if not exact.is_floating_point():

@@ -31,7 +31,7 @@ class Samples:
     def _quantized(
         self, count: int, outputs: int, inputs: int, coding: str, block: tuple[int, int], scales: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        """Codes, and scales that keep the products near 1."""
+        """Gives random codes, and scales that keep the products near 1."""
         rows, columns, dtype, bits = {
             "e2m1": (outputs, inputs // 2, torch.uint8, 2),
             "int4": (outputs, inputs // 2, torch.int32, 3),
@@ -51,22 +51,22 @@ class Samples:
         return torch.tensor(list(accumulate(lengths)), device=self.device)
 
     def _visible(self, batch: int, used: int, slots: int) -> Tensor:
-        """Rows that start ever later."""
+        """Gives a mask whose rows start ever later."""
         return (torch.arange(slots) >= torch.arange(batch).unsqueeze(1) * used // batch).to(self.device)
 
     def _paged(self, used: int, least: int, *caches: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
-        """Pools with the rows' pages out of order, lengths from `used` down towards `least`, and the page table."""
+        """Gives pools with their pages out of order, lengths from `used` down towards `least`, and the page table."""
         batch = len(caches[0])
         pools = [cache.unflatten(1, (-1, _PAGE)).flatten(0, 1) for cache in caches]
         lengths = used - torch.arange(batch) * (used - least) // batch
         return pools, lengths.int().to(self.device), torch.randperm(len(pools[0])).int().view(batch, -1).to(self.device)
 
     def _with_gradients(self, arguments: Arguments, outputs: int = 1) -> Arguments:
-        """For a backward operator whose outputs are shaped like its first argument."""
+        """Puts gradients, each shaped like the first argument, before a forward operator's arguments."""
         return *(self._normal(*arguments[0].shape) for _ in range(outputs)), *arguments
 
     def _decay(self, heads: int, dim: int, saturated: bool) -> tuple[Tensor, Tensor]:
-        """`A_log` and `dt_bias`. Saturated gates sit at their lower bound."""
+        """Gives `A_log` and `dt_bias`. Saturated gates sit at their lower bound."""
         bias = self._normal(heads * dim, mean=40.0 if saturated else -3.0, std=2.0, wide=True)
         return self._normal(heads, std=0.2, wide=True), bias
 
@@ -120,7 +120,7 @@ class Samples:
         return self._normal(tokens, width), chosen, weights, *tensors, *activation
 
     def int4_experts(self, tokens: int, **sizes: Any) -> Arguments:
-        """At Kimi K2.5's sizes."""
+        """Gives `mxfp4_experts`'s arguments in INT4, at Kimi K2.5's sizes."""
         k25: dict[str, Any] = {"experts": 384, "top_k": 8, "width": 7168, "inner": 2048, "coding": "int4"}
         k25 |= {"activation": ("silu", None, None), "scales": torch.float16}
         return self.mxfp4_experts(tokens, **k25 | sizes)
@@ -209,7 +209,7 @@ class Samples:
         tokens: int | None = None,
         pooled: bool = False,
     ) -> Arguments:
-        """With `tokens`, a block of them in each row. Pools have a slot more than there are rows."""
+        """With `tokens`, each row has a block of so many. Pools have one slot more than there are rows."""
         rows = (batch,) if tokens is None else (batch, tokens)
         (q, k, v, gate), forget = self._normal(*rows, 4 * heads * dim).chunk(4, -1), self._normal(*rows, heads * dim)
         taps = (self._normal(heads * dim, 1, 4, std=0.5, wide=True) for _ in range(3))
@@ -270,7 +270,7 @@ class Samples:
         dim: int = 128,
         paged: bool = False,
     ) -> Arguments:
-        """At K3.1's sizes. With `slots`, the cache is static."""
+        """The default sizes are K3.1's. With `slots`, the cache is static."""
         length, slots = None if slots is None else torch.tensor(used, device=self.device), slots or used
         keys, pages = self._normal(batch, slots + -slots % _PAGE * paged, dim // 2 + dim), None
         if paged:
@@ -282,7 +282,7 @@ class Samples:
     def sparse_mla(
         self, batch: int, queries: int, slots: int, count: int, heads: int = 128, rank: int = 512, dim: int = 64
     ) -> Arguments:
-        """At Dots3-Note's sizes. A fifth of the choices are empty, and all of the first of several rows."""
+        """The sizes are Dots3-Note's. A fifth of the choices are empty, as are all in the first of several rows."""
         chosen = torch.randint(-slots // 4, slots, (batch, queries, count), device=self.device).clamp_min(-1).int()
         chosen[:, :, -1] = slots - 1
         chosen[: int(batch > 1)] = -1

@@ -26,7 +26,7 @@ def _digest(value: Any) -> str:
 
 
 class StoredVerdicts:
-    """Where nothing can be written, each process checks for itself."""
+    """The verdicts on disk for one setting. Where nothing can be written, each process checks for itself."""
 
     def __init__(self, setting: Any) -> None:
         """`setting` is the kind of device, and all the software beneath the kernels."""
@@ -35,7 +35,7 @@ class StoredVerdicts:
 
     @contextmanager
     def taking_turns(self) -> Iterator[None]:
-        """One process checks while the others wait, so all ranks choose alike and none spoils the timing."""
+        """Lets one process check while the others wait, so all ranks choose alike and none spoils the timing."""
         with ExitStack() as held:
             with suppress(OSError):
                 held.enter_context(FileLock(self._folder / "lock"))
@@ -59,7 +59,7 @@ class StoredVerdicts:
                 self._clear()
 
     def fatal(self, operator: str, backend: str) -> str | None:
-        """Why it must not be tried. One that has ended processes in two operators would do so in all."""
+        """Says why a back end must not be tried, if so. One that ended processes in two operators would in all."""
         where = [name for name, culprit in _read(self._fatal) if culprit == backend]
         if operator in where or len(where) > 1:
             return f"it ended the process that checked {operator if operator in where else ' and '.join(where)}"
@@ -86,7 +86,7 @@ class StoredVerdicts:
 
     @contextmanager
     def _blameless_if_stopped(self) -> Iterator[None]:
-        """torchrun stops all ranks when one dies, perhaps while another is trying a sound back end."""
+        """Keeps SIGTERM from blaming a sound back end that is being tried. torchrun stops all ranks when one dies."""
 
         def stop(number: int, _: Any) -> None:
             self._clear()
@@ -112,7 +112,7 @@ def _read(file: Path) -> list[Any]:
 
 
 def _write(file: Path, entries: list[Any]) -> None:
-    """The file appears whole or not at all."""
+    """Writes a file so that it appears whole or not at all."""
     with suppress(OSError):
         (draft := file.with_suffix(".part")).write_text(json.dumps(entries))
         os.replace(draft, file)
