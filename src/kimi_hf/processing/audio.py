@@ -13,7 +13,7 @@ from .video import first_stream, import_av, stated_seconds
 
 
 def flatten_audio(audio: Any) -> list[Any]:
-    """One sound or nested lists of them, as a flat list. A list of numbers is one sound."""
+    """Gives one sound, or nested lists of them, as a flat list. A list of numbers is one sound."""
     if isinstance(audio, list | tuple) and not (audio and np.isscalar(audio[0]) and np.isreal(audio[0])):
         return [sound for item in audio for sound in flatten_audio(item)]
     return [] if audio is None else [audio]
@@ -29,7 +29,10 @@ def load_sounds(sources: Sequence[Any], rate: int, limits: MediaLimits) -> list[
 
 
 def load_audio(source: Any, rate: int, limits: MediaLimits) -> np.ndarray:
-    """float32 [samples]. An array is taken to be at `rate`, unless it comes as {"array": ..., "sampling_rate": ...}."""
+    """Gives a sound as float32 [samples].
+
+    An array is taken to be at `rate`, unless it comes as {"array": ..., "sampling_rate": ...}.
+    """
     if isinstance(source, FileSource):
         file, name = open_source(source, "audio", limits)
         with file, first_stream(file, name, "audio", limits.max_image_pixels) as stream:

@@ -31,7 +31,7 @@ class SavedWithCode(PushToHubMixin):
     def save_pretrained(
         self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any
     ) -> tuple[str, ...]:
-        """Write the settings and the code. Symbolic links in their place are replaced, never written through."""
+        """Writes the settings and the code. Symbolic links in their place are replaced, never written through."""
         folder = Path(save_directory)
         folder.mkdir(parents=True, exist_ok=True)
         files = self._write_files(folder)
@@ -62,13 +62,13 @@ class Processor(SharesMediaLimits, ProcessorMixin):
 
     @classmethod
     def register_for_auto_class(cls, auto_class: object = None) -> None:
-        """`save_pretrained` always writes the code."""
+        """Does nothing, since `save_pretrained` always writes the code."""
 
     @Processing.load_parts.on_class
     def _load_by_class(
         cls, stock: Stock, pretrained_model_name_or_path: str, processor_dict: dict[str, Any], **kwargs: Any
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The Auto classes would give parts that need torchvision, or follow a release to its own code."""
+        """Loads each part by our class. The Auto classes' parts would need torchvision, or be a release's own code."""
         outer = {"return_unused_kwargs": kwargs.pop("return_unused_kwargs", False)}
         if "chat_template" in kwargs:
             outer["chat_template"] = kwargs.pop("chat_template")
@@ -83,7 +83,7 @@ class Processor(SharesMediaLimits, ProcessorMixin):
 
 
 def as_prompts(text: object) -> list[str]:
-    """A processor's raw `text`, as a batch."""
+    """Gives a processor's raw `text`, as a batch."""
     texts = [text] if isinstance(text, str) else text
     if not isinstance(texts, list | tuple) or not all(isinstance(item, str) for item in texts):
         raise ValueError("`text` must be a string or a list of strings. Pass a conversation as `messages`.")
@@ -93,7 +93,10 @@ def as_prompts(text: object) -> list[str]:
 
 
 def check_counts(kind: str, token: str, wanted: list[int], given: list[int]) -> None:
-    """`wanted` has each prompt's placeholders. `given` has each prompt's media, or all of them as one."""
+    """Refuses media that do not match their placeholders in number.
+
+    `wanted` counts each prompt's placeholders. `given` counts each prompt's media, or all of them as one.
+    """
     for row, (placeholders, count) in enumerate(zip(wanted if len(given) > 1 else [sum(wanted)], given, strict=True)):
         if placeholders != count:
             raise ValueError(

@@ -17,13 +17,13 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, encoded: Mapping[str, Tensor]) -> Self:
-        """From a batch of one."""
+        """Makes a sample from an encoded batch of one."""
         tokens = {name: x[0] for name, x in encoded.items() if x.shape == encoded["input_ids"].shape}
         return cls(tokens, {name: x for name, x in encoded.items() if name not in tokens})
 
 
 def padded(samples: Sequence[Sample], pad_id: int, multiple: int | None = None) -> dict[str, Tensor]:
-    """On the right, up to a `multiple` of tokens."""
+    """Joins samples into a batch that is padded on the right, up to a `multiple` of tokens."""
     rows = [{"attention_mask": torch.ones_like(sample.tokens["input_ids"])} | sample.tokens for sample in samples]
     length, fill = max(len(row["input_ids"]) for row in rows), {"input_ids": pad_id, "labels": IGNORED}
     length += -length % (multiple or 1)
@@ -34,7 +34,7 @@ def padded(samples: Sequence[Sample], pad_id: int, multiple: int | None = None) 
 
 
 def in_one_row(samples: Sequence[Sample]) -> dict[str, Tensor]:
-    """`position_ids` keep them apart."""
+    """Packs samples into one row, in which `position_ids` keep them apart."""
     rows = [sample.tokens | {"position_ids": torch.arange(len(sample.tokens["input_ids"]))} for sample in samples]
     return _joined_media(samples) | {name: torch.cat([row[name] for row in rows])[None] for name in rows[0]}
 

@@ -23,14 +23,14 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG20
 
 
 def flatten_images(images: Any) -> list[Any]:
-    """One image, nested lists of them or a stacked array, as a flat list."""
+    """Gives one image, nested lists of them or a stacked array as a flat list."""
     if isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4:
         return [image for item in images for image in flatten_images(item)]
     return [] if images is None else [images]
 
 
 def load_image(source: Any, limits: MediaLimits) -> Image.Image:
-    """A file is turned upright by its EXIF orientation. A PIL image is taken as it is."""
+    """Decodes an image. A file is turned upright by its EXIF orientation, and a PIL image is taken as it is."""
     if isinstance(source, Image.Image):
         check_pixels(source.size, "The image", limits)
         with _naming_damage("The image"):
@@ -48,7 +48,7 @@ def load_image(source: Any, limits: MediaLimits) -> Image.Image:
 
 
 def load_images(images: Any, limits: MediaLimits) -> Iterator[Image.Image]:
-    """All sizes are read from the headers first. Then the images are decoded as they are asked for, one at a time."""
+    """Checks all sizes from the headers first, and then decodes the images one at a time, as they are asked for."""
     loaders, pixels = [], 0
     for source in flatten_images(images):
         size, load = _size_and_loader(source, limits)
@@ -78,7 +78,7 @@ def load_rgb(source: Any, limits: MediaLimits) -> Image.Image:
 
 
 def on_white(image: Image.Image) -> Image.Image:
-    """The image in RGB, with white where it was transparent."""
+    """Gives the image in RGB, with white where it was transparent."""
     image = to_8_bits(image)
     if image.mode == "RGB" and "transparency" not in image.info:
         return image
@@ -86,12 +86,12 @@ def on_white(image: Image.Image) -> Image.Image:
 
 
 def resized_pixels(image: Image.Image, size: tuple[int, int], resample: int) -> np.ndarray:
-    """[height, width, 3]. Widths first, as torchvision does: Pillow picks an order, and rounds in between."""
+    """Resizes to [height, width, 3], widths first as torchvision does. Pillow picks an order, and rounds in between."""
     return np.asarray(image.resize((size[0], image.height), resample).resize(size, resample))
 
 
 def to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale 16-bit grey, which Pillow's conversions would clip to nearly all white, and floats between 0 and 1."""
+    """Scales 16-bit grey, which Pillow's conversions would clip to nearly all white, and floats between 0 and 1."""
     if image.mode == "F" and (values := np.asarray(image)).max() <= 1:
         return Image.fromarray((values.clip(0, 1) * 255).round().astype(np.uint8))
     if not image.mode.startswith("I"):
@@ -157,7 +157,7 @@ def _naming_damage(name: str) -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class PatchLayout:
-    """Sizes are (width, height), as in Pillow."""
+    """Says how an image is shrunk and cut into patches. Sizes are (width, height), as in Pillow."""
 
     patch_size: int
     merge_size: int
@@ -173,13 +173,13 @@ class PatchLayout:
         return min(max(1, int(width * scale)), longest), min(max(1, int(height * scale)), longest)
 
     def grid(self, shrunk: tuple[int, int]) -> tuple[int, int]:
-        """Rows and columns of patches."""
+        """Gives the rows and columns of patches."""
         window = self.patch_size * self.merge_size
         columns, rows = (math.ceil(side / window) * self.merge_size for side in shrunk)
         return rows, columns
 
     def cut(self, pixels: np.ndarray) -> np.ndarray:
-        """[height, width, 3] -> [rows * columns, 3, patch, patch], padded with black."""
+        """Cuts [height, width, 3] into [rows * columns, 3, patch, patch], padded with black."""
         patch, (height, width, _) = self.patch_size, pixels.shape
         rows, columns = self.grid((width, height))
         padded = np.pad(pixels, [(0, rows * patch - height), (0, columns * patch - width), (0, 0)])
@@ -198,7 +198,7 @@ def normalized(pieces: Sequence[np.ndarray], mean: Any, std: Any) -> np.ndarray:
 
 
 def mean_and_std(options: Mapping[str, Any]) -> tuple[Any, Any]:
-    """What `normalized` needs, from transformers' usual options, which are refused where they cannot be honoured."""
+    """Gives what `normalized` needs from transformers' usual options, and refuses any that cannot be honoured."""
     if not options["do_resize"] or not options["do_rescale"] or abs(options["rescale_factor"] * 255 - 1) > 1e-6:
         raise ValueError(
             "Pictures are always resized, and scaled from 8 bits (floats between 0 and 1 are recognised). "

@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclasses.dataclass
 class MediaLimits:
-    """A limit is for one file, or with `total` in its name for all those of a call."""
+    """Each limit is for one file, or with `total` in its name for all the files of a call."""
 
     allow_urls: bool = True
     allow_paths: bool = True
@@ -89,7 +89,7 @@ class SharesMediaLimits:
 
 
 def _refuse_misspelling(name: str) -> None:
-    """Ignored, it would leave open what the caller meant to close."""
+    """Refuses a misspelt limit. If it were ignored, it would leave open what the caller meant to close."""
     if name not in _LIMIT_NAMES and (_SWITCH.match(name) or difflib.get_close_matches(name, _LIMIT_NAMES, 1, 0.87)):
         (closest,) = difflib.get_close_matches(name, _LIMIT_NAMES, 1, 0)
         raise ValueError(f"There is no setting `{name}`. Did you mean `{closest}`?")

@@ -1,7 +1,8 @@
-"""What transformers' `image-text-to-text` pipeline does before our processors see anything. Other models' stay as is.
+"""Adapts transformers' `image-text-to-text` pipeline to our processors. Other models' pipelines stay as they are.
 
-It opens the images of `pipe(image, text=...)` itself, under none of our limits, and passes every option that it does
-not know on to the processor, those for `generate` too. It has no hook for either, so two of its methods are wrapped.
+The pipeline opens the images of `pipe(image, text=...)` itself, under none of our limits, and passes every option that
+it does not know on to the processor, those for `generate` too. It has no hook for either, so two of its methods are
+wrapped.
 """
 
 from collections.abc import Callable

@@ -24,7 +24,7 @@ def check_depth(value: Any, depth: int = 1) -> None:
 
 
 def check_text_depth(text: str) -> None:
-    """Check the first value in `text` before the recursive decoder sees it."""
+    """Checks the depth of the first value in `text` before the recursive decoder sees it."""
     depth = 0
     for token in _STRING_OR_BRACKET.finditer(text):
         depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
@@ -52,7 +52,7 @@ _SAYS_SOMETHING = re.compile(
 
 
 def split_batch(conversation: Any) -> tuple[list[Sequence[Any]], bool]:
-    """A list of conversations, and whether the caller gave a batch of them."""
+    """Gives a list of conversations, and whether the caller gave a batch of them."""
     conversation = getattr(conversation, "messages", conversation)
     if not isinstance(conversation, list | tuple):
         raise ValueError(f"A conversation must be a list of messages, not {type(conversation).__name__}.")
@@ -79,7 +79,7 @@ def read_message(message: Any, roles: Sequence[str]) -> Mapping[str, Any]:
 
 
 def _in_todays_names(message: Mapping[str, Any], roles: Sequence[str]) -> Mapping[str, Any]:
-    """OpenAI's older and newer spellings, and other clients'."""
+    """Renames OpenAI's older and newer spellings, and other clients', to the ones that the templates read."""
     renamed = dict(message)
     if (role := message.get("role")) in ("developer", "function") and role not in roles:
         renamed["role"] = "system" if role == "developer" else "tool"
@@ -96,7 +96,7 @@ def _in_todays_names(message: Mapping[str, Any], roles: Sequence[str]) -> Mappin
 
 
 def _block_text(block: Any) -> str:
-    """Empty for a block that its maker has encrypted."""
+    """Gives a reasoning block's text, which is empty if its maker has encrypted it."""
     if not isinstance(block, Mapping):
         raise ValueError("`thinking_blocks` and `reasoning_details` must be lists of dicts.")
     return next((block[key] for key in ("thinking", "text", "summary") if isinstance(block.get(key), str)), "")
@@ -145,7 +145,7 @@ class Thinking(NamedTuple):
 
 
 def pop_thinking(options: dict[str, Any], levels: Collection[str]) -> Thinking:
-    """Takes every spelling of these options out. An API's level of effort becomes the nearest of `levels`, if any."""
+    """Takes all spellings of the thinking options out. An API's effort becomes the nearest of `levels`, if any."""
     settings = {}
     if isinstance(options.get("thinking"), Mapping):
         settings = _moonshots_thinking(options.pop("thinking"))
@@ -189,7 +189,7 @@ def _agreed(values: list[Any], names: str) -> bool | None:
 
 
 def without_earlier_reasoning(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """Only what follows the last user message keeps it, as the steps of a tool loop need to."""
+    """Drops the reasoning before the last user message. What follows keeps it, as the steps of a tool loop need to."""
     last = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
     return [*({key: x[key] for key in x if key not in REASONING_KEYS} for x in messages[:last]), *messages[last:]]
 

@@ -18,7 +18,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def well_formed(text: str) -> str:
-    """JSON can hold half of a surrogate pair, and UTF-8 cannot. It becomes U+FFFD, as in Moonshot's tokenizer."""
+    """Replaces half a surrogate pair, which JSON can hold and UTF-8 cannot, by U+FFFD as Moonshot's tokenizer does."""
     if text.isascii() or not _SURROGATE.search(text):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -78,6 +78,6 @@ class SegmentedText(str):
 
 
 def segments_of(text: str) -> tuple[Segment, ...]:
-    """The segments of a string. An ordinary one is raw text, in which special spellings count."""
+    """Gives the segments of a string. An ordinary string is raw text, in which special spellings count."""
     # Not isinstance: a checkpoint's copy of this module has a class of its own.
     return getattr(text, "segments", (Segment(text, control=True),))

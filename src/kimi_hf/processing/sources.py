@@ -69,7 +69,10 @@ def _get(url: str, limits: MediaLimits) -> bytes:
 
 @contextmanager
 def _requested(url: Any, limits: MediaLimits) -> Iterator[Any]:
-    """The response, from the very address that was checked. Asked again, or by a proxy, a name may lead elsewhere."""
+    """Yields the response from the very address that was checked.
+
+    A name that is looked up again, or by a proxy, may lead elsewhere.
+    """
     host, proxies = url.raw_host.decode(), getproxies()
     proxy = None if proxy_bypass(url.netloc.decode()) else proxies.get(url.scheme, proxies.get("all"))
     *others, last = [host] if limits.allow_private_urls else _public_addresses(url, host, proxy is not None)
@@ -94,7 +97,7 @@ def _requested(url: Any, limits: MediaLimits) -> Iterator[Any]:
 
 
 def _public_addresses(url: Any, host: str, proxied: bool) -> list[str]:
-    """IPv4 first, since a proxy does not say that it lacks IPv6."""
+    """Gives a host's addresses, if all are public. IPv4 comes first, since a proxy does not say that it lacks IPv6."""
     try:
         found = socket.getaddrinfo(host, url.port or url.scheme, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
@@ -125,11 +128,11 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/\s]{32,}+={0,2}\s*")
 
 
 class _FromClient(str):
-    """What stood in one of OpenAI's parts. A server's clients write those, so it may not name a local file."""
+    """A string from one of OpenAI's parts. A server's clients write those, so it may not name a local file."""
 
 
 def source_in(part: Mapping[str, Any], kind: str) -> Any:
-    """What a message's content part holds, in transformers' spellings or OpenAI's. None if it holds nothing."""
+    """Gives what a message's content part holds, in transformers' spellings or OpenAI's, or else None."""
     source = _first_of(part, kind, f"{kind}_url", f"input_{kind}", "url", "path", "base64", "bytes")
     if isinstance(source, Mapping) and "array" not in source:  # OpenAI's, or an undecoded file of the datasets library
         source = _first_of(source, "url", "data", "bytes", "path")
@@ -145,7 +148,7 @@ def _marked(source: Any) -> Any:
 
 
 def open_source(source: FileSource, kind: str, limits: MediaLimits) -> tuple[IO[bytes], str]:
-    """An open file, and a name for it in error messages. `kind` is "image", "video" or "audio"."""
+    """Gives an open file, and a name for it in error messages. `kind` is "image", "video" or "audio"."""
     if isinstance(source, os.PathLike):
         return _open_path(Path(source), kind, limits)
     if not isinstance(source, str):

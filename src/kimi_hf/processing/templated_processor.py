@@ -57,7 +57,7 @@ class TemplatedProcessor(Processor):
     def __call__(
         self, images: Any = None, text: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any
     ) -> BatchFeature:
-        """Encode raw `text`, in which special spellings become control tokens. Pass other people's text as messages."""
+        """Encodes raw `text`, in which special spellings become control tokens. Pass others' text as messages."""
         if "messages" in kwargs:
             if text is not None or videos is not None or audio is not None:
                 raise ValueError("Pass either `messages` or `text`, not both.")
@@ -78,7 +78,7 @@ class TemplatedProcessor(Processor):
         sanitize_control_tokens: bool | None = None,
         **kwargs: Any,
     ) -> Any:
-        """As in transformers, but no text becomes a control token unless `sanitize_control_tokens` is False."""
+        """Works as in transformers, but no text becomes a control token unless `sanitize_control_tokens` is False."""
         (conversations, is_batch), template = (
             split_batch(conversation),
             Processing.choose_template.of(self)(chat_template),
@@ -121,14 +121,14 @@ class TemplatedProcessor(Processor):
         return output
 
     def _before_escaping(self, chats: list[Any], options: dict[str, Any], template: str) -> None:
-        """For a family whose prompt is not all in its template."""
+        """Lets a family whose prompt is not all in its template change the messages and options."""
 
     def _after_escaping(self, chats: list[Any], options: dict[str, Any], template: str) -> str:
-        """The same, where that takes control tokens. Returns the template to render."""
+        """Lets a family add the parts of its prompt that take control tokens. Returns the template to render."""
         return check_preserving(chats, options, template)
 
     def _refuse_unread(self, options: dict[str, Any]) -> None:
-        """transformers would log them and go on."""
+        """Refuses options that nothing reads. transformers would log them and go on."""
         groups = self.valid_processor_kwargs.__annotations__
         parts = (getattr(self, name, None) for name in ("image_processor", "video_processor", "feature_extractor"))
         kinds = (*groups.values(), *(getattr(part, "valid_kwargs", None) for part in parts))
@@ -157,14 +157,14 @@ class TemplatedProcessor(Processor):
 
     @Processing.find_media
     def _media_sources(self, stock: Stock, conversations: Any, *args: Any) -> tuple[Any, ...]:
-        """Nothing is opened yet."""
+        """Finds the sources of the messages' media, and opens none yet."""
         images, videos, audio = ([media_in(messages, kind) for messages in conversations] for kind in _FLATTEN)
         return images, videos, audio if any(audio) else [], {}
 
     def prepare_inputs_layout(
         self, images: Any = None, text: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any
     ) -> tuple[Any, ...]:
-        """Flat lists of sources, which are checked against the prompts before any is opened."""
+        """Gives flat lists of sources, which it checks against the prompts before any is opened."""
         texts = None if text is None else as_prompts(text)
         flat = {}
         for kind, given in zip(_FLATTEN, (images, videos, audio), strict=True):
@@ -202,7 +202,7 @@ class TemplatedProcessor(Processor):
     def save_pretrained(
         self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any
     ) -> list[str]:
-        """Write transformers' own layout, and the code. Links in their place are replaced, never written through."""
+        """Writes transformers' layout, and the code. Links in their place are replaced, never written through."""
         folder = Path(save_directory)
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".processor.", dir=folder) as scratch:

@@ -39,7 +39,7 @@ _BREAKER = "\ufdd0"  # a noncharacter: Unicode reserves it for a program's inter
 
 
 def drop_breakers_when_encoding(tokenizer: PreTrainedTokenizerBase) -> None:
-    """Safe to repeat."""
+    """Has the tokenizer remove breakers after it has looked for control tokens. It is safe to call again."""
     if not getattr(tokenizer, "is_fast", False):
         raise ValueError(f"This processor needs a tokenizer from the `tokenizers` library, not {type(tokenizer)}.")
     backend = tokenizer.backend_tokenizer
@@ -71,7 +71,10 @@ class PlainText:
 
 
 def _control_tokens(tokenizer: PreTrainedTokenizerBase) -> list[AddedToken]:
-    """Tags such as `<think>` are often not flagged as special. What users add comes after them, and stays a word."""
+    """Lists the added tokens that plain text must not become.
+
+    Tags such as `<think>` are often not flagged as special. What users add comes after them, and stays a word.
+    """
     tokens, template = tokenizer.added_tokens_decoder, f"{tokenizer.chat_template}<think></think>"
     tags = {index for index, token in tokens.items() if token.content.startswith(("<", "["))}
     own = (index for index in tags if tokens[index].content in template or index == tokenizer.pad_token_id)
@@ -112,7 +115,7 @@ class Media:
 def template_messages(
     conversation: Sequence[Any], template: str, kinds: Collection[str], with_soundtracks: bool
 ) -> list[Any]:
-    """Copies of the messages, in which each media part is {"type": kind, kind: Media}. `kinds` are those allowed."""
+    """Copies the messages, with each media part as {"type": kind, kind: Media}. `kinds` are the allowed kinds."""
     if not conversation:
         raise ValueError("The conversation is empty.")
     roles = (*_ROLES, "developer") if "developer" in template else _ROLES
@@ -141,7 +144,7 @@ def json_tools(tools: Sequence[Any] | None) -> Any:
 
 
 def media_in(messages: Sequence[Mapping[str, Any]], kind: str) -> list[Any]:
-    """The sources of one kind that `template_messages` set apart, in order."""
+    """Lists the sources of one kind that `template_messages` set apart, in order."""
     return [media.source for media in _media(messages, kind) if media.source is not None]
 
 
@@ -180,7 +183,7 @@ def _part(part: Any, kinds: Collection[str]) -> dict[str, Any]:
 
 
 def _add_soundtracks(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Follow each video with its sound, in place of an empty audio part if the caller put one there."""
+    """Follows each video with its sound, in place of an empty audio part if the caller put one there."""
     result: list[dict[str, Any]] = []
     for previous, part in zip([{"type": None}, *parts], parts, strict=False):
         if not (previous["type"] == "video" and part["type"] == "audio" and part["audio"].source is None):
@@ -196,7 +199,7 @@ _ANSWER = "A sample answer"
 
 @dataclasses.dataclass(frozen=True)
 class AssistantTurns:
-    """Turns are found by their control ids, which is sound because no message's text yields one."""
+    """Finds the assistant's turns by their control ids, which is sound because no message's text yields one."""
 
     generation_prompt: list[int]
     opening: list[int]  # the shortest start of the generation prompt that opens no other turn
@@ -204,7 +207,7 @@ class AssistantTurns:
 
     @classmethod
     def learn(cls, render: Callable[[list[Any], bool], str], tokenizer: PreTrainedTokenizerBase) -> "AssistantTurns":
-        """`render(messages, add_generation_prompt)` is the template."""
+        """Learns how turns open and close from samples, which `render(messages, add_generation_prompt)` makes."""
 
         def encode(text: str) -> list[int]:
             return tokenizer.encode(text, add_special_tokens=False)
@@ -224,7 +227,7 @@ class AssistantTurns:
         return cls(prompt, opening, end)
 
     def mask(self, ids: list[int]) -> list[int]:
-        """1 for all that follows a generation prompt, through the end of that turn."""
+        """Gives 1 for all that follows a generation prompt, through the end of that turn."""
         mask, position = [0] * len(ids), 0
         while position < len(ids):
             if ids[position : position + len(self.opening)] != self.opening:
@@ -256,7 +259,10 @@ def apply_chat_template(
     sanitize_control_tokens: bool | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Media parts become their placeholders. The tokenizer may have the hooks that `TemplatedProcessor` has."""
+    """Renders messages as plain text, in which media parts become their placeholders.
+
+    The tokenizer may have the hooks that `TemplatedProcessor` has.
+    """
     render = partial(PreTrainedTokenizerBase.apply_chat_template, tokenizer)
     (conversations, is_batch), template = split_batch(conversation), tokenizer.get_chat_template(chat_template, tools)
     chats = [template_messages(messages, template, ("image", "video", "audio"), False) for messages in conversations]
@@ -274,7 +280,7 @@ def apply_chat_template(
 
 
 def encode_well_formed(tokenizer: PreTrainedTokenizerBase, text: Any, text_pair: Any = None, **kwargs: Any) -> Any:
-    """The backend refuses a string with half a character."""
+    """Encodes text after mending half surrogate pairs, which the backend refuses."""
 
     def mended(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -285,7 +291,7 @@ def encode_well_formed(tokenizer: PreTrainedTokenizerBase, text: Any, text_pair:
 
 
 def keep_messages_plain(tokenizer: PreTrainedTokenizerBase) -> None:
-    """Gives those two methods to a tokenizer, which may be of transformers' own class."""
+    """Gives `encode_well_formed` and `apply_chat_template` to a tokenizer, which may be of transformers' own class."""
     encode, render = partial(encode_well_formed, tokenizer), partial(apply_chat_template, tokenizer)
     override_methods(tokenizer, {Tokenizing.encode.name: encode, "apply_chat_template": render})
     tokenizer.sanitize_control_tokens = tokenizer._keeps_messages_plain = True

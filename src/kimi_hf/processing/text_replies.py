@@ -17,7 +17,7 @@ CALL, ARGUMENTS, CALL_END = "<|tool_call_begin|>", "<|tool_call_argument_begin|>
 
 
 class TextReader:
-    """For a plain completion, and for K3's relatives, whose `markers` are tokens that open and close the parts."""
+    """Reads a plain completion, or that of a K3 relative, whose `markers` are tokens that open and close its parts."""
 
     def __init__(
         self,

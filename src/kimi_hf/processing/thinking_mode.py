@@ -54,7 +54,7 @@ def names_a_mode(options: Mapping[str, Any]) -> bool:
 
 
 def has_thinking_switch(processor: Any) -> bool:
-    """A checkpoint's chat template may have none."""
+    """Tells whether thinking can be switched off. A checkpoint's chat template may have no switch."""
     try:
         processor.apply_chat_template(_QUESTION, add_generation_prompt=True, tokenize=False, thinking=False)
     except ValueError:

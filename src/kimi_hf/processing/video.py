@@ -39,7 +39,7 @@ class _Unnamed:
 
 @contextmanager
 def first_stream(file: IO[bytes], name: str, kind: str, max_pixels: int) -> Iterator[Any]:
-    """The file's first "video" or "audio" stream, from its start. FFmpeg's errors become ones that name the file."""
+    """Yields the file's first "video" or "audio" stream, from its start. FFmpeg's errors get the file's name."""
     av = import_av()
     pixel_limit = {"max_pixels": str(min(int(max_pixels), 2**31 - 1))}  # opening may decode a frame
     # Tags need not be UTF-8. PyAV 19 allows for that unasked, and no longer takes the option.
@@ -62,7 +62,7 @@ def first_stream(file: IO[bytes], name: str, kind: str, max_pixels: int) -> Iter
 
 
 def stated_seconds(stream: Any) -> float:
-    """The length that the header claims, or 0."""
+    """Gives the length that the header claims, or 0."""
     if stream.duration is not None:
         return float(stream.duration * stream.time_base)
     return (stream.container.duration or 0) / 1e6
@@ -89,7 +89,7 @@ class Video(NamedTuple):
 
 
 def flatten_videos(videos: Any, depth: int = 0) -> list[Any]:
-    """One video, a list of them, or such a list for each prompt, as a flat list."""
+    """Gives one video, a list of them, or such a list for each prompt, as a flat list."""
     if getattr(videos, "ndim", 0) == 5:
         return list(videos)
     if isinstance(videos, Frames) or not isinstance(videos, list | tuple):
@@ -101,7 +101,7 @@ def flatten_videos(videos: Any, depth: int = 0) -> list[Any]:
 
 @contextmanager
 def open_video(source: Any, limits: MediaLimits, metadata: Mapping[str, Any] | None = None) -> Iterator[Video]:
-    """`metadata` describes frames that are already decoded. A file has its own."""
+    """Opens a file, or frames that are already decoded. `metadata` describes such frames, and a file has its own."""
     if isinstance(source, FileSource):
         file, name = open_source(source, "video", limits)
         with file:
@@ -212,11 +212,11 @@ class FrameProcessor(WithMediaLimits, VideoProcessorMixin):
     def _frame_size(
         self, metadata: VideoMetadata, num_frames: int, options: dict[str, Any]
     ) -> tuple[tuple[int, int], int]:
-        """The (width, height) that frames are given, and how many patches each then makes."""
+        """Gives the (width, height) for the frames, and how many patches each then makes."""
         raise NotImplementedError
 
     def _patches(self, clips: list[list[np.ndarray]], options: dict[str, Any]) -> dict[str, Any]:
-        """The model's inputs, from each video's uint8 [height, width, 3] frames."""
+        """Makes the model's inputs, from each video's uint8 [height, width, 3] frames."""
         raise NotImplementedError
 
 

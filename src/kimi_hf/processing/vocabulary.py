@@ -51,7 +51,7 @@ class _Converter(TikTokenConverter):
 
 
 def read_bpe(path: str | os.PathLike[str]) -> Tokenizer:
-    """Without special tokens. transformers would split by GPT-4's pattern, which gives other ids than Kimi's."""
+    """Reads the BPE, without special tokens. transformers would split by GPT-4's pattern, and give other ids."""
     return _Converter(os.fspath(path), PRE_TOKENIZER_PATTERN).converted()
 
 
@@ -78,7 +78,7 @@ class Vocabulary:
         self.follow(backend)
 
     def follow(self, backend: Tokenizer) -> None:
-        """Takes over its added tokens. Those that a user added as ordinary ones count in anyone's text."""
+        """Takes over the backend's added tokens. Any that a user added as ordinary ones count in anyone's text."""
         added = backend.get_added_tokens_decoder()
         self.spellings = {index: token.content for index, token in added.items() if index >= self.special_range.start}
         self.special_ids = {spelling: index for index, spelling in self.spellings.items()}
@@ -92,7 +92,7 @@ class Vocabulary:
         return ids
 
     def encoding(self, segments: Iterable[Segment]) -> Encoding:
-        """The same with offsets and words, which count through all segments."""
+        """Encodes segments with their offsets and words, which count through all segments."""
         rows: list[tuple[int, str, int, tuple[int, int]]] = []
         start = 0
         for part in self._parts(segments):
@@ -119,7 +119,7 @@ class Vocabulary:
         return self.isolate_specials(cut)
 
     def isolate_specials(self, segments: Iterable[Segment]) -> Iterator[Segment]:
-        """Split segments, so that each control segment that is left is a single added token."""
+        """Splits segments, so that each control segment that is left is a single added token."""
         for segment in segments:
             parts = (self._special_pattern if segment.control else self._word_pattern).split(segment.text)
             yield from (Segment(part, control=index % 2 == 1) for index, part in enumerate(parts) if part)
@@ -167,7 +167,7 @@ def read_ranks(path: Path) -> dict[bytes, int]:
 
 
 def _cut_long_text(text: str) -> Iterator[str]:
-    """Cut where Moonshot's tokenizer does. The cuts change the ids, and keep the pre-tokenizer within its stack."""
+    """Cuts text where Moonshot's tokenizer does. The cuts change the ids, and keep the pre-tokenizer in its stack."""
     if len(text) <= RUN_LENGTH:
         yield text
         return
