@@ -15,42 +15,46 @@ Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 @dataclass(frozen=True)
 class WeightFormat(ABC):
-    """Tensors go by the last part of their names on disk. They may have leading axes, as stacks of experts do."""
+    """A format of quantised matrices.
 
-    coding: ClassVar[str]  # one of those in `ops/codings.py`
+    Its tensors go by the last part of their names on disk. They may have leading axes, as stacks of experts do.
+    """
+
+    coding: ClassVar[str]  # one of those in `ops/packed_products.py`
 
     @abstractmethod
     def layout(self, outputs: int, inputs: int) -> Layout:
-        """The shape and type in memory of each tensor of one matrix."""
+        """Gives the shape and type in memory of each tensor of one matrix."""
 
     @abstractmethod
     def block(self, inputs: int) -> list[int]:
-        """The outputs and inputs that share a scale, in a matrix of that many inputs."""
+        """Gives the outputs and inputs that share a scale, in a matrix of that many inputs."""
 
     @abstractmethod
     def operands(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """The codes and the scales, as the operators take them."""
+        """Gives the codes and the scales, as the operators take them."""
 
     def stored_operands(self) -> tuple[str, str, str | None] | None:
-        """For 4-bit formats, the tensors that the host reads in place: codes, scales, and any scales for rows."""
+        """Names the tensors of a 4-bit format that the host reads in place: codes, scales, and any row scales."""
         return None
 
     @abstractmethod
     def quantize(self, weight: Tensor) -> dict[str, Tensor]:
-        """The tensors that come closest to `weight`, [outputs, inputs]."""
+        """Gives the tensors that come closest to `weight`, [outputs, inputs]."""
 
     def requantize(self, weight: Tensor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """As `quantize`, for a weight that takes the place of the one in `tensors`."""
+        """Quantises a weight that takes the place of the one in `tensors`."""
         return self.quantize(weight)
 
     def with_codes(self, tensors: Mapping[str, Tensor], codes: Tensor) -> dict[str, Tensor]:
-        """Other codes under the same scales, with whatever follows from the codes."""
+        """Gives the tensors with other codes under the same scales, and with whatever follows from the codes."""
         return {**tensors, "weight_packed" if "weight_packed" in tensors else "weight": codes}
 
     def split_axes(self, outputs: int, inputs: int, dim: int, ranks: int) -> dict[str, int] | None:
-        """The axis along which to split each tensor of a matrix that is split along `dim`. The others stay whole.
+        """Gives the axis along which to split each tensor of a matrix that is split along `dim`.
 
-        It is None if a cut would fall inside a block that shares a scale, or between codes that share a byte or word.
+        Tensors that are not listed stay whole. The result is None if a cut would fall inside a block that shares a
+        scale, or between codes that share a byte or word.
         """
         own = (outputs // ranks, inputs) if dim == 0 else (outputs, inputs // ranks)
         if (outputs, inputs)[dim] % ranks or own[dim] % self.block(own[1])[dim]:
@@ -86,28 +90,28 @@ class Header(Protocol):
 @dataclass(frozen=True)
 class DiskFormat(WeightFormat):
     def disk_type(self, tensor: str, dtype: torch.dtype) -> torch.dtype:
-        """The type on disk of a tensor of the layout. 8-bit floats are bytes in memory."""
+        """Gives the type on disk of a tensor of the layout. 8-bit floats are bytes in memory."""
         return torch.float8_e4m3fn if self.coding == "e4m3" and tensor == "weight" else dtype
 
     def constants(self, outputs: int, inputs: int) -> dict[str, Tensor]:
-        """Tensors on disk that follow from the shape. They are not kept in memory, so nothing can shard them."""
+        """Gives the tensors on disk that follow from the shape. They are not in memory, so nothing can shard them."""
         return {}
 
     @property
     def on_disk(self) -> "DiskFormat":
-        """Itself, unless it is another's form in memory."""
+        """Gives the format that files hold, which is this one unless it exists only in memory."""
         return self
 
     def as_written(self, name: str, tensor: Tensor) -> Tensor:
-        """A tensor of the layout, or a stack of them, as a file holds it."""
+        """Gives a tensor of the layout, or a stack of them, as a file holds it."""
         return tensor.view(self.disk_type(name, tensor.dtype))
 
     def as_read(self, name: str, tensor: Tensor) -> Tensor:
-        """The inverse, for a tensor whose 8-bit floats are already bytes."""
+        """Undoes `as_written`, for a tensor whose 8-bit floats are already bytes."""
         return tensor
 
     def to_disk(self, tensors: Mapping[str, Tensor], outputs: int, inputs: int) -> dict[str, Tensor]:
-        """All that a file holds of one matrix."""
+        """Gives all that a file holds of one matrix."""
         return {name: self.as_written(name, tensor) for name, tensor in tensors.items()} | self.constants(
             outputs, inputs
         )
@@ -120,21 +124,21 @@ class ConfiguredFormat(DiskFormat):
     marks: ClassVar[tuple[str, ...]]  # tensors that a float matrix does not have
 
     def settings(self) -> dict[str, Any]:
-        """The checkpoint's `quantization_config`."""
+        """Gives the checkpoint's `quantization_config`."""
         raise NotImplementedError
 
     def as_stored(self, headers: Mapping[str, Header]) -> "ConfiguredFormat | None":
-        """This format in the types that a matrix's tensors have, or None if they are a float matrix's."""
+        """Gives this format in the types that a matrix's tensors have, or None if they are a float matrix's."""
         return self if any(name in headers for name in self.marks) else None
 
 
 def float_type(header: Header | None, default: torch.dtype) -> torch.dtype:
-    """The type in which to hold a scale. If the file's is not a float, verification goes on to refuse it."""
+    """Gives the type in which to hold a scale. If the file's is not a float, verification goes on to refuse it."""
     return header.dtype if header is not None and header.dtype in FLOAT_TYPES else default
 
 
 def compressed_tensors_settings(name: str, weights: dict[str, Any]) -> dict[str, Any]:
-    """For a checkpoint whose routed experts, and nothing else, have that format."""
+    """Gives the `quantization_config` of a checkpoint whose routed experts, and nothing else, have this format."""
     group = {"format": name, "targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group"} | weights}
     return {
         "quant_method": "compressed-tensors",
@@ -151,7 +155,7 @@ _CLIPPINGS = (0.9, 0.8, 0.7, 0.6)
 
 
 def round_to_integers(weight: Tensor, bits: int, group: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """int8 codes [outputs, inputs], and scales of type `dtype`, [outputs, inputs / group]."""
+    """Rounds a weight to int8 codes [outputs, inputs], and scales of type `dtype`, [outputs, inputs / group]."""
     groups, highest = weight.float().unflatten(-1, (-1, group)), 2 ** (bits - 1) - 1
 
     def rounded(scales: Tensor) -> Tensor:
@@ -175,5 +179,5 @@ def round_to_integers(weight: Tensor, bits: int, group: int, dtype: torch.dtype)
 
 
 def round_to_e4m3(scaled: Tensor) -> Tensor:
-    """The bytes of the nearest 8-bit floats. The cast runs on the host, since NPUs lack the type."""
+    """Gives the bytes of the nearest 8-bit floats. The cast runs on the host, since NPUs lack the type."""
     return scaled.clamp(-E4M3_LARGEST, E4M3_LARGEST).cpu().to(torch.float8_e4m3fn).view(torch.uint8).to(scaled.device)

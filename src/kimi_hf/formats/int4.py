@@ -86,5 +86,5 @@ class RepackedInt4(Int4):
 
 
 def _crossed(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Bytes of the two low nibbles, and of the two high ones. It does not shift, which an NPU leaves to its AI CPU."""
+    """Gives bytes of the two low nibbles, and of the two high ones. It avoids shifts, which an NPU's AI CPU runs."""
     return (a & 15) + (b & 15) * 16, a // 16 + (b & 240)

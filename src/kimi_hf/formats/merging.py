@@ -38,7 +38,7 @@ class Tally:
     def measure(
         cls, wanted: Tensor, result: Tensor, update: Tensor | None = None, start: Tensor | None = None
     ) -> "Tally":
-        """`start` is what would have been written without the adapter's `update`."""
+        """Measures `result` against `wanted`. `start` is what would have been written without the `update`."""
         missed = result - wanted
         error, weight = _inner(missed, missed), _inner(wanted, wanted)
         if update is None or start is None:
@@ -76,7 +76,7 @@ class Tally:
 
 
 def report(tallies: Mapping[str, Tally], update: str) -> list[str]:
-    """A line for each change of format, and another if its weights had an update, which is called `update`."""
+    """Gives a line for each change of format, and another if its weights had an update, which is called `update`."""
     lines = []
     for kind, tally in sorted(tallies.items()):
         worst = f"error {tally.relative_error:.3%}, at most {tally.worst:.3%} in {tally.worst_name}"
@@ -97,7 +97,7 @@ _CLOSE, _BY_CHANCE = 0.23, 0.7  # in steps; the second is five standard deviatio
 
 
 def merge_floats(base: Tensor, wanted: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tally]:
-    """`base` and `wanted` are the weight without and with its update, in float32."""
+    """Rounds an updated weight to `dtype`. `base` and `wanted` are the float32 weight without and with the update."""
     result, start, update = wanted.to(dtype), base.to(dtype).float(), wanted - base
     if dtype.itemsize != 2:
         return result, Tally.measure(wanted, result.float(), update, start)
@@ -114,7 +114,10 @@ def merge_floats(base: Tensor, wanted: Tensor, dtype: torch.dtype) -> tuple[Tens
 def merge_quantized(
     form: WeightFormat, tensors: Mapping[str, Tensor], base: Tensor, wanted: Tensor
 ) -> tuple[dict[str, Tensor], Tally]:
-    """`tensors` hold `base` in `form`, as well as that can. Weights with no update keep their bytes."""
+    """Rounds an updated weight, `wanted`, to a format.
+
+    `tensors` hold `base` in `form`, as well as that can. Weights with no update keep their bytes.
+    """
     (outputs, inputs), update, coding = base.shape, wanted - base, form.coding
     levels, numbers = _levels(coding, base.device)
     start, block = form.expand(tensors, inputs, torch.float32), form.block(inputs)
@@ -159,7 +162,10 @@ def before_tuning(weight: Tensor, forms: Sequence[WeightFormat | torch.dtype], s
 
 
 def _distance_from_codes(weight: Tensor, form: WeightFormat | torch.dtype) -> float:
-    """The mean, in steps, plus what chance could take off it. Zero is a code of every format, so it shows nothing."""
+    """Gives the mean distance from the nearest code, in steps, plus what chance could take off it.
+
+    Zero is a code of every format, so it shows nothing.
+    """
     if isinstance(form, torch.dtype):
         nearest = weight.to(form).float()
         steps = (weight - nearest) / (torch.finfo(form).eps / 2 * 2.0 ** torch.frexp(weight).exponent)
@@ -173,7 +179,7 @@ def _distance_from_codes(weight: Tensor, form: WeightFormat | torch.dtype) -> fl
 
 
 def _positions(values: Tensor, levels: Tensor, coding: str) -> Tensor:
-    """Among the levels: 2.25 is a quarter of the way from the third to the fourth."""
+    """Gives each value's position among the levels: 2.25 is a quarter of the way from the third to the fourth."""
     if coding == "e2m1":  # its steps are 0.5 up to 2, then 1 up to 4, then 2
         size = values.abs()
         return torch.minimum(2 * size, size + 2).minimum(size / 2 + 4).copysign_(values).add_(7)
@@ -184,13 +190,13 @@ def _positions(values: Tensor, levels: Tensor, coding: str) -> Tensor:
 
 
 def _chances(base: Tensor) -> Tensor:
-    """Seeded by the weight itself: every run draws alike, and a second merge draws anew."""
+    """Draws uniform numbers, seeded by the weight itself: every run draws alike, and a second merge draws anew."""
     seed = zlib.crc32(base.cpu().contiguous().numpy().data)
     return torch.rand(base.shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(base.device)
 
 
 def _scales(form: WeightFormat, tensors: Mapping[str, Tensor], like: Tensor) -> Tensor:
-    """Each weight's."""
+    """Gives the scale of each weight."""
     ones = torch.ones_like(like, dtype=torch.int8)
     return decode(ones, form.operands(tensors)[1], "int8", form.block(like.shape[1]), torch.float32)
 
@@ -201,7 +207,7 @@ def _by_row(rows: Tensor, block: int, yes: Tensor, no: Tensor) -> Tensor:
 
 
 def _levels(coding: str, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The values that codes have, rising, and a code for each."""
+    """Gives the values that codes have, rising, and a code for each."""
     numbers = torch.arange(256 if coding in ("int8", "e4m3") else 16, dtype=torch.uint8, device="cpu")
     values = code_values(numbers.view(torch.int8)[:, None], coding).view(len(numbers), -1)[:, 0]
     usable = values.isfinite() & ~((values == 0) & values.signbit())
@@ -210,7 +216,7 @@ def _levels(coding: str, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def _unpacked(codes: Tensor, coding: str) -> Tensor:
-    """uint8 [outputs, inputs]."""
+    """Gives one code a byte, as uint8 [outputs, inputs]."""
     codes = codes.contiguous().view(torch.uint8)
     if coding in ("int8", "e4m3"):
         return codes

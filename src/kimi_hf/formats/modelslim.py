@@ -27,7 +27,7 @@ class ModelSlimFormat(DiskFormat):
 
 @dataclass(frozen=True)
 class W8A8Dynamic(ModelSlimFormat):
-    """One code a byte. The other integer formats are variations on it."""
+    """The format with one code a byte. The other integer formats are variations on it."""
 
     coding = "int8"
 
@@ -90,7 +90,7 @@ class W8A8Dynamic(ModelSlimFormat):
 
 @dataclass(frozen=True)
 class W4A8Dynamic(W8A8Dynamic):
-    """Two codes a byte, along the outputs. Before version 1.0.0, the tag's files had `W8A8Dynamic`'s layout."""
+    """Packs two codes a byte, along the outputs. Before version 1.0.0, the tag's files had `W8A8Dynamic`'s layout."""
 
     coding = "int4_rows"
 
@@ -104,7 +104,7 @@ class W4A8Dynamic(W8A8Dynamic):
 
 @dataclass(frozen=True)
 class W8A8Static(W8A8Dynamic):
-    """Calibrated for int8 activations. `quant_bias` corrects for their offset, so a float product leaves it out."""
+    """A format calibrated for int8 activations. `quant_bias` corrects for their offset, so a float product omits it."""
 
     tag: str = "W8A8"
     companions: Companions = field(kw_only=True)
@@ -121,7 +121,7 @@ class W8A8Static(W8A8Dynamic):
         raise ValueError(f"{self.tag} cannot be made from a weight alone: its activations' scales need calibration")
 
     def requantize(self, weight: Tensor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Keeps the activations' calibration, and whatever bias is folded into `quant_bias`."""
+        """Quantises anew, but keeps the activations' calibration and whatever bias is folded into `quant_bias`."""
         types, offset = dict(self.companions), tensors["input_offset"].float()
         codes, scales = round_to_integers(weight, 8, weight.shape[1], types.get("weight_scale", torch.float32))
         products = scales.flatten().float() * tensors["input_scale"].float()
@@ -136,7 +136,7 @@ class W8A8Static(W8A8Dynamic):
 
 
 def scale_products(deq_scale: Tensor) -> Tensor:
-    """The weight's scale times the input's, in float32. A float16 model keeps it in the low half of an int64."""
+    """Gives the weight's scale times the input's, in float32. A float16 model keeps it in an int64's low half."""
     return deq_scale.contiguous().view(torch.float32)[..., ::2] if deq_scale.dtype == torch.int64 else deq_scale.float()
 
 
@@ -241,7 +241,7 @@ class Description:
         return self.tag_of(key) == _CACHE_TAG
 
     def format_of(self, matrices: Iterable[str], headers: Mapping[str, Header], inputs: int) -> ModelSlimFormat | None:
-        """The one format of the named matrices, whose tensors are like `headers`. None if they are floats."""
+        """Gives the one format of the named matrices, whose tensors are like `headers`, or None if they are floats."""
         tagged = {self.tag_of(f"{matrix}.weight") or FLOAT: matrix for matrix in matrices}
         if len(tagged) > 1:
             (tag, matrix), (other_tag, other), *_ = tagged.items()
@@ -271,7 +271,7 @@ class Description:
 
 
 def describe(formats: Mapping[str, ModelSlimFormat | None], rotation_saved: bool = False) -> dict[str, Any]:
-    """The description of a folder, from the format of each of its tensors."""
+    """Gives the description of a folder, from the format of each of its tensors."""
     used = {form for form in formats.values() if form is not None}
     four_bit = [form for form in used if isinstance(form, W8A8Dynamic) and form.tag == "W4A8_DYNAMIC"]
     if len(packings := {form.coding for form in four_bit}) > 1:
@@ -287,14 +287,14 @@ def describe(formats: Mapping[str, ModelSlimFormat | None], rotation_saved: bool
 
 
 def bare_name(name: str) -> str:
-    """Tools disagree on the prefix of the language model, even between the description and the tensors."""
+    """Strips the language model's prefix, on which tools disagree, even between the description and the tensors."""
     while name.startswith(("language_model.", "model.")):
         name = name.partition(".")[2]
     return name
 
 
 def _eight_bits_first(tag: str) -> tuple[bool, str]:
-    """ModelSlim names a mixture after its W8 layers."""
+    """Sorts W8 tags first, since ModelSlim names a mixture after its W8 layers."""
     return not tag.startswith("W8"), tag
 
 

@@ -44,18 +44,18 @@ class Mxfp4(ConfiguredFormat):
 
 
 def mxfp4_settings() -> dict[str, Any]:
-    """The `quantization_config` of a checkpoint whose routed experts, and nothing else, are MXFP4."""
+    """Gives the `quantization_config` of a checkpoint whose routed experts, and nothing else, are MXFP4."""
     weights = {"type": "float", "group_size": GROUP_SIZE, "symmetric": True, "scale_dtype": "torch.uint8"}
     return compressed_tensors_settings(MXFP4_NAME, weights)
 
 
 def pack_mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Round [..., inputs] to MXFP4: uint8 codes [..., inputs / 2] and uint8 scales [..., inputs / 32]."""
+    """Rounds [..., inputs] to MXFP4: uint8 codes [..., inputs / 2] and uint8 scales [..., inputs / 32]."""
     groups = weight.float().unflatten(-1, (-1, GROUP_SIZE))
     sizes = groups.abs()
 
     def rounded(exponents: Tensor) -> tuple[Tensor, Tensor]:
-        """The codes of the magnitudes, and each group's squared error in units of its scale."""
+        """Gives the codes of the magnitudes, and each group's squared error in units of its scale."""
         scaled = sizes / exponents.exp2()
         # E2M1 steps by 1/2 up to 2, by 1 up to 4, and then by 2.
         codes = torch.minimum(2 * scaled, torch.minimum(scaled + 2, scaled / 2 + 4)).round_().clamp_max_(7)

@@ -34,13 +34,13 @@ class PackedModule(OperatorModule):
 
 
 def moved_only(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    """What `Module.to` does with `fn`, less any change of type."""
+    """Applies `fn` as `Module.to` does, but without any change of type."""
     converted = fn(tensor)
     return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
 
 
 def in_autocast_type(x: Tensor) -> Tensor:
-    """`x` as a plain linear layer would take it."""
+    """Casts `x` as autocast would for a plain linear layer."""
     kind = x.device.type
     return x.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else x
 
@@ -53,7 +53,7 @@ def for_some_inputs(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def packed_product(
     ops: Operators, form: WeightFormat, stacks: Mapping[str, Tensor], rows: Tensor, ends: Tensor | None
 ) -> Tensor:
-    """`stacks` are the format's tensors, each with an axis for the groups of rows."""
+    """Multiplies rows by a quantised matrix. `stacks` are the format's tensors, with an axis for groups of rows."""
     codes, scales = form.operands(stacks)
     if ops is WITH_KERNELS and rounds_inputs(form, stacks, rows, ends is not None):
         return ops.quantized_linear(rows, codes, scales.detach(), stacks.get("scale_bias"), ends, form.coding)
@@ -69,7 +69,7 @@ def product_calls(form: WeightFormat, tensors: Mapping[str, Tensor], grouped: bo
 
 
 def rounding_form(form: WeightFormat, tensors: Mapping[str, Tensor], grouped: bool) -> Form | None:
-    """That of `quantized_linear`, if the user has asked for it and it covers the format."""
+    """Gives the form of `quantized_linear`, if the user has asked for that operator and it covers the format."""
     if os.environ.get("KIMI_HF_QUANTIZE_ACTIVATIONS") != "1":
         return None
     codes, scales = form.operands(tensors)
@@ -78,7 +78,7 @@ def rounding_form(form: WeightFormat, tensors: Mapping[str, Tensor], grouped: bo
 
 
 def rounds_inputs(form: WeightFormat, tensors: Mapping[str, Tensor], x: Tensor, grouped: bool) -> bool:
-    """Only where that is faster, which is on an NPU's own operator, and never for training."""
+    """Says whether inputs are quantised too: only on an NPU's own operator, where it is faster, and not in training."""
     if x.device.type != "npu" or x.requires_grad or torch.compiler.is_compiling():
         return False
     rounding = rounding_form(form, tensors, grouped)
@@ -105,7 +105,7 @@ class PackedLinear(PackedModule, Divided):
 
     @property
     def decoding(self) -> tuple[str, list[int]]:
-        """What `packed_linear` must know of a layer that is whole."""
+        """Gives the coding and the block that `packed_linear` needs, for a layer that is whole."""
         return self.format.coding, self.format.block(self.in_features)
 
     def calls(self) -> Iterator[tuple[str, Form]]:

@@ -1,4 +1,4 @@
-"""From a checkpoint's `quantization_config` to its format. Settings that kimi-hf would misread are refused."""
+"""Finds a checkpoint's format from its `quantization_config`. Settings that kimi-hf would misread are refused."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -26,7 +26,7 @@ def unread_format(found: str) -> ValueError:
 
 
 def refuse_foreign_tensors(names: Iterable[str]) -> None:
-    """NVFP4 has `weight_packed` too, and a converter may have left the release's settings in the config."""
+    """Refuses NVFP4 and MLX by their tensors. NVFP4 has `weight_packed` too, and may keep the release's settings."""
     for name in names:
         if (found := _FOREIGN_TENSORS.get(name.rpartition(".")[2])) is not None:
             raise unread_format(f"{name} belongs to {found}")

@@ -22,7 +22,7 @@ class StoredTensor:
         return cls(key, tuple(tensor.shape), tensor.dtype, SimpleNamespace(get_tensor=lambda _: tensor))
 
     def read(self) -> Tensor:
-        """A view of a mapped file. 8-bit floats come as bytes, since NPUs have no such type."""
+        """Gives a view of a mapped file. 8-bit floats come as bytes, since NPUs have no such type."""
         tensor = self.source.get_tensor(self.key)
         return tensor.view(torch.uint8) if self.dtype == torch.float8_e4m3fn else tensor
 
