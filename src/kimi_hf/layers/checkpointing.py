@@ -16,7 +16,7 @@ class CheckpointedCall:
     """What a function's first pass leaves for the one that backward makes."""
 
     results: list[Tensor]
-    earlier: Iterator[Tensor]  # those that the running pass has yet to take
+    earlier: Iterator[Tensor]  # the results that the running pass has yet to take
     in_parts: bool = False  # whether results are now this rank's parts of a sum, which is kept in their place
     sum_is_due: bool = False  # whether the running pass has had such parts, and has yet to sum them
     share_of_sum: Tensor | None = None
@@ -53,7 +53,7 @@ def checkpoint_keeping(checkpoint: Callable[..., Any], function: Callable[..., A
 
 
 def kept_for_backward(compute: Callable[[], Tensor]) -> Tensor:
-    """Computes once, for the forward pass of an autograd function whose backward needs nothing that it makes."""
+    """Computes once across both passes, for an autograd function whose backward needs nothing that `compute` makes."""
     if (call := _current.get()) is None:
         return compute()
     if (result := next(call.earlier, None)) is None:
@@ -67,7 +67,10 @@ def kept_for_backward(compute: Callable[[], Tensor]) -> Tensor:
 
 @contextmanager
 def results_in_parts(call: CheckpointedCall | None, in_parts: bool = True) -> Iterator[None]:
-    """Results within it are not kept, and a second pass gets zeros. So nothing but their sum may need their values."""
+    """Keeps none of the results within it, so a second pass gets zeros for them.
+
+    Nothing but their sum may need their values.
+    """
     if call is None:
         yield
         return

@@ -46,9 +46,9 @@ def check_length(tokens: int, config: PreTrainedConfig) -> None:
 
 
 def check_media_given(tokens: Tensor | None, model: PreTrainedModel, **given: Any) -> None:
-    """`given` has each kind's tensors, or None. Without them the model would read the placeholders as text.
+    """Refuses placeholders without their media, since the model would read them as text.
 
-    `tokens` are ids or embeddings.
+    `given` has each kind's tensors, or None. `tokens` are ids or embeddings.
     """
     if tokens is None or tokens.is_meta or torch.compiler.is_compiling():
         return
@@ -68,7 +68,7 @@ def check_media_given(tokens: Tensor | None, model: PreTrainedModel, **given: An
 
 
 def document_offsets(options: Mapping[str, Any]) -> Tensor | None:
-    """Of packed documents, from a decoder's further arguments. Raises for any that it would otherwise pass over."""
+    """Gives packed documents' offsets from a decoder's further arguments, and refuses any that nothing would read."""
     for name, value in options.items():
         if value is not None and name not in _READ_ELSEWHERE and not (name == "is_causal" and value):
             raise ValueError(f"The model does not implement the argument `{name}`")
@@ -82,7 +82,7 @@ def document_offsets(options: Mapping[str, Any]) -> Tensor | None:
 
 
 def refuse_media(leftover: Mapping[str, Any]) -> None:
-    """`leftover` has the arguments that a model does not name, among which media would be dropped in silence."""
+    """Refuses media among `leftover`, the arguments that a model does not name, where they would be ignored."""
     for kind, key in MEDIA_ARGUMENTS.items():
         if leftover.get(key) is not None:
             raise ValueError(
@@ -107,7 +107,7 @@ class LayerPass:
     kind: str | None = None
 
     def run(self, layers: Iterable[Callable[..., States]]) -> tuple[States, dict[int, Tensor]]:
-        """The states after the last layer, and the hidden states that were wanted."""
+        """Runs the layers, and gives the states after the last one and the hidden states that were wanted."""
         hidden = {}
         for index, layer in enumerate(layers):
             if index in self.wanted and self.read is not None:
@@ -128,8 +128,8 @@ class Decoder(PreTrainedModel):
     _peers: Any = None  # the ranks that run each pass together
     _adapters: Any = None  # keeps the ranks' adapters alike
     _leader: Any = None  # with `devices=`, the link to the other ranks
-    _likeness: Any = None  # and what they have been sent
-    _ranks = ALONE  # that divide the sub-layers
+    _likeness: Any = None  # what the other ranks have been sent
+    _ranks = ALONE  # the ranks that divide the sub-layers
     _shares_tokens = False  # whether each of them keeps a share of a prompt's tokens between the sub-layers
 
     @capture_outputs
@@ -193,7 +193,7 @@ class Decoder(PreTrainedModel):
 
     @Module.convert
     def _drop_graphs(self, stock: Stock, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """After `.to`, the runner would hold the old weights' memory, and merged weights would lie apart."""
+        """Starts afresh after `.to`, or the runner would hold the old weights, and merged weights would lie apart."""
         before = [local_part(x).data_ptr() for x in self.parameters()]
         converted = stock(fn, recurse)
         if before != [local_part(x).data_ptr() for x in self.parameters()]:
@@ -204,11 +204,11 @@ class Decoder(PreTrainedModel):
     def _layer_arguments(
         self, stream: Tensor, position_ids: Tensor | None, layout: Documents | Step, cache: Cache | None
     ) -> dict[str, Any]:
-        """Further tensors for every layer, such as rotations."""
+        """Gives further tensors for every layer, such as rotations."""
         return {}
 
     def _scorer(self, index: int) -> tuple[Tensor, ...]:
-        """The weights of the attention residuals' mixture before layer `index`, or after the last."""
+        """Gives the weights of the attention residuals' mixture before layer `index`, or after the last."""
         return ()
 
     def _wanted_attentions(self, asked: bool | None) -> AttentionWeights | None:

@@ -1,4 +1,4 @@
-"""Which tokens of a batch belong together. It is worked out once per forward pass, for all layers.
+"""Works out which tokens of a batch belong together, once per forward pass, for all layers.
 
 A document is a row's real tokens, or one of several runs packed into a row. Nothing crosses between documents.
 """
@@ -15,7 +15,7 @@ from .ranks import WHOLE, TokenShares
 
 
 class AttentionWeights:
-    """Collects those of each MLA layer. It is no dict or dataclass, since FSDP would hand each layer a copy."""
+    """Collects each MLA layer's attention weights. It is no dict or dataclass, which FSDP would copy for each layer."""
 
     def __init__(self) -> None:
         self.by_layer: dict[int, Tensor] = {}
@@ -43,12 +43,12 @@ class Tokens:
     places: Tensor | None  # their places in the flattened grid; None if there is no padding
 
     def gather(self, x: Tensor) -> Tensor:
-        """[batch, length or more, ...] to [tokens, ...]."""
+        """Turns [batch, length or more, ...] into the real tokens, [tokens, ...]."""
         x = x[:, : self.length].flatten(0, 1)
         return x if self.places is None else x.index_select(0, self.places.to(x.device))
 
     def scatter(self, x: Tensor) -> Tensor:
-        """[tokens, ...] to [batch, length, ...], with zeros for padding."""
+        """Turns [tokens, ...] into [batch, length, ...], with zeros for padding."""
         if self.places is not None:
             x = x.new_zeros(self.batch * self.length, *x.shape[1:]).index_copy(0, self.places.to(x.device), x)
         return x.unflatten(0, (self.batch, self.length))
@@ -134,7 +134,7 @@ def describe_documents(
 
 
 def _document_starts(real: Tensor, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> list[int]:
-    """Where, among the real tokens, a document starts in the middle of a row."""
+    """Lists the places, among the real tokens, at which a document starts in the middle of a row."""
     rows, columns = real.nonzero().unbind(1)
     if cu_seq_lens is not None:
         offsets = cu_seq_lens.cpu().flatten()

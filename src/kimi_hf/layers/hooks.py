@@ -14,7 +14,7 @@ _PLUMBING = ("torch.distributed.", f"{__name__[: -len('layers.hooks')]}parallel"
 
 
 def is_hooked(module: nn.Module, alone: bool = False) -> bool:
-    """Whether a user's hook will run with the module. Those for all modules count, unless `alone` is set."""
+    """Says whether a user's hook will run with the module. Hooks for all modules count, unless `alone` is set."""
     if not has_hooks(module) and (alone or not has_hooks(None)):
         return False
     hooks = [*all_hooks(module), *(() if alone else all_hooks(None))]
@@ -36,7 +36,7 @@ class _Bank:
 
 
 class DecoderLayer(GradientCheckpointingLayer):
-    """Calling it takes and returns (stream, update, *bank), each [batch, length, hidden].
+    """Calling a layer takes and returns (stream, update, *bank), each [batch, length, hidden].
 
     The hidden state is `stream + update`: each add is left to the norm that follows, which reads both anyway. Hooks
     get that sum, as the first argument and as the output.
@@ -64,7 +64,7 @@ class DecoderLayer(GradientCheckpointingLayer):
 
 
 class FusedIntoExperts:
-    """A module that is never called refuses hooks with this, which goes first among its bases."""
+    """Makes a module that is never called refuse hooks. It goes first among the module's bases."""
 
     def _refuse_hook(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError(

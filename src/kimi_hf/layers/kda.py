@@ -58,7 +58,7 @@ class DeltaAttention(OperatorModule, KeepsFloat32, Divided):
 
     @property
     def input_layers(self) -> tuple[nn.Module, ...]:
-        """The layers that read its input. The last has few outputs, so that the others' stay aligned."""
+        """Gives the layers that read the input. The last has few outputs, so that the others' stay aligned."""
         gate = self.g_proj if self.full_rank_gate else self.g_a_proj
         return self.q_proj, self.k_proj, self.v_proj, gate, self.f_a_proj, self.b_proj
 
@@ -103,7 +103,7 @@ class DeltaAttention(OperatorModule, KeepsFloat32, Divided):
         return project.one(ops, layer_cache.step(inputs), self.o_proj)
 
     def _with_snapshots(self, x: Tensor, layer_cache: LayerCache, resumes: bool) -> Tensor:
-        """One document. It is cut here, and not into passes, since each pass would fetch the cold experts."""
+        """Runs one document, cut at each snapshot. Separate forward passes would each fetch the cold experts."""
         due, outputs = layer_cache.snapshots_due, []
         for start, end in pairwise(sorted({0, *due, len(x)})):
             outputs.append(self._over_documents(x[start:end], [0, end - start], layer_cache, resumes or start > 0))
@@ -123,7 +123,7 @@ class DeltaAttention(OperatorModule, KeepsFloat32, Divided):
         merged = dict(zip(layers, project.each(self.ops, x, *layers), strict=True)) if project.merges else {}
 
         def through(layer: nn.Module) -> Tensor:
-            """A long prompt has room for few outputs at a time."""
+            """Gives one layer's output, as late as it can, since a long prompt has room for few at a time."""
             return merged.pop(layer) if merged else layer(x)
 
         heads = (self.own_heads, self.head_dim)

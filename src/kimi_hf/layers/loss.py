@@ -23,7 +23,7 @@ def logits_and_loss(
     skip_logits: bool,
     **options: Any,
 ) -> dict[str, Tensor | None]:
-    """Of a model with an `lm_head`. With `labels` and `skip_logits`, the loss comes in pieces, without logits."""
+    """Runs the model's `lm_head`. With `labels` and `skip_logits`, the loss comes in pieces, without logits."""
     if isinstance(logits_to_keep, Tensor):  # a device map ends on another device than the inputs'
         logits_to_keep = logits_to_keep.to(hidden.device)
     hidden, scale = slice_logits_to_keep(hidden, logits_to_keep), getattr(model.config, "logit_scale", None)
@@ -48,9 +48,10 @@ def loss_in_pieces(
     ignore_index: int = IGNORED,
     **_: object,
 ) -> Tensor:
-    """What transformers' `loss_function` gives for all the logits, or 0 where no token has a label.
+    """Gives what transformers' `loss_function` gives for all the logits, or 0 where no token has a label.
 
-    Only tokens with a label pass through `head`, and backward calls it again. So it may be adapted, offloaded or split.
+    Only tokens with a label pass through `head`, and backward calls it again. So the head may be adapted, offloaded or
+    split.
     """
     targets = F.pad(labels[:, 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
     if targets.shape != hidden.shape[:2]:

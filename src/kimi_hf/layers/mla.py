@@ -24,7 +24,8 @@ from .ranks import Divided
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, start: int = 0, interleaved: bool = True) -> Tensor:
     """Turns the pairs of channels from `start` on, in x [batch, length, (heads,) dim], by [batch, length, pairs].
 
-    A pair is two neighbours if `interleaved`, and otherwise lies half the turned width apart, as it does afterwards.
+    A pair is two neighbours if `interleaved`, and otherwise lies half the turned width apart. In the result, every pair
+    lies that far apart.
     """
     if x.dim() == 4:
         cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
@@ -43,7 +44,7 @@ _OUTPUT_GATE = "sigmoid", None, None
 
 
 def product_by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """[..., heads, inputs] and [heads, inputs, outputs] to [..., heads, outputs]."""
+    """Multiplies [..., heads, inputs] by [heads, inputs, outputs], giving [..., heads, outputs]."""
     if x.dim() > 3:
         return product_by_head(x.flatten(0, -3), matrices).unflatten(0, x.shape[:-2])
     return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
@@ -101,7 +102,7 @@ class LatentAttention(OperatorModule, Divided):
 
     @property
     def input_layers(self) -> tuple[nn.Module, ...]:
-        """The layers that read its input: for the query, the keys, and the output's gate if it has one."""
+        """Gives the layers that read the input: for the query, the keys, and the output's gate if there is one."""
         query = self.q_a_proj if self.low_rank_query else self.q_proj
         return query, self.kv_a_proj_with_mqa, *([self.g_proj] if self.gated else [])
 
@@ -127,7 +128,7 @@ class LatentAttention(OperatorModule, Divided):
         return {"heads": self.own_heads, "rank": self.rank, "dim": self.shared_dim}
 
     def _project(self, x: Tensor, layout: Documents | Step) -> tuple[Tensor, ...]:
-        """The queries' latents, the queries by head, the keys' latents, the shared keys and any gate."""
+        """Gives the queries' latents, the queries by head, the keys' latents, the shared keys and any gate."""
         q, keys, *gate = layout.project.each(self.ops, x, *self.input_layers)
         query_latents = self.q_a_layernorm(q) if self.low_rank_query else x
         q = layout.project.one(self.ops, query_latents, self.q_b_proj) if self.low_rank_query else q
@@ -136,7 +137,7 @@ class LatentAttention(OperatorModule, Divided):
         return query_latents, q, self.kv_a_layernorm(latents), shared_keys, *gate
 
     def _output(self, out: Tensor, layout: Documents | Step, gate: Tensor | None = None) -> Tensor:
-        """`out` is [batch, length, heads, value dim]."""
+        """Applies any gate and the output projection to `out`, [batch, length, heads, value dim]."""
         out = out.flatten(2) if gate is None else self.ops.glu(gate, out.flatten(2), *_OUTPUT_GATE)
         return layout.project.one(self.ops, out, self.o_proj)
 
@@ -147,7 +148,7 @@ class LatentAttention(OperatorModule, Divided):
     def _attend(
         self, q: Tensor, latents: Tensor, shared_keys: Tensor, layout: Documents | Step, cache: Cache | None
     ) -> Tensor:
-        """[batch, length, heads, value dim]."""
+        """Caches the new tokens and attends, giving [batch, length, heads, value dim]."""
         context = self._remember(latents, shared_keys, cache)
         if self._is_watched(layout):
             latents, shared_keys = slots_in_use(context, layout)
@@ -159,7 +160,7 @@ class LatentAttention(OperatorModule, Divided):
         return out.unsqueeze(1) if q.shape[1] == 1 else out
 
     def _is_watched(self, layout: Documents | Step) -> bool:
-        """The fused forms have no attention weights, and would pass by a hook on `kv_b_proj`."""
+        """Says whether to attend eagerly. Fused attention forms no weights, and would skip a hook on `kv_b_proj`."""
         return layout.attentions is not None or is_hooked(self.kv_b_proj, alone=True)
 
     def _eagerly(
@@ -230,7 +231,7 @@ class PositionedAttention(LatentAttention):
 
 
 class RotaryLatentAttention(PositionedAttention):
-    """Keys are cached already turned, so decoding is the same absorbed product as without rotation."""
+    """Latent attention whose keys are cached already rotated, so decoding is the same absorbed product as without."""
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
         super().__init__(config, layer_idx)

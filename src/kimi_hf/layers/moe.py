@@ -17,7 +17,7 @@ from .ranks import WHOLE, Divided, TokenShares
 
 
 def activation_of(config: PreTrainedConfig) -> tuple[str, float | None, float | None]:
-    """The last three arguments of the `glu` operator."""
+    """Gives the last three arguments of the `glu` operator."""
     caps = config.activation_situ_beta, config.activation_situ_linear_beta
     beta, linear_beta = (float(cap) if cap and config.hidden_act == "situ" else None for cap in caps)
     return config.hidden_act, beta, linear_beta
@@ -88,7 +88,7 @@ class MixtureOfExperts(OperatorModule, Divided):
 
     @property
     def input_layers(self) -> tuple[nn.Module, ...]:
-        """The layers that read its input, but for the router, whose logits are float32."""
+        """Gives the layers that read the input, except the router, whose logits are float32."""
         shared = self.shared_experts.input_layers if type(self.shared_experts) is MLP else ()
         return (self.routed_expert_down_proj, *shared) if self.has_latent else shared
 

@@ -19,12 +19,12 @@ from .ranks import Divided
 
 
 def running_device(module: Any) -> torch.device:
-    """Where a module with a `weight` computes. One that accelerate has offloaded keeps that on the meta device."""
+    """Gives the device on which a module with a `weight` computes. If offloaded, its weight is on the meta device."""
     return execution_device(module) if has_offloaded_params(module) else module.weight.device
 
 
 class Weight(Divided):
-    """Calling it returns `weight`. A call, unlike an attribute, lets accelerate bring an offloaded tensor in.
+    """A module whose call returns `weight`. A call, unlike an attribute, lets accelerate bring an offloaded tensor in.
 
     It is no `nn.Linear` or `nn.Conv1d`, so that PEFT refuses to attach an adapter that nothing would run.
     """

@@ -1,4 +1,4 @@
-"""A pass's linear layers as few products: those that share an input, or add to one output, with their LoRA factors.
+"""Merges linear layers that share an input, or add to one output, into few products, with their LoRA factors.
 
 Weights that share an input are views of one buffer from loading on, so the state dict and PEFT see separate layers.
 """
@@ -21,7 +21,7 @@ _ROWS = 16  # to a multiple of which a buffer is filled with zeros, since librar
 
 
 def matrix_of(linear: nn.Module, like: Tensor) -> Tensor:
-    """A linear layer as a matrix [inputs, outputs], for inputs `like` these."""
+    """Gives a linear layer as a matrix [inputs, outputs], for inputs `like` these."""
     if type(linear) in (nn.Linear, DividedLinear) and not linear.weight.is_meta:
         return own_weight(linear).T
     # Adapted, quantised or offloaded: only the module knows its matrix.
@@ -54,7 +54,7 @@ def _share_buffer(layers: Iterable[nn.Module]) -> None:
 
 
 def _as_one(weights: Sequence[Tensor]) -> Tensor | None:
-    """The buffer that `share_buffers` made for these, unless they have left it."""
+    """Gives the buffer that `share_buffers` made for these weights, or None if they have left it."""
     if len(weights) == 1:
         return weights[0]
     first, rows = weights[0], 0
@@ -82,7 +82,7 @@ def _plain_weight(layer: Any) -> Tensor | None:
 
 
 def _as_linear(layer: Any) -> _Linear | None:
-    """None for a layer that does anything else, or that we do not know."""
+    """Gives a layer's weight and LoRA factors, or None for a layer that does anything else or that we do not know."""
     adapted = type(layer).__name__ in ("Linear", "LinearLora") and hasattr(layer, "lora_A")
     if (weight := _plain_weight(layer.base_layer if adapted else layer)) is None:
         return None
@@ -133,10 +133,10 @@ def _added(parts: Sequence[_Linear]) -> _Product:
 
 
 class _Update(torch.autograd.Function):
-    """The adapter's term, onto which the caller adds the frozen layer's product. Backward is that of their sum.
+    """Gives the adapter's term, onto which the caller adds the frozen layer's product. Backward is that of their sum.
 
-    In both directions the large product adds as it writes, so no sum takes a pass of its own. Being left to the
-    caller, it is skipped when checkpointing has already recomputed all that it needs.
+    In both directions the large product adds as it writes, so no sum takes a pass of its own. Since that product is
+    left to the caller, it is skipped when checkpointing has already recomputed all that it needs.
     """
 
     @staticmethod
@@ -183,7 +183,7 @@ SEPARATE = Projections()
 
 
 class AdaptedProjections(Projections):
-    """Merges frozen layers with adapters, in training. A rank's are so narrow that reading the input costs the most."""
+    """Merges frozen layers with adapters, in training. A rank's layers are so narrow that reading inputs costs most."""
 
     merges = True
 
@@ -221,7 +221,7 @@ def _trained_together(join: Any, x: Tensor, layers: Sequence[Any]) -> _Product |
 
 
 class MergedProjections(Projections):
-    """It keeps copies of the adapters' factors, so it must be dropped when the model changes."""
+    """Merges layers for decoding. It keeps copies of adapters' factors, so must be dropped when the model changes."""
 
     merges = True
 
@@ -231,7 +231,7 @@ class MergedProjections(Projections):
 
     @property
     def has_copies(self) -> bool:
-        """Whether it would miss a change of weights in place."""
+        """Says whether it holds copies, and so would miss a change of weights in place."""
         return self._expanded or any(isinstance(x, _Product) and x.b.shape[1] for x in self._made.values())
 
     def each(self, ops: Operators, x: Tensor, *layers: nn.Module) -> list[Tensor]:

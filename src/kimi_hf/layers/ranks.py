@@ -72,7 +72,7 @@ class Ranks:
         return self
 
     def own(self, x: Tensor, dim: int) -> Tensor:
-        """This rank's slice of a tensor that all hold."""
+        """Gives this rank's slice of a tensor that all hold."""
         if self.size == 1:
             return x
         length = x.shape[dim]
@@ -80,11 +80,11 @@ class Ranks:
         return x.narrow(dim, start := min(self.rank * each, length), min(each, length - start))
 
     def run_of(self, count: int) -> range:
-        """This rank's share of so many items. Shares differ by one at most."""
+        """Gives this rank's share of so many items. Shares differ by one at most."""
         return range(self.rank * count // self.size, (self.rank + 1) * count // self.size)
 
     def part(self, weight: Tensor, dim: int | None = None) -> Tensor:
-        """What this rank computes with, of a parameter that is split along `dim`, or for None is used whole."""
+        """Gives this rank's part of a parameter that is split along `dim`, or with None is used whole."""
         if isinstance(weight, DTensor):
             return weight.to_local()
         stand_in = self.bucketed.get(id(weight)) if self.bucketed and _differentiates(weight) else None
@@ -106,7 +106,7 @@ class Ranks:
         return self._collective(self._summed, x.contiguous())
 
     def gather(self, x: Tensor, leaves: bool = False) -> Tensor:
-        """Joins the ranks' channels, [tokens, channels / ranks]. They stay in divided work, unless it `leaves`."""
+        """Joins the ranks' channels, [tokens, channels / ranks], for more divided work unless it `leaves` that."""
         if self.size == 1:
             return x
         if _differentiates(x):
@@ -118,7 +118,7 @@ class Ranks:
         return self.enter(self.leave(compute(self.gather(x) if gathers else x)))
 
     def _collective(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Graphs hold NCCL's and HCCL's. gloo takes a device's tensors through the host."""
+        """Runs a collective. Graphs hold NCCL's and HCCL's, but gloo takes a device's tensors through the host."""
         if self._on_host and not x.is_cpu:
             return graph_break(run, x)
         before_collective()
@@ -137,7 +137,7 @@ class Ranks:
         return _Scaled.apply(x, 1.0, 1 / self.size) if self.size > 1 and _differentiates(x) else x
 
     def as_partial(self, x: Tensor) -> Tensor:
-        """Turns the result of such work into a partial sum."""
+        """Turns the result of work that every rank repeats into a partial sum."""
         return x if self.size == 1 else _Scaled.apply(x, 1 / self.size, 1.0)
 
     def redistribute(
@@ -153,17 +153,17 @@ ALONE = Ranks()
 
 @dataclass(frozen=True)
 class TokenShares:
-    """How a pass's tokens lie between sub-layers: whole on every rank, or as shares [1, tokens / ranks, hidden]."""
+    """Says how tokens lie between sub-layers: whole on every rank, or as shares [1, tokens / ranks, hidden]."""
 
     ranks: Ranks  # with a default, older versions of dynamo could not construct it
     grid: tuple[int, int] | None = None  # batch and length, under sequence parallelism
 
     def enter(self, x: Tensor) -> Tensor:
-        """All tokens, for a sub-layer."""
+        """Gives every rank all tokens, for a sub-layer."""
         return self.ranks.enter(x) if self.grid is None else self._joined(x, Partial())
 
     def leave(self, x: Tensor) -> Tensor:
-        """The sum of the ranks' outputs of a sub-layer."""
+        """Sums the ranks' outputs of a sub-layer."""
         if self.grid is None:
             return self.ranks.leave(x)
         if (call := checkpointed_call()) is None or not call.sum_is_due:
@@ -242,7 +242,7 @@ class Divided(nn.Module):
 
 
 def own_weight(layer: Any) -> Tensor:
-    """The weight that this rank computes with, of a layer that may be whole."""
+    """Gives the weight that this rank computes with, for a layer that may be divided or whole."""
     return layer.own_weight if isinstance(layer, Divided) else layer.weight
 
 
@@ -257,13 +257,13 @@ class DividedConv2d(Divided, nn.Conv2d):  # type: ignore[misc]
 
 
 def _whole_output(own: Tensor, ranks: Ranks, width: int) -> Tensor:
-    """The last ranks have fewer channels if they cannot share them equally."""
+    """Gathers the ranks' output channels. The last ranks have fewer if they cannot share them equally."""
     rows, short = own.reshape(prod(own.shape[:-1]), -1), -(-width // ranks.size) - own.shape[-1]
     return ranks.gather(F.pad(rows, (0, short)) if short else rows, leaves=True)[:, :width].unflatten(0, own.shape[:-1])
 
 
 class GatheredEmbedding(nn.Embedding):
-    """A rank has some of the columns. Seen from outside it is whole, like `GatheredLinear`."""
+    """An embedding of which each rank has some columns. Seen from outside it is whole, like `GatheredLinear`."""
 
     ranks: Ranks
 

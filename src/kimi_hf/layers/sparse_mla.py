@@ -30,7 +30,7 @@ class Index(NamedTuple):
 
 
 class Indexer(OperatorModule):
-    """It only projects. The scores' positive factor changes no choice, and is left out."""
+    """Makes the indexer's queries, weights and keys. The scores' positive factor changes no choice, and is left out."""
 
     def __init__(self, config: PreTrainedConfig, eps: float) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class Indexer(OperatorModule):
         self.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
-        """No gradient passes through a choice. Frozen, neither it nor its adapters leave data parallelism waiting."""
+        """Freezes the indexer and its adapters. They get no gradients, so data parallelism would wait for them."""
         return super().train(mode).requires_grad_(False)
 
     @property
@@ -89,7 +89,7 @@ class SparseAttention(LatentAttention):
         latents: Tensor,
         shared_keys: Tensor,
     ) -> Tensor:
-        """[batch, length, heads, value dim]."""
+        """Caches the new tokens and attends to the chosen ones, giving [batch, length, heads, value dim]."""
         context = self._remember(latents, torch.cat([shared_keys, index.keys.to(shared_keys)], -1), cache)
         if self._is_watched(layout):
             latents, keys = slots_in_use(context, layout)
@@ -144,7 +144,10 @@ class SparseAttention(LatentAttention):
             yield from (gathered[place : place + 1, :count] for place, count in enumerate(rows))
 
     def _in_blocks(self, queries: list[Tensor], cached: list[Tensor], documents: Documents) -> Tensor:
-        """All tensors are [1, real tokens, ...]. A block of queries gets the keys of its document up to its last."""
+        """Attends a block of queries at a time. All tensors are [1, real tokens, ...].
+
+        A block gets the keys of its document, up to the block's last query.
+        """
         sizes, key_ranges = [], []
         for (first, last), (start, end) in zip(
             pairwise(documents.new.cu_seqlens), pairwise(documents.seen.cu_seqlens), strict=True
