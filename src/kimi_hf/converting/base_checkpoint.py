@@ -28,7 +28,7 @@ _ASK = "Pass --base with the release's folder or Hub name. To keep the source's 
 
 
 def local_folder(name: str | Path, revision: str | None = None) -> Path:
-    """For a Hub name, its snapshot in the cache, with all but the weights downloaded."""
+    """Gives the local folder. For a Hub name, that is its snapshot in the cache, with all but the weights fetched."""
     read_settings(name, "a checkpoint", revision=revision)
     if Path(name).is_dir():
         return Path(name)
@@ -36,7 +36,10 @@ def local_folder(name: str | Path, revision: str | None = None) -> Path:
 
 
 def find_base(source: Path, given: str | None, model: PreTrainedModel, checkpoint: Checkpoint) -> Path:
-    """The source itself if it has no other. Raises if the result would need a release's files, and would lack them."""
+    """Gives the source's base, or the source itself if it has none.
+
+    It raises if the converted checkpoint would need a release's files, and would lack them.
+    """
     config = model.config
     whole = config.get_text_config() is not config  # no engine reads a language model as kimi-hf saves it alone
     base = _made_from(source, checkpoint, whole) if given is None else local_folder(given)
@@ -53,12 +56,12 @@ def find_base(source: Path, given: str | None, model: PreTrainedModel, checkpoin
 
 
 def has_release_files(base: Path, source: Path) -> bool:
-    """Whether the base's files should take the place of the source's."""
+    """Says whether the base's files should take the place of the source's."""
     return base != source and not holds_our_code(base) and _kind(base) == _kind(source)
 
 
 def base_weights(base: Path, model: Any, own: Checkpoint) -> tuple[dict[str, SourceWeight], list[SourceWeight]]:
-    """Its weights by name, and those of them that no model loads or saves, such as multi-token prediction's.
+    """Gives the base's weights by name, and those that no model loads or saves, such as multi-token prediction's.
 
     Both are empty unless the base has its weights, in the same axes as `model` and in other files than `own`.
     """
@@ -80,7 +83,7 @@ def _experts_by_layer(model: PreTrainedModel) -> list[int]:
 
 
 def _made_from(source: Path, checkpoint: Checkpoint, needed: bool) -> Path:
-    """Goes by each folder's record. An overlay from before there were records has only its links."""
+    """Follows each folder's record back to the base. An overlay from before there were records has only its links."""
     line, shard = [source.resolve()], next(iter(checkpoint.shards))
     while holds_our_code(folder := line[-1]):
         if (named := read_origin(folder)) is not None:

@@ -30,7 +30,7 @@ _INCIDENTAL = (
 
 
 def list_companions(source: Path, release: Path) -> dict[str, Path]:
-    """The vocabulary, the processor's settings, the licence, and the code that `auto_map` names, by their names.
+    """Lists by name the vocabulary, the processor's settings, the licence, and the code that `auto_map` names.
 
     They are the release's, but for the settings of generation and the chat templates, which a user may have changed.
     """
@@ -39,14 +39,14 @@ def list_companions(source: Path, release: Path) -> dict[str, Path]:
 
 
 def copy_companions(files: dict[str, Path], folder: Path) -> None:
-    """Copies their bytes, so that nothing is shared with the source and a read-only one gives a writable copy."""
+    """Copies the files' bytes, so that nothing is shared with the source and a read-only file gives a writable copy."""
     for name, file in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, folder / name)
 
 
 def absent_code(folder: Path) -> list[str]:
-    """The files that the tokenizer's and the processor's `auto_map`s name, and that the folder lacks."""
+    """Lists the files that the tokenizer's and the processor's `auto_map`s name, and that the folder lacks."""
     files = (folder / name for name in PROCESSOR_FILES if name.endswith("_config.json") and (folder / name).is_file())
     entries = (entry for file in files for entry in read_json_object(file).get("auto_map", {}).values())
     classes = (name for entry in entries for name in (entry if isinstance(entry, list) else [entry]))
@@ -55,7 +55,7 @@ def absent_code(folder: Path) -> list[str]:
 
 
 def settings_in_form_of(release: Path, config: PreTrainedConfig) -> dict[str, Any]:
-    """The release's config.json, with each setting in which `config` differs from it.
+    """Gives the release's config.json, with each setting in which `config` differs from it.
 
     As transformers saves them, the relatives' configs have keys, sections and class names that engines do not read.
     """
@@ -82,7 +82,7 @@ def write_config(
 ) -> None:
     """Writes `config` with its quantisation, and its new type if the weights are `converted` to bfloat16.
 
-    `rotated` is for a folder with no other sign of that.
+    `rotated` marks the weights as rotated by QuaRot, for a folder with no other sign of that.
     """
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
@@ -98,7 +98,7 @@ def write_config(
 
 
 def carry_added_tokens(tuned: Path, folder: Path, vocab_size: int) -> None:
-    """Adds those of the tokenizer that was saved with an adapter or a tuned model. The class stays, for the engines."""
+    """Adds the tokens saved with an adapter or a tuned model. The tokenizer's class stays, for the engines."""
     theirs, ours = _added_tokens(tuned), _added_tokens(folder)
     # K2.5's processor adds a placeholder of its own, beyond the vocabulary.
     named = {n: token for n, token in theirs.items() if n < vocab_size and token["content"] != reserved_name(n)}
@@ -115,7 +115,7 @@ def carry_added_tokens(tuned: Path, folder: Path, vocab_size: int) -> None:
 
 
 def _added_tokens(folder: Path) -> dict[int, dict[str, Any]]:
-    """By id, from either of the files that list them."""
+    """Gives a folder's added tokens by id, from either of the files that list them."""
     backend, settings = (
         read_json_object(folder / name) if (folder / name).is_file() else {}
         for name in (_TOKENIZER, _TOKENIZER_SETTINGS)

@@ -130,7 +130,7 @@ class Conversion:
         return bool(self._text_config.quarot)
 
     def run(self, progress: Progress) -> dict[str, Tally]:
-        """The tallies, by change of format."""
+        """Writes the checkpoint, and gives the tallies by change of format."""
         if not self._finished:
             with staged_folder(self.destination, self._is_stale, resumable=True) as stage:
                 self._write(stage, progress)
@@ -143,7 +143,7 @@ class Conversion:
         return tallies
 
     def _is_stale(self, name: str) -> bool:
-        """transformers would prefer some of an earlier model's files, such as `processor_config.json`, to the new."""
+        """Says whether an earlier model's file must go. transformers prefers some, like `processor_config.json`."""
         has_own = not self._companions.keys().isdisjoint(VOCABULARIES)
         of_the_processor = name in PROCESSOR_FILES or is_our_code(self.destination / name)
         return is_replaced(name) or name == ORIGIN or (has_own and of_the_processor)
@@ -184,7 +184,7 @@ class Conversion:
             carry_added_tokens(tuned, stage, self._vocab_size or self._text_config.vocab_size)
 
     def _rotation(self) -> Tensor | None:
-        """vllm-ascend builds `rot_proj` only if the folder has QuaRot's rotation, which is the transpose of that."""
+        """Gives QuaRot's rotation, the transpose of `rot_proj`. vllm-ascend builds that only if the folder has it."""
         if self._checkpoint.rotation is not None:
             return self._checkpoint.rotation.read()
         inverse = next((x for key, x in self._checkpoint.tensors.items() if key.endswith(".rot_proj.weight")), None)
@@ -209,7 +209,7 @@ def _plan(
     untuned: Mapping[str, SourceWeight],
     unsaved: list[SourceWeight],
 ) -> tuple[int | None, list[Rewrite]]:
-    """The size of the vocabulary if the adapter changes it, and what becomes of each weight."""
+    """Gives the size of the vocabulary if the adapter changes it, and what becomes of each weight."""
     weights = list_weights(model, checkpoint)
     present = {weight.name for weight in weights}
     weights += [weight for weight in unsaved if weight.name not in present]
@@ -231,7 +231,7 @@ def _digest(value: object) -> str:
 
 
 def _in_shards(rewrites: list[Rewrite], limit: int) -> list[list[Rewrite]]:
-    """A matrix stays with its scales. One that exceeds the limit has a shard to itself."""
+    """Groups weights into shards. A matrix stays with its scales, and one that exceeds the limit has its own shard."""
     shards: list[list[Rewrite]] = []
     room = 0
     for rewrite in rewrites:
@@ -257,7 +257,7 @@ def _write_shard(path: Path, rewrites: list[Rewrite], advanced: Callable[[int], 
 
 
 def _clear(stage: Path, kept: set[str]) -> None:
-    """Half-written files go, and so does what another command left: an overlay's links lead into its source."""
+    """Removes half-written files, and what another command left: an overlay's links lead into its source."""
     for path in stage.iterdir():
         if path.name not in kept:
             remove(path)

@@ -19,7 +19,7 @@ _EXPERT_COUNTS = ("num_experts", "n_routed_experts", "num_local_experts")
 
 @dataclass(frozen=True)
 class Cut:
-    """Layers for multi-token prediction are dropped, since they were trained on the whole model's states."""
+    """Says what a smaller model keeps. Multi-token prediction is dropped, as it learnt the whole model's states."""
 
     layers: int  # the first so many stay
     experts: Mapping[int, Sequence[int]] = field(default_factory=dict)  # by layer, those that stay, in rising order

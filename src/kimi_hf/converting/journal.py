@@ -31,7 +31,7 @@ class Journal:
         self._shards = self._record["shards"]
 
     def tallies_of(self, shard: Path) -> dict[str, Tally] | None:
-        """None unless the shard has been written, and is still there."""
+        """Gives a shard's tallies, or None unless the shard has been written and is still there."""
         entry = self._shards.get(shard.name)
         if entry is None or not shard.is_file() or shard.stat().st_size != entry["bytes"]:
             return None
@@ -63,7 +63,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def fingerprint(files: Iterable[Path]) -> str:
-    """Goes by names, sizes, times and last bytes: reading terabytes would take as long as converting them."""
+    """Hashes files by name, size, time and last bytes. Reading terabytes would take as long as converting them."""
     digest = hashlib.sha256()
     for path in files:
         status = path.stat()

@@ -79,7 +79,7 @@ def router_sample(checkpoint: Checkpoint) -> list[float]:
 
 
 def _fitting(model: PreTrainedModel, layers: int, rewrites: Sequence[Rewrite], counts: range, devices: Devices) -> int:
-    """The largest count that leaves no expert offloaded, under a device map and with a rank on each device."""
+    """Gives the largest count that leaves no expert offloaded, under a device map and with a rank on each device."""
     config, decoder = model.config.get_text_config(), model.get_decoder()
     _give_formats(model.to(torch.bfloat16) if any(x.rounds_floats for x in rewrites) else model, rewrites)
     decoder.layers = decoder.layers[:layers]

@@ -53,7 +53,7 @@ def target_format(target: str, model: PreTrainedModel, weight: SourceWeight) -> 
 
 
 def float_type(model: PreTrainedModel, weight: SourceWeight) -> torch.dtype:
-    """Of a weight that is not to be quantised. What a bfloat16 model holds in float32 stays as it is stored."""
+    """Gives the type of a weight that is not quantised. What a bfloat16 model holds in float32 stays as stored."""
     stored = weight.tensors["weight"].dtype if weight.format is None else torch.bfloat16
     exact = any(pattern in weight.own_name for pattern in Model.dtype_plan.of(model)(torch.bfloat16))
     return stored if exact or not stored.is_floating_point else torch.bfloat16

@@ -1,4 +1,4 @@
-"""One weight's way to its format: expanded, given its update and rounded once, a block of rows at a time."""
+"""Takes one weight to its format: expands it, adds its update and rounds it once, a block of rows at a time."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,7 @@ class Rewrite:
     rows: list[int] | None = None  # of a pruned router's floats, those that are written
 
     def with_base(self, base: SourceWeight | None) -> "Rewrite":
-        """If floats are to be rounded, what they differ by from `base` is an update that must survive it."""
+        """Treats the difference from `base` as an update that must survive rounding, if floats are to be rounded."""
         if base is None or base.shape != self.weight.shape or not self.rounds_floats:
             return self
         weight = replace(self.weight, tensors=base.tensors, format=base.format)
@@ -50,7 +50,7 @@ class Rewrite:
 
     @property
     def layout(self) -> Layout:
-        """By the tensors' whole names."""
+        """Gives the shape and type on disk of each tensor, by its whole name."""
         return {self._name_of(leaf): entry for leaf, entry in self._on_disk().items()}
 
     @property
@@ -111,7 +111,7 @@ class Rewrite:
         return written, tally.of_tensor(self.weight.name)
 
     def _coarser_forms(self) -> list[DiskFormat | torch.dtype]:
-        """Those from which the floats may have been expanded, and whose codes would then take back their update."""
+        """Lists the formats that the floats may have been expanded from, whose codes would take back their update."""
         if isinstance(self.target, torch.dtype):
             return [self.target] if self.weight.tensors["weight"].dtype.itemsize > self.target.itemsize else []
         also_mxfp4 = self.target.coding == "int4_rows" and not self.weight.shape[1] % GROUP_SIZE
@@ -131,7 +131,7 @@ class Rewrite:
         return made, Tally.measure(base, form.expand(made, base.shape[1], torch.float32))
 
     def _blocks(self, stored: dict[str, Tensor]) -> Iterator[tuple[slice, Tensor]]:
-        """Rows, and their values in float32."""
+        """Yields each block of rows as a slice, with its values in float32."""
         form, (outputs, *others) = self.weight.format, self.weight.shape or (1,)
         block = form.block(*others) if form else [1]
         whole = self.weight.parts or isinstance(self.target, W8A8Static)  # whose calibration is not by row

@@ -39,7 +39,7 @@ class Change:
     rows: Tensor | None = None  # of a fused weight, those that it concerns. Such a weight is merged in one block.
 
     def merged(self, block: Tensor, span: slice) -> Tensor:
-        """`block` has the weight's rows `span`, in float32."""
+        """Applies the change to `block`, which has the weight's rows `span` in float32."""
         if self.rows is not None:
             return block.index_copy(0, self.rows, replace(self, rows=None).merged(block[self.rows], slice(None)))
         held = {kind: x.read() if self.expert is None else x.read()[self.expert] for kind, x in self.tensors.items()}
@@ -72,9 +72,9 @@ class SavedAdapter:
             raise ValueError(f"{self.files[1]} holds no tensors")
 
     def resized(self, weights: list[SourceWeight], tables: Collection[str]) -> tuple[list[SourceWeight], int | None]:
-        """The weights, with the adapter's own embeddings and head if it has another vocabulary; and the size of that.
+        """Gives the weights, with the adapter's embeddings and head if it has another vocabulary, and that one's size.
 
-        `tables` are the model's names for those two.
+        `tables` are the model's names for the embeddings and the head.
         """
         old = {x.own_name: x for x in weights if x.own_name in tables}
         held = {
@@ -94,7 +94,7 @@ class SavedAdapter:
         return [grown.get(x.own_name, x) for x in weights], sizes.pop()
 
     def match(self, weights: Iterable[SourceWeight], tied: Iterable[str]) -> dict[str, list[Change]]:
-        """The changes by weight. Raises unless each of the adapter's tensors has a weight that it fits."""
+        """Gives the changes by weight, or raises unless each of the adapter's tensors has a weight that it fits."""
         for name in tied:
             if bare_name(name) in self._by_weight:
                 raise ValueError(f"The adapter changes {name}, which the model ties to another weight")
@@ -140,7 +140,7 @@ class SavedAdapter:
         return scale
 
     def setting(self, key: str, module: str) -> Any:
-        """As in PEFT, the first pattern that matches the end of the module's name overrides the setting."""
+        """Gives a module's setting. As in PEFT, the first pattern that matches the end of its name overrides it."""
         overrides = (self._settings.get(_OVERRIDES[key]) or {}).items()
         return next((x for end, x in overrides if re.fullmatch(rf"(.*\.)?({end})", module)), self._settings[key])
 
@@ -166,7 +166,7 @@ class SavedAdapter:
 
 
 def _path_of(key: str) -> str:
-    """Without PEFT's wrappers."""
+    """Strips PEFT's wrappers from a tensor's name."""
     return key.removeprefix("base_model.model.").replace(".base_layer.", ".")
 
 

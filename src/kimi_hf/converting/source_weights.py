@@ -37,7 +37,7 @@ class SourceWeight:
 
 
 def list_weights(model: PreTrainedModel, checkpoint: Checkpoint) -> list[SourceWeight]:
-    """Includes what the model passes over and serving engines read: multi-token prediction's layers."""
+    """Lists all weights, with those that the model skips and serving engines read: multi-token prediction's layers."""
     description = checkpoint.description
     kept = [x for x in checkpoint.tensors.values() if not (description and description.is_for_cache(x.key))]
     found = sort_by_module(model, kept, get_model_conversion_mapping(model))
@@ -54,7 +54,7 @@ def list_weights(model: PreTrainedModel, checkpoint: Checkpoint) -> list[SourceW
 
 
 def _grouped(format_of: Any, tensors: dict[str, StoredTensor]) -> Iterator[tuple[str, SourceWeight]]:
-    """One module's weights under their stored names, by the last part of the name."""
+    """Yields one module's weights under their stored names, each with the last part of its name."""
     codes, others = tensors.get("weight_packed") or tensors.get("weight"), dict(tensors)
     if format_of and codes and len(codes.shape) == 2 and (form := format_of([tensors], codes.shape[1])):
         name = f"{codes.key.rpartition('.')[0]}.weight"
@@ -70,7 +70,7 @@ def _grouped(format_of: Any, tensors: dict[str, StoredTensor]) -> Iterator[tuple
 
 
 def _release_names(model: PreTrainedModel) -> tuple[dict[str, str], dict[str, tuple[int, ...]]]:
-    """The release's name for each of the model's, and the shapes of the tensors that it stores only fused."""
+    """Gives the release's name for each of the model's, and the shapes of the tensors that it stores only fused."""
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items() if ".experts." not in name}
     for path, module in model.named_modules():
         if isinstance(module, PackedLinear):
@@ -80,7 +80,7 @@ def _release_names(model: PreTrainedModel) -> tuple[dict[str, str], dict[str, tu
 
 
 def _expert_weights(model: PreTrainedModel, found: ByModule, group: Any) -> Iterator[SourceWeight]:
-    """Takes them out of `found`."""
+    """Yields the routed experts' matrices, and takes them out of `found`."""
     for path, module, matrices in stacked_experts(model):
         count, stacks = module.num_experts, found.pop(path, None)
         on_disk, roles = experts_on_disk(model, path), iter(MATRICES)
@@ -107,7 +107,10 @@ def _part_of(stack: StoredTensor, expert: int, index: int, parts: int) -> Stored
 def _fused_weights(
     model: PreTrainedModel, found: ByModule, shapes: Mapping[str, tuple[int, ...]]
 ) -> Iterator[SourceWeight]:
-    """K2.5's tower stores q, k and v as one matrix, with the rows in another order. Takes them out of `found`."""
+    """Yields the weights that a release stores fused, and takes them out of `found`.
+
+    K2.5's tower stores q, k and v as one matrix, with the rows in another order.
+    """
     if not shapes:
         return
     groups, places = defaultdict(list), {x.key: (path, leaf) for path in found for leaf, x in found[path].items()}
