@@ -56,7 +56,7 @@ class _Reading:
 
 @dataclass
 class _Row:
-    held: Seat | RowState  # the second while it waits in host memory
+    held: Seat | RowState  # a `RowState` while it waits in host memory
     scope: Hashable
     proposer: Any
 
@@ -125,7 +125,7 @@ class Batch:
 
     @property
     def snapshots_within_a_pass(self) -> bool:
-        """A sliding window is known only at the end of one."""
+        """Says whether a snapshot can fall inside a forward pass. A sliding window is known only at the end of one."""
         return not self._has_windows
 
     def read(self, prompt: int, end: int, snapshots: Sequence[int], all_logits: bool) -> Tensor:
@@ -254,7 +254,7 @@ class Batch:
             row.held = self._seat(row.held)
 
     def retire(self, number: int, keys: np.ndarray | None) -> None:
-        """With the `keys` of its tokens, the row is kept for a prompt that goes on from it."""
+        """Ends a row. With the `keys` of its tokens, the row is kept for a prompt that goes on from it."""
         runner = runner_of(self._model)
         if (row := self._rows.pop(number, None)) is None or not isinstance(seat := row.held, Seat):
             return

@@ -1,4 +1,4 @@
-"""How many of a draft's guesses are worth checking, where each checked token reads cold experts of its own.
+"""Chooses how many of a draft's guesses are worth checking, where each checked token reads cold experts of its own.
 
 Nothing here depends on timing, so the same call gives the same reply.
 """
@@ -20,7 +20,7 @@ _RESTS = 3  # steps without the draft, between two in which a poor one may prove
 
 
 def token_cost(model: PreTrainedModel) -> float:
-    """The share of a step that each further token adds, if it is routed evenly. 0 without cold experts."""
+    """Gives the share of a step that each further token adds, if it is routed evenly, or 0 without cold experts."""
     modules, decoder = routed_experts(model).values(), model.get_decoder()
     if not decoder._offloaded:
         return 0.0
@@ -41,7 +41,7 @@ def token_cost(model: PreTrainedModel) -> float:
 
 
 class BlockLengths:
-    """It believes a confidence head only as far as the guesses so far have borne it out."""
+    """Chooses how many guesses to check. It trusts a confidence head only as far as earlier guesses bore it out."""
 
     def __init__(self, longest: int, token_cost: float) -> None:
         self.token_cost = token_cost
@@ -51,13 +51,13 @@ class BlockLengths:
         self._rested = 0
 
     def rests(self) -> bool:
-        """Whether this step goes without the draft, whose surest guess would be far from worth checking."""
+        """Says whether this step goes without the draft, whose surest guess would be far from worth checking."""
         poor = self.hits / self.promised < self.token_cost / 2
         self._rested = self._rested + 1 if poor and self._rested < _RESTS else 0
         return bool(self._rested)
 
     def choose(self, confidence: Sequence[float] | None) -> int:
-        """`confidence` has each guess's chance if those before it are accepted.
+        """Gives the number of guesses to check. `confidence` has each one's chance if those before it are accepted.
 
         A guess's chance depends on the guess before it. So the decision to check a guess reads no later chance than
         its own, or sampling would no longer follow the model's distribution.
@@ -76,6 +76,6 @@ class BlockLengths:
         return count
 
     def observe(self, hits: Sequence[bool]) -> None:
-        """Whether each guess was the model's token, up to the first that was not."""
+        """Notes whether each guess was the model's token, up to the first that was not."""
         self.hits = _KEPT * self.hits + sum(hits)
         self.promised = _KEPT * self.promised + sum(self.claimed[: len(hits)]) + 1e-6

@@ -37,7 +37,7 @@ class _Call(NamedTuple):
     """What `generate` tells its decoding loop. transformers hands it on among the model's arguments, as `_call`."""
 
     may_capture: bool  # `disable_compile` is no switch for it: trainers set that, since their weights change
-    weights: Callable[[], bytes]  # gives their mark, which it reads once
+    weights: Callable[[], bytes]  # gives the weights' mark, which it reads once
     cache_given: bool
     sharing: Sharing | None  # with `devices=`
     on_prefill: PrefillProgress | None
@@ -139,7 +139,7 @@ class KimiGenerationMixin(GenerationMixin):
     def _compile_only_if_asked(
         self, stock: Stock, model_kwargs: dict[str, Any], generation_config: GenerationConfig
     ) -> bool:
-        """Compiling takes minutes, and gains little over capture. So it needs a `compile_config`."""
+        """Compiles only with a `compile_config`, since compiling takes minutes and gains little over capture."""
         offloaded = self.get_decoder()._offloaded
         if generation_config.compile_config is None or meshes_of(self) is not None or offloaded:
             return False
@@ -149,7 +149,7 @@ class KimiGenerationMixin(GenerationMixin):
     def _decoding(
         self, call: _Call | None, settings: GenerationConfig, prompt: Tensor, model_kwargs: dict[str, Any]
     ) -> Iterator[None]:
-        """The steps of a decoding loop within it are compiled or captured."""
+        """Has the steps of a decoding loop within it compiled or captured."""
         cache = model_kwargs.get("cache")
         if Generation.may_compile.of(self)(model_kwargs, settings):
             with generate_lock:
@@ -258,7 +258,7 @@ class KimiGenerationMixin(GenerationMixin):
 
     @Generation.prepare_inputs
     def _check_prompt(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        """The prompt is checked before images are encoded and a cache is made for it."""
+        """Checks the prompt before images are encoded and a cache is made for it."""
         prompt, name, model_kwargs = stock(*args, **kwargs)
         config, mask = self.config.get_text_config(), model_kwargs.get("attention_mask")
         if not prompt.numel():

@@ -56,7 +56,7 @@ class _Inputs(NamedTuple):
 @dataclass
 class _Capture:
     graphs: Graphs
-    inputs: list[Tensor]  # those that the graphs read
+    inputs: list[Tensor]  # the tensors that the graphs read
     recorded: dict[int, KdaInputs] = field(default_factory=dict)  # what a tentative step leaves
     chosen: list[tuple[Any, Tensor]] = field(default_factory=list)  # each offloaded layer, and its choices
     commit: "_Capture | None" = None
@@ -71,7 +71,7 @@ class _Capture:
 
 
 def can_capture(model: PreTrainedModel) -> bool:
-    """Under FSDP no layer can be, since hooks gather its weights."""
+    """Says whether steps can be captured. Under FSDP no layer can be, since hooks gather its weights."""
     decoder = model.get_decoder()
     if (decoder._runner and decoder._runner.failed) or is_fsdp_managed_module(model):
         return False
@@ -90,15 +90,15 @@ class Runner:
         self.failed = False
         self.captures: OrderedDict[Any, _Capture] = OrderedDict()  # the latest last
         self.pool: Pool | None = None  # for the cache of a `generate`
-        self.rows: PagedRows | None = None  # the schedulers'
-        self.prompts = weakref.WeakKeyDictionary[Cache, int]()  # that they are reading, each with its pages
+        self.rows: PagedRows | None = None  # the schedulers' rows
+        self.prompts = weakref.WeakKeyDictionary[Cache, int]()  # the schedulers' open prompts, with their pages
         self._resting = False  # after a capture has run out of memory, until the next `refresh`
         self._graph_pools: dict[torch.device, Any] = {}
         self._project = MergedProjections()
         self._appearance: Appearance | None = None
         self._devices: list[torch.device | None] = []  # of each layer's graph, or None if it runs eagerly
         self._versions: list[int] = []
-        self._weights: object = None  # the mark of those that `_project` has copied from
+        self._weights: object = None  # the mark of the weights that `_project` has copied from
         self._cache: Cache | None = None  # of the running `generate`
         self._pooled: PooledCache | None = None
         self._expected = 0  # tokens that it may add
@@ -123,7 +123,7 @@ class Runner:
         return prompts + sum(pool.layout.nbytes(pool.slots, pool.pages, device) for pool in pools if pool)
 
     def refresh(self, weights: Callable[[], object], lasting: bool = False) -> None:
-        """Drops the graphs if the model has changed. `weights` gives a mark of their present values.
+        """Drops the graphs if the model has changed. `weights` gives a mark of the weights as they are.
 
         The mark is `lasting` if it will hold for the steps that follow, and no `decoding` takes one after them.
         """
@@ -135,7 +135,7 @@ class Runner:
 
     @contextmanager
     def decoding(self, cache: Cache, new_tokens: int, weights: Callable[[], object], kept: bool) -> Iterator[None]:
-        """Within it, the model's steps on `cache` are the runner's. `weights` gives a mark of their present values.
+        """Has the runner take the model's steps on `cache` meanwhile. `weights` gives a mark of the present weights.
 
         Unless the cache is `kept` by the caller, it does not get its tokens back from the pool.
         """
@@ -158,7 +158,7 @@ class Runner:
                 self._weights = weights() if self._project.has_copies else None
 
     def _look(self, changed: bool) -> None:
-        """If any rank's layers or slots have changed, all start afresh."""
+        """Drops the graphs on all ranks if any rank's layers or slots have changed."""
         decoder = self._decoder
         versions = [x.version for x in dict.fromkeys(experts.hot.budget.hot_set for experts in decoder._offloaded)]
         if not self._peers.any(changed or versions != self._versions):
@@ -170,7 +170,7 @@ class Runner:
         self._devices = [None if skipped else device for device, skipped in zip(devices, eager, strict=True)]
 
     def takes(self, cache: Cache, batch: int, length: int) -> bool:
-        """Whether a pass of this shape is one of its steps. Hooks must see a prompt as it is."""
+        """Says whether a pass of this shape is one of the runner's steps. Hooks must see a prompt as it is."""
         if cache is not self._cache or torch.is_grad_enabled() or not any(self._devices) or has_uncommitted(cache):
             return False
         return length == 1 or (
@@ -205,7 +205,7 @@ class Runner:
         )
 
     def _pool_for(self, layout: PoolLayout, rows: int, tokens: int) -> tuple[Pool, bool]:
-        """A pool with room for these rows, and whether it is too large to keep."""
+        """Gives a pool with room for these rows, and whether it is too large to keep."""
         pool, pages = self.pool, rows * -(-tokens // PAGE)
         if pool is not None and pool.layout == layout and pool.slots >= rows and pool.pages >= pages:
             return pool, False
@@ -382,7 +382,10 @@ class Runner:
         self._graph_pools.clear()  # torch does not capture into a pool whose graphs are all gone, as after a Ctrl-C
 
     def _in_step(self, check: Callable[[], None]) -> None:
-        """A rank that breaks its first replay off cannot vote, since the others wait for its graph's collectives."""
+        """Runs `check`, and ends this rank if it alone fails.
+
+        A rank that breaks its first replay off cannot vote, since the others wait for its graph's collectives.
+        """
         try:
             check()
         except Exception as error:
@@ -393,9 +396,10 @@ class Runner:
             raise
 
     def _all_can(self, function: Callable[[], None], records: bool = False) -> bool:
-        """If it fails on any rank, all go on eagerly: for this call after a lack of memory, and otherwise for good.
+        """Runs `function`, and says whether it worked on all ranks.
 
-        It is also for good if it `records` and fails on only some, whose later captures would not pair up.
+        If it fails on any rank, all go on eagerly: for this call after a lack of memory, and otherwise for good. It is
+        also for good if it `records` and fails on only some, whose later captures would not pair up.
         """
         error: Exception | None = None
         try:
@@ -490,7 +494,7 @@ def _filled(x: Tensor, size: int) -> Tensor:
 
 @contextmanager
 def _without_cached_casts() -> Iterator[None]:
-    """A graph would read autocast's copy of a weight long after that was freed."""
+    """Turns autocast's cache off. A graph would read its copy of a weight long after that was freed."""
     enabled = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:

@@ -77,7 +77,7 @@ def _keep_or_replace(guess: Tensor, guessed: Tensor, wanted: Tensor) -> Tensor:
 class Proposer(Protocol):
     @property
     def block_size(self) -> int:
-        """Gives the most guesses that it makes as a rule."""
+        """Gives the most guesses that the proposer makes as a rule."""
 
     @property
     def forward_arguments(self) -> dict[str, Any]:
@@ -88,10 +88,10 @@ class Proposer(Protocol):
         """Gives what the model must be asked for when it reads the prompt."""
 
     def propose(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Guesses [1, tokens], and the scores [1, tokens, vocabulary] that they were drawn from, if they were."""
+        """Gives guesses [1, tokens], and the scores [1, tokens, vocabulary] that they were drawn from, if any."""
 
     def observe(self, ids: Tensor, outputs: Any, accepted: int) -> None:
-        """The first `accepted` tokens of the block behind `outputs` stay."""
+        """Notes that the first `accepted` tokens of the block behind `outputs` stay."""
 
     def finish(self) -> None: ...
 

@@ -1,4 +1,4 @@
-"""A step as one graph for each device, cut further only where `ops/graph_cuts.py` marks a break.
+"""Records a step as one graph for each device, cut further only where `ops/graph_cuts.py` marks a break.
 
 A step is first traced: it runs as usual, while we note what each call between graphs takes and gives. Recording then
 runs nothing, not even those calls, so a failure changes no state and leaves no other rank waiting. Last, the graphs
@@ -30,7 +30,7 @@ class NotCapturable(RuntimeError):
 
 
 def graph_device(layer: nn.Module, default: torch.device) -> torch.device | None:
-    """None for a layer that must run eagerly: it is hooked, random, swapped in, or not on one accelerator."""
+    """Gives a layer's graph's device, or None if it is hooked, random, swapped in, or not on one accelerator."""
     modules = list(layer.modules())
     hooks = (hook for module in (*modules, None) for hooks in forward_hooks(module) for hook in hooks.values())
     # Those for `output_router_logits` stay once they have been used, and do nothing in other calls.
@@ -85,7 +85,10 @@ class Trace(TorchDispatchMode):
         self.collectives.append(len(self.calls))
 
     def cut_alike(self, largest: Callable[[list[int]], list[int]]) -> None:
-        """A rank whose cold experts need Python has calls that the others lack. `largest` is over the ranks."""
+        """Finds where this rank's graphs must be cut to match the others'. `largest` is over the ranks.
+
+        A rank whose cold experts need Python has calls that the others lack.
+        """
         own = [int(before < after) for before, after in pairwise(self.collectives)]
         self.cuts = {at for at, (cut, mine) in enumerate(zip(largest(own), own, strict=True), 1) if cut > mine}
 
@@ -129,7 +132,7 @@ class Trace(TorchDispatchMode):
 
 @cache
 def _capture_stream(device: torch.device) -> Any:
-    """Libraries keep a workspace for each stream that they have seen, so there is only one."""
+    """Gives a device's one capture stream, since libraries keep a workspace for each stream that they have seen."""
     return torch.get_device_module(device).Stream(device)
 
 
@@ -164,7 +167,7 @@ class Graphs:
         return len(self._chain) - self.calls
 
     def record(self, step: Callable[[], Any], trace: Trace) -> None:
-        """`step` must take the path of the one that was traced. Its inputs are then read again at each replay."""
+        """Records `step`, which must take the traced step's path. Its inputs are then read again at each replay."""
         trace.raise_obstacle()
         self._traced, self._devices = iter(trace.calls), iter(trace.devices)
         self._cuts, self._collectives = trace.cuts, count()

@@ -54,7 +54,7 @@ def _reply(model: PreTrainedModel, length: int, draft: Any) -> None:
 
 
 def _batch(model: PreTrainedModel, draft: Any) -> None:
-    """A row ends at every step, so that each number of rows has its turn."""
+    """Runs a batch in which a row ends at every step, so that each number of rows has its turn."""
     scheduler, ids = Scheduler(model, draft, cache_size=0), torch.ones(1, 2, dtype=torch.int64)
     for row in range(MOST_ROWS):
         scheduler.submit(Request({"input_ids": ids}, 2 + row, sampler=Sampler(1.0, top_p=0.95)))
@@ -79,7 +79,7 @@ def _multiply(module: Experts, model: PreTrainedModel, rows: int) -> None:
 
 @contextmanager
 def _rehearsing(model: PreTrainedModel) -> Iterator[None]:
-    """These tokens say nothing about which experts should be hot, and their results do not matter."""
+    """Marks the passes within it as a rehearsal: they say nothing of which experts are hot, and need no results."""
     hot_sets = {experts.hot.budget.hot_set for experts in model.get_decoder()._offloaded}
     try:
         for hot_set in hot_sets:
