@@ -11,7 +11,7 @@ def _alias(key: str) -> property:
 
 
 class RelativeTextConfig(CheckpointConfig):
-    """Goes before the native class in the bases. Nothing here is saved."""
+    """Gives a relative's text config K3's keys, none of which is saved. It goes before the native base class."""
 
     _implemented = {
         "hidden_act": tuple(ACTIVATIONS),

@@ -91,20 +91,20 @@ class RelativeDecoder(Decoder):
 
 
 class RelativeModel(CheckpointModel):
-    """Goes before the native class in the bases."""
+    """The base of the relatives' models. It goes before the native class in the bases."""
 
     accepts_loss_kwargs = True
     _skip_keys_device_placement = ["cache", "past_key_values"]
 
 
 def tower_config(config: PreTrainedConfig) -> Any:
-    """Scripts written for the makers' code ask for flash-attention, which the native towers would then require."""
+    """Takes flash-attention out of a tower's config. The makers' scripts ask for it, and the tower would need it."""
     replace_flash_attention(config)
     return config
 
 
 def checked_grids(pixel_values: Tensor, grid_thw: Tensor | None, window: Sequence[int]) -> list[list[int]]:
-    """Frames, rows and columns for each item. `window` is the rows and columns of patches that make one token."""
+    """Gives each item's frames, rows and columns. `window` is the rows and columns of patches that make one token."""
     if grid_thw is None or grid_thw.dim() != 2 or grid_thw.shape[1] != 3:
         raise ValueError("Pixels need their grids, [items, 3], as `image_grid_thw` or `video_grid_thw`")
     grids, (high, wide) = grid_thw.tolist(), window

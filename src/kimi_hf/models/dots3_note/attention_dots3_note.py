@@ -60,7 +60,7 @@ class GatedLatentAttention(PositionedAttention):
         return super()._output(out * gate.sigmoid().unsqueeze(-1), layout)
 
     def _step(self, q: Tensor, step: Step, latents: Tensor, attend: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        """Few rows go through a quantised `kv_b_proj` without expanding it."""
+        """Runs a decoding step, in which a few rows go through a quantised `kv_b_proj` without expanding it."""
         up: Any = self.kv_b_proj
         heads = q.shape[-2]
         packed = type(up) is PackedLinear and up.holds_its_part and not next(up.parameters()).is_meta
@@ -80,8 +80,9 @@ def window_span(layout: Documents | Step, past: int | Tensor, window: int, like:
 
     `like` is [batch or 1, length].
 
-    For a step, the slots of the window's cache that each token sees, [batch or 1, length, window], or -1.
-    Otherwise the number of each token's document, from the first window on, with 0 for padding: [batch, slots].
+    For a step, the result has the slots of the window's cache that each token sees, [batch or 1, length, window], or
+    -1. Otherwise it has the number of each token's document, from the first window on, with 0 for padding: [batch,
+    slots].
     """
     if isinstance(layout, Documents):
         return layout.seen.numbers(like.device)[:, -(window - 1 + layout.new.length) :]
@@ -135,7 +136,7 @@ class WindowAttention(GatedLatentAttention):
 
 
 class IndexedAttention(GatedLatentAttention, SparseAttention):  # type: ignore[misc]
-    """Its indexer's queries and keys are rotated too."""
+    """Sparse attention in which the indexer's queries and keys are rotated too."""
 
     index_norm_eps = 1e-6
 

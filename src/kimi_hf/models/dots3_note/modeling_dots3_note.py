@@ -190,7 +190,7 @@ class Dots3NoteForConditionalGeneration(_WithTowers, KimiGenerationMixin, native
 
     @classmethod
     def _save_config(cls, config: PreTrainedConfig, folder: Path) -> None:
-        """The text model reads the same folder."""
+        """Saves the config with the text model's code too, since that model reads the same folder."""
         super()._save_config(config, folder)
         config.auto_map["AutoModelForCausalLM"] = write_remote_code(Dots3NoteForCausalLM, folder)
         config.save_pretrained(folder)

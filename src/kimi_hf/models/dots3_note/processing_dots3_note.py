@@ -22,7 +22,7 @@ from ...upstream.methods import ImageProcessing, SoundProcessing, Stock
 
 
 class _Resizing(PilBackend):
-    """Comes after Qwen's class, which works out the size."""
+    """Does the resizing. It comes after Qwen's class in the bases, which works out the size."""
 
     def resize(self, image: np.ndarray, size: Any, resample: int, **kwargs: Any) -> np.ndarray:
         picture = Image.fromarray(image.transpose(1, 2, 0))

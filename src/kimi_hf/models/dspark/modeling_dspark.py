@@ -44,7 +44,7 @@ class Rotation(NamedTuple):
 
 
 class Rope:
-    """No module, so that `.to(torch.bfloat16)` cannot round the frequencies."""
+    """Rotary position embeddings. This is no module, so that `.to(torch.bfloat16)` cannot round the frequencies."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
         settings = config.rope_parameters
@@ -215,7 +215,7 @@ class MarkovHead(nn.Module):
 
 
 class DraftModel(KernelSwitch):
-    """It has neither embeddings nor, as a rule, a head: it borrows the target's."""
+    """The base of both drafts. A draft has neither embeddings nor, as a rule, a head: it borrows the target's."""
 
     main_input_name = "target_states"
     _no_split_modules = ["DraftLayer", "MarkovHead"]

@@ -27,7 +27,10 @@ def sorted_keys(value: Any) -> Any:
 
 
 def declare_tools(tools: Sequence[Mapping[str, Any]]) -> str | None:
-    """Takes sorted keys. None if a schema has no such form: the template then writes them all as JSON."""
+    """Writes tools, whose keys are sorted, as TypeScript.
+
+    It gives None if a schema has no such form, and the template then writes them all as JSON.
+    """
     try:
         functions = [_Function(tool["function"]).text() for tool in tools if tool.get("type") == "function"]
     except (AttributeError, KeyError, TypeError, ValueError):

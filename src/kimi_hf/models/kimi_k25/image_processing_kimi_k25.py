@@ -79,7 +79,7 @@ def layout_of(options: Mapping[str, Any]) -> PatchLayout:
 
 
 def from_release(media_proc_cfg: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    """Gives Moonshot's settings under transformers' names. `names` are those that are not shared."""
+    """Gives Moonshot's settings under transformers' names. `names` has the keys beyond the shared ones."""
     if media_proc_cfg.get("fixed_output_tokens") is not None:
         raise ValueError("Only `fixed_output_tokens=None` is implemented.")
     names = {**_SHARED_RELEASE_KEYS, **names}

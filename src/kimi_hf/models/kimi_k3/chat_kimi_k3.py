@@ -50,7 +50,7 @@ def arguments_from_mapping(arguments: Mapping[str, Any]) -> list[Argument]:
 
 
 def arguments_from_text(text: str) -> list[Argument] | None:
-    """Gives the members of the JSON object that `text` starts with, as they were typed. None if it starts with none."""
+    """Gives the members of the JSON object that `text` starts with, as typed, or None if it starts with none."""
     if not (start := _OBJECT_START.match(text)):
         return None
     check_text_depth(text)

@@ -85,7 +85,7 @@ class KimiK3PreTrainedModel(CheckpointModel):
         return "w1", "w3", "w2"
 
     def _adapt_stored(self, found: ByModule) -> None:
-        """`A_log` has a value for each head, and on disk zeros after them."""
+        """Strips the zeros that follow `A_log`'s value for each head on disk."""
         for path, module in self.named_modules():
             stored = found.get(path, {}).get("A_log")
             if isinstance(module, DeltaAttention) and stored and math.prod(stored.shape) >= module.heads:
@@ -317,7 +317,7 @@ class KimiK3Model(_WithVision):
     """The vision tower and the decoder, without a head."""
 
     def __init__(self, config: KimiK3Config, parts: dict[str, nn.Module] | None = None) -> None:
-        """`parts` are another model's modules, which it then shares."""
+        """`parts` are another model's modules, which this one then shares."""
         super().__init__(config, with_tower=parts is None)
         self._shares_parts = parts is not None
         for name, part in (parts or {"language_model": KimiK3TextModel(config.text_config)}).items():

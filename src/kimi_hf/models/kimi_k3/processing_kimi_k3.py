@@ -37,7 +37,7 @@ _IMAGE = -1
 
 
 class _FragileText(SegmentedText):
-    """TRL joins a prompt together again character by character, and encodes the result as raw text."""
+    """Text that raw encoding would change. TRL rejoins a prompt character by character, and encodes it as raw text."""
 
     safe: int  # characters before the first token that raw text would change
 
@@ -64,7 +64,7 @@ def guard_rendered(text: Any, vocabulary: Vocabulary) -> str:
 
 
 def _pieces(segments: Iterable[Segment], vocabulary: Vocabulary) -> Iterator[int]:
-    """Ids, and `_IMAGE` for each image."""
+    """Yields the segments' ids, and `_IMAGE` for each image."""
     for segment in segments:
         for index, text in enumerate(segment.text.split(IMAGE_PLACEHOLDER) if segment.control else [segment.text]):
             yield from [_IMAGE] * bool(index) + vocabulary.encode([Segment(text, segment.control)])

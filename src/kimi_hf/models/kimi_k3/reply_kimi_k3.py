@@ -32,7 +32,7 @@ class Tag(NamedTuple):
 
 
 class TagReader:
-    """Each call gives the text and the tags that it completes, in order."""
+    """Splits a reply into text and tags. Each call gives those that it completes, in order."""
 
     def __init__(self) -> None:
         self._opens: bool | None = None  # set while inside a tag
@@ -124,7 +124,7 @@ RESPONSE_TEMPLATE = {
 
 @dataclasses.dataclass
 class _Call:
-    """One that is still open."""
+    """A tool call that is still open."""
 
     name: str | None
     arguments: dict[str, Any] | str = dataclasses.field(default_factory=dict)
@@ -146,7 +146,7 @@ class _Call:
             self.stray.append(body)
 
     def as_text(self) -> str:
-        """Arguments that are not all there must not pass for whole, so they are text."""
+        """Gives the arguments as text, so that ones which are not all there cannot pass for whole."""
         known = self.arguments
         texts = [known] if isinstance(known, str) else [f"{key}: {value}" for key, value in known.items()]
         return "\n".join([*texts, *self.stray])
@@ -173,7 +173,7 @@ class _JsonWriter:
         return "".join(map(self._strict, text)) if self._kind in ("array", "object") else ""
 
     def _strict(self, character: str) -> str:
-        """The model may write a line break inside a string, where JSON has none."""
+        """Escapes a control character inside a string. The model may write a line break there, and JSON has none."""
         if self._in_string and character < " ":
             return _as_json(character)[1:-1]
         self._in_string ^= character == '"' and not self._after_backslash
@@ -243,7 +243,7 @@ class ReplyParser:
         return self.feed(())
 
     def message(self, has_its_end: bool) -> dict[str, Any]:
-        """`has_its_end` is false for text, from which decoding may have dropped the last marker."""
+        """Builds the message. `has_its_end` is false for text, from which decoding may have dropped the last marker."""
         self.flush()
         message: dict[str, Any] = {"role": "assistant"}
         if reasoning := "".join(self._texts["reasoning"]):
@@ -329,7 +329,7 @@ class ReplyParser:
             self._channel = None
 
     def _end_call(self, complete: bool = True) -> None:
-        """A call that is cut short never gets here: it lacks arguments, and running it could do harm."""
+        """Closes the open tool call. One that is cut short never gets here: it lacks arguments, and could do harm."""
         if (call := self._call) is None:
             return
         self._call = None

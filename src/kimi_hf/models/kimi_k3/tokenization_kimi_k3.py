@@ -223,7 +223,10 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Self:
-        """The release's `eos_token` is `[EOS]`, at which no reply ends. Trainers and servers stop at this one."""
+        """Loads the tokenizer, with the end of a message as its `eos_token`.
+
+        Trainers and servers stop at that token, and no reply ends at the release's, `[EOS]`.
+        """
         tokenizer = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         if "eos_token" not in kwargs and tokenizer.eos_token == _END_OF_TEXT:
             tokenizer.eos_token = END_OF_MESSAGE
@@ -335,9 +338,7 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
         return texts
 
     def reply_streamer(self, on_text: Callable[[str, str], object]) -> ReplyStreamer:
-        """Makes a `streamer` for `generate` that calls `on_text(channel, text)`; the channel is "reasoning" or
-        "content".
-        """
+        """Makes a `streamer` for `generate` that calls `on_text(channel, text)`, for "reasoning" and "content"."""
         return ReplyStreamer(self._vocabulary, on_text)
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str, ...]:
@@ -369,7 +370,7 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
         clean_up_tokenization_spaces: bool | None = None,
         **kwargs: Any,
     ) -> str:
-        """The backend would drop an id that it lacks, and take the letters of an added word for bytes."""
+        """Decodes by our vocabulary. The backend would drop an id that it lacks, and take an added word for bytes."""
         ids = [token_ids] if isinstance(token_ids, int) else token_ids
         skipped = set(self.all_special_ids) if skip_special_tokens else set()
         text = "".join(segment.text for segment in self._vocabulary.decode(i for i in ids if i not in skipped))
@@ -378,7 +379,7 @@ class KimiK3Tokenizer(SavedWithCode, TokenizersBackend):
         return self.clean_up_tokenization(text) if clean_up_tokenization_spaces else text
 
     def _id_rows(self, value: Any) -> tuple[list[list[int]], bool]:
-        """Rows of ids from text, ids or a batch of either, and whether it was a batch."""
+        """Gives rows of ids from text, ids or a batch of either, and whether it was a batch."""
         value = getattr(value, "ids", value) if isinstance(value, str) else value
         if isinstance(value, str):  # markers first, so that the cutting of long text cannot break one
             return [self._vocabulary.encode(self._vocabulary.isolate_specials(segments_of(value)))], False

@@ -133,7 +133,7 @@ class VisionTower(Divided):
         return self._encode(pixel_values, grids) if self.ranks.size == 1 else self._in_shares(pixel_values, grids)
 
     def _in_shares(self, pixel_values: Tensor, grids: Grids) -> list[Tensor]:
-        """Each rank encodes some of the items, and all receive the results."""
+        """Has each rank encode some of the items, and gives the results to all."""
         ranks, sizes = self.ranks, [prod(grid) for grid in grids]
         by_rank, patches = _assign_to_ranks(sizes, ranks.size), pixel_values.split(sizes)
         if mine := by_rank[ranks.rank]:
