@@ -48,7 +48,7 @@ def length_on_host(cache: Cache) -> int | None:
 
 
 def cached_tokens(cache: Cache) -> int:
-    """Raises if the layers disagree."""
+    """Gives the number of cached tokens, and raises if the layers disagree."""
     commit(cache)  # an assistant model's cache may have recorded since its last rejected token
     layers = (layer for layer, dummy in zip(cache.layers, cache.is_dummy, strict=True) if not dummy)
     if len(lengths := {int(layer.get_seq_length()) for layer in layers}) > 1:
@@ -60,7 +60,7 @@ def cached_tokens(cache: Cache) -> int:
 
 
 def room_after(cache: Cache, tokens: int) -> int:
-    """Says how many more tokens fit a cache that holds `tokens`. Raises if those do not."""
+    """Says how many more tokens fit a cache that holds `tokens`. It raises if even `tokens` do not fit."""
     sizes = (layer.get_max_length() for layer in cache.layers if not getattr(layer, "is_sliding", False))
     if (slots := max(sizes, default=-1)) < 0:
         return sys.maxsize
@@ -120,7 +120,7 @@ def go_back(cache: Cache, tokens: int, config: PreTrainedConfig) -> None:
 
 
 def start_recording(cache: Cache, tokens: int) -> None:
-    """From now on, steps of one token and up to `tokens` more can be cropped."""
+    """Starts recording, so that later steps of one token and up to `tokens` more can be cropped."""
     cache.activate_past_recording(recurrent_states_to_keep=tokens)
 
 
@@ -202,7 +202,7 @@ class LayerCache:
 
     @property
     def snapshots_due(self) -> Mapping[int, int]:
-        """After so many tokens of this pass, `snapshot` is to be called with the value."""
+        """Maps counts of this pass's tokens to the value with which `snapshot` is to be called after them."""
         return self._layer.due
 
     def snapshot(self, tokens: int) -> None:

@@ -35,7 +35,7 @@ class PagedRows:
         return len(self.free_slots) == self.pool.slots - 1
 
     def grow(self, slots: int, pages: int) -> None:
-        """Moves a layer at a time. After an error, those that were moved merely have room to spare."""
+        """Enlarges the pool a layer at a time. After an error, the layers that were moved merely have room to spare."""
         pool = self.pool
         for index in list(pool.held):
             larger = Pool(pool.layout, slots, pages)[index]
@@ -47,7 +47,7 @@ class PagedRows:
         pool.slots, pool.pages = slots, pages
 
     def extend(self, seats: Iterable[Seat], tokens: int) -> None:
-        """Gives each room for so many tokens more. A NaN left in a page would spoil a sum that gives it no weight."""
+        """Gives each seat zeroed pages for so many tokens more. A NaN would spoil a sum that gives it no weight."""
         taken = []
         for seat in seats:
             while len(seat.pages) < pages_for(seat.length + tokens):
@@ -81,7 +81,7 @@ class PagedRows:
         self.free_pages += seat.pages
 
     def tokens(self, seat: Seat, start: int, end: int) -> Entries:
-        """Gives copies in host memory."""
+        """Gives copies, in host memory, of a row's cached tokens from `start` to `end`."""
         layers = zip(self._paged_layers(), self._by_token(seat, start, end), strict=True)
         return {
             index: [x.flatten(0, 1).index_select(0, places).cpu() for x in pair] for index, (pair, places) in layers
@@ -129,7 +129,7 @@ class RowStep(Cache):
         self.pool, self.seats, self.tokens, self.real = pool, seats, tokens, real
 
     def get_seq_length(self, *_: int) -> Tensor:
-        """Gives each row's, as [rows, 1]."""
+        """Gives each row's length, as [rows, 1]."""
         return torch.tensor([[seat.length] for seat in self.seats], device="cpu")
 
     def get_max_length(self, *_: int) -> int:

@@ -70,7 +70,7 @@ class PooledCache:
         return describe_rows(range(self.rows), self.pages, [self.length] * self.rows, tokens)
 
     def states(self, tokens: int, layers: Iterable[int]) -> list[Tensor]:
-        """Views of all that a step of so many tokens changes in these layers."""
+        """Gives views of all that a step of so many tokens changes in these layers."""
         return [
             x[:, self.length : self.length + tokens] if type(self.layers[index]) in _PAGED else x
             for index in layers
@@ -213,7 +213,7 @@ class PooledLayer:
         return getattr(layer, name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy is one of the layer itself."""
+        """Moves the cache out of the pool, so that a copy of the stand-in is a copy of the layer itself."""
         self.pooled.release()
         return copy.copy, (self.pooled.layers[self._index],)
 

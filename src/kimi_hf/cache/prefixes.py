@@ -14,7 +14,7 @@ from .seen_tokens import remember, reusable, seen_keys
 
 
 class PrefixCache(DynamicCache):
-    """Pass it to every `generate`. Each prompt goes on from the conversation that has most of it.
+    """A cache to pass to every `generate`. Each prompt goes on from the conversation that has most of it.
 
     One conversation is on the devices. The others wait in at most `max_size` of host memory.
     """

@@ -55,7 +55,7 @@ class ReplayingLayer(LinearAttentionLayer):
         self._forget()
 
     def lazy_initialization(self, window: Tensor, *others: Any, **named: Any) -> None:
-        """transformers would copy the count from the host, and so wait for the device in every layer."""
+        """Puts the count on the device. transformers would copy it from the host, and so wait in every layer."""
         if window is not None and self.cumulative_length_linear.is_cpu and not window.is_cpu:
             count = self.cumulative_length_linear
             self.cumulative_length_linear = window.new_full(count.shape, int(count), dtype=count.dtype)

@@ -175,7 +175,7 @@ def generate_from_cache(
     options: dict[str, Any],
     weights: Callable[[], bytes],  # gives their mark
 ) -> Any:
-    """A cache that has read anything but the start of this prompt is taken back to where the two agree.
+    """Runs `generate`, after taking the cache back to where what it has read and this prompt agree.
 
     `generate` takes the `options`, and already has its `first` argument. The cache's `cached_tokens` then says how many
     tokens of the prompt it had.

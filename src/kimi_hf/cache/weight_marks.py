@@ -111,5 +111,5 @@ def weights_mark(model: PreTrainedModel) -> bytes:
 
 @torch.no_grad()
 def base_mark(model: PreTrainedModel) -> bytes:
-    """Leaves the adapters out. It lists the tensors afresh, so it is the slower."""
+    """Gives a mark of the weights without the adapters. It lists the tensors afresh, so it is the slower."""
     return _Reader(list(_parts(model, model.get_decoder())), with_adapters=False).read()
