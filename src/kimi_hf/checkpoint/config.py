@@ -36,7 +36,7 @@ _HARMLESS = re.compile(r"_|.*(aux_loss|z_loss|_dropout|nextn|mtp|beam_groups|cro
 
 
 class CheckpointConfig:
-    """Goes before a `PreTrainedConfig` among the bases."""
+    """What every family's config shares. It goes before a `PreTrainedConfig` among the bases."""
 
     # Keys that select an architecture, with the values that this code computes. Any other value is refused.
     _implemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
@@ -114,7 +114,7 @@ class CheckpointConfig:
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        """Only the caller, and never a checkpoint, chooses kernels."""
+        """Drops a checkpoint's choice of kernels, which only the caller may make."""
         return super().from_dict(_without_code_choices(config_dict), **kwargs)  # type: ignore[misc]
 
     @Config.read_file.on_class
@@ -131,7 +131,7 @@ class CheckpointConfig:
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
-        """`save_pretrained` always writes the code itself. transformers' own copying would follow links."""
+        """Does nothing, since `save_pretrained` always writes the code. transformers' copying would follow links."""
 
 
 def _changes_results(key: str, value: Any) -> bool:

@@ -42,7 +42,7 @@ class DistributedLoading(PreTrainedModel):
     def maybe_distribute_model(
         cls, model: PreTrainedModel, distributed_config: DistributedConfig, mesh_manager: Any
     ) -> Any:
-        """The model stays whole until it has been compared with the checkpoint. `split_model` comes after that."""
+        """Marks the model, which stays whole until it is compared with the checkpoint. `split_model` comes after."""
         if mesh_manager is not None:
             model.config.distributed_config = distributed_config
             mark_distributed(model, mesh_manager, distributed_config)
@@ -68,7 +68,7 @@ class DistributedLoading(PreTrainedModel):
             PreTrainedModel.barrier_after_gathered_checkpoint_save(self, self.config.distributed_config)
 
     def barrier_after_gathered_checkpoint_save(self, distributed_config: DistributedConfig) -> None:
-        """transformers would let the other ranks go on before the files are in their place."""
+        """Does nothing. transformers would let the other ranks go on before the files are in their place."""
 
 
 def split_model(

@@ -109,7 +109,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, source: Source, variant: str | None = None, mapped: bool = True) -> Self:
-        """Raises, naming the file, for any that is missing, damaged or out of place. No weight is read."""
+        """Reads the headers and no weight. It raises, naming any file that is missing, damaged or out of place."""
         if source.folder is not None:
             refuse_unfinished(source.folder)
             check_processor_files(source.folder)
@@ -278,7 +278,10 @@ def _read_index(path: Path) -> dict[str, str]:
 
 
 def _check_inside(name: str, named_by: Path | str) -> None:
-    """Goes by the name alone, so that the links of a Hub cache or an overlay may lead anywhere."""
+    """Refuses a file name that leads out of the folder.
+
+    It goes by the name alone, so that the links of a Hub cache or an overlay may lead anywhere.
+    """
     path = PureWindowsPath(name)  # which knows both separators
     if path.anchor or ".." in path.parts or path.suffix != ".safetensors" or "\0" in name:
         raise ValueError(f"{named_by} names {name}, which is not a safetensors file inside the checkpoint")

@@ -17,7 +17,7 @@ def refuse_lfs_pointer(path: str | os.PathLike[str]) -> None:
 
 
 def read_json_object(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Takes UTF-8, UTF-16 and UTF-32, with or without a byte-order mark. Any fault is a ValueError naming the file."""
+    """Reads UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Any fault is a ValueError naming the file."""
     refuse_lfs_pointer(path)
     try:
         found = json.loads(Path(path).read_bytes())
@@ -46,7 +46,7 @@ PROCESSOR_FILES = (
 
 
 def check_processor_files(folder: str | os.PathLike[str], subfolder: str | None = None) -> None:
-    """Raises, naming the file, for any that transformers could not read. A folder need not have them."""
+    """Raises, naming the file, for any processor file that transformers could not read. A folder may have none."""
     for path in filter(Path.is_file, (Path(folder, subfolder or "", name) for name in PROCESSOR_FILES)):
         refuse_lfs_pointer(path)
         if path.suffix == ".json":

@@ -108,7 +108,7 @@ class _IfPacked:
 
 
 class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
-    """Goes before any native class among the bases."""
+    """The base of every family's models. It goes before any native class among the bases."""
 
     _base_record: dict[str, Any] | None = None  # by which adapters know the checkpoint
     _mapped_files: MappedFiles | None = None
@@ -147,7 +147,7 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
         return report
 
     def _export_arguments(self, files: Source) -> dict[str, Any]:
-        """The installed package replaces this. A checkpoint's copy of the code has no adapters for experts."""
+        """Gives no arguments, since a checkpoint's code has no adapters for experts. The package replaces this."""
         return {}
 
     def _check_files(self) -> None:
@@ -170,8 +170,10 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """Also takes `expert_offload`, "cpu" or "disk"; `expert_cache`, the room for those on each device; and
-        `devices`, the number of devices that work on each token, from this one process.
+        """Loads a model as transformers does, with three more arguments.
+
+        `expert_offload` is "cpu" or "disk". `expert_cache` is the room for offloaded experts on each device. `devices`
+        is the number of devices that work on each token, from this one process.
         """
         if (devices := kwargs.pop("devices", None)) is not None:
             return cls._on_devices(devices, pretrained_model_name_or_path, args, kwargs)
@@ -244,7 +246,7 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
             self.generation_config = saved
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
-        """Also takes the tensors that `save_pretrained` wrote."""
+        """Loads a state dict, or the tensors that `save_pretrained` wrote."""
         given = state_dict if assign else as_held(self, state_dict)
         return super().load_state_dict(given, strict, assign)
 
@@ -277,7 +279,7 @@ class CheckpointModel(CheckpointSaving, DistributedLoading, KernelSwitch):
 
     @Model.choose_attention
     def _without_flash_attention(self, stock: Stock, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-        """Scripts written for the makers' code ask for flash-attention. Attention here is fused without it."""
+        """Ignores flash-attention, which scripts for the makers' code ask for. Attention here is fused without it."""
         chosen = "sdpa" if (attn_implementation or "").startswith("flash_attention") else attn_implementation
         return stock(chosen, *args, **kwargs)
 
@@ -287,7 +289,7 @@ _ALIASES = {"kimi_linear": "kimi_k3_text"}
 
 
 def model_class_of(checkpoint: str | os.PathLike[str]) -> Any:
-    """Gives the class that takes all of it, towers included. None of the checkpoint's code runs."""
+    """Gives the class that loads a whole checkpoint, towers included. None of the checkpoint's code runs."""
     model_type = str(read_settings(checkpoint, "a checkpoint").get("model_type"))
     if (name := _ALIASES.get(model_type, model_type)) in CONFIG_MAPPING:
         for classes in (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING):

@@ -51,7 +51,7 @@ class CheckpointSaving(PreTrainedModel):
         save_original_format: bool = True,
         **kwargs: Any,
     ) -> None:
-        """Also writes the model's code and kernels, so that the folder loads without kimi_hf.
+        """Saves the model with its code and kernels, so that the folder loads without kimi_hf.
 
         What the folder held stays as it was until everything has been written.
         """
@@ -122,7 +122,7 @@ class CheckpointSaving(PreTrainedModel):
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
-        """`save_pretrained` always writes the code itself. transformers' own copying would follow links."""
+        """Does nothing, since `save_pretrained` always writes the code. transformers' copying would follow links."""
 
     def _push(self, folder: Path, before: dict[str, float], token: Any, **options: Any) -> None:
         commit = {"commit_message": options.pop("commit_message", None), "create_pr": options.pop("create_pr", False)}

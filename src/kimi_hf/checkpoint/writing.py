@@ -99,7 +99,7 @@ def write_weights(
     variant: str | None,
     original: bool,
 ) -> None:
-    """Also leaves the model's config with the `quantization_config` that the files call for."""
+    """Writes the shards, and leaves the model's config with the `quantization_config` that they call for."""
     formats = formats_in(model)
     modelslim = any(isinstance(form, ModelSlimFormat) for form in formats)
     if len({ModelSlimFormat if isinstance(form, ModelSlimFormat) else type(form) for form in formats}) > 1:
