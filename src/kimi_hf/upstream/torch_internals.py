@@ -58,7 +58,7 @@ def forward_hooks(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, A
 
 
 def module_tables(module: nn.Module) -> tuple[dict[Any, Any], ...]:
-    """Gives its attributes, parameters, buffers, sub-modules and forward hooks, as the dictionaries that hold them."""
+    """Gives the dictionaries of a module's attributes, parameters, buffers, sub-modules and forward hooks."""
     return vars(module), module._parameters, module._buffers, module._modules, *forward_hooks(module)
 
 
@@ -139,7 +139,7 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
 
 
 def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    """Also gives each softmax's log-sum, float32 [batch, heads, queries, 1], which no public call gives."""
+    """Gives attention and each softmax's log-sum, float32 [batch, heads, queries, 1], which no public call gives."""
     attend = torch.ops.aten._scaled_dot_product_cudnn_attention
     out, log_sums, *_ = attend(q, k, v, attn_bias=None, compute_log_sumexp=True, is_causal=causal, scale=scale)
     return out, log_sums.view(*q.shape[:3], 1)

@@ -40,7 +40,7 @@ def mark_fully_sharded(model: Any) -> None:
 
 
 def keep_adapters_whole(module: Any) -> None:
-    """PEFT then neither splits this layer's adapter, nor, for a model, any by its native plan."""
+    """Keeps PEFT from splitting this layer's adapter or, for a model, any adapter by its native plan."""
     if hasattr(module, "_tp_plan"):
         module._tp_plan = {}
     else:
@@ -58,7 +58,7 @@ def has_injected_adapter(model: object) -> bool:
 
 
 def keep_columns(trainer: Any, names: Sequence[str], beside: str) -> None:
-    """If the trainer hands its collator the column `beside`, it then hands it these too."""
+    """Has the trainer hand its collator these columns too, if it hands it the column `beside`."""
     if beside in (kept := trainer._signature_columns):
         trainer._signature_columns = list(dict.fromkeys([*kept, *names]))
 
