@@ -41,7 +41,7 @@ class Fingerprint:
 
     @classmethod
     def read(cls, file: Path, model: PreTrainedModel) -> Self:
-        """Raises ValueError for a file that is damaged, or cannot be this model's."""
+        """Reads a fingerprint, and raises ValueError for a file that is damaged or cannot be this model's."""
         found, config = read_json_object(file), model.config.get_text_config()
         if not isinstance(found.get("credit"), str):
             raise ValueError(f"{file} is not a fingerprint: it needs `credit`, a text that says whose results it has")
@@ -68,7 +68,7 @@ class Fingerprint:
                 module.variance_epsilon = self.latent_norm_eps
 
     def compare_peak(self, index: int, hidden: Tensor) -> dict[str, Any]:
-        """`hidden` is the running sum after a layer, and starts with the rows of `input_ids`."""
+        """Compares a layer's peak. `hidden` is the running sum after it, and starts with the rows of `input_ids`."""
         peak, published = float(hidden[: len(self.input_ids)].abs().max()), self.peaks[index]
         error = abs(peak - published) / published
         confirmed = self.confirmed_peaks is None or index < self.confirmed_peaks
@@ -86,12 +86,12 @@ def _is_number(value: object, is_id: bool) -> bool:
 
 
 def for_json(value: float) -> float | None:
-    """JSON has no NaN or infinity."""
+    """Gives None for NaN and infinity, which JSON lacks."""
     return value if math.isfinite(value) else None
 
 
 def fingerprint_for(model: PreTrainedModel, file: Path | None) -> Fingerprint | None:
-    """Gives the file's, or else the published one if the model is K3 with its experts as released or expanded."""
+    """Gives the file's fingerprint, or else the published one for K3 with its experts as released or expanded."""
     config = model.config.get_text_config()
     is_k3 = all(getattr(config, key, None) == value for key, value in _K3.items())
     changed = any(getattr(config, key, None) for key in _UNLIKE_K3) or formats_in(model) - {Mxfp4()}
