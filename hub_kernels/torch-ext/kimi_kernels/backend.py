@@ -1,4 +1,4 @@
-"""Which hardware the kernels are for. A build has the folder of one kind, and the source has all three."""
+"""Says which hardware the kernels are for. A build has the folder of one kind, and the source has all three."""
 
 from importlib import import_module
 from pathlib import Path

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 @cache
 def operators() -> Any:
-    """This build's kernels, with backward passes, and with the references for calls that they do not cover."""
+    """Gives this build's kernels, with backward passes, and with the references for calls that they do not cover."""
     from .reference.ops.dispatch import WITH_KERNELS  # here, since kimi-hf has them already
     from .reference.ops.kernel_loader import adopt_build
 
@@ -140,7 +140,7 @@ def _convolve(
 
 
 def _cu_seqlens(batch: int, length: int, options: dict[str, Any]) -> list[int]:
-    """Where each row starts, or each document that is packed into the rows."""
+    """Says where each row starts, or each document that is packed into the rows."""
     for name in ("cu_seqlens", "cu_seq_lens_q"):
         if options.get(name) is not None:
             return options[name].flatten().tolist()

@@ -1,4 +1,4 @@
-"""`glu` in tiles of several rows. A slice of an expert is so narrow that its instructions would mostly be starting."""
+"""`glu` in tiles of several rows. A slice of an expert is so narrow that starting instructions would dominate."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ def packed_linear(
 
 
 def _on_the_cube(x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, coding: str, transposed: bool) -> Tensor:
-    """A `packed_linear` whose side of the matrices' inputs is in plane order."""
+    """Does `packed_linear` on the cube. The axis that meets the matrices' inputs is in plane order."""
     multiply = vendor.grouped_linear if x.device.type == "npu" else grouped_products.grouped_linear
 
     def product(rows: Tensor, groups: Tensor, ends: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ def _experts(
 def experts_at(
     x: Tensor, experts: Tensor, weights: Tensor, table: Tensor, like: list[Tensor], coding: str, *activation: Any
 ) -> Tensor:
-    """As `mxfp4_experts` or `int4_experts`, for four stacks `like` these, whose entries' addresses are in `table`.
+    """Does what `mxfp4_experts` or `int4_experts` does, for four stacks `like` these, by the addresses in `table`.
 
     Each pair reads its expert, so with more than one token a cold one may cross the link several times.
     """

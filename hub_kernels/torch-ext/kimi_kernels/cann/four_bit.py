@@ -40,7 +40,7 @@ class Tiling(NamedTuple):
 
 @cache
 def tiling(outputs: int, words: int, most: int, matrices: int, cores: int) -> Tiling:
-    """Tiles of at most `most` words, with which the busiest of the `cores` is soonest through so many `matrices`.
+    """Chooses tiles of at most `most` words, with which the busiest of the `cores` finishes the `matrices` soonest.
 
     Short rows are folded into lines that fill an instruction's 128 lanes.
     """
@@ -55,13 +55,13 @@ def tiling(outputs: int, words: int, most: int, matrices: int, cores: int) -> Ti
 
 @triton.jit
 def first_row(tile, OUTPUTS: tl.constexpr, ROWS: tl.constexpr):
-    """The last tile overlaps the one before it, so that none needs a mask. Both write the same values."""
+    """Gives a tile's first row. The last tile overlaps the one before, with the same values, so none needs a mask."""
     return tl.minimum(tile * ROWS, OUTPUTS - ROWS)
 
 
 @triton.jit
 def read_lines(START, LINES: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr):
-    """[LINES, DEPTH], from lines of WIDTH that follow one another."""
+    """Loads [LINES, DEPTH] from lines of WIDTH that follow one another."""
     column = tl.arange(0, DEPTH)[None, :]
     at = START + tl.arange(0, LINES)[:, None] * WIDTH + column
     return tl.load(at) if WIDTH == DEPTH else tl.load(at, column < WIDTH, 0)
@@ -69,7 +69,7 @@ def read_lines(START, LINES: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.conste
 
 @triton.jit
 def plane_values(words, PLANE: tl.constexpr, CODING: tl.constexpr, DTYPE: tl.constexpr):
-    """One code of each word. E2M1 comes out 2^14 times too small."""
+    """Gives the value of one code of each word. E2M1 comes out 2^14 times too small."""
     if CODING == "int4":
         low = words >> 4 * PLANE if PLANE else words
         return ((low & 15).to(tl.float16) - 8).to(DTYPE)
@@ -103,7 +103,7 @@ def _expand(
 
 
 def expanded(experts: Tensor, codes: Tensor, scales: Tensor, coding: str, dtype: torch.dtype) -> Tensor:
-    """The matrices of `experts`, [experts, outputs, inputs], with the inputs in four planes."""
+    """Gives the matrices of `experts`, [experts, outputs, inputs], with the inputs in four planes."""
     words = codes.view(torch.int16)
     cut = tiling(*words.shape[1:], _EXPANDED_WORDS, 8, target.cores(codes, cube=False))
     out = torch.empty(len(experts), cut.outputs, 4 * cut.words, dtype=dtype, device=codes.device)

@@ -28,14 +28,14 @@ _SLOTS_AT_ONCE = 2048  # or a tenth of the heads. It bounds the scratch memory, 
 
 @triton.jit
 def _place(CHUNKS, task, first_head, heads, HEADS: tl.constexpr):
-    """A slot's head, the row of its first token among all tokens' heads, and how many tokens it has."""
+    """Gives a slot's head, the row of its first token among all tokens' heads, and how many tokens it has."""
     chunk, head = CHUNKS + task // heads * 4, first_head + task % heads
     return head, tl.cast(tl.load(chunk), tl.int64) * HEADS + head, tl.load(chunk + 1)
 
 
 @triton.jit
 def _gate(FORGET, DT_BIAS, A_LOG, at, inside, head, tokens, DIM: tl.constexpr):
-    """The sigmoid's argument, its rate, and the sigmoid, which is zero after the last token."""
+    """Gives the sigmoid's argument, its rate, and the sigmoid, which is zero after the last token."""
     token, lane = tl.arange(0, at.shape[0]).to(tl.float32), tl.arange(0, at.shape[1])
     z = tl.load(FORGET + at, inside, 0.0).to(tl.float32)
     rate = tl.exp(tl.load(A_LOG + head).to(tl.float32))
@@ -45,7 +45,7 @@ def _gate(FORGET, DT_BIAS, A_LOG, at, inside, head, tokens, DIM: tl.constexpr):
 
 @triton.jit
 def _decays(g):
-    """The logarithm of the decay up to each token, up to the chunk's middle, and over all of it."""
+    """Gives the logarithm of the decay up to each token, up to the chunk's middle, and over all of it."""
     first_half = tl.where(tl.arange(0, g.shape[0]).to(tl.float32) < g.shape[0] // 2, 1.0, 0.0)
     return tl.cumsum(g, 0), tl.sum(g * first_half[:, None], 0)[None, :], tl.sum(g, 0)
 
@@ -129,7 +129,7 @@ def _carry(
 
 @triton.jit
 def _through_unit_length(X, X_GRAD, at, inside, grad):
-    """Stores the gradient of X, given that of its `unit_length`, which it returns."""
+    """Stores the gradient of X, given that of its `unit_length`, and returns X at unit length."""
     x = tl.load(X + at, inside, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(x * x, 1) + 1e-6)[:, None]
     x *= scale
@@ -143,7 +143,11 @@ def _collect(
     OVERLAPS, Q_GRAD, K_GRAD, V_GRAD, FORGET_GRAD, BETA_GRAD, SHARES, first_head, heads,
     LOWER_BOUND: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
-    """BY_LATE and BY_EARLY are in the slot's one of the UNITS. SHARES are of the gradients of `a_log` and `dt_bias`."""
+    """Leads the slots' gradients back to the inputs.
+
+    BY_LATE and BY_EARLY are to be multiplied by the slot's entry in UNITS. SHARES gets each slot's share of the
+    gradients of `a_log` and `dt_bias`.
+    """
     token, lane = tl.arange(0, CHUNK), tl.arange(0, BLOCK)
     size: tl.constexpr = CHUNK * BLOCK
     stored: tl.constexpr = V_GRAD.dtype.element_ty
@@ -175,7 +179,7 @@ def _collect(
 
 @cache
 def _patterns(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The pairs of tokens that queries and then keys do not see, the identity, and each level's blocks to merge."""
+    """Gives the token pairs that queries and then keys do not see, the identity, and each level's blocks to merge."""
     i, j = torch.arange(_CHUNK, device="cpu").unsqueeze(1), torch.arange(_CHUNK, device="cpu")
     sides = [1 << level for level in range(_CHUNK.bit_length() - 1)]
     merged = torch.stack([(i // side == j // side + 1) & (j // side % 2 == 0) for side in sides])
@@ -183,7 +187,7 @@ def _patterns(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _unit_lower_inverse(lower: Tensor) -> Tensor:
-    """(I + lower)^-1 by merging ever larger diagonal blocks."""
+    """Gives (I + lower)^-1 by merging ever larger diagonal blocks."""
     _, identity, merged = _patterns(lower.device)
     inverse = identity - lower * merged[0]
     for blocks in merged[1:]:
@@ -194,9 +198,9 @@ def _unit_lower_inverse(lower: Tensor) -> Tensor:
 def _of_heads(
     heads: range, inputs: list[Tensor], grads: list[Tensor], states: list[Tensor], cu_seqlens: list[int], bound: float
 ) -> Tensor:
-    """Writes these heads' parts of `grads`, and gives those of `a_log`'s and `dt_bias`', [heads, 2, channels].
+    """Writes these heads' parts of `grads`, and gives their gradients of `a_log` and `dt_bias`, [heads, 2, channels].
 
-    `states` are the initial one, the final one's gradient, and room for the initial one's.
+    `states` are the initial state, the final state's gradient, and room for the initial state's gradient.
     """
     q, k, _, forget, _, a_log, dt_bias, _ = inputs
     chunks, offsets = chunk_tables(tuple(cu_seqlens), _CHUNK, q.device)

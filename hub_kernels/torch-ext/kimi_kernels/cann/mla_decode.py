@@ -22,7 +22,7 @@ _KEYS, _DEPTH, _RUN = 128, 128, 2048
 
 @triton.jit
 def _seen(LENGTH, length_stride, slots, row, tokens):
-    """The slots in use, without the block's tokens after that of this row."""
+    """Counts the slots in use, without the block's tokens that follow this row's."""
     return slots_in_use(LENGTH, length_stride, row // tokens, slots) - (tokens - 1 - row % tokens)
 
 

@@ -1,8 +1,9 @@
-"""The Triton kernels for Ascend. A kernel raises NotImplementedError, before it changes anything, for arguments that it
-does not cover.
+"""The Triton kernels for Ascend.
 
-Those built on torch_npu's operators are in `vendor`, and on optional libraries in `packages`.
-Both still load where Triton does not, and `triton_failure` then says why.
+A kernel raises NotImplementedError, before it changes anything, for arguments that it does not cover.
+
+Kernels that are built on torch_npu's operators are in `vendor`, and those on optional libraries in `packages`. Both
+still load where Triton does not, and `triton_failure` then says why.
 """
 
 __all__ = [

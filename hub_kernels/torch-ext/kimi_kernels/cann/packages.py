@@ -19,7 +19,7 @@ _FLA_NPU = "fla_npu.ops.ascendc"
 
 
 def installed() -> dict[str, dict[str, Callable[..., Any]]]:
-    """By back end and operator. The packages are imported at first use, which may build them."""
+    """Gives the packages' kernels by back end and operator. Each is imported at first use, which may build it."""
     found: dict[str, dict[str, Callable[..., Any]]] = {}
     for backend, package, kernels in (
         ("fla_npu", "fla_npu", {"kda_prefill": partial(_kda_prefill, _FLA_NPU), "kda_step": _kda_step}),
@@ -33,7 +33,7 @@ def installed() -> dict[str, dict[str, Callable[..., Any]]]:
 
 
 def _gate(a_log: Tensor, dt_bias: Tensor, lower_bound: float | None) -> dict[str, Any]:
-    """What both forms of KDA take alike."""
+    """Gives the gate's arguments, which KDA's prefill and step take alike."""
     require(lower_bound is None or -5 <= lower_bound < 0, "a gate whose bound is -5 or more")
     bound = {"safe_gate": lower_bound is not None, "lower_bound": lower_bound or -5.0}
     return {"A_log": a_log, "dt_bias": dt_bias, "use_gate_in_kernel": True, "state_v_first": True, **bound}
@@ -90,7 +90,7 @@ def _kda_step(
     eps: float,
     slots: Tensor | None = None,
 ) -> Tensor:
-    """The package keeps its windows in another order, so only the recurrence is its own."""
+    """Runs `kda_step` with only the recurrence from the package, which keeps its windows in another order."""
     batch, (_, heads, dim, _), dtype, options = len(q), state.shape, q.dtype, _gate(a_log, dt_bias, lower_bound)
     require(dtype == torch.bfloat16 and dim == 128 and state.is_contiguous(), "bfloat16 inputs, and heads of 128")
     require(q.dim() == 2 and real is None, "one token a row, and no padding")
@@ -138,7 +138,7 @@ def _short_conv(x: Tensor, weight: Tensor, window: Tensor | None, cu_seqlens: li
 
 @lru_cache(maxsize=8)
 def _documents(cu_seqlens: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Shared by all layers, since each copy to the device would wait for it."""
+    """Gives the documents' starts and numbers. All layers share them, since each copy would wait for the device."""
     starts = torch.tensor(cu_seqlens, dtype=torch.int32, device=device)
     return starts, torch.arange(1, len(cu_seqlens), dtype=torch.int32, device=device)
 

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def disposable(x):
-    """A left operand of `tl.dot` that is needed again afterwards. Ascend may overwrite it, so it gets a copy."""
+    """Copies a left operand of `tl.dot` that is needed again afterwards, since Ascend may overwrite it."""
     return (x.to(tl.float32) + 0.0).to(x.dtype)
 
 
@@ -32,13 +32,13 @@ def two_sums(a, b):
 
 @triton.jit
 def address(POINTER):
-    """What `tl.where` can choose between. Ascend's compiler cannot choose between pointers."""
+    """Gives a pointer as an integer for `tl.where`, since Ascend's compiler cannot choose between pointers."""
     return POINTER.to(tl.int64)
 
 
 @triton.jit
 def unit_lower_inverse(lower, i, j, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
-    """(I + lower)^-1 by substitution, a column at a time. Products would each wait for the cube, and it for them."""
+    """Gives (I + lower)^-1 by substitution, column by column. Products would make both kinds of core wait in turn."""
     place, inverse = tl.arange(0, lower.shape[0]).to(tl.float32), tl.where((i - j).to(tl.float32) == 0, 1.0, 0.0)
     for column in range(lower.shape[0] - 1):
         pick = tl.where(place == column, 1.0, 0.0)

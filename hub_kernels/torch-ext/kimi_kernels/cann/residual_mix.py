@@ -22,7 +22,7 @@ _SIDE = tl.constexpr(16)  # of a row's table of products. The last two lines hav
 
 @triton.jit
 def _summed(STREAM, UPDATE, SUMMED, at, inside):
-    """The stream with its update, rounded as it is stored."""
+    """Gives the stream with its update, rounded as it is stored."""
     stream = tl.load(STREAM + at, inside, 0.0).to(tl.float32)
     if UPDATE is not None:
         stream = (stream + tl.load(UPDATE + at, inside, 0.0).to(tl.float32)).to(SUMMED.dtype.element_ty)
@@ -31,7 +31,7 @@ def _summed(STREAM, UPDATE, SUMMED, at, inside):
 
 @triton.jit
 def _source(index, STREAM, UPDATE, SUMMED, B0, B1, B2, B3, B4, B5, B6, B7, at, inside):
-    """The stream is source 0."""
+    """Loads one of the mixture's sources, of which the stream is number 0."""
     if index == 0:
         source = _summed(STREAM, UPDATE, SUMMED, at, inside)
     else:

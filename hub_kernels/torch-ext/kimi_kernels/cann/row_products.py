@@ -60,7 +60,7 @@ def _scale_rows(
 
 @triton.jit
 def _row_sums(groups, FOLD: tl.constexpr):
-    """Of each line's FOLD rows. A reshape into rows of under 32 bytes would move each value by itself."""
+    """Sums each of a line's FOLD rows. A reshape into rows of under 32 bytes would move each value by itself."""
     if FOLD == 1:
         return tl.sum(groups, 1)
     else:
@@ -73,7 +73,7 @@ def _row_sums(groups, FOLD: tl.constexpr):
 def _group_sums(
     PLANES, CODES, SCALES, CODING: tl.constexpr, SPAN: tl.constexpr, LINES: tl.constexpr, DEPTH: tl.constexpr
 ):  # fmt: skip
-    """The scaled sum of each group's products, for LINES lines of SPAN words."""
+    """Gives the scaled sum of each group's products, for LINES lines of SPAN words."""
     words = read_lines(CODES, LINES, SPAN, DEPTH)
     if SPAN == DEPTH:  # as one run, which needs no padding
         scales = tl.load(SCALES + tl.arange(0, LINES * DEPTH // 8))
@@ -127,7 +127,7 @@ def _products(
     dtype: torch.dtype,  # of the model
     out: Tensor,
 ) -> Tensor:
-    """Fills `out`. It and `x` each have a row for every pair, or for every token."""
+    """Fills `out` with the products. `out` and `x` each have a row for every pair, or for every token."""
     held, stride = (len(codes), 0) if table is None else (len(table) - 1, table.stride(0))
     words, dtype = codes.view(torch.int16), torch.float16 if dtype == torch.bfloat16 else torch.float32
     sharing, terms = experts.numel() // len(x), experts.numel() // len(out)
@@ -146,20 +146,20 @@ def _products(
 
 
 def row_products(x: Tensor, experts: Tensor, codes: Tensor, scales: Tensor, coding: str) -> Tensor:
-    """Each row through the matrix of its own one of the int32 `experts`."""
+    """Multiplies each row by the matrix of its own entry in the int32 `experts`."""
     out = x.new_empty(len(x), codes.shape[1])
     return _products(as_rows(x), None, _NO_GLU, experts, codes, scales, None, coding, x.dtype, out)
 
 
 def takes_widths(width: int, inner: int) -> bool:
-    """Whether the on-chip buffer holds a row, and an activation's terms."""
+    """Says whether the on-chip buffer holds a row, and an activation's terms."""
     return max(width, 2 * inner) <= target.WIDEST_ROW
 
 
 def by_rows(
     x: Tensor, experts: Tensor, weights: Tensor, matrices: list[Tensor], table: Tensor | None, coding: str, *glu: Any
 ) -> Tensor:
-    """The weighted sum of each token's experts. A choice beyond the last expert adds nothing.
+    """Gives the weighted sum of each token's experts. A choice beyond the last expert adds nothing.
 
     A `table` has the addresses of each expert's four `matrices`, and a last row that stands for no expert.
     """

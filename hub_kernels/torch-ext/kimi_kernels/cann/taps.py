@@ -9,7 +9,7 @@ from .primitives import sigmoid
 
 @triton.jit
 def convolve(X, WEIGHT, WINDOW, channel, inside):
-    """The activation, and the window moved on by one token."""
+    """Gives the activation, and the window moved on by one token."""
     _, x0, x1, x2 = load_taps(WINDOW, channel, inside)
     w0, w1, w2, w3 = load_taps(WEIGHT, channel, inside)
     x3 = tl.load(X + channel, inside, 0.0).to(tl.float32)

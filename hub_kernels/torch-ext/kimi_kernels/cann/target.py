@@ -25,7 +25,7 @@ current_device = torch.accelerator.current_device_index
 
 
 def cores(x: Tensor, cube: bool) -> int:
-    """A launch has a program for each: more would wait their turn, and each takes its own workspace."""
+    """Counts the cores, each of which gets a program. More programs would wait, and each takes its own workspace."""
     return _core_counts(x.get_device())["num_aicore" if cube else "num_vectorcore"]
 
 
@@ -40,12 +40,12 @@ def _core_counts(device: int) -> dict[str, int]:
 
 @cache
 def has_any_extent() -> bool:
-    """Huawei's Triton takes tiles of any size. The stock one, whose interpreter runs this build too, does not."""
+    """Says whether tiles may have any size, as in Huawei's Triton. Stock Triton's interpreter runs this build too."""
     return find_spec("triton.backends.ascend") is not None
 
 
 def extent(size: int) -> int:
-    """The shortest side of a tile that covers `size`."""
+    """Gives the shortest side of a tile that covers `size`."""
     return size if has_any_extent() else 1 << (size - 1).bit_length()
 
 
@@ -54,7 +54,7 @@ def precision(dtype: torch.dtype) -> str:
 
 
 def float32_product(a: Tensor, b: Tensor) -> Tensor:
-    """16-bit operands go to the cube as they are. Widening a router's weight would move five times its bytes."""
+    """Multiplies into float32, with 16-bit operands as they are. Widening a router's weight moves 5 times its bytes."""
     with torch.autocast(a.device.type, enabled=False) if not a.is_meta else nullcontext():
         if a.dtype == b.dtype and a.element_size() == 2 and _widens(a.device, a.dtype):
             return torch.bmm(a[None], b[None], out_dtype=torch.float32)[0]
@@ -63,7 +63,7 @@ def float32_product(a: Tensor, b: Tensor) -> Tensor:
 
 @cache
 def _widens(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a product can have a float32 result. torch_npu has that from 2.10.0.post4, and a CPU has not."""
+    """Says whether a product can have a float32 result. torch_npu has that from 2.10.0.post4, and a CPU has not."""
     try:
         torch.bmm(*torch.zeros(2, 1, 16, 16, dtype=dtype, device=device), out_dtype=torch.float32)
     except RuntimeError:

@@ -120,7 +120,7 @@ def attention(
 
 
 def _calls(cu_seqlens_q: list[int], cu_seqlens_k: list[int]) -> Iterator[tuple[list[int], list[int]]]:
-    """The bounds of each run of documents that one call takes. Documents with no queries are left out."""
+    """Yields the bounds of each run of documents that one call takes. Documents with no queries are left out."""
     first, documents = 0, len(cu_seqlens_q) - 1
     for end in range(documents + 1):
         gap = end == documents or cu_seqlens_q[end] == cu_seqlens_q[end + 1]
@@ -132,7 +132,7 @@ def _calls(cu_seqlens_q: list[int], cu_seqlens_k: list[int]) -> Iterator[tuple[l
 
 @cache
 def _causal_pattern(device: torch.device) -> Tensor:
-    """The fixed mask that stands for causal attention at any length. True is hidden."""
+    """Gives the fixed mask that stands for causal attention at any length. True is hidden."""
     return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
 
 
@@ -193,7 +193,7 @@ def _mla_decode_by_products(
     scale: float,
     pages: Tensor | None = None,
 ) -> Tensor:
-    """For padding, any cache and any sizes. It reads the spare slots too: a product would copy a slice first."""
+    """Does `mla_decode` for padding, any cache and any sizes. It reads spare slots too, as a slice would be copied."""
     _require_one_type(_HALVES, q_latent, q_shared, latents, shared_keys)
     latents, shared_keys = rows_in(latents, pages), rows_in(shared_keys, pages)
     (batch, slots, _), heads = latents.shape, q_latent.shape[-2]
@@ -241,7 +241,7 @@ def choose_tokens(
 
 
 def _in_blocks(cache: Tensor, count: int, size: int) -> Tensor:
-    """A view of its memory, in which each row is `count` blocks of `size` slots: [all rows' blocks, size, width]."""
+    """Views a cache with each row as `count` blocks of `size` slots: [all rows' blocks, size, width]."""
     (batch, slots, width), block = cache.shape, size * cache.shape[2]
     held = cache.untyped_storage().nbytes() // cache.element_size() - cache.storage_offset()
     in_line = cache.stride()[1:] == (width, 1) and (batch == 1 or cache.stride(0) == count * block)
@@ -250,7 +250,7 @@ def _in_blocks(cache: Tensor, count: int, size: int) -> Tensor:
 
 
 def _padded(x: Tensor, axis: int, size: int) -> Tensor:
-    """Contiguous, and filled up to `size` along `axis` with zeros."""
+    """Gives `x` contiguous, and filled up with zeros to `size` along `axis`."""
     if x.shape[axis] < size:
         x = F.pad(x, (0, 0) * (x.dim() - 1 - axis % x.dim()) + (0, size - x.shape[axis]))
     return x.contiguous()

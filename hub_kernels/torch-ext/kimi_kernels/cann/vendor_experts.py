@@ -45,9 +45,10 @@ def by_sorted_rows(
     weights: Tensor,
     count: int,
 ) -> Tensor:
-    """`products(rows, ends)` takes sorted rows through their experts, and `add_up` is a `sum_rows`.
+    """Gives the weighted sum of each token's experts, by sorting the rows.
 
-    A choice beyond the last of the `count` experts goes to that one, with a weight of zero.
+    `products(rows, ends)` takes sorted rows through their experts, and `add_up` is a `sum_rows`. A choice beyond the
+    last of the `count` experts goes to the last, with a weight of zero.
     """
     top_k, sums = experts.shape[1], []
     weights, experts = weights.masked_fill(experts >= count, 0), experts.clamp_max(count - 1)

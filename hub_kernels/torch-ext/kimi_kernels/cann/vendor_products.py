@@ -61,7 +61,7 @@ def packed_linear(
 
 
 def _as_words(codes: Tensor) -> Tensor:
-    """int32 [groups, inputs, outputs / 8]. CANN would read a view with an offset at an eighth of that offset."""
+    """Gives int32 [groups, inputs, outputs / 8]. CANN would read a view with an offset at an eighth of that offset."""
     turned = codes.mT.contiguous()
     return (turned.clone() if turned.storage_offset() else turned).view(torch.int32)
 
@@ -83,12 +83,12 @@ def _weight_only(x: Tensor, weight: Tensor, scales: Tensor, ends: Tensor | None,
 
 @cache
 def _zeros(shape: torch.Size, device: torch.device) -> Tensor:
-    """An eighth of a layer's experts in size, so the layers share them."""
+    """Gives zero offsets, which the layers share, since they are an eighth of a layer's experts in size."""
     return torch.zeros(shape, dtype=torch.bfloat16, device=device)
 
 
 def _expanded(codes: Tensor, scales: Tensor, coding: str, dtype: torch.dtype) -> Tensor:
-    """[groups, outputs, inputs]. Inputs that share a byte are in two planes."""
+    """Gives the weights as [groups, outputs, inputs]. Inputs that share a byte are in two planes."""
     exact = dtype == torch.bfloat16 and scales.dtype in (torch.uint8, dtype)
     wide = dtype if exact else torch.float32
     if scales.dtype == torch.uint8:
@@ -100,7 +100,7 @@ def _expanded(codes: Tensor, scales: Tensor, coding: str, dtype: torch.dtype) ->
 
 
 def _values(codes: Tensor, coding: str, dtype: torch.dtype) -> Tensor:
-    """By arithmetic on floats, which hold a byte exactly: shifts run on the AI CPU."""
+    """Decodes by arithmetic on floats, which hold a byte exactly. Shifts would run on the AI CPU."""
     if coding == "int8":
         return codes.to(dtype).contiguous().unsqueeze(2)
     codes = codes.contiguous().view(torch.uint8)
@@ -128,7 +128,10 @@ def _e4m3(device: torch.device) -> Tensor:
 def quantized_linear(
     x: Tensor, codes: Tensor, scales: Tensor, shifts: Tensor | None, ends: Tensor | None, coding: str
 ) -> Tensor:
-    """4-bit weights must be in NZ, which experts that come and go cannot stay in. So a wave is cast at each call."""
+    """Runs `quantized_linear` on torch_npu's products.
+
+    4-bit weights must be in NZ, which experts that come and go cannot stay in. So a wave is cast at each call.
+    """
     require(x.dtype == torch.bfloat16, "bfloat16 inputs")
     is_950, inputs = "950" in torch.npu.get_device_name(x.device), x.shape[1]
     require(is_950 == (coding == "e2m1") or coding == "int8", "MXFP4 on a 950, or INT4 on another chip")

@@ -12,19 +12,20 @@ WEIGHTS_AT_ONCE = 1 << 28  # 512 MB once they are expanded
 
 
 def is_a_step(x: Tensor, ends: Tensor) -> bool:
-    """Whether the sorted rows are so few that each should read its group's weights by itself."""
+    """Says whether the sorted rows are so few that each should read its group's weights by itself."""
     return len(x) <= max(len(ends), _FEW_ROWS)
 
 
 def groups_of_rows(x: Tensor, ends: Tensor) -> Tensor:
-    """The int32 group of each sorted row. `searchsorted` would run on the AI CPU."""
+    """Gives the int32 group of each sorted row. `searchsorted` would run on the AI CPU."""
     return (ends.float() <= torch.arange(len(x), device=x.device).float().unsqueeze(1)).float().sum(1).int()
 
 
 def in_waves(x: Tensor, ends: Tensor, at_once: int, product: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
-    """`product(rows, groups, ends)` takes sorted rows of at most `at_once` groups, whose int32 numbers it is given.
+    """Runs `product(rows, groups, ends)` on the sorted rows of at most `at_once` groups at a time.
 
-    A step's rows each get a group of their own, so that nothing is read back. A prompt's groups are made ready once.
+    `groups` has their int32 numbers. A step's rows each get a group of their own, so that nothing is read back. A
+    prompt's groups are made ready once.
     """
     at_once = max(1, at_once)
     if is_a_step(x, ends):

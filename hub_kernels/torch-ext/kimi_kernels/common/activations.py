@@ -71,7 +71,7 @@ def glu(gate: Tensor, up: Tensor, activation: str, beta: float | None, linear_be
 
 @triton.jit
 def _capped(x, CAP: tl.constexpr):
-    """`x` under its soft cap, and the slope there."""
+    """Gives `x` under its soft cap, and the slope there."""
     if CAP is None:
         return x, 1.0
     else:
@@ -81,7 +81,7 @@ def _capped(x, CAP: tl.constexpr):
 
 @triton.jit
 def situ_slopes(gate, up, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr):
-    """The activation, and its slopes by the gate and by up."""
+    """Gives the activation, and its slopes by the gate and by up."""
     opening = sigmoid(gate)
     gate, gate_slope = _capped(gate, BETA)
     up, up_slope = _capped(up, LINEAR_BETA)

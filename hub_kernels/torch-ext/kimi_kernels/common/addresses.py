@@ -13,7 +13,7 @@ from .launch import block_for, cdiv, launch
 
 @triton.jit
 def entry_of(STACK, TABLE, table_stride, expert, COLUMN: tl.constexpr, SIZE: tl.constexpr):
-    """An expert's SIZE elements: in STACK, or where that COLUMN of TABLE says. Those are aligned to 16 bytes."""
+    """Points to an expert's SIZE elements: in STACK, or at the address in that COLUMN of TABLE, aligned to 16 bytes."""
     if TABLE is None:
         return STACK + tl.cast(expert, tl.int64) * SIZE
     else:
@@ -21,7 +21,7 @@ def entry_of(STACK, TABLE, table_stride, expert, COLUMN: tl.constexpr, SIZE: tl.
 
 
 def placeholders(like: list[Tensor], device: torch.device) -> list[Tensor]:
-    """Tensors with these types and shapes but for the first axis, to pass beside a table."""
+    """Gives tensors with these types and shapes but for the first axis, to pass beside a table."""
     return [torch.empty(x.shape[-1], dtype=x.dtype, device=device).expand(1, *x.shape[1:]) for x in like]
 
 
@@ -38,8 +38,10 @@ def _gather(tasks, OUT, ADDRESSES, count, stride, SIZE: tl.constexpr, BLOCK: tl.
 
 
 def gather_entries(addresses: Tensor, like: Tensor) -> Tensor:
-    """A new stack of entries like those of `like`: one from each address but 0, which leaves its own unwritten, and a
-    last one of zeros."""
+    """Copies an entry like those of `like` from each address into a new stack, and adds a last entry of zeros.
+
+    An address of 0 leaves its entry unwritten.
+    """
     out = torch.empty(len(addresses) + 1, *like.shape[1:], dtype=like.dtype, device=addresses.device)
     words = out.flatten(1).view(torch.uint8 if out[0].nbytes % 4 else torch.int32)
     block = min(block_for(words.shape[1]), target.GATHER_BLOCK)

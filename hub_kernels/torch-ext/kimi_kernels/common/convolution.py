@@ -14,7 +14,7 @@ from .primitives import sigmoid, storable
 
 @triton.jit
 def load_taps(BASE, channel, inside):
-    """The four columns of [channels, 4], oldest first, in float32."""
+    """Loads the four columns of [channels, 4], oldest first, in float32."""
     block = tl.load(BASE + channel[:, None] * 4 + tl.arange(0, 4)[None, :], inside[:, None], 0.0).to(tl.float32)
     even, odd = tl.split(tl.reshape(block, (channel.shape[0], 2, 2)))
     first, third = tl.split(even)
@@ -24,7 +24,7 @@ def load_taps(BASE, channel, inside):
 
 @triton.jit
 def _history(X, start, channel, inside, WIDTH: tl.constexpr):
-    """The three rows before `start`."""
+    """Loads the three rows before `start`."""
     history = X + tl.cast(tl.maximum(start - 3, 0), tl.int64) * WIDTH
     x0 = tl.load(history + channel, inside, 0.0).to(tl.float32)
     x1 = tl.load(history + WIDTH + channel, inside, 0.0).to(tl.float32)

@@ -1,4 +1,4 @@
-"""Decoding quantised weights inside a product. `kimi_hf.ops.codings` defines the codings.
+"""Decoding quantised weights inside a product. `kimi_hf.ops.packed_products` defines the codings.
 
 Weights that share a word are decoded plane by plane, plane `j` being the `j`-th of each word. That moves nothing
 between lanes, so the activations are put into plane order instead.
@@ -21,7 +21,7 @@ def _small_float(code, EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr)
 
 @triton.jit
 def code_values(codes, CODING: tl.constexpr):
-    """The float32 value of the lowest code in each int32."""
+    """Gives the float32 value of the lowest code in each int32."""
     if CODING == "e2m1":
         return _small_float(codes, 2, 1)
     elif CODING == "e4m3":
@@ -36,7 +36,7 @@ def code_values(codes, CODING: tl.constexpr):
 
 @triton.jit
 def scale_values(scales):
-    """Bytes are exponents. `tl.exp2` may be inexact on Ascend."""
+    """Gives scales as float32. Bytes are exponents, and are shifted, since `tl.exp2` may be inexact on Ascend."""
     if scales.dtype == tl.uint8:
         return tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     else:

@@ -19,7 +19,10 @@ def _weights(
     CODES, SCALES, plane, first_row, first_column, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     CODING: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
-    """One plane of a [ROWS, COLUMNS] tile of [HEIGHT, WIDTH] codes. SPAN outputs and GROUP columns share a scale."""
+    """Loads one plane of a [ROWS, COLUMNS] tile of [HEIGHT, WIDTH] codes.
+
+    SPAN outputs and GROUP columns share a scale.
+    """
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     row_exists = row < HEIGHT - first_row if HEIGHT % ROWS else tl.full(row.shape, True, tl.int1)
     inside = row_exists & (column < WIDTH - first_column) if WIDTH % COLUMNS else row_exists

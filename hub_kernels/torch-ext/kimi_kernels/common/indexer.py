@@ -19,7 +19,10 @@ def _index(
     PRECISION: tl.constexpr, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr, QUERIES: tl.constexpr, SLOTS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A task is QUERIES queries against RUN slots, which the next tasks read too. None after a query's is written."""
+    """A task is QUERIES queries against RUN slots, which the next tasks read too.
+
+    No score is written for a slot after a query's own.
+    """
     column, dim, member = tl.arange(0, QUERIES * HEAD_BLOCK), tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, SLOTS)
     head = column if HEADS == HEAD_BLOCK or QUERIES == 1 else column // HEAD_BLOCK * HEADS + column % HEAD_BLOCK
     tiles, runs = tl.cdiv(queries, QUERIES), tl.cdiv(slots, RUN)
@@ -54,7 +57,7 @@ def _index(
 def index_scores(
     q: Tensor, weights: Tensor, keys: Tensor, length: Tensor | None, visible: Tensor | None, pages: Tensor | None
 ) -> Tensor:
-    """Float32 [batch, queries, slots], and -inf where a query does not see a slot."""
+    """Gives the indexer's scores, float32 [batch, queries, slots], with -inf where a query does not see a slot."""
     require_float(q)
     (batch, queries, heads, dim), slots = q.shape, slots_of(keys, pages)
     length, length_stride = length_and_stride(length)

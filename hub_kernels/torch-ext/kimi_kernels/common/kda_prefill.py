@@ -23,7 +23,7 @@ _LOWEST_FACTORABLE_BOUND = -5.0
 
 @triton.jit
 def _decayed_products(q, k, g, decay, FACTORED: tl.constexpr, PRECISION: tl.constexpr):
-    """`sum(x_i * k_j * exp(decay_i - decay_j))` for x = q and x = k. Entries with j > i are meaningless."""
+    """Gives `sum(x_i * k_j * exp(decay_i - decay_j))` for x = q and x = k. Entries with j > i are meaningless."""
     token = tl.arange(0, q.shape[0])
     if FACTORED:
         first_half = (token < q.shape[0] // 2).to(tl.float32)

@@ -18,7 +18,7 @@ from .primitives import exp, sigmoid
 
 @triton.jit
 def _convolve(X, WEIGHT, WINDOW, channel, inside):
-    """The activation, and the window moved on by one token."""
+    """Gives the activation, and the window moved on by one token."""
     tap = tl.arange(0, 4)[None, :]
     at = channel[:, None] * 4 + tap
     moved = tl.load(WINDOW + 1 + at, inside[:, None] & (tap < 3), 0.0).to(tl.float32)

@@ -31,7 +31,7 @@ def launch(kernel: Any, tasks: int, first: Tensor, *arguments: Any, **constants:
 
 
 def on_its_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """For a kernel made of a library's calls, which go to the current device and choose their own precision."""
+    """Wraps a kernel made of a library's calls, which would go to the current device and follow autocast."""
 
     @wraps(kernel)
     def run(first: Tensor, *arguments: Any) -> Any:
@@ -52,25 +52,25 @@ def cdiv(size: int, block: int) -> int:
 
 
 def block_for(size: int, smallest: int = 16) -> int:
-    """The power of two that covers `size`."""
+    """Gives the power of two that covers `size`."""
     return max(smallest, 1 << (size - 1).bit_length())
 
 
 def as_rows(x: Tensor) -> Tensor:
-    """[..., width] as [rows, width] with contiguous rows, copied only if it has to be."""
+    """Gives [..., width] as [rows, width] with contiguous rows, and copies only if it has to."""
     if x.dim() != 2:
         x = x.reshape(-1, x.shape[-1])
     return x if x.stride(1) == 1 else x.contiguous()
 
 
 def with_whole_rows(cache: Tensor) -> Tensor:
-    """A slice of a cache's channels is read where it lies."""
+    """Gives a cache with contiguous channels. A slice of its channels is read where it lies."""
     require(cache.shape[1] * cache.stride(1) < 2**31, "fewer than 2^31 cached values in a row of the batch")
     return cache if cache.stride(2) == 1 else cache.contiguous()
 
 
 def to_planes(x: Tensor, count: int) -> Tensor:
-    """[rows, width], contiguous and in the plane order of `decoding.py`."""
+    """Gives [rows, width], contiguous and in the plane order of `decoding.py`."""
     return x.unflatten(1, (-1, count)).transpose(1, 2).flatten(1).contiguous()
 
 

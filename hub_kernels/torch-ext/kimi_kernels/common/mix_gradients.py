@@ -19,7 +19,7 @@ from .residual_mix import bank_slots, mix, slot
 
 @triton.jit
 def _weigh_source(x, grad, query, log_total, expected, OUT, rows, eps, WIDTH: tl.constexpr):
-    """A source's gradient is a sum of the mixture's gradient, the query and the source itself. Stores their weights."""
+    """Stores the weights of the three terms of a source's gradient: the mixture's gradient, the query and itself."""
     score, squares = two_sums(x * query, x * x)
     scale = tl.rsqrt(squares / WIDTH + eps)
     share = exp(score * scale - log_total)
@@ -61,7 +61,7 @@ def _mix_sums(
 
 @triton.jit
 def _source_gradient(x, grad, query, TERMS, row, present, rows):
-    """That of the source, and its part of the query's."""
+    """Gives a source's gradient, and its part of the query's gradient."""
     towards_query = read(TERMS + rows, row, present)
     own = grad * read(TERMS, row, present) + query * towards_query + x * read(TERMS + 2 * rows, row, present)
     return own, x * towards_query
@@ -108,7 +108,7 @@ def _mix_backward(
 def _mixture_backward(
     carried: Tensor, grad: Tensor, stream: Tensor, bank: list[Tensor], scorer: list[Tensor], weight: Tensor, eps: float
 ) -> list[Tensor]:
-    """The gradients of the stream, the bank's states, the scorer's two tensors and the weight."""
+    """Gives the gradients of the stream, the bank's states, the scorer's two tensors and the weight."""
     require_float(stream)
     width, stream, grad = stream.shape[-1], stream.contiguous(), grad.contiguous()
     rows, slots = stream.numel() // width, bank_slots(bank, width)

@@ -59,7 +59,7 @@ def _norm_backward(
 def _gradients(
     grad: Tensor, x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None, gate_grad: Tensor | None = None
 ) -> list[Tensor]:
-    """Those of `x` and `weight`."""
+    """Gives the gradients of `x` and `weight`."""
     require_float(x)
     width = x.shape[-1]
     rows, tiles = x.numel() // width, target.gradient_tiles(block_for(width))

@@ -19,7 +19,7 @@ def slots_in_use(LENGTH, length_stride, row, slots):
 
 @triton.jit
 def locate(PAGES, row, slot, slots):
-    """The indices along the cache's first two axes of a row's slot, in int64."""
+    """Gives the int64 indices of a row's slot along the cache's first two axes."""
     if PAGES is None:
         return tl.cast(row, tl.int64), tl.cast(slot, tl.int64)
     else:
@@ -28,11 +28,11 @@ def locate(PAGES, row, slot, slots):
 
 
 def slots_of(cache: Tensor, pages: Tensor | None) -> int:
-    """The most that a row has."""
+    """Gives the most slots that a row can have."""
     require(pages is None or (cache.shape[1] == PAGE and pages.is_contiguous()), f"pages of {PAGE} slots")
     return cache.shape[1] * (1 if pages is None else pages.shape[1])
 
 
 def length_and_stride(length: Tensor | None) -> tuple[Tensor | None, int]:
-    """One length serves all rows."""
+    """Gives the lengths and their stride, which is 0 if one length serves all rows."""
     return length, length.stride(0) if length is not None and length.numel() > 1 else 0

@@ -15,5 +15,5 @@ ON_ASCEND = tl.constexpr(NAME == "cann")
 
 @triton.jit
 def storable(x):
-    """A tile that a loop carries. Huawei's compiler stores such a one value by value, and a computed one whole."""
+    """Makes a tile that a loop carries a computed one. Huawei's compiler stores that whole, not value by value."""
     return x * tl.num_programs(1).to(tl.float32) if ON_ASCEND else x  # a one that it cannot fold away

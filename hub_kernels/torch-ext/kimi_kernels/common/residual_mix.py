@@ -27,7 +27,7 @@ def _one_of_four(index, A, B, C, D):
 
 @triton.jit
 def slot(index, B0, B1, B2, B3, B4, B5, B6, B7):
-    """A chosen pointer, unlike a choice among loads, needs one buffer and can be fetched ahead."""
+    """Chooses a banked state's pointer. That, unlike a choice among loads, needs one buffer and can be prefetched."""
     return tl.where(index < 4, _one_of_four(index, B0, B1, B2, B3), _one_of_four(index - 4, B4, B5, B6, B7)).to(
         B0.dtype
     )
@@ -44,7 +44,7 @@ def mix(
     mixture, B0, B1, B2, B3, B4, B5, B6, B7, SCORE_NORM, SCORE_PROJ, start, column, eps,
     BANKED: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A row of the stream mixed with the bank's, and the logarithm of the softmax's denominator."""
+    """Gives a row of the stream mixed with the bank's, and the logarithm of the softmax's denominator."""
     inside = column < WIDTH
     query = tl.load(SCORE_NORM + column, inside, 0.0).to(tl.float32)
     query *= tl.load(SCORE_PROJ + column, inside, 0.0).to(tl.float32)
@@ -106,7 +106,7 @@ def launch_mix(
     weight: Tensor,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    """`residual_mix` on a `kernel` that takes the arguments of `_residual_mix`."""
+    """Runs `residual_mix` on a `kernel` that takes the arguments of `_residual_mix`."""
     require_float(stream)
     width, summed = stream.shape[-1], stream
     banked = 0 if score_norm is None else len(bank)

@@ -15,13 +15,13 @@ from .launch import block_for, cdiv, launch, require, require_float
 
 @triton.jit
 def _first_largest(values, index):
-    """Where the largest value is. Indices are floats, which Ascend compares as vectors."""
+    """Gives the place of the first largest value. Indices are floats, which Ascend compares as vectors."""
     return tl.min(tl.where(values == tl.max(values), index, float("inf")))
 
 
 @triton.jit
 def _within_best_groups(biased, expert, GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr):
-    """`biased`, with -inf outside the groups whose two best scores add up to the most."""
+    """Gives `biased`, with -inf outside the groups whose two best scores add up to the most."""
     group, strength = tl.floor((expert + 0.5) / SIZE), tl.full(biased.shape, -float("inf"), tl.float32)
     for index in range(GROUPS):
         members = tl.where(group == index, biased, -float("inf"))
@@ -40,7 +40,7 @@ def _within_best_groups(biased, expert, GROUPS: tl.constexpr, SIZE: tl.constexpr
 def biased_scores(
     LOGITS, BIAS, lane, COUNT: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SOFTMAX: tl.constexpr
 ):  # fmt: skip
-    """One token's scores, and what its choice goes by, which is -inf for those that it cannot choose."""
+    """Gives one token's scores, and the biased ones that decide its choice, with -inf for experts it cannot choose."""
     logits, expert = tl.load(LOGITS + lane, lane < COUNT, -float("inf")), lane.to(tl.float32)
     if SOFTMAX:
         scores = tl.exp(logits - tl.max(logits))
@@ -79,7 +79,7 @@ def _choose(
 
 
 def choose(kernel: Any, tiles: dict[str, int], logits: Tensor, *choice: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """`route` from its logits on, with a `kernel` that takes the arguments of `_choose`."""
+    """Runs `route` from its logits on, with a `kernel` that takes the arguments of `_choose`."""
     bias, top_k, groups, top_groups, softmax, renormalize, scale = choice
     tokens, count = logits.shape
     require(count <= 2048, "at most 2,048 experts")
@@ -109,7 +109,7 @@ def route(
 
 @triton.jit
 def _first_tile(expert, before, TILE: tl.constexpr):
-    """An upper bound on the tiles of earlier experts, which needs only the number of their pairs."""
+    """Gives an upper bound on the tiles of earlier experts, which needs only the number of their pairs."""
     return tl.minimum(before, expert + before // TILE)
 
 
@@ -145,7 +145,7 @@ def empty_tiles(like: Tensor, groups: int, rows: int, tile: int) -> Tensor:
 
 
 def cut_into_tiles(ends: Tensor, rows: int, tile: int) -> Tensor:
-    """For sorted rows: (group, first row, rows) for each tile, padded to 32 bytes. Some tiles are empty."""
+    """Gives (group, first row, rows) for each tile of sorted rows, padded to 32 bytes. Some tiles are empty."""
     tiles = empty_tiles(ends, len(ends), rows, tile)
     launch(_cut, len(ends), ends.contiguous(), tiles, tile, **target.CHOOSE_TILES)
     return tiles
@@ -156,7 +156,7 @@ def _weighted_sum(
     tasks, PAIRS, WEIGHTS, EXPERTS, OUT, held,
     TOP_K: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A pass of its own: atomic adds in the product would make the result vary from run to run."""
+    """Sums in a pass of its own, since atomic adds in the product would make the result vary from run to run."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     slot = tl.arange(0, SLOTS)[:, None]
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -171,7 +171,7 @@ def _weighted_sum(
 
 
 def weighted_sum(pairs: Tensor, weights: Tensor, experts: Tensor | None = None, held: int = 0) -> Tensor:
-    """The pairs whose `experts` are not among the `held` were never written, and are left out."""
+    """Gives each token's weighted sum. Pairs whose `experts` are not among the `held` are unwritten, and left out."""
     (tokens, top_k), width = weights.shape, pairs.shape[1]
     out, block = pairs.new_empty(tokens, width), min(block_for(width), 512)
     launch(

@@ -139,7 +139,7 @@ def _sum_by_slot(tasks, PAIRS, ORDER, OFFSETS, OUT, WIDTH: tl.constexpr, BLOCK: 
 def _scores(
     q_latent: Tensor, q_shared: Tensor | None, latents: Tensor, shared_keys: Tensor, chosen: Tensor, scale: float
 ) -> Tensor:
-    """Float32 [batch * queries, count, heads]."""
+    """Gives the chosen keys' scores, float32 [batch * queries, count, heads]."""
     (batch, queries, heads, rank), count, dtype = q_latent.shape, chosen.shape[2], latents.dtype
     scores = latents.new_empty(batch * queries, count, heads, dtype=torch.float32)
     tiles = target.score_tiles(dtype, batch * queries)
@@ -153,7 +153,7 @@ def _scores(
 
 
 def _summed(kernel: Any, weights: Tensor, keys: Tensor, chosen: Tensor, like: Tensor) -> Tensor:
-    """Each head's chosen keys, summed by `_mix` or `_weigh`. `like` is [batch, queries, heads, the keys' width]."""
+    """Sums each head's chosen keys by `_mix` or `_weigh`. `like` is [batch, queries, heads, the keys' width]."""
     (batch, queries, heads, width), out = like.shape, like.new_empty(like.shape)
     tiles = target.weigh_tiles(keys.dtype, batch * queries)
     tiles["DEPTH"] = min(tiles["DEPTH"], block_for(width, 64))
@@ -201,7 +201,7 @@ def sparse_mla_backward(
 
 
 def _by_slot(chosen: Tensor, slots: int) -> tuple[Tensor, Tensor]:
-    """The choices' numbers in the order of their slots, and each slot's range of those as offsets.
+    """Gives the choices' numbers in the order of their slots, and each slot's range of those as offsets.
 
     It counts and sorts floats: an NPU leaves integers to its slow AI CPU.
     """

@@ -11,7 +11,7 @@ _DCMI = "libdcmi.so"  # the management library of Ascend's driver. CANN itself t
 
 
 def pci_addresses(count: int) -> list[str]:
-    """The addresses of the first `count` devices that this process sees, or none if any is unknown."""
+    """Gives the addresses of the first `count` devices that this process sees, or none if any is unknown."""
     try:
         found = _of_npus(count) if hasattr(torch, "npu") else _of_gpus(count)
     except (AttributeError, OSError, ValueError):  # no driver, or one that does not say

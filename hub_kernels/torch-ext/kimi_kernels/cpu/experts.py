@@ -33,7 +33,7 @@ class Format(NamedTuple):
 
 
 class Call(ctypes.Structure):
-    """As in experts.c."""
+    """The arguments of a job, laid out as in experts.c."""
 
     _fields_ = [
         ("matrices", ctypes.c_void_p),
@@ -54,7 +54,7 @@ def _require(condition: bool, limit: str) -> None:
 def describe(
     width: int, inner: int, formats: Sequence[Format], activation: str, beta: float | None, linear_beta: float | None
 ) -> bytes:
-    """What all calls for one layer share. `formats` are those of the gate and up matrices, and of the down matrix."""
+    """Gives what all calls for one layer share. `formats` are of the gate and up matrices, and of the down matrix."""
     _require(activation in ("situ", "silu", "swish") and sys.byteorder == "little", "SiTU or SiLU")
     _require(width % 2 == inner % 2 == 0 and max(width, inner) <= _WIDEST, f"even widths of at most {_WIDEST:,}")
     numbers = []
@@ -111,12 +111,12 @@ class Job:
 
 
 class Host:
-    """The host's cores. Threads may share it: one's start waits for another's experts."""
+    """The host's cores. Threads may share it: one thread's job starts only once another's has finished."""
 
     _last: Callable[[], Job | None] | None = None
 
     def __init__(self, folder: Path) -> None:
-        """The library is compiled into `folder`. Raises RuntimeError if it cannot be."""
+        """Compiles the library into `folder`, and raises RuntimeError if it cannot."""
         self._library = load(folder)
         self._library.instruction_set.restype = ctypes.c_char_p
         self.instruction_set = self._library.instruction_set().decode()
@@ -135,7 +135,7 @@ class Host:
         hidden: Tensor | None = None,  # float32 [tokens * top_k, inner], which receives the activations
         awake: int = 50,  # microseconds for which the workers then wait for more before they sleep
     ) -> Job:
-        """For the weighted sum of each token's experts. The tensors are read when it starts."""
+        """Makes a job for the weighted sum of each token's experts. The tensors are read when the job starts."""
         _require(x.is_floating_point() and x.dtype in _TYPES, "float32 or a narrower type")
         call = Call.from_buffer_copy(description)
         (call.tokens, call.top_k), call.count, call.input_type = experts.shape, len(matrices), _TYPES[x.dtype]

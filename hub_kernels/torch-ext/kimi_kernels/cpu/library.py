@@ -40,7 +40,7 @@ _CPUINFO = Path("/proc/cpuinfo")
 
 
 def instruction_set() -> str:
-    """As torch chooses its own, so ATEN_CPU_CAPABILITY applies."""
+    """Chooses the instruction set as torch chooses its own, so ATEN_CPU_CAPABILITY applies."""
     if platform.machine().lower() in ("aarch64", "arm64"):
         return "neon"
     if (name := torch.backends.cpu.get_cpu_capability().lower()) not in FLAGS:
@@ -49,14 +49,14 @@ def instruction_set() -> str:
 
 
 def _extensions(instructions: str) -> list[list[str]]:
-    """The flags for what else the processor has, best first. An older compiler may know only the later ones."""
+    """Lists flags for the processor's extensions, best first. An older compiler may know only the later ones."""
     features = _CPUINFO.read_text().split() if _CPUINFO.exists() else []
     choices = [flags for needs, flags in EXTENSIONS.get(instructions, []) if all(name in features for name in needs)]
     return [*choices, []]
 
 
 def compiled(folder: Path, instructions: str) -> Path:
-    """The library in `folder`, compiled unless it is there and whole."""
+    """Gives the library in `folder`, and compiles it unless it is there and whole."""
     *better, plain = _extensions(instructions)
     for extensions in better:
         with suppress(RuntimeError):
@@ -86,7 +86,7 @@ def _compiled(folder: Path, instructions: str, extensions: list[str]) -> Path:
 
 
 def _name_of(library: Path, stem: str) -> str:
-    """A library's name holds the digest of its own bytes."""
+    """Gives a library's name, which holds the digest of its own bytes."""
     return f"{stem}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
 
 
@@ -99,7 +99,7 @@ def load(folder: Path) -> ctypes.CDLL:
 
 
 def start_workers(library: ctypes.CDLL) -> int:
-    """Returns the number of threads, of which the caller is one."""
+    """Starts the workers, and returns the number of threads, of which the caller is one."""
     if (running := library.thread_count()) > 1:  # a checkpoint's copy of the kernels shares the library
         return running
     nodes, threads = own_cores()

@@ -20,18 +20,18 @@ def _read(path: Path) -> str:
 
 
 def _listed(text: str) -> set[int]:
-    """From a list such as "0-23,48"."""
+    """Gives the cores in a list such as "0-23,48"."""
     runs = (run.split("-") for run in text.split(",") if run)
     return {core for run in runs for core in range(int(run[0]), int(run[-1]) + 1)}
 
 
 def huge_page_size() -> int:
-    """The bytes of a transparent huge page, or 0 if there are none. Some ARM kernels have 512 MiB."""
+    """Gives the bytes of a transparent huge page, or 0 if there are none. Some ARM kernels have 512 MiB."""
     return int(_read(_SYS / "kernel/mm/transparent_hugepage/hpage_pmd_size") or 0)
 
 
 def own_cores() -> tuple[list[list[int]], int]:
-    """The cores of each node that has any, and how many threads to run on them.
+    """Gives the cores of each node that has any, and how many threads to run on them.
 
     The ranks of a host take equal shares of its cores, each as near to its device as the others leave room for, unless
     their launcher has already bound them to a share.
@@ -58,7 +58,7 @@ def own_cores() -> tuple[list[list[int]], int]:
 
 
 def _distances(folders: dict[int, Path], ranks: int) -> list[dict[int, int]]:
-    """How far each node is from each rank's device. They are all empty unless every device names its node."""
+    """Gives each node's distance from each rank's device. All tables are empty unless every device names its node."""
     addresses = pci_addresses(ranks) if len(folders) > 1 else []
     near = [int(_read(_SYS / "bus/pci/devices" / address / "numa_node") or -1) for address in addresses]
     if not near or not folders.keys() >= set(near):

@@ -32,7 +32,7 @@ _PTX_SCALES = {"e2m1": {torch.uint8: "uint8"}, "int4": {torch.float16: "float16"
 
 @triton.jit
 def group_factors(scales, PTX: tl.constexpr):
-    """What `planes` takes, [rows, groups]. With PTX, which names the scales' type, they may be loaded as int32."""
+    """Gives the factors for `planes`, [rows, groups]. With PTX, which names their type, scales may come as int32."""
     if PTX == "uint8":
         return mxfp4_factors(scales)
     elif PTX is not None:
@@ -43,7 +43,7 @@ def group_factors(scales, PTX: tl.constexpr):
 
 @triton.jit
 def planes(codes, factors, DTYPE: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
-    """int16 words of four codes, [rows, 8 * groups], to four of that shape, whose products go through `rescale`."""
+    """Decodes int16 words of four codes, [rows, 8 * groups], into four such planes, whose products need `rescale`."""
     factors = repeat_columns(factors, 8)
     if PTX is not None:
         return unpack_planes(codes, factors, CODING)
@@ -149,7 +149,7 @@ def _product(
 
 
 def operands(x: Tensor, matrix: list[Tensor], coding: str) -> tuple[list[Tensor], dict[str, object]]:
-    """One matrix's codes and scales as the kernel reads them, and its constants.
+    """Gives one matrix's codes and scales as the kernel reads them, and its constants.
 
     An int32 is wide enough to be fetched ahead like the codes. A slice's rows of six exponents are read as bytes.
     """
@@ -162,7 +162,7 @@ def operands(x: Tensor, matrix: list[Tensor], coding: str) -> tuple[list[Tensor]
 
 
 def _four_bit_product(x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, coding: str) -> Tensor:
-    """Sorted rows through one matrix of each expert, as the second product takes them."""
+    """Multiplies sorted rows by one matrix of each expert, with the kernel of the second product."""
     require_float(x)
     (rows, inputs), (count, outputs, _) = x.shape, codes.shape
     tensors, constants = operands(x, [codes, scales], coding)
@@ -196,7 +196,7 @@ def products(
     activation: dict[str, object],
     table: Tensor | None = None,
 ) -> Tensor:
-    """Each pair's output, [tokens * top_k, width]. With a `table` of addresses, `matrices` are placeholders."""
+    """Gives each pair's output, [tokens * top_k, width]. With a `table` of addresses, `matrices` are placeholders."""
     (tokens, width), top_k, inner = x.shape, experts.shape[1], matrices[0].shape[1] // 2
     count, stride = (len(matrices[0]), 0) if table is None else (len(table) - 1, table.stride(0))
     (gate_up, first), (down, second) = operands(x, matrices[:2], coding), operands(x, matrices[2:], coding)
@@ -238,9 +238,9 @@ def _summed(
 def experts_at(
     x: Tensor, experts: Tensor, weights: Tensor, table: Tensor, like: list[Tensor], coding: str, *activation: Any
 ) -> Tensor:
-    """As `mxfp4_experts` or `int4_experts`, for four stacks `like` these, whose entries' addresses are in `table`.
+    """Does what `mxfp4_experts` or `int4_experts` does, for four stacks `like` these, by the addresses in `table`.
 
-    Its last row stands for no expert.
+    The table's last row stands for no expert.
     """
     matrices = placeholders(like, x.device)
     return _summed(partial(products, table=table), x, experts, weights, matrices, table, coding, activation)

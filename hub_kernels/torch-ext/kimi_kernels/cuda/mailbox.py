@@ -22,6 +22,6 @@ def _copy_words(tasks, NEAR, PINNED, size, SENDS: tl.constexpr, BLOCK: tl.conste
 
 
 def copy_words(target: Tensor, source: Tensor) -> None:
-    """Both are contiguous, and have the same multiple of four bytes. One is in pinned memory."""
+    """Copies between two contiguous tensors of the same multiple of four bytes, one of which is in pinned memory."""
     near, pinned = (x.view(-1).view(torch.int32) for x in ((source, target) if target.is_cpu else (target, source)))
     launch(_copy_words, cdiv(len(near), _BLOCK), near, pinned, len(near), target.is_cpu, _BLOCK)

@@ -24,7 +24,7 @@ _NOTHING = tl.constexpr(-1e30)  # a finite stand-in for -inf, so that rows which
 
 @triton.jit
 def _tiling(LENGTH, slots, rows, runs, KEYS: tl.constexpr, ROWS: tl.constexpr):
-    """A row's tiles, and a run's. With ROWS, each has a length of its own, and the first is a vector."""
+    """Counts a row's tiles and a run's. With ROWS, each row has its own length, and the first count is a vector."""
     if ROWS is None:
         tiles = tl.maximum(tl.cdiv(slots_in_use(LENGTH, 0, 0, slots), KEYS), 1)
         return tiles, tl.cdiv(rows * tiles, runs)
@@ -129,7 +129,7 @@ def _merge(
 
 
 def _reader(latents: Tensor, keys: int) -> TensorDescriptor:
-    """The copy engine wants rows that start at multiples of 16 bytes, as those of any real model's cache do."""
+    """Describes the latents to the copy engine. Rows must start at multiples of 16 bytes, as any real model's do."""
     rank, unit = latents.shape[2], 16 // latents.element_size()
     if latents.storage_offset() % unit or rank % unit:
         latents = F.pad(latents, (0, unit - rank % unit))[..., :rank]

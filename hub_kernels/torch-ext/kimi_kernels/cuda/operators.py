@@ -1,5 +1,7 @@
-"""The kernels for NVIDIA GPUs. One raises NotImplementedError, before it changes anything, for arguments that it does
-not cover."""
+"""The kernels for NVIDIA GPUs.
+
+A kernel raises NotImplementedError, before it changes anything, for arguments that it does not cover.
+"""
 
 from ..common.activations import glu, glu_backward
 from ..common.convolution import short_conv, short_conv_backward

@@ -8,7 +8,7 @@ _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 @triton.jit
 def disposable(x):
-    """A left operand of `tl.dot` that is needed again afterwards. A GPU leaves it alone."""
+    """Marks a left operand of `tl.dot` that is needed again afterwards. A GPU leaves it alone, so needs no copy."""
     return x
 
 
@@ -25,7 +25,7 @@ def finished(total):
 
 @triton.jit
 def in_registers(x):
-    """A left operand of `tl.dot`, which then takes no shared memory.
+    """Keeps a left operand of `tl.dot` in registers, so that it takes no shared memory.
 
     Where a right operand of another layout later takes its place there, CUDA 12.8's assembler mixes the two up.
     """
@@ -45,13 +45,13 @@ def prefetch(POINTER, SIZE: tl.constexpr):
 
 @triton.jit
 def exp(x):
-    """`tl.exp` spends three more instructions on subnormal results."""
+    """Gives e^x. `tl.exp` spends three more instructions on subnormal results."""
     return tl.exp2(x * 1.4426950408889634)
 
 
 @triton.jit
 def sigmoid(x):
-    """`tl.sigmoid` spends more on its division than on all the rest."""
+    """Gives the sigmoid without a division, on which `tl.sigmoid` spends more than on all the rest."""
     root = tl.rsqrt(1 + exp(-x))
     return root * root
 
@@ -63,7 +63,7 @@ def _add_pairs(a0, b0, a1, b1):
 
 @triton.jit
 def two_sums(a, b):
-    """Both sums for the price of one exchange between warps."""
+    """Gives both sums for the price of one exchange between warps."""
     if a.shape[0] > 1024:
         return tl.reduce((a, b), 0, _add_pairs)
     else:
@@ -72,19 +72,19 @@ def two_sums(a, b):
 
 @triton.jit
 def address(POINTER):
-    """What `tl.where` can choose between. A pointer keeps its known alignment."""
+    """Gives a pointer as it is, for `tl.where` to choose. A pointer keeps its known alignment."""
     return POINTER
 
 
 @triton.jit
 def in_both_halves(row, HALF: tl.constexpr):
-    """`row` and then `row + HALF`, as one column."""
+    """Gives `row` and then `row + HALF`, as one column."""
     return tl.reshape(tl.arange(0, 2)[:, None] * HALF + row[None, :], (2 * row.shape[0],))[:, None]
 
 
 @triton.jit
 def halves(x):
-    """The upper and the lower rows."""
+    """Splits a tile into its upper and its lower rows."""
     return tl.split(tl.permute(tl.reshape(x, (2, x.shape[0] // 2, x.shape[1])), (1, 2, 0)))
 
 
@@ -97,7 +97,7 @@ def store_kept(OUT, values, kept):
 
 @triton.jit
 def approximate_tanh(x):
-    """One instruction, with an error of 2^-11: a quarter of bfloat16's rounding."""
+    """Gives tanh in one instruction, with an error of 2^-11: a quarter of bfloat16's rounding."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
 
 
@@ -141,7 +141,10 @@ fma.rn.bf16x2 $0, a, $2, zero;
 
 @triton.jit
 def mxfp4_factors(scales):
-    """They leave the weights times 2^-64. A scale times 2^126 would not fit a bfloat16; times 2^62, up to 2^65 do."""
+    """Gives the factors for MXFP4's scales, which leave the weights times 2^-64.
+
+    A scale times 2^126 would not fit a bfloat16. Times 2^62, scales up to 2^65 do.
+    """
     if scales.dtype == tl.int32:
         # Shifting by a `tl.arange` instead of joining would send the unpacked weights through shared memory.
         exponents = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24)) & 255
@@ -191,7 +194,7 @@ fma.rn.bf16x2 $0, a, $2, zero;
 
 @triton.jit
 def int4_factors(scales, SCALE_TYPE: tl.constexpr):
-    """A float16 scale is rounded to bfloat16, as its products are."""
+    """Gives the factors for INT4's scales. A float16 scale is rounded to bfloat16, as its products are."""
     bits = tl.join(scales, scales >> 16)
     if SCALE_TYPE == "float16":
         bits = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32).to(tl.bfloat16)
@@ -201,7 +204,7 @@ def int4_factors(scales, SCALE_TYPE: tl.constexpr):
 
 @triton.jit
 def unpack_planes(codes, factors, CODING: tl.constexpr):
-    """All four. A factor is an int32 with the same bfloat16 in both halves."""
+    """Unpacks all four planes. A factor is an int32 with the same bfloat16 in both halves."""
     return tl.inline_asm_elementwise(
         _UNPACK_MXFP4 if CODING == "e2m1" else _UNPACK_INT4,
         "=r,=r,=r,=r,r,r,r",
@@ -214,7 +217,7 @@ def unpack_planes(codes, factors, CODING: tl.constexpr):
 
 @triton.jit
 def unpack_plane(codes, factors, shifts, CODING: tl.constexpr):
-    """The one that starts at bit `shifts`, which is the same along a row. A factor is the bits of a bfloat16."""
+    """Unpacks the plane that starts at bit `shifts`, which is the same along a row. A factor is a bfloat16's bits."""
     return tl.inline_asm_elementwise(
         _UNPACK_MXFP4_PLANE if CODING == "e2m1" else _UNPACK_INT4_PLANE,
         "=r,r,r,r,r",
@@ -227,7 +230,7 @@ def unpack_plane(codes, factors, shifts, CODING: tl.constexpr):
 
 @triton.jit
 def unit_lower_inverse(lower, i, j, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
-    """(I + lower)^-1 by merging ever larger diagonal blocks. A power series cancels badly when keys repeat."""
+    """Gives (I + lower)^-1 by merging ever larger diagonal blocks. A power series cancels badly when keys repeat."""
     apart = (i ^ j).to(tl.float32)  # its highest bit is the level at which i and j come to share a block
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
     for level in tl.static_range(1, 5):

@@ -18,7 +18,7 @@ _FEW_ROWS = 64
 
 @triton.jit
 def _by_warp(x, WARPS: tl.constexpr):
-    """Sums that need no exchange between warps, each of which holds 256 neighbours at a time."""
+    """Gives each warp's sum, which needs no exchange between warps. A warp holds 256 neighbours at a time."""
     if x.shape[0] >= 256 * WARPS:
         return tl.sum(tl.sum(tl.reshape(x, (x.shape[0] // (256 * WARPS), WARPS, 256)), 0), 1)
     else:

@@ -40,7 +40,7 @@ def _row_product(
 
 
 def row_product(xs: list[Tensor], weights: list[Tensor], dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
-    """The sum of each row of `xs` through its matrix, times a scale for each output: [1, outputs]."""
+    """Sums each row of `xs` through its matrix, times a scale for each output, giving [1, outputs]."""
     outputs, inputs = len(weights[0]), tuple(weight.shape[1] for weight in weights)
     out, tiles = xs[0].new_empty(1, outputs, dtype=dtype), target.row_tiles(outputs, max(inputs))
     tensors = tuple(x.contiguous() for x in xs), tuple(weight.contiguous() for weight in weights)

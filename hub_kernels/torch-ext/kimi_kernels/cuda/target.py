@@ -28,18 +28,21 @@ current_device = torch.cuda.current_device
 
 
 def cores(x: Tensor, cube: bool) -> int:
-    """The most programs of a launch. A GPU shares them out itself."""
+    """Gives the most programs of a launch. A GPU shares them out itself."""
     return 2**31 - 1
 
 
 @cache
 def _is_hopper() -> bool:
-    """Earlier GPUs have less shared memory. With no GPU, the kernels are only being compiled or interpreted."""
+    """Says whether to take Hopper's tiles, for which earlier GPUs have too little shared memory.
+
+    With no GPU, the kernels are only being compiled or interpreted.
+    """
     return not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] == 9
 
 
 def precision(dtype: torch.dtype) -> str:
-    """Of products of float32 tiles, in a kernel whose inputs are `dtype`."""
+    """Gives the precision for products of float32 tiles, in a kernel whose inputs are `dtype`."""
     return "tf32x3" if dtype == torch.float32 else "tf32"
 
 
@@ -76,7 +79,7 @@ def top_k_tiles(block: int) -> Tiles:
 
 
 def sort_tiles(tile: int) -> Tiles:
-    """They follow the tile and not the tokens, so that no length of prompt needs a form of its own."""
+    """The sort's sizes follow the tile and not the tokens, so that no length of prompt needs a form of its own."""
     return {"BLOCK": 64, "num_warps": 4} if tile <= 8 else {"BLOCK": 512, "num_warps": 8}
 
 
@@ -127,7 +130,7 @@ def row_tiles(outputs: int, inputs: int) -> Tiles:
 
 
 def token_tiles() -> tuple[Tiles, Tiles]:
-    """For the first product, whose DEPTH counts words of eight weights, and for the second."""
+    """Gives the tiles of the first product, whose DEPTH counts words of eight weights, and of the second."""
     return {"ROWS": 2, "DEPTH": 512, "num_warps": 4}, {"ROWS": 2, "num_warps": 1}
 
 
@@ -176,7 +179,7 @@ def wide_tiles(pairs_per_expert: float, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def grouped_tiles(rows_per_group: float, results: int, dtype: torch.dtype) -> Tiles:
-    """PAIRS rows against RESULTS of a matrix's outputs, DEPTH inputs at a time."""
+    """A task is PAIRS rows against RESULTS of a matrix's outputs, DEPTH inputs at a time."""
     if dtype == torch.float32:
         return {"PAIRS": 32, "RESULTS": 64, "DEPTH": 32, "STAGES": 2, "num_warps": 4}
     if rows_per_group <= 16:

@@ -20,7 +20,7 @@ from . import target
 
 @triton.jit
 def _products(X, CODES, SCALES, row, exists, first, WORDS: tl.constexpr, DEPTH: tl.constexpr, CODING: tl.constexpr):
-    """The products of DEPTH words of eight codes in each row, by group of 32: [choices, rows, DEPTH / 4].
+    """Gives the products of DEPTH words of eight codes in each row, by group of 32: [choices, rows, DEPTH / 4].
 
     The pointers are scalars or [choices, 1, 1], and `row` is [1, rows, 1].
     """

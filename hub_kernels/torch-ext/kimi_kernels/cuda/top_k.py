@@ -60,7 +60,7 @@ def _select(tasks, VALUES, GROUPS, OUT, size, count, GROUP: tl.constexpr, BLOCK:
 
 
 def _best(values: Tensor, count: int, block: int) -> Tensor:
-    """Of each row, the places of the `count` highest that are not -inf, rising, and filled up with -1."""
+    """Gives the places of each row's `count` highest values that are not -inf, rising, and filled up with -1."""
     (rows, size), groups = values.shape, None
     if size > block:
         maxima = values.new_empty(rows, cdiv(size, _GROUP))

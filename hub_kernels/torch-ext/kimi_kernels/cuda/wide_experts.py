@@ -21,7 +21,7 @@ from .experts import products, routed_experts
 from .sorting import sort_by_expert
 from .wide_products import SIDE, Matrix, Sorted, natural_place, wide_product
 
-Adapter = tuple[str, Tensor, Tensor, float]  # as in `kimi_hf.experts.expert_spec`
+Adapter = tuple[str, Tensor, Tensor, float]  # as in `kimi_hf.experts.spec`
 
 
 @triton.jit(do_not_specialize=["tasks"])
@@ -38,7 +38,7 @@ def _spread(
 
 
 def _sorted_rows(x: Tensor, order: Tensor, grouped: bool) -> Tensor:
-    """Each token once for each of its experts. It is read once, and written to its places."""
+    """Gives each token once for each of its experts. A token is read once, and written to all its places."""
     places = order.new_full((len(order) + 1,), -1)  # the last takes the entries of `order` that list no pair
     places[order] = torch.arange(len(order), dtype=order.dtype, device=order.device)
     (tokens, width), rows, block = x.shape, x.new_empty(len(order), x.shape[1]), target.ELEMENTWISE_BLOCK
@@ -157,7 +157,7 @@ def _in_group_order(factor: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
 
 
 def _joined(adapters: Sequence[Adapter], names: tuple[str, ...], dtype: torch.dtype) -> list[Tensor | None]:
-    """One adapter, of a rank that is a multiple of 16, for the matrices `names`, whose outputs follow each other."""
+    """Joins the adapters of the matrices `names`, whose outputs follow each other. The rank is a multiple of 16."""
     a_parts, b_parts = [], []
     for name, a, b, scale in adapters:
         if name in names:
@@ -181,7 +181,7 @@ def trainable_experts(
     adapters: Sequence[Adapter],
     kept_for_backward: Callable[[Callable[[], Tensor]], Tensor],
 ) -> Tensor:
-    """`Products.multiply` for the 4-bit `matrices` of `mxfp4_experts` or `int4_experts`. Differentiable.
+    """Does `Products.multiply`, differentiably, for the 4-bit `matrices` of `mxfp4_experts` or `int4_experts`.
 
     Backward does not need the second product, so that is run through `kept_for_backward`, which may know its result.
     """

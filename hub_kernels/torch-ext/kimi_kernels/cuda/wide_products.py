@@ -38,13 +38,13 @@ _READERS = 4  # of a tile's most rows, and of a half, a quarter and an eighth
 
 @triton.jit
 def natural_place(index):
-    """Of the element at `index` in group order."""
+    """Gives the natural place of the element at `index` in group order."""
     return index // 32 * 32 + index % 8 * 4 + index // 8 % 4
 
 
 @triton.jit
 def _weights(codes, factors, DTYPE: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
-    """Two groups of each row, [rows, 64], in group order."""
+    """Decodes two groups of each row, [rows, 64], in group order."""
     w0, w1, w2, w3 = planes(codes, factors, DTYPE, CODING, PTX)
     joined = tl.reshape(tl.join(tl.join(w0, w1), tl.join(w2, w3)), (codes.shape[0], 2, 8, 2, 2))
     return tl.reshape(tl.permute(joined, (0, 1, 4, 3, 2)), (codes.shape[0], _HALF))
@@ -57,7 +57,7 @@ def _left_and_right(x):
 
 @triton.jit
 def _zero_sums(X, Y, RESULTS: tl.constexpr):
-    """A tile with no second part leaves its second sum unused."""
+    """Gives zeros for the sums of a tile's two parts. A tile with no second part leaves its second sum unused."""
     rest: tl.constexpr = 16 if Y is None else Y.block_shape[0]
     return tl.zeros((RESULTS, tl.constexpr(X.block_shape[0])), tl.float32), tl.zeros((RESULTS, rest), tl.float32)
 
@@ -93,7 +93,7 @@ def _forward_sum(
 
 @triton.jit
 def _transposed_weights(codes, factors, shifts, DTYPE: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
-    """Words [4 groups, 64 outputs, 1, 8] to [SIDE inputs in group order, 64 outputs]."""
+    """Decodes words [4 groups, 64 outputs, 1, 8] into [SIDE inputs in group order, 64 outputs]."""
     codes = tl.reshape(tl.permute(tl.broadcast_to(codes, (4, _HALF, 4, 8)), (0, 2, 3, 1)), (_SIDE, _HALF))
     if PTX is not None:  # two to an int32, which is wide enough to be fetched ahead
         factors = tl.join(factors.to(tl.int16), (factors >> 16).to(tl.int16))
@@ -155,7 +155,7 @@ def _store(
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FIRST: tl.constexpr, TRANSPOSED: tl.constexpr, RANK: tl.constexpr,
     PRECISION: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr, APPROXIMATE: tl.constexpr,
 ):  # fmt: skip
-    """One part of a tile, with its adapter's term and its activation."""
+    """Stores one part of a tile, with its adapter's term and its activation."""
     half: tl.constexpr = total.shape[0] // 2
     pairs: tl.constexpr = total.shape[1]
     written: tl.constexpr = INPUTS if TRANSPOSED else OUTPUTS
@@ -250,7 +250,7 @@ def _transpose_scales(
     tasks, SCALES, OUT, OUTPUTS: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr, FIRST: tl.constexpr,
     PTX: tl.constexpr,
 ):  # fmt: skip
-    """Into the factors that `_transposed_sum` reads, [experts, groups, outputs]."""
+    """Turns scales into the factors that `_transposed_sum` reads, [experts, groups, outputs]."""
     blocks: tl.constexpr = OUTPUTS // _HALF.value
     group = tl.arange(0, BLOCK)[:, None]
     task = tl.program_id(0)
@@ -264,7 +264,7 @@ def _transpose_scales(
 
 
 class Sorted(NamedTuple):
-    """As `sort_by_expert` gives them."""
+    """The pairs' order and their tiles, as `sort_by_expert` gives them."""
 
     order: Tensor
     tiles: Tensor
@@ -272,7 +272,7 @@ class Sorted(NamedTuple):
 
 @cache
 def _shapes(heights: tuple[int, ...]) -> tuple[tuple[tuple[int, int, int, int], ...], list[int | None]]:
-    """`_wide_product`'s SHAPES for these numbers of rows, which rise, and the rows of each reader that they use."""
+    """Gives `_wide_product`'s SHAPES for these rising numbers of rows, and the rows of each reader that they use."""
     readers, shapes = [1 << heights[-1].bit_length() - 1 >> index for index in range(_READERS)], []
     for fewer, rows in zip((0, *heights), heights):
         first = 1 << rows.bit_length() - 1
