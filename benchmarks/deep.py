@@ -43,7 +43,7 @@ class _Bench:
         return Estimator(model, self.ceilings, cold, even=True)
 
     def memory_floor(self, tokens: int, missed: float) -> float:
-        """The caches are left out, and each expert that the tokens use is read once."""
+        """Gives the floor for a pass's reads. It leaves the caches out, and reads each expert that is used once."""
         experts = self.all_experts * (1 - (1 - self.config.num_experts_per_token / self.config.num_experts) ** tokens)
         return self.ceilings.memory_floor(sum(x.nbytes for x in self.dense) + experts * (1 - missed), experts * missed)
 
@@ -68,7 +68,7 @@ class _Bench:
 
     @contextmanager
     def shallow(self) -> Iterator[None]:
-        """Enough layers for every kernel to be compiled."""
+        """Leaves the model only enough layers for every kernel to be compiled."""
         decoder = self.model.get_decoder()
         layers = decoder.layers
         decoder.layers = nn.ModuleList(x for index, x in enumerate(layers) if index < 4 or x.opens_block)

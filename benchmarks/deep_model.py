@@ -35,7 +35,7 @@ def deep_config() -> KimiK3TextConfig:
 
 
 def build_deep(config: KimiK3TextConfig, texts: Texts | None = None) -> KimiK3ForCausalLM:
-    """With the hooks that a device map puts on every layer. Without `texts`, random tokens are routed evenly."""
+    """Builds the model with a device map's hooks on every layer. Without `texts`, random tokens are routed evenly."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     made = {}
@@ -113,7 +113,7 @@ class HostCopy:
 
     @contextmanager
     def offloading(self, cold: float) -> Iterator[list[HotExperts]]:
-        """As after loading a model whose device has no room for that share of the experts."""
+        """Offloads the experts as loading would, if the device had no room for the `cold` share of them."""
         each, like = expert_bytes(self.stacks), {name: stack.to("meta") for name, stack in self.stacks.items()}
         slots = each * round((1 - cold) * sum(module.num_experts for module in self.resident.values()))
         budget, modules = ExpertMemoryBudget(device(), None, 0), {}

@@ -21,7 +21,7 @@ _MIB, _CACHE, _NEW_TOKENS = 2**20, 256 * 2**20, 24
 
 
 def _save_checkpoint(folder: str) -> None:
-    """Eight layers of 96 experts of 1.6 MiB, and little else."""
+    """Saves eight layers of 96 experts of 1.6 MiB, and little else."""
     config = KimiK3TextConfig(
         num_hidden_layers=8,
         vocab_size=256,
@@ -47,7 +47,7 @@ def _anonymous() -> int:
 
 
 def _generate(folder: str, options: dict) -> tuple[int, float, list[int]]:
-    """The peak growth of anonymous memory from before loading, the seconds of generating, and the tokens."""
+    """Gives the peak growth of anonymous memory from before loading, the seconds of generating, and the tokens."""
     samples, done = [_anonymous()], threading.Event()
 
     def watch() -> None:

@@ -18,7 +18,7 @@ _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "KI
 
 
 def measure(_: Ceilings, config=None, tokens: int = 8192) -> Iterator[Row]:
-    """Eight layers that each open a residual block, with cold experts, compile the kernels that the release does."""
+    """Times eight layers that each open a residual block, with cold experts. They compile the release's kernels."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         build_slice(config or k3_config(8, 32, VOCABULARY, 1)).save_pretrained(folder / "model")

@@ -89,7 +89,7 @@ def _check(layer: Layer) -> None:
 def _whole_experts(kernel: HostKernel, width: int, inner: int) -> float:
     """Times what the targets are set for, and gives the seconds in which a byte is read, at best.
 
-    That is medians on all threads, of calls as a model makes them, in which all tokens choose the same experts.
+    The times are medians on all threads, of calls as a model makes them, in which all tokens choose the same experts.
     """
     samples = Samples("cpu", torch.bfloat16).mxfp4_experts(8, _SETS * _TOP_K, _TOP_K, width, inner)
     (x, _, weights, *matrices), activation = samples[:7], samples[7:]

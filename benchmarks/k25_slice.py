@@ -39,7 +39,7 @@ SIZES = {
 
 
 def _build(sizes: dict[str, Any]) -> KimiK25ForConditionalGeneration:
-    """The vision tower is as small as can be: the slice is a decoder, and the peer has none."""
+    """Builds the slice with the smallest vision tower, since the slice is a decoder and the peer has no tower."""
     vision = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 0}
     config = KimiK25Config(
         text_config=sizes | {"quantization_config": Int4().settings()}, vision_config=vision, tie_word_embeddings=False
@@ -57,7 +57,7 @@ def _build(sizes: dict[str, Any]) -> KimiK25ForConditionalGeneration:
 
 
 def _stock_twin(model: KimiK25ForConditionalGeneration, sizes: dict[str, Any]) -> DeepseekV3ForCausalLM:
-    """The decoder and head that transformers' own K2.5 runs, with the experts expanded as it expands them."""
+    """Builds the decoder and head that transformers' own K2.5 runs, with the experts expanded as it expands them."""
     with device():
         twin = DeepseekV3ForCausalLM._from_config(DeepseekV3Config(**sizes), dtype=torch.bfloat16).eval()
     twin.lm_head.load_state_dict(model.lm_head.state_dict())
@@ -76,7 +76,7 @@ def _stock_twin(model: KimiK25ForConditionalGeneration, sizes: dict[str, Any]) -
 
 
 def _generate(model, prompt: Tensor, static: bool) -> tuple[float, float, Tensor, Tensor]:
-    """Milliseconds a token, the GB that the weights and a whole reply take at their peak, its tokens and its logits."""
+    """Gives milliseconds a token, the peak GB of the weights and a whole completion, and its tokens and logits."""
     torch.compiler.reset()
     gc.collect()
     backend().reset_peak_memory_stats()

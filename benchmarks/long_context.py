@@ -34,7 +34,7 @@ def with_indexers(config, sizes: dict):
 
 
 def _step(model, context: int, lengths: Lengths) -> float:
-    """After a short prompt, the MLA layers' cache is filled up with random entries. Reading as many takes a minute."""
+    """Times a step after a short prompt, with MLA's cache filled up at random. A real prefill takes a minute."""
     ids = torch.randint(model.config.vocab_size, (1, context + 2), device=device())
     cache = model(ids[:, : lengths.short], logits_to_keep=1).cache
     for layer in cache.layers:
@@ -64,7 +64,7 @@ def _decoding(config, lengths: Lengths) -> Row:
 
 
 def _in_attention(config, lengths: Lengths, **options) -> float:
-    """The milliseconds that a prompt spends in the slice's MLA layer."""
+    """Gives the milliseconds that a prompt spends in the slice's MLA layer."""
     model, times = build_slice(config), []
     ids = torch.randint(config.vocab_size, (1, lengths.long), device=device())
     model.generate(ids, max_new_tokens=1, **options)  # for Triton's compilation, and cuDNN's plan for each shape

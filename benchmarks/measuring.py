@@ -22,7 +22,7 @@ def device() -> torch.device:
 
 
 def backend():
-    """`torch.cuda` or `torch.npu`."""
+    """Gives `torch.cuda` or `torch.npu`."""
     return torch.get_device_module(device())
 
 
@@ -38,7 +38,7 @@ def median_gap(marks: Sequence) -> float:
 
 
 def milliseconds(calls: Sequence[Callable[[], object]], rounds: int = 15) -> float:
-    """The median time of one call, launches included. A round makes each call once, so their inputs take turns."""
+    """Gives the median time of a call, launches included. A round makes each call once, so their inputs take turns."""
     marks = []
     for _ in range(rounds + 3):
         for call in calls:
@@ -48,7 +48,7 @@ def milliseconds(calls: Sequence[Callable[[], object]], rounds: int = 15) -> flo
 
 
 def peak_gigabytes(call: Callable[[], object]) -> float:
-    """The most device memory that `call` holds, beyond what was held before it."""
+    """Gives the most device memory that `call` holds, beyond what was held before it."""
     backend().reset_peak_memory_stats()
     before = backend().memory_allocated()
     call()
@@ -56,7 +56,7 @@ def peak_gigabytes(call: Callable[[], object]) -> float:
 
 
 def kernel_times(call) -> dict[str, tuple[int, float]]:
-    """The launches and milliseconds of each device kernel, slowest first."""
+    """Gives the launches and milliseconds of each device kernel, slowest first."""
     with profile(activities=supported_activities()) as profiler:
         call()
         backend().synchronize()
@@ -76,7 +76,7 @@ def error(actual: Tensor, exact: Tensor) -> float:
 
 
 def median_error(actual: Tensor, exact: Tensor) -> float:
-    """That of the median token. Routing flips on near ties, and the few tokens that it hits would swamp the rest."""
+    """Gives the median token's error. Routing flips on near ties, and the few tokens it hits would swamp the rest."""
     return float(((actual.float() - exact).norm(dim=1) / exact.norm(dim=1)).median())
 
 

@@ -26,7 +26,7 @@ def saved_slice(build) -> Iterator[tuple[object, str]]:
 
 
 def _decode(model, ids: Tensor, context: int) -> tuple[float, float, Tensor]:
-    """Milliseconds a token, the share of choices that were cold, and the last logits. The tokens are those of `ids`."""
+    """Decodes the tokens of `ids`. It gives milliseconds a token, the share of cold choices, and the last logits."""
     logits = []
     with model.get_output_embeddings().register_forward_hook(lambda _, __, out: logits.append(out[0, -1])):
         reply = Reply(model, ids, context)

@@ -64,7 +64,7 @@ def _cases() -> Iterator[Case]:
 
 
 def _work(operator: str, arguments: tuple, outputs: object) -> tuple[float, float]:
-    """The fewest bytes moved, and the operations of the large products."""
+    """Gives the fewest bytes moved, and the operations of the large products."""
     moved = sum(x.nbytes for x in tree_leaves((arguments, outputs)) if isinstance(x, Tensor))
     if operator.endswith("_experts"):
         _, chosen, _, *packed = arguments[:7]
@@ -89,7 +89,7 @@ def _work(operator: str, arguments: tuple, outputs: object) -> tuple[float, floa
 
 
 def _result(operator: str, function: Callable, arguments: tuple, copy: Callable = torch.clone) -> Tensor:
-    """The main output, from copies of the arguments that an operator may change."""
+    """Gives the main output, from copies of the arguments that an operator may change."""
     copies = tree_map_only(Tensor, lambda x: copy(x) if x.is_floating_point() else x, arguments)
     return results(operator, function, copies)[1 if operator in ("route", "residual_mix") else 0]
 
@@ -133,7 +133,7 @@ def measure(ceilings: Ceilings) -> Iterator[Row]:
 
 
 def measure_experts(ceilings: Ceilings) -> Iterator[Row]:
-    """At K3's real number, against vLLM's kernel. All sizes share one set of weights."""
+    """Times the experts at K3's real number of them, against vLLM's kernel. All sizes share one set of weights."""
     torch.manual_seed(0)
     whole, peer = Samples(device(), torch.bfloat16).mxfp4_experts(8192), peers.Humming()
     for tokens in (8192, 2048, 512, 64, 8):

@@ -27,12 +27,12 @@ _FEW = 12  # tokens, which is enough to start captured decoding
 
 
 def _prompt(model) -> torch.Tensor:
-    """New each time. A repeated one would make its experts look popular, and their swaps would be timed too."""
+    """Gives a new prompt each time. A repeated one would make its experts popular, and their swaps be timed too."""
     return torch.randint(model.config.vocab_size, (1, _PROMPT))
 
 
 def _step(model, reply: Callable[[int], int], timed: int) -> float:
-    """The mean time from one pass of the model to the next, after the prompt and the capture."""
+    """Gives the mean time from one forward pass to the next, after the prompt and the capture."""
     marks = []
     with model.register_forward_pre_hook(lambda *_: marks.append(time.perf_counter())):
         if (count := reply(_FEW + timed)) != _FEW + timed:

@@ -95,7 +95,7 @@ def _reply_cases(tokenizer: KimiK3Tokenizer) -> Iterator[Case]:
 
 
 def _model_cases(folder: Path) -> Iterator[Case]:
-    """From messages to tokens, or to gradients."""
+    """Yields the cases that go from messages to tokens, or to gradients."""
     processor = AutoProcessor.from_pretrained(folder)
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
     model.config.get_text_config().max_position_embeddings = 2**20
@@ -134,7 +134,7 @@ def _data_cases(processor: Any, folder: Path) -> Iterator[Case]:
 
 
 def _measure(work: Callable[[], object]) -> tuple[float, float, int]:
-    """Seconds, seconds without attention, and bytes."""
+    """Gives the seconds, the seconds without attention, and the bytes that `work` takes."""
     times = []
     gc.freeze()  # or the larger run alone pays for a sweep of all that torch and transformers have imported
     for _ in range(3):

@@ -80,7 +80,7 @@ class _Oracle:
 
 @contextmanager
 def _compilations() -> Iterator[list[str]]:
-    """The kernels of which Triton meets a new form."""
+    """Yields a list that collects the kernels of which Triton compiles a new form."""
     names = []
     with ExitStack() as stack:
         if device().type == "cuda":
@@ -108,7 +108,7 @@ class Bench:
             yield
 
     def decoding(self, name: str, ids, model=None, checked: bool = True) -> Row:
-        """`ids` makes the text, given its rows and its length."""
+        """Times decoding steps. `ids` makes the text, given its rows and its length."""
         sizes = self.sizes
         text = ids(1, sizes.context + sizes.settling + sizes.timed + CHECKED)
         reply = Reply(model or self.model, text, sizes.context, self.choices)
@@ -123,7 +123,7 @@ class Bench:
         return reply.check(row, self.reference) if checked else row
 
     def with_others(self, row: Row, **workload) -> Row:
-        """Adds `plan`'s estimate of the same on a whole host."""
+        """Adds to a row `plan`'s estimate of the same work on a whole host."""
         layers = [module.hot for module in self.model.get_decoder()._offloaded]
         cold = 1 - sum(hot.count for hot in layers) / sum(hot.store.count for hot in layers)
         seconds = with_other_ranks(row.value / 1e3, self.empty, self.model.config.distributed_config, cold, **workload)
@@ -131,7 +131,10 @@ class Bench:
         return replace(row, peer="estimate with the other ranks", peer_value=1e3 * seconds)
 
     def counts(self) -> Iterator[Row]:
-        """The launches are those by which two replies differ, without collectives and the copies of swaps."""
+        """Counts a step's bytes, graphs and launches.
+
+        The launches are those by which two completions differ, without collectives and the copies of swaps.
+        """
         runner = self.model.get_decoder()._runner
         few, more = (kernel_times(partial(Reply, self.model, self.text[:, -length - 1 :], 1)) for length in (2, 6))
         step = {name: [(b - a) / 4 for a, b in zip(few.get(name, (0, 0)), x, strict=True)] for name, x in more.items()}
@@ -168,7 +171,7 @@ class Bench:
         return row
 
     def through_devices(self) -> Row:
-        """The same text is timed before and after, once the hot experts have followed it."""
+        """Times a step with and without `devices=`, on one text that the hot experts have already followed."""
         sizes = self.sizes
         text = self.texts.new(1, sizes.settling + 2 * sizes.timed)
 
@@ -181,13 +184,13 @@ class Bench:
         return replace(row, peer="under torchrun", peer_value=plain)
 
     def prompt(self, length: int, limit: float) -> Row:
-        """Each is a new text, whose subject has other popular experts."""
+        """Times prefill. Each prompt is a new text, whose subject has other popular experts."""
         times = [Reply(self.model, self.texts.new(1, length + 1), length).steps[0] for _ in range(3)]
         name, target = f"Prompt of {length:,} tokens", f"{limit} ms"
         return Row(name, statistics.median(times), limit=limit, target=target, details={"each": times})
 
     def check_prompt(self, row: Row, length: int) -> Row:
-        """The check's hook keeps a short prompt from its graph, so it has a pass of its own."""
+        """Checks prefill in a pass of its own, since the check's hook keeps a short prompt from its graph."""
         with with_all_memory():
             checked = checked_prompt(row.name, self.model, self.texts.new(1, length + 1), self.reference)
         return replace(row, error=checked.error, torch_error=checked.torch_error)
@@ -237,7 +240,7 @@ class Bench:
 
 @contextmanager
 def loaded(ceilings: Ceilings, empty, sizes: Sizes, reads: bool = True, **options) -> Iterator[tuple[Bench, float]]:
-    """Gives the seconds that the load took too."""
+    """Loads the rank, and yields its bench with the seconds that the load took."""
     texts = Texts(empty.config.get_text_config().hidden_size, sizes.texts, sizes.text_length)
     with as_one_rank(sizes.ranks), sparse_checkpoint(empty, original=reads) as folder:
         start = now()

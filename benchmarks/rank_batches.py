@@ -35,7 +35,7 @@ _TOOLS = [
 
 
 class _Forced(Request):
-    """Is made to answer with the rest of its `text`, and notes when each token came."""
+    """A request that is made to answer with the rest of its `text`, and notes when each token came."""
 
     def __init__(self, text: Tensor, prompt: int) -> None:
         super().__init__({"input_ids": text[:prompt]}, len(text) - prompt)
@@ -102,12 +102,12 @@ def _answer(model, prompts: list[list[int]], **options) -> None:
 
 
 def _reply_length(sizes) -> int:
-    """The first streams have some steps while the others' prompts are read."""
+    """Gives each stream's tokens, which allow for the steps that the first take while other prompts are read."""
     return sizes.settling + sizes.timed + 4 * sizes.streams
 
 
 def _full_step(bench, answer: Callable[[], object]) -> float:
-    """The mean time between steps of all streams. Whatever is sampled, each row is routed as a text of its own."""
+    """Gives the mean time between steps of all streams. Each row is routed as its own text, whatever is sampled."""
     sizes, marks = bench.sizes, []
     texts = bench.texts.new(sizes.streams, _reply_length(sizes))
 
@@ -123,7 +123,7 @@ def _full_step(bench, answer: Callable[[], object]) -> float:
 
 
 def through_the_server(bench) -> Row:
-    """Both sample as Moonshot's API does by default."""
+    """Times the server against `generate_batch`. Both sample as Moonshot's API does by default."""
     sizes, model = bench.sizes, bench.model
     tokens, tokenizer = _reply_length(sizes), processor_for(model.config).tokenizer
     chats = [[{"role": "user", "content": f"Question {number}."}] for number in range(sizes.streams)]

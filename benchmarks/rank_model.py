@@ -49,7 +49,7 @@ def release_config() -> KimiK3Config:
 
 
 def processor_for(config) -> KimiK3Processor:
-    """Its vocabulary is as large as the config's: the bytes, the chat's words, and ever longer made-up ones."""
+    """Makes a processor with the config's number of tokens: bytes, the chat's words, and ever longer made-up ones."""
     size = config.get_text_config().vocab_size - NUM_SPECIAL_IDS
     letters = (itertools.product(string.ascii_lowercase, repeat=length) for length in itertools.count(1))
     words = (start + "".join(x) for x in itertools.chain.from_iterable(letters) for start in (" ", ""))
@@ -67,7 +67,7 @@ def outline(config) -> torch.nn.Module:
 
 
 def _write_sparse(path: Path, tensors: dict[str, Tensor]) -> None:
-    """Tensors on the meta device leave holes."""
+    """Writes a safetensors file in which tensors on the meta device leave holes."""
     header, end = {}, 0
     for name, x in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
         header[name] = {"dtype": _TYPES[x.dtype], "shape": x.shape, "data_offsets": [end, end := end + x.nbytes]}
@@ -84,7 +84,7 @@ def _write_sparse(path: Path, tensors: dict[str, Tensor]) -> None:
 
 @contextmanager
 def sparse_checkpoint(model, original: bool = True) -> Iterator[str]:
-    """The files of a model on the meta device. Unless they are `original`, each layer's experts are stacked."""
+    """Yields a folder with the files of a model on the meta device. Unless `original`, experts are stacked."""
     with tempfile.TemporaryDirectory() as folder:
         with patch.object(writing, "write_shard", _write_sparse), patch.object(Tensor, "cpu", lambda x: x):
             writing.write_weights(model, model.state_dict(), Path(folder), _SHARD, None, original)
@@ -94,7 +94,10 @@ def sparse_checkpoint(model, original: bool = True) -> Iterator[str]:
 
 @contextmanager
 def as_one_rank(ranks: int = RANKS) -> Iterator[None]:
-    """The fake group would gather with a launch for each rank, and exchange nothing."""
+    """Makes this process rank 0 of a fake group, with one rank's cores and device memory.
+
+    Gathers are patched, since the fake group would gather with a launch for each rank, and exchange nothing.
+    """
 
     def gather(whole: Tensor, own: Tensor, *_, **__) -> None:
         whole.view(ranks, *own.shape).copy_(own.detach())
@@ -123,7 +126,7 @@ def as_one_rank(ranks: int = RANKS) -> Iterator[None]:
 
 @contextmanager
 def _with_device_memory() -> Iterator[None]:
-    """The device has only as much memory free as one of the host's, and torch takes no more."""
+    """Leaves the device only as much free memory as one of the target host's has, and lets torch take no more."""
     with ExitStack() as stack:
         if hasattr(backend(), "mem_get_info"):
             release_memory()
@@ -139,7 +142,7 @@ def _with_device_memory() -> Iterator[None]:
 
 @contextmanager
 def with_all_memory() -> Iterator[None]:
-    """The torch path needs more than the rank has to spare."""
+    """Lifts the limit on device memory, since the torch path needs more than the rank has to spare."""
     with ExitStack() as stack:
         if hasattr(backend(), "mem_get_info"):
             stack.callback(backend().set_per_process_memory_fraction, backend().get_per_process_memory_fraction())
@@ -185,7 +188,7 @@ def _unread_slices(files, path, module, experts: range, link):
 
 
 def load_rank(folder: str, reads: bool = True, load=AutoModelForCausalLM.from_pretrained, **options):
-    """Only the time of the load needs the experts to be read."""
+    """Loads the rank. It `reads` the experts only if asked to, since only the time of the load needs that."""
     with ExitStack() as stack:
         if not reads:
             stack.enter_context(patch.object(ExpertFiles, "slices", _unread_slices))

@@ -69,7 +69,7 @@ CASES = (
 
 
 def _write_records(file: Path, case: Case, tokens: int) -> None:
-    """Each word is a token. Lengths vary by a fifth."""
+    """Writes a case's records. Each word is a token, and lengths vary by a fifth."""
     draw, words = random.Random(0), [f" {a}{b}" for a in string.ascii_lowercase[:8] for b in string.ascii_lowercase]
     Image.effect_noise((case.picture or 1,) * 2, 64).convert("RGB").save(picture := file.with_suffix(".jpg"))
 
@@ -106,7 +106,7 @@ class _Bench:
         self._from_pretrained = self._class.from_pretrained
 
     def _embed(self, ids: Tensor) -> Tensor:
-        """A batch is routed as running text, from a place that its ids choose."""
+        """Embeds a batch so that it is routed as running text, from a place that its ids choose."""
         places = ids.sum() + torch.arange(ids.numel(), device=ids.device).view(ids.shape)
         return self.texts.table[places % (self.texts.count * self.texts.length)]
 
@@ -120,7 +120,7 @@ class _Bench:
         return self.model
 
     def row(self, case: Case) -> Row:
-        """The command's process is the first rank too."""
+        """Times one case through the command, whose process is the first rank too."""
         rows = []
         with (
             tempfile.TemporaryDirectory() as scratch,
@@ -165,7 +165,7 @@ class _Bench:
             trainer.model.unload().eval()
 
     def _add_estimates(self, row: Row, tokens: float) -> None:
-        """As the command has made them, and without what the other ranks would cost."""
+        """Adds the estimates to a row: as the command has made them, and without what the other ranks would cost."""
         planner, host, _ = self._estimates.call_args.args
         whole = profile_for(self.ranks)
         alone = replace(whole, peer_bandwidth=math.inf, collective=0, host_bandwidth=self.ranks * whole.host_bandwidth)
@@ -174,7 +174,7 @@ class _Bench:
             row.peer, row.peer_value = "plan's estimate, alone", 1e6 * planner._seconds(host, tokens) / tokens
 
     def _check(self, row: Row, batch: dict, tokens: int) -> None:
-        """The first layers have every kind of module. All would take the torch path minutes."""
+        """Checks gradients in the first layers, which have every kind of module. All would take minutes in torch."""
         decoder = self.model.get_decoder()
         inputs = {key: x[:, :tokens] if isinstance(x, Tensor) else x for key, x in batch.items()}
         inputs["labels"] = inputs["input_ids"]  # only this rank's share of the tokens has gradients here
@@ -194,7 +194,7 @@ def measure(
     tokens: int = _TOKENS,
     options: Sequence[str] = (),
 ) -> Iterator[Row]:
-    """A row has the milliseconds for 1,000 tokens."""
+    """Yields a row for each case, with the milliseconds for 1,000 tokens."""
     config, sizes = config or release_config(), sizes or Sizes()
     with (
         as_one_rank(sizes.ranks),

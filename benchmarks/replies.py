@@ -46,7 +46,7 @@ def _widened(modules: Iterable[nn.Module], dtype: torch.dtype) -> Iterator[None]
 
 @contextmanager
 def torch_path(model, dtype: torch.dtype, by_layer: bool = False) -> Iterator[None]:
-    """The model computes on copies of its bfloat16 weights, so that its graphs are still good afterwards.
+    """Runs the model on the torch path, with copies of its bfloat16 weights, so that its graphs stay good.
 
     `by_layer` saves memory: a layer has its copies only while it runs.
     """
@@ -66,7 +66,7 @@ def torch_path(model, dtype: torch.dtype, by_layer: bool = False) -> Iterator[No
 
 
 def with_default_adapter(model):
-    """As `kimi-hf finetune` makes it. Its second factors are filled, or it would change nothing."""
+    """Adds an adapter as `kimi-hf finetune` does. Its second factors are filled, or it would change nothing."""
     config = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
     adapted = get_peft_model(model, kimi_hf.prepare_lora(model, config, routed_experts=False)).eval()
     for name, weight in adapted.named_parameters():
@@ -84,7 +84,7 @@ class Choices:
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """It must surround every capture whose choices are asked for."""
+        """Keeps the routers' choices. It must surround every capture whose choices are asked for."""
         route = WITH_KERNELS.route
 
         def keep(x, weight, bias, *settings):
@@ -95,12 +95,12 @@ class Choices:
             yield
 
     def latest(self, tokens: int) -> Tensor:
-        """Those of the last pass over so many tokens, [routers, tokens, top_k]."""
+        """Gives the choices of the last pass over so many tokens, [routers, tokens, top_k]."""
         return torch.stack([self._latest[bias, tokens] for bias in self._biases])
 
     @contextmanager
     def imposed(self, choices: Tensor) -> Iterator[None]:
-        """On the torch path, routers weigh these experts. Their own would flip on near ties."""
+        """Has the torch path's routers weigh these experts, since their own choices would flip on near ties."""
         route = TORCH_ONLY.route
 
         def weigh(x, weight, bias, *settings):
@@ -118,7 +118,7 @@ class LastSteps:
         self._choices, self._rows, self._logits, self._chosen = choices, rows, [], []
 
     def note(self, left: int, logits: Tensor, cache: Callable[[], DynamicCache]) -> None:
-        """`left` counts the steps after this one, and `cache` gives a copy of the row's."""
+        """Notes a step. `left` counts the steps after this one, and `cache` gives a copy of the row's cache."""
         if left == CHECKED:
             self._cache = cache()
         elif left < CHECKED:
@@ -126,7 +126,7 @@ class LastSteps:
             self._chosen.append(self._choices.latest(self._rows)[:, 0])
 
     def check(self, row: Row, model, text: Tensor, reference: Reference) -> Row:
-        """The torch path takes the same experts, through all layers."""
+        """Compares the last steps with the torch path, which takes the same experts through all layers."""
         ids, references = text[None, -CHECKED - 1 : -1], []
         for dtype in (torch.float32, torch.bfloat16):
             with reference(dtype), self._choices.imposed(torch.stack(self._chosen, 1)):
@@ -140,7 +140,7 @@ class Reply:
     """One call of `generate`, which is made to answer with the rest of `ids`. A random model would repeat itself."""
 
     def __init__(self, model, ids: Tensor, prompt: int, choices: Choices | None = None, **options) -> None:
-        """With `choices`, its last steps can be checked."""
+        """With `choices`, the completion's last steps can be checked."""
         self.model, self.ids, self.tokens, self._choices = model, ids, ids.shape[1] - prompt, choices
         self.cache = options.pop("cache", DynamicCache(config=model.config) if choices else None)
         options |= {} if self.cache is None else {"cache": self.cache}
@@ -158,7 +158,7 @@ class Reply:
         return forced
 
     def mean_step(self, count: int, end: int | None = None) -> tuple[float, float]:
-        """Over `count` steps up to `end`, or before the checked ones: milliseconds, and the share of cold choices."""
+        """Gives the mean milliseconds and the cold share of `count` steps, up to `end` or the checked steps."""
         end = end or self.tokens - CHECKED * bool(self._choices)
         missed, chosen = (b - a for a, b in zip(self.missed[end - count - 1], self.missed[end - 1], strict=True))
         return statistics.mean(self.steps[end - count : end]), missed / max(1, chosen)
@@ -168,7 +168,7 @@ class Reply:
 
 
 def _in_type(cache, dtype: torch.dtype):
-    """A copy of a dynamic cache's first row, which has forgotten the weights that filled it."""
+    """Copies a dynamic cache's first row in another type. The copy has forgotten the weights that filled it."""
     cache = copy.deepcopy(cache)
     cache.reorder_cache(torch.arange(1, device=device()))
     vars(cache).pop("_read_with", None)
@@ -181,7 +181,7 @@ def _in_type(cache, dtype: torch.dtype):
 
 
 def extra_wait(name: str, model, ids: Tensor) -> Row:
-    """What a call of eight steps takes beyond eight times the median of the last ones.
+    """Measures what a call of eight steps takes beyond eight times the median of the last ones.
 
     The detail is for a call that goes on from the caller's cache, which has all of `ids` but the last eight.
     """
@@ -211,7 +211,7 @@ def _watching(model) -> Iterator[dict]:
 
 
 def checked_prompt(name: str, model, ids: Tensor, reference: Reference) -> Row:
-    """The wait for the first token. One late layer is checked, since all would take the torch path minutes."""
+    """Times the wait for the first token, and checks one late layer, since all would take the torch path minutes."""
     with _watching(model) as seen:
         (wait,) = Reply(model, ids, ids.shape[1] - 1).steps
     row, (layer, states, options, actual), references = Row(name, wait), seen["call"], []

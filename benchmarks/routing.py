@@ -25,14 +25,14 @@ def _gumbel(normal: Tensor) -> Tensor:
 
 
 def _drifting(noise: Tensor, memory: float) -> Tensor:
-    """Along the tokens, each keeps `memory` of the one before."""
+    """Makes noise drift along the tokens: each token keeps `memory` of the one before."""
     for token in range(1, noise.shape[1]):
         noise[:, token].mul_((1 - memory**2) ** 0.5).add_(noise[:, token - 1], alpha=memory)
     return noise
 
 
 def scores(texts: int, length: int, width: int) -> Tensor:
-    """[texts, length, width]."""
+    """Draws routing scores, [texts, length, width]."""
 
     def noise(*shape: int) -> Tensor:
         return torch.randn(*shape, width, device=device())
@@ -57,7 +57,7 @@ class Texts:
         self.table = torch.cat([scores(self.count, self.length, self.width).flatten(0, 1), even]).bfloat16()
 
     def new(self, rows: int, tokens: int) -> Tensor:
-        """Ids [rows, tokens] of the texts that were read longest ago. A long row runs through several."""
+        """Gives ids [rows, tokens] of the texts that were read longest ago. A long row runs through several."""
         texts = [[next(self._taken) % self.count for _ in range(0, tokens, self.length)] for _ in range(rows)]
         ids = torch.tensor(texts).unsqueeze(2) * self.length + torch.arange(self.length)
         return ids.flatten(1)[:, :tokens].to(device())
@@ -66,7 +66,7 @@ class Texts:
         return torch.randint(self.count * self.length, len(self.table), (rows, tokens), device=device())
 
     def plant(self, model) -> None:
-        """A hook gives the embeddings, since a rank has only some of their columns."""
+        """Makes the model route these texts. A hook gives the embeddings, since a rank has only some columns."""
         model.get_input_embeddings().register_forward_hook(lambda _, ids, out: self.embed(ids[0]).to(out.dtype))
         routers = (module for module in model.modules() if isinstance(module, Router))
         for layer, router in enumerate(routers):
@@ -92,7 +92,10 @@ def fill_packed(name: str, tensor: Tensor) -> None:
 
 @torch.no_grad()
 def fill_weights(model) -> None:
-    """The sub-layers add little to the stream, and the last mixture leaves the embedding out, so that they count."""
+    """Fills the model with random weights.
+
+    The sub-layers add little to the stream, and the last mixture leaves the embedding out, so that they count.
+    """
     for name, parameter in model.named_parameters():
         tensor, (*_, module, leaf) = local(parameter), name.split(".")
         if not tensor.is_floating_point() or leaf.endswith(("_scale", "_offset", "scale_bias")):

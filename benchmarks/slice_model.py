@@ -12,7 +12,7 @@ EXPERTS, TOP_K, VOCABULARY = 128, 16, 8192
 
 
 def k3_config(layers: int, experts: int, vocabulary: int, block: int) -> KimiK3TextConfig:
-    """At the release's widths. Every fourth layer has MLA, and so has the last."""
+    """Gives a config at the release's widths. Every fourth layer has MLA, and so has the last."""
     latent = sorted({*range(4, layers, 4), layers})
     kda = {"kda_layers": [n for n in range(1, layers) if n not in latent], "full_attn_layers": latent}
     kda |= {"num_heads": 96, "head_dim": 128, "short_conv_kernel_size": 4}
@@ -62,7 +62,7 @@ def build_slice(config: KimiK3TextConfig | None = None) -> KimiK3ForCausalLM:
 
 
 def _weights(model: KimiK3ForCausalLM) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """Those that every token reads, and the routed experts."""
+    """Gives the weights that every token reads, and the routed experts' weights."""
     tensors = {name: x for name, x in model.state_dict().items() if "embed_tokens" not in name}
     return [x for x in tensors.values() if x.is_floating_point()], [
         x for x in tensors.values() if not x.is_floating_point()

@@ -43,7 +43,7 @@ def _prompt(batch: int, tokens: int) -> Tensor:
 
 
 def _check(row: Row, model, tokens: Tensor, logits: Tensor) -> Row:
-    """`logits` are those of the last of `tokens`."""
+    """Compares `logits`, which are those of the last of `tokens`, with the torch path's."""
     references = []
     for dtype in (torch.float32, torch.bfloat16):
         with torch_path(model, dtype):
