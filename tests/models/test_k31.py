@@ -221,7 +221,7 @@ def test_the_real_config_gives_the_published_sizes(tmp_path, capsys):
     formats = (target_format("w4a8", model, weight) for weight in list_weights(model, Checkpoint(headers)))
     assert sum(len(form.layout(2, 32)) if form else 1 for form in formats) == 993_464
     assert main(["plan", str(tmp_path), "--devices", "16", "--memory", "64GiB", "--context", "1000000"]) == 0
-    assert "reads the prompt in pieces" in capsys.readouterr().out
+    assert "reads the prompt in chunks" in capsys.readouterr().out
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import kimi_hf
 from kimi_hf.checkpoint.pretrained import empty_model
 from kimi_hf.cli.finetune_trainer import _layout
+from kimi_hf.cli.layout import EmptyModel
 from kimi_hf.experts.hot_experts import HotExperts
 from kimi_hf.parallel.host_plan import HostPlan
 from kimi_hf.parallel.layout_choice import Purpose, choose_layout
@@ -133,7 +134,8 @@ def test_a_run_of_an_earlier_release_goes_on_in_its_own_layout(tmp_path):
     stopped = unpack_full_runs(tmp_path) / "2 ranks resumed"
     options = {"resume_from_checkpoint": None, "sequence_parallel": None, "devices": 2}
     tiny_model(**FOUR_HEADS).save_pretrained(model := tmp_path / "four heads")
-    old, new = (_layout(Namespace(output_dir=x, model=str(model), **options)) for x in (stopped, tmp_path / "new"))
+    empty = EmptyModel(str(model))
+    old, new = (_layout(Namespace(output_dir=x, **options), empty) for x in (stopped, tmp_path / "new"))
     assert old == {"tp_size": 2, "ep_size": 2, "sequence_parallel": False}
     assert new == {"tp_size": 2, "ep_size": 2, "sequence_parallel": True}
 

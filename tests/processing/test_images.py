@@ -131,6 +131,7 @@ def test_only_regular_files_are_read(tmp_path):
         ("/endless", {"max_download_bytes": 100_000}, ValueError, "max_download_bytes"),
         ("/slow", {"download_timeout": 0.2}, TimeoutError, "download_timeout"),
         ("/missing", {}, OSError, "404"),
+        ("/missing", {"download_timeout": float("inf")}, OSError, "404"),
         ("/loop", {}, OSError, "redirects"),
         ("/page", {}, ValueError, "/page is not an image"),
     ],

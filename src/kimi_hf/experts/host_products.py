@@ -104,9 +104,14 @@ def unpack_routing(message: Tensor, x: Tensor, experts: Tensor) -> tuple[Tensor,
     return tokens.view(x.dtype).view(x.shape), chosen.view(torch.int32).view(experts.shape), weights.view(torch.float32)
 
 
+def host_covers(spec: ExpertSpec) -> bool:
+    """Says whether the host's kernel covers these experts' formats."""
+    return all(form and form.stored_operands() for form in (spec.gate_up, spec.down))
+
+
 def host_products_for(spec: ExpertSpec, dtype: torch.dtype) -> HostProducts | None:
     """Gives the host's products, or None if the kernel is missing or does not cover these experts or this type."""
-    covered = all(form and form.stored_operands() for form in (spec.gate_up, spec.down)) and dtype != torch.float64
+    covered = host_covers(spec) and dtype != torch.float64
     return _described(spec, kernel) if covered and (kernel := host_kernel()) else None
 
 
@@ -176,7 +181,7 @@ def kind_of(device: torch.device) -> str:
     if device.type == "cuda":
         return "hopper" if torch.cuda.get_device_capability(device) >= (9, 0) else "ampere"
     name = torch.get_device_module(device).get_device_name(device) if device.type == "npu" else ""
-    return "a3" if "910_93" in name or "950" in name else "a2"
+    return "a3" if any(chip in name for chip in ("910_93", "950", "960")) else "a2"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..layers.ranks import Divided, local
-from ..ops.dispatch import WITH_KERNELS, OperatorModule, Operators, backends_of
+from ..ops.dispatch import WITH_KERNELS, OperatorModule, Operators, backends_of, computed_type
 from ..ops.packed_products import matrix_shape
 from ..ops.self_check.cases import Form, product_form, quantized_form
 from ..upstream.methods import Module, Stock
@@ -41,8 +41,7 @@ def moved_only(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
 
 def in_autocast_type(x: Tensor) -> Tensor:
     """Casts `x` as autocast would for a plain linear layer."""
-    kind = x.device.type
-    return x.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else x
+    return x.to(computed_type(x.device, x.dtype))
 
 
 def for_some_inputs(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

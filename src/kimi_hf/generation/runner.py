@@ -29,6 +29,7 @@ from ..layers.decoder import LayerPass, States
 from ..layers.documents import Step
 from ..layers.norms import running_device
 from ..layers.projections import SEPARATE, MergedProjections, Projections
+from ..ops.dispatch import computed_type
 from ..ops.graph_cuts import GRAPH_CLASSES, graph_break
 from ..ops.self_check.compare import out_of_memory, summary
 from ..parallel.ranks import Peers, end_if_abandoned, end_rank, peers_of
@@ -199,10 +200,7 @@ class Runner:
         for layer in decoder.layers:  # another pipeline stage's has no modules
             device = running_device(layer.input_layernorm) if hasattr(layer, "self_attn") else decoder.device
             layers.append((getattr(layer, "self_attn", layer).cached, device))
-        kind, dtype = layers[0][1].type, decoder.dtype
-        return PoolLayout(
-            tuple(layers), dtype, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
-        )
+        return PoolLayout(tuple(layers), decoder.dtype, computed_type(layers[0][1], decoder.dtype))
 
     def _pool_for(self, layout: PoolLayout, rows: int, tokens: int) -> tuple[Pool, bool]:
         """Gives a pool with room for these rows, and whether it is too large to keep."""

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops.dispatch import Operators
+from ..ops.dispatch import Operators, computed_type
 from ..ops.graph_cuts import GRAPH_CLASSES
 from ..upstream.torch_internals import local_part, storage_address
 from ..upstream.transformers_internals import runs_as_written
@@ -208,16 +208,12 @@ def _joined(join: Any, dtype: torch.dtype, layers: Sequence[nn.Module]) -> _Prod
     return join(parts) if len(parts) == len(layers) else None
 
 
-def _computed_in(x: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-
-
 def _trained_together(join: Any, x: Tensor, layers: Sequence[Any]) -> _Product | None:
     if len(layers) == 1 or torch.compiler.is_compiling() or x.numel() < FEWEST_MERGED * x.shape[-1]:
         return None
     if not all(getattr(layer, "can_accumulate", lambda _: False)(x) for layer in layers):
         return None
-    return _joined(join, _computed_in(x), layers)
+    return _joined(join, computed_type(x.device, x.dtype), layers)
 
 
 class MergedProjections(Projections):
@@ -252,6 +248,6 @@ class MergedProjections(Projections):
         return self._made[key]
 
     def _product(self, join: Any, x: Tensor, layers: Sequence[nn.Module]) -> _Product | None:
-        if (key := (join, dtype := _computed_in(x), *layers)) not in self._made:
+        if (key := (join, dtype := computed_type(x.device, x.dtype), *layers)) not in self._made:
             self._made[key] = _joined(join, dtype, layers)
         return self._made[key]

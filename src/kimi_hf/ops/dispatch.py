@@ -43,6 +43,12 @@ R = TypeVar("R")
 _NAMESPACE = "kimi_hf" if __package__ == "kimi_hf.ops" else f"kimi_hf_{zlib.crc32(__name__.encode()):x}"
 
 
+def computed_type(device: torch.device, plain: torch.dtype) -> torch.dtype:
+    """Gives the type in which a linear layer computes on this device: autocast's, or else `plain`."""
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else plain
+
+
 def operator(
     reference: Callable[P, R],
     fake: Callable[..., R] | None = None,

@@ -13,6 +13,7 @@ from transformers import DistributedConfig, PreTrainedModel
 
 from ..cache.pages import MOST_STEP_TOKENS
 from ..experts.cold_routes import FEW_TOKENS
+from ..experts.host_products import host_covers
 from ..experts.memory_budget import MOST_IN_TRANSIT
 from ..experts.routed_experts import Experts
 from ..experts.spec import expert_bytes
@@ -336,7 +337,7 @@ class Estimator:
         It is None if Python directs the cold experts.
         """
         hardware = self.hardware
-        reads, calls = hardware.pins, hardware.calls_back and _on_cores(module)
+        reads, calls = hardware.pins, hardware.calls_back and host_covers(module.spec)
         if not work.is_short or place == "disk" or not (reads or calls):
             return None
         if not (reads and calls):
@@ -351,13 +352,8 @@ class Estimator:
         hardware, each, count = self.hardware, self._bytes(module), max(1, round(cold))
         rates = hardware.rates_of_a_rank(self.split.ranks)
         by_split = rates.seconds(np.full(count, rows), math.ceil(each), hardware.pins and place == "cpu")
-        seconds = by_split.min() if _on_cores(module) and not work.trains else by_split[0]
+        seconds = by_split.min() if host_covers(module.spec) and not work.trains else by_split[0]
         return max(seconds / count, each / rates.host_bandwidth)  # the cores and the link read the same memory
-
-
-def _on_cores(module: Experts) -> bool:
-    """Says whether the host's kernel covers these experts' formats."""
-    return all(form and form.stored_operands() for form in (module.spec.gate_up, module.spec.down))
 
 
 def with_other_ranks(

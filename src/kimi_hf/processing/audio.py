@@ -42,10 +42,12 @@ def load_audio(source: Any, rate: int, limits: MediaLimits) -> np.ndarray:
         name = "The audio array"
         given = source if isinstance(source, Mapping) else {"array": source}
         samples, given_rate = _to_floats(given.get("array")), given.get("sampling_rate", rate)
+        if not isinstance(given_rate, int | float | np.integer) or not 0 < given_rate < 2**31 or given_rate % 1:
+            raise ValueError(f"`sampling_rate` must be a positive whole number, not {given_rate!r:.60}.")
         _check_length(len(samples) / given_rate, name, limits)
         if given_rate != rate and len(samples):
             frame = import_av().AudioFrame.from_ndarray(samples[None], format="fltp", layout="mono")
-            frame.sample_rate = given_rate
+            frame.sample_rate = int(given_rate)
             samples = _resampled([frame], rate, name, limits)
     if not len(samples) or not np.isfinite(samples).all():
         raise ValueError(f"{name} is empty, or has samples that are not finite.")

@@ -22,11 +22,12 @@ from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from .limits import MediaLimits
 
 _MAX_REDIRECTS = 10
+_LONGEST_WAIT = 10**6  # seconds. Locks and sockets take no infinite time-out.
 _EMBEDDING = ip_network("64:ff9b::/96"), ip_network("::/96")
 
 
 def download(url: str, limits: MediaLimits) -> bytes:
-    timeout = limits.download_timeout
+    timeout = min(limits.download_timeout, _LONGEST_WAIT)
     # A socket's timeout restarts with each byte, so only a wait from outside bounds the whole exchange.
     result: Future[bytes] = Future()
 
@@ -78,7 +79,7 @@ def _requested(url: Any, limits: MediaLimits) -> Iterator[Any]:
     *others, last = [host] if limits.allow_private_urls else _public_addresses(url, host, proxy is not None)
     # Given a transport, the client does not choose a proxy again, by the address.
     transport = httpx.HTTPTransport(proxy=proxy if proxy is None or "://" in proxy else f"http://{proxy}")
-    with httpx.Client(transport=transport, timeout=limits.download_timeout) as client:
+    with httpx.Client(transport=transport, timeout=min(limits.download_timeout, _LONGEST_WAIT)) as client:
         # No compression, and redirects by hand: either would let the client read a body of any size.
         headers, extensions = {"Accept-Encoding": "identity"}, {"sni_hostname": host}
         request = client.build_request("GET", url, headers=headers, extensions=extensions)

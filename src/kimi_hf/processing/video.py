@@ -41,7 +41,7 @@ class _Unnamed:
 def first_stream(file: IO[bytes], name: str, kind: str, max_pixels: int) -> Iterator[Any]:
     """Yields the file's first "video" or "audio" stream, from its start. FFmpeg's errors get the file's name."""
     av = import_av()
-    pixel_limit = {"max_pixels": str(min(int(max_pixels), 2**31 - 1))}  # opening may decode a frame
+    pixel_limit = {"max_pixels": str(int(min(max_pixels, 2**31 - 1)))}  # opening may decode a frame
     # Tags need not be UTF-8. PyAV 19 allows for that unasked, and no longer takes the option.
     tags = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     file.seek(0)

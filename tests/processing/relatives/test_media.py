@@ -13,6 +13,7 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from kimi_hf.processing import video as video_loading
+from kimi_hf.processing.limits import MediaLimits
 from tests.processing.relatives.folders import CLIP, moving_frames, part, tone, user, video_bytes
 from tests.processing.samples import TRANSPARENT, VECTORS, file_bytes, picture
 
@@ -243,6 +244,13 @@ def test_a_videos_soundtrack(processors):
         assert_same(processor(messages=user(*parts), load_audio_from_video=True), expected)
 
 
+def test_limits_may_be_infinite(release_folders, processors):
+    limits = {name: float("inf") for name in vars(MediaLimits()) if not name.startswith("allow_")}
+    processor = AutoProcessor.from_pretrained(release_folders["dots"], **limits)
+    for kind, source in (("audio", wav_bytes(tone())), ("video", CLIP), ("image", file_bytes(picture()))):
+        assert_same(send(processor, kind, source), send(processors["dots"], kind, source))
+
+
 def test_bad_sounds(release_folders, monkeypatch):
     processor = AutoProcessor.from_pretrained(release_folders["dots"], max_audio_seconds=0.5)
     monkeypatch.setattr("kimi_hf.processing.audio.stated_seconds", lambda stream: 0)
@@ -252,6 +260,7 @@ def test_bad_sounds(release_folders, monkeypatch):
         (np.zeros((2, 100), np.float32), "one channel"),
         (np.zeros(0, np.float32), "empty"),
         (np.full(100, np.nan), "not finite"),
+        *(({"array": tone(0.1), "sampling_rate": rate}, "sampling_rate") for rate in (0, -1, None, "8000", 0.5)),
         (CLIP, "holds no audio"),
         (b"words", "known format"),
     ]:
