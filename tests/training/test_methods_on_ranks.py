@@ -34,12 +34,13 @@ OPTIONS = {
     "grpo": (*FROM_FIRST, "--num_generations", 2, "--max_completion_length", 3, "--beta", 0.1),
 }
 OPTIONS["grpo"] += "--reward_funcs", "{}/rewards.py", "--num_train_epochs", 50
+OPTIONS["grpo"] += "--max_batch_tokens", 1  # a step's completions then take several batches, as at the real size
 RUNS = [(2, "dpo"), (2, "kto"), (2, "grpo"), (4, "sft")]
 
 
 def tune(folder, method, output, size=1):
     files = "--model", folder / "to tune", "--train_file", folder / f"{method}.jsonl", "--output_dir", folder / output
-    words = *files, *LINEAR, "--method", method, *OPTIONS[method], "--dtype", "float32", "--max_batch_tokens", 200
+    words = *files, *LINEAR, "--method", method, "--dtype", "float32", "--max_batch_tokens", 200, *OPTIONS[method]
     words += "--max_steps", 2, "--save_steps", 1, "--thinking", False, "--tp_size", size, "--ep_size", size
     words += "--sequence_parallel", size == 2  # as under --devices. Four ranks cannot divide the heads.
     watching = patch.object(dist, "all_gather_object", wraps=dist.all_gather_object)

@@ -50,6 +50,7 @@ class _GroupTrainer(OnCheckedData, GRPOTrainer):
         places = {key: range(len(records)) for key, records in data.items()}
         super().__init__(setup, arguments, places, reward_funcs=rewards, processing_class=collator.processor)
         self.rollout_func = self._complete
+        self._tp_size = 1  # by which TRL divides a step's prompts. `GroupArguments` has not multiplied them.
 
     @GroupTraining.generate_and_score
     def _look_up_records(self, stock: Stock, places: Sequence[int]) -> dict[str, Any]:
