@@ -57,7 +57,7 @@ def test_bad_records_are_skipped_and_listed(finetune, refused, tmp_path):
 
 
 def test_columns_are_renamed_and_earlier_turns_left_out_of_the_loss(read, tmp_path):
-    write_lines(tmp_path / "train.jsonl", [{"Chat": [*turn(answer="First."), *turn(answer="Last.")]}])
+    write_lines(tmp_path / "train.jsonl", [{"Chat": [*turn(answer="First."), *turn(answer="Last.")], "messages": None}])
     printed = read("--rename_columns", "chat=messages", "--last_turn_only")[0]
     assert "⟦Last." in printed
     assert "⟦First." not in printed

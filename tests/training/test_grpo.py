@@ -1,11 +1,13 @@
 """`--method grpo`, and its rewards."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from kimi_hf.training.rewards import exact_answer
+from kimi_hf import KimiK3ForConditionalGeneration
+from kimi_hf.training.rewards import exact_answer, with_unanswered_last
 from tests.training.samples import pictures, turn, write_lines
 from tests.training.test_steps import history, learnt
 
@@ -27,6 +29,12 @@ ROWS = [{"Question": "1 + 2?", "Answer": 3, "level": "easy"}, {"messages": turn(
         ("So the answer is: **1,000**.", "It takes 10 * 100.\n#### 1000", 1),
         ("<answer>\nA  Zebra\n</answer>", ["horse", "a zebra."], 1),
         ("答案是 -7。", -7, 1),
+        ("**Answer:**\n\n42", 42, 1),
+        (r"\boxed{\left(1, x + 2\right)}", "(1,x+2)", 1),
+        (r"\boxed{\text{B}}", "<think>The answer is A? No.</think>B", 1),
+        (r"\boxed{\$1{,}000}", [{"role": "assistant", "content": "1000"}], 1),
+        (r"\boxed{1\frac{1}{2}}", 5.5, 0),
+        ("1 3", 13, 0),
         ("13", 3, 0),
         ("3 or 4", 3, 0),
         ("1,5", 15, 0),
@@ -56,11 +64,49 @@ def words(finetune, tmp_path):
         ("--reward_funcs rewards.py --reward_weights 1 2", "a number for each of by_place"),
         ("--reward_funcs rewards.py --per_device_train_batch_size 6", "fill no batch of 6"),
         ("--reward_funcs rewards.py --max_length 5", "The prompt has more than 5 tokens"),
+        ("--temperature 0", "must be above 0"),
         ("--use_vllm", "takes no --use_vllm"),
     ],
 )
 def test_a_mistake_is_found_before_the_load(refused, words, more, cause):
     assert cause in refused(*words, *more.split())
+
+
+@pytest.mark.parametrize("answer", [{"value": 3}, " ", [[3]]])
+def test_an_answer_that_nothing_would_match_is_refused(refused, words, tmp_path, answer):
+    write_lines(tmp_path / "train.jsonl", [{"question": "1 + 2?", "answer": answer}])
+    assert "exact_answer needs a text or a number" in refused(*words)
+
+
+def test_an_error_in_a_reward_function_names_its_line(finetune, words, tmp_path):
+    (tmp_path / "rewards.py").write_text("def broken(completions, level, **_):\n    return {}['text']")
+    assert "rewards.py:2: KeyError: 'text'" in finetune(*words, "--reward_funcs", "rewards.py")[1]
+
+
+def test_completions_with_no_answer_come_last_in_their_group():
+    rewards = torch.tensor([[1, 0], [0, 2], [torch.nan, 1], [-1, 3], [1, 1], [2, 0], [3, 1], [4, 0]])
+    lowered = with_unanswered_last(rewards, torch.tensor([1, -1]), [False, True, True, *[False] * 5], group=4)
+    rewards[0] = rewards[1]
+    torch.testing.assert_close(lowered, rewards, rtol=0, atol=0, equal_nan=True)
+
+
+def test_reasoning_that_is_cut_off_is_not_taught_as_brevity(finetune, refused, words, tmp_path, monkeypatch, processor):
+    def generate_batch(_, prompts, **__):
+        chat = [{"role": "user", "content": "?"}]
+        start = len(processor.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+        chats = ([*chat, {"role": "assistant", "reasoning_content": x, "content": "Three"}] for x in ("Hm", "Hm " * 40))
+        ids = (processor.tokenizer.apply_chat_template(x)["input_ids"][start : start + 40] for x in chats)
+        return {at: SimpleNamespace(error=None, generated_tokens=x) for at, x in enumerate(ids)}
+
+    monkeypatch.setattr(KimiK3ForConditionalGeneration, "generate_batch", generate_batch)
+    brief = "def brief(completions, level, **_):\n    return [-len(x[-1]['content']) for x in completions]"
+    (tmp_path / "rewards.py").write_text(brief)
+    words += "--reward_funcs", "rewards.py", "--thinking", True, "--max_completion_length", 40, "--logging_steps", 1
+    assert finetune(*words)[0] == 0
+    step = history(tmp_path / "out")[0]
+    assert (step["completions/clipped_ratio"], step["reward"]) == (0.5, -len("Three"))
+    assert torch.load(tmp_path / "out" / "training_args.bin", weights_only=False).save_steps == 10
+    assert "another --reward_weights" in refused(*words, "--reward_weights", 2)
 
 
 @pytest.mark.slow

@@ -50,6 +50,8 @@ LAYOUTS = {
     "question and response": ({"Question": "Hi", "response": "Yes"}, said("u:Hi", "a:Yes")),
     "problem and solution": ({"problem": "1+1", "solution": "It is 2", "answer": 2}, said("u:1+1", "a:It is 2")),
     "a number": ({"question": "1-1", "answer": 0}, said("u:1-1", "a:0")),
+    "a number to work on": ({"instruction": "Double", "input": 2, "output": 4}, said("u:Double\n2", "a:4")),
+    "a gap from pandas": ({"instruction": "Hi", "input": float("nan"), "output": "Yes"}, said("u:Hi", "a:Yes")),
     "a fraction": ({"question": "1/2", "answer": 0.5}, said("u:1/2", "a:0.5")),
     "values": (
         said(
@@ -119,6 +121,30 @@ def test_a_spreadsheets_cells_stay_text(collator, tmp_path, encoding, end):
 def test_the_heading_says_whether_a_space_follows_each_comma(collator, tmp_path, heading, answer):
     (file := tmp_path / "data.csv").write_text(f"{heading}\na, b\n")
     assert_reads_as(file, [said("u:a", f"a:{answer}")], collator)
+
+
+def test_a_spreadsheets_messages_are_not_taught_as_text(collator, tmp_path):
+    def written(spell):
+        with (file := tmp_path / "data.csv").open("w", newline="") as text:
+            rows = [("prompt", "completion"), (spell(said(x)["messages"]) for x in ("u:Hi", "a:Yes")), ("Who?", job)]
+            csv.writer(text).writerows(rows)
+        return file
+
+    job = '{"role": "cook", "value": 1}'
+    assert_reads_as(written(json.dumps), [said("u:Hi", "a:Yes"), said("u:Who?", f"a:{job}")], collator)
+    with pytest.raises(ValueError, match=":2: `prompt` is text, but not JSON"):
+        read_conversations(written(repr), collator)  # as pandas writes them
+
+
+def test_compressed_data_is_not_passed_over(collator, tmp_path):
+    write_lines(tmp_path / "a.jsonl", [record()])
+    for name in ("a.jsonl.gz", "a.xlsx", "images.zip"):
+        (tmp_path / name).touch()
+    assert len(read_conversations(tmp_path, collator)) == 1
+    (tmp_path / "b.jsonl.gz").touch()
+    for path, advice in ((tmp_path, "b.jsonl.gz cannot .* Unpack it"), (tmp_path / "a.xlsx", "Save it as CSV")):
+        with pytest.raises(ValueError, match=advice):
+            read_conversations(path, collator)
 
 
 def test_a_folder_gives_one_split_in_order(collator, tmp_path):

@@ -124,6 +124,10 @@ def test_nor_is_a_finished_run_or_another_adapter(refused, out):
     assert "which the run could replace" in refused()
 
 
+def test_a_finished_run_says_that_it_takes_no_step(finetune, out):
+    assert "No step was taken" in finetune("--max_steps", 2, "--max_grad_norm", 0.5)[1]
+
+
 def test_a_folder_may_hold_logs_and_lie_among_the_data(finetune, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "log.txt").touch()

@@ -15,6 +15,7 @@ EVALUATING = "--eval_file train.jsonl"
     [
         ("--train-file=other.jsonl", "--train_file is given twice"),
         (f"{EVALUATING} {EVALUATING}", "--eval_file is given twice"),
+        ("--config a.yaml --config b.yaml", "--config is given twice"),
         ("--eval_steps 1", "needs an --eval_file"),
         ("--eval_strategy epoch", "needs an --eval_file"),
         ("--eval_on_start", "needs an --eval_file"),
@@ -51,6 +52,12 @@ def test_a_mistake_is_found_before_the_load(refused, words, cause):
 def test_a_file_of_options_has_each_once(refused, tmp_path, name, text):
     (tmp_path / name).write_text(text)
     assert "`seed` is given twice" in refused("--config", name)
+
+
+def test_a_file_of_options_reads_as_the_command_line_does(finetune, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.yaml").write_text("eval_file: ~/train.jsonl")
+    assert "2 records are for evaluation" in finetune("--config=a.yaml", "--dry_run", loads=False)[1]
 
 
 def test_options_that_trainer_would_pass_over_are_honoured(finetune, tmp_path):

@@ -22,7 +22,7 @@ PAIR = {"prompt": ASKED, "chosen": YES, "rejected": NO}
 PAIRS = {
     "implicit prompt": {"chosen": ASKED + YES, "rejected": ASKED + NO},
     "ultrafeedback": {"prompt": "Hi", "chosen": ASKED + YES, "rejected": ASKED + NO, "messages": ASKED + YES}
-    | {"score_chosen": 8.0},
+    | {"score_chosen": 8.0, "score_rejected": 1.0},
     "strings": {"Prompt": "Well?", "Chosen": "Yes", "Rejected": "No, no", **EARLIER},
     "alpaca": {"instruction": "Well?", "input": "", "chosen": "Yes", "rejected": "No, no", **EARLIER},
     "sharegpt": SHARED | {"chosen": {"from": "gpt", "value": "Yes"}, "rejected": {"from": "gpt", "value": "No, no"}},
@@ -93,6 +93,7 @@ def test_both_answers_follow_one_prompt_though_only_one_has_reasoning(processor,
         ("dpo", {"chosen": "Yes", "rejected": "No"}, "no `prompt`"),
         ("dpo", PAIR | {"context": "It rains today."}, "`context`, which training would leave out"),
         ("dpo", {"messages": ASKED + YES, "label": True}, "use --method kto"),
+        ("dpo", {"messages": ASKED + YES, "chosen": "Yes", "rejected": "No"}, "prompt ends with an answer"),
         ("kto", PAIR, "use --method dpo"),
         ("kto --per_device_train_batch_size 1", PAIR, "must be 2 or more"),
         ("dpo --full", PAIR, "takes no --full"),

@@ -36,7 +36,7 @@ The steps:
   --learning_rate RATE     default: {rate}
   --num_train_epochs N     default: 3. Or give --max_steps
   --max_batch_tokens N     fill each batch up to so many. Default: planned
-  --save_steps N           between checkpoints. Default: 100
+  --save_steps N           between checkpoints. Default: 100, or 10 for grpo
   --early_stopping_patience N
                            stop after N evaluations that are no better
 With --method {method}:

@@ -23,7 +23,8 @@ from ..upstream.patches import patch_during
 from .command_options import CommandOptions, Method
 from .data_options import option
 from .prompts_to_reward import PromptCollator
-from .rewards import Reward, load_rewards
+from .records import has_answer
+from .rewards import Reward, load_rewards, locating_errors, with_unanswered_last
 from .setup import FinetuningSetup
 from .trl_trainers import OnCheckedData, trl_defaults
 
@@ -100,10 +101,15 @@ class _GroupTrainer(OnCheckedData, GRPOTrainer):
         return stock(seeing, *args, **kwargs)
 
     @GroupTraining.calculate_rewards
-    def _from_the_first_rank(self, stock: Stock, inputs: Sequence[Any], *args: Any) -> torch.Tensor:
-        rewards = stock(inputs, *args)  # [ranks * completions, functions]
+    def _from_the_first_rank(self, stock: Stock, inputs: Any, prompts: Any, completions: Any, ids: Any) -> torch.Tensor:
+        with locating_errors():
+            rewards = stock(inputs, prompts, completions, ids)  # [ranks * completions, functions]
         self._share_seed()  # TRL shuffles the completions next
-        return rewards[: len(inputs)].repeat(self.args.world_size, 1)
+        most = self.generation_config.max_new_tokens
+        answered = [has_answer(x[-1]) or len(own) < most for x, own in zip(completions, ids, strict=True)]
+        group = self.num_generations if self.model.training else self.num_generations_eval
+        rewards = with_unanswered_last(rewards[: len(inputs)], self.reward_weights, answered, group)
+        return rewards.repeat(self.args.world_size, 1)
 
     def _share_seed(self) -> None:
         seed = torch.randint(1 << 62, (1,)).to(self.args.device)
@@ -149,6 +155,8 @@ def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     for name, least in (("num_generations", 2), ("max_completion_length", 1)):
         if given.get(name, least) < least:
             raise ValueError(f"--{name} must be {least} or more")
+    if given.get("temperature", 1) <= 0:
+        raise ValueError("--temperature must be above 0, since GRPO compares completions that differ")
     if given.get("metric_for_best_model", "reward") not in ("reward", "eval_reward"):
         raise ValueError("--metric_for_best_model must be reward, since GRPO's loss does not fall as a model learns")
     group = given.get("num_generations", GRPOConfig.num_generations)
@@ -156,6 +164,8 @@ def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     defaults["per_device_eval_batch_size"] = given.get("num_generations_eval", group)
     if given.keys() & {"early_stopping_patience", "load_best_model_at_end"}:
         defaults["metric_for_best_model"] = "reward"
+    else:  # a step generates thousands of tokens in turn, and a whole run may have only 100 steps
+        defaults["save_steps"] = 10
     return trl_defaults(GRPOConfig, given) | defaults
 
 

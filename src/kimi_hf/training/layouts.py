@@ -9,7 +9,7 @@ from typing import Any
 from ..processing.requests import REASONING_KEYS, check_text_depth
 from ..processing.table_rows import as_written, shows_gaps
 from ..processing.thinking_mode import has_reasoning
-from .records import MEDIA_KINDS, Message, is_learnt, kind_of, parts_of, typed, unlearnt
+from .records import MEDIA_KINDS, Cell, Message, is_learnt, kind_of, parts_of, typed, unlearnt
 from .unread import READ_COLUMNS, accounted, refuse_preferences
 
 # The keys of a question and of its answer.
@@ -22,6 +22,8 @@ _OTHER_PAIRS = (("question", "response"), ("problem", "solution"), ("problem", "
 _QUESTIONS = tuple(dict.fromkeys(asked for asked, _ in sorted((*_PAIRS, *_OTHER_PAIRS), key=lambda x: x[0] == "input")))
 _CHATS = ("messages", "conversations", "conversation")
 _JSON_COLUMNS = (*_CHATS, "history", "images", "videos", "audios", "chat_template_kwargs")  # text, in a CSV file
+_TEXT_OR_CHAT = ("prompt", "completion", "chosen", "rejected")  # in a CSV file, a chat if it has a `_TURN`
+_TURN = re.compile(r"""\s*[\[{].*['"](?:role|from)['"]: ?['"](?:user|human|assistant|gpt)['"]""", re.DOTALL)
 _KNOWN = {*_JSON_COLUMNS, *READ_COLUMNS, *REASONING_KEYS, "text", *(x for xs in (*_PAIRS, *_OTHER_PAIRS) for x in xs)}
 _KNOWN |= {"chosen", "rejected", "rejected_response", "label", "kto_tag", "ground_truth"}
 _SWITCHES = ("enable_thinking", *REASONING_KEYS)  # which hold reasoning, or say whether there is any
@@ -43,7 +45,7 @@ def read_record(record: Any, ignored: Collection[str] = (), lenient: bool = Fals
     """
     if not isinstance(record, Mapping) or not record:
         return record, []
-    columns, named = read_columns(record, ignored)
+    columns, named = read_columns(record, ignored, lenient)
     if not lenient:
         refuse_preferences(columns)
         columns = as_written(columns, {}) if shows_gaps(columns.get("messages"), columns.get("tools")) else columns
@@ -59,12 +61,12 @@ def read_record(record: Any, ignored: Collection[str] = (), lenient: bool = Fals
     return ours, [*named, *left_out]
 
 
-def read_columns(record: Any, ignored: Collection[str]) -> tuple[dict[str, Any], list[str]]:
+def read_columns(record: Any, ignored: Collection[str], lenient: bool = False) -> tuple[dict[str, Any], list[str]]:
     """Returns the columns that have a value, with known names in lower case, and the keys that are `ignored`."""
     if not isinstance(record, Mapping):
         raise ValueError(f"A record must be an object, not {type(record).__name__}.")
     named = [key for key in record if str(key).strip().lower() in ignored]
-    return _columns({key: value for key, value in record.items() if key not in named}), named
+    return _columns({key: value for key, value in record.items() if key not in named}, lenient), named
 
 
 def renamed(record: Any, new_names: Mapping[str, str]) -> Any:
@@ -73,9 +75,10 @@ def renamed(record: Any, new_names: Mapping[str, str]) -> Any:
         return record
     columns: dict[Any, Any] = {}
     for key, value in record.items():
-        if columns.get(name := new_names.get(str(key).strip().lower(), key)) not in (None, ""):
+        if _is_gap(columns.get(name := new_names.get(str(key).strip().lower(), key))):
+            columns[name] = value
+        elif not _is_gap(value):
             raise ValueError(f"The record has `{name}` twice, once its columns are renamed. Rename the other too.")
-        columns[name] = value
     return columns
 
 
@@ -87,7 +90,7 @@ def pop_prompt(columns: dict[str, Any]) -> tuple[str, list[Any]]:
         return "messages", []
     if isinstance(columns[asked], list):
         return "messages", columns.pop(asked)
-    if not isinstance(columns[asked], str):
+    if not isinstance(as_text(columns[asked]), str):
         raise ValueError(f"`{asked}` must be a string, or a list of messages.")
     if "tools" in columns:
         columns["tools"] = _wrapped_tools(columns["tools"])
@@ -102,7 +105,7 @@ def is_answer(turn: Any) -> bool:
 
 
 def as_text(answer: Any) -> Any:
-    """Spells out an answer that is a number."""
+    """Spells out a question or an answer that is a number."""
     is_number = isinstance(answer, int | float) and not isinstance(answer, bool) and math.isfinite(answer)
     return str(answer) if is_number else answer
 
@@ -135,18 +138,24 @@ def _in_our_layout(columns: dict[str, Any], lenient: bool) -> dict[str, Any] | N
     return columns | {"messages": messages} if messages else None
 
 
-def _columns(record: Mapping[Any, Any]) -> dict[str, Any]:
+def _columns(record: Mapping[Any, Any], lenient: bool) -> dict[str, Any]:
     """Without a table's gaps, and whatever the letter case of its heading."""
     columns: dict[str, Any] = {}
     for given, value in record.items():
-        if value is None or (isinstance(value, str | list) and not value):
+        if _is_gap(value):
             continue
         name = str(given).strip()
         if (key := name.lower() if name.lower() in _KNOWN else name) in columns:
             raise ValueError(f"The record has `{key}` twice, in different letter cases.")
         is_json = key in _JSON_COLUMNS and isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+        is_json |= key in _TEXT_OR_CHAT and isinstance(value, Cell) and bool(_TURN.match(value)) and not lenient
         columns[key] = _parsed(value, f"`{key}`") if is_json else typed(value) if key in _SWITCHES else value
     return columns
+
+
+def _is_gap(value: Any) -> bool:
+    is_nan = isinstance(value, float) and math.isnan(value)  # as pandas has an empty cell
+    return value is None or is_nan or (isinstance(value, str | list) and not value)
 
 
 def _parsed(text: Any, what: str) -> Any:
@@ -160,10 +169,11 @@ def _parsed(text: Any, what: str) -> Any:
 
 
 def _from_pair(columns: dict[str, Any], asked: str, answered: str) -> list[Message]:
-    question, answer, earlier = columns.pop(asked), as_text(columns.pop(answered)), columns.pop("history", [])
+    question, answer = as_text(columns.pop(asked)), as_text(columns.pop(answered))
+    earlier = columns.pop("history", [])
     if isinstance(question, list) and isinstance(answer, list) and not earlier:  # as in TRL, the prompt is not learnt
         return [*unlearnt(question), *answer]
-    further = columns.pop("input", "") if asked == "instruction" else ""
+    further = as_text(columns.pop("input", "")) if asked == "instruction" else ""
     if not all(isinstance(text, str) for text in (question, further, answer)):
         raise ValueError(f"`{asked}` and `{answered}` must both be strings, or both lists of messages.")
     if not isinstance(earlier, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in earlier):

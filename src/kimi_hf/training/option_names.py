@@ -47,6 +47,7 @@ _ADVICE = {
         ("warmup_ratio", "Use --warmup_steps, which takes a share too"),
         ("template", "Leave it out: the model's own chat format is used"),
         ("packing neat_packing", "Leave it out: batches are filled by default, up to --max_batch_tokens"),
+        ("config", "Name one file of options, first or after --config. It cannot name another"),
         ("plot_loss", "Leave it out: the loss is always plotted"),
         ("overwrite_output_dir", "Leave it out: a run resumes, and another --output_dir starts anew"),
         ("trust_remote_code flash_attn overwrite_cache preprocessing_num_workers", "Leave it out: it is not needed"),
@@ -67,7 +68,7 @@ def refuse_unknown_options(parser: argparse.ArgumentParser, argv: Sequence[str])
     known, others = parser.parse_known_args(["--model=", "--train_file=", *argv])
     unknown = dict.fromkeys(word[2:].partition("=")[0] for word in others if word.startswith("--"))
     if unknown:
-        names = {*vars(known), "config", "help_all"}
+        names = {*vars(known), "help_all"}
         raise ValueError("\n".join(f"There is no option --{name}. {_advice(name, names)}" for name in unknown))
 
 

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,14 +22,14 @@ from .tables import unique_keys
 # Whoever repeats one of these means both values, and argparse would keep the last.
 _ONCE = (
     *("train_file", "train_weights", "eval_file", "image_root", "report_to"),
-    *("adapter", "lora_experts", "lora_targets", "reward_funcs"),
+    *("adapter", "lora_experts", "lora_targets", "reward_funcs", "config"),
 )
 _EARLY_STOPPING_STEPS = 20  # between evaluations
 
 
 def with_file_options(argv: Sequence[str]) -> list[str]:
     """A YAML or JSON file, first or after --config, stands for its options. Those on the command line win."""
-    argv, words = list(argv), []
+    argv, words = [x for word in argv for x in (word.split("=", 1) if word.startswith("--config=") else [word])], []
     named = [match[1].replace("-", "_") for word in argv if (match := re.match(r"--([\w-]+)(=|$)", word))]
     if twice := [name for name in _ONCE if named.count(name) > 1]:
         hint = " Name all files after one --train_file" if twice[0] == "train_file" else ""
@@ -45,10 +46,15 @@ def with_file_options(argv: Sequence[str]) -> list[str]:
         if value is False and str(name).endswith("_strategy"):  # YAML reads `no` so
             value = "no"
         if isinstance(value, list):
-            words += [f"--{name}", *map(str, value)] if value else []
+            words += [f"--{name}", *map(_as_word, value)] if value else []
         elif value is not None:
-            words.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
+            words.append(f"--{name}={_as_word(value)}")
     return words + argv
+
+
+def _as_word(value: Any) -> str:
+    """On the command line, the shell expands a path's `~`."""
+    return json.dumps(value) if isinstance(value, dict) else os.path.expanduser(str(value))
 
 
 def _read_options(file: str) -> dict[str, Any]:

@@ -43,6 +43,8 @@ def _both_sides(columns: dict[str, Any]) -> list[dict[str, Any]]:
         raise ValueError(f"The record's `rejected` is missing or empty, and --method dpo compares two answers.{hint}")
     chat, prompt = pop_prompt(columns)
     rejected = _turns(rejected)
+    if chosen is not None and prompt and is_answer(prompt[-1]) and is_answer(rejected[0]):
+        raise ValueError("The prompt ends with an answer, which `chosen` and `rejected` would follow. Remove it.")
     if chosen is None and prompt and is_answer(prompt[-1]):  # ms-swift has it at the end of the chat
         asked = [at for at, turn in enumerate(prompt) if isinstance(turn, Mapping) and turn.get("role") == "user"]
         start = asked[-1] + 1 if len(rejected) > 1 and asked else -1

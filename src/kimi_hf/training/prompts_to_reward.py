@@ -1,6 +1,5 @@
 """GRPO's records: a prompt, which is read and encoded as a conversation is, and columns for the reward functions."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from .collator import BatchShape, ConversationCollator, Measure, naming
 from .data import ReadConversation
 from .layouts import is_answer, pop_prompt, read_columns
 from .records import MOVED_COLUMNS, Record, is_image, media_parts_of, parts_of
-from .rewards import FROM_TRL, Reward, columns_for
+from .rewards import FROM_TRL, Reward, accepted_answers, columns_for, exact_answer
 
 _ANSWERS = ("answer", "ground_truth", "solution", "response", "output", "completion")  # the first is the `answer`
 _ANY_ANSWER = {"role": "assistant", "reasoning_content": "?", "content": "?"}  # which leaves thinking as it is set
@@ -28,6 +27,7 @@ class PromptCollator(ConversationCollator):
         self._completion_length = completion_length
         # The functions themselves are not kept: the data, which refers to this object, is pickled for the ranks.
         self._columns = {reward.__name__: columns_for(reward) for reward in rewards}
+        self._compares_answers = exact_answer in rewards
 
     def _read_example(self, record: Any, ignored: Collection[str], read: ReadConversation) -> tuple[Any, list[str]]:
         columns, named = read_columns(record, ignored)
@@ -35,8 +35,6 @@ class PromptCollator(ConversationCollator):
         passed = {key: x for key, x in record.items() if key not in (*MOVED_COLUMNS, *FROM_TRL)} | {
             "answer": next((columns[key] for key in _ANSWERS if key in columns), None)
         }
-        if isinstance(passed["answer"], float) and not math.isfinite(passed["answer"]):  # pandas writes a gap so
-            passed["answer"] = None
         ends_answered = bool(prompt) and is_answer(prompt[-1])
         if not prompt[: -1 if ends_answered else None]:
             raise ValueError(f"--method grpo needs a `prompt`. The record has the keys {list(record)!r:.200}.")
@@ -52,6 +50,8 @@ class PromptCollator(ConversationCollator):
             passed |= {name: columns[name] for name in own if name in columns and name != "answer"}
             if missing := [name for name, needed in own.items() if needed and passed.get(name) in (None, "")]:
                 raise ValueError(f"The record has no `{missing[0]}`, which the reward function {reward} takes.")
+        if self._compares_answers and not accepted_answers(passed["answer"]):
+            raise ValueError(f"The answer is {passed['answer']!r:.60}, and exact_answer needs a text or a number.")
         return {"conversation": fields | {"messages": messages}, "columns": passed}, [*named, *left_out]
 
     def encode(self, record: Record) -> dict[str, Any]:

@@ -4,34 +4,43 @@ import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .layouts import as_text
+import torch
+
+from .layouts import as_text, is_answer
 
 Reward = Callable[..., Any]
 
 # TRL passes these to every function, beside the columns of the data.
 FROM_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _MARKED = re.compile(
-    r"<answer>((?s:.*?))</answer>|^####(.*)|(?i:\banswer(?: is\b:?|\**:)|答案(?:[是为][:：]?|[:：]))(.*)", re.M
+    r"<answer>((?s:.*?))</answer>|^####(.*)|(?i:\banswer(?: is\b:?|\**:)|答案(?:[是为][:：]?|[:：]))[\s*]*(.*)", re.M
 )
+_TYPESETTING = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}|\{(,)\}|\\[()\[\]$!,]|\\(?:left|right)\b")
+_MODULE_PREFIX = "kimi_hf_rewards_"
 _NUMBER = re.compile(r"[+-]?(?:\d{1,3}(?:,\d{3}){1,20}|\d{0,100})(?:\.\d{1,100}|/\d{1,100})?")
 _LONGEST_ANSWER = 100_000  # characters, at the end of a text, in which its final answer is looked for
 
 
 def exact_answer(completions: list[list[dict[str, Any]]], answer: list[Any], **_: Any) -> list[float]:
     """Gives 1 for a completion whose final answer is the record's, or one of its list, and otherwise 0."""
-    rewards = []
-    for turns, right in zip(completions, answer, strict=True):
-        accepted = {final_answer(str(as_text(x))) for x in (right if isinstance(right, list) else [right])}
-        rewards.append(float(final_answer(turns[-1].get("content") or "") in accepted - {""}))
-    return rewards
+    said = (final_answer(turns[-1].get("content") or "") for turns in completions)
+    return [float(x in accepted_answers(right)) for x, right in zip(said, answer, strict=True)]
+
+
+def accepted_answers(right: Any) -> set[str | Fraction]:
+    """Takes a text, a number, the assistant's message, or a list of those. Anything else is no answer."""
+    listed = (x.get("content") if is_answer(x) else x for x in (right if isinstance(right, list) else [right]))
+    texts = (str(as_text(x)) for x in listed if x is not None and not isinstance(x, Mapping | list))
+    return {final_answer(text.rpartition("</think>")[2]) for text in texts} - {""}
 
 
 def final_answer(text: str) -> str | Fraction:
@@ -44,12 +53,40 @@ def final_answer(text: str) -> str | Fraction:
                 break
     elif marked := [found for groups in _MARKED.findall(text) if (found := "".join(groups).strip(" *"))]:
         text = marked[-1]
+    text = re.sub(r"\\[dt]frac", r"\\frac", _TYPESETTING.sub(r"\1\2", text))
     text = " ".join(text.casefold().split()).rstrip(".。").strip("*$ ").rstrip(".。")
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
+    text = re.sub(r"\\frac\{(\d+)\}\{(\d+)\}", r" \1/\2", text)  # apart from a whole number before it
+    text = re.sub(r"(?<!\w) | (?!\w)", "", text)
     if _NUMBER.fullmatch(text):
         with suppress(ValueError, ZeroDivisionError):
             return Fraction(text.replace(",", ""))
     return text
+
+
+def with_unanswered_last(
+    rewards: torch.Tensor, weights: torch.Tensor, answered: list[bool], group: int
+) -> torch.Tensor:
+    """Lowers the rewards, [completions, functions], of those with no answer to the worst of their group's answers.
+
+    A function that rewards brevity or safety would prefer an empty text, and so teach the model to reason for ever.
+    """
+    signs = torch.where(weights < 0, -1, 1).to(rewards.device)
+    gains = (rewards * signs).view(-1, group, len(signs))
+    finished = torch.tensor(answered, device=rewards.device).view(-1, group, 1)
+    worst = gains.masked_fill(~finished | gains.isnan(), torch.inf).amin(1, keepdim=True)
+    return torch.where(finished, gains, gains.minimum(worst)).flatten(0, 1) * signs
+
+
+@contextmanager
+def locating_errors() -> Iterator[None]:
+    """The command shows no traceback, so an error in a user's file gets its line."""
+    try:
+        yield
+    except Exception as error:
+        for frame, line in reversed([*traceback.walk_tb(error.__traceback__)]):
+            if frame.f_globals.get("__name__", "").startswith(_MODULE_PREFIX):
+                raise RuntimeError(f"{frame.f_code.co_filename}:{line}: {type(error).__name__}: {error}") from error
+        raise
 
 
 def load_rewards(names: Sequence[str]) -> list[Reward]:
@@ -89,8 +126,9 @@ def _scores_completions(function: Reward) -> bool:
 @cache
 def _module(file: Path, source: bytes) -> ModuleType:
     """Runs a file once for each `source` that it has had. It may import the modules beside it, as a script may."""
-    spec: Any = importlib.util.spec_from_file_location(f"kimi_hf_rewards_{file.stem}", file)
+    spec: Any = importlib.util.spec_from_file_location(_MODULE_PREFIX + file.stem, file)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     sys.path.append(str(file.parent))
-    exec(compile(source, file, "exec"), vars(module))
+    with locating_errors():
+        exec(compile(source, file, "exec"), vars(module))
     return module

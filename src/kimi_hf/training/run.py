@@ -22,7 +22,16 @@ from ..terminal import plain
 from ..upstream.transformers_internals import tensor_parallelism_on_cpus
 from .options import check_arguments, given_options, parser_for, trial_optimizer, with_file_options
 from .preview import SKIPPED_FILE
-from .run_folder import Settings, adopt_settings, check_resuming, find_checkpoint, locked, output_folder, write_record
+from .run_folder import (
+    Settings,
+    adopt_settings,
+    check_resuming,
+    find_checkpoint,
+    locked,
+    output_folder,
+    step_of,
+    write_record,
+)
 from .setup import FinetuningSetup
 from .step_plan import StepPlan
 
@@ -105,6 +114,7 @@ def train(trainer: Any, run: Run) -> None:
             (run.folder / SKIPPED_FILE).write_text(lines, encoding="utf-8", errors="replace")
         trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
         print(plain(f"Training {trained:,} parameters, from {run.checkpoint or 'the start'}."), flush=True)
+    first_step = step_of(run.checkpoint) if run.checkpoint else 0
     try:
         with _attending(trainer, run), _for_its_layout(run.setup, trainer.args):
             trainer.train(run.checkpoint and str(run.checkpoint))
@@ -114,6 +124,8 @@ def train(trainer: Any, run: Run) -> None:
         trainer.save_model()
         trainer.save_state()
     if leads:
+        if trainer.state.global_step == first_step:
+            print("No step was taken, since this run had finished. To train anew, name another --output_dir.")
         print(plain(plot_loss(trainer.state.log_history, run.folder)))
         print(plain(_next_steps(run.setup, run.folder)), flush=True)
 

@@ -31,6 +31,7 @@ _SAME_THROUGHOUT = (
     *("learning_rate", "lr_scheduler_type", "weight_decay", "optim", "optim_args", "adam_beta1", "adam_beta2"),
     *("adam_epsilon", "ignore_columns", "train_sampling_strategy", "dataloader_drop_last"),
     *("beta", "loss_type", "num_generations", "generation_batch_size", "steps_per_generation", "num_iterations"),
+    *("reward_funcs", "reward_weights", "loss_weights", "desirable_weight", "undesirable_weight"),
 )
 # So it is with these, which earlier releases did not have. Their runs had the values here.
 _SAME_AND_NEWER = {
@@ -94,7 +95,7 @@ def find_checkpoint(folder: Path, arguments: Any) -> Path | None:
             "new run as its --adapter, or its --model"
         )
     # A run that began from another folder's checkpoint has since made its own.
-    if own and checkpoint.resolve().parent != folder.resolve() and _step_of(Path(own)) > _step_of(checkpoint):
+    if own and checkpoint.resolve().parent != folder.resolve() and step_of(Path(own)) > step_of(checkpoint):
         return Path(own)
     return checkpoint
 
@@ -229,7 +230,7 @@ def _optimizer_state(checkpoint: Path) -> dict[str, Any]:
     return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
 
 
-def _step_of(checkpoint: Path) -> int:
+def step_of(checkpoint: Path) -> int:
     return read_json_object(checkpoint / _STATE)["global_step"]
 
 

@@ -19,6 +19,7 @@ RUN_RECORD = "run_settings.json"  # marks a run's folder, whose files are no dat
 _SPREADSHEETS = (".csv", ".tsv")
 _JSON_LINES, _PLAIN = (".jsonl", ".ndjson"), ".txt"
 _TEXT, _BINARY = (*_JSON_LINES, ".json", *_SPREADSHEETS, _PLAIN), (".parquet", ".arrow")
+_COMPRESSED, _WORKBOOKS = (".gz", ".bz2", ".xz", ".zst", ".zip"), (".xlsx", ".xls", ".ods")
 _NOT_DATA = re.compile(r"(dataset_(infos?|dict)|state)\.json|\..*|__.*")
 _SPLITS = {"train": "train(ing)?", "validation": "val|valid|validation|dev|eval", "test": "test"}
 _HUB_NAME = re.compile(r"(?P<name>[\w.-]+/[\w.-]+)(?::(?P<subset>[\w.-]+))?")
@@ -92,6 +93,9 @@ def open_tables(name: str | os.PathLike[str], split: str, keeps_broken_lines: bo
         return [Table(f"{name} ({key})", splits[key].with_format("arrow"), None) for key in found]
     tables = []
     for file in data_files(Path(name), split):
+        if file.suffix.lower() in (*_COMPRESSED, *_WORKBOOKS):
+            advice = "Unpack it" if file.suffix.lower() in _COMPRESSED else "Save it as CSV"
+            raise ValueError(f"{file} cannot be read as it is. {advice}.")
         try:
             if file.suffix.lower() == ".arrow":
                 rows = datasets.Dataset.from_file(str(file))
@@ -148,7 +152,10 @@ def data_files(path: Path, split: str) -> list[Path]:
     for file in sorted(path.rglob("*")):
         hidden = any(_NOT_DATA.fullmatch(part) for part in file.relative_to(path).parts)
         hidden = hidden or file.name.startswith("cache-") or any(map(file.is_relative_to, runs))
-        if file.suffix.lower() in (*_TEXT, *_BINARY) and file.is_file() and not hidden:
+        # Compressed data is to be refused, and not passed over, unless it lies there unpacked too.
+        is_packed = file.suffix.lower() in _COMPRESSED and not file.with_suffix("").exists()
+        kind = file.with_suffix("").suffix if is_packed else file.suffix
+        if kind.lower() in (*_TEXT, *_BINARY) and file.is_file() and not hidden:
             files.append(file)
     # Beside other data, a text file is a note or a licence.
     for file in [file for file in files if file.suffix.lower() != _PLAIN] or files:

@@ -26,7 +26,7 @@ _ABOUT_A_SOURCE = ("path", "sampling_rate", "format", "detail")
 # These patterns match a key's words, in lower case and joined by underscores.
 _HARMLESS = re.compile(
     r"(?:.*_)?(?:u?u?id|idx|index|hash|sha\d*|md5|score|rating|reward|count|tokens|length|date|time|timestamp)s?|"
-    r"(?:created|updated)(?:_at)?|(?:finish|stop)_reason|"
+    r"(?:created|updated)(?:_at)?|(?:finish|stop)_reason|(?:score|rating|reward)_(?:chosen|rejected)|"
     r"(?!.*(?:image|img|photo|picture|video|audio))(?:.*_)?"
     r"(?:source|origin|dataset|subset|split|url|licen[cs]e|model|version)s?(?:_name|_file)?"
 )
