@@ -34,6 +34,7 @@ ROWS = [{"Question": "1 + 2?", "Answer": 3, "level": "easy"}, {"messages": turn(
         (r"\boxed{\text{B}}", "<think>The answer is A? No.</think>B", 1),
         (r"\boxed{\$1{,}000}", [{"role": "assistant", "content": "1000"}], 1),
         (r"\boxed{1\frac{1}{2}}", 5.5, 0),
+        ("The answer is\n<answer>\n42\n</answer>", 42, 1),
         ("1 3", 13, 0),
         ("13", 3, 0),
         ("3 or 4", 3, 0),
@@ -65,6 +66,8 @@ def words(finetune, tmp_path):
         ("--reward_funcs rewards.py --per_device_train_batch_size 6", "fill no batch of 6"),
         ("--reward_funcs rewards.py --max_length 5", "The prompt has more than 5 tokens"),
         ("--temperature 0", "must be above 0"),
+        ("--scale_rewards false", "no --scale_rewards false for this method, only group"),
+        ("--cast_lm_head_to_fp32", "takes no --cast_lm_head_to_fp32"),
         ("--use_vllm", "takes no --use_vllm"),
     ],
 )

@@ -39,6 +39,7 @@ EVALUATING = "--eval_file train.jsonl"
         ("--dataloader_drop_last --per_device_train_batch_size 3", "would drop all"),
         ("--eval_use_gather_object --devices 2", "no --eval_use_gather_object, which sends pickles"),
         ('--accelerator_config {"dispatch_batches":true} --devices 2', "no `dispatch_batches`"),
+        ("--fsdp full_shard", "needs torchrun"),
         ("--use_liger_kernel", "does not apply"),
         ("--output_dir train.jsonl/out", "cannot be written to"),
         ("--output_dir new/inner --lora_experts 9", "no such layers"),

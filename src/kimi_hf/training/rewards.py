@@ -22,7 +22,9 @@ Reward = Callable[..., Any]
 # TRL passes these to every function, beside the columns of the data.
 FROM_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _MARKED = re.compile(
-    r"<answer>((?s:.*?))</answer>|^####(.*)|(?i:\banswer(?: is\b:?|\**:)|答案(?:[是为][:：]?|[:：]))[\s*]*(.*)", re.M
+    r"<answer>((?s:.*?))</answer>|^####(.*)|"
+    r"(?i:\banswer(?: is\b:?|\**:)|答案(?:[是为][:：]?|[:：]))[\s*]*+(?!<answer>|####)(.*)",
+    re.M,
 )
 _TYPESETTING = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}|\{(,)\}|\\[()\[\]$!,]|\\(?:left|right)\b")
 _MODULE_PREFIX = "kimi_hf_rewards_"

@@ -1,5 +1,6 @@
 """TRL's trainers on data that kimi-hf has read and checked, and the methods `dpo` and `kto`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import partial
@@ -22,17 +23,21 @@ _NOT_TAKEN = (
     *("dataset_num_proc", "truncation_mode", "padding_free", "pad_to", "label_smoothing_factor", "router_aux_"),
     *("remove_unused_columns", "use_vllm", "vllm_", "use_transformers_", "transformers_continuous_"),
     *("cache_implementation", "chat_template_kwargs", "max_tool_calling_", "ds3_", "log_multimodal"),
+    "cast_lm_head_",
 )
+# TRL checks these only at the first step. Their help lists the values.
+_CHOICES = ("loss_type", "scale_rewards", "importance_sampling_level", "multi_objective_aggregation")
 
 
 def trl_defaults(config: type, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Refuses the options that would have no effect, and a loss that TRL would refuse only at the first step."""
+    """Refuses the options that would have no effect, and a value that TRL would refuse only at the first step."""
     if unused := [name for name, value in given.items() if name.startswith(_NOT_TAKEN) and value is not False]:
         raise ValueError(f"--method {given['method']} takes no --{unused[0]}")
-    listed = next(field.metadata["help"] for field in fields(config) if field.name == "loss_type")
-    for name in [losses] if isinstance(losses := given.get("loss_type", []), str) else losses:
-        if f"'{name}'" not in listed:
-            raise ValueError(f"TRL has no --loss_type {name} for --method {given['method']}")
+    for field in (field for field in fields(config) if field.name in _CHOICES):
+        listed = dict.fromkeys(re.findall(r"'(\w+)'", field.metadata["help"]))
+        for name in [names] if isinstance(names := given.get(field.name, []), str) else names:
+            if name not in listed:
+                raise ValueError(f"TRL has no --{field.name} {name} for this method, only {', '.join(listed)}")
     if config is not DPOConfig and given.get("last_turn_only"):
         raise ValueError(f"--method {given['method']} takes no --last_turn_only: it always trains on the last turn")
     return {"learning_rate": 1e-5, "remove_unused_columns": False, "pad_to_multiple_of": None}
