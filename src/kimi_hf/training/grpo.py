@@ -20,6 +20,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from ..upstream.methods import GroupTraining, Stock
 from ..upstream.patches import patch_during
+from ..upstream.transformers_internals import keep_prompts_undivided
 from .command_options import CommandOptions, Method
 from .data_options import option
 from .prompts_to_reward import PromptCollator
@@ -51,7 +52,7 @@ class _GroupTrainer(OnCheckedData, GRPOTrainer):
         places = {key: range(len(records)) for key, records in data.items()}
         super().__init__(setup, arguments, places, reward_funcs=rewards, processing_class=collator.processor)
         self.rollout_func = self._complete
-        self._tp_size = 1  # by which TRL divides a step's prompts. `GroupArguments` has not multiplied them.
+        keep_prompts_undivided(self)  # since `GroupArguments` has not multiplied them
 
     @GroupTraining.generate_and_score
     def _look_up_records(self, stock: Stock, places: Sequence[int]) -> dict[str, Any]:

@@ -73,6 +73,11 @@ def drop_trainers_averaging(weight: Any) -> None:
         del hooks[key]
 
 
+def keep_prompts_undivided(trainer: Any) -> None:
+    """Stops GRPO's trainer from dividing a step's prompts by `tp_size`, as it does from TRL 1.21 on."""
+    trainer._tp_size = 1
+
+
 def tensor_parallelism_on_cpus() -> AbstractContextManager[None]:
     """Has accelerate take tensor parallelism on CPUs, where gloo has all that it needs."""
     return patch_during(Accelerator, "multi_device", True)
