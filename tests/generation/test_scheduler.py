@@ -162,6 +162,22 @@ def test_rows_that_outgrow_the_budget_wait_and_go_on(model, calls):
     assert [x.tokens for x in requests] == [alone(model, x) for x in requests]
 
 
+@pytest.mark.parametrize("lengths", [(200, 200), (230, 230), (600,)], ids=["full", "one is parked", "beyond it"])
+def test_a_short_request_ends_beside_long_ones_that_fill_the_budget(model, monkeypatch, lengths):
+    monkeypatch.setattr(scheduling, "_SMALL", 1 / 4)
+    scheduler, long = Scheduler(model, most_tokens=512), [text(x, n, 24) for n, x in enumerate(lengths)]
+    for request in long:
+        scheduler.submit(request)
+    while len(long[0].tokens) < 14:
+        scheduler.turn()
+    scheduler.submit(short := text(3))
+    while not short.ended:
+        scheduler.turn()
+    assert not any(x.ended for x in long)
+    run_all(scheduler)
+    assert [x.tokens for x in (short, *long)] == [alone(model, x) for x in (short, *long)]
+
+
 def test_a_bad_prompt_fails_alone(model):
     picture = {"input_ids": torch.tensor([[1, model.config.image_token_id]])}
     grid = {"image_grid_thw": torch.tensor([[1, 4, 4]])}

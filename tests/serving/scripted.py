@@ -43,12 +43,13 @@ class ScriptedEngine:
     def __init__(self, tokenizer):
         self.tokenizer, self.script, self.jobs, self.stalled, self.last = tokenizer, None, queue.Queue(), 0, None
 
-    def submit(self, job, is_further=False):
-        self.last = job
-        if self.script is None:
-            self.jobs.put(job)
-        else:
-            self.end(job, self.script)
+    def submit(self, *jobs):
+        for job in jobs:
+            self.last = job
+            if self.script is None:
+                self.jobs.put(job)
+            else:
+                self.end(job, self.script)
 
     def cancel(self, job):
         job.cancelled = True

@@ -108,6 +108,15 @@ def end_of(job):
     return event
 
 
+def test_the_last_request_of_a_full_queue_waits_for_none_of_the_others_choices(models, requests_of):
+    requests = replace(requests_of["k3"], max_new_tokens=10**5)
+    with running(models["k3"], requests, 0) as engine:
+        for _ in range(31):
+            engine.submit(*requests.completion({"prompt": "A", "n": 4, "max_tokens": 10**5, "ignore_eos": True}))
+        engine.submit(*(short := requests.completion({"prompt": "B", "n": 2, "max_tokens": 1})))
+        assert [end_of(job).tokens for job in short] == [1, 1]
+
+
 def test_what_a_cancelled_request_has_read_is_kept(models, requests_of, monkeypatch):
     def leave(read, _):
         if read:

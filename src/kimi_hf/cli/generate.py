@@ -95,7 +95,7 @@ def _answer_file(arguments: argparse.Namespace) -> None:
     )
     output = arguments.output or arguments.input.with_suffix(".answers.jsonl")
     answer_file(
-        prompts, output, lambda: Engine(*load_model(arguments, placement), requests.grammars, None, keeps=False)
+        prompts, output, lambda: Engine(*load_model(arguments, placement), requests.grammars, None, offline=True)
     )
     print(f"kimi-hf: the answers are in {plain(str(output))}", file=sys.stderr)
 

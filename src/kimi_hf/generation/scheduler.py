@@ -49,6 +49,7 @@ _WORTH_A_SNAPSHOT = 32  # tokens that prompts share
 _AHEAD = 16  # tokens for which a row needs room before a step
 _LOOKED_AT = 256  # waiting requests, in each turn
 _OVERTAKEN = 64  # times that a request which does not fit lets others go first
+_SMALL = 1 / 128  # of the budget. A row within it never waits for pages, since a larger one makes way.
 
 
 @dataclass(eq=False)
@@ -252,26 +253,32 @@ class Scheduler:
             self._take(self._submitted.popleft())
         assert self._most_pages is not None
         pages = self._most_pages - sum(row.pages for member in self._family for row in member._running())
-        while pages < 0 and len(self._decoding) > 1:  # the rows have outgrown the budget, so the newest waits
-            with self._failing([row := self._decoding[-1]]):
+        small = _SMALL * self._most_pages
+
+        def fits(row: _Row) -> bool:  # the only large one may try, whatever its size
+            return row.pages <= pages or all(x.pages <= small for x in self._running())
+
+        while pages < 0 and len(large := [x for x in self._decoding if x.pages > small]) > 1:
+            with self._failing([row := large[-1]]):  # the rows have outgrown the budget, so the newest waits
                 self._batch.park(row.number)
-            self._parked.appendleft(self._decoding.pop())
+            self._decoding.remove(row)
+            self._parked.appendleft(row)
             pages += row.pages
-        while self._parked and not self._parked[0].over and (self._parked[0].pages <= pages or not self.running):
+        while self._parked and not self._parked[0].over and fits(self._parked[0]):
             with self._failing([row := self._parked.popleft()]):
                 self._batch.resume(row.number)
             self._decoding.append(row)
             pages -= row.pages
-        room = self._most_rows - self.running
-        if self._parked or not self._waiting or room <= 0:
+        room = self._most_rows - self.running - len(self._parked)
+        if not self._waiting or room <= 0:
             return
         if len(self._waiting) > room < self._most_rows // 4 and self._goes_with_others(self._waiting[0]):
             return  # until enough rows are free for their prompts to share a pass
         passed: list[_Row] = []
         for row in list(self._waiting):
-            if self.running >= self._most_rows or any(x.overtaken >= _OVERTAKEN for x in passed):
+            if self.running + len(self._parked) >= self._most_rows:
                 break
-            if row.pages > pages and self.running:  # one that is alone may try, whatever its size
+            if row.pages > small and (self._parked or (passed and passed[0].overtaken >= _OVERTAKEN) or not fits(row)):
                 passed.append(row)
             elif self._begin(row):
                 self._waiting.remove(row)

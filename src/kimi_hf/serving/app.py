@@ -235,9 +235,9 @@ async def _batches(
     gone.add_done_callback(lambda _: woken.set())
     try:
         events, silent_until = response.opening(), loop.time() + SILENT_SECONDS
-        for index, job in enumerate(response.jobs):
+        for job in response.jobs:
             job.wake = lambda: loop.call_soon_threadsafe(loop.call_later, _AFTER_LAUNCH, woken.set)
-            engine.submit(job, is_further=index > 0)
+        engine.submit(*response.jobs)
         while True:
             if events or loop.time() >= silent_until:  # tokens may come that give no text
                 yield events or [response.empty()]

@@ -4,6 +4,7 @@ import logging
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..experts.cold_routes import FEW_TOKENS
 from ..generation.scheduler import MOST_ROWS, Request, Scheduler
 from ..generation.token_choice import BadLogits, TokenLogprob
 from ..parallel.mirror import RanksEnded, leader_of
@@ -23,7 +25,7 @@ from .sampling import Sampling
 from .served_adapters import ServedAdapters
 
 _HEARTBEAT = 0.5  # seconds between two looks at the other ranks, while there is no work
-_MOST_FURTHER = MOST_ROWS * 3 // 4  # rows for choices after a request's first, so that other requests find one free
+_MOST_FURTHER = FEW_TOKENS - MOST_ROWS  # rows beyond each request's own, so that MOST_ROWS requests all find theirs
 
 logger = logging.getLogger("kimi_hf.serving")
 
@@ -77,33 +79,45 @@ class Job:
         self.wake()
 
 
+@dataclass
+class _Choices:
+    """The jobs of one request."""
+
+    held: deque["_Answer"]
+    begun: list[Job] = field(default_factory=list)
+
+
 class Engine:
     def __init__(
-        self, model: PreTrainedModel, draft: Any, grammars: Grammars, cache_size: int | None, keeps: bool = True
+        self, model: PreTrainedModel, draft: Any, grammars: Grammars, cache_size: int | None, offline: bool = False
     ) -> None:
-        """If it `keeps` conversations, later turns go on from them. `cache_size` is the host's memory for that."""
+        """`cache_size` is the host's memory for conversations, from which later turns go on.
+
+        If it is `offline`, no later turn comes and nobody waits for a row.
+        """
         self._model = model.get_base_model() if hasattr(model, "get_base_model") else model
-        self._grammars, self._keeps = grammars, keeps
-        self._adapters = ServedAdapters(model, Scheduler(self._model, draft, cache_size))
+        self._grammars, self._keeps = grammars, not offline
+        rows = MOST_ROWS if offline else MOST_ROWS + _MOST_FURTHER
+        self._adapters = ServedAdapters(model, Scheduler(self._model, draft, cache_size, rows))
         self._answers: dict[Job, _Answer] = {}
-        self._held: dict[Job, _Answer] = {}  # further choices that wait for one of those rows
-        self._further: list[Job] = []  # and those that have one
+        self._requests: list[_Choices] = []
         self._tasks: list[Callable[[], object]] = []  # for the engine's thread
         self._changed, self._closed = threading.Condition(), False
         self._since: float | None = None
+        self._ended: Exception | None = None  # why it runs no more
 
     def _later(self, task: Callable[[], object]) -> None:
         with self._changed:
             self._tasks.append(task)
             self._changed.notify()
 
-    def submit(self, job: Job, is_further: bool = False) -> None:
-        """Queues a job, which `is_further` if it is not the first choice of its request."""
-        self._answers[job] = answer = _Answer(job, self._grammars, self._keeps, self._answers.pop)
-        if is_further:
-            self._later(lambda: self._held.update({job: answer}))
-        else:
-            self._later(lambda: self._adapters.submit(job.work.adapter, answer))
+    def submit(self, *jobs: Job) -> None:
+        """Queues the jobs of one request."""
+        answers = {job: _Answer(job, self._grammars, self._keeps, self._answers.pop) for job in jobs}
+        self._answers |= answers
+        if self._ended is not None:
+            raise RuntimeError(str(self._ended))
+        self._later(lambda: self._requests.append(_Choices(deque(answers.values()))))
 
     def cancel(self, job: Job) -> None:
         job.cancelled = True
@@ -139,14 +153,14 @@ class Engine:
             error = RuntimeError(str(raised))
             raise
         finally:
-            self._since = None
+            self._since, self._ended = None, error
             for answer in list(self._answers.values()):
                 answer.on_end(error)
         self._adapters.close()
 
     def _turn(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._tasks or self._held or self._closed or self._adapters.busy, _HEARTBEAT)
+            self._changed.wait_for(lambda: self._tasks or self._answers or self._closed, _HEARTBEAT)
             tasks, self._tasks = self._tasks, []
         if self._closed:
             return False
@@ -159,11 +173,16 @@ class Engine:
         return True
 
     def _release_held(self) -> None:
-        self._further = [job for job in self._further if job in self._answers]
-        for job in list(self._held):
-            if job.cancelled or len(self._further) < _MOST_FURTHER:
-                self._further.append(job)
-                self._adapters.submit(job.work.adapter, self._held.pop(job))
+        """Each request has one row of its own, in which its choices can follow each other."""
+        for request in self._requests:
+            request.begun = [job for job in request.begun if job in self._answers]
+        self._requests = [x for x in self._requests if x.held or x.begun]
+        further = sum(len(x.begun[1:]) for x in self._requests)
+        for request in self._requests:
+            while request.held and (not request.begun or further < _MOST_FURTHER or request.held[0].cancelled):
+                further += bool(request.begun)
+                request.begun.append(job := (answer := request.held.popleft()).job)
+                self._adapters.submit(job.work.adapter, answer)
 
 
 class _Answer(Request):
@@ -183,34 +202,34 @@ class _Answer(Request):
             kept=keeps and not work.scores_prompt,
             cancelled=job.cancelled,
         )
-        self._job, self._grammars, self._forget = job, grammars, forget
+        self.job, self._grammars, self._forget = job, grammars, forget
         self._constraint: Any = None
 
     def adjust(self, scores: Tensor) -> Tensor:
-        work = self._job.work
+        work = self.job.work
         if work.grammar is not None and self._constraint is None:
             self._constraint = self._grammars.start(work.grammar, work.reasoning_budget)
         scores = work.sampling.penalised(scores, work.inputs["input_ids"], self.counts)
         return scores if self._constraint is None else self._constraint.mask(scores)
 
     def on_progress(self, read: int, total: int) -> None:
-        self._job.progress(read, total)
+        self.job.progress(read, total)
 
     def on_prompt(self, scored: list[TokenLogprob]) -> None:
-        self._job.emit(Delta([], scored))
+        self.job.emit(Delta([], scored))
 
     def on_token(self, token: int, logprob: TokenLogprob | None) -> bool:
         if self._constraint is not None:
             self._constraint.add(token)
         try:
-            pieces = self._job.reply.add(token)
+            pieces = self.job.reply.add(token)
         except Exception as error:  # a fault of ours, whatever its type
             raise RuntimeError(str(error)) from error
-        self._job.emit(Delta(pieces, [] if logprob is None else [logprob]))
-        return self._job.reply.stopped
+        self.job.emit(Delta(pieces, [] if logprob is None else [logprob]))
+        return self.job.reply.stopped
 
     def on_end(self, error: Exception | None) -> None:
-        if self._forget(job := self._job, None) is None or job.cancelled:
+        if self._forget(job := self.job, None) is None or job.cancelled:
             return
         try:
             if error is None:
@@ -224,7 +243,7 @@ class _Answer(Request):
             job.emit((ValueError if isinstance(error, ValueError) else RuntimeError)(str(error)))
 
     def _end(self) -> End:
-        job = self._job
+        job = self.job
         pieces, message = job.reply.end()
         job.emit(Delta(pieces, []))
         ended = job.reply.stopped or any(token in self.ends for token in self.tokens[-1:])

@@ -45,10 +45,6 @@ class ServedAdapters:
     def running(self) -> int:
         return sum(x.scheduler.running for x in self._variants)
 
-    @property
-    def busy(self) -> bool:
-        return any(x.scheduler.busy for x in self._variants)
-
     def submit(self, name: str | None, request: Request) -> None:
         if name not in self._named:
             return request.on_end(ValueError(f"The adapter {name!r} is not loaded"))
