@@ -66,7 +66,7 @@ def own_lines(script):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "checks"), [("packed", 17), ("dots", 8)])
+@pytest.mark.parametrize(("name", "checks"), [("packed", 19), ("dots", 10)])
 def test_a_script_gets_what_one_process_gets(name, checks, tmp_path):
     tiny_model(**FOUR_HEADS).save_pretrained(tmp_path / "packed")
     PlainDraft("mla").save(tmp_path / "draft")

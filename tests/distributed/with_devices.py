@@ -67,6 +67,11 @@ def streamed(model):
     return torch.cat([x.flatten() for x in streamer])
 
 
+def at_random(model):
+    torch.manual_seed(0)
+    return reply(model, logits_processor=[lambda _, scores: scores + 100 * torch.rand(scores.shape).to(scores.device)])
+
+
 def two_turns(model):
     first = reply(model, cache=(cache := DynamicCache(config=model.config)))
     copied = copy.deepcopy(cache)
@@ -77,8 +82,10 @@ def two_turns(model):
 
 same("forward", lambda x: x(ids(x)).logits)
 same("a returned cache", lambda x: x(ids(x)[:, 5:], cache=x(ids(x)[:, :5], use_cache=True).cache).logits)
+same("a column", lambda x: x(ids(x)[:, -1][None]).logits)
 same("embeddings", lambda x: x(inputs_embeds=x.get_input_embeddings()(ids(x))).logits)
 same("the user's code", streamed)
+same("the user's draws", at_random)
 same("caches", two_turns)
 same("beams", lambda x: reply(x, num_beams=2, logits_processor=[lambda _, scores: scores.roll(1, 1)]))
 same("a batch", lambda x: [y.generated_tokens for y in x.generate_batch([[1, 2, 3], [4] * 20]).values()])
@@ -116,6 +123,8 @@ if name == "packed":
     weight.div_(2)
     with pytest.raises(ValueError, match="already is one"):
         AutoModelForImageTextToText.from_pretrained(folder / name, devices=2)
+    with pytest.raises(ValueError, match="generate_batch"):
+        reply(model, cache_implementation="paged")
     same("refusals", reply)
 
     settings = LoraConfig(r=2, target_modules=["o_proj"], init_lora_weights=False)

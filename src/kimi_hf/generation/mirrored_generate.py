@@ -22,6 +22,8 @@ def generate_on_all_ranks(model: PreTrainedModel, args: Sequence[Any], kwargs: M
     for name in ("custom_generate", "token_healing"):
         if options.get(name, getattr(settings, name, None)):
             raise ValueError(f"`{name}` is not available with `devices=`")
+    if options.get("cache_implementation") == "paged":
+        raise ValueError('With `devices=`, call `generate_batch` in place of `cache_implementation="paged"`')
     assert leader is not None
     sent = options | dict.fromkeys((*_USERS_CODE, "_on_prefill"))
     if options.get("assistant_tokenizer") is None:
@@ -37,17 +39,19 @@ def _run(model: PreTrainedModel, link: Leader | Follower, options: Mapping[str, 
             _guarded(link, None, report, read, total)
         link.checkpoint()
 
-    sharing = Sharing(link, options.get("logits_processor") or ())
+    settings = options.get("generation_config") or model.generation_config
+    samples = options.get("do_sample", settings.do_sample or model.generation_config.do_sample)
+    sharing = Sharing(link, options.get("logits_processor") or (), bool(samples))
     return model.generate(**{**options, "_on_prefill": between_chunks}, _sharing=sharing)
 
 
 def _guarded(leader: Leader, otherwise: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Runs the user's code. Its error waits for the loop's end, and its draws leave the ranks' generators alike."""
+    """Runs the user's code. Its error waits for the loop's end."""
     if leader.pending is not None:
         return otherwise
     kind, leader.forbids_calls = leader.device.type, True
     try:
-        with torch.random.fork_rng([] if kind == "cpu" else [leader.device], device_type=kind):
+        with torch.random.fork_rng([] if kind == "cpu" else [leader.device], leader.draws_alike, device_type=kind):
             return function(*args, **kwargs)
     except Exception as error:
         leader.pending = error
@@ -70,12 +74,14 @@ class _GuardedStreamer:
 class Sharing:
     """Keeps one rank's decoding loop in step with the first's."""
 
-    def __init__(self, link: Leader | Follower, users_processors: Iterable[Any]) -> None:
-        self._link, self._users = link, [*map(id, users_processors)]
+    def __init__(self, link: Leader | Follower, users_processors: Iterable[Any], samples: bool) -> None:
+        self._link, self._users, self._samples = link, [*map(id, users_processors)], samples
 
     def lists(self, processors: Any, criteria: Any, shares_scores: bool) -> tuple[Any, Any]:
         """Gives the loop's two lists. Beams and guesses depend on the scores, and not only on tokens."""
         self._link.checkpoint()
+        if isinstance(self._link, Leader):  # otherwise the first rank's tokens replace whatever the others draw
+            self._link.draws_alike = shares_scores and self._samples
         wrapped = (_SharedScores if shares_scores else LogitsProcessorList)(map(self._wrapped, processors))
         return wrapped, _SharedVerdict(criteria, self._link)
 

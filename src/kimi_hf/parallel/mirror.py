@@ -79,9 +79,9 @@ class _Pickler(pickle.Pickler):
                 return "again", self._places[id(x)]
             self._places[id(x)] = len(self._seen)
             self._seen.append(x)
-            values = x.detach().contiguous()
-            self.large += [values] if x.nbytes > _PIPED else []
-            data = None if x.nbytes > _PIPED else values.cpu().view(-1).view(torch.uint8).numpy().tobytes()
+            values = x.detach().contiguous().as_strided([x.numel()], [1])  # a lone element may have any stride
+            self.large += [values.view(x.shape)] if x.nbytes > _PIPED else []
+            data = None if x.nbytes > _PIPED else values.cpu().view(torch.uint8).numpy().tobytes()
             return "tensor", data, tuple(x.shape), x.dtype, x.is_cpu, isinstance(x, nn.Parameter)
         if (handle := self._leader.handles.get(id(x))) is not None:
             return "twin", handle
@@ -175,6 +175,7 @@ class Leader:
         self.handles: dict[int, Handle] = {}  # by the id of each twin
         self.pending: BaseException | None = None  # is raised once all ranks have left the call
         self.forbids_calls = False  # while the user's code runs within one
+        self.draws_alike = False  # whether that code must leave the generators as the other ranks have them
         self._count, self._numbers, self._dropped = count, itertools.count(1), list[Handle]()
         self._loading = False
         self._caller: threading.Thread | None = None
