@@ -2,6 +2,7 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoProcessor, ContinuousBatchingConfig, GenerationConfig
@@ -51,6 +52,11 @@ def test_a_processors_output_is_a_prompt_and_a_reply_runs_to_its_end():
     options = {"stop_strings": ["shape"], "tokenizer": processor.tokenizer, "max_new_tokens": 200}
     (stopped,) = model.generate_batch(inputs[:1], **options).values()
     assert stopped.prompt_ids + stopped.generated_tokens == model.generate(**inputs[0], **options)[0].tolist()
+
+
+def test_a_max_length_of_twenty_is_not_taken_for_the_default(model):
+    for result in model.generate_batch(PROMPTS, max_length=20, eos_token_id=None).values():
+        assert len(result.prompt_ids + result.generated_tokens) == 20
 
 
 def test_a_seed_fixes_the_draws_and_each_sequence_has_its_own(model):
@@ -104,3 +110,12 @@ def test_the_manager_streams_cancels_and_lets_generate_take_turns(model):
         manager.cancel_request(endless)
         assert "cancelled" in manager.get_result(endless).error
     assert (manager.is_running(), manager.get_result()) == (False, None)
+
+
+def test_a_manager_finishes_its_requests_however_it_is_left(model):
+    with model.continuous_batching_context_manager(block=False) as manager, manager.pause():
+        for top_k in np.arange(1, 3):
+            manager.add_request(PROMPTS[0], max_new_tokens=20, min_new_tokens=20, do_sample=True, top_k=top_k)
+        with pytest.raises(RuntimeError, match="Leave the `pause`"):
+            manager.stop(timeout=1)
+    assert [(len(x.generated_tokens), x.error) for x in manager] == [(20, None)] * 2

@@ -101,7 +101,10 @@ class BatchingManager:
     ) -> None:
         batching = batching or ContinuousBatchingConfig(disable_nccl_graph_mixing=False)  # prompts run outside graphs
         self.model, self.continuous_batching_config, self._tokenizer = model, batching, options.pop("tokenizer", None)
-        self.generation_config = self._settings(generation_config, options)
+        filled, _ = Generation.prepare_config.of(model)(generation_config)
+        if all(x is None or x.max_length is None for x in (generation_config, model.generation_config)):
+            filled.max_length = None  # transformers' default of 20 would cut every reply short
+        self.generation_config = self._settings(filled, options)
         if assistant_model is not None and not hasattr(assistant_model, "_proposer"):
             raise ValueError("In a batch, `assistant_model` must be a DSpark draft")
         rows, blocks = min(batching.max_requests_per_batch or MOST_ROWS, 2 * MOST_ROWS), batching.num_blocks
@@ -115,10 +118,10 @@ class BatchingManager:
         self._results, self._handlers = deque[GenerationOutput](), dict[str, Callable[[GenerationOutput], object]]()
         self._changed, self._stopping = threading.Condition(), False
         self._thread: threading.Thread | None = None
+        self._pausing: threading.Thread | None = None
 
-    def _settings(self, given: GenerationConfig | None, options: Mapping[str, Any]) -> GenerationConfig:
-        settings, unknown = Generation.prepare_config.of(self.model)(given, **options)
-        if unknown := unknown.keys() - {"output_attentions", "output_hidden_states"}:
+    def _settings(self, given: GenerationConfig, options: Mapping[str, Any]) -> GenerationConfig:
+        if unknown := (settings := copy.deepcopy(given)).update(**options):
             raise ValueError(f"Continuous batching does not take the argument `{min(unknown)}`")
         for name, off in _UNAVAILABLE.items():
             if getattr(settings, name, None) not in (None, off):
@@ -176,9 +179,9 @@ class BatchingManager:
         ids = torch.as_tensor(ids).flatten().cpu()
         output.prompt_ids = (ids if mask is None else ids[torch.as_tensor(mask).flatten().bool().cpu()]).tolist()
         length, own = len(output.prompt_ids), copy.copy(settings)
-        if (count := settings.max_new_tokens) is None:  # transformers' default of 20 would cut every reply short
+        if (count := settings.max_new_tokens) is None:
             context = self.model.config.get_text_config().max_position_embeddings
-            count = max(1, (settings.max_length if settings.max_length not in (None, 20) else context) - length)
+            count = max(1, (settings.max_length or context) - length)
         own.do_sample, own.max_length = False, length + count
         Generation.prepare_tokens.of(self.model)(own, True, self.model.device)
         own_ids = torch.tensor([output.prompt_ids]) if own.encoder_no_repeat_ngram_size else None
@@ -288,6 +291,8 @@ class BatchingManager:
         hard_stop: bool = False,
     ) -> None:
         """Takes no more requests. Those that it has are finished, or with `hard_stop` cancelled."""
+        if block and self.is_running() and self._pausing is threading.current_thread():
+            raise RuntimeError("Leave the `pause` before `stop`, which would wait for it for ever")
         with self._changed:
             self._stopping = True
             for reply in self._replies.values():
@@ -301,15 +306,19 @@ class BatchingManager:
             thread.join(timeout)
 
     def destroy(self) -> None:
-        self.stop(hard_stop=True)
+        self.stop()
 
     @contextmanager
-    def pause(self) -> Iterator[None]:
+    def pause(self, release_memory: bool = False) -> Iterator[None]:
         """Within it no step runs, and the model may be changed. Rows then go on from what they have read."""
+        if release_memory:
+            raise ValueError("Continuous batching does not implement `release_memory`")
         with generate_lock:
+            before, self._pausing = self._pausing, threading.current_thread()
             try:
                 yield
             finally:
+                self._pausing = before
                 self._scheduler.model_may_have_changed()
 
     def answer_all(
@@ -343,4 +352,4 @@ def _sampler(settings: GenerationConfig) -> Sampler:
     if not settings.do_sample:
         return Sampler()
     temperature, top_p = (1.0 if x is None else x for x in (settings.temperature, settings.top_p))
-    return Sampler(temperature, settings.top_k or 0, top_p, settings.min_p or 0.0)
+    return Sampler(temperature, int(settings.top_k or 0), top_p, settings.min_p or 0.0)
