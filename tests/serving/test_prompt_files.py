@@ -1,6 +1,7 @@
 """`kimi-hf generate --input`."""
 
 import json
+import os
 
 import pytest
 
@@ -68,6 +69,23 @@ def test_bad_lines_are_named_and_fail_alone(file, capsys):
     errors = capsys.readouterr().err.splitlines()
     assert all(any(f"line {n}: " in x and cause in x for x in errors) for n, cause in enumerate(bad.values(), 2))
     assert list(answers(file)) == [1]
+
+
+def test_answers_follow_their_prompts_when_a_bad_line_is_deleted(file):
+    file.write_text('{\n{"id": "a", "prompt": "Hello"}')
+    assert run(file) == 1
+    file.write_text('{"id": "a", "prompt": "Hello"}\n{"id": "b", "prompt": "Hello"}')
+    assert run(file) == 0
+    assert {line: x["id"] for line, x in answers(file).items()} == {1: "a", 2: "b"}
+
+
+def test_a_pipe_is_refused_and_not_passed_as_answered(tmp_path, capsys):
+    reading, writing = os.pipe()
+    with open(reading):
+        with open(writing, "w") as pipe:
+            pipe.write('"Hello"')
+        assert run(f"/dev/fd/{reading}", f"--output={tmp_path / 'answers'}") == 1
+    assert "not a pipe" in capsys.readouterr().err
 
 
 def test_no_other_file_is_overwritten_or_mixed_into(file, capsys):

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import queue
+import shutil
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +24,7 @@ from ..serving.requests import Requests
 from ..terminal import plain
 
 _AT_ONCE = 4 * MOST_ROWS  # prompts that are encoded and not yet answered
+_TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace"}
 
 
 class Line(NamedTuple):
@@ -34,6 +36,8 @@ class Line(NamedTuple):
 class PromptFile:
     def __init__(self, path: Path, requests: Requests, defaults: Mapping[str, Any], settings: object) -> None:
         """`defaults` fill in each line's request. Answers count only under the same `settings`."""
+        if path.exists() and not path.is_file():
+            raise ValueError(f"{path} is read more than once, so it must be a file, and not a pipe or a folder")
         self._path, self._requests, self._defaults, self._settings = path, requests, defaults, [settings, defaults]
         self.failed: set[int] = set()
 
@@ -94,7 +98,7 @@ class PromptFile:
 
 def answer_file(prompts: PromptFile, output: Path, load: Callable[[], Engine]) -> None:
     """Finds the bad lines before the load. They get no answer, so the next run tries them again."""
-    if not (keys := {line.key for line in prompts.lines()}):
+    if not (keys := {line.key: line.number for line in prompts.lines()}):
         raise ValueError("The file has no prompts")
     with _opened(output, keys) as (file, done):
         checked = (x for x in tqdm(prompts.lines(), "Checking", len(keys), delay=1) if x.key not in done)
@@ -103,7 +107,7 @@ def answer_file(prompts: PromptFile, output: Path, load: Callable[[], Engine]) -
                 engine = load()
                 bar.unpause()
                 for record in _answers(engine, prompts, (line for line in prompts.lines() if line.key in left)):
-                    print(json.dumps(record, ensure_ascii=False), file=file, flush=True)
+                    _write(record, file)
                     bar.update()
     if count := len(prompts.failed):
         raise ValueError(
@@ -112,33 +116,49 @@ def answer_file(prompts: PromptFile, output: Path, load: Callable[[], Engine]) -
 
 
 @contextmanager
-def _opened(output: Path, keys: set[str]) -> Iterator[tuple[TextIO, set[str]]]:
-    """Gives the file for more answers, and the keys of those that it has."""
+def _opened(output: Path, keys: Mapping[str, int]) -> Iterator[tuple[TextIO, set[str]]]:
+    """Gives the file for more answers, and the keys of those that it has. `keys` has each prompt's line."""
     lock = FileLock(f"{output}.lock")
     try:
         lock.acquire(blocking=False)
     except Timeout:
         raise ValueError(f"Another run is writing {output}") from None
     try:
-        done, whole = set[str](), 0
+        done, whole, moved = set[str](), 0, False
         with output.open("rb") if output.exists() else open(os.devnull, "rb") as old:
             for text in old:
                 cut_short = not text.endswith(b"\n") and text.startswith(b'{"key": "'[: len(text)])
                 if not cut_short:  # as by a kill
-                    done.add(_key_of(text, keys, output))
-                    whole += len(text)
-        with output.open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.truncate(whole)
+                    done.add(key := (record := _record_of(text, keys, output))["key"])
+                    whole, moved = whole + len(text), moved or record.get("line") != keys[key]
+        if output.exists():
+            os.truncate(output, whole)
+        if moved:
+            _renumber(output.resolve(), keys)
+        with output.open("a", **_TEXT) as file:
             yield file, done
     finally:
         Path(lock.lock_file).unlink(missing_ok=True)
         lock.release()
 
 
-def _key_of(text: bytes, keys: set[str], output: Path) -> str:
+def _renumber(output: Path, keys: Mapping[str, int]) -> None:
+    """Prompts move when a line before them is deleted or added, and their answers must name the new lines."""
+    with output.open("rb") as old, (part := Path(f"{output}.part")).open("w", **_TEXT) as new:
+        shutil.copymode(output, part)
+        for record in map(json.loads, old):
+            _write(record | {"line": keys[record["key"]]}, new)
+    part.replace(output)
+
+
+def _write(record: dict[str, Any], file: TextIO) -> None:
+    print(json.dumps(record, ensure_ascii=False), file=file, flush=True)
+
+
+def _record_of(text: bytes, keys: Mapping[str, int], output: Path) -> dict[str, Any]:
     try:
-        if (key := json.loads(text)["key"]) in keys:
-            return key
+        if (record := json.loads(text))["key"] in keys:
+            return record
     except (ValueError, KeyError, TypeError):
         pass
     raise ValueError(f"{output} holds something other than answers to these prompts and options. Name another --output")
