@@ -22,10 +22,11 @@ def load():
     return AutoModelForCausalLM.from_pretrained(MODEL_FOLDER, dtype=torch.float32)
 
 
-def saved(folder, seed):
+def saved(folder, seed, **options):
     """Writes an adapter, and gives its reply."""
     torch.manual_seed(seed)
-    model = get_peft_model(load(), LoraConfig(target_modules=["o_proj"], lora_alpha=64, init_lora_weights=False))
+    config = LoraConfig(target_modules=["o_proj"], lora_alpha=64, **options or {"init_lora_weights": False})
+    model = get_peft_model(load(), config)
     model.save_pretrained(folder)
     return reply_of(model.eval())
 
@@ -43,21 +44,22 @@ def tokens_of(job):
     return tokens
 
 
-def test_each_job_has_its_adapter_and_a_changed_one_is_read_again(tmp_path, monkeypatch):
+def test_each_job_has_its_adapter_and_a_changed_one_is_read_again(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(served_adapters, "_TURN", 0)  # they change at every step
     expected = {None: reply_of(load()), "a": saved(tmp_path / "a", 0), "b": saved(tmp_path / "b", 1)}
     assert len({*map(tuple, expected.values())}) == 3
     requests, folders = open_requests(str(MODEL_FOLDER), "demo", 8, 0), {x: str(tmp_path / x) for x in "ab"}
     engine = Engine(model := load(), None, requests.grammars, None)
 
-    def ask(name):
-        work = Work({"input_ids": IDS}, 8, 0, Sampling(0), top_logprobs=0, ignores_end=True, adapter=name)
+    def ask(name, tokens=8):
+        work = Work({"input_ids": IDS}, tokens, 0, Sampling(0), top_logprobs=0, ignores_end=True, adapter=name)
         engine.submit(job := Job(work, Reply(TextReader(requests.tokenizer)), 10))
         return job
 
     (thread := threading.Thread(target=engine.run)).start()
     try:
-        assert list(engine.set_adapters(folders | {"c": str(tmp_path)}).result()) == ["c"]
+        saved(tmp_path / "d", 0, init_lora_weights="olora")  # whose load would change the base weights
+        assert list(engine.set_adapters(folders | {"c": str(tmp_path), "d": str(tmp_path / "d")}).result()) == [*"cd"]
         assert [tokens_of(job) for job in [*map(ask, expected)]] == list(expected.values())
         changed = saved(tmp_path / "a", 2)
         assert engine.set_adapters({"a": folders["a"]}).result() == {}
@@ -65,6 +67,12 @@ def test_each_job_has_its_adapter_and_a_changed_one_is_read_again(tmp_path, monk
         with pytest.raises(ValueError, match="not loaded"):
             tokens_of(ask("b"))
         assert len(model.peft_config) == 1
+        unfinished = ask(None, 10**5)
     finally:
         engine.close()
         thread.join()
+    with pytest.raises(RuntimeError, match="closed"):
+        tokens_of(unfinished)
+    assert "A request failed" not in caplog.text
+    with pytest.raises(RuntimeError, match="closed"):  # or `chat` would wait for ever, once its ranks have ended
+        ask(None)

@@ -148,10 +148,10 @@ def as_served():
     return AutoModelForImageTextToText.from_pretrained(MODEL_FOLDER)
 
 
-def save_adapter(folder, seed, **sizes):
+def save_adapter(folder, seed, options=None, **sizes):
     torch.manual_seed(seed)
     model = tiny_model(**sizes) if sizes else as_served()
-    config = LoraConfig(target_modules=["o_proj"], init_lora_weights=False)
+    config = LoraConfig(target_modules=["o_proj"], **options or {"init_lora_weights": False})
     (tuned := get_peft_model(model, config).eval()).save_pretrained(folder)
     return tuned
 
@@ -169,6 +169,18 @@ def test_an_adapter_of_another_model_is_refused_before_the_load(tmp_path, monkey
     save_adapter(tmp_path / "other", 0, vision=False)
     assert main(["serve", str(MODEL_FOLDER), "--port", "0", "--adapters", str(tmp_path)]) == 1
     assert str(tmp_path / "other") in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "place"), [({"modules_to_save": ["lm_head"]}, "many"), ({"init_lora_weights": "pissa"}, "one")]
+)
+def test_so_is_one_that_would_change_the_others(options, place, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("kimi_hf.cli.serve.load_engine", None)
+    (tmp_path / "many").mkdir()
+    save_adapter(saved := tmp_path / place / "a", 0, options)
+    words = ["--adapters", str(tmp_path / "many"), *(["--adapter", str(saved)] if place == "one" else [])]
+    assert main(["serve", str(MODEL_FOLDER), "--port", "0", *words]) == 1
+    assert "which all adapters share" in capsys.readouterr().err
 
 
 @pytest.fixture(scope="module")

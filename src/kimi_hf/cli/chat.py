@@ -17,6 +17,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
+from ..parallel.mirror import RanksEnded
 from ..serving.engine import End, Engine
 from ..serving.requests import Requests
 from ..serving.responses import ChatResponse
@@ -53,9 +54,13 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _with_own_model(arguments: argparse.Namespace, placement: dict[str, Any], requests: Requests) -> None:
+    def work() -> None:
+        with suppress(RanksEnded):  # which each turn reports
+            engine.run()
+
     engine = load_engine(arguments, placement, requests, None)
     # On a thread of its own, so that Ctrl-C never lands inside a step.
-    (thread := threading.Thread(target=engine.run, daemon=True)).start()
+    (thread := threading.Thread(target=work, daemon=True)).start()
     try:
         _talk(arguments, partial(_from_engine, engine, requests))
     finally:

@@ -19,6 +19,7 @@ from ..serving.adapter_folder import AdapterFolder
 from ..serving.fields import BadRequest
 from ..serving.requests import Requests
 from ..serving.sampling import MAX_NEW_TOKENS
+from ..serving.served_adapters import check_switchable
 from ..terminal import plain
 from ..training.adapters import check_adapter
 from .layout import EmptyModel
@@ -154,6 +155,8 @@ def _serve(
 
     requests, adapters = _requests(arguments), None
     if arguments.adapters is not None:
+        if arguments.adapter is not None:
+            check_switchable(arguments.adapter)
         requests = replace(requests, adapters=(adapters := AdapterFolder(arguments.adapters, requests.name, check)))
 
     # It listens from the start, and says that the model is loading. The model stays on the thread that loaded it.

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from .engine import Engine
+from .served_adapters import check_switchable
 
 logger = logging.getLogger("kimi_hf.serving")
 
@@ -31,6 +32,7 @@ class AdapterFolder:
         for name in self._seen:
             if problem := self._problem_of(name):
                 raise ValueError(f"The adapter {name!r} cannot be served: {problem}")
+            check_switchable(folder / name)
             check(folder / name)
         self._names = list(self._seen)
 

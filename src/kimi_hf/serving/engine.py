@@ -79,6 +79,10 @@ class Job:
         self.wake()
 
 
+class _Ended(RuntimeError):
+    """Ends every job at once, so it is not logged for each."""
+
+
 @dataclass
 class _Choices:
     """The jobs of one request."""
@@ -144,13 +148,13 @@ class Engine:
 
     def run(self) -> None:
         """Goes on until it is closed. It raises if the ranks have ended."""
-        error, leader = RuntimeError("The model has been closed"), leader_of(self._model)
+        error, leader = _Ended("The model has been closed"), leader_of(self._model)
         try:
             while self._turn():
                 if leader is not None:
                     leader.check()
         except Exception as raised:
-            error = RuntimeError(str(raised))
+            error = _Ended(str(raised))
             raise
         finally:
             self._since, self._ended = None, error
@@ -236,7 +240,7 @@ class _Answer(Request):
                 return job.emit(self._end())
         except Exception as raised:
             error = RuntimeError(str(raised))
-        if not isinstance(error, ValueError | RanksEnded):
+        if not isinstance(error, ValueError | RanksEnded | _Ended):
             logger.error("A request failed: %r", error, exc_info=None if isinstance(error, BadLogits) else error)
         with suppress(RuntimeError):  # the server's loop has closed
             # As a new error, which keeps none of the model's tensors alive.

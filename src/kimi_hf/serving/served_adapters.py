@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
+from ..checkpoint.files import Source, read_headers
+from ..checkpoint.json_files import read_json_object
 from ..generation.scheduler import Request, Scheduler
-from ..parallel.adapters import delete_adapter, lora_layers
+from ..parallel.adapters import PLAIN_INITIALIZATIONS, delete_adapter, is_adapter, lora_layers
 from ..parallel.mirror import RanksEnded
 from ..training.adapters import load_adapter
 
@@ -28,6 +31,22 @@ class _Variant:
 def _files(folder: str) -> object:
     found = ((path.name, path.stat()) for path in sorted(Path(folder).glob("adapter_*")))
     return folder, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in found]
+
+
+def check_switchable(folder: str | Path) -> None:
+    """Refuses an adapter that changes more than its own matrices, since that would hold for every other name too."""
+    config, weights = map(Source.of(folder, {}).find, (ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME))
+    if config is None or weights is None:  # which `load_adapter` reports
+        return
+    settings = read_json_object(config)
+    changes = [key for key in read_headers(weights) if not is_adapter(key)]
+    changes += ["the layers, by `layer_replication`"] if settings.get("layer_replication") else []
+    if settings.get("init_lora_weights", True) not in (*PLAIN_INITIALIZATIONS, "eva", "orthogonal"):
+        changes.append("the base weights, by `init_lora_weights`")
+    if changes:
+        raise ValueError(
+            f"{folder} changes {changes[0]}, which all adapters share. Serve it alone: --adapter without --adapters"
+        )
 
 
 class ServedAdapters:
@@ -65,6 +84,7 @@ class ServedAdapters:
         return failures
 
     def _load(self, folder: str, files: object) -> _Variant:
+        check_switchable(folder)
         inner = f"served_{next(self._numbers)}"
         try:
             with warnings.catch_warnings():
@@ -88,8 +108,8 @@ class ServedAdapters:
         """Runs a pass, if there is work."""
         for variant in [x for x in self._variants if not x.scheduler.busy and x not in self._named.values()]:
             self._variants.remove(variant)
-            delete_adapter(self._model, variant.inner_name)
             self._switch(self._named[None] if variant is self._active else self._active)
+            delete_adapter(self._model, variant.inner_name)  # only now, or PEFT would warn that it was active
         others = [x for x in self._variants if x.scheduler.busy and x is not self._active]
         if others and (not self._active.scheduler.busy or time.monotonic() > self._until):
             self._variants.sort(key=lambda x: x is self._active)  # to the end of the line
