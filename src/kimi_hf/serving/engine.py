@@ -173,14 +173,17 @@ class Engine:
             task()
         self._release_held()
         self._adapters.turn()
+        self._forget_ended()
         self._since = None
         return True
 
-    def _release_held(self) -> None:
-        """Each request has one row of its own, in which its choices can follow each other."""
+    def _forget_ended(self) -> None:
         for request in self._requests:
             request.begun = [job for job in request.begun if job in self._answers]
         self._requests = [x for x in self._requests if x.held or x.begun]
+
+    def _release_held(self) -> None:
+        """Each request has one row of its own, in which its choices can follow each other."""
         further = sum(len(x.begun[1:]) for x in self._requests)
         for request in self._requests:
             while request.held and (not request.begun or further < _MOST_FURTHER or request.held[0].cancelled):
