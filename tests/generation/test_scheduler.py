@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -116,21 +117,28 @@ def test_so_it_is_on_a_gpu(folder, name):
     assert model.get_decoder()._runner.captures
 
 
-def after_warming_up(folder):
+def after_warming_up(folder, batched):
     model = load(folder, "npu:0", CASES["offloaded"])
     warming_up._PROMPTS, warming_up._ROWS, warming_up.MOST_ROWS = (2, 33, 65), (1,), 4
     hot_set = model.get_decoder()._offloaded[0].hot.budget.hot_set
-    model.warm_up(batched=True)
-    counted, before = hot_set.uses.sum(), list(model.get_decoder()._runner.captures.values())
-    model.generate(random_ids(1, 7).to("npu:0"), max_new_tokens=4)
-    model.generate_batch([[1, 2], [3], [4, 5, 6]], max_new_tokens=3)
-    return counted, [any(x is y for y in before) for x in model.get_decoder()._runner.captures.values()]
+
+    def captures_anew(call):
+        before = list((captures := model.get_decoder()._runner.captures).values())
+        call()
+        return not captures or any(all(x is not y for y in before) for x in captures.values())
+
+    one = partial(model.generate, random_ids(1, 7).to("npu:0"), max_new_tokens=4)
+    many = partial(model.generate_batch, [[1, 2], [3], [4, 5, 6]], max_new_tokens=3)
+    model.warm_up(batched=batched)
+    counted = hot_set.uses.sum()
+    return counted, captures_anew(one), batched and captures_anew(many)
 
 
 @pytest.mark.slow
-def test_after_the_warm_up_no_call_captures_and_no_expert_is_favoured(folder):
-    counted, old = run_on_stand_ins(after_warming_up, folder)
-    assert (counted, set(old)) == (0, {True})
+@pytest.mark.parametrize("batched", [False, True])
+def test_after_its_warm_up_no_call_captures_and_no_expert_is_favoured(folder, batched):
+    """After a batch's warm-up, `generate` captures its own steps, and leaves the batch's."""
+    assert run_on_stand_ins(after_warming_up, folder, batched) == (0, batched, False)
 
 
 def test_rows_with_one_prompt_read_it_once(model, calls):

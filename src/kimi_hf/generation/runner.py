@@ -211,8 +211,9 @@ class Runner:
         roomy = max(first_pages, 1 << (pages - 1).bit_length(), pool.pages if pool else 0)
         roomy, slots = self._peers.largest([roomy, max(first_slots, rows, pool.slots if pool else 0)])
         large = self._peers.any(too_large_to_keep(layout, slots, roomy))
-        self.pool = pool = None
-        self.forget()
+        if pool is not None:  # the graphs would keep it alive. Otherwise they are the schedulers', and stay.
+            self.pool = pool = None
+            self.forget()
         self.pool = Pool(layout, rows, pages) if large else Pool(layout, slots, roomy)
         return self.pool, large
 
