@@ -36,7 +36,7 @@ class Access:
         return self.key is not None or self.key_file is not None
 
     def callers(self) -> list[Caller]:
-        """Raises OSError or ValueError for a file that cannot be read. No message holds a key."""
+        """Gives all callers, or raises OSError or ValueError if the key file cannot be read. No error holds a key."""
         callers = [] if self.key is None else [Caller(None, self.key)]
         lines = [] if self.key_file is None else self.key_file.read_text("utf-8-sig").splitlines()
         for number, line in enumerate(lines, 1):
@@ -52,7 +52,10 @@ class Access:
         return callers
 
     def check_source(self, headers: Mapping[str, str]) -> None:
-        """Browsers say where a request comes from. A name that was rebound to loopback shows in `Host`."""
+        """Refuses web pages that are not allowed, and, if no key is needed, any `Host` but a loopback address.
+
+        Browsers say where a request comes from. A name that was rebound to loopback shows in `Host`.
+        """
         is_allowed = "origin" in headers and (headers["origin"] in self.origins or "*" in self.origins)
         if not is_allowed and ("origin" in headers or headers.get("sec-fetch-site", "none") != "none"):
             raise HTTPException(403, "This server does not answer web pages, but for those of --allow-origin")
@@ -62,7 +65,7 @@ class Access:
             raise HTTPException(403, "Without an API key, this server answers only to a loopback address")
 
     def identify(self, headers: Mapping[str, str]) -> Caller:
-        """OpenAI's clients send the key as a bearer token, and Anthropic's in `x-api-key`."""
+        """Finds the caller by its key. OpenAI's clients send that as a bearer token, and Anthropic's in `x-api-key`."""
         self.check_source(headers)
         if not self.needs_key:
             return Caller()

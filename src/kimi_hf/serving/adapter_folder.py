@@ -22,7 +22,7 @@ class AdapterFolder:
     """Iterates over the names of the adapters that are served. A request only ever chooses among these."""
 
     def __init__(self, folder: Path, base_name: str, check: Callable[[Path], None]) -> None:
-        """`check` raises for an adapter that the model cannot take, which shows its faults before the model's load."""
+        """`check` raises for an adapter that the model cannot take, so that its faults show before the model loads."""
         if not folder.is_dir():
             raise ValueError(f"--adapters must be a folder of adapters, and {folder} is no folder")
         if (folder / _FILES[0]).exists():
@@ -58,7 +58,7 @@ class AdapterFolder:
         threading.Thread(target=watch, daemon=True).start()
 
     def _poll(self, engine: Engine) -> None:
-        """Files count once two polls have found them the same, since they may be half written."""
+        """Applies changed files once two polls have found them the same, since they may be half written."""
         before, self._seen = self._seen, self._stamps()
         if before == self._seen != self._applied:
             self._applied = self._seen
@@ -68,7 +68,7 @@ class AdapterFolder:
         return engine.set_adapters({x: str(self._folder / x) for x in self._applied if not self._problem_of(x)})
 
     def _settle(self, applying: Future[dict[str, Exception]], loaded: list[str]) -> None:
-        """An adapter that fails to load keeps the form that is `loaded`."""
+        """Waits for the engine, and notes which adapters are served. One of `loaded` that fails keeps its weights."""
         failures, names = applying.result(), []
         for name in self._applied:
             if problem := self._problem_of(name) or failures.get(name):

@@ -37,7 +37,7 @@ _EXPECTED = (HTTPException, ValueError, RuntimeError)
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Connections inherit its options."""
+    """Opens the listening socket, whose options the connections inherit."""
     listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # or the last bytes of a response would wait for ever

@@ -9,7 +9,7 @@ from .grammars import Demands
 
 
 def declared_functions(body: dict[str, Any], messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The request's functions, with those that system messages declare."""
+    """Gives the request's functions, including those that system messages declare."""
     tools = [tool for holder in (body, *messages) for tool in typed(holder, "tools", list) or ()]
     for tool in tools:
         match tool:
@@ -39,13 +39,13 @@ def read_demands(body: dict[str, Any], functions: list[dict[str, Any]]) -> Deman
 
 
 def needs_grammar(demands: Demands, functions: list[dict[str, Any]]) -> bool:
-    """Under "auto", with no strict tool, the model writes its calls freely."""
+    """Says whether the reply needs a grammar. Under "auto", with no strict tool, the model writes its calls freely."""
     is_narrowed = demands.must_call or demands.one_call or not demands.tools
     return demands.schema is not None or any(is_narrowed or function.get("strict") for function in functions)
 
 
 def _schema(body: dict[str, Any]) -> tuple[Any, bool]:
-    """The content's schema or None, and whether it is strict. As in Moonshot's API, it is unless it says otherwise."""
+    """Gives the content's schema or None, and whether it is strict. As in Moonshot's API, it is strict by default."""
     match typed(body, "response_format", dict):
         case None | {"type": "text"}:
             return None, True

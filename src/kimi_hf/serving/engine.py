@@ -80,7 +80,7 @@ class Job:
 
 
 class _Ended(RuntimeError):
-    """Ends every job at once, so it is not logged for each."""
+    """An error that ends every job at once, and so is not logged for each."""
 
 
 @dataclass
@@ -95,9 +95,9 @@ class Engine:
     def __init__(
         self, model: PreTrainedModel, draft: Any, grammars: Grammars, cache_size: int | None, offline: bool = False
     ) -> None:
-        """`cache_size` is the host's memory for conversations, from which later turns go on.
+        """`cache_size` is the host memory for the prefix cache, from which later turns of a conversation go on.
 
-        If it is `offline`, no later turn comes and nobody waits for a row.
+        If the engine is `offline`, no later turn comes and nobody waits for a row.
         """
         self._model = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._grammars, self._keeps = grammars, not offline
@@ -147,7 +147,7 @@ class Engine:
             self._changed.notify()
 
     def run(self) -> None:
-        """Goes on until it is closed. It raises if the ranks have ended."""
+        """Runs jobs until the engine is closed, and raises if the ranks have ended."""
         error, leader = _Ended("The model has been closed"), leader_of(self._model)
         try:
             while self._turn():
@@ -183,7 +183,7 @@ class Engine:
         self._requests = [x for x in self._requests if x.held or x.begun]
 
     def _release_held(self) -> None:
-        """Each request has one row of its own, in which its choices can follow each other."""
+        """Submits held jobs while there are rows. Each request has its own row, where its choices can run in turn."""
         further = sum(len(x.begun[1:]) for x in self._requests)
         for request in self._requests:
             while request.held and (not request.begun or further < _MOST_FURTHER or request.held[0].cancelled):

@@ -23,7 +23,7 @@ class Refusal(NamedTuple):
 
 
 def parse_json(text: str) -> Any:
-    """Raises ValueError for all that is not JSON, even where Python would read it."""
+    """Parses JSON, and raises ValueError for all that is not JSON, even where Python would read it."""
 
     def refuse(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is no number")

@@ -42,7 +42,7 @@ class Grammars:
 
     @cached_property
     def _vocabulary(self) -> Any:
-        """Every added token is special here, so that no text or JSON can hold a marker."""
+        """Gives llguidance's tokenizer, in which markers are special tokens, so that no text or JSON can hold one."""
         from llguidance import LLTokenizer
 
         settings = json.loads(self._tokenizer.backend_tokenizer.to_str())
@@ -117,7 +117,10 @@ class Grammars:
         return rules.rule(f"{head} {_arguments(tool, rules, demanded, self._k3_arguments)}")
 
     def _k3_arguments(self, writer: SchemaRules) -> str:
-        """An element for each argument, up to the call's end. Its tag has its type, and a string stands as it is."""
+        """Gives the grammar for a call's arguments, an element for each, up to the call's end.
+
+        An element's tag has the argument's type, and a string stands without quotes or escapes.
+        """
 
         def argument(key: str, schemas: Schemas) -> str:
             forms = dict.fromkeys(
@@ -157,7 +160,7 @@ def _arguments(tool: Mapping[str, Any], rules: Rules, demanded: bool, write: Cal
 def _enforced(
     rules: Rules, schema: Any, strict: bool, demanded: bool, name: str, write: Callable[[SchemaRules], str]
 ) -> str:
-    """A rule for all of the schema, or if it is not strict, for as much as can be enforced.
+    """Gives a rule for all of the schema, or, if it is not strict, for as much as can be enforced.
 
     A schema that no value fits, or that is too complex and not `demanded` of the reply, leaves the value free.
     """

@@ -24,7 +24,7 @@ class TooLong(BadRequest):
 
 
 def check_structure(body: dict[str, Any]) -> None:
-    """Each message, part and argument takes time to render, however short it is."""
+    """Refuses too many or too deeply nested JSON values, since even a short message or part takes time to render."""
     level: list[Any] = [body]
     values = 0
     for _ in range(MAX_JSON_DEPTH):

@@ -20,7 +20,7 @@ TERMINATED = 128 + signal.SIGTERM  # the exit status
 
 @contextmanager
 def reporting_load(service: Service) -> Iterator[None]:
-    """Within it, `/health` shows the latest of the load's progress bars."""
+    """Has `/health` show the latest of the load's progress bars, while the context is open."""
 
     def make_bar(factory: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         def progress() -> dict[str, Any]:
@@ -39,7 +39,7 @@ def reporting_load(service: Service) -> Iterator[None]:
 
 
 def finish_replies_on_sigterm(service: Service, close: Callable[[], None]) -> None:
-    """After a SIGTERM, `close` is called once no request is left. A second SIGTERM, or a stuck model, ends the process.
+    """Calls `close` after a SIGTERM, once no request is left. A second SIGTERM, or a stuck model, ends the process.
 
     The signals are read from a pipe, since Python runs no handler while the main thread waits in a collective.
     """

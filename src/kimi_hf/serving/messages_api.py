@@ -186,7 +186,7 @@ class MessageResponse(PartsResponse):
         return {"stop_reason": reason, "stop_sequence": self.reply.stop if reason == "stop_sequence" else None}
 
     def _usage(self) -> dict[str, Any]:
-        """Here, `input_tokens` are those that were not cached."""
+        """Gives the usage as Anthropic counts it: `input_tokens` are only those that were not cached."""
         counts = self.counts()
         return {
             "input_tokens": counts.prompt - counts.cached,

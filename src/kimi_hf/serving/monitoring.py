@@ -40,7 +40,7 @@ class Record:
 
 class Monitor:
     def __init__(self, status: Callable[[], Any]) -> None:
-        """`status` gives the engine's, or None while the model loads."""
+        """`status` gives the engine's status, or None while the model loads."""
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         own: dict[str, Any] = {"namespace": "kimi_hf", "registry": self.registry}

@@ -17,7 +17,7 @@ _MOST_REPLIES = 32  # to one conversation
 
 
 class History(NamedTuple):
-    """Names a conversation of one caller."""
+    """The key of one caller's conversation."""
 
     salt: str
     digest: str

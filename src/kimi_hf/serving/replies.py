@@ -33,7 +33,7 @@ def chat_reader(tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int], strea
 
 
 class Reply:
-    """Ends its content before the first of the `stops`. The reasoning may have them."""
+    """A reply whose content ends before the first of the `stops`. They do not end its reasoning."""
 
     def __init__(
         self, reader: Reader, stops: Sequence[str] = (), on_end: Callable[[dict[str, Any]], None] | None = None

@@ -131,7 +131,7 @@ class Requests:
         return [Job(work, Reply(new_reader(), _stops(body), remember), counted) for work in works]
 
     def _continued(self, message: dict[str, Any], options: dict[str, Any]) -> str | bool:
-        """The `continue_final_message` for a `partial` message. One with no content goes on reasoning."""
+        """Gives the `continue_final_message` for a `partial` message. One with no content goes on reasoning."""
         if message.get("role") != "assistant":
             raise BadRequest("partial", "is only for a last message from the assistant")
         if message.get("content") or message.get("tool_calls"):
@@ -143,7 +143,7 @@ class Requests:
         return pop_thinking(dict(options), ()).enabled is False or "reasoning_content"
 
     def _prompt_options(self, body: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
-        """The options for the chat template, and the budget for the reasoning, which is none of its business."""
+        """Gives the chat template's options, and the reasoning budget, which the template does not take."""
         options = {key: body[key] for key in _FOR_THE_PROMPT if key in body}
         switches = typed(body, "chat_template_kwargs", dict) or {}
         refuse_others(switches, _THINKING, "chat_template_kwargs.")
@@ -194,7 +194,7 @@ class Requests:
             raise TooLong(name, self.context, str(tokens))
 
     def _prompt_ids(self, prompt: Any, room: int) -> list[int]:
-        """Text stays text. Control tokens can be given as ids."""
+        """Gives a prompt's checked token ids. Text is encoded as plain text, so control tokens must be given as ids."""
         if isinstance(prompt, str):
             if not (is_k3 := isinstance(self.tokenizer, KimiK3Tokenizer)):  # their `<think>` is not flagged as special
                 drop_breakers_when_encoding(self.tokenizer)
@@ -223,7 +223,7 @@ class Requests:
         return body
 
     def _works(self, body: dict[str, Any], key: str, inputs: Any, limit: int | None, **others: Any) -> list[Work]:
-        """One for each choice. They differ only in their seeds, and the first has the request's."""
+        """Gives a `Work` for each choice. They differ only in their seeds, and the first has the request's."""
         seed = number(body, "seed", -(2**63), 2**64 - 1, int)
         following = random.Random(seed := secrets.randbits(63) if seed is None else seed)
         seeds = [seed, *(following.getrandbits(63) for _ in range(choices_of(body) - 1))]
@@ -235,7 +235,7 @@ class Requests:
         return [Work(inputs, limit, seed, sampling, **others) for seed in seeds]
 
     def _messages(self, messages: Any) -> list[dict[str, Any]]:
-        """Only OpenAI's own parts pass: the processor's others could name files, or change its limits."""
+        """Checks the messages. Only OpenAI's parts pass: the processor's others could name files, or set its limits."""
         if not isinstance(messages, list) or not messages or not all(isinstance(x, dict) for x in messages):
             raise BadRequest("messages", "must be a list of objects, and not empty")
         parts = [part for x in messages if isinstance(x.get("content"), list) for part in x["content"]]
@@ -258,7 +258,7 @@ class Requests:
 
 
 def has_media(body: Any) -> bool:
-    """Tells whether a body, which has not been checked yet, has a part that is not text."""
+    """Says whether a body, which has not been checked yet, has a part that is not text."""
 
     def listed(holder: Any, key: str) -> list[Any]:
         return items if isinstance(holder, dict) and isinstance(items := holder.get(key), list) else []
@@ -268,12 +268,12 @@ def has_media(body: Any) -> bool:
 
 
 def choices_of(body: dict[str, Any]) -> int:
-    """The number of choices for each prompt."""
+    """Gives the number of choices for each prompt."""
     return number(body, "n", 1, _MOST_CHOICES, int) or 1
 
 
 def _salt(body: dict[str, Any], key: str) -> str:
-    """A digest, so that no key reaches the ranks, and no `cache_salt` can pass for another caller's."""
+    """Hashes the key with `cache_salt`, so that no key reaches the ranks, and no salt can pass for another caller's."""
     return hashlib.sha256(json.dumps([key, typed(body, "cache_salt", str) or ""]).encode()).hexdigest()
 
 

@@ -45,11 +45,11 @@ class ApiResponse:
         raise NotImplementedError
 
     def events(self, index: int, event: Delta | End) -> list[Event]:
-        """Takes the next event of the job with this index."""
+        """Takes the next event of the job with this index, and gives the events to stream for it."""
         raise NotImplementedError
 
     def empty(self) -> Event:
-        """An event that adds nothing, for a silence. A client's time-out does not count a comment."""
+        """Gives an empty event that keeps a silent stream alive. A comment would not reset a client's time-out."""
         raise NotImplementedError
 
     def failure(self, refusal: Refusal) -> Event:
@@ -59,7 +59,7 @@ class ApiResponse:
         raise NotImplementedError
 
     def counts(self) -> Usage:
-        """The tokens so far. A prompt counts once, however many choices it has."""
+        """Counts the tokens so far. A prompt counts once, however many choices it has."""
         firsts = range(0, len(self.jobs), n := choices_of(self.body))
         cached = ([self.ends[at].cached_tokens for at in range(x, x + n) if at in self.ends] for x in firsts)
         return Usage(
@@ -109,7 +109,7 @@ class _WithChoices(ApiResponse):
         }
 
     def start(self, job: Job) -> list[Choice]:
-        """Is called for each job in order. Like `add`, it gives the choices of the chunks to send."""
+        """Starts the next job's choice. Like `add`, it gives the choices of the chunks to send."""
         raise NotImplementedError
 
     def add(self, event: Delta | End, index: int = 0) -> list[Choice]:
@@ -119,7 +119,7 @@ class _WithChoices(ApiResponse):
         raise NotImplementedError
 
     def _ending(self, index: int, event: End) -> Choice:
-        """Where a stream has no chunk for the usage, its last choice has it, as in Moonshot's API."""
+        """Ends a choice. Where a stream has no chunk for the usage, its last choice has it, as in Moonshot's API."""
         self.ends[index], self.choices[index]["finish_reason"] = event, event.finish_reason
         has_usage = len(self.ends) == len(self.jobs) and not self.usage_comes_apart
         return (
@@ -133,7 +133,7 @@ class _WithChoices(ApiResponse):
         return self.tokenizer.backend_tokenizer.get_added_tokens_decoder()
 
     def _bytes(self, token: int) -> bytes:
-        """Every family's tokens are bytes, which may be a part of a character. A head may have rows beyond them."""
+        """Gives a token's bytes, which may be part of a character, or none for a head's rows beyond the vocabulary."""
         if token in self._added:
             return self._added[token].content.encode()
         return token_bytes(self.tokenizer.backend_tokenizer.id_to_token(token) or "")
@@ -191,7 +191,7 @@ class ChatResponse(_WithChoices):
 
 
 def with_text(function: dict[str, Any]) -> dict[str, Any]:
-    """A call's function, with its arguments as a string."""
+    """Gives a call's function, with its arguments as a string."""
     given = function["arguments"]
     return function | {"arguments": given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)}
 
@@ -203,7 +203,7 @@ class _Offsets:
         self._characters, self._utf8 = start, codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, data: bytes) -> int:
-        """The index of the character that the first of these bytes belongs to."""
+        """Takes the next bytes, and gives the index of the character that the first of them belongs to."""
         self._characters += len(self._utf8.decode(data[:1]))
         index = self._characters - (bool(data) and not self._utf8.getstate()[0])
         self._characters += len(self._utf8.decode(data[1:]))

@@ -40,7 +40,7 @@ class Sampling:
 
     @classmethod
     def of_checkpoint(cls, settings: Mapping[str, Any]) -> Self:
-        """`settings` are those in its generation_config.json."""
+        """Gives the defaults, as changed by the `settings` in a checkpoint's generation_config.json."""
         try:
             return cls().changed_by({**settings, "temperature": 0} if settings.get("do_sample") is False else settings)
         except BadRequest as problem:
@@ -55,7 +55,7 @@ class Sampling:
         return Sampler(self.temperature, max(0, self.top_k), self.top_p, self.min_p)
 
     def for_generate(self) -> dict[str, Any]:
-        """The options that go with `penalised`, which applies the penalties."""
+        """Gives the options for `generate`. They leave the penalties to `penalised`."""
         options = {"do_sample": self.temperature >= COLDEST, "num_beams": 1, "repetition_penalty": 1.0}
         narrowing = {"top_p": self.top_p, "top_k": max(0, self.top_k), "min_p": self.min_p or None}
         return options | ({"temperature": self.temperature, **narrowing} if options["do_sample"] else {})

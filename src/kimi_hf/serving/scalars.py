@@ -24,7 +24,7 @@ _IN_URI = f"([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})*"
 
 
 def _ipv6(groups: int, end: str) -> str:
-    """Addresses of so many groups and then `end`. `::` stands for one group or more."""
+    """Gives a pattern for IPv6 addresses of so many `groups` and then `end`. `::` stands for one group or more."""
     shortened = (
         f"{':'.join([_GROUP] * before)}::({_GROUP}:){{0,{groups - before - 1}}}{end}" for before in range(groups)
     )
@@ -54,7 +54,7 @@ _PATTERN_PART = re.compile(
 
 
 def whole_match(pattern: str) -> str:
-    """A schema's pattern is searched for. This one, which has no anchors at its ends, matches the same texts whole."""
+    """Turns a schema's pattern, which is searched for, into one without end anchors that matches those texts whole."""
     parts, branches, depth = _PATTERN_PART.findall(pattern), [list[tuple[str, int]]()], 0
     for part in parts:
         depth += part.startswith("(") - part.endswith(")") if part[0] in "()" else 0
@@ -74,7 +74,7 @@ def _whole_branch(branch: list[tuple[str, int]]) -> str:
 
 
 def escaped(pattern: str, escapes: Mapping[str, str]) -> str:
-    """A pattern for the same texts, once each character of `escapes` is spelt as it says."""
+    """Gives a pattern for the same texts, with each character of `escapes` replaced by its escape."""
     special = "".join(escapes)
     unescaped = "".join(f"\\x{ord(character):02x}" for character in special)
 
@@ -97,7 +97,7 @@ def _matching(part: str, characters: str) -> str:
 
 
 def regex(pattern: str) -> str:
-    """As in JavaScript, whose patterns schemas have, digits and letters are ASCII's."""
+    """Gives a pattern as a Lark regex. As in JavaScript, whose patterns schemas use, digits and letters are ASCII's."""
     from llguidance import regex_to_lark
 
     return f"/{regex_to_lark(pattern, 'dw')}/"
@@ -116,7 +116,7 @@ def repeats(least: int, most: float) -> str:
 
 
 def inline_json(schema: dict[str, Any]) -> str:
-    """With no spaces of its own, llguidance reads it with the same lexer as the rules around it."""
+    """Gives an inline schema that allows no spaces, so llguidance reads it with the lexer of the rules around it."""
     return f"%json {json.dumps(schema | {'x-guidance': {'whitespace_flexible': False}})}"
 
 
@@ -150,7 +150,7 @@ def _bytes_as_tokens() -> Any:
 
 
 class Interval(NamedTuple):
-    """Each end is a number, and whether it is left out."""
+    """An interval of numbers. Each end is a number, and whether that is left out."""
 
     low: tuple[Decimal, bool]
     high: tuple[Decimal, bool]
@@ -176,7 +176,7 @@ class Interval(NamedTuple):
 
 @lru_cache(256)
 def with_exponents(interval: Interval) -> Sequence[tuple[str, str]]:
-    """Mantissas, and the exponents that keep each within the interval.
+    """Gives mantissas, and the exponents that keep each within the interval.
 
     Given a bound, llguidance allows no exponent, and a model that means 1e-5 would be made to say 1.
     """

@@ -29,14 +29,14 @@ class TooManyRules(ValueError):
 
 
 class Rules:
-    """Each body is defined once."""
+    """A grammar's rules, in which each body is defined once."""
 
     def __init__(self) -> None:
         self._bodies: dict[str, str] = {}
         self._names: dict[str, str] = {}
 
     def reserve(self, prefix: str = "rule") -> str:
-        """A name for a rule that is used before it is defined."""
+        """Gives a name for a rule that is used before it is defined."""
         if len(self._bodies) >= _MOST_RULES:
             raise TooManyRules
         self._bodies[name := f"{prefix}_{len(self._bodies)}"] = ""
@@ -55,7 +55,7 @@ class Rules:
         return self.rule(body, "TERMINAL")
 
     def once(self, key: str, write: Callable[[], str]) -> str:
-        """A rule for what `write` returns, which `key` names. If that raises Unenforceable, no rule is left behind."""
+        """Gives a rule for what `write` returns, cached by `key`. If that raises Unenforceable, no rule is left."""
         bodies, names = len(self._bodies), len(self._names)
         try:
             if key not in self._names:
@@ -104,7 +104,7 @@ class SchemaRules:
         return shapes
 
     def value(self, schemas: Schemas) -> str:
-        """The JSON that fits these, of which there must be some."""
+        """Gives a rule for the JSON that fits all of the `schemas`. Some value must fit them."""
         if (key := self.schema.key(schemas)) not in self._values:
             self._values[key] = name = self.rules.reserve()
             self.rules.define(name, " | ".join(dict.fromkeys(map(self.json, self.schema.shapes(schemas)))))
@@ -127,7 +127,7 @@ class SchemaRules:
         return self.rules.terminal(f"{_QUOTE} ({text}) {_QUOTE}")
 
     def bare_string(self, shape: Shape) -> str:
-        """With neither quotes nor escapes."""
+        """Gives a terminal for a shape's strings, with neither quotes nor escapes."""
         values = self.schema.values(shape)
         return self.rules.terminal(all_of(shape.patterns) if values is None else any_of(values))
 
@@ -157,7 +157,7 @@ class SchemaRules:
         return rest
 
     def members(self, shape: Shape, notation: Notation) -> str:
-        """An object's members in any order, and its closing."""
+        """Gives a rule for an object's members in any order, and its closing."""
         named, schema = self.schema.named_members(shape), self.schema
 
         def member(key: str, schemas: Schemas) -> str:
@@ -178,7 +178,7 @@ class SchemaRules:
     def _any_order(
         self, required: list[str], optional: list[str], others: list[str], least: int, most: float, notation: Notation
     ) -> str:
-        """Each required member once, and from `least` to `most` of the rest. The `others` may come again.
+        """Gives a rule for each required member once, and `least` to `most` of the rest. The `others` may repeat.
 
         The parameter has, from its lowest bit: the number of `others` so far; a bit for each member, while bits last;
         and the number of those required members that have none, which must then keep their order.
@@ -197,7 +197,7 @@ class SchemaRules:
             self.schema.give_up("a `minProperties` that a repeated key would meet")
 
         def fewer(limit: float) -> str:
-            """The condition that the optional members and the others are fewer together. There is no addition."""
+            """Gives the condition that optional members and others total less than `limit`. llguidance cannot add."""
             if limit in (0, math.inf) or not optional:
                 return "true" if limit == math.inf else f"lt({count}, {limit})"
             seen, splits = f"[{middle}:{middle + len(optional)}]", range(min(int(limit), len(optional) + 1))

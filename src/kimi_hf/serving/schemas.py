@@ -85,7 +85,7 @@ class Shape:
         return [part[keyword] for part in self.parts if keyword in part]
 
     def counts(self, noun: str) -> tuple[int, float]:
-        """The least and the most of "Length", "Items" or "Properties"."""
+        """Gives the minimum and the maximum of "Length", "Items" or "Properties"."""
         most = (int(x) for x in self.given(f"max{noun}") if x < _LONGER_THAN_A_REPLY)
         return int(max(self.given(f"min{noun}"), default=0)), min(most, default=math.inf)
 
@@ -95,7 +95,7 @@ class Shape:
 
     @property
     def patterns(self) -> list[str]:
-        """A string matches each of them whole. The first is for its length."""
+        """Gives the patterns that a string must each match whole. The first is for its length."""
         length = ANY + repeats(*self.counts("Length"))
         return [length, *map(whole_match, self.given("pattern")), *map(FORMATS.__getitem__, self.given("format"))]
 
@@ -113,7 +113,7 @@ class Shape:
 
     @property
     def numbers(self) -> str:
-        """An inline schema for the numbers of these bounds and steps."""
+        """Gives an inline schema for the numbers that fit the shape's bounds and steps."""
         steps = [{"multipleOf": step} for step in self.given("multipleOf")]
         schema = {"type": "integer" if self.is_integer else "number", **self.interval.keywords()}
         return inline_json(schema | ({"allOf": steps} if steps else {}))
@@ -123,7 +123,7 @@ class Shape:
         return tuple(first[index] if index < len(first) else part.get("items", True) for part, first in firsts)
 
     def member(self, name: str | None, matched: list[str]) -> Schemas:
-        """What the value must fit, for a key that matches just these of the `patternProperties`."""
+        """Gives the schemas for the value of a key that matches just the `matched` ones of the `patternProperties`."""
         schemas = []
         for part in self.parts:
             own = [part["properties"][name]] if name in part.get("properties", ()) else []
@@ -161,7 +161,7 @@ class Schema:
         return frozenset(id(schema) for schema in schemas if schema is not True)
 
     def shapes(self, schemas: Schemas, kind: str | None = None) -> list[Shape]:
-        """Some value has each of them, so a grammar that is made of them has no dead end."""
+        """Gives the shapes that fit the schemas. Some value has each, so a grammar made of them has no dead end."""
         if (key := (self.key(schemas), kind)) not in self._shapes:
             shapes = [x for x in self._join(schemas) if kind in (None, x.kind) and self._is_possible(x, ())]
             self._shapes[key] = shapes
@@ -173,7 +173,7 @@ class Schema:
         return self._shapes[key]
 
     def values(self, shape: Shape) -> list[Any] | None:
-        """The scalars of a shape that lists them, and otherwise None."""
+        """Gives the scalars of a shape that lists them, and otherwise None."""
         listed = [[x for x in values if _KINDS[type(x)] == shape.kind] for values in shape.given("enum")]
         if not listed:
             return {"null": [None], "boolean": [True, False]}.get(shape.kind)  # type: ignore[return-value]
@@ -191,7 +191,7 @@ class Schema:
         return values
 
     def named_members(self, shape: Shape) -> dict[str, Schemas]:
-        """For each key that an object's schemas name, what its value must fit."""
+        """Gives, for each key that an object's schemas name, the schemas that its value must fit."""
         names = {*shape.required, *(name for names in shape.given("properties") for name in names)}
         keys = self._key_shapes(shape)
         listed = {name for key in keys for name in self.values(key) or ()}
@@ -234,7 +234,10 @@ class Schema:
         return list(dict.fromkeys(pattern for patterns in shape.given("patternProperties") for pattern in patterns))
 
     def _is_possible(self, shape: Shape, around: tuple[Shape, ...]) -> bool:
-        """`around` are the shapes that hold this one. The smallest value of a shape does not hold that shape again."""
+        """Says whether some value has this shape.
+
+        `around` are the shapes that hold this one. The smallest value of a shape does not hold that shape again.
+        """
 
         def possible(schemas: Schemas) -> bool:
             return any(self._is_possible(inner, (*around, shape)) for inner in self._join(schemas))
@@ -290,7 +293,7 @@ class Schema:
         return self._expand(True) if shapes is None else shapes
 
     def _factors(self, keywords: dict[str, Any]) -> Iterator[list[Shape]]:
-        """A value has one shape out of each."""
+        """Yields a list of shapes for each constraint. A value must have one shape out of each list."""
         kinds = dict.fromkeys(_TYPES[name] for name in keywords.get("type", _TYPES))
         for key in keywords.keys() & {"const", "enum"}:
             values = [keywords.pop(key)] if key == "const" else keywords.pop(key)
@@ -309,7 +312,7 @@ class Schema:
             yield [x & Shape(x.kind, (), ((id(keywords), at),)) for at, shapes in branches for x in shapes]
 
     def _keywords(self, schema: dict[str, Any]) -> dict[str, Any]:
-        """Those that can be enforced, as today's JSON Schema spells them."""
+        """Gives the schema's keywords that can be enforced, as today's JSON Schema spells them."""
         schema = dict(schema)
         if isinstance(schema.get("type"), str):
             schema["type"] = [schema["type"], *["null"] * (schema.get("nullable") is True and not self.strict)]
@@ -339,7 +342,7 @@ class Schema:
         return True
 
     def _target(self, reference: str) -> Any:
-        """Pointers start from the whole schema, or from the part whose `$id` they name. Nothing is fetched."""
+        """Resolves a `$ref` from the whole schema, or from the part whose `$id` it names. Nothing is fetched."""
         if reference in self._anchors:
             return self._anchors[reference]
         name, _, pointer = reference.partition("#")

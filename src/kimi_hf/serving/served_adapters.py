@@ -70,7 +70,7 @@ class ServedAdapters:
         self._named[name].scheduler.submit(request)
 
     def update(self, folders: Mapping[str, str]) -> dict[str, Exception]:
-        """An adapter that fails to load keeps any earlier form."""
+        """Loads, reloads and drops adapters, and gives the errors. One that fails to load keeps any earlier weights."""
         failures: dict[str, Exception] = {}
         self._named = {name: x for name, x in self._named.items() if name is None or name in folders}
         for name, folder in folders.items():
@@ -105,7 +105,7 @@ class ServedAdapters:
         variant.scheduler.model_may_have_changed()
 
     def turn(self) -> None:
-        """Runs a pass, if there is work."""
+        """Runs a forward pass, if there is work."""
         for variant in [x for x in self._variants if not x.scheduler.busy and x not in self._named.values()]:
             self._variants.remove(variant)
             self._switch(self._named[None] if variant is self._active else self._active)

@@ -18,7 +18,7 @@ Message = dict[str, Any]
 
 
 def common_fields(body: Any, own: Collection[str]) -> dict[str, Any]:
-    """The start of the chat request. A field that is neither common nor one of the API's `own` is refused."""
+    """Gives the fields that a chat request shares, and refuses any that is neither common nor the API's `own`."""
     if not isinstance(body, dict):
         raise ValueError("The body must be a JSON object")
     check_structure(body)
@@ -74,7 +74,7 @@ class Conversation:
         return self.messages[-1]
 
     def finished(self) -> list[Message]:
-        """A lone text is given as a string, which every chat template takes."""
+        """Gives the messages. A lone text becomes a string, which every chat template takes."""
         for message in self.messages:
             match message["content"]:
                 case []:
@@ -102,7 +102,7 @@ class Part:
 
 
 class PartsResponse(ApiResponse):
-    """A stream opens a part, adds to it and closes it, before it opens the next."""
+    """A response in parts. A stream opens a part, adds to it and closes it, before it opens the next."""
 
     def __init__(self, name: str, tokenizer: PreTrainedTokenizerBase, jobs: list[Job], body: dict[str, Any]) -> None:
         super().__init__(name, tokenizer, jobs, body)
