@@ -149,7 +149,7 @@ def _talk(arguments: argparse.Namespace, ask: Callable[[dict[str, Any]], Chunks]
 
 
 def _read_turn() -> str:
-    """A line, or all the lines of a paste. A terminal that does not mark a paste sends them at once."""
+    """Reads a line, or all the lines of a paste. A terminal that does not mark a paste sends them at once."""
     lines = [input("> ")]
     while sys.stdin.isatty() and select.select([sys.stdin], [], [], _PASTE_GAP)[0]:
         try:
@@ -166,7 +166,7 @@ def _as_url(source: str) -> str:
 
 
 def _show_reply(chunks: Chunks) -> dict[str, Any]:
-    """Returns the message, as far as it has come."""
+    """Prints a reply as it streams, and returns its message, which is partial after a Ctrl-C."""
     texts, shown = {"reasoning_content": "", "content": ""}, None
     times: list[float] = []
     dimmed = "\x1b[2m{}\x1b[0m" if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else "{}"

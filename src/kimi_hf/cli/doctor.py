@@ -110,7 +110,7 @@ def _calls(model: PreTrainedModel | None) -> list[tuple[str, Form]]:
 
 
 def _rates(device: torch.device, problems: list[str]) -> dict[str, float]:
-    """Those from which `kimi-hf plan` estimates speed, in 10^9 bytes or operations a second."""
+    """Measures the rates from which `kimi-hf plan` estimates speed, in 10^9 bytes or operations a second."""
     if device.type == "cpu":
         return {}
     try:

@@ -70,7 +70,7 @@ class LayerCheck:
             self.ranks, (self.settings, self.layout) = found.devices, found.choice
 
     def run(self, device: torch.device) -> dict[str, Any]:
-        """Gives its section of the report, with whatever was found before any error."""
+        """Runs the layers, and gives their section of the report, with whatever was found before any error."""
         section: dict[str, Any] = {"layers": self.count, "layout": self.layout, "problems": []}
         try:
             self._fill(section, device)

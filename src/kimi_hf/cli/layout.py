@@ -35,7 +35,7 @@ class EmptyModel:
 
 
 def layout_for(empty: EmptyModel, devices: int, purpose: Purpose) -> DistributedConfig:
-    """Chooses for a checkpoint, and tells the user why."""
+    """Chooses a layout for a checkpoint, and tells the user why."""
     settings, reason = choose_layout(empty.model, devices, purpose)
     print(reason, file=sys.stderr, flush=True)
     return settings

@@ -34,7 +34,7 @@ def _tokenizer(name: str) -> Any:
 
 
 class _InWindows:
-    """lm-eval has one length for the windows of perplexity, and for cutting the start off any other prompt."""
+    """Gives perplexity its own window, since lm-eval also cuts the start off any other prompt at `max_length`."""
 
     max_length: int = 0  # a plain attribute, where lm-eval may have a property
     window: int
@@ -158,7 +158,7 @@ class _Question(Request):
 
 @register_model("kimi-completions")
 class ThroughServer(_InWindows, LocalCompletionsAPI):
-    """For choices and perplexity. lm-eval's own `local-chat-completions` gets generated answers right."""
+    """A served model, for choices and perplexity. lm-eval's `local-chat-completions` gets generated answers right."""
 
     def __init__(self, **options: Any) -> None:
         self.window = options.get("max_length") or _WINDOW

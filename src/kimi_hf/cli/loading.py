@@ -95,7 +95,7 @@ def load_model(arguments: argparse.Namespace, placement: dict[str, Any], batched
 
 
 def open_requests(model: str, name: str, max_new_tokens: int, max_media: int) -> Requests:
-    """Gives all that checks and encodes requests, without the weights."""
+    """Gives the object that checks and encodes a model's requests, without loading the weights."""
     encoder = load_encoder(model, config := read_config(model))
     tokenizer = getattr(encoder, "tokenizer", encoder)
     grammars = Grammars(tokenizer, config.get_text_config().vocab_size, reply_ends(model, config, tokenizer))

@@ -21,7 +21,7 @@ def add_fingerprint_option(parser: argparse.ArgumentParser) -> None:
 
 
 def new_report(model: PreTrainedModel | None) -> dict[str, Any]:
-    """Describes the software and the checkpoint. It names no folder, since it is meant for a public tracker."""
+    """Starts a report on the software and the checkpoint. It names no folder, since it is for a public tracker."""
     versions = {"python": platform.python_version()} | {name: package_version(name) for name in _PACKAGES}
     report: dict[str, Any] = {"platform": platform.platform(), "versions": versions | software_versions()}
     if model is not None:
@@ -41,5 +41,5 @@ def save_report(report: dict[str, Any], file: Path | None) -> None:
 
 
 def figure(value: float | None, form: str) -> str:
-    """A report has None for a value that is not finite."""
+    """Formats a number of a report, in which None stands for a value that is not finite."""
     return "NaN" if value is None else format(value, form)

@@ -97,7 +97,7 @@ class PromptFile:
 
 
 def answer_file(prompts: PromptFile, output: Path, load: Callable[[], Engine]) -> None:
-    """Finds the bad lines before the load. They get no answer, so the next run tries them again."""
+    """Answers the lines that `output` lacks. Bad ones are found before the load, and the next run tries them again."""
     if not (keys := {line.key: line.number for line in prompts.lines()}):
         raise ValueError("The file has no prompts")
     with _opened(output, keys) as (file, done):
@@ -117,7 +117,7 @@ def answer_file(prompts: PromptFile, output: Path, load: Callable[[], Engine]) -
 
 @contextmanager
 def _opened(output: Path, keys: Mapping[str, int]) -> Iterator[tuple[TextIO, set[str]]]:
-    """Gives the file for more answers, and the keys of those that it has. `keys` has each prompt's line."""
+    """Opens the output for appending, and gives it with the keys that it has. `keys` has each prompt's line number."""
     lock = FileLock(f"{output}.lock")
     try:
         lock.acquire(blocking=False)
@@ -143,7 +143,7 @@ def _opened(output: Path, keys: Mapping[str, int]) -> Iterator[tuple[TextIO, set
 
 
 def _renumber(output: Path, keys: Mapping[str, int]) -> None:
-    """Prompts move when a line before them is deleted or added, and their answers must name the new lines."""
+    """Rewrites the answers' line numbers, since prompts move when a line before them is deleted or added."""
     with output.open("rb") as old, (part := Path(f"{output}.part")).open("w", **_TEXT) as new:
         shutil.copymode(output, part)
         for record in map(json.loads, old):
@@ -165,7 +165,7 @@ def _record_of(text: bytes, keys: Mapping[str, int], output: Path) -> dict[str, 
 
 
 def _answers(engine: Engine, prompts: PromptFile, lines: Iterator[Line]) -> Iterator[dict[str, Any]]:
-    """The engine has a thread of its own, so that encoding the next prompts holds no step up."""
+    """Yields each answer as it ends. The engine has its own thread, so that encoding prompts holds no step up."""
     woken, running = queue.SimpleQueue[Job](), dict[Job, tuple[Line, dict[str, Any]]]()
     with ThreadPoolExecutor(1) as pool:
         serving = pool.submit(engine.run)

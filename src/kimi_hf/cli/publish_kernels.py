@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _contents(folder: Path) -> tuple[str, list[str]]:
-    """The version branch, and the files that the builds' metadata lists."""
+    """Gives the version branch, and the files that the builds' metadata lists."""
     builds = {file: json.loads(file.read_text()) for file in folder.glob("build/*/metadata.json")}
     if len(versions := {metadata["version"] for metadata in builds.values()}) != 1:
         raise FileNotFoundError(f"{folder} holds no builds of one version; run `python hub_kernels/build.py`")
