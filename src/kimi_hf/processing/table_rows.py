@@ -15,7 +15,7 @@ _BRANCHES = ("anyOf", "oneOf", "allOf")
 def as_written(
     row: Mapping[str, Any], features: Mapping[str, Any], *, decoded: bool = False, keep_gaps: bool = False
 ) -> dict[str, Any]:
-    """Removes a row's gaps, and raises ValueError for a null that may be one or may have been meant.
+    """Removes a row's gaps, the nulls that its table added, and raises ValueError for a null that may have been meant.
 
     `features` are the table's. JSON in it is exact, and is still text unless the row is `decoded`.
     """
@@ -66,7 +66,7 @@ class _Schemas:
         return _Schemas(self.root, (_properties(part).get(name) for part in self.parts))
 
     def keeps(self, name: str) -> bool:
-        """Tells whether this object's null under `name` was written. One that only repeats a default is left out."""
+        """Says whether this object's null under `name` was really written. One that repeats a default is dropped."""
         member = self.of_member(name).parts
         objects = [part for part in self.parts if _properties(part) or part.get("required")]
         if objects and all(name in _listed(part.get("required")) for part in objects):
@@ -80,14 +80,14 @@ class _Schemas:
 
 
 def shows_gaps(messages: Any, tools: Any) -> bool:
-    """Tells whether a record has been through a table, by nulls that nobody would write."""
+    """Says whether a record has been through a table, by nulls that nobody would write."""
     chat = [x for x in messages if isinstance(x, Mapping)] if isinstance(messages, list) else []
     calls = any(x.get("role") == "user" and x.get("tool_calls", ()) is None for x in chat)
     return calls or any(None in _properties(function.get("parameters")).values() for function in _functions(tools))
 
 
 def has_gaps(feature: Any, key: str) -> bool:
-    """Tells whether a table's column has objects of which the prompt would show the nulls."""
+    """Says whether a table's column has objects of which the prompt would show the nulls."""
     if hasattr(feature, "feature"):
         return has_gaps(feature.feature, key)
     if not isinstance(feature, Mapping):
@@ -96,7 +96,10 @@ def has_gaps(feature: Any, key: str) -> bool:
 
 
 def _from_json(text: Any, key: str) -> Any:
-    """The datasets library rounds floats as it reads JSON, and stores a text that is valid JSON without quotes."""
+    """Decodes a value that may be JSON text. As `content`, only a string or a list of parts is decoded.
+
+    The datasets library rounds floats as it reads JSON, and stores a text that is valid JSON without quotes.
+    """
     if not isinstance(text, str):
         return text
     with suppress(ValueError):
@@ -124,7 +127,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _names_null(schemas: Iterable[Any]) -> bool:
-    """Tells whether one of the schemas, or of their branches, allows null in so many words."""
+    """Says whether one of the schemas, or of their branches, explicitly allows null."""
     return any(
         "null" in (part.get("type"), *_listed(part.get("type"))) or None in _listed(part.get("enum"))
         for part in _Schemas(None, schemas).parts

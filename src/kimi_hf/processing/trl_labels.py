@@ -25,7 +25,7 @@ _DEFAULT_LENGTH = 1024  # TRL's `max_length`
 
 
 def is_ours(processor: Any) -> bool:
-    """Tells a processor or a tokenizer of kimi-hf's, but not by class: a checkpoint has its own copy of this code."""
+    """Says whether a processor or tokenizer is kimi-hf's. Its class cannot tell: a checkpoint has its own copy."""
     tokenizer = getattr(processor, "tokenizer", processor)
     return hasattr(tokenizer, "_vocabulary") or hasattr(tokenizer, "_keeps_messages_plain")
 

@@ -34,7 +34,7 @@ _CHAT_COLUMNS = ("prompt", *_ANSWER_COLUMNS)
 
 
 def _options_of(record: Record, processor: Any) -> dict[str, Any]:
-    """As TRL reads them from a record without images."""
+    """Gives a record's options for the chat template, as TRL reads them from a record without images."""
     tools = json.loads(tools) if isinstance(tools := record.get("tools"), str) else tools
     return ({"tools": tools} if tools else {}) | _template_options(record, lambda: has_thinking_switch(processor))
 
@@ -47,7 +47,7 @@ def _template_options(record: Record, has_switch: Callable[[], bool]) -> dict[st
 
 
 def _rendering_options(render: Callable[..., Any]) -> Callable[..., Any]:
-    """For records with a prompt."""
+    """Wraps TRL's rendering of a record with a prompt, so that it follows the record's tools and options."""
 
     def run(record: Record, processor: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_ours(processor) or args:
@@ -59,7 +59,7 @@ def _rendering_options(render: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _collating_options(collate: Callable[..., Any]) -> Callable[..., Any]:
-    """For records with `messages`, which TRL encodes all in one call."""
+    """Has TRL's collator follow each record's options. It would encode all records with `messages` in one call."""
 
     def run(collator: Any, records: list[Record]) -> Any:
         if not (is_ours(collator.processor) and "messages" in records[0]):
@@ -77,7 +77,7 @@ def _collating_options(collate: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _refusing_media(tokenize: Callable[..., Any]) -> Callable[..., Any]:
-    """For a table with no column of images, of whose records TRL keeps the ids alone."""
+    """Has TRL refuse media in a table with no column of images, of whose records it would keep only the ids."""
 
     def run(processor: Any, messages: Any, **options: Any) -> Any:
         contents = [x.get("content") for x in messages] if is_ours(processor) and isinstance(messages, list) else []
@@ -104,7 +104,7 @@ def _keeping_options(choose_columns: Callable[..., None]) -> Callable[..., None]
 
 @dataclass
 class _PairCollator:
-    """All chosen conversations, and then all rejected ones."""
+    """A reward model's collator, whose batch has all chosen conversations, and then all rejected ones."""
 
     processor: Any
     multiple: int | None
@@ -124,7 +124,7 @@ class _PairCollator:
         return Sample.of(self.processor.apply_chat_template(messages, **options))
 
     def ids(self, record: Record) -> dict[str, list[int]]:
-        """With which TRL takes a record to be tokenised, and knows its length."""
+        """Gives both sides' token ids, from which TRL takes a record to be tokenised, and knows its length."""
         return {f"{side}_ids": self.encode(record, side).tokens["input_ids"].tolist() for side in _SIDES}
 
 
@@ -191,7 +191,10 @@ def _our_encoder(given: Mapping[str, Any]) -> Any:
 
 
 def _restored(table: Any, chooses_mode: bool) -> Any:
-    """The columns that change become JSON, which has no gaps. With images, each record's mode is chosen later."""
+    """Gives the table with its rows as they were written, and if it `chooses_mode`, with their thinking modes.
+
+    The columns that change become JSON, which has no gaps. With images, each record's mode is chosen later.
+    """
     if not (features := getattr(table, "features", None)) or getattr(table, "format", {}).get("type") is not None:
         return table
     read = [name for name in (*_CHAT_COLUMNS, *_OPTION_COLUMNS) if name in features]
@@ -215,7 +218,7 @@ def _restored(table: Any, chooses_mode: bool) -> Any:
 
 
 def _parsing_replies(generate: Callable[..., Any]) -> Callable[..., Any]:
-    """Without a `response_template`, TRL would hand a reward function the reasoning as a part of the answer."""
+    """Parses replies for reward functions. Without a `response_template`, TRL would leave reasoning in the answer."""
 
     def run(trainer: Any, prompts: list[Any]) -> Any:
         results, processor = generate(trainer, prompts), trainer.processing_class
