@@ -147,7 +147,7 @@ class BatchingManager:
         seed: int | None = None,
         **options: Any,
     ) -> str:
-        """Further options replace those of the generation config, for this request."""
+        """Queues a request, and gives its id. Further options replace those of the generation config for it alone."""
         given = {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id} | options
         given = {name: value for name, value in given.items() if value is not None}
         settings = self._settings(self.generation_config, given) if given else self.generation_config
@@ -216,7 +216,7 @@ class BatchingManager:
             self._changed.notify_all()
 
     def register_result_handler(self, request_id: str, callback: Callable[[GenerationOutput], object]) -> None:
-        """The callback runs on the present event loop, for each of the request's results."""
+        """Has the callback run on the present event loop, for each of the request's results."""
         loop = asyncio.get_running_loop()
 
         def handler(output: GenerationOutput) -> None:
@@ -230,7 +230,7 @@ class BatchingManager:
                 self._deliver(output)
 
     def get_result(self, request_id: str | None = None, timeout: float | None = None) -> GenerationOutput | None:
-        """Gives None if there is none within the time, or the manager has stopped."""
+        """Gives the next result, or None if there is none within the time, or the manager has stopped."""
 
         def found() -> GenerationOutput | None:
             return next((x for x in self._results if request_id in (None, x.request_id)), None)
@@ -290,7 +290,7 @@ class BatchingManager:
         keep_for_next_session: bool = False,
         hard_stop: bool = False,
     ) -> None:
-        """Takes no more requests. Those that it has are finished, or with `hard_stop` cancelled."""
+        """Stops taking requests. Those that were taken are finished, or with `hard_stop` cancelled."""
         if block and self.is_running() and self._pausing is threading.current_thread():
             raise RuntimeError("Leave the `pause` before `stop`, which would wait for it for ever")
         with self._changed:
@@ -310,7 +310,7 @@ class BatchingManager:
 
     @contextmanager
     def pause(self, release_memory: bool = False) -> Iterator[None]:
-        """Within it no step runs, and the model may be changed. Rows then go on from what they have read."""
+        """Holds all steps back, so that the model may be changed. Rows then go on from what they have read."""
         if release_memory:
             raise ValueError("Continuous batching does not implement `release_memory`")
         with generate_lock:
@@ -324,7 +324,7 @@ class BatchingManager:
     def answer_all(
         self, inputs: Sequence[Prompt], record_timestamps: bool, progress_bar: bool
     ) -> dict[str, GenerationOutput]:
-        """Runs in this thread, so that a Ctrl-C and autocast reach it, and ranks under torchrun agree."""
+        """Answers all prompts in this thread, so that Ctrl-C and autocast apply, and ranks under torchrun agree."""
         settings, prompts, results = self.generation_config, iter(inputs), dict[str, GenerationOutput]()
         names, count = list[str](), len(inputs) * (settings.num_return_sequences or 1)
         try:

@@ -46,7 +46,7 @@ def _run(model: PreTrainedModel, link: Leader | Follower, options: Mapping[str, 
 
 
 def _guarded(leader: Leader, otherwise: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Runs the user's code. Its error waits for the loop's end."""
+    """Runs the user's code. After an error, which is raised only at the loop's end, this gives `otherwise`."""
     if leader.pending is not None:
         return otherwise
     kind, leader.forbids_calls = leader.device.type, True
@@ -78,7 +78,10 @@ class Sharing:
         self._link, self._users, self._samples = link, [*map(id, users_processors)], samples
 
     def lists(self, processors: Any, criteria: Any, shares_scores: bool) -> tuple[Any, Any]:
-        """Gives the loop's two lists. Beams and guesses depend on the scores, and not only on tokens."""
+        """Gives the decoding loop's logits processors and stopping criteria.
+
+        `shares_scores` is for beams and a draft's guesses, which depend on the scores, and not only on the tokens.
+        """
         self._link.checkpoint()
         if isinstance(self._link, Leader):  # otherwise the first rank's tokens replace whatever the others draw
             self._link.draws_alike = shares_scores and self._samples

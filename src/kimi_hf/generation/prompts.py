@@ -40,7 +40,7 @@ def read_prompt(
     on_prefill: PrefillProgress | None,
     is_first_iteration: bool = True,
 ) -> Any:
-    """Gives the output for the last chunk. `prefill` is transformers' own, and `past` the tokens in the cache."""
+    """Prefills in chunks, and gives the last one's output. `prefill` is transformers', and `past` the cached length."""
     cache, mask = inputs.get("cache"), inputs.get("attention_mask")
     embeds = inputs.get("inputs_embeds") if is_first_iteration else None
     settings, asked = copy.copy(settings), settings.prefill_chunk_size
@@ -91,7 +91,10 @@ def read_prompt(
 
 
 def _chunks(model: PreTrainedModel, batch: int, past: int, total: int) -> int:
-    """Ranks that exchange anything must run equally many passes. Under FSDP each has its own prompt, so that is one."""
+    """Gives the number of prefill chunks, on which ranks that exchange anything must agree.
+
+    Under FSDP each rank has its own prompt, so the number is 1.
+    """
     if is_fsdp_managed_module(model):
         return 1
     count = -((past - total) // prefill_chunk_size(model.get_decoder(), batch, total, total - past))
@@ -177,7 +180,7 @@ class PromptInputs:
 def _features_in(
     model: PreTrainedModel, encoded: Mapping[str, Any], new_ids: Tensor, start: int, end: int
 ) -> dict[str, Any]:
-    """Gives the features for these columns. Each kind's fill its placeholders row by row."""
+    """Gives the media features for the columns from `start` to `end`. Each kind fills its placeholders row by row."""
     found = {}
     for kind, output in encoded.items():
         columns = (new_ids == getattr(model.config, f"{kind}_token_id")).nonzero()[:, 1]

@@ -72,21 +72,21 @@ class Request:
     cached_tokens: int = 0  # of the prompt, that were not read for it
 
     def adjust(self, scores: Tensor) -> Tensor:
-        """May change the next token's scores [1, vocabulary], before the sampler."""
+        """Gives the next token's scores [1, vocabulary] for the sampler. A subclass may change them."""
         return scores
 
     def on_progress(self, read: int, total: int) -> None:
-        """Is told how much of the prompt has been read, before its first chunk and after each."""
+        """Receives how many of the prompt's tokens have been read, before its first chunk and after each."""
 
     def on_prompt(self, scored: list[TokenLogprob]) -> None:
-        """With `scores_prompt`, is given the logprobs of the prompt's tokens after the first."""
+        """Receives the logprobs of the prompt's tokens after the first, if `scores_prompt` is set."""
 
     def on_token(self, token: int, logprob: TokenLogprob | None) -> bool:
-        """Says whether the reply stops here. The logprob is the model's own, before any adjustment."""
+        """Receives a token, and says whether the reply stops. The logprob is the model's, before any adjustment."""
         return False
 
     def on_end(self, error: Exception | None) -> None:
-        """Is called once, also after a cancellation. It must not raise."""
+        """Receives the request's end, once, even after a cancellation. It must not raise."""
 
 
 @dataclass(eq=False)
@@ -110,7 +110,7 @@ class _Row:
 
 @dataclass(eq=False)
 class _Prompt:
-    """One that is being read, for all of its rows."""
+    """A prompt that is being prefilled, once for all of its rows."""
 
     number: int
     first: _Row
@@ -126,7 +126,7 @@ class _Prompt:
 
 
 class Scheduler:
-    """One thread calls `turn` while it is `busy`. Any may `submit`."""
+    """Batches requests continuously. One thread calls `turn` while it is `busy`, and any thread may `submit`."""
 
     def __init__(
         self,
@@ -158,7 +158,7 @@ class Scheduler:
         self._steps_due, self._oldest_next = 0, False
 
     def sibling(self) -> Self:
-        """Gives one for other requests, which shares this one's memory. The model may change between their turns."""
+        """Gives a scheduler for other requests that shares this one's memory. The model may change between turns."""
         (other := copy.copy(self))._start_empty()
         return other
 
@@ -217,7 +217,7 @@ class Scheduler:
 
     @contextmanager
     def _failing(self, rows: Iterable[_Row]) -> Iterator[None]:
-        """An error ends these rows alone."""
+        """Catches an error, and ends these rows alone with it."""
         try:
             yield
         except RanksEnded:
@@ -301,7 +301,7 @@ class Scheduler:
         return plain and len(row.keys) <= _SHORT
 
     def _begin(self, row: _Row) -> bool:
-        """Starts reading its prompt, unless another is about to leave a snapshot that serves it."""
+        """Starts a row's prefill, or gives False if another prompt is about to leave a snapshot that serves it."""
         request, keys = row.request, row.keys
         if (same := next((x for x in self._reading if row.has_prompt_of(x.first)), None)) is not None:
             same.rows.append(row)

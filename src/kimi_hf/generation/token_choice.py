@@ -15,7 +15,7 @@ COLDEST = 1e-5  # below it, dividing by the temperature would overflow
 
 
 class BadLogits(RuntimeError):
-    """A token chosen from NaNs would pass for an answer."""
+    """The error for NaN or infinite logits, since a token chosen from them would pass for an answer."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -25,7 +25,7 @@ class BadLogits(RuntimeError):
 
 
 def are_usable(logits: Tensor) -> Tensor:
-    """Says it for each row of logits [..., vocabulary], which may hold -inf."""
+    """Says for each row of logits [..., vocabulary] whether its maximum is finite. Other entries may be -inf."""
     return logits.amax(-1).abs() < math.inf
 
 
@@ -85,7 +85,7 @@ class TokenLogprob(NamedTuple):
 
 
 def token_logprobs(logits: Tensor, tokens: Tensor, count: int) -> list[TokenLogprob]:
-    """Takes logits [tokens, vocabulary]. JSON has no infinity, so that is -9999, as in OpenAI's API."""
+    """Gives the tokens' logprobs from logits [tokens, vocabulary]. JSON has no -inf, so it is -9999, as at OpenAI."""
     logprobs = logits.float().log_softmax(-1).clamp_min_(-9999.0)
     own, top = logprobs.gather(1, tokens.to(logprobs.device).unsqueeze(1)).flatten(), logprobs.topk(count)
     rows = zip(tokens.tolist(), own.tolist(), top.indices.tolist(), top.values.tolist(), strict=True)
