@@ -189,7 +189,7 @@ class Leader:
         raise TypeError("A model that was loaded with `devices=` cannot be copied or pickled. Use `save_pretrained`")
 
     def start(self, load: Callable[[], Any], twins: Callable[[Any], Any]) -> Any:
-        """Every rank calls `load`. `twins` lists those of its result, with the model first."""
+        """Starts the ranks, which all call `load`. `twins` lists the twins in its result, with the model first."""
         try:
             store = open_store()
             self._enter_environment(rank_environment(0, self._count, store.port))
@@ -225,13 +225,13 @@ class Leader:
         return loaded
 
     def _after_collection(self, phase: str, _: Any) -> None:
-        """NCCL does not shut down until its graphs are gone, and they go later in the model's own collection."""
+        """Ends the ranks after the model's garbage collection, since NCCL does not shut down while its graphs live."""
         if phase == "stop":
             gc.callbacks.remove(self._after_collection)
             self.close()
 
     def _enter_environment(self, settings: dict[str, str]) -> None:
-        """The libraries read these when they first need them, which may be long after the load."""
+        """Sets the first rank's environment until `close`, since libraries may first read it long after the load."""
 
         def restore(name: str, value: str | None) -> None:
             os.environ.pop(name, None) if value is None else os.environ.__setitem__(name, value)
@@ -287,7 +287,7 @@ class Leader:
         return self.call(factory, *arguments, twins=_itself)
 
     def checkpoint(self) -> None:
-        """Lets the other ranks go on from their own, unless the call is to end."""
+        """Lets the other ranks go on from their checkpoint, or raises if the call is to end."""
         if self.pending is not None:
             raise RuntimeError("The call was broken off")
         self._send(_GO)
@@ -317,7 +317,7 @@ class Leader:
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:
-        """After an error that all ranks had, or a Ctrl-C, they go on. After any other error they end."""
+        """Guards a call. After an error that all ranks had, or a Ctrl-C, they go on. After any other error they end."""
         self._caller, self.pending = threading.current_thread(), None
         try:
             with self._deferring_interrupts():
@@ -342,7 +342,10 @@ class Leader:
 
     @contextmanager
     def _deferring_interrupts(self) -> Iterator[None]:
-        """A rank that left a pass halfway would leave the others waiting. Only a call that hangs is broken off."""
+        """Defers a Ctrl-C, since a rank that left a pass halfway would leave the others waiting.
+
+        Only a call that hangs is broken off.
+        """
         before, first = signal.getsignal(signal.SIGINT), list[float]()
         if threading.current_thread() is not threading.main_thread() or not callable(before):
             yield
@@ -368,7 +371,7 @@ class Leader:
         return next((end.error or f"Rank {index} ended with status {end.status}" for end, index in ends), None)
 
     def _give_up(self, error: BaseException, keeps_error: bool) -> NoReturn:
-        """Ends the ranks. Another's failure is the likelier cause, since this rank's error may follow from it."""
+        """Ends the ranks, and raises. It blames another rank's failure first, since this one's may follow from it."""
         for _ in range(0 if isinstance(error, KeyboardInterrupt) or self._closed.is_set() else 10):
             time.sleep(0 if self._failure() else _TICK)
         cause = self._ended or (None if self._closed.is_set() else self._failure())
@@ -388,7 +391,7 @@ class Leader:
                     return self._end_after(failure)
 
     def _end_after(self, failure: str) -> None:
-        """Frees this rank from any collective. If that fails, only the end of the process can."""
+        """Frees this rank from any collective after another has failed. If that does not work, it ends the process."""
         self._ended = self._ended or self._ending(failure)
         if self._loading and self._caller is threading.main_thread():
             _thread.interrupt_main()

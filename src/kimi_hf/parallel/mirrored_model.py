@@ -111,7 +111,7 @@ def _cache_method(
 
 
 def _pass(likeness: "_Likeness", *call: Any) -> Any:
-    """Gives the loss and the logits a backward pass that says why there is none."""
+    """Runs a forward pass on all ranks. A backward pass from its loss or logits says why it cannot be trained."""
     out = _method(likeness, *call)
     for name in ("loss", "logits") if torch.is_grad_enabled() else ():
         if (x := getattr(out, name, None)) is not None:
@@ -136,7 +136,7 @@ def _train(_: "_Likeness", model: Any, name: str, args: Sequence[Any], kwargs: M
 
 
 def _cast(likeness: "_Likeness", model: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Types may change, and devices not."""
+    """Casts the model to another dtype on all ranks, and refuses a move to another device."""
     result = getattr(torch.empty(0, dtype=model.dtype, device=model.device), name)(*args, **kwargs)
     if result.device != model.device:
         raise ValueError(f"A model that was loaded with `devices=` stays on them, and cannot move to {result.device}")
@@ -172,7 +172,7 @@ def make_alike(model: Any, *others: nn.Module | None) -> None:
 
 
 class _Adapters(NamedTuple):
-    """Describes the first rank's."""
+    """A description of the first rank's adapters."""
 
     removed: list[str]
     added: dict[str, Any]  # their configs
@@ -197,7 +197,7 @@ def _take_adapters(model: Any, given: _Adapters) -> None:
 
 
 def _adopt_adapters(model: Any) -> None:
-    """All take the first rank's values."""
+    """Gives every rank's adapters the first rank's values."""
     (adapters := model.get_decoder()._adapters).known.clear()
     adapters.look(closely=True)
 
@@ -237,7 +237,7 @@ class _Likeness:
         return {name: version_of(x) for name, x in weights if is_adapter(name) and isinstance(x, DTensor)}
 
     def take_note(self) -> None:
-        """Takes the model to be the same on all ranks."""
+        """Records the model's present state as the one that all ranks have."""
         self._mark, self._base = weights_mark(self.model), base_mark(self.model)
         self._known, self._split = self._configs(), self._split_adapters()
 
