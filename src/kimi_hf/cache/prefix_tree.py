@@ -46,7 +46,7 @@ def _nbytes(entries: Entries) -> int:
 
 
 class PrefixTree:
-    """Takes the keys of `token_keys`. Prompts of different `scope`s share nothing."""
+    """A radix tree of prompts, by the keys of `token_keys`. Prompts of different `scope`s share nothing."""
 
     def __init__(self, max_size: int) -> None:
         self.max_size, self._clock = max_size, 0
@@ -93,7 +93,7 @@ class PrefixTree:
             self._trim()
 
     def add_cache(self, scope: Hashable, keys: np.ndarray, cache: Cache) -> None:
-        """Takes a dynamic cache of one row, as far as there are `keys`."""
+        """Adds the first tokens of a dynamic cache of one row, as many as there are `keys`."""
         if self.max_size:
             row, snapshots = row_of(cache), {at: x for at, x in snapshots_of(cache).items() if at <= len(keys)}
             if len(keys) == row.length or not row.states:
@@ -101,7 +101,7 @@ class PrefixTree:
             self.add(scope, keys, lambda start, end: on_host(between(row.tokens, start, end)), snapshots)
 
     def _walk(self, scope: Hashable, keys: np.ndarray) -> tuple[list[_Node], int]:
-        """Gives the nodes that hold the start of `keys`, the last perhaps with others after it, and its length."""
+        """Gives the nodes that hold the start of `keys`, and that start's length. The last node may hold more."""
         node, path, shared = self._roots.get(scope), list[_Node](), 0
         while node is not None and shared == node.end < len(keys) and (node := node.children.get(int(keys[shared]))):
             path.append(node)
@@ -143,14 +143,14 @@ class PrefixTree:
         self._roots = {scope: root for scope, root in self._roots.items() if root.children}
 
     def _edges(self) -> Iterator[tuple[_Node, _Node]]:
-        """Gives every node with its parent, after the parent's own turn."""
+        """Yields each (parent, node) pair, after the pair in which that parent is the node."""
         parents = list(self._roots.values())
         for parent in parents:
             parents += parent.children.values()
             yield from ((parent, node) for node in parent.children.values())
 
     def _with_old_snapshots(self) -> list[_Node]:
-        """Leaves out each path's first and latest snapshots, and those where conversations part."""
+        """Gives the nodes with old snapshots: not a path's first or latest ones, nor those where conversations part."""
         edges, later, earlier = list(self._edges()), dict[_Node, int](), set[_Node]()
         for parent, node in edges:
             if parent.states is not None or parent in earlier:
