@@ -20,7 +20,7 @@ class Tuner(kimi_hf.TrainerMixin, GRPOTrainer):
 
 
 def has_the_answer(completions: list[list[dict] | str], answer: list[object], **_: object) -> list[float]:
-    """`content` is the answer alone, without `reasoning_content`. A prompt that is text gets text."""
+    """Rewards the answer in `content`, which has no `reasoning_content`. A prompt that is text gets text."""
     texts = (x if isinstance(x, str) else x[-1]["content"] for x in completions)
     return [float(str(right) in text) for text, right in zip(texts, answer, strict=True)]
 

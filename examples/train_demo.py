@@ -58,7 +58,7 @@ def conversation(question: str, colour: str, shape: str) -> list[dict]:
 
 
 def make_processor(folder: Path) -> KimiK3Processor:
-    """The vocabulary is the bytes, then the conversations' words with the prefixes that merges pass through."""
+    """Makes a processor whose tokens are the bytes, then the conversations' words and the prefixes that merges need."""
 
     def tokenizer(pieces: list[bytes]) -> KimiK3Tokenizer:
         path = folder / "tiktoken.model"
@@ -78,7 +78,7 @@ def make_processor(folder: Path) -> KimiK3Processor:
 
 
 def make_config(tokenizer: KimiK3Tokenizer, **text_settings: object) -> KimiK3Config:
-    """K3's architecture, with every switch as in the release."""
+    """Gives a small config of K3's architecture, with every switch as in the release."""
     ids = {
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.convert_tokens_to_ids("<|end_of_msg|>"),
@@ -158,7 +158,7 @@ def train_language(model: nn.Module, processor: KimiK3Processor, rng: random.Ran
 def save_without_code(
     model: KimiK3ForConditionalGeneration, processor: KimiK3Processor, scratch: Path, out: Path
 ) -> None:
-    """The toy ships inside the package, so it needs no copy of it."""
+    """Saves the toy without a copy of the package's code, since it ships inside the package."""
     ids = {name: getattr(model.config, name) for name in ("eos_token_id", "pad_token_id")}
     model.generation_config = GenerationConfig(**ids)
     model.to(torch.bfloat16).save_pretrained(scratch)

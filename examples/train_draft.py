@@ -35,7 +35,7 @@ ROW_DECAY = 4  # a block's later rows count less: they only matter if the earlie
 
 
 def new_draft(target_config, arguments: argparse.Namespace) -> DSparkDraftModel | K3DSparkModel:
-    """With the proportions and the keys of the published drafts."""
+    """Makes an untrained draft with the proportions and the config keys of the published drafts."""
     target = target_config.get_text_config()
     depth, heads = target.num_hidden_layers, min(64, target.num_attention_heads)
     read = sorted(arguments.target_layers or {round(i * max(depth - 2, 0) / 4) for i in range(5)})
@@ -68,7 +68,10 @@ def new_draft(target_config, arguments: argparse.Namespace) -> DSparkDraftModel 
 
 
 def block_mask(starts: Tensor, length: int, size: int, causal: bool) -> Tensor:
-    """[batch, blocks * size, length + blocks * size]: each block sees the context before its start, and itself."""
+    """Gives a mask by which each block sees the context before its start, and itself.
+
+    Its shape is [batch, blocks * size, length + blocks * size].
+    """
     context = torch.arange(length, device=starts.device) < starts.repeat_interleave(size, 1).unsqueeze(-1)
     block = torch.arange(context.shape[1], device=starts.device) // size
     own = block[:, None] == block
@@ -78,7 +81,7 @@ def block_mask(starts: Tensor, length: int, size: int, causal: bool) -> Tensor:
 def draft_loss(
     target: nn.Module, draft: DSparkDraftModel | K3DSparkModel, batch: dict[str, Tensor], blocks: int
 ) -> Tensor:
-    """Cross-entropy to the target, over `blocks` blocks in each row that start at random tokens of the assistant."""
+    """Gives the cross-entropy to the target, over `blocks` blocks a row that start at random assistant tokens."""
     config, device, size = draft.config, draft.device, draft.config.tokens_per_block
     ids, written = batch["input_ids"].to(device), batch.pop("labels").to(device) >= 0
     counts = F.pad(written[:, 1:] & written[:, :-1], (0, size))  # true where the assistant also wrote the next token
