@@ -93,7 +93,7 @@ class AdapterOptions:
         return prepare_lora(model, config, routed_experts=all_matrices)
 
     def _left_alone(self, model: PreTrainedModel) -> str | None:
-        """A pattern for the modules that get no adapter."""
+        """Gives a pattern for the modules that get no adapter."""
         decoder = re.escape(_decoder_name(model))
         patterns = [] if self.lora_vision else [rf"(?!{decoder}\.).*"]
         if self.lora_experts not in (None, "all"):
@@ -125,7 +125,7 @@ def _decoder_name(model: PreTrainedModel) -> str:
 
 
 def expert_layers(text: str | None, model: PreTrainedModel, name: str) -> set[int]:
-    """From "all", or runs such as "5,80-92". `name` is the option's."""
+    """Gives the layers with routed experts that `text` names: "all", or runs like "5,80-92". `name` is for errors."""
     layers = enumerate(model.get_decoder().layers)
     sparse = {index for index, layer in layers if any(isinstance(module, Experts) for module in layer.modules())}
     if text is None or text == "all":

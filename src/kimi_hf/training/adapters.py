@@ -144,7 +144,7 @@ def prepare_lora(model: nn.Module, config: "LoraConfig", routed_experts: bool = 
 
 
 def _fit_to_model(config: "LoraConfig", model: nn.Module) -> bool:
-    """Gives it our layers and default targets, in place. Returns whether the model has routed experts."""
+    """Gives the config our layers and default targets, in place. Returns whether the model has routed experts."""
     from .lora_layers import ExpertLora, PackedLinearLora
 
     base = _without_wrapper(model)
@@ -163,7 +163,7 @@ def _fit_to_model(config: "LoraConfig", model: nn.Module) -> bool:
 
 
 def load_adapter(model: nn.Module, path: str | os.PathLike[str], **kwargs: Any) -> "PeftModel":
-    """Does `PeftModel.from_pretrained` for any LoRA: one that needed `prepare_lora`, or has the release's names too."""
+    """Does `PeftModel.from_pretrained` for any LoRA, even one that needed `prepare_lora` or has the release's names."""
     if needs_mirroring(model):
         return change_on_all_ranks(model, functools.partial(load_adapter, **kwargs), path)
     config, _ = _open_adapter(model, path, _hub_options(kwargs))
@@ -239,7 +239,7 @@ def _load_export(
 ) -> Any:
     """Does `PeftModel.load_adapter` for `_exported_tensors`.
 
-    The experts' are read from their file a layer at a time.
+    The experts' tensors are read from their file a layer at a time.
     """
     from peft import LoraConfig, set_peft_model_state_dict
 
@@ -343,7 +343,7 @@ def export_adapter(model: "PeftModel", folder: str | os.PathLike[str], adapter_n
 
 
 def _kind_of(module: str) -> str:
-    """Gives the end of its name, as a target. A number alone would also match decoder layers."""
+    """Gives the end of a module's name, as a target. A number alone would also match decoder layers."""
     *_, parent, name = "", *module.split(".")
     return f"{parent}.{name}" if name.isdigit() else name
 
@@ -375,7 +375,7 @@ def linear_layers(model: PreTrainedModel, packed_linear: type) -> set[str]:
 
 
 def _bind_expert_matrices(model: nn.Module, expert_matrix: type) -> bool:
-    """Tells each matrix whose it is, and where its adapters go. Returns whether the model has any."""
+    """Gives each expert matrix its experts' module and its adapters' device. Returns whether the model has any."""
     bound = False
     for name, matrix in model.named_modules():
         if isinstance(matrix, expert_matrix):

@@ -127,7 +127,7 @@ class ConversationCollator:
         return Measure(len(sample.tokens["labels"]), sample.truncated, *self._thinking_of(record))
 
     def _shown(self, record: Record) -> dict[str, Sample]:
-        """A record's conversations, by their titles."""
+        """Gives a record's conversations, by their titles."""
         return {"": Sample.of({key: x for key, x in self([record]).items() if key in ("input_ids", "labels")})}
 
     def _encode_record(self, record: Mapping[str, Any], rivals: Sequence[Message] = (), is_good: bool = True) -> Sample:
@@ -176,7 +176,7 @@ class ConversationCollator:
         return empty_reasoning(self.processor)
 
     def _answer_start(self, messages: list[Message], options: dict[str, Any], ids: Tensor) -> int:
-        """The first answer that is learnt starts where the ids part from those of another answer, in any format."""
+        """Finds where the first learnt answer starts, in any format: where the ids part from another answer's."""
         at = next(at for at, x in enumerate(messages) if x.get("role") == "assistant" and is_learnt(x))
         changed = [*messages[:at], _with_another_answer(messages[at]), *messages[at + 1 :]]
         others = self._encode(changed, options, learns_empty_reasoning=True).tokens["input_ids"]
@@ -184,7 +184,7 @@ class ConversationCollator:
         return int((ids[:length] == others[:length]).cumprod(0).sum())
 
     def _encode_text(self, text: str) -> Sample:
-        """All of it is learnt, with the token that ends it. A special token's spelling stays text."""
+        """Encodes a text that is all learnt, with the token that ends it. A special token's spelling stays text."""
         tokenizer = getattr(self.processor, "tokenizer", self.processor)
         text = well_formed(text)
         whole = [*tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True), tokenizer.eos_token_id]
@@ -234,7 +234,7 @@ class ConversationCollator:
 
 
 def _learnt_tokens(mask: Tensor, messages: list[Message]) -> Tensor:
-    """Each answer is one run of the assistant's mask, [1, length]."""
+    """Gives the assistant's mask [1, length] for only the answers that are learnt. Each answer is one run of it."""
     learnt, mask = torch.tensor([is_learnt(x) for x in messages if x.get("role") == "assistant"]), mask != 0
     if learnt.all():
         return mask
@@ -260,7 +260,7 @@ def _with_another_answer(message: Message) -> Message:
 
 
 def _before_last_media(messages: list[Message], parts: int) -> list[Message]:
-    """The conversation up to the last assistant message before its last `parts` images, videos or sounds."""
+    """Gives the conversation up to the last assistant message before its last `parts` images, videos or sounds."""
     kept = list(messages)
     while kept and (parts > 0 or kept[-1].get("role") != "assistant"):
         parts -= len(media_parts_of(kept.pop()))

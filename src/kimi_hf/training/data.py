@@ -82,7 +82,7 @@ class Conversations(Sequence[Record]):
 
     @property
     def all_rows(self) -> int:
-        """The number of records in the tables, selected or not."""
+        """Gives the number of records in the tables, selected or not."""
         return self._starts[-1]
 
     @property
@@ -115,8 +115,8 @@ class Conversations(Sequence[Record]):
     ) -> None:
         """Raises a ValueError that lists the bad records, unless they are to be skipped and there are good ones.
 
-        Unless it `may_cut` them, those that are too long are bad. The rows that `were_bad` stay so, since the steps
-        of a resumed run would otherwise be others.
+        Without `may_cut`, records that are too long are bad. The rows that `were_bad` stay so, since the steps of a
+        resumed run would otherwise change.
         """
         problems: list[str] = []
         cut: list[str] = []
@@ -166,7 +166,7 @@ def open_conversations(
     processor: Any = None,
     reading: Reading | None = None,
 ) -> Conversations:
-    """No record is read yet. `processor` has the limits for URLs."""
+    """Opens a data set without reading any record. `processor` has the limits for URLs."""
     reading = reading or Reading()
     tables = open_tables(name, split, keeps_broken_lines=reading.skips_bad)
     root = root or (name if os.path.isdir(name) else tables[0].folder if tables else None)
@@ -183,7 +183,7 @@ def read_conversations(
     split: str = "train",
     ignore_columns: Iterable[str] = (),
 ) -> Conversations:
-    """The records of a JSONL, JSON, CSV, text or Parquet file, a folder of those, or a data set on the Hub.
+    """Reads the records of a JSONL, JSON, CSV, text or Parquet file, a folder of those, or a data set on the Hub.
 
     Each is put through `collator`, which opens its images. A ValueError lists the bad ones by line or row. Image paths
     are relative to their file, and must lie inside `image_root`, by default the data's folder. A record is bad if it

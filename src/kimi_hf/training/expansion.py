@@ -18,7 +18,7 @@ from ..upstream.transformers_internals import meshes_of
 
 @torch.no_grad()
 def expand_experts(model: PreTrainedModel) -> None:
-    """Replace quantised experts, and any quantised linear layers, by trainable ones in the model's type."""
+    """Replaces quantised experts, and any quantised linear layers, by trainable ones in the model's type."""
     _check_in_memory(model, "Expand", "bf16")
     experts, packed_module = class_for(model, Experts), class_for(model, PackedModule)
     # By name, so that each packed module is freed as soon as it has been replaced.
@@ -30,7 +30,7 @@ def expand_experts(model: PreTrainedModel) -> None:
 
 @torch.no_grad()
 def pack_experts(model: PreTrainedModel) -> None:
-    """Round floating-point routed experts to MXFP4, the release's format. An update from tuning is kept."""
+    """Rounds floating-point routed experts to MXFP4, the release's format. An update from tuning is kept."""
     _check_in_memory(model, "Pack", "mxfp4")
     if model.is_quantized:
         raise ValueError("This model is quantised already. To change its format, call `expand_experts` first")

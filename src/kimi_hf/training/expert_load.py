@@ -42,7 +42,7 @@ class ExpertLoad:
         return _stacked(self._counts)
 
     def weights(self) -> Tensor:
-        """Gives the sum of the routing weights of those tokens, in the same form."""
+        """Gives the sum of each expert's routing weights, [layers with experts, experts], since the last reset."""
         return _stacked(self._weights)
 
     def reset(self) -> None:
@@ -52,7 +52,7 @@ class ExpertLoad:
         self._weights = [torch.zeros(width, dtype=torch.float32) for _ in self._experts]
 
     def summary(self) -> dict[str, float]:
-        """Figures for a log, over all processes, each of which must call it. Counting then starts again.
+        """Gives figures for a log, over all processes, each of which must call it. Counting then starts again.
 
         `expert_load_max` is the busiest expert's tokens over its layer's mean, and `experts_idle` the share with none.
         """

@@ -76,7 +76,7 @@ class ProfileData:
         return total / max(1, tokens)
 
     def _packed(self, indices: Sequence[int]) -> Iterator[list[Record]]:
-        """Each pass fetches the offloaded experts again, so it takes as many records as fit."""
+        """Yields as many records at a time as fit a pass, since each pass fetches the offloaded experts again."""
         records: list[Record] = []
         room = self._limit
         for record in map(self._records.__getitem__, indices):
@@ -90,7 +90,7 @@ class ProfileData:
 
 @dataclass(frozen=True)
 class LayerUse:
-    """Each list has an entry for each of a layer's experts."""
+    """How one layer's experts were used. Each list has an entry for each expert."""
 
     choices: list[int]  # the measured tokens that chose it
     weights: list[float]  # the sum of their routing weights

@@ -70,7 +70,7 @@ def read_columns(record: Any, ignored: Collection[str], lenient: bool = False) -
 
 
 def renamed(record: Any, new_names: Mapping[str, str]) -> Any:
-    """`new_names` maps columns, in lower case, to the names under which they are read."""
+    """Renames a record's columns. `new_names` maps them, in lower case, to the names under which they are read."""
     if not (new_names and isinstance(record, Mapping)):
         return record
     columns: dict[Any, Any] = {}
@@ -99,7 +99,7 @@ def pop_prompt(columns: dict[str, Any]) -> tuple[str, list[Any]]:
 
 
 def is_answer(turn: Any) -> bool:
-    """Tells whether the assistant wrote a turn, in any layout."""
+    """Says whether the assistant wrote a turn, in any layout."""
     role = turn.get("role") or turn.get("from") if isinstance(turn, Mapping) else None
     return _ROLES.get(str(role).lower()) in ("assistant", "tool_call")
 
@@ -139,7 +139,7 @@ def _in_our_layout(columns: dict[str, Any], lenient: bool) -> dict[str, Any] | N
 
 
 def _columns(record: Mapping[Any, Any], lenient: bool) -> dict[str, Any]:
-    """Without a table's gaps, and whatever the letter case of its heading."""
+    """Gives a record's columns without a table's gaps, with known names in lower case and JSON text parsed."""
     columns: dict[str, Any] = {}
     for given, value in record.items():
         if _is_gap(value):
@@ -226,7 +226,7 @@ def _as_message(turn: Any, is_message: bool, lenient: bool) -> Any:
 
 
 def _from_value_parts(message: Message) -> Message:
-    """LLaMA-Factory's newer layout gives each part a `value`, and each message a `loss_weight`."""
+    """Converts a message from LLaMA-Factory's newer layout, with a `value` in each part and a `loss_weight`."""
     if (weight := message.pop("loss_weight", None)) not in (None, 0, 1):
         raise ValueError(
             f"A message's `loss_weight` is {weight!r:.60}. An answer is trained on in full, or not at all."
@@ -267,7 +267,7 @@ def _with_content(others: dict[str, Any], role: str, content: Any, lenient: bool
 
 
 def _calls_in(value: Any) -> tuple[str, list[dict[str, Any]]]:
-    """Any reasoning with its tags, and the calls after it."""
+    """Parses a tool-call turn, and gives any reasoning with its tags, and the calls after it."""
     thought = ""
     if isinstance(value, str) and value.lstrip().startswith("<think>"):
         reasoning, end, value = value.partition("</think>")
@@ -282,14 +282,14 @@ def _calls_in(value: Any) -> tuple[str, list[dict[str, Any]]]:
 
 
 def _wrapped_tools(tools: Any) -> Any:
-    """LLaMA-Factory lists the functions themselves."""
+    """Wraps bare functions, which LLaMA-Factory lists, as OpenAI's tools."""
     if not isinstance(tools := _parsed(tools, "`tools`"), list):
         return tools
     return [{"type": "function", "function": x} if isinstance(x, dict) and "name" in x else x for x in tools]
 
 
 def _check_tags(record: Mapping[str, Any], ignored: Collection[str]) -> None:
-    """A tag with no media shows that those were lost. An answer may well have HTML's tags for video and sound."""
+    """Refuses a media tag with no media, as those were lost. An answer may have HTML's tags for video and sound."""
     messages = [dict(message) for message in record.get("messages", ()) if isinstance(message, Mapping)]
     given = {kind_of(part) for message in messages for part in parts_of(message)}
     given |= {kind for kind in MEDIA_KINDS if any(record.get(key, []) != [] for key in (kind, f"{kind}s"))}

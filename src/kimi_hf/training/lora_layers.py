@@ -25,7 +25,7 @@ from ..upstream.torch_internals import forward_hooks, has_hooks
 
 
 class LinearLora(lora.Linear):
-    """PEFT widens each input to its float32 adapter, for autocast to narrow again, and scales at the output's width."""
+    """A faster LoRA layer. PEFT's widens each input to float32 for autocast to narrow, and scales at full width."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or (names := self._plain_adapters(x)) is None:
@@ -44,7 +44,7 @@ class LinearLora(lora.Linear):
 
     @torch.no_grad()
     def unload_and_optionally_merge_module(self, merge: bool, safe_merge: bool, adapter_names: Any) -> nn.Module:
-        """PEFT rounds to the nearest 16-bit float, which undoes a small update. This merge need not be undone."""
+        """Merges irreversibly, without PEFT's rounding to the nearest 16-bit float, which undoes a small update."""
         layer = self.get_base_layer()
         plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and layer.weight.element_size() == 2
         if merge and plain and not self.lora_variant and not any(self.lora_bias.values()):
@@ -58,7 +58,7 @@ class LinearLora(lora.Linear):
         return layer
 
     def _plain_adapters(self, x: Tensor) -> list[str] | None:
-        """Lists those that are active, or gives None for a call that is left to PEFT."""
+        """Lists the active adapters, or gives None for a call that is left to PEFT."""
         names = [name for name in self.active_adapters if name in self.lora_A]
         unusual = self.lora_variant or any(self.lora_bias[name] for name in names)
         return None if unusual or self.disable_adapters or self.merged or x.is_meta else names
@@ -77,7 +77,7 @@ class LinearLora(lora.Linear):
 
 
 def _is_bare(layer: Any) -> bool:
-    """Says whether it is a product with its `own_weight` and no more: nothing observes, moves or gathers it."""
+    """Says whether a layer is only a product with its `own_weight`, which nothing observes, moves or gathers."""
     weight_types = {nn.Linear: (nn.Parameter,), DividedLinear: (nn.Parameter, DTensor)}
     wrapped = has_hooks(layer) or "forward" in vars(layer)
     plain = type(layer) in weight_types and type(layer.weight) in weight_types[type(layer)]
@@ -161,7 +161,7 @@ class _Requantizing(LinearLora):
 
 
 def _check_mergeable(layers: list[_Requantizing], names: list[str]) -> None:
-    """Tries the layers that hold most of the update."""
+    """Tries the merge on the layers that hold most of the update, and raises if rounding would lose too much of it."""
     sizes = {layer: layer._size(layer._waiting(names)) for layer in layers}
     for layer in layers:
         if not math.isfinite(sizes[layer]):
@@ -213,7 +213,7 @@ class ExpertLora(FusedIntoExperts, _Requantizing):
         return inputs, outputs
 
     def reset_lora_parameters(self, adapter_name: str, init_lora_weights: Any) -> None:
-        """`_stack_factors` does this, once they have their shapes."""
+        """Does nothing, since `_stack_factors` initialises the factors once they have their shapes."""
 
     def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: LoraConfig, **kwargs: Any) -> None:
         if config.lora_dropout:  # offloaded experts run again in backward, in other groups, and would drop others

@@ -66,7 +66,7 @@ class MediaFiles:
         return any(Path(os.path.realpath(path)).is_relative_to(folder.resolve()) for folder in (root, *caches))
 
     def _fetched(self, url: str, limits: MediaLimits) -> bytes:
-        """Training reads a copy, so that a server which fails or changes its file does not end or alter the run."""
+        """Gives a URL's bytes from a local copy, so that a server that fails or changes cannot end or alter the run."""
         import datasets
 
         name = hashlib.sha256(url.encode(errors="replace")).hexdigest()

@@ -63,7 +63,7 @@ _METHODS_WITH = {
 
 
 def refuse_unknown_options(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
-    """Raises with a line for each, so that another tool's file of options is mended in one go."""
+    """Raises with a line for each unknown option, so that another tool's file of options is mended in one go."""
     # A required option may be missing only because it is misspelt.
     known, others = parser.parse_known_args(["--model=", "--train_file=", *argv])
     unknown = dict.fromkeys(word[2:].partition("=")[0] for word in others if word.startswith("--"))

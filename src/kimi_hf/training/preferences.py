@@ -70,7 +70,7 @@ def _for_trl(samples: Sequence[Sample], pad_id: int) -> dict[str, Any]:
 
 
 class PairCollator(ConversationCollator):
-    """A batch has all chosen conversations, and then all rejected ones."""
+    """A collator for DPO, whose batch has all chosen conversations, and then all rejected ones."""
 
     _batch_shape = BatchShape(pads=True, cost=1 + _FORWARD)
 
@@ -108,7 +108,7 @@ class PairCollator(ConversationCollator):
 
 
 class LabelCollator(ConversationCollator):
-    """A batch also has each prompt with another record's answer, from which KTO estimates its KL divergence."""
+    """A collator for KTO. Its batch also has each prompt with another record's answer, to estimate KL divergence."""
 
     _batch_shape = BatchShape(pads=True, fewest=2, cost=1 + 3 * _FORWARD)
 

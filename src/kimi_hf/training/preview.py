@@ -34,14 +34,14 @@ def preview(collator: ConversationCollator, training: Conversations, evaluation:
 
 
 def skipped_records(problems: list[str], lists_all: bool) -> list[str]:
-    """Lines that name the bad records, or the first of them."""
+    """Gives lines that name the bad records: all of them with `lists_all`, and otherwise the first few."""
     shown = problems if lists_all else problems[:MOST_PROBLEMS]
     more = f" {SKIPPED_FILE} in --output_dir will list them all." * (len(shown) < len(problems))
     return [*map(plain, shown), f"{len(problems):,} bad record(s) are skipped.{more}"] if problems else []
 
 
 def _marked(tokenizer: Any, sample: Sample) -> str:
-    """As the model will see it."""
+    """Gives a sample's text as the model will see it, with the learnt parts in ⟦ ⟧."""
     text, tokens = "", zip(*(sample.tokens[key].tolist() for key in ("input_ids", "labels")), strict=True)
     for learnt, run in groupby(tokens, lambda x: x[1] != IGNORED):
         part = tokenizer.decode([token for token, _ in run])

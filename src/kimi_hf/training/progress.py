@@ -24,7 +24,7 @@ class Throughput(TrainerCallback):
         self._logged = 0, 0.0  # the tokens of all ranks, and the seconds, at the last log
 
     def count(self, batch: Mapping[str, Any]) -> None:
-        """Leaves out padding, and never waits for a device."""
+        """Counts a batch's tokens without its padding, and never waits for a device."""
         if batch.get("attention_mask") is not None:
             self._tokens += batch["attention_mask"].count_nonzero().to(self._device)
         elif "input_ids" in batch:
@@ -33,7 +33,7 @@ class Throughput(TrainerCallback):
             self._tokens += sum(batch[x].count_nonzero().to(self._device) for x in ("prompt_mask", "completion_mask"))
 
     def summary(self, whole_run: bool) -> dict[str, float]:
-        """Since the last summary, or the start. Each process must call it."""
+        """Gives the tokens a second since the last summary, or over the `whole_run`. Each process must call it."""
         total = self._tokens.clone()
         if dist.is_initialized():
             dist.all_reduce(total)

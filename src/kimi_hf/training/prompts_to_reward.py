@@ -55,7 +55,7 @@ class PromptCollator(ConversationCollator):
         return {"conversation": fields | {"messages": messages}, "columns": passed}, [*named, *left_out]
 
     def encode(self, record: Record) -> dict[str, Any]:
-        """The processor's output for one prompt."""
+        """Gives the processor's output for one prompt."""
         with naming(record):
             options = self._given_options(fields := record["conversation"])
             if not hasattr(self.processor, "tokenizer") and any(map(media_parts_of, fields["messages"])):

@@ -62,7 +62,7 @@ def load_rank_optimizer(
 
 
 def _split_since(saved: dict[str, Any], trained: dict[str, Tensor]) -> list[str]:
-    """The weights that `tp_size` splits now, and did not when the file was written."""
+    """Lists the weights that `tp_size` splits now, and did not when the file was written."""
     names = filter(_ONCE_WHOLE.fullmatch, trained) if saved["version"] == 1 else ()
     sliced = (name for name in names if ".experts." not in name or saved["layout"]["ep_size"] == 1)
     return [name for name in sliced if name in saved["weights"] and "tp" in _mesh_of(trained[name])]
@@ -73,7 +73,10 @@ def _mesh_of(weight: Tensor) -> tuple[str, ...]:
 
 
 def _own_slice(weight: Any, saved: Tensor) -> Tensor:
-    """`saved` is the whole tensor, or under FSDP a share of its rows. Then all ranks must call it."""
+    """Gives this rank's slice of `saved`.
+
+    That is the whole tensor, or under FSDP a share of its rows, in which case all ranks must call this.
+    """
     if "fsdp" in _mesh_of(weight):
         mesh, whole = weight.device_mesh["fsdp"], {"shape": weight.shape, "stride": weight.stride()}
         saved = DTensor.from_local(saved.to(weight.device), mesh, [Shard(0)], **whole).full_tensor()
@@ -83,7 +86,10 @@ def _own_slice(weight: Any, saved: Tensor) -> Tensor:
 
 
 def _upgrade_optimizer(saved: dict[str, Any], trained: dict[str, Tensor], optimizer: Any, decayed: set[str]) -> None:
-    """Trainer makes a group of each mesh's weights, and they are numbered through the groups. Some have moved."""
+    """Brings a version 1 optimiser's state to the present layout, in place.
+
+    Trainer makes a group of each mesh's weights, and they are numbered through the groups. Some have changed mesh.
+    """
     split, names = _split_since(saved, trained), {weight: name for name, weight in trained.items()}
 
     def grouped(mesh_of: Callable[[str], object]) -> list[list[str]]:

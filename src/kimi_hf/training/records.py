@@ -58,7 +58,7 @@ def typed(value: Any) -> Any:
 
 
 def messages_of(record: Any) -> list[Message]:
-    """A copy of the messages, in which each image part holds its image."""
+    """Gives a copy of the messages, in which each image part holds its image."""
     if not isinstance(record, Mapping):
         raise ValueError(f"A record must be an object with `messages`, not {type(record).__name__}.")
     if not record:
@@ -87,7 +87,7 @@ def has_answer(message: Mapping[str, Any]) -> bool:
 
 
 def is_learnt(message: Mapping[str, Any]) -> bool:
-    """Data sets have several ways to leave an answer out of the loss."""
+    """Says whether a message counts in the loss. Data sets have several ways to leave an answer out."""
     for key in LOSS_KEYS:
         if message.get(key) not in (None, 0, 1):
             raise ValueError(
@@ -97,7 +97,7 @@ def is_learnt(message: Mapping[str, Any]) -> bool:
 
 
 def last_turn_start(messages: Sequence[Message]) -> int:
-    """The place after the user's last message. What follows is an answer, with any tool calls and their results."""
+    """Gives the index after the user's last message. What follows is an answer, with any tool calls and results."""
     return max((at + 1 for at, message in enumerate(messages) if message.get("role") == "user"), default=0)
 
 
@@ -118,7 +118,7 @@ def _given(column: Any) -> list[Any]:
 
 
 def options_of(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The record's arguments for `apply_chat_template`."""
+    """Gives the record's arguments for `apply_chat_template`."""
     if not isinstance(options := record.get("chat_template_kwargs") or {}, Mapping):
         raise ValueError("`chat_template_kwargs` must be an object, such as {'thinking': false}.")
     if isinstance(tools := record.get("tools") or None, str):  # so that a table needs no column for each parameter
@@ -173,7 +173,7 @@ def _copy(message: Any) -> Message:
 
 
 def _split_reasoning(message: Message) -> None:
-    """Other models' data has it in the text, between tags."""
+    """Moves reasoning between <think> tags, as other models' data has it, from the text to `reasoning_content`."""
     holder, key = next(((part, "text") for part in parts_of(message)[:1]), (message, "content"))
     if not isinstance(text := holder.get(key), str) or not (match := _THINKING.match(text)):
         return
@@ -185,12 +185,12 @@ def _split_reasoning(message: Message) -> None:
 
 
 def _without_gaps(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A table fills the keys that only other rows have with None. A `thinking_effort` of None has a meaning."""
+    """Drops the None that a table has for other rows' keys. A `thinking_effort` of None has a meaning, and stays."""
     return {key: value for key, value in fields.items() if value is not None or key == "thinking_effort"}
 
 
 def _place_media(messages: list[Message], kind: str, items: list[Any]) -> None:
-    """Each goes to its empty part, or else to its tag in the text, such as `<image>`."""
+    """Puts each of the media into its empty part, or else in place of its tag in the text, such as `<image>`."""
 
     def own_parts() -> list[dict[str, Any]]:
         return [x for message in messages for x in parts_of(message) if x.get("type") in (kind, f"{kind}_url")]

@@ -39,7 +39,7 @@ def exact_answer(completions: list[list[dict[str, Any]]], answer: list[Any], **_
 
 
 def accepted_answers(right: Any) -> set[str | Fraction]:
-    """Takes a text, a number, the assistant's message, or a list of those. Anything else is no answer."""
+    """Gives the final answers in a text, a number, an assistant's message, or a list of those, and in nothing else."""
     listed = (x.get("content") if is_answer(x) else x for x in (right if isinstance(right, list) else [right]))
     texts = (str(as_text(x)) for x in listed if x is not None and not isinstance(x, Mapping | list))
     return {final_answer(text.rpartition("</think>")[2]) for text in texts} - {""}
@@ -81,7 +81,7 @@ def with_unanswered_last(
 
 @contextmanager
 def locating_errors() -> Iterator[None]:
-    """The command shows no traceback, so an error in a user's file gets its line."""
+    """Adds the file and line to an error in a user's reward function, since the command shows no traceback."""
     try:
         yield
     except Exception as error:
@@ -92,7 +92,7 @@ def locating_errors() -> Iterator[None]:
 
 
 def load_rewards(names: Sequence[str]) -> list[Reward]:
-    """Each name is `exact_answer`, FILE.py:FUNCTION, or FILE.py for all of its functions that take `completions`."""
+    """Loads each of `exact_answer`, FILE.py:FUNCTION, or FILE.py for all of its functions that take `completions`."""
     rewards: list[Reward] = []
     for name in names:
         if name == exact_answer.__name__:
@@ -114,7 +114,7 @@ def load_rewards(names: Sequence[str]) -> list[Reward]:
 
 
 def columns_for(reward: Reward) -> dict[str, bool]:
-    """The columns that a function names, and whether it has no default for each."""
+    """Gives the columns that a reward function names, and for each whether it is required."""
     named = (
         x for x in inspect.signature(reward).parameters.values() if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)
     )

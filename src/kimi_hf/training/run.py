@@ -49,7 +49,7 @@ class Run:
 
 
 def finetune(make_trainer: MakeTrainer, arguments_class: type, argv: Sequence[str] | None = None) -> Any:
-    """A script's `main`. It trains, from the last checkpoint in --output_dir if there is one, and saves the result.
+    """Runs a script's fine-tuning, from the last checkpoint in --output_dir if there is one, and saves the result.
 
     `make_trainer` gets a `FinetuningSetup`, and an `arguments_class` such as `TrainingArguments`. Returns its trainer.
     """
@@ -84,7 +84,7 @@ def opened(setup: FinetuningSetup, arguments: Any, given: Collection[str]) -> It
 def prepared(
     make_trainer: MakeTrainer, parser: HfArgumentParser, argv: Sequence[str], steps: StepPlan | None = None
 ) -> Iterator[tuple[Any, Run]]:
-    """If another process has checked the data and has described the run, `steps` is its `setup.steps`."""
+    """Gives the trainer and its run. `steps` is the `setup.steps` of any process that has checked the data already."""
     setup, arguments = parser.parse_args_into_dataclasses(argv, look_for_args_file=False)
     setup.steps = steps
     with opened(setup, arguments, given_options(parser, argv)) as run:
@@ -100,7 +100,7 @@ def _for_its_layout(setup: FinetuningSetup, arguments: Any) -> AbstractContextMa
 
 
 def train(trainer: Any, run: Run) -> None:
-    """A signal to stop ends the process after a checkpoint, with the status that a shell gives for that signal."""
+    """Trains and saves. A signal to stop ends the process after a checkpoint, with a shell's status for that signal."""
     from .progress import plot_loss  # these import PEFT, and that takes seconds
     from .safeguards import EarlyStopping, StopSignals
 

@@ -101,7 +101,7 @@ def find_checkpoint(folder: Path, arguments: Any) -> Path | None:
 
 
 def adopt_settings(setup: FinetuningSetup, checkpoint: Path | None, given: Collection[str]) -> None:
-    """A run of an earlier format goes on as it began: with thinking on by default, and its own reading of the data."""
+    """Has a run of an earlier format go on as it began: thinking by default, and reading the data in its own way."""
     if checkpoint is None:
         return
     setup.resumed = saved = _record_of(checkpoint)
@@ -153,7 +153,7 @@ def check_resuming(
 
 
 def write_record(folder: Path, record: Settings) -> None:
-    """A full disk leaves the former record as it is."""
+    """Writes the run's record. A full disk leaves the former record as it is."""
     partial = folder / f".{RUN_RECORD}.partial"
     try:
         write_json_object(partial, record)
@@ -164,7 +164,7 @@ def write_record(folder: Path, record: Settings) -> None:
 
 
 def _record_of(checkpoint: Path) -> Settings:
-    """Version 2 has it only beside its checkpoints, where a full disk may have left it empty."""
+    """Reads a checkpoint's record. Version 2 has it only in the run's folder, where a full disk may leave it empty."""
     files = (folder / RUN_RECORD for folder in (checkpoint, checkpoint.absolute().parent))
     record = next((read_json_object(file) for file in files if file.is_file() and file.stat().st_size), {})
     if int(record.get("version", 0)) > _VERSION:
@@ -183,7 +183,7 @@ def _is_same(saved: str, now: str) -> bool:
 
 
 def _refuse_other_work(folder: Path) -> None:
-    """With no checkpoint in it, the folder may hold logs, data, and the record of a run that saved nothing."""
+    """Refuses a folder with other work in it. Logs, data, and the record of a run that saved nothing may be there."""
     if (folder / _STATE).exists():
         raise ValueError(f"{folder} holds a finished run, without its checkpoints. Name another --output_dir")
     modules = {file.name for file in Path(__file__).parents[1].rglob("*.py")}  # which a processor saves with itself
@@ -193,7 +193,7 @@ def _refuse_other_work(folder: Path) -> None:
 
 
 def _changes_without_record(setup: FinetuningSetup, checkpoint: Path, trial: Any) -> list[str]:
-    """Earlier formats record neither the model nor the optimiser, but their checkpoints tell of both."""
+    """Lists the changed options for a format that records neither model nor optimiser, by the checkpoint's files."""
     if (file := checkpoint / ADAPTER_CONFIG_NAME).is_file():
         rotated = bool(getattr(setup.outline.config, "quarot", False))
         check_base(describe_base(setup.stored, rotated), setup.model, Source(str(checkpoint)).find)
@@ -218,13 +218,13 @@ def _check_layout(setup: FinetuningSetup, checkpoint: Path | None) -> None:
 
 
 def _optimizer_file(checkpoint: Path) -> Path | None:
-    """DeepSpeed and accelerate's FSDP have names of their own."""
+    """Finds a checkpoint's optimiser state, for which DeepSpeed and accelerate's FSDP have names of their own."""
     patterns = "rank_0.pt", "optimizer.pt", "optimizer*", "global_step*"
     return next((file for pattern in patterns for file in checkpoint.glob(pattern)), None)
 
 
 def _optimizer_state(checkpoint: Path) -> dict[str, Any]:
-    """Its tensors are mapped, and not read."""
+    """Gives a checkpoint's optimiser state, with its tensors memory-mapped and not read."""
     if (file := _optimizer_file(checkpoint)) is None or file.suffix != ".pt":
         return {}
     return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
@@ -235,7 +235,10 @@ def step_of(checkpoint: Path) -> int:
 
 
 def _steps_left(folder: Path, arguments: Any) -> float:
-    """Only the sign counts. A fraction of an epoch is rounded up to a whole step, and then counts as finished."""
+    """Gives the steps that are left, of which only the sign counts.
+
+    A fraction of an epoch is rounded up to a whole step, and then counts as finished.
+    """
     state = read_json_object(folder / _STATE)
     if arguments.max_steps > 0:
         return arguments.max_steps - state["global_step"]
@@ -244,7 +247,7 @@ def _steps_left(folder: Path, arguments: Any) -> float:
 
 
 def _fingerprint_of_weights(stored: Checkpoint) -> str:
-    """Tells models apart wherever they lie, by the first row of every dense tensor and of some of the experts'."""
+    """Hashes the first row of every dense tensor and of some experts, which tells models apart wherever they lie."""
     names = sorted(stored.tensors)
     experts = [name for name in names if ".experts." in name]
     sampled = {name for name in names if ".experts." not in name} | {*experts[:: len(experts) // _SAMPLED_EXPERTS | 1]}

@@ -54,12 +54,12 @@ class StopSignals:
 
 
 def are_finite(tensors: Iterable[Tensor]) -> bool:
-    """Checks this rank's shards, and waits for the devices once."""
+    """Says whether this rank's shards of the tensors are finite. It waits for the devices once."""
     return math.isfinite(torch.nn.utils.get_total_norm([local(tensor.detach()) for tensor in tensors]))
 
 
 def largest_of_ranks(value: int, arguments: Any) -> int:
-    """Every rank must call it. `arguments` are the trainer's."""
+    """Gives the largest `value` over all ranks, each of which must call it. `arguments` are the trainer's."""
     if arguments.world_size == 1:
         return value
     dist.all_reduce(shared := torch.tensor(value, dtype=torch.int32, device=arguments.device), dist.ReduceOp.MAX)

@@ -65,7 +65,7 @@ class StepPlanner:
         return plan
 
     def _fills(self, may_fill: bool) -> bool:
-        """A batch size that the user gives is obeyed, and a run goes on as it began."""
+        """Says whether to fill batches by tokens. A given batch size is obeyed, and a run goes on as it began."""
         setup, began_filled = self._setup, "batch_tokens" in self._saved
         sizes = {"per_device_train_batch_size"}
         if self._shape.generates:
@@ -118,7 +118,7 @@ class StepPlanner:
         return own
 
     def _choose_generations(self, plan: StepPlan) -> str:
-        """A step generates for several prompts at once, and trains on the completions in as few batches as fit."""
+        """Plans steps that generate for several prompts, and train on the completions in as few batches as fit."""
         arguments, count = self._arguments, len(self._records)
         prompts = max(1, min(_MOST_PROMPTS, count, int(count * arguments.num_train_epochs / FEWEST_UPDATES)))
         completions = (prompts := int(self._saved.get("prompts", prompts))) * arguments.num_generations
@@ -163,7 +163,7 @@ class StepPlanner:
 
     @property
     def _is_counted(self) -> bool:
-        """Whether a step needs no more memory than a plan counts."""
+        """Says whether a step needs no more memory than a plan counts."""
         return self._arguments.activation_checkpointing and not self._arguments.label_smoothing_factor
 
     @property
@@ -172,11 +172,11 @@ class StepPlanner:
         return setup.device_map is None and (setup.tp_size, setup.ep_size) in ((ranks, 1), (ranks, ranks), (1, ranks))
 
     def _freezes_experts(self, host: Any) -> bool:
-        """A full run would train the experts that happen to fit the devices, and not the others."""
+        """Says whether a full run would train only the experts that happen to fit the devices."""
         return self._setup._trains_experts and bool(host.places)
 
     def _seconds(self, host: Any, tokens: float) -> float:
-        """For a batch of records of the mean length. `host` is a `HostPlan`, or None on a CPU."""
+        """Estimates the seconds for a batch of records of the mean length. `host` is a `HostPlan`, or None on a CPU."""
         cpu = replace(PROFILES["hopper"], device_bandwidth=2e10, device_flops=2e10 * torch.get_num_threads())
         estimator = host.estimator(profile_for(host.devices)) if host else Estimator(self._setup.outline, cpu, 0.0)
         rows = max(1, round(tokens * len(self._records) / self._records.tokens))

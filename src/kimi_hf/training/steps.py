@@ -44,12 +44,12 @@ class Batches(Sequence[Batch]):
 
 
 def tokens_for_enough_updates(records: Conversations, epochs: float, batches_a_step: int) -> int:
-    """The most tokens in a batch that still give the run `FEWEST_UPDATES`, and an epoch a step."""
+    """Gives the most tokens in a batch that leave the run `FEWEST_UPDATES`, and each epoch at least one step."""
     return max(1, math.floor(records.tokens * min(epochs / FEWEST_UPDATES, 1) / batches_a_step))
 
 
 def fastest_tokens(seconds: Callable[[int], float | None], least: int) -> int:
-    """The size of batch that trains about as fast as any that fits. `seconds` gives None for one that does not."""
+    """Gives the smallest batch that trains about as fast as any that fits. `seconds` is None for one that does not."""
     rates = {}
     for tokens in (least, *(size for size in _SIZES if size > least)):
         if (time := seconds(tokens)) is None:

@@ -58,7 +58,7 @@ class Table:
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Makes a JSON object. Of a key that is given twice, Python would keep the last value alone."""
+    """Makes a JSON object, and refuses a key with two values, of which Python would keep the last alone."""
     fields: dict[str, Any] = {}
     for key, value in pairs:
         if fields.setdefault(key, value) is not value and fields[key] != value:
@@ -68,7 +68,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 @contextmanager
 def _without_logs(datasets: Any) -> Iterator[None]:
-    """The library logs a file's name as it is, with any escape codes, before it raises the same error."""
+    """Silences `datasets`, which logs a file's name with any escape codes before it raises the same error."""
     level = datasets.logging.get_verbosity()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     try:
@@ -78,7 +78,7 @@ def _without_logs(datasets: Any) -> Iterator[None]:
 
 
 def open_tables(name: str | os.PathLike[str], split: str, keeps_broken_lines: bool = False) -> list[Table]:
-    """`split` is "train" or "validation", for a folder or a data set that has several.
+    """Opens the data's tables. `split` is "train" or "validation", for a folder or a data set that has several.
 
     With `keeps_broken_lines`, a line of a JSONL file that is no JSON is a bad record, and the file is read on.
     """
@@ -122,7 +122,7 @@ def open_tables(name: str | os.PathLike[str], split: str, keeps_broken_lines: bo
 
 
 def fingerprint(name: str) -> str:
-    """Changes with the training data."""
+    """Gives a text that changes whenever the training data does."""
     if _on_hub(name) is not None:
         parts = [os.path.dirname(x["filename"]) for table in open_tables(name, "train") for x in table.rows.cache_files]
         return f"{name} {[Path(part).name for part in parts[:1]]}"  # its cache is named after its commit
@@ -179,12 +179,12 @@ def _chosen_split(groups: dict[str, list[Any]], split: str, name: str) -> list[A
 
 
 def _as_rows(path: str, keeps_broken_lines: bool) -> Iterator[dict[str, Any]]:
-    """As text, since a table's columns would have to suit every record."""
+    """Yields each record's line and its JSON as text, since a table's columns would have to suit every record."""
     return ({"line": line, "json": text} for line, text in _numbered(Path(path), keeps_broken_lines))
 
 
 def _numbered(path: Path, keeps_broken_lines: bool) -> Iterator[tuple[int, str]]:
-    """Each record's first line, and its JSON."""
+    """Yields each record's first line, and its JSON."""
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))  # PowerShell writes UTF-16
     try:
@@ -203,7 +203,7 @@ def _numbered(path: Path, keeps_broken_lines: bool) -> Iterator[tuple[int, str]]
 
 
 def _csv_records(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
-    """Every cell stays text: pandas would turn "007" into 7, and "None" into a gap."""
+    """Yields each row's line and JSON. Every cell stays text: pandas would turn "007" into 7, and "None" into a gap."""
     csv.field_size_limit(2**31 - 1)
     first = next((row for row in file if row.strip()), "")
     file.seek(0)
@@ -231,7 +231,7 @@ def _csv_records(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _json_records(file: IO[str], path: Path, keeps_broken_lines: bool) -> Iterator[tuple[int, str]]:
-    """Values may span lines, and an array stands for its items."""
+    """Yields each record's first line and its JSON. Values may span lines, and an array stands for its items."""
     text, at, line, first = "", 0, 1, 1  # `line` is that of `at`, and `first` that of the latest record
     ended, in_array, decoder = False, False, json.JSONDecoder()
 

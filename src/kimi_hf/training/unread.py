@@ -45,7 +45,7 @@ _SHORTEST_QUOTE = 16  # characters. A shorter text could stand inside a message 
 
 
 def refuse_preferences(columns: Mapping[str, Any]) -> None:
-    """Supervised training would teach the bad answers with the good, or drop the comparison."""
+    """Refuses preference data, since supervised training would teach bad answers too, or drop the comparison."""
     for key, value in columns.items():
         compares = isinstance(value := typed(value), str | list | Mapping) and not _HARMLESS.fullmatch(_words(key))
         if compares and value and _PREFERENCE.fullmatch(_words(key)):
@@ -141,7 +141,7 @@ class _Audit:
         return self.sift(call, ("function", *labels)) | {"function": self.sift(function, ("name", "arguments"))}
 
     def _is_harmless(self, value: Any, path: tuple[str, ...], nested: bool) -> bool:
-        """`path` has the keys that lead to the value, and "" for each list."""
+        """Says whether training may ignore a value. `path` has the keys that lead to it, and "" for each list."""
         named, value = any(_HARMLESS.fullmatch(key) for key in path), typed(value)
         if _STEERS_THE_LOSS.fullmatch(path[0]) and not _HARMLESS.fullmatch(path[0]):
             return self._is_chat and not nested and path[-1] in _VERDICTS and isinstance(value, int) and value == 1
@@ -159,7 +159,7 @@ class _Audit:
         return _is_label(value) and (self._has_media or not _MEDIA_FILE.search(value))
 
     def _is_repeated(self, value: Any) -> bool:
-        """Many data sets have their first question, or their last turn, in a column too."""
+        """Says whether the messages have this text too. Many data sets repeat a question or a turn in a column."""
         if not isinstance(value, str):
             return False
         text = value.strip()
@@ -174,12 +174,12 @@ def _texts_of(message: Message) -> list[str]:
 
 
 def _first_given(fields: Mapping[str, Any], keys: Collection[str]) -> list[str]:
-    """Of several spellings, only the first that has a value is read."""
+    """Gives the first of several spellings that has a value, in a list, since only that one is read."""
     return [key for key in keys if not _is_empty(fields.get(key))][:1]
 
 
 def _labels(fields: Mapping[str, Any], keys: Collection[str]) -> list[str]:
-    """These keys describe what holds them, and are not in the prompt. So they may hold no passage."""
+    """Gives those of the keys that hold a short label. They are not in the prompt, so they may hold no passage."""
     return [
         key
         for key in keys
@@ -207,6 +207,6 @@ def _words(key: Any) -> str:
 
 
 def _is_label(text: str) -> bool:
-    """Tells an id, a name or a URL from a passage."""
+    """Says whether a text is an id, a name or a URL, and not a passage."""
     is_short = len(text.encode(errors="replace")) <= _LONGEST_LABEL and not _SENTENCE.search(text)
     return is_short or re.fullmatch(r"[!-~]+", text) is not None
