@@ -104,7 +104,8 @@ def make_config(tokenizer: KimiK3Tokenizer, **text_settings: object) -> KimiK3Co
 def optimise(name: str, parameters: Iterable[Tensor], loss: Callable[[], Tensor], steps: int, rate: float) -> None:
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     optimiser = torch.optim.AdamW(trainable, rate, weight_decay=0.01, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=steps, pct_start=0.1)
+    rising = 0.2 if steps == 10 else 0.1  # torch divides by zero if the rise takes exactly one step
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=steps, pct_start=rising)
     skipped = 0
     for step in range(1, steps + 1):
         optimiser.zero_grad()

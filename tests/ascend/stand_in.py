@@ -110,7 +110,7 @@ def build_library():
         library.parent.mkdir(parents=True, exist_ok=True)
         partial = library.with_suffix(f".{os.getpid()}")  # other processes may be building it too
         flags = ["-std=c++20", "-O0", "-shared", "-fPIC", f"-I{torch_root}/include", f"-L{torch_root}/lib"]
-        flags += [f"-I{sys.prefix}/include", f"-L{sys.prefix}/lib"]  # where conda's torch has them
+        flags += [f"-I{sys.base_prefix}/include", f"-L{sys.base_prefix}/lib"]  # where conda's torch has them
         subprocess.run(["g++", source, *flags, "-lc10", "-ltorch_cpu", "-o", partial], check=True)
         partial.replace(library)
     return library

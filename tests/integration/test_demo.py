@@ -1,5 +1,7 @@
+import json
 import random
 import re
+import shutil
 import subprocess
 import sys
 from unittest import mock
@@ -11,6 +13,7 @@ from transformers import AutoModelForCausalLM, pipeline
 from kimi_hf.checkpoint import pretrained
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import COLOURS, MODEL_FOLDER, SHAPES, draw_picture
+from kimi_hf.serving.sampling import Sampling
 from tests.support import GOLDEN, ROOT, read_tensors
 from tests.training.samples import record, write_lines
 
@@ -47,7 +50,7 @@ def test_the_toy_is_small_and_in_the_releases_format():
 
 
 def test_the_training_script_writes_the_same_files(tmp_path):
-    steps = ["--vision-steps", "2", "--language-steps", "2"]
+    steps = ["--vision-steps", "10", "--language-steps", "2"]  # of ten, the rate would rise for exactly one
     subprocess.run([sys.executable, ROOT / "examples" / "train_demo.py", tmp_path, *steps], check=True)
     assert {path.name for path in tmp_path.iterdir()} == {path.name for path in MODEL_FOLDER.iterdir()}
     assert (tmp_path / "tiktoken.model").read_bytes() == (MODEL_FOLDER / "tiktoken.model").read_bytes()
@@ -64,6 +67,14 @@ def test_demo_and_generate_commands(tmp_path, capsys):
     assert f"I see a {picture.colour} {picture.shape}.\n" in printed.err
     assert main(["generate", str(MODEL_FOLDER), "Hello", "--max-new-tokens", "2", "--temperature", "1"]) == 0
     assert "cut at 2 tokens" in capsys.readouterr().err
+
+
+def test_generate_counts_the_reply_for_a_checkpoints_penalties(tmp_path):
+    file = shutil.copytree(MODEL_FOLDER, tmp_path / "model") / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"frequency_penalty": 1}))
+    with mock.patch.object(Sampling, "penalised", autospec=True, side_effect=Sampling.penalised) as penalised:
+        assert main(["generate", str(file.parent), "Hello", "--max-new-tokens", "3", "--temperature", "0"]) == 0
+    assert [call.args[3].total() for call in penalised.call_args_list] == [0, 1, 2]
 
 
 @pytest.mark.parametrize(

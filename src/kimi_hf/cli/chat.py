@@ -1,7 +1,6 @@
 """Talk to a model, or to a running server, in the terminal."""
 
 import argparse
-import base64
 import http.client
 import json
 import os
@@ -22,8 +21,9 @@ from ..serving.engine import End, Engine
 from ..serving.requests import Requests
 from ..serving.responses import ChatResponse
 from ..serving.sampling import MAX_NEW_TOKENS
+from ..serving.translations import image_part
 from ..terminal import plain
-from .loading import add_model_options, checked_placement, load_engine, open_requests
+from .loading import add_model_options, checked_placement, effort_of, image_url, load_engine, open_requests
 from .reply_printing import PromptBar
 
 Chunks = Generator[dict[str, Any], None, None]
@@ -110,7 +110,7 @@ def _request(arguments: argparse.Namespace, messages: list[dict[str, Any]]) -> d
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
     return {
         "messages": [*system, *messages],
-        "reasoning_effort": "none" if arguments.thinking == "off" else arguments.thinking,
+        "reasoning_effort": effort_of(arguments),
         "temperature": arguments.temperature,
         "max_tokens": arguments.max_new_tokens,
         "stream": True,
@@ -136,7 +136,8 @@ def _talk(arguments: argparse.Namespace, ask: Callable[[dict[str, Any]], Chunks]
                 messages, images = [], []
             elif line.partition(" ")[0] == "/image" and "\n" not in line:
                 source = line.removeprefix("/image").strip().strip("'\"")
-                images.append({"type": "image_url", "image_url": {"url": _as_url(source)}})
+                is_url = source.startswith(("http://", "https://"))
+                images.append(image_part(source if is_url else image_url(Path(source).expanduser())))
             elif line:
                 question, images = {"role": "user", "content": [*images, {"type": "text", "text": text}]}, []
                 messages += [question, _show_reply(ask(_request(arguments, [*messages, question])))]
@@ -157,12 +158,6 @@ def _read_turn() -> str:
         except EOFError:
             break
     return "\n".join(lines).rstrip("\n")
-
-
-def _as_url(source: str) -> str:
-    if source.startswith(("http://", "https://")):
-        return source
-    return f"data:image/*;base64,{base64.b64encode(Path(source).expanduser().read_bytes()).decode()}"
 
 
 def _show_reply(chunks: Chunks) -> dict[str, Any]:

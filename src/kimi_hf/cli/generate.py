@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from ..generation.token_choice import checked_logits
 from ..layers.decoder import check_length
 from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
@@ -19,6 +21,7 @@ from .loading import (
     add_model_options,
     checked_placement,
     default_sampling,
+    effort_of,
     load_encoder,
     load_model,
     open_requests,
@@ -82,7 +85,7 @@ def _answer_file(arguments: argparse.Namespace) -> None:
     if arguments.image:
         raise ValueError("With --input, each line names its own `images`")
     requests = open_requests(arguments.model, arguments.model, arguments.max_new_tokens, sys.maxsize)
-    defaults = {} if arguments.thinking == "max" else {"reasoning_effort": arguments.thinking.replace("off", "none")}
+    defaults = {} if arguments.thinking == "max" else {"reasoning_effort": effort_of(arguments)}
     defaults |= {} if arguments.temperature is None else {"temperature": arguments.temperature}
     requests.chat({"messages": [{"role": "user", "content": ""}]} | defaults)  # or every line would fail
     names = (
@@ -105,10 +108,16 @@ def _reply(arguments: argparse.Namespace, placement: dict[str, Any], inputs: Any
     tokenizer = getattr(encoder := load_encoder(arguments.model, model.config), "tokenizer", encoder)
     ends = reply_ends(arguments.model, model.config, tokenizer)
     printer = ReplyPrinter(chat_reader(tokenizer, inputs["input_ids"][0].tolist()))
+    prompt, counts = inputs["input_ids"], sampling.presence_penalty or sampling.frequency_penalty
+
+    def adjust(ids: Tensor, scores: Tensor) -> Tensor:
+        written = Counter(ids[0, prompt.shape[1] :].tolist() if counts else ())
+        return sampling.penalised(checked_logits(scores), ids, written)
+
     out = model.generate(
         **inputs.to(model.device),
         **sampling.for_generate(),
-        logits_processor=[lambda ids, scores: sampling.penalised(checked_logits(scores), ids, Counter())],
+        logits_processor=[adjust],
         max_new_tokens=arguments.max_new_tokens,
         eos_token_id=ends,
         pad_token_id=tokenizer.pad_token_id,

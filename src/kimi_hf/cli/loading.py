@@ -1,6 +1,8 @@
 """The options that name, place and adapt a model, for every command that runs one."""
 
 import argparse
+import base64
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,6 +60,16 @@ def _generation_settings(name: str) -> dict[str, Any]:
     """
     file = Source.of(name, {}).find(GENERATION_CONFIG_NAME)
     return read_json_object(file) if file else {}
+
+
+def effort_of(arguments: argparse.Namespace) -> str | None:
+    """Gives `--thinking` as a request's `reasoning_effort`."""
+    return "none" if arguments.thinking == "off" else arguments.thinking
+
+
+def image_url(file: Path) -> str:
+    """Gives a file's contents as a data URL, since a request cannot name a file."""
+    return f"data:image/*;base64,{base64.b64encode(file.read_bytes()).decode()}"
 
 
 def default_sampling(name: str) -> Sampling:

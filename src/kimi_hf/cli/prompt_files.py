@@ -1,6 +1,5 @@
 """`kimi-hf generate --input`: answers a file of prompts together, writes each answer as it comes, and resumes."""
 
-import base64
 import hashlib
 import json
 import os
@@ -21,7 +20,9 @@ from tqdm import tqdm
 from ..generation.scheduler import MOST_ROWS
 from ..serving.engine import End, Engine, Job
 from ..serving.requests import Requests
+from ..serving.translations import image_part
 from ..terminal import plain
+from .loading import image_url
 
 _AT_ONCE = 4 * MOST_ROWS  # prompts that are encoded and not yet answered
 _TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace"}
@@ -80,8 +81,8 @@ class PromptFile:
             folder = self._path.resolve().parent
             if not (path := (folder / name).resolve()).is_relative_to(folder) or not path.is_file():
                 raise ValueError(f"The image {name} is no file inside {folder}")
-            name = f"data:image/*;base64,{base64.b64encode(path.read_bytes()).decode()}"
-        return {"type": "image_url", "image_url": {"url": name}}
+            name = image_url(path)
+        return image_part(name)
 
     def report(self, line: Line, error: Exception) -> None:
         cause = f"It is not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error

@@ -23,7 +23,7 @@ from ..serving.served_adapters import check_switchable
 from ..terminal import plain
 from ..training.adapters import check_adapter
 from .layout import EmptyModel
-from .loading import add_model_options, checked_placement, load_engine, open_requests
+from .loading import add_model_options, checked_placement, effort_of, load_engine, open_requests
 
 if TYPE_CHECKING:  # it needs the extra `serve`, which the other commands do without
     from ..serving.access import Access
@@ -106,11 +106,10 @@ def _requests(arguments: argparse.Namespace) -> Requests:
         sampling = requests.sampling.changed_by({key: getattr(arguments, key) for key in _SAMPLING})
     except BadRequest as problem:
         raise ValueError(str(problem).replace(f"`{problem.field}`", f"--{problem.field.replace('_', '-')}")) from None
-    effort = "none" if arguments.thinking == "off" else arguments.thinking
     requests = replace(
-        requests, sampling=sampling, reasoning_effort=effort, reasoning_budget=arguments.reasoning_budget
+        requests, sampling=sampling, reasoning_effort=effort_of(arguments), reasoning_budget=arguments.reasoning_budget
     )
-    if effort is not None:
+    if arguments.thinking is not None:
         requests.chat({"messages": [{"role": "user", "content": ""}]})  # a model may have no such switch
     if requests.encoder is not requests.tokenizer:
         chosen = {"allow_urls": not arguments.no_urls, "max_total_pixels": arguments.max_pixels}

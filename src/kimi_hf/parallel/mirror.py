@@ -120,8 +120,6 @@ def _modes(device: torch.device, call: _Call) -> Iterator[None]:
 class Follower:
     """Another rank's end of the link."""
 
-    leads = False
-
     def __init__(self, pipe: int) -> None:
         self._pipe, self.device, self.twins = Connection(pipe, writable=False), own_device(), dict[Handle, Any]()
 
@@ -168,8 +166,6 @@ class RanksEnded(RuntimeError):
 
 class Leader:
     """The first rank's end of the link. It holds no twin alive."""
-
-    leads = True
 
     def __init__(self, count: int) -> None:
         self.handles: dict[int, Handle] = {}  # by the id of each twin
