@@ -168,6 +168,16 @@ def test_another_model_of_the_same_config_does_not_continue_a_cache():
         other(ids[:, 4:], cache=cache)
 
 
+def test_a_cache_follows_the_adapter_that_each_call_names(tmp_path):
+    model = AutoModelForImageTextToText.from_pretrained(WRITERS["k25"](tmp_path))
+    model = get_peft_model(model, LoraConfig(r=2, target_modules=["o_proj"], init_lora_weights=False)).eval()
+    cache, ids = DynamicCache(config=model.config), random_ids(1, 6)
+    for name, reused in (("default", 0), ("default", 5), ("__base__", 0)):
+        found = logits_of(model, ids, cache=cache, adapter_names=[name])[0]
+        assert error(found, logits_of(model, ids, adapter_names=[name])[0]) < OUTPUT_TOLERANCE
+        assert cache.cached_tokens == reused
+
+
 @torch.no_grad()
 def test_a_cache_is_used_while_nothing_changes(tmp_path):
     model, ids = load(tmp_path, "k3"), random_ids(1, 6)

@@ -159,6 +159,11 @@ def abandon_step(cache: Cache, past: int) -> None:
             layer.crop(past - int(layer.get_seq_length()))
 
 
+def _check_rows(held: Tensor, new: Tensor) -> None:
+    if len(held) != len(new):
+        raise ValueError(f"The cache holds {len(held)} rows, but the input has {len(new)}")
+
+
 class LayerCache:
     def __init__(self, cache: Cache, index: int) -> None:
         self._cache, self._index = cache, index
@@ -173,6 +178,8 @@ class LayerCache:
 
         The latents are stored as "keys", and the key part that all heads share as "values".
         """
+        if isinstance(self._layer, StaticLayer) and self._layer.is_initialized:
+            _check_rows(self._layer.keys, latents)
         latents, shared_keys = self._cache.update(latents.unsqueeze(1), shared_keys.unsqueeze(1), self._index)
         used = self._layer.cumulative_length if isinstance(self._layer, StaticLayer) else None
         return Context(latents.squeeze(1), shared_keys.squeeze(1), used)
@@ -185,8 +192,7 @@ class LayerCache:
         layer = self._layer
         if not layer.is_recurrent_states_initialized[0]:
             layer.lazy_initialization(x.new_empty(len(x), *window), x.new_empty(len(x), *state, dtype=torch.float32))
-        if len(self.state) != len(x):
-            raise ValueError(f"The cache holds {len(self.state)} rows, but the input has {len(x)}")
+        _check_rows(self.state, x)
         layer.cumulative_length_linear.add_(x.shape[1])
         resumes, layer.has_previous_state[0] = layer.has_previous_state[0], True
         return bool(resumes)

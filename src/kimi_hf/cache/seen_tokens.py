@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from .interface import cached_tokens, go_back, latest_return
 from .weight_marks import weights_mark
@@ -107,7 +107,7 @@ def without_cached_images(
 ) -> dict[str, Any]:
     """Drops the images that the cache has read, which would only be encoded to be dropped."""
     name = next((key for key in _MEDIA["image"][1] if options.get(key) is not None), None)
-    if name is None or options.get("pixel_values") is None or tokens.shape != (1, keys.shape[1]):
+    if name is None or options.get("pixel_values") is None or len(keys) > 1 or tokens.shape != keys.shape:
         return options
     slots, grids = tokens[0].cpu() == config.image_token_id, options[name]
     starts = slots & ~F.pad(slots, (1, 0))[:-1]
@@ -174,6 +174,7 @@ def generate_from_cache(
     first: Tensor | None,
     options: dict[str, Any],
     weights: Callable[[], bytes],  # gives their mark
+    settings: Callable[[], GenerationConfig],  # gives those that `generate` will follow
 ) -> Any:
     """Runs `generate`, after taking the cache back to where what it has read and this prompt agree.
 
@@ -186,7 +187,7 @@ def generate_from_cache(
         return generate(**options)
     keys = None
     if cache is not None:
-        keys, past = token_keys(model.config, tokens, inputs), int(cache.get_seq_length())
+        keys, past = _prompt_keys(model.config, settings(), tokens, inputs), int(cache.get_seq_length())
         only_new = bool(past) and mask is not None and mask.shape[-1] == past + tokens.shape[1]
         note_weights(cache, model, weights(), only_new)
         if only_new:
@@ -200,9 +201,9 @@ def generate_from_cache(
 
     if cache is None and (cache := getattr(out, "cache", None)) is not None:
         note_weights(cache, model, weights())
-    if cache is not None:
+    if cache is not None and (settings().num_beams or 1) == 1:  # the best beams are not the cache's rows
         sequences = getattr(out, "sequences", out)
-        keys = token_keys(model.config, tokens, inputs) if keys is None else keys
+        keys = _prompt_keys(model.config, settings(), tokens, inputs) if keys is None else keys
         given = tokens if tokens.dim() == 2 else inputs.get("input_ids")
         if isinstance(sequences, Tensor) and len(sequences) == len(keys) and keys.shape[1] >= tokens.shape[1]:
             new = sequences[:, 0 if given is None else given.shape[1] :]
@@ -210,6 +211,20 @@ def generate_from_cache(
                 new = new.cpu() if tokens.dim() == 2 else token_keys(None, model.get_input_embeddings()(new), {})
             remember(cache, torch.cat([keys, new], 1))
     return out
+
+
+def _prompt_keys(
+    config: PreTrainedConfig, settings: GenerationConfig, tokens: Tensor, inputs: Mapping[str, Any]
+) -> Tensor:
+    """Gives the keys of the rows that `generate` reads. It infers a missing mask, and repeats each row for beams."""
+    keys, pad, stops = token_keys(config, tokens, inputs), settings.pad_token_id, settings.eos_token_id
+    if (
+        inputs.get("attention_mask") is None
+        and pad is not None
+        and (stops is None or pad not in torch.as_tensor(stops))
+    ):
+        keys.masked_fill_(keys == int(pad), _PADDING)
+    return keys.repeat_interleave(max(settings.num_beams or 1, settings.num_return_sequences or 1), 0)
 
 
 def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:

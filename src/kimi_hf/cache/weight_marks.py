@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..upstream.torch_internals import local_part, module_tables
+from ..upstream.torch_internals import forward_hooks, local_part, module_tables
 from .model_changes import Appearance
 
 _SMALL = 1 << 18  # elements, up to which tensors are joined, and share a launch
@@ -52,6 +52,9 @@ class _Reader:
             tensors |= {id(x): local_part(x) for x in (*parameters.values(), *buffers.values()) if x is not None}
             if with_adapters and "base_layer" in own.get("_modules", ()):  # one of PEFT's
                 settings += [getattr(module, name, None) for name in ("active_adapters", "disable_adapters", "scaling")]
+                # PEFT hands a call's `adapter_names` over in a hook.
+                given = (getattr(hook, "keywords", {}) for hook in forward_hooks(module)[0].values())
+                settings += [x["adapter_names"] for x in given if "adapter_names" in x]
             self._offloaded += [own["hot"]] if own.get("hot") is not None else []
         if any(x.is_meta for x in tensors.values()):  # accelerate has them elsewhere
             settings.append(id(parts[0]))

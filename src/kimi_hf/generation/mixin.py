@@ -79,7 +79,11 @@ class KimiGenerationMixin(GenerationMixin):
                 adapters.look()
             if not remembers:
                 return generate(**kwargs)
-            return generate_from_cache(self, generate, args[0] if args else None, kwargs, weights)
+            settings = functools.cache(lambda: self._settings_of(*args[1:2], **kwargs))
+            return generate_from_cache(self, generate, args[0] if args else None, kwargs, weights, settings)
+
+    def _settings_of(self, generation_config: GenerationConfig | None = None, **kwargs: Any) -> GenerationConfig:
+        return Generation.prepare_config.of(self)(generation_config, **kwargs)[0]
 
     def warm_up(self, assistant_model: Any = None, batched: bool = False) -> None:
         """Compiles the kernels and captures the steps, so that no later call waits for that.
@@ -121,12 +125,14 @@ class KimiGenerationMixin(GenerationMixin):
         return BatchingManager(self, generation_config, continuous_batching_config, **kwargs)
 
     @Generation.prepare_config
-    def _stop_at_text_end(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        """Adds a stop token.
+    def _complete_settings(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        """Adds a stop token, and turns `use_cache` on for a caller who gives a cache.
 
         A model that was tuned on plain text ends with the tokenizer's `eos_token`, and not with a reply's.
         """
         settings, model_kwargs = stock(*args, **kwargs)
+        if any(isinstance(x, Cache) for x in model_kwargs.values()):
+            settings.use_cache = True  # or each step would add the whole sequence to it again
         if settings.max_new_tokens is not None and settings.max_length == self.generation_config.max_length:
             settings.max_length = None  # the release's is its context, and transformers would warn of both at each call
         stops, own = settings.eos_token_id, self.generation_config.eos_token_id

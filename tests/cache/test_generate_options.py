@@ -1,0 +1,55 @@
+"""A cache that `generate` has filled under one set of options gives a fresh run's answer under another."""
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, DynamicCache, StaticCache
+
+import kimi_hf
+from tests.models.relatives.tiny import WRITERS
+from tests.support import OUTPUT_TOLERANCE, error, random_ids, tiny_model
+
+BEAMS, SAMPLES = {"num_beams": 2}, {"do_sample": True, "num_return_sequences": 2}
+
+
+@pytest.fixture(scope="module", params=["k3", *WRITERS])
+def model(request, tmp_path_factory):
+    if request.param == "k3":
+        return tiny_model()
+    return AutoModelForImageTextToText.from_pretrained(WRITERS[request.param](tmp_path_factory.mktemp("model")))
+
+
+def generate(model, ids, **options):
+    torch.manual_seed(0)
+    return model.generate(ids, max_new_tokens=2, output_logits=True, return_dict_in_generate=True, **options)
+
+
+def check(model, ids, cache, **options):
+    """Compares a run from the cache with a fresh one, and gives its sequences."""
+    found, fresh = generate(model, ids, cache=cache, **options), generate(model, ids, **options)
+    assert error(torch.cat(found.logits), torch.cat(fresh.logits)) < OUTPUT_TOLERANCE
+    return found.sequences
+
+
+def test_a_conversation_goes_on_with_beams_or_several_samples(model):
+    cache, ids = kimi_hf.PrefixCache(model.config), random_ids(1, 4)
+    for options in ({}, BEAMS, {}, SAMPLES):
+        ids = check(model, ids, cache, suppress_tokens=list(range(256, 320)), **options)[:1]
+
+
+def test_a_given_cache_is_used_though_the_settings_turn_caching_off(model):
+    check(model, random_ids(1, 4), DynamicCache(config=model.config), use_cache=False)
+
+
+def test_padding_that_generate_inferred_is_not_taken_for_tokens(model):
+    cache, ids = DynamicCache(config=model.config), random_ids(1, 4)
+    ids = generate(
+        model, ids, cache=cache, pad_token_id=int(ids[0, 0]), suppress_tokens=list(range(256, 320))
+    ).sequences
+    check(model, ids, cache, attention_mask=torch.ones_like(ids))
+
+
+def test_a_static_cache_refuses_another_number_of_rows(model):
+    cache, ids = StaticCache(model.config, 16), random_ids(1, 4)
+    generate(model, ids, cache=cache)
+    with pytest.raises(ValueError, match="holds 1 rows, but the input has 2"):
+        generate(model, ids, cache=cache, **BEAMS)
