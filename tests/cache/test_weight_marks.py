@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, PromptTuningConfig, get_peft_model, get_peft_model_state_dict
 from peft.utils.hotswap import hotswap_adapter_from_state_dict
 from transformers import AutoModelForImageTextToText, DynamicCache, StaticCache
 
@@ -176,6 +176,17 @@ def test_a_cache_follows_the_adapter_that_each_call_names(tmp_path):
         found = logits_of(model, ids, cache=cache, adapter_names=[name])[0]
         assert error(found, logits_of(model, ids, adapter_names=[name])[0]) < OUTPUT_TOLERANCE
         assert cache.cached_tokens == reused
+
+
+def test_a_cache_does_not_take_virtual_tokens_for_the_prompt(tmp_path):
+    model = AutoModelForImageTextToText.from_pretrained(WRITERS["k25"](tmp_path))
+    model = get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+    cache, ids = DynamicCache(config=model.config), random_ids(1, 6)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 1}
+    inputs |= {"output_logits": True, "return_dict_in_generate": True}
+    fresh = model.generate(**inputs).logits[0]
+    for _ in range(2):
+        assert error(model.generate(**inputs, cache=cache).logits[0], fresh) < OUTPUT_TOLERANCE
 
 
 @torch.no_grad()

@@ -143,3 +143,14 @@ def test_a_link_to_one_of_the_users_files_is_not_copied(release, tmp_path, capsy
     assert main(["overlay", str(release), str(tmp_path / "out")]) == 1
     assert "outside the checkpoint" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("command", [["overlay"], ["convert", "--to", "bf16"]])
+def test_overwriting_leaves_no_settings_of_the_earlier_model(tmp_path, command):
+    source, folder = write_whole("k25", tmp_path / "source"), tmp_path / "out"
+    earlier = ["generation_config.json", "special_tokens_map.json", "additional_chat_templates/tools.jinja"]
+    for name in (*earlier, "notes.md"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("{}")
+    assert main([*command, str(source), str(folder), "--overwrite"]) == 0
+    assert [name for name in (*earlier, "notes.md") if (folder / name).exists()] == ["notes.md"]

@@ -13,10 +13,11 @@ from peft import LoraConfig, get_peft_model
 from PIL import Image
 from transformers import AutoModelForCausalLM, AutoProcessor
 
-from kimi_hf import ConversationCollator, ExpertLoad, prepare_lora, read_conversations
+from kimi_hf import ConversationCollator, ExpertLoad, load_adapter, prepare_lora, read_conversations
+from kimi_hf.checkpoint.adapter_base import router_sample
 from kimi_hf.checkpoint.pretrained import outline
 from kimi_hf.cli.main import main
-from kimi_hf.converting.pruning import mixtures_of, router_sample
+from kimi_hf.converting.pruning import mixtures_of
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
 from kimi_hf.training.expert_profile import DataSource, ExpertProfile, LayerUse
 from tests.converting.commands import files_in, read_json, run
@@ -122,6 +123,23 @@ def test_an_adapter_on_experts_is_merged_before_they_are_numbered_afresh(checkpo
     succeed("convert", source, tmp_path / "merged", *merging)
     succeed("convert", tmp_path / "merged", tmp_path / "in turn", *smaller, "--skip-loss")
     torch.testing.assert_close(read_weights(tmp_path / "at once"), read_weights(tmp_path / "in turn"), rtol=0, atol=0)
+
+
+def test_an_adapter_on_experts_goes_only_onto_the_pruning_that_it_was_trained_on(checkpoint, tmp_path):
+    source, profile = checkpoint("k3")[0], tmp_path / "use.json"
+    pruning = "--profile", random_profile(source, profile)[0], "--keep-experts", 3, "--skip-loss"
+    succeed("convert", source, tmp_path / "own", *pruning)
+    succeed("convert", source, tmp_path / "quantised", *pruning, "--to", "w4a8")
+    random_profile(source, profile, seed=1)
+    succeed("convert", source, tmp_path / "other", *pruning)
+    for name, routed in (("experts", True), ("attention", False)):
+        settings = prepare_lora(model := load(tmp_path / "own"), LoraConfig(r=2, target_modules=["o_proj"]), routed)
+        get_peft_model(model, settings).save_pretrained(tmp_path / name)
+
+    load_adapter(load(tmp_path / "quantised"), tmp_path / "experts")
+    load_adapter(load(tmp_path / "other"), tmp_path / "attention")
+    with pytest.raises(ValueError, match="another pruning"):
+        load_adapter(load(tmp_path / "other"), tmp_path / "experts")
 
 
 def test_each_of_a_routers_groups_keeps_its_best(tmp_path):

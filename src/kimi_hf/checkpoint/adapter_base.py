@@ -5,8 +5,9 @@ hardly moves them, so a model's config lists the digests of the adapters that ha
 """
 
 import os
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ from .json_files import read_json_object, write_json_object
 BASE_RECORD = "adapter_base.json"
 _SAMPLED = {"embed_tokens.weight": 0.5, "layers.0.input_layernorm.weight": 0.2}  # and how far each may differ
 _VALUES = 32
+ROUTER = re.compile(r"layers\.(\d+)\.(?:mlp|block_sparse_moe)\.gate\.(weight|e_score_correction_bias)")
+_ROUTER_TOLERANCE = 0.2  # for a change of format, or some tuning
 _ROTATED = "base_is_rotated"  # in the config's `auto_mapping`, since PEFT's own loader shows a model only the config
 
 
@@ -34,7 +37,19 @@ def describe_base(checkpoint: Checkpoint, rotated: bool) -> dict[str, Any]:
     keys = (key for key in checkpoint.tensors if key.endswith(tuple(_SAMPLED)) and bare_name(key) in _SAMPLED)
     for key, row in checkpoint.first_rows(keys):
         record[bare_name(key)] = row[:_VALUES].float().nan_to_num().tolist()
-    return record
+    return record | {"router": router_sample(checkpoint)}
+
+
+def router_sample(checkpoint: Checkpoint) -> list[float]:
+    """Gives one weight of each expert from the first router. It shows their order, which pruning changes."""
+    found = ((ROUTER.fullmatch(bare_name(key)), x) for key, x in checkpoint.tensors.items() if ".gate.weight" in key)
+    routers = {int(match[1]): stored for match, stored in found if match and len(stored.shape) == 2}
+    return routers[min(routers)].read()[:, 0].float().nan_to_num().tolist() if routers else []
+
+
+def same_experts(own: Sequence[float], theirs: Sequence[float]) -> bool:
+    """Says whether two of `router_sample`'s results are of the same experts in the same order."""
+    return not _differs(torch.tensor(theirs), torch.tensor(own), _ROUTER_TOLERANCE)
 
 
 def check_base(own: Mapping[str, Any] | None, name: str, find: Callable[[str], Path | None]) -> None:
@@ -63,9 +78,14 @@ def check_saved_adapter(model: PreTrainedModel, find: Callable[[str], Path | Non
     tensors = read_headers(file) if (file := find(ADAPTER_SAFE_WEIGHTS_NAME)) else {}
     digest = checked_digest((key, stored.read()) for key, stored in tensors.items())
     # One that was trained on the merged model may have learnt the same signs again.
-    if (record := find(BASE_RECORD)) is None or digest not in read_json_object(record).get("merged", ()):
+    record = read_json_object(path) if (path := find(BASE_RECORD)) else {}
+    if digest not in record.get("merged", ()):
         check_unmerged(model, digest)
     check_base(model._base_record, model.name_or_path, find)
+    routers = (model._base_record or {}).get("router"), record.get("router")
+    by_expert = any(re.search(r"\.(experts|gate)\.", key) and "vision" not in key for key in tensors)
+    if by_expert and routers[0] and routers[1] and not same_experts(*routers):
+        raise ValueError("The adapter was trained on other experts than this checkpoint's, as after another pruning")
     return digest
 
 

@@ -12,7 +12,13 @@ from typing import Any
 from torch import Tensor
 from transformers import PROCESSOR_MAPPING, TOKENIZER_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
-from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME, IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
+from transformers.utils import (
+    ADAPTER_CONFIG_NAME,
+    CHAT_TEMPLATE_DIR,
+    GENERATION_CONFIG_NAME,
+    IMAGE_PROCESSOR_NAME,
+    PROCESSOR_NAME,
+)
 from transformers.utils.hub import create_and_tag_model_card, hf_api
 
 from ..ops.kernel_loader import KERNEL_FOLDER
@@ -20,9 +26,10 @@ from ..parallel.device_maps import parse_size
 from ..upstream.methods import Model, Stock
 from ..upstream.transformers_internals import has_injected_adapter
 from .files import Checkpoint, Source, holds_weights
-from .json_files import read_json_object, write_json_object
+from .json_files import PROCESSOR_FILES, read_json_object, write_json_object
 from .load import outline_of
-from .remote_code import save_kernels, upload_kernels, write_model_code
+from .origin import ORIGIN
+from .remote_code import is_our_code, save_kernels, upload_kernels, write_model_code
 from .staged_folder import staged_folder
 from .writing import write_weights
 
@@ -177,13 +184,23 @@ def is_replaced(name: str, variant: str | None = None) -> bool:
     return name == KERNEL_FOLDER or holds_weights(name, variant)
 
 
+def is_overwritten(folder: Path, with_processor: bool, name: str) -> bool:
+    """Says whether `--overwrite` removes an earlier model's file, which transformers would take for the new one's."""
+    of_the_processor = name in (*PROCESSOR_FILES, CHAT_TEMPLATE_DIR) or is_our_code(folder / name)
+    return is_replaced(name) or name in (ORIGIN, GENERATION_CONFIG_NAME) or (with_processor and of_the_processor)
+
+
+def has_vocabulary(source: Path) -> bool:
+    return any((source / name).is_file() for name in ("tiktoken.model", "tokenizer.json"))
+
+
 def write_companions(model_class: Any, config: PreTrainedConfig, source: Path, folder: Path) -> None:
     """Writes the files that go with the weights. None of the source's code is run or copied."""
     if (source / GENERATION_CONFIG_NAME).is_file():
         write_json_object(folder / GENERATION_CONFIG_NAME, read_json_object(source / GENERATION_CONFIG_NAME))
     if (source / "LICENSE").is_file():
         shutil.copyfile(source / "LICENSE", folder / "LICENSE")
-    if any((source / name).is_file() for name in ("tiktoken.model", "tokenizer.json")):
+    if has_vocabulary(source):
         sees = any((source / name).is_file() for name in (IMAGE_PROCESSOR_NAME, PROCESSOR_NAME))
         encoders = PROCESSOR_MAPPING if sees and type(config) in PROCESSOR_MAPPING else TOKENIZER_MAPPING
         encoders[type(config)].from_pretrained(source).save_pretrained(folder)

@@ -2,11 +2,12 @@
 
 import argparse
 import shutil
+from functools import partial
 from pathlib import Path
 
 from ..checkpoint.files import check_copyable
 from ..checkpoint.pretrained import outline
-from ..checkpoint.save import check_no_adapter, is_replaced, write_companions
+from ..checkpoint.save import check_no_adapter, has_vocabulary, is_overwritten, write_companions
 from ..checkpoint.staged_folder import READY, check_destination, finish, staged_folder
 from ..formats.modelslim import DESCRIPTION_NAME
 
@@ -32,7 +33,8 @@ def run(arguments: argparse.Namespace) -> None:
         copied.append(DESCRIPTION_NAME)
         linked += [checkpoint.description.rotation_file] if checkpoint.rotation else []
 
-    with staged_folder(arguments.destination, is_replaced) as folder:
+    stale = partial(is_overwritten, arguments.destination, has_vocabulary(source))
+    with staged_folder(arguments.destination, stale) as folder:
         for name in linked:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).symlink_to(source / name)

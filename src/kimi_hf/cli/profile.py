@@ -8,8 +8,9 @@ from tempfile import TemporaryFile
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..checkpoint.adapter_base import router_sample
 from ..converting.journal import replacing
-from ..converting.pruning import mixtures_of, router_sample
+from ..converting.pruning import mixtures_of
 from ..terminal import plain
 from ..training.expert_load import ExpertLoad
 from ..training.expert_profile import DataSource, ExpertProfile, LayerUse, ProfileData

@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,11 +13,9 @@ from transformers.utils import CONFIG_NAME
 
 from ..checkpoint.adapter_base import check_saved_adapter
 from ..checkpoint.files import Checkpoint, Source, weights_stem
-from ..checkpoint.json_files import PROCESSOR_FILES, VOCABULARIES, read_json_object
-from ..checkpoint.origin import ORIGIN
+from ..checkpoint.json_files import VOCABULARIES, read_json_object
 from ..checkpoint.pretrained import outline
-from ..checkpoint.remote_code import is_our_code
-from ..checkpoint.save import check_no_adapter, is_replaced
+from ..checkpoint.save import check_no_adapter, is_overwritten
 from ..checkpoint.staged_folder import check_destination, finish, remove, staged_folder
 from ..checkpoint.writing import write_description, write_index, write_shard
 from ..formats.merging import ADAPTERS_UPDATE, Tally, UpdateLost
@@ -132,7 +131,8 @@ class Conversion:
     def run(self, progress: Progress) -> dict[str, Tally]:
         """Writes the checkpoint, and gives the tallies by change of format."""
         if not self._finished:
-            with staged_folder(self.destination, self._is_stale, resumable=True) as stage:
+            stale = partial(is_overwritten, self.destination, not self._companions.keys().isdisjoint(VOCABULARIES))
+            with staged_folder(self.destination, stale, resumable=True) as stage:
                 self._write(stage, progress)
         # Removed only now, so that a kill while the files are flushed and moved loses nothing.
         journal, tallies = Journal(self.destination, self._job), defaultdict[str, Tally](Tally)
@@ -141,12 +141,6 @@ class Conversion:
                 tallies[kind] += tally
         (self.destination / JOURNAL).unlink()
         return tallies
-
-    def _is_stale(self, name: str) -> bool:
-        """Says whether an earlier model's file must go. transformers prefers some, like `processor_config.json`."""
-        has_own = not self._companions.keys().isdisjoint(VOCABULARIES)
-        of_the_processor = name in PROCESSOR_FILES or is_our_code(self.destination / name)
-        return is_replaced(name) or name == ORIGIN or (has_own and of_the_processor)
 
     def _write(self, stage: Path, progress: Progress) -> None:
         journal = Journal(stage, self._job)

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..checkpoint.adapter_base import ROUTER
 from ..formats.modelslim import bare_name
 from .rewriting import Rewrite
 
 _LAYER = re.compile(r"layers\.(\d+)\.")
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
-ROUTER = re.compile(r"layers\.(\d+)\.(?:mlp|block_sparse_moe)\.gate\.(weight|e_score_correction_bias)")
 _BY_LAYER = ("layer_types", "mlp_layer_types", "moe_layer_freq", "n_routed_experts_per_layer")
 _FROM_ONE = {"linear_attn_config": ("kda_layers", "full_attn_layers"), "dsa_config": ("dsa_layers",)}
 _EXPERT_COUNTS = ("num_experts", "n_routed_experts", "num_local_experts")

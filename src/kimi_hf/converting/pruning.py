@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..checkpoint.adapter_base import router_sample, same_experts
 from ..checkpoint.files import Checkpoint
 from ..experts.routed_experts import Experts
-from ..formats.modelslim import bare_name
 from ..formats.packed_linear import PackedLinear
 from ..layers.moe import MixtureOfExperts, Router
 from ..parallel.device_maps import format_size
@@ -21,10 +21,7 @@ from ..parallel.host_plan import HostPlan
 from ..parallel.layout_choice import sliced_layout, whole_layout
 from ..parallel.memory import Workload
 from ..training.expert_profile import ExpertProfile
-from .cutting import ROUTER
 from .rewriting import Rewrite
-
-_ROUTER_TOLERANCE = 0.2  # for a change of format, or some tuning
 
 
 @dataclass(frozen=True)
@@ -47,8 +44,7 @@ class Pruning:
         """Gives the experts to keep in each of the first `layers`. The model, on the meta device, is changed."""
         config, measured = model.config.get_text_config(), self.profile.layers
         sizes = {index: mixture.experts.num_experts for index, mixture in mixtures_of(model).items()}
-        own, theirs = torch.tensor(router_sample(checkpoint)), torch.tensor(self.profile.router)
-        alike = own.shape == theirs.shape and (own - theirs).norm() <= _ROUTER_TOLERANCE * own.norm()
+        alike = same_experts(router_sample(checkpoint), self.profile.router)
         if not alike or sizes != {index: len(layer.weights) for index, layer in measured.items()}:
             raise ValueError(f"The profile was measured on another model: {self.profile.model}")
         if not (sizes := {index: size for index, size in sizes.items() if index < layers}):
@@ -69,13 +65,6 @@ def mixtures_of(model: PreTrainedModel) -> dict[int, Any]:
     """Gives the decoder's mixtures of experts, by their layers' indices."""
     layers = enumerate(model.get_decoder().layers)
     return {index: x for index, layer in layers for x in layer.children() if isinstance(x, MixtureOfExperts)}
-
-
-def router_sample(checkpoint: Checkpoint) -> list[float]:
-    """Gives one weight of each expert from the first router, by which a profile knows its model and their order."""
-    found = ((ROUTER.fullmatch(bare_name(key)), x) for key, x in checkpoint.tensors.items() if ".gate.weight" in key)
-    routers = {int(match[1]): stored for match, stored in found if match}
-    return routers[min(routers)].read()[:, 0].float().tolist() if routers else []
 
 
 def _fitting(model: PreTrainedModel, layers: int, rewrites: Sequence[Rewrite], counts: range, devices: Devices) -> int:

@@ -1,6 +1,7 @@
 """Where `generate` needs to know about this model."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -80,6 +81,8 @@ class KimiGenerationMixin(GenerationMixin):
             if not remembers:
                 return generate(**kwargs)
             settings = functools.cache(lambda: self._settings_of(*args[1:2], **kwargs))
+            if _has_virtual_tokens(self):  # a cache cannot tell them from the prompt's, so each call has its own mark
+                weights = functools.partial(os.urandom, 16)
             return generate_from_cache(self, generate, args[0] if args else None, kwargs, weights, settings)
 
     def _settings_of(self, generation_config: GenerationConfig | None = None, **kwargs: Any) -> GenerationConfig:
@@ -323,6 +326,12 @@ class KimiGenerationMixin(GenerationMixin):
 
 def _is_draft(assistant: Any) -> bool:
     return hasattr(assistant, "_proposer")  # not by class: a checkpoint's copy of this code has no drafts in it
+
+
+def _has_virtual_tokens(model: GenerationMixin) -> bool:
+    """Says whether PEFT, which lends the model this method for a call, puts learnt tokens before the prompt."""
+    wrapper = getattr(model.prepare_inputs_for_generation, "__self__", None)
+    return getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False)
 
 
 def _swaps_weights(model: nn.Module | None) -> bool:
