@@ -16,6 +16,7 @@ from kimi_hf.layers.loss import loss_in_pieces
 from kimi_hf.parallel.device_maps import Block, blocks_of, format_size, lay_out, parse_size
 from kimi_hf.parallel.memory import Workload
 from tests.formats.builders import quantize_checkpoint
+from tests.hub_cache import put_in_cache
 from tests.models.relatives.tiny import WRITERS
 from tests.parallel.scenarios import load, offloaded
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, release_folder, tiny_model
@@ -134,6 +135,17 @@ def test_a_modelslim_folder_is_planned_as_it_is_stored(checkpoints, tmp_path, ca
     assert any(
         line.startswith("Adapters") for line in set(packed) & set(floats)
     )  # quantised linear layers have them too
+
+
+def test_a_modelslim_checkpoint_is_never_planned_as_floats(checkpoints, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    quantize_checkpoint(checkpoints["float"], folder := tmp_path / "w4a8", "w4a8")
+    snapshot, options = put_in_cache(tmp_path / "hub", "someone/w4a8", folder), "--devices 1 --memory 1GiB"
+    assert plan(capsys, "someone/w4a8", options)[:2] == plan(capsys, folder, options)[:2]
+    for shard in snapshot.glob("*.safetensors"):
+        shard.unlink()
+    assert "Download them first" in plan(capsys, "someone/w4a8", options)[2]
 
 
 def test_what_is_lacking_is_exactly_enough(checkpoints, capsys):

@@ -82,9 +82,9 @@ def check_saved_adapter(model: PreTrainedModel, find: Callable[[str], Path | Non
     if digest not in record.get("merged", ()):
         check_unmerged(model, digest)
     check_base(model._base_record, model.name_or_path, find)
-    routers = (model._base_record or {}).get("router"), record.get("router")
+    own, theirs = (model._base_record or {}).get("router"), record.get("router")
     by_expert = any(re.search(r"\.(experts|gate)\.", key) and "vision" not in key for key in tensors)
-    if by_expert and routers[0] and routers[1] and not same_experts(*routers):
+    if by_expert and own and theirs and not same_experts(own, theirs):
         raise ValueError("The adapter was trained on other experts than this checkpoint's, as after another pruning")
     return digest
 

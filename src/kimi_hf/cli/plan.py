@@ -6,12 +6,13 @@ import math
 import sys
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..checkpoint.files import Source, folder_at_hand
 from ..checkpoint.pretrained import empty_model, model_class_of
+from ..formats.modelslim import DESCRIPTION_NAME
 from ..parallel.device_maps import parse_size
 from ..parallel.hardware import PROFILES, Hardware, profile_for
 from ..parallel.host_plan import HostPlan
@@ -114,9 +115,11 @@ def _given_rates(arguments: argparse.Namespace) -> dict[str, Any]:
 def _on_meta_device(name: str) -> Any:
     model_class = model_class_of(name)
     config = model_class.config_class.from_pretrained(name)
-    if Path(name).is_dir():
+    if (folder := folder_at_hand(name)) is not None:
         with suppress(FileNotFoundError):  # ModelSlim's formats show in the weights' headers, and not in the config
-            return empty_model(name)
+            return empty_model(folder)
+    if Source.of(name, {}).find(DESCRIPTION_NAME) is not None:
+        raise FileNotFoundError(f"{name} is ModelSlim's, whose sizes show only in its shards. Download them first")
     with torch.device("meta"):
         return Model.from_config.of(model_class)(config, dtype=config.dtype or torch.bfloat16)
 

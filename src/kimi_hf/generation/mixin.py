@@ -81,9 +81,9 @@ class KimiGenerationMixin(GenerationMixin):
             if not remembers:
                 return generate(**kwargs)
             settings = functools.cache(lambda: self._settings_of(*args[1:2], **kwargs))
-            if _has_virtual_tokens(self):  # a cache cannot tell them from the prompt's, so each call has its own mark
-                weights = functools.partial(os.urandom, 16)
-            return generate_from_cache(self, generate, args[0] if args else None, kwargs, weights, settings)
+            # A cache cannot tell virtual tokens from the prompt's, so each such call has a mark of its own.
+            mark = (lambda: os.urandom(16)) if _has_virtual_tokens(self) else weights
+            return generate_from_cache(self, generate, args[0] if args else None, kwargs, mark, settings)
 
     def _settings_of(self, generation_config: GenerationConfig | None = None, **kwargs: Any) -> GenerationConfig:
         return Generation.prepare_config.of(self)(generation_config, **kwargs)[0]
