@@ -1,6 +1,7 @@
 """Where `generate` needs to know about this model."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -79,7 +80,13 @@ class KimiGenerationMixin(GenerationMixin):
                 adapters.look()
             if not remembers:
                 return generate(**kwargs)
-            return generate_from_cache(self, generate, args[0] if args else None, kwargs, weights)
+            settings = functools.cache(lambda: self._settings_of(*args[1:2], **kwargs))
+            # A cache cannot tell virtual tokens from the prompt's, so each such call has a mark of its own.
+            mark = (lambda: os.urandom(16)) if _has_virtual_tokens(self) else weights
+            return generate_from_cache(self, generate, args[0] if args else None, kwargs, mark, settings)
+
+    def _settings_of(self, generation_config: GenerationConfig | None = None, **kwargs: Any) -> GenerationConfig:
+        return Generation.prepare_config.of(self)(generation_config, **kwargs)[0]
 
     def warm_up(self, assistant_model: Any = None, batched: bool = False) -> None:
         """Compiles the kernels and captures the steps, so that no later call waits for that.
@@ -121,12 +128,14 @@ class KimiGenerationMixin(GenerationMixin):
         return BatchingManager(self, generation_config, continuous_batching_config, **kwargs)
 
     @Generation.prepare_config
-    def _stop_at_text_end(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        """Adds a stop token.
+    def _complete_settings(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        """Adds a stop token, and turns `use_cache` on for a caller who gives a cache.
 
         A model that was tuned on plain text ends with the tokenizer's `eos_token`, and not with a reply's.
         """
         settings, model_kwargs = stock(*args, **kwargs)
+        if any(isinstance(x, Cache) for x in model_kwargs.values()):
+            settings.use_cache = True  # or each step would add the whole sequence to it again
         if settings.max_new_tokens is not None and settings.max_length == self.generation_config.max_length:
             settings.max_length = None  # the release's is its context, and transformers would warn of both at each call
         stops, own = settings.eos_token_id, self.generation_config.eos_token_id
@@ -317,6 +326,12 @@ class KimiGenerationMixin(GenerationMixin):
 
 def _is_draft(assistant: Any) -> bool:
     return hasattr(assistant, "_proposer")  # not by class: a checkpoint's copy of this code has no drafts in it
+
+
+def _has_virtual_tokens(model: GenerationMixin) -> bool:
+    """Says whether PEFT, which lends the model this method for a call, puts learnt tokens before the prompt."""
+    wrapper = getattr(model.prepare_inputs_for_generation, "__self__", None)
+    return getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False)
 
 
 def _swaps_weights(model: nn.Module | None) -> bool:
