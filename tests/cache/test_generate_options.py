@@ -48,6 +48,17 @@ def test_padding_that_generate_inferred_is_not_taken_for_tokens(model):
     check(model, ids, cache, attention_mask=torch.ones_like(ids))
 
 
+@pytest.mark.parametrize("by_generate", [False, True])
+def test_tokens_serve_only_at_the_positions_at_which_they_were_read(model, by_generate):
+    ids, spread = random_ids(1, 6), 3 * torch.arange(6)[None]
+    for positions, reused in ((spread[:, :4], False), (torch.arange(4)[None], True)):
+        options = {"cache": (cache := DynamicCache(config=model.config)), "position_ids": positions}
+        model.generate(ids[:, :4], max_new_tokens=1, **options) if by_generate else model(ids[:, :4], **options)
+        check(model, ids, cache)
+        assert (cache.cached_tokens == 4) == reused
+    check(model, ids, cache, position_ids=spread)
+
+
 def test_a_static_cache_refuses_another_number_of_rows(model):
     cache, ids = StaticCache(model.config, 16), random_ids(1, 4)
     generate(model, ids, cache=cache)

@@ -47,6 +47,16 @@ def token_keys(config: PreTrainedConfig, tokens: Tensor, inputs: Mapping[str, An
     return keys
 
 
+def _with_positions(keys: Tensor, inputs: Mapping[str, Any], past: int) -> Tensor:
+    """Gives other keys to the tokens that `position_ids` move from their usual places, since those are rotated."""
+    if (given := inputs.get("position_ids")) is None or given.dim() != 2 or given.shape[1] < keys.shape[1]:
+        return keys
+    mask, real = inputs.get("attention_mask"), keys != _PADDING
+    before = past if mask is None or not past else mask[:, :past].cpu().ne(0).sum(1, keepdim=True)
+    moved = given[:, -keys.shape[1] :].cpu().long() - (before + real.cumsum(1) - 1)
+    return keys + real * torch.where(keys < 0, -1, 1) * (moved % (1 << 24) << 32)
+
+
 def remember(cache: Cache, keys: Tensor) -> None:
     """Notes what a cache has read. `keys` are those of its first tokens. It may have read fewer, or more."""
     keys = keys[:, : int(cache.get_seq_length())]
@@ -187,8 +197,9 @@ def generate_from_cache(
         return generate(**options)
     keys = None
     if cache is not None:
-        keys, past = _prompt_keys(model.config, settings(), tokens, inputs), int(cache.get_seq_length())
+        past = int(cache.get_seq_length())
         only_new = bool(past) and mask is not None and mask.shape[-1] == past + tokens.shape[1]
+        keys = _prompt_keys(model.config, settings(), tokens, inputs, past * only_new)
         note_weights(cache, model, weights(), only_new)
         if only_new:
             keys = _after(seen_keys(cache, len(keys)), past, keys)
@@ -207,6 +218,7 @@ def generate_from_cache(
         given = tokens if tokens.dim() == 2 else inputs.get("input_ids")
         if isinstance(sequences, Tensor) and len(sequences) == len(keys) and keys.shape[1] >= tokens.shape[1]:
             new = sequences[:, 0 if given is None else given.shape[1] :]
+            new = new if inputs.get("position_ids") is None else new[:, :0]  # its positions follow the given ones
             with torch.no_grad():
                 new = new.cpu() if tokens.dim() == 2 else token_keys(None, model.get_input_embeddings()(new), {})
             remember(cache, torch.cat([keys, new], 1))
@@ -214,7 +226,7 @@ def generate_from_cache(
 
 
 def _prompt_keys(
-    config: PreTrainedConfig, settings: GenerationConfig, tokens: Tensor, inputs: Mapping[str, Any]
+    config: PreTrainedConfig, settings: GenerationConfig, tokens: Tensor, inputs: Mapping[str, Any], past: int = 0
 ) -> Tensor:
     """Gives the keys of the rows that `generate` reads. It infers a missing mask, and repeats each row for beams."""
     keys, pad, stops = token_keys(config, tokens, inputs), settings.pad_token_id, settings.eos_token_id
@@ -224,6 +236,7 @@ def _prompt_keys(
         and (stops is None or pad not in torch.as_tensor(stops))
     ):
         keys.masked_fill_(keys == int(pad), _PADDING)
+    keys = _with_positions(keys, inputs, past)
     return keys.repeat_interleave(max(settings.num_beams or 1, settings.num_return_sequences or 1), 0)
 
 
@@ -252,7 +265,7 @@ def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
         if cache is not None and tokens.shape[1] > 1:
             mask = inputs.get("attention_mask")
             inputs["attention_mask"] = None if mask is None else mask[:, : past + tokens.shape[1]]
-            keys = token_keys(self.config, tokens, inputs)
+            keys = _with_positions(token_keys(self.config, tokens, inputs), inputs, past)
             remember(cache, _after(seen_keys(cache, len(keys))[:, :past], past, keys))
         return out
 
