@@ -98,6 +98,12 @@ def test_both_answers_follow_one_prompt_though_only_one_has_reasoning(processor,
         ("kto --per_device_train_batch_size 1", PAIR, "must be 2 or more"),
         ("dpo --full", PAIR, "takes no --full"),
         ("dpo --loss_type sigmod", PAIR, "no --loss_type sigmod"),
+        ("dpo --f_divergence_type js", PAIR, "only reverse_kl, forward_kl, js_divergence"),
+        ("dpo --f_divergence_type forward_kl --loss_type ipo aot", PAIR, "aot takes no --f_divergence_type"),
+        ("dpo --loss_type exo_pair", PAIR, "--label_smoothing above 0"),
+        ("dpo --loss_type udpo --label_smoothing 0.5", PAIR, "below 0.5"),
+        ("dpo --loss_type aot --use_weighting", PAIR, "takes no --use_weighting"),
+        ("dpo --activation_offloading", PAIR, "needs an accelerator"),
     ],
 )
 def test_a_mistake_is_found_before_the_load(refused, tmp_path, words, row, cause):

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.integrations.accelerate import get_max_memory
+from transformers.integrations.accelerate import check_and_set_device_map, get_max_memory
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import logging
 
@@ -108,6 +108,14 @@ def pop_placement(kwargs: dict[str, Any]) -> "Placement":
     return Placement(strategy, limits, offload, cache, kernels, reserve)
 
 
+def check_placement(model: PreTrainedModel, options: dict[str, Any]) -> None:
+    """Finds the mistakes in these options of `from_pretrained` that do not depend on the host's devices."""
+    placement = pop_placement(options := dict(options))
+    placement.checked_cache(model)
+    if not placement.strategy and (device_map := options.get("device_map")) is not None:
+        _check_coverage(model, check_and_set_device_map(device_map))
+
+
 @dataclass(frozen=True)
 class Placement:
     strategy: str | None = None
@@ -117,12 +125,16 @@ class Placement:
     kernels: bool = True
     reserve: dict[int, int] = field(default_factory=dict)  # bytes that stay free, by a device's index
 
+    def checked_cache(self, model: PreTrainedModel) -> int:
+        """Gives a device's least expert cache in bytes, and raises if the model cannot be offloaded as asked."""
+        if self.offload and not getattr(model.config.get_text_config(), "num_experts", None):  # a stage may have none
+            raise ValueError("`expert_offload` is set, but the model has no routed experts")
+        return least_cache(model, self.cache)
+
     def apply(self, model: PreTrainedModel, load_config: LoadStateDictConfig, files: ExpertFiles | None) -> None:
         """Completes the device map, and offloads experts. The model is still on the meta device."""
         modules, given = routed_experts(model), load_config.device_map
-        if self.offload and not getattr(model.config.get_text_config(), "num_experts", None):  # a stage may have none
-            raise ValueError("`expert_offload` is set, but the model has no routed experts")
-        least, host = least_cache(model, self.cache), self._host_memory()
+        least, host = self.checked_cache(model), self._host_memory()
         if self.strategy:
             places, host = self._plan(model, load_config, least, host)
         else:

@@ -169,6 +169,8 @@ def check_arguments(arguments: Any) -> None:
         raise ValueError("--dataloader_persistent_workers needs --dataloader_num_workers")
     if arguments.use_liger_kernel:
         raise ValueError("--use_liger_kernel does not apply: these models have kernels of their own")
+    if getattr(arguments, "activation_offloading", False) and arguments.use_cpu:
+        raise ValueError("--activation_offloading needs an accelerator, from which it moves activations to the host")
     if arguments.fsdp and "WORLD_SIZE" not in os.environ:
         raise ValueError("--fsdp needs torchrun. With --devices, leave it out: the layout is chosen for you")
     if arguments.push_to_hub and not (arguments.hub_token or get_token()):

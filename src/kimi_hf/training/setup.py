@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from accelerate.utils import set_seed
 from transformers import DistributedConfig, PreTrainedModel
 
 from ..checkpoint.files import Checkpoint
+from ..checkpoint.json_files import read_json_object
 from ..checkpoint.pretrained import outline
 from ..experts.memory_budget import USABLE, free_memory
 from ..experts.routed_experts import Experts
@@ -22,6 +22,7 @@ from ..parallel.distribution import check_settings
 from ..parallel.host_plan import HostPlan
 from ..parallel.layout_choice import whole_layout
 from ..parallel.memory import Workload, available_on_host
+from ..parallel.placement import check_placement
 from .adapter_options import AdapterOptions
 from .adapters import load_adapter, require_peft
 from .collator import ConversationCollator
@@ -98,6 +99,7 @@ class FinetuningSetup(AdapterOptions, DataOptions):
     def _plan_steps(self, collator: ConversationCollator, fill_batches: bool) -> StepPlan:
         self._check_against(self.outline, self.ranks)  # mistakes in the options come first
         self._distributed()
+        check_placement(self.outline, self._given_placement())
         self._check_sampling()
         chosen = collator.max_length != getattr(self.arguments, "max_length", None)  # by the script itself
         may_cut = "max_length" in self.given or self.lenient or chosen
@@ -161,12 +163,14 @@ class FinetuningSetup(AdapterOptions, DataOptions):
     def _dtype(self) -> str:
         return self.dtype or ("float32" if self.full else "auto")  # 16-bit weights would round most updates away
 
-    def _placement(self) -> dict[str, Any]:
+    def _given_placement(self) -> dict[str, Any]:
         placement: dict[str, Any] = {"expert_offload": self.expert_offload, "expert_cache": self.expert_cache}
-        placement["reserve_memory"] = self.steps and self.steps.reserved
-        if self.device_map is not None:
-            is_plan = self.device_map.endswith(".json")
-            placement["device_map"] = json.loads(Path(self.device_map).read_bytes()) if is_plan else self.device_map
+        if (name := self.device_map) is not None:
+            placement["device_map"] = read_json_object(name) if name.endswith(".json") else name
+        return placement
+
+    def _placement(self) -> dict[str, Any]:
+        placement = self._given_placement() | {"reserve_memory": self.steps and self.steps.reserved}
         if (settings := self._distributed()) is not None:
             placement["distributed_config"] = settings
         elif self.device_map is None and (plan := self._plan(*self._largest_batch)) is not None:

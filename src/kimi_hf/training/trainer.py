@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from accelerate.state import GradientState
 from accelerate.utils import send_to_device
 from transformers import PreTrainedModel
 
@@ -20,6 +21,7 @@ from ..checkpoint.files import Source
 from ..checkpoint.json_files import read_json_object, write_json_object
 from ..checkpoint.remote_code import is_our_code
 from ..upstream.methods import Stock, Training
+from ..upstream.patches import override_methods, patch_during
 from .expert_load import ExpertLoad
 from .rank_state import load_rank_optimizer, load_rank_weights, save_rank_state, trained_weights
 
@@ -46,6 +48,7 @@ class TrainerMixin(_Trainer):
     - `resume_from_checkpoint=True` passes over a checkpoint whose writing was cut short.
     - Adapters resume through host memory. Trainer would put them all on the first device.
     - A model loaded with `distributed_config` can resume, which Trainer refuses.
+    - Under `tp_size`, a short last batch counts in the metrics as it does in one process.
     - TRL's trainers run under a device map whose head is not on the first device.
     """
 
@@ -65,6 +68,9 @@ class TrainerMixin(_Trainer):
         if self.is_model_parallel:  # TRL replaces `forward`, and with it the hook by which accelerate does this
             device = args.device
             self.model.register_forward_hook(lambda _, __, output: send_to_device(output, device))
+        if (copies := self.get_tp_size()) > 1:
+            self.gather_function = partial(_gather_copies, self.accelerator.gather_for_metrics, copies)
+            override_methods(self.accelerator, {"gather_for_metrics": self.gather_function})
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         from .progress import Throughput  # these import Trainer's callbacks, and that takes seconds
@@ -179,6 +185,14 @@ class TrainerMixin(_Trainer):
     def _wait_for_all_ranks(self, stock: Stock, output_dir: str) -> None:
         stock(output_dir)
         self.accelerator.wait_for_everyone()  # the next file marks the checkpoint as complete
+
+
+def _gather_copies(stock: Stock, copies: int, *args: Any, **kwargs: Any) -> Any:
+    """Keeps every rank's copy of a short last batch. accelerate keeps one, beside all the copies of each other batch."""
+    if (state := GradientState()).remainder <= 0:
+        return stock(*args, **kwargs)
+    with patch_during(state.active_dataloader, "remainder", state.remainder * copies):
+        return stock(*args, **kwargs)
 
 
 def _save_without_code(processor: Any, folder: str) -> None:

@@ -99,6 +99,25 @@ def _collator(kind: type[ConversationCollator], setup: FinetuningSetup, argument
     return kind(AutoProcessor.from_pretrained(setup.model), max_length=arguments.max_length, **setup.chat_options)
 
 
+def _dpo_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuses also the combinations that TRL would refuse only once it has the model."""
+    defaults, losses = trl_defaults(DPOConfig, given), {*given.get("loss_type", ["sigmoid"])}
+    if (divergence := given.get("f_divergence_type", "reverse_kl")) != "reverse_kl":
+        text = next(field.metadata["help"] for field in fields(DPOConfig) if field.name == "f_divergence_type")
+        if divergence not in (known := re.findall(r"`(\w+)`", text)):
+            raise ValueError(f"TRL has no --f_divergence_type {divergence}, only {', '.join(known)}")
+        if others := losses - {*re.findall(r"'(\w+)'", text)}:
+            raise ValueError(f"--loss_type {min(others)} takes no --f_divergence_type {divergence}")
+    smoothing = given.get("label_smoothing", 0)
+    if "exo_pair" in losses and smoothing <= 0:
+        raise ValueError("--loss_type exo_pair needs a --label_smoothing above 0, such as 1e-3")
+    if "udpo" in losses and not 0 <= smoothing < 0.5:
+        raise ValueError("--loss_type udpo needs a --label_smoothing of 0 or more, and below 0.5")
+    if given.get("use_weighting") and (sorting := losses & {"aot", "aot_unpaired"}):
+        raise ValueError(f"--loss_type {min(sorting)} takes no --use_weighting")
+    return defaults
+
+
 def _kto_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     sizes = dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), 2)
     if given.get("loss_type", "kto") == "kto" and (single := [name for name in sizes if given.get(name) == 1]):
@@ -106,5 +125,5 @@ def _kto_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     return trl_defaults(KTOConfig, given) | sizes | {"train_sampling_strategy": "random"}
 
 
-DPO = Method(PairArguments, partial(_collator, PairCollator), _PairTrainer, partial(trl_defaults, DPOConfig))
+DPO = Method(PairArguments, partial(_collator, PairCollator), _PairTrainer, _dpo_defaults)
 KTO = Method(LabelArguments, partial(_collator, LabelCollator), _LabelTrainer, _kto_defaults)
