@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -116,21 +117,28 @@ def test_so_it_is_on_a_gpu(folder, name):
     assert model.get_decoder()._runner.captures
 
 
-def after_warming_up(folder):
+def after_warming_up(folder, batched):
     model = load(folder, "npu:0", CASES["offloaded"])
     warming_up._PROMPTS, warming_up._ROWS, warming_up.MOST_ROWS = (2, 33, 65), (1,), 4
     hot_set = model.get_decoder()._offloaded[0].hot.budget.hot_set
-    model.warm_up(batched=True)
-    counted, before = hot_set.uses.sum(), list(model.get_decoder()._runner.captures.values())
-    model.generate(random_ids(1, 7).to("npu:0"), max_new_tokens=4)
-    model.generate_batch([[1, 2], [3], [4, 5, 6]], max_new_tokens=3)
-    return counted, [any(x is y for y in before) for x in model.get_decoder()._runner.captures.values()]
+
+    def captures_anew(call):
+        before = list((captures := model.get_decoder()._runner.captures).values())
+        call()
+        return not captures or any(all(x is not y for y in before) for x in captures.values())
+
+    one = partial(model.generate, random_ids(1, 7).to("npu:0"), max_new_tokens=4)
+    many = partial(model.generate_batch, [[1, 2], [3], [4, 5, 6]], max_new_tokens=3)
+    model.warm_up(batched=batched)
+    counted = hot_set.uses.sum()
+    return counted, captures_anew(one), batched and captures_anew(many)
 
 
 @pytest.mark.slow
-def test_after_the_warm_up_no_call_captures_and_no_expert_is_favoured(folder):
-    counted, old = run_on_stand_ins(after_warming_up, folder)
-    assert (counted, set(old)) == (0, {True})
+@pytest.mark.parametrize("batched", [False, True])
+def test_after_its_warm_up_no_call_captures_and_no_expert_is_favoured(folder, batched):
+    """After a batch's warm-up, `generate` captures its own steps, and leaves the batch's."""
+    assert run_on_stand_ins(after_warming_up, folder, batched) == (0, batched, False)
 
 
 def test_rows_with_one_prompt_read_it_once(model, calls):
@@ -160,6 +168,22 @@ def test_rows_that_outgrow_the_budget_wait_and_go_on(model, calls):
     assert max(len(call[1]) for call in calls if call[0] == "step") == 3
     assert any(call[0] == "park" for call in calls)
     assert [x.tokens for x in requests] == [alone(model, x) for x in requests]
+
+
+@pytest.mark.parametrize("lengths", [(200, 200), (230, 230), (600,)], ids=["full", "one is parked", "beyond it"])
+def test_a_short_request_ends_beside_long_ones_that_fill_the_budget(model, monkeypatch, lengths):
+    monkeypatch.setattr(scheduling, "_SMALL", 1 / 4)
+    scheduler, long = Scheduler(model, most_tokens=512), [text(x, n, 24) for n, x in enumerate(lengths)]
+    for request in long:
+        scheduler.submit(request)
+    while len(long[0].tokens) < 14:
+        scheduler.turn()
+    scheduler.submit(short := text(3))
+    while not short.ended:
+        scheduler.turn()
+    assert not any(x.ended for x in long)
+    run_all(scheduler)
+    assert [x.tokens for x in (short, *long)] == [alone(model, x) for x in (short, *long)]
 
 
 def test_a_bad_prompt_fails_alone(model):
