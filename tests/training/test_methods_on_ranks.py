@@ -14,7 +14,7 @@ from kimi_hf.cli.finetune_trainer import start
 from kimi_hf.training import grpo  # noqa: F401 - once, for all the forks
 from tests.distributed.ranks import checked, run_on_ranks
 from tests.distributed.tuning import write_model, write_records
-from tests.support import GRADIENT_TOLERANCE, error
+from tests.support import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, error
 from tests.training.samples import write_lines
 from tests.training.test_steps import LINEAR, history, learnt
 
@@ -29,7 +29,7 @@ def by_first_token(completion_ids, **_):
 FROM_FIRST = "--adapter", "{}/first"
 OPTIONS = {
     "sft": ("--lora_experts", "all", "--lora_rank", 2),
-    "dpo": FROM_FIRST,
+    "dpo": (*FROM_FIRST, "--eval_file", "{}/three.jsonl", "--per_device_eval_batch_size", 2, "--eval_steps", 2),
     "kto": ("--lora_experts", "all", "--lora_rank", 2),
     "grpo": (*FROM_FIRST, "--num_generations", 2, "--max_completion_length", 3, "--beta", 0.1),
 }
@@ -69,7 +69,8 @@ def ran(tmp_path_factory):
     write_records(folder)
     (folder / "train.jsonl").rename(folder / "sft.jsonl")
     asked = [{"prompt": f"Is it {index}?", "images": [f"{index // 2}.png"] * (index % 2)} for index in range(4)]
-    write_lines(folder / "dpo.jsonl", [x | {"chosen": "Yes", "rejected": "No, no"} for x in asked])
+    write_lines(folder / "dpo.jsonl", pairs := [x | {"chosen": "Yes", "rejected": "No, no"} for x in asked])
+    write_lines(folder / "three.jsonl", pairs[:3])  # whose last batch is short
     write_lines(folder / "kto.jsonl", [x | {"completion": "Yes" * n, "label": n < 3} for n, x in enumerate(asked, 1)])
     write_lines(folder / "grpo.jsonl", asked)
     (folder / "rewards.py").write_text(REWARD)
@@ -87,5 +88,7 @@ def test_ranks_give_one_processs_weights_and_resume(ran, size, method):
     assert one.any()
     assert error(ranks, one) < GRADIENT_TOLERANCE
     assert torch.equal(resumed, ranks)
-    alone, shared = ([x["tokens_per_second"] for x in history(folder / name)] for name in (method, f"{method} ranks"))
-    assert shared == alone
+    for alone, shared in zip(history(folder / method), history(folder / f"{method} ranks"), strict=True):
+        for key in alone.keys() & {"tokens_per_second", "num_tokens"}:
+            assert shared[key] == alone[key]
+        assert shared.get("eval_loss", 0) == pytest.approx(alone.get("eval_loss", 0), rel=OUTPUT_TOLERANCE)

@@ -158,6 +158,11 @@ def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f"--{name} must be {least} or more")
     if given.get("temperature", 1) <= 0:
         raise ValueError("--temperature must be above 0, since GRPO compares completions that differ")
+    for name in ("top_p", "min_p"):
+        if not 0 <= given.get(name, 1) <= 1:
+            raise ValueError(f"--{name} must be from 0 to 1")
+    if given.get("repetition_penalty", 1) <= 0:
+        raise ValueError("--repetition_penalty must be above 0")
     if given.get("metric_for_best_model", "reward") not in ("reward", "eval_reward"):
         raise ValueError("--metric_for_best_model must be reward, since GRPO's loss does not fall as a model learns")
     group = given.get("num_generations", GRPOConfig.num_generations)
