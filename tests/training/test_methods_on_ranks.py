@@ -35,6 +35,7 @@ OPTIONS = {
 }
 OPTIONS["grpo"] += "--reward_funcs", "{}/rewards.py", "--num_train_epochs", 50
 OPTIONS["grpo"] += "--max_batch_tokens", 1  # a step's completions then take several batches, as at the real size
+OPTIONS["grpo"] += "--scale_rewards", "batch"  # whose deviation would change if each rank's copy of a reward counted
 RUNS = [(2, "dpo"), (2, "kto"), (2, "grpo"), (4, "sft")]
 
 

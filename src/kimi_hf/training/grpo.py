@@ -8,13 +8,15 @@ completions and rewards, in the same order.
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 from transformers import AutoProcessor
 from trl import GRPOConfig, GRPOTrainer
 
@@ -63,9 +65,10 @@ class _GroupTrainer(OnCheckedData, GRPOTrainer):
         rows = [keys | records[x]["columns"] | {"prompt": records[x]["conversation"]["messages"]} for x in places]
         self._share_seed()
         try:
-            # TRL would send the texts between the ranks as pickles, for its log. Each has them all.
-            with patch_during(sys.modules[GRPOTrainer.__module__], "gather_object", list):
-                return stock(rows) | {"encoded": self._encoded}  # TRL shuffles and splits a list with its rows
+            with _as_one_process():
+                batch = stock(rows)
+            batch["num_items_in_batch"] = batch["num_items_in_batch"] * self.args.world_size  # which the loss divides
+            return batch | {"encoded": self._encoded}  # TRL shuffles and splits a list with its rows
         finally:
             self._encoded = []
 
@@ -109,8 +112,7 @@ class _GroupTrainer(OnCheckedData, GRPOTrainer):
         most = self.generation_config.max_new_tokens
         answered = [has_answer(x[-1]) or len(own) < most for x, own in zip(completions, ids, strict=True)]
         group = self.num_generations if self.model.training else self.num_generations_eval
-        rewards = with_unanswered_last(rewards[: len(inputs)], self.reward_weights, answered, group)
-        return rewards.repeat(self.args.world_size, 1)
+        return with_unanswered_last(rewards[: len(inputs)], self.reward_weights, answered, group)
 
     def _share_seed(self) -> None:
         seed = torch.randint(1 << 62, (1,)).to(self.args.device)
@@ -127,6 +129,20 @@ class _GroupTrainer(OnCheckedData, GRPOTrainer):
         logs |= {prefix + name: fmean(values) for name, values in self._own_metrics.items()}
         self._own_metrics.clear()
         super().log(logs, *args, **kwargs)
+
+
+@contextmanager
+def _as_one_process() -> Iterator[None]:
+    """Keeps TRL from gathering what each rank has all of.
+
+    The copies would count in the rewards' deviation and in the log, and the texts would be sent as pickles.
+    """
+    with (
+        patch_during(sys.modules[GRPOTrainer.__module__], "gather_object", list),
+        patch_during(Accelerator, "gather", lambda _, own: own),
+        patch_during(Accelerator, "process_index", 0),
+    ):
+        yield
 
 
 def _rewards(arguments: Any) -> list[Reward]:
