@@ -188,7 +188,7 @@ class TrainerMixin(_Trainer):
 
 
 def _gather_copies(stock: Stock, copies: int, *args: Any, **kwargs: Any) -> Any:
-    """Keeps every rank's copy of a short last batch. accelerate keeps one, beside all the copies of each other batch."""
+    """Keeps every rank's copy of a short last batch. accelerate keeps one, but all the copies of other batches."""
     if (state := GradientState()).remainder <= 0:
         return stock(*args, **kwargs)
     with patch_during(state.active_dataloader, "remainder", state.remainder * copies):
