@@ -123,7 +123,7 @@ class FinetuningSetup(AdapterOptions, DataOptions):
             )
 
     def load_model(self, seed: int) -> Any:
-        """With its adapters, unless it is tuned in full."""
+        """Loads the model, with its adapters unless it is tuned in full."""
         model, config = self._load(seed)
         if config is None:
             return model
@@ -145,7 +145,7 @@ class FinetuningSetup(AdapterOptions, DataOptions):
 
     @property
     def outline(self) -> PreTrainedModel:
-        """The model on the meta device."""
+        """Gives the model on the meta device."""
         return self._opened[0]
 
     @property
@@ -198,7 +198,7 @@ class FinetuningSetup(AdapterOptions, DataOptions):
         return self.steps.shape if self.steps else (length, self.arguments.per_device_train_batch_size)
 
     def _plan(self, length: int, rows: int) -> HostPlan | None:
-        """For a batch of this shape, on the devices as they are now. None on a CPU."""
+        """Plans a batch of this shape on the devices as they are now. It gives None on a CPU."""
         arguments, accelerator = self.arguments, torch.accelerator.current_accelerator(check_available=True)
         if accelerator is None or arguments.use_cpu:
             return None

@@ -96,7 +96,7 @@ class TrainerMixin(_Trainer):
         return super().compute_loss(model, inputs, *args, **kwargs)
 
     def last_checkpoint(self) -> str | None:
-        """The latest complete checkpoint in `output_dir`."""
+        """Gives the latest complete checkpoint in `output_dir`."""
         return last_checkpoint_in(Path(self.args.output_dir))
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
@@ -212,7 +212,7 @@ def _save_without_code(processor: Any, folder: str) -> None:
 
 
 def _check_adapter_settings(folder: str, config: Any) -> None:
-    """The tensors would load under another scale, and mean something else."""
+    """Refuses other settings for an adapter, under which its tensors would mean something else."""
     if config is not None and (file := Path(folder, "adapter_config.json")).is_file():
         saved = read_json_object(file)
         for key in ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"):
