@@ -48,6 +48,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an Ascend NPU")
 
 
+@pytest.fixture(autouse=True)
+def progress_bars_as_before():
+    """A command that is run in this process may turn them off."""
+    from transformers.utils import logging
+
+    shown = logging.is_progress_bar_enabled()
+    yield
+    if shown and not logging.is_progress_bar_enabled():
+        logging.enable_progress_bar()
+
+
 @pytest.fixture
 def device(monkeypatch):
     """Where kernels run: a GPU, or else Triton's interpreter."""

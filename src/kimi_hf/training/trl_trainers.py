@@ -34,7 +34,8 @@ def trl_defaults(config: type, given: Mapping[str, Any]) -> dict[str, Any]:
     if unused := [name for name, value in given.items() if name.startswith(_NOT_TAKEN) and value is not False]:
         raise ValueError(f"--method {given['method']} takes no --{unused[0]}")
     for field in (field for field in fields(config) if field.name in _CHOICES):
-        listed = dict.fromkeys(re.findall(r"'(\w+)'", field.metadata["help"]))
+        default = [field.default] if isinstance(field.default, str) else []  # which TRL 1.20's help misquotes
+        listed = dict.fromkeys([*default, *re.findall(r"'(\w+)'", field.metadata["help"])])
         for name in [names] if isinstance(names := given.get(field.name, []), str) else names:
             if name not in listed:
                 raise ValueError(f"TRL has no --{field.name} {name} for this method, only {', '.join(listed)}")
