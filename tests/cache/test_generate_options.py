@@ -1,5 +1,7 @@
 """A cache that `generate` has filled under one set of options gives a fresh run's answer under another."""
 
+import copy
+
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText, DynamicCache, StaticCache
@@ -57,6 +59,23 @@ def test_tokens_serve_only_at_the_positions_at_which_they_were_read(model, by_ge
         check(model, ids, cache)
         assert (cache.cached_tokens == 4) == reused
     check(model, ids, cache, position_ids=spread)
+
+
+@torch.no_grad()
+def test_a_model_without_its_head_refuses_a_cache_from_other_weights(model):
+    base, ids = copy.deepcopy(model).base_model, random_ids(1, 6)
+    cache = base(input_ids=ids[:, :4], use_cache=True).cache
+    base(input_ids=ids[:, 4:5], cache=cache)
+    base.get_decoder().layers[0].input_layernorm.weight.mul_(2)
+    with pytest.raises(ValueError, match="filled with other weights"):
+        base(input_ids=ids[:, 5:], cache=cache)
+
+
+@torch.no_grad()
+def test_a_decoder_goes_on_from_its_whole_models_cache(model):
+    cache, decoder = model(input_ids=(ids := random_ids(1, 6))[:, :4]).cache, model.get_decoder()
+    found, fresh = decoder(ids[:, 4:], cache=cache).last_hidden_state, decoder(ids).last_hidden_state[:, 4:]
+    assert error(found, fresh) < OUTPUT_TOLERANCE
 
 
 def test_a_static_cache_refuses_another_number_of_rows(model):

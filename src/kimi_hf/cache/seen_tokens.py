@@ -68,7 +68,9 @@ def note_weights(cache: Cache, model: PreTrainedModel, mark: bytes, goes_on: boo
 
     What was read under other weights counts as unknown. A caller who `goes_on` from it is refused.
     """
-    if model._on_any_rank(getattr(cache, "_read_with", mark) != mark):
+    is_bare = model is model.get_decoder()  # whose mark lacks the head and the towers
+    was_bare, before = getattr(cache, "_read_with", (is_bare, mark))
+    if model._on_any_rank(was_bare == is_bare and before != mark) or (was_bare and not is_bare and not goes_on):
         if goes_on:
             raise ValueError(
                 "The cache was filled with other weights or adapters. Start a new one, or give `generate` the whole "
@@ -76,7 +78,13 @@ def note_weights(cache: Cache, model: PreTrainedModel, mark: bytes, goes_on: boo
             )
         cache._seen = None
         getattr(cache, "_others", []).clear()  # the conversations that a `PrefixCache` keeps on the host
-    cache._read_with = mark
+    cache._read_with = is_bare, mark
+
+
+def note_decoders_weights(cache: Cache | None, decoder: PreTrainedModel, tokens: Tensor) -> None:
+    """Notes the weights for a call of a model without a head, which always goes on from its cache."""
+    if cache is not None and not (torch.compiler.is_compiling() or tokens.is_meta or _is_capturing(tokens)):
+        note_weights(cache, decoder, weights_mark(decoder), goes_on=bool(cache.get_seq_length()))
 
 
 def seen_keys(cache: Cache, batch: int) -> Tensor:
@@ -249,6 +257,7 @@ def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(forward)
     def run(self: Any, *args: Any, _remember: bool = True, **kwargs: Any) -> Any:
+        kwargs["_remember"] = False  # for the models within this one
         if not _remember or torch.compiler.is_compiling():
             return forward(self, *args, **kwargs)
         self._check_files()

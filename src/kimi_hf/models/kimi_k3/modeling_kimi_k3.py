@@ -402,7 +402,6 @@ class KimiK3ForConditionalGeneration(_WithVision, KimiGenerationMixin):
             use_cache=use_cache,
             logits_to_keep=logits_to_keep,
             skip_logits=skip_logits,
-            _remember=False,
             **kwargs,
         )
 
