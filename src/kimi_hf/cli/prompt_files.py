@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TextIO
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from ..converting.journal import replacing
 from ..generation.scheduler import MOST_ROWS
 from ..serving.engine import End, Engine, Job
 from ..serving.requests import Requests
@@ -145,11 +146,10 @@ def _opened(output: Path, keys: Mapping[str, int]) -> Iterator[tuple[TextIO, set
 
 def _renumber(output: Path, keys: Mapping[str, int]) -> None:
     """Rewrites the answers' line numbers, since prompts move when a line before them is deleted or added."""
-    with output.open("rb") as old, (part := Path(f"{output}.part")).open("w", **_TEXT) as new:
+    with output.open("rb") as old, replacing(output) as part, part.open("w", **_TEXT) as new:
         shutil.copymode(output, part)
         for record in map(json.loads, old):
             _write(record | {"line": keys[record["key"]]}, new)
-    part.replace(output)
 
 
 def _write(record: dict[str, Any], file: TextIO) -> None:

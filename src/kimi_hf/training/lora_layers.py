@@ -18,6 +18,7 @@ from ..layers.hooks import FusedIntoExperts
 from ..layers.norms import Weight
 from ..layers.projections import adapted_product
 from ..layers.ranks import ALONE, DividedLinear, own_weight
+from ..ops.dispatch import computed_type
 from ..parallel.adapters import PLAIN_INITIALIZATIONS
 from ..parallel.expert import keep_own_entries
 from ..upstream.methods import Lora, Stock
@@ -68,12 +69,11 @@ class LinearLora(lora.Linear):
         if len(names := self._plain_adapters(x) or []) != 1:
             return False
         (name,) = names
-        layer, factors, kind = self.base_layer, (self.lora_A[name], self.lora_B[name]), x.device.type
+        layer, factors = self.base_layer, (self.lora_A[name], self.lora_B[name])
         drops = self.training and not isinstance(self.lora_dropout[name], nn.Identity)
         if x.dim() < 2 or drops or not all(map(_is_bare, (layer, *factors))) or layer.weight.requires_grad:
             return False
-        computed = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else factors[0].weight.dtype
-        return bool(computed == x.dtype == layer.weight.dtype)
+        return bool(computed_type(x.device, factors[0].weight.dtype) == x.dtype == layer.weight.dtype)
 
 
 def _is_bare(layer: Any) -> bool:
