@@ -78,6 +78,17 @@ def test_a_decoder_goes_on_from_its_whole_models_cache(model):
     assert error(found, fresh) < OUTPUT_TOLERANCE
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("order", [1, -1])
+def test_but_neither_goes_on_from_the_others_after_a_change(model, order):
+    model, ids = copy.deepcopy(model), random_ids(1, 6)
+    first, second = (model, model.get_decoder())[::order]
+    cache = first(input_ids=ids[:, :4], use_cache=True).cache
+    model.get_decoder().layers[0].input_layernorm.weight.mul_(2)
+    with pytest.raises(ValueError, match="filled with other weights"):
+        second(input_ids=ids[:, 4:], cache=cache)
+
+
 def test_a_static_cache_refuses_another_number_of_rows(model):
     cache, ids = StaticCache(model.config, 16), random_ids(1, 4)
     generate(model, ids, cache=cache)

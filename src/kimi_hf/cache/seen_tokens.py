@@ -68,9 +68,8 @@ def note_weights(cache: Cache, model: PreTrainedModel, mark: bytes, goes_on: boo
 
     What was read under other weights counts as unknown. A caller who `goes_on` from it is refused.
     """
-    is_bare = model is model.get_decoder()  # whose mark lacks the head and the towers
-    was_bare, before = getattr(cache, "_read_with", (is_bare, mark))
-    if model._on_any_rank(was_bare == is_bare and before != mark) or (was_bare and not is_bare and not goes_on):
+    shorter, longer = sorted((getattr(cache, "_read_with", mark), mark), key=len)  # a bare decoder's is the shorter
+    if changed := model._on_any_rank(not longer.startswith(shorter)):
         if goes_on:
             raise ValueError(
                 "The cache was filled with other weights or adapters. Start a new one, or give `generate` the whole "
@@ -78,7 +77,7 @@ def note_weights(cache: Cache, model: PreTrainedModel, mark: bytes, goes_on: boo
             )
         cache._seen = None
         getattr(cache, "_others", []).clear()  # the conversations that a `PrefixCache` keeps on the host
-    cache._read_with = is_bare, mark
+    cache._read_with = mark if changed else longer
 
 
 def note_decoders_weights(cache: Cache | None, decoder: PreTrainedModel, tokens: Tensor) -> None:

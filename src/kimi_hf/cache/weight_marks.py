@@ -41,11 +41,11 @@ def _joined(tensors: list[Tensor]) -> Tensor:
     return torch.cat([*tensors, tensors[0].new_zeros(-sum(map(Tensor.numel, tensors)) % _ROW)]).view(-1, _ROW)
 
 
-class _Reader:
-    """Lists a model's tensors, which takes longer than reading them, for as long as the model stays the same."""
+class _Tensors:
+    """Lists some modules' tensors, which takes longer than reading them."""
 
     def __init__(self, parts: list[nn.Module], with_adapters: bool = True) -> None:
-        self.parts, model = parts, nn.ModuleList(parts)
+        model = nn.ModuleList(parts)
         settings, tensors, self._offloaded = [], dict[int, Tensor](), []
         for module in (x for name, x in model.named_modules() if with_adapters or "lora_" not in name):
             own, parameters, buffers, *_ = module_tables(module)
@@ -58,7 +58,8 @@ class _Reader:
             self._offloaded += [own["hot"]] if own.get("hot") is not None else []
         if any(x.is_meta for x in tensors.values()):  # accelerate has them elsewhere
             settings.append(id(parts[0]))
-        self._settings, self._kind = repr(settings).encode(), next(iter(tensors.values())).device.type
+        self._settings = repr(settings).encode()
+        self._kind = next((x.device.type for x in tensors.values()), "cpu")  # a pipeline stage may have no head
 
         self._large: list[Tensor] = []
         small: dict[Any, list[Tensor]] = defaultdict(list)
@@ -68,9 +69,8 @@ class _Reader:
             else:
                 small[x.device, x.dtype].append(x.view(-1))
         self._small = [group[at : at + _JOINED] for group in small.values() for at in range(0, len(group), _JOINED)]
-        self.appearance = Appearance(model)
 
-    def read(self) -> bytes:
+    def digest(self) -> bytes:
         digest, found = hashlib.blake2b(self._settings, digest_size=16), defaultdict(list)
         for hot in self._offloaded:
             digest.update(hot.edition.bytes)
@@ -82,6 +82,18 @@ class _Reader:
             weights = _probe(words.shape[1], torch.float32, words.device).view(torch.int32) | 1
             digest.update((words * weights).sum(1, dtype=torch.int32).cpu().numpy().data)
         return digest.digest()
+
+
+class _Reader:
+    """Serves for as long as the model stays the same."""
+
+    def __init__(self, parts: list[nn.Module], decoder: nn.Module) -> None:
+        own = list(decoder.children())
+        self._groups = [_Tensors(group) for group in (own, [x for x in parts if x not in own]) if group]
+        self.parts, self.appearance = parts, Appearance(nn.ModuleList(parts))
+
+    def read(self) -> bytes:
+        return b"".join(group.digest() for group in self._groups)
 
 
 class _Kept:
@@ -105,14 +117,15 @@ def _parts(model: nn.Module, decoder: nn.Module) -> Iterator[nn.Module]:
 
 @torch.no_grad()
 def weights_mark(model: PreTrainedModel) -> bytes:
+    """Gives a mark that starts with the one of the model's decoder, so that either can go on from the other's cache."""
     decoder = model.get_decoder()
     parts, kept = list(_parts(model, decoder)), decoder._marks or _Kept()
     if kept.reader is None or kept.reader.parts != parts or kept.reader.appearance.has_changed():
-        decoder._marks, kept.reader = kept, _Reader(parts)
+        decoder._marks, kept.reader = kept, _Reader(parts, decoder)
     return kept.reader.read()
 
 
 @torch.no_grad()
 def base_mark(model: PreTrainedModel) -> bytes:
     """Gives a mark of the weights without the adapters. It lists the tensors afresh, so it is the slower."""
-    return _Reader(list(_parts(model, model.get_decoder())), with_adapters=False).read()
+    return _Tensors(list(_parts(model, model.get_decoder())), with_adapters=False).digest()
