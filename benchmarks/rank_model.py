@@ -27,7 +27,7 @@ from kimi_hf.checkpoint import writing
 from kimi_hf.experts.routed_experts import routed_experts
 from kimi_hf.experts.spec import empty_stacks
 from kimi_hf.experts.store import entry_in, packed_size
-from kimi_hf.parallel import mirror, mirrored_model
+from kimi_hf.parallel import mirror, mirrored_model, supervisor
 from kimi_hf.parallel.launcher import Rank
 from kimi_hf.parallel.placement import ExpertFiles
 from kimi_hf.parallel.ranks import Peers
@@ -157,7 +157,7 @@ class _Listener(Rank):
     def __init__(self, index: int, environment: dict[str, str], pipes: list[int]) -> None:
         self.index, self._report = index, tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(["cat"], stdin=pipes[0], stdout=subprocess.DEVNULL, start_new_session=True)
-        dist.TCPStore(environment["MASTER_ADDR"], int(environment["MASTER_PORT"])).add(mirror.STARTED, 1)
+        dist.TCPStore(environment["MASTER_ADDR"], int(environment["MASTER_PORT"])).add(supervisor.STARTED, 1)
 
     def send(self, call: bytes) -> None:
         pass
@@ -171,7 +171,7 @@ def as_first_of_devices(model) -> Iterator[None]:
     """Makes the rank one that `devices=` has loaded. Its process group ends with it."""
     _loaded.append(model)
     with (
-        patch.object(mirror, "Rank", _Listener),
+        patch.object(supervisor, "Rank", _Listener),
         patch.object(mirrored_model, "_KNOWN_HOOKS", (*mirrored_model._KNOWN_HOOKS, __package__)),
         mirror.closing_new_ranks(),
     ):

@@ -54,6 +54,15 @@ def serve_and_run_out_of_memory():
     served.run()
 
 
+def fail_to_load(delays, started):
+    if (rank := int(os.environ["RANK"])) == 0:
+        started.touch()
+    while not started.exists():
+        time.sleep(0.001)
+    time.sleep(delays[rank])
+    raise ValueError(f"No room on rank {rank}")
+
+
 def exchange_until_one_is_killed():
     dist.init_process_group("gloo")
     dist.barrier()

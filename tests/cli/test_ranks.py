@@ -5,17 +5,23 @@ import random
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER, draw_picture
 from kimi_hf.parallel.launcher import run_on_ranks
-from tests.cli.rank_programs import exchange_until_one_is_killed, serve_and_run_out_of_memory
+from kimi_hf.parallel.mirror import leader_of
+from kimi_hf.parallel.mirrored_model import load_on_devices
+from kimi_hf.parallel.supervisor import RanksEnded
+from tests.cli.rank_programs import exchange_until_one_is_killed, fail_to_load, serve_and_run_out_of_memory
 from tests.serving.servers import ENVIRONMENT, wait_until
 
 pytestmark = pytest.mark.slow
@@ -88,6 +94,38 @@ def test_a_serving_rank_that_alone_runs_out_of_memory_is_the_error():
     with pytest.raises(RuntimeError, match=r"^Rank 1 ran out of memory alone.* Tried to allocate 2 GiB"):
         serve_and_run_out_of_memory()
     assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.parametrize("delays", [(0.07, 0.185), (3, 0)])
+def test_a_failed_load_gives_a_ranks_own_error_whichever_fails_first(delays, tmp_path):
+    """In the first case the watching thread ends the ranks while the loading one is finding out whom to blame."""
+    before = psutil.Process().children()
+    with pytest.raises((ValueError, RanksEnded), match="No room on rank"):
+        load_on_devices(2, partial(fail_to_load, delays, tmp_path / "started"))
+    assert (psutil.Process().children(), "RANK" in os.environ) == (before, False)
+
+
+@pytest.mark.parametrize("ending", ["a kill", "another thread"])
+def test_a_call_gives_no_result_once_the_ranks_have_ended(ending):
+    """An aborted collective leaves wrong values, and raises nothing."""
+    before = psutil.Process().children()
+    model = AutoModelForCausalLM.from_pretrained(MODEL_FOLDER, devices=2)
+    (rank,) = set(psutil.Process().children()) - set(before)
+
+    def has_ended():
+        try:
+            leader_of(model).check()
+        except RanksEnded:
+            return True
+
+    def meanwhile():
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(rank.kill if ending == "a kill" else leader_of(model).close)
+        wait_until(has_ended)
+
+    with pytest.raises(RanksEnded, match="signal 9" if ending == "a kill" else "have ended"):
+        leader_of(model).call(int, here=meanwhile)
+    assert (psutil.Process().children(), torch.distributed.is_initialized()) == (before, False)
 
 
 def test_two_ranks_give_one_reply(tmp_path):

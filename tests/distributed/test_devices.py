@@ -40,10 +40,12 @@ try:
     pipe.model.generate(torch.ones(1, 3).long().to(pipe.device), eos_token_id=None, max_length=4000, streamer=Ticking())
 except RuntimeError as error:
     print(repr(str(error)))
+    assert not torch.distributed.is_initialized()  # so the model can be loaded again
 """
 # Run first by the script and by its rank. NCCL refuses two ranks on one GPU, unless they seem to be on two hosts.
 DEVICES = {
     "cpu": "import os; os.environ['CUDA_VISIBLE_DEVICES'] = ''",
+    "graphs": "from tests.distributed import nccl_rules; nccl_rules.install()",
     "npu": "from tests.ascend import stand_in, stand_in_hccl; stand_in.install(); stand_in_hccl.install()",
     "cuda": "import os, torch; os.environ['NCCL_HOSTID'] = os.environ.get('RANK', '0'); "
     "'RANK' in os.environ and os.environ.update(LOCAL_RANK='0'); torch.accelerator.device_count = lambda: 2",
@@ -81,6 +83,7 @@ def test_a_script_gets_what_one_process_gets(name, checks, tmp_path):
     ("devices", "killed"),
     [
         pytest.param("cpu", "rank", marks=pytest.mark.slow),
+        pytest.param("graphs", "rank", marks=pytest.mark.slow),
         pytest.param("npu", "script", marks=pytest.mark.slow),
         pytest.param("cuda", "rank", marks=pytest.mark.gpu),
     ],

@@ -16,7 +16,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..models.kimi_k3.chat_kimi_k3 import K31_EFFORTS
-from ..parallel.mirror import RanksEnded
+from ..parallel.supervisor import RanksEnded
 from ..serving.engine import End, Engine
 from ..serving.requests import Requests
 from ..serving.responses import ChatResponse

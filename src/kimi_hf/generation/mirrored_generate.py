@@ -47,6 +47,7 @@ def _run(model: PreTrainedModel, link: Leader | Follower, options: Mapping[str, 
 
 def _guarded(leader: Leader, otherwise: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Runs the user's code. After an error, which is raised only at the loop's end, this gives `otherwise`."""
+    leader.check()
     if leader.pending is not None:
         return otherwise
     kind, leader.forbids_calls = leader.device.type, True

@@ -23,9 +23,10 @@ from ..cache.prefix_tree import shared_length
 from ..cache.seen_tokens import token_keys
 from ..experts.cold_routes import FEW_TOKENS
 from ..parallel.memory import PREFILL_CHUNK
-from ..parallel.mirror import RanksEnded, on_all_ranks
+from ..parallel.mirror import check_ranks, on_all_ranks
 from ..parallel.mirrored_model import make_alike
 from ..parallel.ranks import generate_lock
+from ..parallel.supervisor import RanksEnded
 from ..upstream.transformers_internals import meshes_of
 from .batch import Batch, NewRow
 from .prompts import checked_row, message_ends, readable_from
@@ -421,6 +422,7 @@ class Scheduler:
         tokens = torch.where(are_usable(logits) & are_usable(scores), chosen, -1).tolist()
         counts = [row.request.top_logprobs for row in rows if row.request.top_logprobs is not None]
         scored = token_logprobs(logits, chosen, max(counts)) if counts else []
+        check_ranks(self._model)
         for place, (row, token) in enumerate(zip(rows, tokens, strict=True)):
             request = row.request
             with self._failing([row]):

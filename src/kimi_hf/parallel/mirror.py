@@ -1,23 +1,20 @@
-"""The user's process as the first rank. It starts the others, and has them make each of its calls on their own part.
+"""The user's process as the first rank. It has the others make each of its calls on their own part.
 
 Calls travel as pickles, through pipes that no other process has. Objects that last, such as the model and its caches,
 have a twin on every rank, and travel as a number.
 """
 
-import _thread
 import atexit
 import gc
 import io
 import itertools
-import os
 import pickle
 import signal
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
 
@@ -25,16 +22,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .launcher import Rank, end_all, open_store, rank_environment
 from .memory import freeze_objects
-from .ranks import Peers, generate_lock, leads
+from .ranks import Peers, generate_lock
+from .supervisor import END, PATIENCE, Supervisor
 
-_GO, _BROKEN_OFF, _END = b"go", b"broken off", b"end"  # the messages that are no calls
-STARTED = "kimi-hf/started"  # the key in the store that counts the other ranks
+_GO, _BROKEN_OFF = b"go", b"broken off"  # with `END`, the messages that are no calls
 _PIPED = 1 << 16  # bytes of a tensor. A larger one is broadcast between the devices.
-_TICK = 0.1  # seconds
-_PATIENCE = 60.0  # seconds for a call to end, after a Ctrl-C or the death of a rank
-_LEAVING = 10.0  # seconds for the ranks to end by themselves
 
 Handle = tuple[int, int]  # the number of the call that made a twin, and its place among those of the call
 
@@ -130,7 +123,7 @@ class Follower:
 
     def follow(self, peers: Peers) -> None:
         with suppress(EOFError):
-            while (message := self._pipe.recv_bytes()) != _END:
+            while (message := self._pipe.recv_bytes()) != END:
                 if message not in (_GO, _BROKEN_OFF):  # which come late if this rank failed first
                     self._make(pickle.loads(message), peers)
 
@@ -152,16 +145,11 @@ class Follower:
 
 
 def _follow(pipe: int, load: Callable[[], Any], twins: Callable[[Any], Any]) -> None:
-    dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])).add(STARTED, 1)
     follower, parts = Follower(pipe), twins(load())
     follower.twins |= {(0, place): x for place, x in enumerate(parts)}
     freeze_objects()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a supervisor may send it to all, and the first rank decides
     follower.follow(Peers(parts[0]))
-
-
-class RanksEnded(RuntimeError):
-    pass
 
 
 class Leader:
@@ -173,13 +161,7 @@ class Leader:
         self.forbids_calls = False  # while the user's code runs within one
         self.draws_alike = False  # whether that code must leave the generators as the other ranks have them
         self._count, self._numbers, self._dropped = count, itertools.count(1), list[Handle]()
-        self._loading = False
-        self._caller: threading.Thread | None = None
-        self._ranks: list[Rank] = []
-        self._pipes: list[Connection] = []
-        self._peers: Peers | None = None
-        self._ended: str | None = None  # why
-        self._closed, self._cleanup, self._process = threading.Event(), ExitStack(), os.getpid()
+        self._ranks = Supervisor()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A model that was loaded with `devices=` cannot be copied or pickled. Use `save_pretrained`")
@@ -187,33 +169,16 @@ class Leader:
     def start(self, load: Callable[[], Any], twins: Callable[[Any], Any]) -> Any:
         """Starts the ranks, which all call `load`. `twins` lists the twins in its result, with the model first."""
         try:
-            store = open_store()
-            self._enter_environment(rank_environment(0, self._count, store.port))
-            self._cleanup.callback(id, store)  # it lives as long as the ranks
-            for index in range(1, self._count):
-                reading, writing = os.pipe()
-                self._pipes.append(Connection(writing, readable=False))
-                try:
-                    call = pickle.dumps((_follow, (reading, load, twins)))
-                    self._ranks.append(Rank(index, rank_environment(index, self._count, store.port), [reading]))
-                finally:
-                    os.close(reading)
-                self._ranks[-1].send(call)
-            while store.add(STARTED, 0) < len(self._ranks):
-                time.sleep(_TICK)
-                if (failure := self._failure()) is not None:
-                    raise RanksEnded(failure)
+            self._ranks.start(self._count, _follow, load, twins)
             if torch.accelerator.is_available():
                 torch.accelerator.set_device_index(0)
-            self.device, self._caller, self._loading = own_device(), threading.current_thread(), True
-            threading.Thread(target=self._watch, daemon=True).start()
-            try:
+            self.device = own_device()
+            with self._ranks.calling():
                 parts = twins(loaded := load())
-            finally:
-                self._caller, self._loading = None, False
+                self._ranks.peers = Peers(parts[0])
+            self.check()
         except BaseException as error:
-            self._give_up(error, keeps_error=self._failure() is None)
-        self._peers = Peers(parts[0])
+            self._ranks.give_up(error, keeps_error=self._ranks.failure() is None)
         self._register(0, parts)
         weakref.finalize(parts[0], gc.callbacks.append, self._after_collection).atexit = False
         atexit.register(self.close)
@@ -226,22 +191,10 @@ class Leader:
             gc.callbacks.remove(self._after_collection)
             self.close()
 
-    def _enter_environment(self, settings: dict[str, str]) -> None:
-        """Sets the first rank's environment until `close`, since libraries may first read it long after the load."""
-
-        def restore(name: str, value: str | None) -> None:
-            os.environ.pop(name, None) if value is None else os.environ.__setitem__(name, value)
-
-        for name in settings.keys() - {"OMP_NUM_THREADS", "PYTHONPATH"}:
-            self._cleanup.callback(restore, name, os.environ.get(name))
-            os.environ[name] = settings[name]
-        leads.set()
-        self._cleanup.callback(leads.clear)
-
     @property
     def is_calling(self) -> bool:
         """Says whether this thread is within a call that the other ranks make too."""
-        if (within := self._caller is threading.current_thread()) and self.forbids_calls:
+        if (within := self._ranks.caller is threading.current_thread()) and self.forbids_calls:
             raise ValueError("With `devices=`, a streamer, a logits processor or a criterion cannot call the model")
         return within
 
@@ -270,7 +223,7 @@ class Leader:
             modes = autocast, torch.is_inference_mode_enabled()
             call = _Call(next(self._numbers), dropped, shapes, pickler.buffer.getvalue(), *modes)
             with self._in_step():
-                self._send(pickle.dumps(call))
+                self._ranks.send(pickle.dumps(call))
                 for x in large:
                     dist.broadcast(x.view(-1).view(torch.uint8), 0)
                 with torch.no_grad():
@@ -286,11 +239,14 @@ class Leader:
         """Lets the other ranks go on from their checkpoint, or raises if the call is to end."""
         if self.pending is not None:
             raise RuntimeError("The call was broken off")
-        self._send(_GO)
+        self._ranks.send(_GO)
 
     def check(self) -> None:
-        if self._ended is not None:
-            raise RanksEnded(self._ended)
+        """Raises if the ranks have ended. Call it after reading a result: an aborted collective leaves wrong values."""
+        self._ranks.check()
+
+    def close(self) -> None:
+        self._ranks.close()
 
     def _register(self, number: int, twins: Sequence[Any]) -> None:
         for place, twin in enumerate(twins):
@@ -307,33 +263,30 @@ class Leader:
             del self.handles[identity]
             self._dropped.append(handle)
 
-    def _send(self, message: bytes) -> None:
-        for pipe in self._pipes:
-            pipe.send_bytes(message)
-
     @contextmanager
     def _in_step(self) -> Iterator[None]:
         """Guards a call. After an error that all ranks had, or a Ctrl-C, they go on. After any other error they end."""
-        self._caller, self.pending = threading.current_thread(), None
+        self.pending = None
         try:
-            with self._deferring_interrupts():
+            with self._ranks.calling(), self._deferring_interrupts():
                 try:
                     yield
+                    self.check()
                 except BaseException as error:
                     if not (isinstance(error, Exception) and self._all_failed()):
-                        self._give_up(error, keeps_error=False)
+                        self._ranks.give_up(error, keeps_error=False)
                     if self.pending is None:
                         raise
         finally:
-            self._caller, pending, self.pending = None, self.pending, None
+            pending, self.pending = self.pending, None
         if pending is not None:
             raise pending
 
     def _all_failed(self) -> bool:
-        assert self._peers is not None
-        with suppress(OSError):
-            self._send(_BROKEN_OFF)
-            return self._failure() is None and self._peers.failed_alike()
+        peers = self._ranks.peers
+        with suppress(OSError, RuntimeError, ValueError):  # another thread may be closing the pipes and the groups
+            self._ranks.send(_BROKEN_OFF)
+            return peers is not None and self._ranks.failure() is None and peers.failed_alike()
         return False
 
     @contextmanager
@@ -352,7 +305,7 @@ class Leader:
                 before(number, frame)
             except BaseException as error:
                 first.append(time.monotonic())
-                if first[-1] - first[0] > _PATIENCE:
+                if first[-1] - first[0] > PATIENCE:
                     raise
                 self.pending = error
 
@@ -361,71 +314,6 @@ class Leader:
             yield
         finally:
             signal.signal(signal.SIGINT, before)
-
-    def _failure(self) -> str | None:
-        ends = sorted((end, rank.index) for rank in self._ranks if (end := rank.end(None)) is not None)
-        return next((end.error or f"Rank {index} ended with status {end.status}" for end, index in ends), None)
-
-    def _give_up(self, error: BaseException, keeps_error: bool) -> NoReturn:
-        """Ends the ranks, and raises. It blames another rank's failure first, since this one's may follow from it."""
-        for _ in range(0 if isinstance(error, KeyboardInterrupt) or self._closed.is_set() else 10):
-            time.sleep(0 if self._failure() else _TICK)
-        cause = self._ended or (None if self._closed.is_set() else self._failure())
-        self._ended = self._ended or self._ending(cause or str(error) or repr(error))
-        self.close()
-        if (keeps_error and not isinstance(error, SystemExit)) or (isinstance(error, KeyboardInterrupt) and not cause):
-            raise error
-        raise RanksEnded(self._ended) from (None if cause else error)
-
-    def _ending(self, cause: str) -> str:
-        return cause if self._peers is None else f"{cause.rstrip('.')}. All ranks have ended: load the model again"
-
-    def _watch(self) -> None:
-        while not self._closed.wait(_TICK):
-            with suppress(ValueError, OSError):  # `close` has just closed the reports
-                if (failure := self._failure()) is not None and not self._closed.is_set():
-                    return self._end_after(failure)
-
-    def _end_after(self, failure: str) -> None:
-        """Frees this rank from any collective after another has failed. If that does not work, it ends the process."""
-        self._ended = self._ended or self._ending(failure)
-        if self._loading and self._caller is threading.main_thread():
-            _thread.interrupt_main()
-        self._abort()
-        if self._caller is None:
-            self.close()
-        elif not self._closed.wait(_PATIENCE) and self._caller is not None and not self._loading:
-            print(self._ended, file=sys.__stderr__, flush=True)
-            os._exit(1)
-
-    def _abort(self) -> None:
-        for rank in self._ranks:  # in a load, the self-check would blame the kernel in which a rank was killed
-            rank.process.send_signal(signal.SIGTERM if self._peers is None else signal.SIGKILL)
-        for group in [dist.group.WORLD, *(self._peers.groups if self._peers else ())] if dist.is_initialized() else ():
-            with suppress(RuntimeError, AttributeError):  # not every back end can
-                group.abort()  # type: ignore[union-attr]
-
-    def close(self) -> None:
-        """Ends the other ranks. A forked child leaves them alone."""
-        if self._closed.is_set() or os.getpid() != self._process:
-            return
-        self._closed.set()
-        orderly = self._ended is None and self._caller is None
-        self._ended = self._ended or "The model's ranks have ended"
-        with self._cleanup:
-            self._cleanup.callback(end_all, self._ranks)
-            for pipe in self._pipes:
-                with suppress(OSError), pipe:
-                    pipe.send_bytes(_END) if orderly else None
-            if not orderly:
-                self._abort()
-            self._peers = None
-            if dist.is_initialized():
-                with suppress(RuntimeError):
-                    dist.destroy_process_group()
-            deadline = time.monotonic() + _LEAVING
-            while orderly and time.monotonic() < deadline and any(x.process.poll() is None for x in self._ranks):
-                time.sleep(_TICK / 4)
 
 
 @contextmanager
@@ -442,6 +330,11 @@ def closing_new_ranks() -> Iterator[None]:
 def leader_of(model: Any) -> Leader | None:
     """Gives the link of a model that was loaded with `devices=`, in the user's process."""
     return model.get_decoder()._leader
+
+
+def check_ranks(model: Any) -> None:
+    if (leader := leader_of(model)) is not None:
+        leader.check()
 
 
 class _OnAllRanks:

@@ -113,6 +113,9 @@ def _cache_method(
 def _pass(likeness: "_Likeness", *call: Any) -> Any:
     """Runs a forward pass on all ranks. A backward pass from its loss or logits says why it cannot be trained."""
     out = _method(likeness, *call)
+    if (device := likeness.leader.device).type != "cpu":  # a rank may yet die in one of the pass's collectives
+        torch.get_device_module(device).current_stream(device).synchronize()
+        likeness.leader.check()
     for name in ("loss", "logits") if torch.is_grad_enabled() else ():
         if (x := getattr(out, name, None)) is not None:
             out[name] = _Untrainable.apply(torch.zeros((), requires_grad=True), [x])

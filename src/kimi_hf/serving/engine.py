@@ -17,7 +17,8 @@ from transformers import PreTrainedModel
 from ..experts.cold_routes import FEW_TOKENS
 from ..generation.scheduler import MOST_ROWS, Request, Scheduler
 from ..generation.token_choice import BadLogits, TokenLogprob
-from ..parallel.mirror import RanksEnded, leader_of
+from ..parallel.mirror import check_ranks
+from ..parallel.supervisor import RanksEnded
 from ..processing.text_replies import Pieces
 from .grammars import Grammars
 from .replies import Reply
@@ -148,11 +149,10 @@ class Engine:
 
     def run(self) -> None:
         """Runs jobs until the engine is closed, and raises if the ranks have ended."""
-        error, leader = _Ended("The model has been closed"), leader_of(self._model)
+        error = _Ended("The model has been closed")
         try:
             while self._turn():
-                if leader is not None:
-                    leader.check()
+                check_ranks(self._model)
         except Exception as raised:
             error = _Ended(str(raised))
             raise

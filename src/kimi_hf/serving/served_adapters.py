@@ -15,7 +15,7 @@ from ..checkpoint.files import Source, read_headers
 from ..checkpoint.json_files import read_json_object
 from ..generation.scheduler import Request, Scheduler
 from ..parallel.adapters import PLAIN_INITIALIZATIONS, delete_adapter, is_adapter, lora_layers
-from ..parallel.mirror import RanksEnded
+from ..parallel.supervisor import RanksEnded
 from ..training.adapters import load_adapter
 
 _TURN = 10.0  # seconds. Changing the adapter drops the graphs, and capturing them again takes a few.

@@ -96,27 +96,29 @@ def default_store() -> Any:
 
 def before_process_groups_end(method: Callable[[], object]) -> None:
     """Calls a bound method, while its object lives. NCCL does not shut down until its captured graphs are gone."""
-    methods = _called_before_shutdown()
-    methods.append(weakref.WeakMethod(method, methods.remove))
+    _prepare_before_shutdown()
+    _preparations.append(weakref.WeakMethod(method, _preparations.remove))
+
+
+def prepare_process_groups_to_end() -> None:
+    for method in filter(None, [weak() for weak in list(_preparations)]):
+        method()
+
+
+_preparations: list[weakref.WeakMethod[Callable[[], object]]] = []
 
 
 @cache
-def _called_before_shutdown() -> list[weakref.WeakMethod[Callable[[], object]]]:
-    methods: list[weakref.WeakMethod[Callable[[], object]]] = []
+def _prepare_before_shutdown() -> None:
     group = torch.distributed.ProcessGroup
     stock = group.shutdown
 
-    def call() -> None:
-        for method in filter(None, [weak() for weak in list(methods)]):
-            method()
-
     def shutdown(self: Any) -> None:
-        call()
+        prepare_process_groups_to_end()
         stock(self)
 
     override_methods(group, {"shutdown": shutdown})
-    atexit.register(call)
-    return methods
+    atexit.register(prepare_process_groups_to_end)
 
 
 def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
