@@ -89,6 +89,24 @@ def test_but_neither_goes_on_from_the_others_after_a_change(model, order):
         second(input_ids=ids[:, 4:], cache=cache)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("as_tuple", [False, True])
+@pytest.mark.parametrize("headless", [(False, False), (False, True), (True, False), (True, True)])
+def test_a_change_of_the_tower_counts_with_or_without_a_head_and_one_of_the_head_does_not(model, headless, as_tuple):
+    model, ids = copy.deepcopy(model), random_ids(1, 7)
+    first, second = (model.base_model if x else model for x in headless)
+    out = first(input_ids=ids[:, :4], use_cache=True, return_dict=not as_tuple)
+    (cache,) = (x for x in out[:] if isinstance(x, DynamicCache))
+    tower = list(model.base_model.vision_tower.parameters())[-1]
+    before = tower.clone()
+    tower.add_(1)
+    with pytest.raises(ValueError, match="filled with other weights"):
+        second(input_ids=ids[:, 4:], cache=cache)
+    tower.copy_(before)
+    model.get_output_embeddings().weight.mul_(2)
+    assert error(second(input_ids=ids[:, 4:], cache=cache)[0], second(input_ids=ids)[0][:, 4:]) < OUTPUT_TOLERANCE
+
+
 def test_a_static_cache_refuses_another_number_of_rows(model):
     cache, ids = StaticCache(model.config, 16), random_ids(1, 4)
     generate(model, ids, cache=cache)

@@ -2,16 +2,17 @@
 
 import contextlib
 import random
+from itertools import pairwise
 from unittest import mock
 
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model, get_peft_model_state_dict
 from peft.utils.hotswap import hotswap_adapter_from_state_dict
-from transformers import AutoModelForImageTextToText, DynamicCache, StaticCache
+from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification, DynamicCache, StaticCache
 
 import kimi_hf
-from kimi_hf.cache.weight_marks import _Reader
+from kimi_hf.cache.weight_marks import _Reader, _Tensors
 from kimi_hf.experts.routed_experts import routed_experts
 from tests.ascend.stand_in_graphs import graphs_on_cpu
 from tests.models.relatives.tiny import WRITERS
@@ -155,6 +156,33 @@ def test_a_forward_pass_is_refused_after_a_change_and_only_then(tmp_path, change
     cache = model(ids[:, :4]).cache
     model(ids[:, 4:5], cache=cache)
     change(model, random.Random(0))
+    with pytest.raises(ValueError, match="other weights or adapters"):
+        model(ids[:, 5:], cache=cache)
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 16), (4, 192, 1792), (4, 3584, 96), (5, 33, 2051)])
+def test_packed_codes_that_only_change_places_change_the_mark(shape):
+    codes = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    (holder := torch.nn.Module()).register_buffer("codes", codes)
+    tensors, chance = _Tensors([holder]), random.Random(0)
+    marks = [tensors.digest()]
+    for axis, unit in [(0, 1), (1, 1), (2, 4)] * 4:  # experts, channels and words
+        one, other = (codes.narrow(axis, at * unit, unit) for at in chance.sample(range(shape[axis] // unit), 2))
+        kept = one.clone()
+        one.copy_(other.clone())
+        other.copy_(kept)
+        marks.append(tensors.digest())
+    assert all(before != after for before, after in pairwise(marks))
+    assert tensors.digest() == marks[-1]
+
+
+@torch.no_grad()
+def test_a_classifier_refuses_a_cache_from_another_tower(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    model, ids = AutoModelForSequenceClassification.from_pretrained(tmp_path), random_ids(1, 6)
+    cache = model(ids[:, :4], use_cache=True).cache
+    model.base_model(ids[:, 4:5], cache=cache)
+    next(model.mm_projector.parameters()).add_(1)
     with pytest.raises(ValueError, match="other weights or adapters"):
         model(ids[:, 5:], cache=cache)
 

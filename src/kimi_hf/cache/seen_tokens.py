@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import Cache, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from .interface import cached_tokens, go_back, latest_return
-from .weight_marks import weights_mark
+from .weight_marks import Mark, weights_mark
 
 _PADDING = -1
 _NOT_GIVEN = -2  # a placeholder whose picture the caller has left out, since the cache has it
@@ -63,13 +63,13 @@ def remember(cache: Cache, keys: Tensor) -> None:
     cache._seen = _Seen(keys, _marks(cache, keys.shape[1]))
 
 
-def note_weights(cache: Cache, model: PreTrainedModel, mark: bytes, goes_on: bool = False) -> None:
+def note_weights(cache: Cache, model: PreTrainedModel, mark: Mark, goes_on: bool = False) -> None:
     """Notes the weights that fill a cache.
 
     What was read under other weights counts as unknown. A caller who `goes_on` from it is refused.
     """
-    shorter, longer = sorted((getattr(cache, "_read_with", mark), mark), key=len)  # a bare decoder's is the shorter
-    if changed := model._on_any_rank(not longer.startswith(shorter)):
+    before = getattr(cache, "_read_with", mark)
+    if changed := model._on_any_rank(not mark.shares_caches_with(before)):
         if goes_on:
             raise ValueError(
                 "The cache was filled with other weights or adapters. Start a new one, or give `generate` the whole "
@@ -77,13 +77,7 @@ def note_weights(cache: Cache, model: PreTrainedModel, mark: bytes, goes_on: boo
             )
         cache._seen = None
         getattr(cache, "_others", []).clear()  # the conversations that a `PrefixCache` keeps on the host
-    cache._read_with = mark if changed else longer
-
-
-def note_decoders_weights(cache: Cache | None, decoder: PreTrainedModel, tokens: Tensor) -> None:
-    """Notes the weights for a call of a model without a head, which always goes on from its cache."""
-    if cache is not None and not (torch.compiler.is_compiling() or tokens.is_meta or _is_capturing(tokens)):
-        note_weights(cache, decoder, weights_mark(decoder), goes_on=bool(cache.get_seq_length()))
+    cache._read_with = mark if changed else mark._replace(towers=mark.towers or before.towers)
 
 
 def seen_keys(cache: Cache, batch: int) -> Tensor:
@@ -190,7 +184,7 @@ def generate_from_cache(
     generate: Callable[..., Any],
     first: Tensor | None,
     options: dict[str, Any],
-    weights: Callable[[], bytes],  # gives their mark
+    weights: Callable[[], Mark],  # gives their mark
     settings: Callable[[], GenerationConfig],  # gives those that `generate` will follow
 ) -> Any:
     """Runs `generate`, after taking the cache back to where what it has read and this prompt agree.
@@ -248,7 +242,7 @@ def _prompt_keys(
 
 
 def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps the `forward` of a model with a head, so that its cache knows its tokens. Single steps leave no keys.
+    """Wraps a model's `forward`, so that its cache knows its tokens and its weights. Single steps leave no keys.
 
     With `_remember=False` it leaves that, and the check of the weights, to its caller.
     """
@@ -268,7 +262,7 @@ def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
         if cache is not None:
             note_weights(cache, self, weights_mark(self), goes_on=bool(past))
         out = forward(self, *args, **kwargs)
-        if cache is None and (cache := getattr(out, "cache", None)) is not None:
+        if cache is None and (cache := next((x for x in out[:] if isinstance(x, Cache)), None)) is not None:
             note_weights(cache, self, weights_mark(self))
         if cache is not None and tokens.shape[1] > 1:
             mask = inputs.get("attention_mask")

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,20 @@ from .model_changes import Appearance
 
 _SMALL = 1 << 18  # elements, up to which tensors are joined, and share a launch
 _JOINED, _ROW = 256, 1024  # tensors, and the elements of a row of them
+_PERIOD = 4 * 1021  # words of packed codes. Loads stay aligned, and no matrix's rows have that prime in their length.
+_HEADS = ("lm_head", "score")
+
+
+class Mark(NamedTuple):
+    """A digest of each part that the model has."""
+
+    decoder: bytes
+    towers: bytes | None
+    head: bytes | None
+
+    def shares_caches_with(self, other: "Mark") -> bool:
+        """A head leaves nothing in a cache, and a model without the towers may go on from what they have read."""
+        return self.decoder == other.decoder and len({self.towers, other.towers} - {None}) < 2
 
 
 @cache
@@ -28,13 +42,14 @@ def _probe(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.randn(size, generator=torch.Generator().manual_seed(0), device="cpu").to(device, dtype) / 32
 
 
-def _by_row(x: Tensor) -> Tensor:
-    """Gives a number for each row."""
+def _sketches(x: Tensor) -> list[Tensor]:
+    """Gives a number for each row of floats. Packed codes are summed by their place in a period, so a move shows."""
     if x.is_floating_point():
-        return (x if x.dim() == 2 else x.reshape(-1, x.shape[-1])) @ _probe(x.shape[-1], x.dtype, x.device)
-    rows = (x if x.is_contiguous() else x.mT).flatten(1)  # packed codes, which an NPU may hold transposed
-    words = rows.shape[1] * rows.element_size() % 4 == 0 and rows.storage_offset() % 4 == 0
-    return (rows.view(torch.int32) if words else rows).sum(1, dtype=torch.int32)
+        return [(x if x.dim() == 2 else x.reshape(-1, x.shape[-1])) @ _probe(x.shape[-1], x.dtype, x.device)]
+    codes = (x if x.is_contiguous() else x.mT).flatten()  # an NPU may hold them transposed
+    words = codes.view(torch.int32) if codes.nbytes % 4 == 0 and codes.storage_offset() % 4 == 0 else codes
+    periods, rest = words.tensor_split([len(words) // _PERIOD * _PERIOD])
+    return [periods.view(-1, _PERIOD).sum(0, dtype=torch.int32), rest.int()]
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
@@ -75,7 +90,7 @@ class _Tensors:
         for hot in self._offloaded:
             digest.update(hot.edition.bytes)
         with torch.autocast(self._kind.replace("meta", "cpu"), enabled=False):
-            for sketch in map(_by_row, chain(self._large, map(_joined, self._small))):
+            for sketch in chain.from_iterable(map(_sketches, chain(self._large, map(_joined, self._small)))):
                 found[sketch.device, sketch.dtype].append(sketch)
         for sketches in found.values():
             words = _joined(sketches).view(torch.int32)  # weighted, so that two changes do not cancel
@@ -87,13 +102,14 @@ class _Tensors:
 class _Reader:
     """Serves for as long as the model stays the same."""
 
-    def __init__(self, parts: list[nn.Module], decoder: nn.Module) -> None:
-        own = list(decoder.children())
-        self._groups = [_Tensors(group) for group in (own, [x for x in parts if x not in own]) if group]
+    def __init__(self, parts: dict[nn.Module, str], decoder: nn.Module) -> None:
+        own, heads = list(decoder.children()), [x for x, name in parts.items() if name in _HEADS]
+        towers = [x for x in parts if x not in own and x not in heads]
+        self._decoder, self._others = _Tensors(own), [_Tensors(group) if group else None for group in (towers, heads)]
         self.parts, self.appearance = parts, Appearance(nn.ModuleList(parts))
 
-    def read(self) -> bytes:
-        return b"".join(group.digest() for group in self._groups)
+    def read(self) -> Mark:
+        return Mark(self._decoder.digest(), *(None if group is None else group.digest() for group in self._others))
 
 
 class _Kept:
@@ -105,21 +121,20 @@ class _Kept:
         return _Kept, ()
 
 
-def _parts(model: nn.Module, decoder: nn.Module) -> Iterator[nn.Module]:
-    """Yields all modules but the decoder and the models around it.
+def _parts(model: nn.Module, decoder: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Yields all modules, with their names, but the decoder and the models around it.
 
     They have no weights, and would be kept alive past a `del`.
     """
-    for child in model.children():
+    for name, child in model.named_children():
         around = isinstance(child, PreTrainedModel) and child.get_decoder() is decoder
-        yield from _parts(child, decoder) if around else [child]
+        yield from _parts(child, decoder) if around or isinstance(child, nn.ModuleDict) else [(child, name)]
 
 
 @torch.no_grad()
-def weights_mark(model: PreTrainedModel) -> bytes:
-    """Gives a mark that starts with the one of the model's decoder, so that either can go on from the other's cache."""
+def weights_mark(model: PreTrainedModel) -> Mark:
     decoder = model.get_decoder()
-    parts, kept = list(_parts(model, decoder)), decoder._marks or _Kept()
+    parts, kept = dict(_parts(model, decoder)), decoder._marks or _Kept()
     if kept.reader is None or kept.reader.parts != parts or kept.reader.appearance.has_changed():
         decoder._marks, kept.reader = kept, _Reader(parts, decoder)
     return kept.reader.read()
@@ -128,4 +143,4 @@ def weights_mark(model: PreTrainedModel) -> bytes:
 @torch.no_grad()
 def base_mark(model: PreTrainedModel) -> bytes:
     """Gives a mark of the weights without the adapters. It lists the tensors afresh, so it is the slower."""
-    return _Tensors(list(_parts(model, model.get_decoder())), with_adapters=False).digest()
+    return _Tensors([x for x, _ in _parts(model, model.get_decoder())], with_adapters=False).digest()

@@ -22,7 +22,7 @@ from ..cache.paged_rows import RowStep, Seat, pages_for
 from ..cache.pages import CachedState
 from ..cache.prefix_tree import Match, PrefixTree
 from ..cache.row_states import RowState, fill, on_host, row_of
-from ..cache.weight_marks import weights_mark
+from ..cache.weight_marks import Mark, weights_mark
 from ..experts.cold_routes import FEW_TOKENS
 from ..experts.memory_budget import reporting_host_faults
 from ..parallel.memory import advising_on_memory, available_on_host, prefill_chunk_size
@@ -74,7 +74,7 @@ class Batch:
         self._tree = PrefixTree(size)
         self._readings: dict[int, _Reading] = {}
         self._rows: dict[int, _Row] = {}
-        self._editions: dict[bytes, int] = {}  # a number for each state of the weights, the same on all ranks
+        self._editions: dict[Mark, int] = {}  # a number for each state of the weights, the same on all ranks
         self._numbers, self._edition, self._token_cost, self._most_pages = itertools.count(), 0, 0.0, 0
         self._checked: tuple[RowStep, Any] | None = None  # the step that waits for `accept`, and its output
 

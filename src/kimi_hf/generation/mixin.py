@@ -15,7 +15,7 @@ from transformers.generation.streamers import BaseStreamer
 
 from ..cache.interface import cached_tokens, is_recording
 from ..cache.seen_tokens import generate_from_cache
-from ..cache.weight_marks import weights_mark
+from ..cache.weight_marks import Mark, weights_mark
 from ..experts.memory_budget import reporting_host_faults
 from ..layers.decoder import check_length, check_media_given
 from ..layers.documents import check_mask, check_mask_values
@@ -38,7 +38,7 @@ class _Call(NamedTuple):
     """What `generate` tells its decoding loop. transformers hands it on among the model's arguments, as `_call`."""
 
     may_capture: bool  # `disable_compile` is no switch for it: trainers set that, since their weights change
-    weights: Callable[[], bytes]  # gives the weights' mark, which it reads once
+    weights: Callable[[], Mark]  # gives the weights' mark, which it reads once
     cache_given: bool
     sharing: Sharing | None  # with `devices=`
     on_prefill: PrefillProgress | None
@@ -82,7 +82,7 @@ class KimiGenerationMixin(GenerationMixin):
                 return generate(**kwargs)
             settings = functools.cache(lambda: self._settings_of(*args[1:2], **kwargs))
             # A cache cannot tell virtual tokens from the prompt's, so each such call has a mark of its own.
-            mark = (lambda: os.urandom(16)) if _has_virtual_tokens(self) else weights
+            mark = (lambda: Mark(os.urandom(16), None, None)) if _has_virtual_tokens(self) else weights
             return generate_from_cache(self, generate, args[0] if args else None, kwargs, mark, settings)
 
     def _settings_of(self, generation_config: GenerationConfig | None = None, **kwargs: Any) -> GenerationConfig:

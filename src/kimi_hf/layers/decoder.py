@@ -13,7 +13,7 @@ from transformers.utils.output_capturing import OutputRecorder, capture_outputs,
 
 from ..cache.interface import adopt, commit, length_on_host, room_after
 from ..cache.paged_rows import RowStep
-from ..cache.seen_tokens import note_decoders_weights
+from ..cache.seen_tokens import remembering
 from ..upstream.methods import Module, Stock
 from ..upstream.torch_internals import local_part
 from ..upstream.transformers_internals import has_eager_attention
@@ -134,6 +134,7 @@ class Decoder(PreTrainedModel):
     _shares_tokens = False  # whether each of them keeps a share of a prompt's tokens between the sub-layers
 
     @capture_outputs
+    @remembering
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -166,8 +167,6 @@ class Decoder(PreTrainedModel):
         records = bool(kwargs.get("output_router_logits", getattr(self.config, "output_router_logits", False)))
         records |= attentions is not None
         layout, cache = self._describe(given, attention_mask, position_ids, cu_seq_lens, cache, use_cache, records)
-        if kwargs.get("_remember", True):
-            note_decoders_weights(cache, self, given)
         stream = self._embed(given, isinstance(layout, Step)) if inputs_embeds is None else given
         divided = self._shares_tokens and (isinstance(layout, Documents) or torch.is_grad_enabled())
         shares = TokenShares(self._ranks, (len(stream), stream.shape[1]) if divided else None)

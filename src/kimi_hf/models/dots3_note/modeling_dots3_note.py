@@ -19,6 +19,7 @@ from transformers import (
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MultimodalMoeCausalLMOutputWithPast
 
+from ...cache.seen_tokens import remembering
 from ...checkpoint.remote_code import write_remote_code
 from ...experts.routed_experts import Experts
 from ...experts.spec import ExpertSpec
@@ -136,6 +137,7 @@ class Dots3NoteModel(_WithTowers, native.Dots3NoteModel):
         self.language_model = Dots3NoteTextModel(config.text_config)
         self.post_init()
 
+    @remembering
     @functools.wraps(native.Dots3NoteModel.forward)
     def forward(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         if input_ids is not None:

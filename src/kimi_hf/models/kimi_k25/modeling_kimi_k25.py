@@ -4,6 +4,7 @@ transformers' own renamings are not anchored: on saving they call the decoder's 
 embedding inside the encoder. Such checkpoints are read here, and saved under the release's names.
 """
 
+import functools
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3RotaryEmbedding
 from transformers.models.kimi_k25.modeling_kimi_k25 import Kimi_K25CausalLMOutputWithPast, Kimi_K25MultimodalProjection
 
+from ...cache.seen_tokens import remembering
 from ...generation.mixin import KimiGenerationMixin
 from ...layers.checkpointing import for_tower
 from ...layers.documents import Documents, Step
@@ -137,6 +139,8 @@ class KimiK25Model(RelativeModel, Kimi_K25Model):
         pixel_values = for_tower(pixel_values.to(self.vision_tower.dtype), self, self.vision_tower)
         return super().get_image_features(pixel_values, image_grid_thw, **kwargs)
 
+    @remembering
+    @functools.wraps(Kimi_K25Model.forward)
     def forward(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         if input_ids is not None and len(args) < 4 and kwargs.get("inputs_embeds") is None:
             # The video placeholder lies outside the vocabulary. Any other id that does is refused.

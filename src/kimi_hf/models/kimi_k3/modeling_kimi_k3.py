@@ -336,6 +336,7 @@ class KimiK3Model(_WithVision):
     def get_decoder(self) -> KimiK3TextModel:
         return self.language_model
 
+    @remembering
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -475,6 +476,7 @@ class KimiK3ForSequenceClassification(_Classifier, _WithVision):
         self._keys_to_ignore_on_load_unexpected = {_HEAD}  # unlike its decoder, it reads the vision side
 
     @can_return_tuple
+    @remembering
     def forward(
         self,
         input_ids: Tensor | None = None,
