@@ -57,6 +57,13 @@ def is_alive(process):
         return False
 
 
+@pytest.fixture
+def new_children():
+    """Those of earlier tests may end meanwhile."""
+    before = set(psutil.Process().children())
+    return lambda: list(set(psutil.Process().children()) - before)
+
+
 def signals_in(folder):
     return [file.read_text() for file in sorted(folder.glob("signals-*"))]
 
@@ -83,11 +90,10 @@ def test_no_rank_outlives_a_launcher_that_is_killed(tmp_path):
         wait_until(lambda: not any(map(is_alive, ranks)))
 
 
-def test_a_rank_that_is_killed_is_the_one_error(capfd):
-    before = psutil.Process().children()
+def test_a_rank_that_is_killed_is_the_one_error(capfd, new_children):
     with pytest.raises(RuntimeError, match=r"^Rank 1 ended with signal 9 .*out of memory$"):
         run_on_ranks(2, exchange_until_one_is_killed)
-    assert (psutil.Process().children(), capfd.readouterr().err) == (before, "")
+    assert (new_children(), capfd.readouterr().err) == ([], "")
 
 
 def test_a_serving_rank_that_alone_runs_out_of_memory_is_the_error():
@@ -97,20 +103,18 @@ def test_a_serving_rank_that_alone_runs_out_of_memory_is_the_error():
 
 
 @pytest.mark.parametrize("delays", [(0.07, 0.185), (3, 0)])
-def test_a_failed_load_gives_a_ranks_own_error_whichever_fails_first(delays, tmp_path):
+def test_a_failed_load_gives_a_ranks_own_error_whichever_fails_first(delays, tmp_path, new_children):
     """In the first case the watching thread ends the ranks while the loading one is finding out whom to blame."""
-    before = psutil.Process().children()
     with pytest.raises((ValueError, RanksEnded), match="No room on rank"):
         load_on_devices(2, partial(fail_to_load, delays, tmp_path / "started"))
-    assert (psutil.Process().children(), "RANK" in os.environ) == (before, False)
+    assert (new_children(), "RANK" in os.environ) == ([], False)
 
 
 @pytest.mark.parametrize("ending", ["a kill", "another thread"])
-def test_a_call_gives_no_result_once_the_ranks_have_ended(ending):
+def test_a_call_gives_no_result_once_the_ranks_have_ended(ending, new_children):
     """An aborted collective leaves wrong values, and raises nothing."""
-    before = psutil.Process().children()
     model = AutoModelForCausalLM.from_pretrained(MODEL_FOLDER, devices=2)
-    (rank,) = set(psutil.Process().children()) - set(before)
+    (rank,) = new_children()
 
     def has_ended():
         try:
@@ -125,7 +129,7 @@ def test_a_call_gives_no_result_once_the_ranks_have_ended(ending):
 
     with pytest.raises(RanksEnded, match="signal 9" if ending == "a kill" else "have ended"):
         leader_of(model).call(int, here=meanwhile)
-    assert (psutil.Process().children(), torch.distributed.is_initialized()) == (before, False)
+    assert (new_children(), torch.distributed.is_initialized()) == ([], False)
 
 
 def test_two_ranks_give_one_reply(tmp_path):

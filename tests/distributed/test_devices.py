@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from ipaddress import ip_address
 
 import psutil
 import pytest
@@ -98,7 +99,7 @@ def test_a_pipeline_answers_and_a_kill_leaves_nothing(devices, killed, tmp_path)
         assert list(itertools.islice(own_lines(script), 3)) == [f"{expected}\n", "\n", "\n"]
         (rank,) = psutil.Process(script.pid).children()
         sockets = [x for process in (rank, psutil.Process(script.pid)) for x in process.net_connections()]
-        assert {x.laddr.ip.removeprefix("::ffff:") for x in sockets} == {"127.0.0.1"}
+        assert {ip_address(x.laddr.ip.removeprefix("::ffff:")).is_loopback for x in sockets} == {True}
         (rank if killed == "rank" else script).kill()
         rest = script.communicate(timeout=60)[0]
         assert killed == "script" or (script.returncode, "Rank 1 ended with signal 9" in rest) == (0, True)

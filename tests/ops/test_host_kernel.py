@@ -443,10 +443,12 @@ def test_new_memory_is_first_touched_by_the_workers(build, host_with, monkeypatc
     (folder / "hpage_pmd_size").write_text(f"{huge_page}\n")
     monkeypatch.setattr(build.cpu.topology, "_SYS", tmp_path)
     host, size = host_with(nodes, 4), (64 << 20) + 5
-    host.allocate(1)  # so that the code itself is in memory
-    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-    memory = host.allocate(size)
-    assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < 4
+    faults = []
+    for _ in range(3):  # Python's own code and heap may be new to this thread too
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        memory = host.allocate(size)
+        faults.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
+    assert min(faults) < 4
 
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     present = (ctypes.c_uint8 * -(-size // mmap.PAGESIZE))()
