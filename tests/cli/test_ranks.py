@@ -1,10 +1,12 @@
 """`--devices`, on gloo, and the launcher under it."""
 
+import gc
 import os
 import random
 import signal
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -130,6 +132,16 @@ def test_a_call_gives_no_result_once_the_ranks_have_ended(ending, new_children):
     with pytest.raises(RanksEnded, match="signal 9" if ending == "a kill" else "have ended"):
         leader_of(model).call(int, here=meanwhile)
     assert (new_children(), torch.distributed.is_initialized()) == ([], False)
+
+
+def test_a_model_that_has_lost_its_ranks_frees_its_memory_before_the_next_load(monkeypatch):
+    model = AutoModelForCausalLM.from_pretrained(MODEL_FOLDER, devices=2)
+    leader_of(model).close()
+    gc.collect()  # so that it is among the oldest objects, like a model that has been in use
+    decoder = weakref.ref(model.get_decoder())
+    del model
+    monkeypatch.setattr("kimi_hf.parallel.mirrored_model.start_ranks", lambda *_: decoder())
+    assert load_on_devices(2, int) is None
 
 
 def test_two_ranks_give_one_reply(tmp_path):

@@ -37,8 +37,7 @@ _KNOWN_HOOKS = ("transformers.", "peft.", f"{__name__.partition('.')[0]}.")  # t
 
 def load_on_devices(count: int, load: Callable[[], Any]) -> Any:
     """Starts the ranks and loads the model on them. Every rank calls `load`, which it must be able to unpickle."""
-    if dist.is_initialized():
-        gc.collect()  # a model that was deleted may still have its ranks
+    gc.collect()  # a model that was deleted may still have its ranks, or after their end the first device's memory
     if dist.is_initialized() or "LOCAL_RANK" in os.environ:
         raise ValueError(
             "`devices=` starts ranks of its own, and this process already is one. Under torchrun pass "

@@ -114,7 +114,7 @@ class Supervisor:
         raise RanksEnded(self._ended) from (None if cause else error)
 
     def _end(self, cause: str) -> None:
-        advice = f"{cause.rstrip('.')}. All ranks have ended: load the model again"
+        advice = f"{cause.rstrip('.')}. All ranks have ended: delete the model, and load it again"
         self._ended = self._ended or (cause if self.peers is None else advice)
 
     def _watch(self) -> None:
