@@ -1,6 +1,8 @@
 """transformers' names for continuous batching."""
 
 import asyncio
+import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoProcessor, ContinuousBatchingConfig, GenerationConfig
 
 from kimi_hf.demo.pictures import MODEL_FOLDER
+from kimi_hf.generation.scheduler import Scheduler
 from tests.generation.scenarios import load
 from tests.serving.servers import PICTURES
 from tests.support import random_ids
@@ -119,3 +122,55 @@ def test_a_manager_finishes_its_requests_however_it_is_left(model):
         with pytest.raises(RuntimeError, match="Leave the `pause`"):
             manager.stop(timeout=1)
     assert [(len(x.generated_tokens), x.error) for x in manager] == [(20, None)] * 2
+
+
+def test_a_manager_that_is_still_stopping_can_be_started_again(model):
+    with model.continuous_batching_context_manager() as manager, manager.pause():
+        manager.add_request(PROMPTS[0], max_new_tokens=2)
+        manager.stop(block=False)
+        manager.start()
+        manager.add_request(PROMPTS[1], max_new_tokens=2)
+    assert [(len(x.generated_tokens), x.error) for x in manager] == [(2, None)] * 2
+
+
+def test_a_request_that_is_added_while_the_manager_fails_gets_the_error(model, monkeypatch):
+    def fail(*_):
+        reading.set()
+        adding.wait()
+        raise RuntimeError("A rank has died")
+
+    def submit_late(*arguments):
+        adding.set()
+        ending.wait(0.2)  # in vain, if the manager waits for this request
+        submit(*arguments)
+
+    reading, adding, ending = (threading.Event() for _ in range(3))
+    submit, retire = Scheduler.submit, Scheduler._retire
+    monkeypatch.setattr(Scheduler, "_read", fail)
+    with model.continuous_batching_context_manager() as manager:
+        manager.add_request(PROMPTS[0])
+        reading.wait()
+        monkeypatch.setattr(Scheduler, "submit", submit_late)
+        monkeypatch.setattr(Scheduler, "_retire", lambda scheduler: (ending.set(), retire(scheduler)))
+        manager.add_request(PROMPTS[1])
+    assert [x.error for x in manager] == ["A rank has died"] * 2
+
+
+@pytest.mark.parametrize(("error", "cause"), [(RuntimeError("A rank has died"), "died"), (MemoryError(), "Memory")])
+def test_a_failed_manager_gives_the_cause_to_earlier_and_later_requests(model, monkeypatch, error, cause):
+    monkeypatch.setattr(Scheduler, "turn", Mock(side_effect=error))
+    with model.continuous_batching_context_manager() as manager:
+        assert cause in manager.get_result(manager.add_request(PROMPTS[0])).error
+    with pytest.raises(ValueError, match=cause):
+        manager.add_request(PROMPTS[0])
+
+
+def test_a_handlers_loop_that_closes_fails_no_other_request(model, monkeypatch):
+    async def ask_and_leave():
+        manager.register_result_handler(manager.add_request(PROMPTS[0], max_new_tokens=1), print)
+        return asyncio.get_running_loop()
+
+    with model.continuous_batching_context_manager() as manager, manager.pause():
+        monkeypatch.setattr(asyncio.run(ask_and_leave()), "is_closed", lambda: False)  # as it was a moment before
+        manager.add_request(PROMPTS[1], max_new_tokens=3)
+    assert [(len(x.generated_tokens), x.error) for x in manager] == [(3, None)]

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -61,7 +61,7 @@ class _Reply(Request):
 
     def on_end(self, error: Exception | None) -> None:
         out = self._output
-        out.error = str(error) if error else "The request was cancelled" if self.cancelled else None
+        out.error = _cause(error) if error else "The request was cancelled" if self.cancelled else None
         out.status = RequestStatus.FAILED if out.error else RequestStatus.FINISHED
         out.lifespan = out.lifespan[0], time.perf_counter()
         self._deliver(out)
@@ -116,7 +116,8 @@ class BatchingManager:
             self._seed = peers_of(model).largest([self._seed])[0]
         self._names, self._seeds, self._replies = itertools.count(), itertools.count(), dict[str, _Reply]()
         self._results, self._handlers = deque[GenerationOutput](), dict[str, Callable[[GenerationOutput], object]]()
-        self._changed, self._stopping = threading.Condition(), False
+        self._changed = threading.Condition()  # which is taken after `generate_lock`, and never before
+        self._stopping: str | None = None  # why it takes no more requests
         self._thread: threading.Thread | None = None
         self._pausing: threading.Thread | None = None
 
@@ -155,7 +156,7 @@ class BatchingManager:
         seed = derived_seed(self._seed, next(self._seeds)) if seed is None else seed
         with self._changed:
             if self._stopping or name in self._replies:
-                raise ValueError("The manager has been stopped" if self._stopping else f"{name} has not ended yet")
+                raise ValueError(self._stopping or f"{name} has not ended yet")
             for copy_number, own in enumerate(_names_of(name, settings)):
                 output = GenerationOutput(own, timestamps=[] if record_timestamps else None)
                 try:
@@ -220,7 +221,7 @@ class BatchingManager:
         loop = asyncio.get_running_loop()
 
         def handler(output: GenerationOutput) -> None:
-            if not loop.is_closed():
+            with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(callback, output)
 
         with self._changed:
@@ -259,29 +260,31 @@ class BatchingManager:
     def start(self) -> None:
         if not self._is_alone:
             raise ValueError("Under torchrun the ranks' threads would not agree. Use `generate_batch`, or `devices=`")
-        if self._thread is None:
-            self._stopping, self._thread = False, threading.Thread(target=self._serve, daemon=True)
-            self._thread.start()
+        with self._changed:
+            self._stopping = None  # a thread that has not ended yet then goes on
+            if self._thread is None:
+                (thread := threading.Thread(target=self._serve, daemon=True)).start()
+                self._thread = thread  # only now can it be joined
 
     def _serve(self) -> None:
-        error = None
         try:
             while True:
                 with self._changed:
                     self._changed.wait_for(lambda: self._scheduler.busy or self._stopping)
                     if not self._scheduler.busy:
-                        return
+                        return self._end_thread()
                 self._scheduler.turn()
-        except Exception as raised:
-            error = raised
-        finally:
-            try:
-                self._stopping = True
-                self._scheduler.close(error)
-            finally:
-                with self._changed:
-                    self._thread = None
-                    self._changed.notify_all()
+        except BaseException as error:
+            with generate_lock, self._changed:  # or a request that is being added would never be answered
+                self._stopping = f"The manager has failed: {_cause(error)}"
+                try:
+                    self._scheduler.close(RuntimeError(_cause(error)))
+                finally:
+                    self._end_thread()
+
+    def _end_thread(self) -> None:
+        self._thread = None
+        self._changed.notify_all()
 
     def stop(
         self,
@@ -294,7 +297,7 @@ class BatchingManager:
         if block and self.is_running() and self._pausing is threading.current_thread():
             raise RuntimeError("Leave the `pause` before `stop`, which would wait for it for ever")
         with self._changed:
-            self._stopping = True
+            self._stopping = self._stopping or "The manager has been stopped"
             for reply in self._replies.values():
                 reply.cancelled |= hard_stop
             self._changed.notify_all()
@@ -342,6 +345,10 @@ class BatchingManager:
         if failed := [results[name] for name in names if results[name].error]:
             logger.error("%d of %d requests failed. %s: %s", len(failed), count, failed[0].request_id, failed[0].error)
         return {name: results[name] for name in names}
+
+
+def _cause(error: BaseException) -> str:
+    return str(error) or repr(error)  # an empty `error` would pass for success
 
 
 def _names_of(name: str, settings: GenerationConfig) -> list[str]:
