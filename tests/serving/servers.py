@@ -120,6 +120,18 @@ def serving(model, *options, before=(), environment=None):
 
 
 @contextmanager
+def running(model, requests, cache_size):
+    """An engine on a thread of its own."""
+    engine = Engine(model, None, requests.grammars, cache_size)
+    (thread := threading.Thread(target=engine.run)).start()
+    try:
+        yield engine
+    finally:
+        engine.close()
+        thread.join()
+
+
+@contextmanager
 def serving_here(model, requests, listener=None):
     """On threads of this process, where a test can change the model."""
     engine, listener = Engine(model, None, requests.grammars, 10**7), listener or socket.create_server(("127.0.0.1", 0))

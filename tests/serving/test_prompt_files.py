@@ -2,12 +2,16 @@
 
 import json
 import os
+import threading
+from unittest.mock import Mock
 
 import pytest
 
 from kimi_hf.cli import generate
 from kimi_hf.cli.main import main
 from kimi_hf.demo.pictures import MODEL_FOLDER
+from kimi_hf.parallel.supervisor import RanksEnded
+from kimi_hf.serving.engine import Engine
 from tests.serving.servers import PICTURES
 
 QUESTION = "What is in the picture?"
@@ -93,3 +97,37 @@ def test_no_other_file_is_overwritten_or_mixed_into(file, capsys):
     assert (run(file, f"--output={file}"), file.read_bytes()) == (1, before)
     assert (run(file, "--max-new-tokens=2"), run(file, "--max-new-tokens=3")) == (0, 1)
     assert "Name another --output" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("comes", ["before", "after"])
+def test_ranks_that_end_are_the_one_error_and_finished_answers_are_kept(comes, file, monkeypatch, capsys):
+    """The second prompt comes before or after their end, which follows the first answer."""
+
+    class Dying(Engine):
+        def submit(self, job):
+            if (is_second := job.work.max_new_tokens > 1) and comes == "after":
+                due.set()
+                ended.wait()
+            super().submit(job)
+            if is_second:
+                due.set()
+
+        def run(self):
+            due.wait()
+            try:
+                super().run()
+            finally:
+                ended.set()
+                closed.wait(0.2)  # so that the reader gets its events while this thread still runs
+
+        def close(self):
+            closed.set()
+            super().close()
+
+    due, ended, closed = (threading.Event() for _ in range(3))
+    monkeypatch.setattr(generate, "Engine", Dying)
+    monkeypatch.setattr("kimi_hf.serving.engine.check_ranks", Mock(side_effect=RanksEnded("A rank has died")))
+    file.write_text('{"prompt": "Hello", "max_tokens": 1}\n{"prompt": "Hello", "ignore_eos": true}')
+    assert run(file) == 1
+    errors = [x for x in capsys.readouterr().err.splitlines() if "died" in x or x.startswith("kimi-hf")]
+    assert (errors, list(answers(file))) == (["kimi-hf: A rank has died"], [1])

@@ -3,14 +3,13 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 
-from kimi_hf.serving.engine import End, Engine
+from kimi_hf.serving.engine import End
 from tests.serving.scripted import k3_reply
-from tests.serving.servers import ENDLESS, HELLO, PICTURES, about, described, serving_here, wait_until
+from tests.serving.servers import ENDLESS, HELLO, PICTURES, about, described, running, serving_here, wait_until
 
 pytestmark = pytest.mark.slow
 TEXT = "".join(f"{index} is a number. " for index in range(25))
@@ -89,17 +88,6 @@ def test_a_guess_at_anothers_prompt_is_not_confirmed(server, requests_of):
     callers = [("", None), ("a", None), ("b", None), ("", "a"), ("a", "b")]
     jobs = [requests_of["k3"].chat({"messages": HELLO, "cache_salt": salt}, key)[0] for key, salt in callers]
     assert len({job.work.salt for job in jobs}) == len(callers)
-
-
-@contextmanager
-def running(model, requests, cache_size):
-    engine = Engine(model, None, requests.grammars, cache_size)
-    (thread := threading.Thread(target=engine.run)).start()
-    try:
-        yield engine
-    finally:
-        engine.close()
-        thread.join()
 
 
 def end_of(job):

@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from ..converting.journal import replacing
 from ..generation.scheduler import MOST_ROWS
-from ..serving.engine import End, Engine, Job
+from ..serving.engine import End, Engine, EngineEnded, Job
 from ..serving.requests import Requests
 from ..serving.translations import image_part
 from ..terminal import plain
@@ -175,18 +175,20 @@ def _answers(engine: Engine, prompts: PromptFile, lines: Iterator[Line]) -> Iter
                 if line is not None and (found := prompts.usable(line)) is not None:
                     record, (job,) = found
                     running[job], job.wake = (line, {"key": line.key} | record), partial(woken.put, job)
-                    engine.submit(job)
+                    try:
+                        engine.submit(job)
+                    except EngineEnded as error:
+                        job.emit(error)  # behind the answers that were finished
                 while not woken.empty() or (line is None and running):
-                    if serving.done():
-                        serving.result()
-                    with suppress(queue.Empty):
-                        if isinstance(event := (job := woken.get(timeout=1)).events.get(), End):
-                            usage = {"prompt_tokens": job.prompt_tokens, "completion_tokens": event.tokens}
-                            ending = {"message": event.message, "finish_reason": event.finish_reason, "usage": usage}
-                            yield running.pop(job)[1] | ending
-                            break
-                        if isinstance(event, Exception):
-                            prompts.report(running.pop(job)[0], event)
-                            break
+                    if isinstance(event := (job := woken.get()).events.get(), End):
+                        usage = {"prompt_tokens": job.prompt_tokens, "completion_tokens": event.tokens}
+                        ending = {"message": event.message, "finish_reason": event.finish_reason, "usage": usage}
+                        yield running.pop(job)[1] | ending
+                        break
+                    if isinstance(event, EngineEnded):  # which is no fault of this line's
+                        raise serving.exception() or event
+                    if isinstance(event, Exception):
+                        prompts.report(running.pop(job)[0], event)
+                        break
         finally:
             engine.close()

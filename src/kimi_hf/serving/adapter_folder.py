@@ -5,17 +5,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 
-from .engine import Engine
-from .served_adapters import check_switchable
+from transformers.utils import ADAPTER_CONFIG_NAME
+
+from .engine import Engine, EngineEnded
+from .served_adapters import AdapterFiles, check_switchable
 
 logger = logging.getLogger("kimi_hf.serving")
 
-_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _POLL_SECONDS = 1.0
-
-Stamps = dict[str, list[tuple[int, int]]]  # the size and time of each adapter's files
 
 
 class AdapterFolder:
@@ -25,10 +25,10 @@ class AdapterFolder:
         """`check` raises for an adapter that the model cannot take, so that its faults show before the model loads."""
         if not folder.is_dir():
             raise ValueError(f"--adapters must be a folder of adapters, and {folder} is no folder")
-        if (folder / _FILES[0]).exists():
+        if (folder / ADAPTER_CONFIG_NAME).exists():
             raise ValueError(f"{folder} is itself an adapter. Give it to --adapter, or the folder above to --adapters")
         self._folder, self._base_name = folder, base_name
-        self._applied = self._seen = self._stamps()
+        self._applied = self._seen = self._look()
         for name in self._seen:
             if problem := self._problem_of(name):
                 raise ValueError(f"The adapter {name!r} cannot be served: {problem}")
@@ -41,8 +41,10 @@ class AdapterFolder:
 
     def follow(self, engine: Engine) -> None:
         """Has the engine load the adapters before any later job, and from then on whenever their files change."""
+        threading.Thread(target=self._watch, args=(engine, self._put_in_force(engine)), daemon=True).start()
 
-        def watch() -> None:
+    def _watch(self, engine: Engine, first: Future[dict[str, Exception]]) -> None:
+        with suppress(EngineEnded):
             self._settle(first, loaded=[])
             problem = None
             while True:
@@ -54,18 +56,15 @@ class AdapterFolder:
                     if problem != (problem := str(error)):
                         logger.error("The folder of adapters cannot be read: %s", problem)
 
-        first = self._put_in_force(engine)
-        threading.Thread(target=watch, daemon=True).start()
-
     def _poll(self, engine: Engine) -> None:
         """Applies changed files once two polls have found them the same, since they may be half written."""
-        before, self._seen = self._seen, self._stamps()
+        before, self._seen = self._seen, self._look()
         if before == self._seen != self._applied:
             self._applied = self._seen
             self._settle(self._put_in_force(engine), self._names)
 
     def _put_in_force(self, engine: Engine) -> Future[dict[str, Exception]]:
-        return engine.set_adapters({x: str(self._folder / x) for x in self._applied if not self._problem_of(x)})
+        return engine.set_adapters({name: x for name, x in self._applied.items() if not self._problem_of(name)})
 
     def _settle(self, applying: Future[dict[str, Exception]], loaded: list[str]) -> None:
         """Waits for the engine, and notes which adapters are served. One of `loaded` that fails keeps its weights."""
@@ -82,7 +81,6 @@ class AdapterFolder:
         is_usable = name != self._base_name and name.isprintable()
         return None if is_usable else "its name must be printable, and not the model's"
 
-    def _stamps(self) -> Stamps:
-        folders = sorted(x for x in self._folder.iterdir() if not x.name.startswith(".") and (x / _FILES[0]).is_file())
-        stats = {x.name: [(x / file).stat() for file in _FILES if (x / file).exists()] for x in folders}
-        return {name: [(x.st_size, x.st_mtime_ns) for x in found] for name, found in stats.items()}
+    def _look(self) -> dict[str, AdapterFiles]:
+        folders = sorted(x for x in self._folder.iterdir() if not x.name.startswith("."))
+        return {x.name: AdapterFiles.of(x) for x in folders if (x / ADAPTER_CONFIG_NAME).is_file()}

@@ -5,9 +5,9 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from ..processing.text_replies import Pieces
 from .grammars import Grammars
 from .replies import Reply
 from .sampling import Sampling
-from .served_adapters import ServedAdapters
+from .served_adapters import AdapterFiles, ServedAdapters
 
 _HEARTBEAT = 0.5  # seconds between two looks at the other ranks, while there is no work
 _MOST_FURTHER = FEW_TOKENS - MOST_ROWS  # rows beyond each request's own, so that MOST_ROWS requests all find theirs
@@ -80,7 +80,7 @@ class Job:
         self.wake()
 
 
-class _Ended(RuntimeError):
+class EngineEnded(RuntimeError):
     """An error that ends every job at once, and so is not logged for each."""
 
 
@@ -106,33 +106,37 @@ class Engine:
         self._adapters = ServedAdapters(model, Scheduler(self._model, draft, cache_size, rows))
         self._answers: dict[Job, _Answer] = {}
         self._requests: list[_Choices] = []
-        self._tasks: list[Callable[[], object]] = []  # for the engine's thread
+        self._arrived: list[_Choices] = []  # from other threads, as are the updates
+        self._updates = deque[tuple[dict[str, AdapterFiles], Future[dict[str, Exception]]]]()
         self._changed, self._closed = threading.Condition(), False
         self._since: float | None = None
-        self._ended: Exception | None = None  # why it runs no more
+        self._ended: str | None = None  # why it runs no more
 
-    def _later(self, task: Callable[[], object]) -> None:
+    @contextmanager
+    def _taking_work(self) -> Iterator[None]:
+        """Raises if the engine has ended. Work that is added within it is answered, if only by that error."""
         with self._changed:
-            self._tasks.append(task)
+            if self._ended is not None:
+                raise EngineEnded(self._ended)
+            yield
             self._changed.notify()
 
     def submit(self, *jobs: Job) -> None:
         """Queues the jobs of one request."""
         answers = {job: _Answer(job, self._grammars, self._keeps, self._answers.pop) for job in jobs}
-        self._answers |= answers
-        if self._ended is not None:
-            raise RuntimeError(str(self._ended))
-        self._later(lambda: self._requests.append(_Choices(deque(answers.values()))))
+        with self._taking_work():
+            self._answers |= answers
+            self._arrived.append(_Choices(deque(answers.values())))
 
     def cancel(self, job: Job) -> None:
         job.cancelled = True
         if (answer := self._answers.get(job)) is not None:
             answer.cancelled = True
 
-    def set_adapters(self, folders: Mapping[str, str]) -> Future[dict[str, Exception]]:
+    def set_adapters(self, wanted: Mapping[str, AdapterFiles]) -> Future[dict[str, Exception]]:
         """Loads, reloads and drops adapters between two steps. The result has the errors of those that did not load."""
-        done, wanted = Future[dict[str, Exception]](), dict(folders)
-        self._later(lambda: done.set_result(self._adapters.update(wanted)))
+        with self._taking_work():
+            self._updates.append((dict(wanted), done := Future[dict[str, Exception]]()))
         return done
 
     def status(self) -> Status:
@@ -149,28 +153,34 @@ class Engine:
 
     def run(self) -> None:
         """Runs jobs until the engine is closed, and raises if the ranks have ended."""
-        error = _Ended("The model has been closed")
+        cause = "The model has been closed"
         try:
             while self._turn():
                 check_ranks(self._model)
-        except Exception as raised:
-            error = _Ended(str(raised))
+        except Exception as error:
+            cause = str(error)
             raise
         finally:
-            self._since, self._ended = None, error
+            with self._changed:
+                self._since, self._ended = None, cause
             for answer in list(self._answers.values()):
-                answer.on_end(error)
+                answer.on_end(EngineEnded(cause))
+            for _, done in self._updates:
+                if not done.done():
+                    done.set_exception(EngineEnded(cause))
         self._adapters.close()
 
     def _turn(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._tasks or self._answers or self._closed, _HEARTBEAT)
-            tasks, self._tasks = self._tasks, []
+            self._changed.wait_for(lambda: self._updates or self._answers or self._closed, _HEARTBEAT)
+            self._requests, self._arrived = self._requests + self._arrived, []
         if self._closed:
             return False
         self._since = time.monotonic()
-        for task in tasks:
-            task()
+        while self._updates:
+            wanted, done = self._updates[0]  # which stays there for `run` to answer, if this raises
+            done.set_result(self._adapters.update(wanted))
+            self._updates.popleft()
         self._release_held()
         self._adapters.turn()
         self._forget_ended()
@@ -243,11 +253,11 @@ class _Answer(Request):
                 return job.emit(self._end())
         except Exception as raised:
             error = RuntimeError(str(raised))
-        if not isinstance(error, ValueError | RanksEnded | _Ended):
+        if not isinstance(error, ValueError | RanksEnded | EngineEnded):
             logger.error("A request failed: %r", error, exc_info=None if isinstance(error, BadLogits) else error)
         with suppress(RuntimeError):  # the server's loop has closed
             # As a new error, which keeps none of the model's tensors alive.
-            job.emit((ValueError if isinstance(error, ValueError) else RuntimeError)(str(error)))
+            job.emit(next((x for x in (ValueError, EngineEnded) if isinstance(error, x)), RuntimeError)(str(error)))
 
     def _end(self) -> End:
         job = self.job

@@ -4,13 +4,15 @@ import itertools
 import time
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
+from ..checkpoint.adapter_base import BASE_RECORD
 from ..checkpoint.files import Source, read_headers
 from ..checkpoint.json_files import read_json_object
 from ..generation.scheduler import Request, Scheduler
@@ -21,16 +23,26 @@ from ..training.adapters import load_adapter
 _TURN = 10.0  # seconds. Changing the adapter drops the graphs, and capturing them again takes a few.
 
 
+class AdapterFiles(NamedTuple):
+    """An adapter's files at one moment. Two that differ show a change."""
+
+    folder: Path
+    stamps: dict[str, tuple[int, int]]  # the size and time of each file that a load reads
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        stamps = {}
+        for name in (ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, BASE_RECORD):
+            with suppress(FileNotFoundError):
+                stamps[name] = (stat := (folder / name).stat()).st_size, stat.st_mtime_ns
+        return cls(folder, stamps)
+
+
 @dataclass(eq=False)
 class _Variant:
     inner_name: str | None  # PEFT's, or None for no adapter
     scheduler: Scheduler
-    files: object = None  # by which a change of them shows
-
-
-def _files(folder: str) -> object:
-    found = ((path.name, path.stat()) for path in sorted(Path(folder).glob("adapter_*")))
-    return folder, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in found]
+    files: AdapterFiles | None = None
 
 
 def check_switchable(folder: str | Path) -> None:
@@ -69,27 +81,27 @@ class ServedAdapters:
             return request.on_end(ValueError(f"The adapter {name!r} is not loaded"))
         self._named[name].scheduler.submit(request)
 
-    def update(self, folders: Mapping[str, str]) -> dict[str, Exception]:
+    def update(self, wanted: Mapping[str, AdapterFiles]) -> dict[str, Exception]:
         """Loads, reloads and drops adapters, and gives the errors. One that fails to load keeps any earlier weights."""
         failures: dict[str, Exception] = {}
-        self._named = {name: x for name, x in self._named.items() if name is None or name in folders}
-        for name, folder in folders.items():
+        self._named = {name: x for name, x in self._named.items() if name is None or name in wanted}
+        for name, files in wanted.items():
             try:
-                if (files := _files(folder)) != getattr(self._named.get(name), "files", None):
-                    self._named[name] = self._load(folder, files)
+                if name not in self._named or self._named[name].files != files:
+                    self._named[name] = self._load(files)
             except RanksEnded:
                 raise
             except Exception as error:
                 failures[name] = error
         return failures
 
-    def _load(self, folder: str, files: object) -> _Variant:
-        check_switchable(folder)
+    def _load(self, files: AdapterFiles) -> _Variant:
+        check_switchable(files.folder)
         inner = f"served_{next(self._numbers)}"
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*(Already found a `peft_config`|for a second time)")
-                load_adapter(self._model, folder, adapter_name=inner)
+                load_adapter(self._model, files.folder, adapter_name=inner)
         except Exception:
             delete_adapter(self._model, inner)
             raise
