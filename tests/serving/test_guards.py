@@ -89,6 +89,7 @@ def test_another_address_needs_a_key(capsys, monkeypatch):
 
 
 def test_a_full_queue_refuses_and_clients_that_leave_free_it(server):
+    server.wait_for_queue(0)  # an earlier test's request would take one of the places
     with ExitStack() as clients:
         for index in range(40):
             body = json.dumps(ENDLESS | {"stream": bool(index % 2)})

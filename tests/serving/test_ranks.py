@@ -13,10 +13,21 @@ from tests.serving.servers import ENDLESS, HELLO, PICTURES, about, described, se
 pytestmark = pytest.mark.slow
 
 
+def on_two_ranks(*more):
+    options = "--devices", 2, "--expert-offload", "cpu", "--prefix-cache", "600KB", *more
+    return serving(MODEL_FOLDER, *options, before=["nohup"], environment=starting_with("watched"))
+
+
 @pytest.fixture(scope="module")
 def server():
-    options = "--devices", 2, "--expert-offload", "cpu", "--max-stall", 1, "--prefix-cache", "600KB"
-    with serving(MODEL_FOLDER, *options, before=["nohup"], environment=starting_with("watched")) as running:
+    with on_two_ranks() as running:
+        yield running
+
+
+@pytest.fixture
+def impatient():
+    """Not the others' server, since after a SIGTERM one slow pass would end it."""
+    with on_two_ranks("--max-stall", 1) as running:
         yield running
 
 
@@ -53,18 +64,18 @@ def test_every_socket_is_on_loopback(server):
     assert all((getattr(x, "ipv4_mapped", None) or x).is_loopback for own in sockets for x in own), sockets
 
 
-def test_health_notices_a_rank_that_hangs(server):
+def test_health_notices_a_rank_that_hangs(impatient):
     def becomes(status):
-        return wait_until(lambda: server.send(path="/health")[1]["status"] == status)
+        return wait_until(lambda: impatient.send(path="/health")[1]["status"] == status)
 
-    with server.chat(**ENDLESS):
-        (rank := processes(server)[1]).suspend()
+    with impatient.chat(**ENDLESS):
+        (rank := processes(impatient)[1]).suspend()
         try:
             becomes("stuck")
         finally:
             rank.resume()
     becomes("ok")
-    assert server.chat(about(PICTURES[0])).choices[0].message.content == described(PICTURES[0])
+    assert impatient.chat(about(PICTURES[0])).choices[0].message.content == described(PICTURES[0])
 
 
 def test_under_nohup_a_hang_up_ends_nothing_and_sigterm_everything(server):
@@ -73,7 +84,7 @@ def test_under_nohup_a_hang_up_ends_nothing_and_sigterm_everything(server):
     assert server.chat(about(PICTURES[2])).choices[0].message.content == described(PICTURES[2])
     with server.chat(**ENDLESS | {"max_tokens": 40}) as stream:
         next(chunks := iter(stream))
-        for process in running:  # as systemd does
+        for process in reversed(running):  # as systemd does. The first rank is last, since it ends the others.
             process.terminate()
         assert list(chunks)[-1].choices[0].finish_reason == "length"
     assert server.process.wait(60) == 128 + signal.SIGTERM

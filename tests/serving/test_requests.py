@@ -294,6 +294,6 @@ def test_a_client_that_stops_reading_loses_its_place(models, requests_of, monkey
         connection.request(
             "POST", "/v1/chat/completions", json.dumps(ENDLESS | {"logprobs": True, "top_logprobs": 20}), JSON
         )
-        server.wait_for_queue(1)
+        assert connection.getresponse().status == 200  # so it has its place
         server.wait_for_queue(0)
         assert server.chat(HELLO, max_tokens=1).choices
