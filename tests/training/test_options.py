@@ -7,6 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kimi_hf import ConversationCollator, KimiK3Processor
+from kimi_hf.demo.pictures import MODEL_FOLDER
+from tests.support import OUTPUT_TOLERANCE
+from tests.training.samples import demo_model, record, write_lines
+from tests.training.test_steps import history
+
 EVALUATING = "--eval_file train.jsonl"
 
 
@@ -71,6 +77,31 @@ def test_options_that_trainer_would_pass_over_are_honoured(finetune, tmp_path):
     history = json.loads((tmp_path / "out" / "trainer_state.json").read_text())["log_history"]
     assert [entry["step"] for entry in history if "eval_loss" in entry] == [1, 2]
     assert not torch.load(tmp_path / "out" / "training_args.bin", weights_only=False).activation_checkpointing
+
+
+@torch.no_grad()
+def loss_of(records):
+    collator = ConversationCollator(KimiK3Processor.from_pretrained(MODEL_FOLDER))
+    return float(demo_model().eval()(**collator(records)).loss)
+
+
+def test_the_evaluation_loss_is_the_mean_over_all_tokens_whatever_the_batch(finetune, tmp_path):
+    write_lines(tmp_path / "eval.jsonl", records := [record(answer="Yes, " * count) for count in (1, 9, 3)])
+    expected = loss_of(records)
+    for out, more in enumerate(("--max_batch_tokens 1", "--per_device_eval_batch_size 2 --dataloader_drop_last")):
+        assert finetune("--eval_file", "eval.jsonl", "--eval_on_start", *more.split(), out=out)[0] == 0
+        assert history(tmp_path / str(out))[0]["eval_loss"] == pytest.approx(expected, rel=OUTPUT_TOLERANCE)
+
+
+def test_a_run_of_an_earlier_release_keeps_the_loss_with_which_its_best_is_compared(finetune, tmp_path):
+    write_lines(tmp_path / "eval.jsonl", records := [record(answer="Yes, " * count) for count in (1, 9)])
+    words = "--eval_file", "eval.jsonl", "--eval_steps", 1, "--per_device_train_batch_size", 1, "--learning_rate", 0
+    assert finetune(*words)[0] == 0
+    file = tmp_path / "out" / "checkpoint-1" / "run_settings.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"lenient": "True"}))
+    assert finetune(*words, "--max_steps", 2)[0] == 0
+    first, last = (entry["eval_loss"] for entry in history(tmp_path / "out") if "eval_loss" in entry)
+    assert last == pytest.approx(sum(loss_of([x]) for x in records) / 2, rel=OUTPUT_TOLERANCE) != first
 
 
 def test_experts_that_were_to_be_trained_are_not_offloaded_and_frozen(refused, monkeypatch):

@@ -104,6 +104,7 @@ def train(trainer: Any, run: Run) -> None:
     from .progress import plot_loss  # these import PEFT, and that takes seconds
     from .safeguards import EarlyStopping, StopSignals
 
+    trainer._weighs_batches = not run.setup.lenient  # an earlier release's best loss is a mean of the batches' means
     if run.setup.early_stopping_patience:
         trainer.add_callback(EarlyStopping(run.setup.early_stopping_patience))
     if leads := trainer.is_world_process_zero():

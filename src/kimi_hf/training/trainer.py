@@ -1,6 +1,7 @@
 """What Trainer, and TRL's trainers, lack for a model of this size."""
 
 import json
+import math
 import re
 import tempfile
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from ..checkpoint.json_files import read_json_object, write_json_object
 from ..checkpoint.remote_code import is_our_code
 from ..upstream.methods import Stock, Training
 from ..upstream.patches import override_methods, patch_during
+from .evaluation import Evaluation, is_read_in_order
 from .expert_load import ExpertLoad
 from .rank_state import load_rank_optimizer, load_rank_weights, save_rank_state, trained_weights
 
@@ -48,9 +50,12 @@ class TrainerMixin(_Trainer):
     - `resume_from_checkpoint=True` passes over a checkpoint whose writing was cut short.
     - Adapters resume through host memory. Trainer would put them all on the first device.
     - A model loaded with `distributed_config` can resume, which Trainer refuses.
+    - Without `compute_metrics`, an evaluation is the mean over all labelled tokens, or else records, in any layout.
     - Under `tp_size`, a short last batch counts in the metrics as it does in one process.
     - TRL's trainers run under a device map whose head is not on the first device.
     """
+
+    _weighs_batches = True  # in an evaluation
 
     def __init__(self, model: PreTrainedModel | None = None, *others: Any, **kwargs: Any) -> None:
         args = next((given for given in (kwargs.get("args"), *others) if hasattr(given, "save_only_model")), None)
@@ -59,6 +64,7 @@ class TrainerMixin(_Trainer):
         self._sharded = getattr(model, "is_distributed_loading_by_transformers", False)
         self._expert_load: ExpertLoad | None = None
         self._throughput: Throughput | None = None
+        self._evaluation: Evaluation | None = None
         wanted = args.save_only_model
         args.save_only_model = wanted or self._sharded
         try:
@@ -94,6 +100,47 @@ class TrainerMixin(_Trainer):
         if self._throughput is not None and model.training:
             self._throughput.count(inputs)
         return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        others = description, prediction_loss_only, ignore_keys, metric_key_prefix
+        if not (self._weighs_batches and prediction_loss_only and is_read_in_order(dataloader)):
+            return super().evaluation_loop(dataloader, *others)
+        evaluation = Evaluation(self.accelerator, dataloader, self.args.eval_batch_size, self.get_tp_size())
+        with (
+            evaluation.apart(),
+            patch_during(self, "_evaluation", evaluation),
+            patch_during(self.args, "average_tokens_across_devices", True),  # or the loss grows with `tp_size`
+        ):
+            output = super().evaluation_loop(evaluation.loader, *others)
+        output.metrics.update({f"{metric_key_prefix}_{name}": x for name, x in evaluation.means().items()})
+        return output
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._evaluation is None:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        weight = self._evaluation.next_weight(inputs)
+        output = super().prediction_step(model, inputs, *args, **kwargs)
+        loss = {} if output[0] is None else {"loss": float(output[0].mean())}
+        for name, value in (self._take_figures() | loss).items():
+            if math.isfinite(value) or not self.args.logging_nan_inf_filter:
+                self._evaluation.add(name.removeprefix("eval_"), value, weight)
+        return output
+
+    def _take_figures(self) -> dict[str, float]:
+        """Gives what a trainer of TRL's has noted since its last log. It hands that over only by logging."""
+        from transformers import Trainer
+
+        figures: dict[str, float] = {}
+        with patch_during(Trainer, "log", lambda _, logs, *__, **___: figures.update(logs)):
+            super().log({})
+        return figures
 
     def last_checkpoint(self) -> str | None:
         """Gives the latest complete checkpoint in `output_dir`."""
