@@ -71,6 +71,17 @@ def words(finetune, tmp_path):
         ("--repetition_penalty 0", "--repetition_penalty must be above 0"),
         ("--scale_rewards false", "no --scale_rewards false for this method, only group"),
         ("--cast_lm_head_to_fp32", "takes no --cast_lm_head_to_fp32"),
+        ("--generation_kwargs greedy", "must be a JSON object"),
+        ('--generation_kwargs {"num_beams":2}', "takes no `num_beams`, only bad_words_ids"),
+        ('--generation_kwargs {"temperature":0}', "Give --temperature"),
+        ('--generation_kwargs {"bad_words_ids":[1]} --devices 2', "a bad `bad_words_ids`"),
+        ('--generation_kwargs {"bad_words_ids":[[9999999]]}', "a bad `bad_words_ids`"),
+        ('--generation_kwargs {"forced_eos_token_id":9999999}', "a bad `forced_eos_token_id`"),
+        ("--num_iterations 0", "must be 1 or more"),
+        ("--steps_per_generation 0", "must be 1 or more"),
+        ("--top_entropy_quantile -1", "must be from 0 to 1"),
+        ("--loss_type sapo --sapo_temperature_neg 0", "must be above 0"),
+        ("--dataloader_drop_last", "takes no --dataloader_drop_last"),
         ("--use_vllm", "takes no --use_vllm"),
     ],
 )
@@ -82,6 +93,14 @@ def test_a_mistake_is_found_before_the_load(refused, words, more, cause):
 def test_an_answer_that_nothing_would_match_is_refused(refused, words, tmp_path, answer):
     write_lines(tmp_path / "train.jsonl", [{"question": "1 + 2?", "answer": answer}])
     assert "exact_answer needs a text or a number" in refused(*words)
+
+
+def test_generation_kwargs_reach_the_completions(finetune, words, tmp_path):
+    reward = "def forced(completion_ids, level, **_):\n    return [float(x[-1] == 7) for x in completion_ids]"
+    (tmp_path / "rewards.py").write_text(reward)
+    rules = '{"forced_eos_token_id": 7, "min_new_tokens": 5, "bad_words_ids": [[8]]}'
+    assert finetune(*words, "--reward_funcs", "rewards.py", "--generation_kwargs", rules, "--logging_steps", 1)[0] == 0
+    assert history(tmp_path / "out")[0]["reward"] == 1
 
 
 def test_an_error_in_a_reward_function_names_its_line(finetune, words, tmp_path):

@@ -49,6 +49,26 @@ EVALUATING = "--eval_file train.jsonl"
         ("--dry_run --device_map missing.json", "missing.json"),
         ("--dry_run --expert_cache lots", "expert_cache` is 'lots'"),
         ("--dry_run --expert_cache 8", "must hold two experts"),
+        ("--dry_run --device_map cuda:99", "names the device 'cuda:99', and this host has"),
+        ("--device_map cuda:99", "names the device 'cuda:99'"),
+        ("--device_map meta", "names the device 'meta'"),
+        ("--torch_compile_backend nonsense", "--torch_compile_backend .*NONSENSE"),
+        ("--torch_compile_mode nonsense", "--torch_compile_mode: .*nonsense"),
+        ("--activation_checkpointing_kwargs offload", "must be a JSON object"),
+        ('--activation_checkpointing_kwargs {"of":true} --devices 2', "_kwargs: .*of"),
+        ('--activation_checkpointing_kwargs {"every_n_layers":0}', "`every_n_layers` must be positive"),
+        ('--accelerator_config {"gradient_accumulation_kwargs":{"steps":2}}', "--accelerator_config: .*steps"),
+        ('--accelerator_config {"gradient_accumulation_kwargs":{"num_steps":2}}', "no `num_steps`"),
+        ('--accelerator_config {"split_batches":true} --devices 2', "no `split_batches`"),
+        ("--dataloader_num_workers -1", "must be 0 or more"),
+        ("--dataloader_num_workers 1 --dataloader_prefetch_factor 0", "must be positive"),
+        ("--dataloader_multiprocessing_context fork", "needs --dataloader_num_workers"),
+        (f"{EVALUATING} --eval_accumulation_steps 0", "must be positive"),
+        ("--seed 99999999999 --data_seed 1", "--seed must be from 0"),
+        ("--label_smoothing_factor 10", "must be from 0 to 1"),
+        ("--label_names answer", "--label_names does not apply"),
+        ("--debug underflow_overflow", "does not apply"),
+        ("--enable_jit_checkpoint", "does not apply"),
         ("--fsdp full_shard", "needs torchrun"),
         ("--use_liger_kernel", "does not apply"),
         ("--output_dir train.jsonl/out", "cannot be written to"),
@@ -63,6 +83,19 @@ def test_a_mistake_is_found_before_the_load(refused, words, cause):
 def test_a_file_of_options_has_each_once(refused, tmp_path, name, text):
     (tmp_path / name).write_text(text)
     assert "`seed` is given twice" in refused("--config", name)
+
+
+def test_a_map_may_name_only_the_devices_of_this_host(finetune, refused, tmp_path):
+    (tmp_path / "map.json").write_text('{"": "cpu", "language_model.lm_head": 99}')
+    assert "names the device 99" in refused("--device_map", "map.json", "--dry_run")
+    assert finetune("--device_map", "cpu", "--dry_run", loads=False)[0] == 0
+
+
+def test_options_that_are_tried_before_the_load_may_be_right(finetune):
+    words = '--activation_checkpointing_kwargs {"every_n_layers":2,"offload":true,"use_reentrant":false} --dry_run'
+    words += ' --accelerator_config {"gradient_accumulation_kwargs":{"sync_each_batch":true}} --torch_compile'
+    status, printed = finetune(*words.split(), loads=False)
+    assert status == 0, printed
 
 
 def test_a_file_of_options_reads_as_the_command_line_does(finetune, tmp_path, monkeypatch):

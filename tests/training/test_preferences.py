@@ -5,13 +5,15 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
 from trl.trainer.kto_trainer import DataCollatorForVisionUnpairedPreference
 
 from kimi_hf.training.data import Reading, open_conversations
 from kimi_hf.training.preferences import LabelCollator, PairCollator
+from kimi_hf.training.trl_trainers import METRICS
 from tests.support import GRADIENT_TOLERANCE, error
-from tests.training.samples import pictures, write_lines
+from tests.training.samples import demo_model, pictures, write_lines
 from tests.training.test_layouts import said, shared, valued
 from tests.training.test_steps import LINEAR, history, learnt
 
@@ -103,12 +105,33 @@ def test_both_answers_follow_one_prompt_though_only_one_has_reasoning(processor,
         ("dpo --loss_type exo_pair", PAIR, "--label_smoothing above 0"),
         ("dpo --loss_type udpo --label_smoothing 0.5", PAIR, "below 0.5"),
         ("dpo --loss_type aot --use_weighting", PAIR, "takes no --use_weighting"),
+        ("dpo --beta 0 --loss_type ipo", PAIR, "--beta must be above 0"),
+        ("dpo --loss_type discopop --discopop_tau 0", PAIR, "--discopop_tau must be above 0"),
+        ("dpo --metric_for_best_model accuracy", PAIR, "must be one of loss, rewards/chosen"),
+        ("kto --metric_for_best_model rewards/accuracies", PAIR, "must be one of loss, rewards/chosen"),
         ("dpo --activation_offloading", PAIR, "needs an accelerator"),
     ],
 )
 def test_a_mistake_is_found_before_the_load(refused, tmp_path, words, row, cause):
     write_lines(tmp_path / "train.jsonl", [row])
     assert cause in refused("--method", *words.split())
+
+
+def test_an_adapter_of_the_head_is_refused_before_the_load(refused, tmp_path):
+    write_lines(tmp_path / "train.jsonl", [PAIR])
+    model = get_peft_model(demo_model(), LoraConfig(target_modules=["lm_head"]))
+    model.save_pretrained(tmp_path / "first", save_embedding_layers=False)
+    for method in ("dpo", "grpo"):
+        assert "adapts `lm_head`" in refused("--method", method, "--adapter", "first")
+
+
+@pytest.mark.parametrize(("method", "metrics"), METRICS.items())
+def test_each_metric_that_may_choose_the_best_is_evaluated(finetune, tmp_path, method, metrics):
+    labelled = [{"messages": ASKED + YES, "label": label} for label in (True, False)]
+    write_lines(tmp_path / "train.jsonl", [PAIR] if method == "dpo" else labelled)
+    words = "--method", method, "--eval_file", "train.jsonl", "--metric_for_best_model", f"eval_{metrics[-1]}"
+    assert finetune(*words)[0] == 0
+    assert {f"eval_{name}" for name in metrics} <= history(tmp_path / "out")[0].keys()
 
 
 def test_a_filled_step_of_pairs_trains_as_they_do_one_by_one(finetune, tmp_path):

@@ -1,7 +1,6 @@
 """The trainer of `kimi-hf finetune`, and the start of its ranks."""
 
 import importlib.util
-import json
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,12 @@ from typing import Any
 import torch.distributed as dist
 from transformers import AutoProcessor, Trainer, TrainingArguments
 
-from ..checkpoint.json_files import read_json_object
 from ..parallel.launcher import check_device_count, run_on_ranks
 from ..parallel.layout_choice import Purpose
 from ..training.collator import ConversationCollator
 from ..training.command_options import CommandOptions, Method, named_method
 from ..training.data_options import option
-from ..training.options import given_options, parser_for
+from ..training.options import accelerator_settings, given_options, parser_for
 from ..training.run import opened, prepared, train
 from ..training.run_folder import find_checkpoint, saved_layout
 from ..training.setup import FinetuningSetup
@@ -86,6 +84,10 @@ def start(argv: list[str], description: str) -> None:
         raise ValueError("--output_dir is required")
     if arguments.method == "sft" and arguments.metric_for_best_model not in (None, "loss", "eval_loss"):
         raise ValueError("--metric_for_best_model must be loss, the only metric of this method")
+    if arguments.label_names not in (None, ["labels"]):
+        raise ValueError("--label_names does not apply: this command makes the labels itself")
+    if accelerator_settings(arguments).get("split_batches"):
+        raise ValueError("--accelerator_config takes no `split_batches`: batches are planned for each rank")
     if arguments.devices is None and not arguments.dry_run:
         return _train(argv)
 
@@ -115,10 +117,7 @@ def start(argv: list[str], description: str) -> None:
 
 def _refuse_pickles(arguments: Any) -> None:
     """Whoever reached the ranks' sockets could run code in them, if they unpickled what they received."""
-    settings = arguments.accelerator_config or {}
-    if isinstance(settings, str):  # JSON, or a file of it
-        settings = json.loads(settings) if settings.startswith("{") else read_json_object(Path(settings))
-    if str(settings.get("dispatch_batches")).lower() not in ("none", "false", "0"):
+    if str(accelerator_settings(arguments).get("dispatch_batches")).lower() not in ("none", "false", "0"):
         raise ValueError("--devices takes no `dispatch_batches`, which sends pickles between the ranks")
     if arguments.eval_use_gather_object:
         raise ValueError("--devices takes no --eval_use_gather_object, which sends pickles between the ranks")

@@ -17,21 +17,34 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from transformers import AutoProcessor
+from transformers import AutoProcessor, GenerationConfig, PreTrainedModel
 from trl import GRPOConfig, GRPOTrainer
 
-from ..upstream.methods import GroupTraining, Stock
+from ..upstream.methods import Generation, GroupTraining, Stock
 from ..upstream.patches import patch_during
 from ..upstream.transformers_internals import keep_prompts_undivided
 from .command_options import CommandOptions, Method
 from .data_options import option
+from .options import json_option
 from .prompts_to_reward import PromptCollator
 from .records import has_answer
 from .rewards import Reward, load_rewards, locating_errors, with_unanswered_last
 from .setup import FinetuningSetup
-from .trl_trainers import OnCheckedData, trl_defaults
+from .trl_trainers import OnCheckedData, refuse_adapted_head, trl_defaults
 
 _SPLITS = {True: "train_dataset", False: "eval_dataset"}  # by whether the model is training
+# What --generation_kwargs may hold: the rules that a batch follows, and that leave one sampled completion for a prompt.
+_RULES = (
+    *("bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens", "no_repeat_ngram_size"),
+    *("min_new_tokens", "eos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
+)
+# The loss or the plan reads these from their own options.
+_OWN_OPTIONS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
+_OWN_OPTIONS["max_new_tokens"] = "max_completion_length"
+_COUNTS = (
+    *("max_completion_length", "num_iterations", "num_generations_eval"),
+    *("steps_per_generation", "generation_batch_size"),
+)
 
 
 @dataclass
@@ -157,9 +170,28 @@ def _stand_in(reward: Reward) -> Reward:
     return no_reward
 
 
+def _try_generation_kwargs(arguments: Any, outline: PreTrainedModel) -> None:
+    """Applies each rule to one row of scores, since some check their tokens only then."""
+    vocabulary = outline.config.get_text_config().vocab_size
+    for name, value in json_option("generation_kwargs", arguments.generation_kwargs).items():
+        if name in _OWN_OPTIONS:
+            raise ValueError(f"--generation_kwargs takes no `{name}`. Give --{_OWN_OPTIONS[name]}")
+        if name not in _RULES:
+            raise ValueError(f"--generation_kwargs takes no `{name}`, only {', '.join(_RULES)}")
+        try:
+            settings = GenerationConfig(**{"max_length": 2, "eos_token_id": 0, "pad_token_id": 0, name: value})
+            Generation.prepare_tokens.of(outline)(settings, True, "cpu")
+            rules = Generation.logits_processors.of(outline)(settings, 1, device="cpu")
+            rules(torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, vocabulary))
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(f"--generation_kwargs has a bad `{name}`: {error}") from None
+
+
 def _collator(setup: FinetuningSetup, arguments: Any) -> PromptCollator:
     if setup.tp_size != setup.ranks:
         raise ValueError(f"--method grpo generates on all ranks at once, and needs --tp_size {setup.ranks}")
+    refuse_adapted_head(setup)
+    _try_generation_kwargs(arguments, setup.outline)
     rewards = _rewards(arguments)
     if arguments.reward_weights is not None and len(arguments.reward_weights) != len(rewards):
         raise ValueError(f"--reward_weights needs a number for each of {', '.join(x.__name__ for x in rewards)}")
@@ -169,16 +201,18 @@ def _collator(setup: FinetuningSetup, arguments: Any) -> PromptCollator:
 
 
 def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    for name, least in (("num_generations", 2), ("max_completion_length", 1)):
+    for name, least in ({"num_generations": 2} | dict.fromkeys(_COUNTS, 1)).items():
         if given.get(name, least) < least:
             raise ValueError(f"--{name} must be {least} or more")
     if given.get("temperature", 1) <= 0:
         raise ValueError("--temperature must be above 0, since GRPO compares completions that differ")
-    for name in ("top_p", "min_p"):
+    for name in ("top_p", "min_p", "top_entropy_quantile"):
         if not 0 <= given.get(name, 1) <= 1:
             raise ValueError(f"--{name} must be from 0 to 1")
     if given.get("repetition_penalty", 1) <= 0:
         raise ValueError("--repetition_penalty must be above 0")
+    if given.get("dataloader_drop_last"):  # it would drop only the prompts for evaluation
+        raise ValueError("--method grpo takes no --dataloader_drop_last: it always trains on full batches")
     if given.get("metric_for_best_model", "reward") not in ("reward", "eval_reward"):
         raise ValueError("--metric_for_best_model must be reward, since GRPO's loss does not fall as a model learns")
     group = given.get("num_generations", GRPOConfig.num_generations)

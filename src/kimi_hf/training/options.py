@@ -6,14 +6,18 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
+from accelerate.utils import GradientAccumulationPlugin, TorchDynamoPlugin
 from huggingface_hub import get_token
+from torch.utils.checkpoint import checkpoint
 from transformers import HfArgumentParser, PreTrainedModel
 
+from ..checkpoint.json_files import read_json_object
 from .adapter_options import LORA_OPTIONS
 from .option_names import refuse_unknown_options
 from .setup import FinetuningSetup
@@ -23,6 +27,10 @@ from .tables import unique_keys
 _ONCE = (
     *("train_file", "train_weights", "eval_file", "image_root", "report_to"),
     *("adapter", "lora_experts", "lora_targets", "reward_funcs", "config"),
+)
+_POSITIVE = (
+    *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
+    *("eval_accumulation_steps", "dataloader_prefetch_factor"),
 )
 _EARLY_STOPPING_STEPS = 20  # between evaluations
 
@@ -158,15 +166,26 @@ def check_arguments(arguments: Any) -> None:
     """`arguments` are a trainer's, or a namespace with the same names."""
     from transformers.integrations import get_reporting_integration_callbacks
 
-    for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
-        if getattr(arguments, name) < 1:
+    for name in _POSITIVE:
+        if (value := getattr(arguments, name)) is not None and value < 1:
             raise ValueError(f"--{name} must be positive")
+    for name in ("dataloader_num_workers", "weight_decay"):
+        if getattr(arguments, name) < 0:
+            raise ValueError(f"--{name} must be 0 or more")
+    for name, most in (("seed", 2**32 - 1), ("data_seed", 2**32 - 1), ("label_smoothing_factor", 1)):
+        if not 0 <= (getattr(arguments, name) or 0) <= most:
+            raise ValueError(f"--{name} must be from 0 to {most}")
     if arguments.max_steps == 0 or (arguments.max_steps < 0 and arguments.num_train_epochs <= 0):
         raise ValueError("--max_steps or --num_train_epochs must be positive")
     if arguments.save_strategy == "best" and not (arguments.metric_for_best_model or arguments.load_best_model_at_end):
         raise ValueError("--save_strategy best needs --metric_for_best_model loss")
-    if arguments.dataloader_persistent_workers and not arguments.dataloader_num_workers:
-        raise ValueError("--dataloader_persistent_workers needs --dataloader_num_workers")
+    for name in ("dataloader_persistent_workers", "dataloader_multiprocessing_context"):
+        if getattr(arguments, name) and not arguments.dataloader_num_workers:
+            raise ValueError(f"--{name} needs --dataloader_num_workers")
+    if arguments.enable_jit_checkpoint:  # its handler would replace the one by which the ranks stop together
+        raise ValueError("--enable_jit_checkpoint does not apply: SIGTERM writes a checkpoint without it")
+    if "underflow_overflow" in str(arguments.debug).lower():
+        raise ValueError("--debug underflow_overflow does not apply: it hooks each matrix, and the experts are fused")
     if arguments.use_liger_kernel:
         raise ValueError("--use_liger_kernel does not apply: these models have kernels of their own")
     if getattr(arguments, "activation_offloading", False) and arguments.use_cpu:
@@ -180,6 +199,58 @@ def check_arguments(arguments: Any) -> None:
             callback()  # which looks for its package, and starts nothing
     except (ImportError, RuntimeError, ValueError) as error:
         raise ValueError(f"--report_to: {error}") from None
+    _try_checkpointing(arguments)
+    _try_accumulation(arguments)
+    _try_compiler(arguments)
+
+
+def json_option(name: str, value: Any) -> dict[str, Any]:
+    """Gives a copy of an option's JSON object, which is text until a trainer's arguments have read it."""
+    with suppress(ValueError):
+        value = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(value, dict | None):
+        raise ValueError(f"--{name} must be a JSON object, not {value}")
+    return dict(value or {})
+
+
+def accelerator_settings(arguments: Any) -> dict[str, Any]:
+    """--accelerator_config may also be a file."""
+    if isinstance(given := arguments.accelerator_config, str) and not given.startswith("{"):
+        return read_json_object(Path(given))
+    return given.to_dict() if hasattr(given, "to_dict") else json_option("accelerator_config", given)
+
+
+def _try_checkpointing(arguments: Any) -> None:
+    for name in ("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"):
+        options = json_option(name, getattr(arguments, name))
+        if not isinstance(every := options.pop("every_n_layers", 1), int) or every < 1:
+            raise ValueError(f"--{name}: `every_n_layers` must be positive")
+        options.pop("offload", None)
+        if options:
+            try:
+                checkpoint(lambda x: x * x, torch.zeros(1, requires_grad=True), **options)
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"--{name}: {error}") from None
+
+
+def _try_accumulation(arguments: Any) -> None:
+    options = accelerator_settings(arguments).get("gradient_accumulation_kwargs") or {}
+    try:
+        GradientAccumulationPlugin(**options)
+    except TypeError as error:
+        raise ValueError(f"--accelerator_config: {error}") from None
+    if "num_steps" in options:  # which neither the plan of the steps nor the run's record would see
+        raise ValueError("--accelerator_config takes no `num_steps`. Give --gradient_accumulation_steps")
+
+
+def _try_compiler(arguments: Any) -> None:
+    backend, mode = arguments.torch_compile_backend, arguments.torch_compile_mode
+    if backend or mode:
+        try:
+            if options := TorchDynamoPlugin(backend=backend or "inductor", mode=mode).to_kwargs():
+                torch.compile(lambda: None, **options)  # which compiles nothing until it is called
+        except (RuntimeError, ValueError) as error:
+            raise ValueError(f"--torch_compile_backend and --torch_compile_mode: {error}") from None
 
 
 def trial_optimizer(arguments: Any, outline: PreTrainedModel) -> torch.optim.Optimizer | None:

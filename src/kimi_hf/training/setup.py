@@ -17,12 +17,12 @@ from ..checkpoint.json_files import read_json_object
 from ..checkpoint.pretrained import outline
 from ..experts.memory_budget import USABLE, free_memory
 from ..experts.routed_experts import Experts
-from ..parallel.device_maps import parse_size
+from ..parallel.device_maps import STRATEGIES, parse_size
 from ..parallel.distribution import check_settings
 from ..parallel.host_plan import HostPlan
 from ..parallel.layout_choice import whole_layout
 from ..parallel.memory import Workload, available_on_host
-from ..parallel.placement import check_placement
+from ..parallel.placement import PLACES, check_placement
 from .adapter_options import AdapterOptions
 from .adapters import load_adapter, require_peft
 from .collator import ConversationCollator
@@ -99,7 +99,8 @@ class FinetuningSetup(AdapterOptions, DataOptions):
     def _plan_steps(self, collator: ConversationCollator, fill_batches: bool) -> StepPlan:
         self._check_against(self.outline, self.ranks)  # mistakes in the options come first
         self._distributed()
-        check_placement(self.outline, self._given_placement())
+        check_placement(self.outline, placement := self._given_placement())
+        _check_devices(placement.get("device_map"))
         self._check_sampling()
         chosen = collator.max_length != getattr(self.arguments, "max_length", None)  # by the script itself
         may_cut = "max_length" in self.given or self.lenient or chosen
@@ -218,3 +219,18 @@ class FinetuningSetup(AdapterOptions, DataOptions):
     def _trains_experts(self) -> bool:
         floats = any(isinstance(module, Experts) and not module.spec.packed for module in self.outline.modules())
         return self.full and (floats or self.expand_experts) and not self.expert_offload
+
+
+def _check_devices(device_map: str | dict[str, Any] | None) -> None:
+    """Refuses a map with a device that this host lacks. A number stands for the accelerator's device."""
+    if device_map is None or device_map in STRATEGIES:
+        return
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count() if accelerator else 0
+    present = {*PLACES, *range(count)}
+    if accelerator:
+        present |= {accelerator.type, *(f"{accelerator.type}:{index}" for index in range(count))}
+    for place in device_map.values() if isinstance(device_map, dict) else [device_map]:
+        if not isinstance(place, int | str) or place not in present:
+            has = f"{count} of type {accelerator.type}" if accelerator else "no accelerator"
+            raise ValueError(f"--device_map names the device {place!r}, and this host has {has}")

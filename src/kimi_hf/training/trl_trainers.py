@@ -1,15 +1,17 @@
 """TRL's trainers on data that kimi-hf has read and checked, and the methods `dpo` and `kto`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
 from datasets import Dataset
 from transformers import AutoProcessor
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
 
+from ..checkpoint.files import read_headers
 from ..upstream.methods import PreferenceTraining, Stock
 from .collator import ConversationCollator
 from .command_options import CommandOptions, Method
@@ -27,6 +29,11 @@ _NOT_TAKEN = (
 )
 # TRL checks these only at the first step. Their help lists the values.
 _CHOICES = ("loss_type", "scale_rewards", "importance_sampling_level", "multi_objective_aggregation")
+# A step divides by each of these.
+_DIVISORS = ("discopop_tau", "sapo_temperature_neg", "sapo_temperature_pos")
+# What may choose the best checkpoint. Trainer looks for it only after the first evaluation.
+_OF_BOTH = ("loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "logps/chosen", "logps/rejected")
+METRICS = {"dpo": (*_OF_BOTH, "rewards/accuracies", "mean_token_accuracy"), "kto": _OF_BOTH}
 
 
 def trl_defaults(config: type, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,9 +46,18 @@ def trl_defaults(config: type, given: Mapping[str, Any]) -> dict[str, Any]:
         for name in [names] if isinstance(names := given.get(field.name, []), str) else names:
             if name not in listed:
                 raise ValueError(f"TRL has no --{field.name} {name} for this method, only {', '.join(listed)}")
+    if name := next((name for name in _DIVISORS if given.get(name, 1) <= 0), ""):
+        raise ValueError(f"--{name} must be above 0")
     if config is not DPOConfig and given.get("last_turn_only"):
         raise ValueError(f"--method {given['method']} takes no --last_turn_only: it always trains on the last turn")
     return {"learning_rate": 1e-5, "remove_unused_columns": False, "pad_to_multiple_of": None}
+
+
+def refuse_adapted_head(setup: FinetuningSetup) -> None:
+    """TRL reads the head's weight itself, and refuses such an adapter once it has the model."""
+    keys = read_headers(setup._adapter_file(ADAPTER_SAFE_WEIGHTS_NAME)) if setup.adapter else ()
+    if any(".lm_head.lora_" in key for key in keys):
+        raise ValueError(f"--adapter {setup.adapter} adapts `lm_head`, which only --method sft can train")
 
 
 class OnCheckedData(TrainerMixin):
@@ -97,11 +113,20 @@ class LabelArguments(CommandOptions, KTOConfig):
 
 
 def _collator(kind: type[ConversationCollator], setup: FinetuningSetup, arguments: Any) -> ConversationCollator:
+    refuse_adapted_head(setup)
     return kind(AutoProcessor.from_pretrained(setup.model), max_length=arguments.max_length, **setup.chat_options)
+
+
+def _check_preference_options(given: Mapping[str, Any], metrics: Sequence[str]) -> None:
+    if given.get("beta", 1) <= 0:
+        raise ValueError("--beta must be above 0, since it scales all that is learnt")
+    if given.get("metric_for_best_model", "loss").removeprefix("eval_") not in metrics:
+        raise ValueError(f"--metric_for_best_model must be one of {', '.join(metrics)}")
 
 
 def _dpo_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """Refuses also the combinations that TRL would refuse only once it has the model."""
+    _check_preference_options(given, METRICS["dpo"])
     defaults, losses = trl_defaults(DPOConfig, given), {*given.get("loss_type", ["sigmoid"])}
     if (divergence := given.get("f_divergence_type", "reverse_kl")) != "reverse_kl":
         text = next(field.metadata["help"] for field in fields(DPOConfig) if field.name == "f_divergence_type")
@@ -120,6 +145,7 @@ def _dpo_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _kto_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    _check_preference_options(given, METRICS["kto"])
     sizes = dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), 2)
     if given.get("loss_type", "kto") == "kto" and (single := [name for name in sizes if given.get(name) == 1]):
         raise ValueError(f"--method kto compares the answers of a batch, so --{single[0]} must be 2 or more")
