@@ -5,11 +5,14 @@ import os
 import resource
 import shutil
 import signal
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from kimi_hf import TrainerMixin
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from tests.training.samples import AtSteps, overflow, record, write_lines
 from tests.training.scripts import run_script
@@ -63,6 +66,28 @@ def unbroken(tmp_path_factory):
     return weights(folder / "out")
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """Stands still, so that a busy machine cannot turn a signal's echo into a second Ctrl-C."""
+    monkeypatch.setattr(
+        "kimi_hf.training.safeguards.time", clock := SimpleNamespace(monotonic=lambda: clock.now, now=0)
+    )
+    return clock
+
+
+@contextmanager
+def unheard_fails(number):
+    def unheard(*_):
+        pytest.fail("The run has no handler")
+
+    before = signal.signal(number, unheard)
+    try:
+        yield
+        assert signal.getsignal(number) is unheard
+    finally:
+        signal.signal(number, before)
+
+
 @pytest.mark.parametrize(
     ("number", "step", "options"),
     [
@@ -72,20 +97,35 @@ def unbroken(tmp_path_factory):
     ],
     ids=["SIGINT", "SIGTERM", "SIGHUP"],
 )
-def test_a_signal_gives_a_checkpoint_and_its_status(tmp_path, unbroken, number, step, options):
-    def unheard(*_):
-        pytest.fail("The run has no handler")
-
-    before = signal.signal(number, unheard)
-    try:
-        with pytest.raises(SystemExit) as stop:
-            tune(tmp_path, "out", AtSteps({step}, lambda _: [signal.raise_signal(number) for _ in range(2)]), **options)
-        assert signal.getsignal(number) is unheard
-    finally:
-        signal.signal(number, before)
+def test_a_signal_gives_a_checkpoint_and_its_status(tmp_path, unbroken, clock, number, step, options):
+    with unheard_fails(number), pytest.raises(SystemExit) as stop:
+        tune(tmp_path, "out", AtSteps({step}, lambda _: [signal.raise_signal(number) for _ in range(2)]), **options)
     assert (stop.value.code, checkpoints(tmp_path / "out")) == (128 + number, [step])
     assert not (tmp_path / "out" / "adapter_model.safetensors").exists()
     tune(tmp_path, "out", **options)
+    assert torch.equal(weights(tmp_path / "out"), unbroken)
+
+
+def test_a_second_ctrl_c_quits_at_once(tmp_path, clock):
+    def press_twice(_):
+        signal.raise_signal(signal.SIGINT)
+        clock.now += 60
+        signal.raise_signal(signal.SIGINT)
+
+    with unheard_fails(signal.SIGINT), pytest.raises(SystemExit) as stop:
+        tune(tmp_path, "out", AtSteps({1}, press_twice))
+    assert (stop.value.code, checkpoints(tmp_path / "out")) == (128 + signal.SIGINT, [])
+
+
+def test_a_signal_between_the_last_step_and_the_saving_loses_nothing(tmp_path, unbroken, monkeypatch):
+    def train_until_signalled(*arguments):
+        train(*arguments)
+        signal.raise_signal(signal.SIGTERM)
+
+    train = TrainerMixin.train
+    monkeypatch.setattr(TrainerMixin, "train", train_until_signalled)
+    with unheard_fails(signal.SIGTERM):
+        tune(tmp_path, "out", save_strategy="no")
     assert torch.equal(weights(tmp_path / "out"), unbroken)
 
 

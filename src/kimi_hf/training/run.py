@@ -117,13 +117,13 @@ def train(trainer: Any, run: Run) -> None:
         print(plain(f"Training {trained:,} parameters, from {run.checkpoint or 'the start'}."), flush=True)
     first_step = step_of(run.checkpoint) if run.checkpoint else 0
     try:
-        with _attending(trainer, run), _for_its_layout(run.setup, trainer.args):
-            trainer.train(run.checkpoint and str(run.checkpoint))
+        with StopSignals(announces=leads):  # with no gap between the last step and the saving
+            with _attending(trainer, run), _for_its_layout(run.setup, trainer.args):
+                trainer.train(run.checkpoint and str(run.checkpoint))
+            trainer.save_model()
+            trainer.save_state()
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    with StopSignals():  # only the saving is left to do
-        trainer.save_model()
-        trainer.save_state()
     if leads:
         if trainer.state.global_step == first_step:
             print("No step was taken, since this run had finished. To train anew, name another --output_dir.")

@@ -25,7 +25,7 @@ _NOTICE = b"\nStopping after this step, with a checkpoint. Ctrl-C again quits at
 
 
 class StopSignals:
-    """Within its `with` block, a signal to stop is only noted."""
+    """Within its `with` block, a signal to stop is only noted. An inner block gives the outer one's object."""
 
     def __init__(self, announces: bool = False) -> None:
         self.received = 0  # the signal's number
@@ -33,6 +33,8 @@ class StopSignals:
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> "StopSignals":
+        if isinstance(outer := getattr(signal.getsignal(signal.SIGINT), "__self__", None), StopSignals):
+            return outer
         numbers = [signal.SIGINT, signal.SIGTERM]
         if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
             numbers.append(signal.SIGHUP)
