@@ -137,6 +137,17 @@ def test_a_run_of_an_earlier_release_keeps_the_loss_with_which_its_best_is_compa
     assert last == pytest.approx(sum(loss_of([x]) for x in records) / 2, rel=OUTPUT_TOLERANCE) != first
 
 
+def test_a_run_of_an_earlier_release_resumes_with_its_accumulation(finetune, refused, tmp_path):
+    words = "--per_device_train_batch_size", 1, "--max_steps"
+    assert finetune(*words, 1)[0] == 0
+    words = "--accelerator_config", '{"gradient_accumulation_kwargs":{"num_steps":2}}', *words, 2
+    assert "no `num_steps`" in refused(*words)
+    file = tmp_path / "out" / "checkpoint-1" / "run_settings.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"lenient": "True"}))
+    assert finetune(*words)[0] == 0
+    assert (tmp_path / "out" / "checkpoint-2").is_dir()
+
+
 def test_experts_that_were_to_be_trained_are_not_offloaded_and_frozen(refused, monkeypatch):
     monkeypatch.setattr("kimi_hf.FinetuningSetup._plan", lambda *_: SimpleNamespace(places={"experts": "cpu"}))
     assert "offloaded ones cannot be trained" in refused("--full", "--expand_experts")

@@ -86,8 +86,6 @@ def start(argv: list[str], description: str) -> None:
         raise ValueError("--metric_for_best_model must be loss, the only metric of this method")
     if arguments.label_names not in (None, ["labels"]):
         raise ValueError("--label_names does not apply: this command makes the labels itself")
-    if accelerator_settings(arguments).get("split_batches"):
-        raise ValueError("--accelerator_config takes no `split_batches`: batches are planned for each rank")
     if arguments.devices is None and not arguments.dry_run:
         return _train(argv)
 

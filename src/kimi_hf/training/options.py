@@ -239,8 +239,15 @@ def _try_accumulation(arguments: Any) -> None:
         GradientAccumulationPlugin(**options)
     except TypeError as error:
         raise ValueError(f"--accelerator_config: {error}") from None
-    if "num_steps" in options:  # which neither the plan of the steps nor the run's record would see
+
+
+def refuse_hidden_batching(arguments: Any, ranks: int) -> None:
+    """Refuses the sizes of a step that neither its plan nor the run's record would see."""
+    settings = accelerator_settings(arguments)
+    if "num_steps" in (settings.get("gradient_accumulation_kwargs") or {}):
         raise ValueError("--accelerator_config takes no `num_steps`. Give --gradient_accumulation_steps")
+    if ranks > 1 and settings.get("split_batches"):
+        raise ValueError("--accelerator_config takes no `split_batches`: batches are planned for each rank")
 
 
 def _try_compiler(arguments: Any) -> None:

@@ -20,7 +20,14 @@ from ..checkpoint.files import Source
 from ..formats.advice import format_for_host
 from ..terminal import plain
 from ..upstream.transformers_internals import tensor_parallelism_on_cpus
-from .options import check_arguments, given_options, parser_for, trial_optimizer, with_file_options
+from .options import (
+    check_arguments,
+    given_options,
+    parser_for,
+    refuse_hidden_batching,
+    trial_optimizer,
+    with_file_options,
+)
 from .preview import SKIPPED_FILE
 from .run_folder import (
     Settings,
@@ -75,6 +82,8 @@ def opened(setup: FinetuningSetup, arguments: Any, given: Collection[str]) -> It
     trial = trial_optimizer(arguments, setup.outline)
     with locked(folder) if leads else nullcontext():
         adopt_settings(setup, checkpoint := find_checkpoint(folder, arguments), given)
+        if not setup.lenient:  # an earlier release's run resumes with the batches that it began with
+            refuse_hidden_batching(arguments, setup.ranks)
         yield Run(
             setup, folder, checkpoint, check_resuming(setup, arguments, folder, checkpoint, trial) if leads else {}
         )
