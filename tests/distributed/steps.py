@@ -1,5 +1,6 @@
 """Checkpointed LoRA steps in the layouts that training takes. Without settings, they give one process's answers."""
 
+import warnings
 from functools import partial
 from unittest.mock import patch
 
@@ -31,6 +32,7 @@ CASES = {
         "slices": ("k31-wide eco", {"tp_size": 4} | SEQUENCE, "cpu", False),
     },
 }
+STEERED = ("k3-wide mxfp4", "k25-wide int4", "dots-wide fp8")
 
 
 def adapted(folder, checkpoint, settings=None, offload=None, reentrant=False):
@@ -70,6 +72,25 @@ def by_autograd(folder, settings=None):
     return dict(zip(trained, torch.autograd.grad(loss_of(model, checkpoint, 1), list(trained.values())), strict=True))
 
 
+def _add_in_place(_, __, out):
+    (out[0] if isinstance(out, tuple) else out).add_(0.5)
+
+
+def steered(folder, checkpoint, settings=None):
+    """The gradients with hooks that change the outputs of FSDP's units in place, and the warnings of a plain step."""
+    model = adapted(folder, checkpoint, settings)
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always", UserWarning)
+        loss_of(model, checkpoint, 0).backward()
+    model.zero_grad()
+    model.activation_checkpointing_disable()  # whose second pass would gather the weights anyway
+    first = (decoder := model.get_decoder()).layers[0]
+    for module in (first.self_attn, first, decoder.norm):
+        module.register_forward_hook(_add_in_place)
+    batches = [batch_of(dist.get_rank(), settings)] if settings else [0, 1]
+    return accumulated(model, checkpoint, batches), [str(x.message) for x in shown]
+
+
 def router_logits(folder, settings=None):
     model = families.load(folder / "k3-wide mxfp4", settings)
     return torch.stack(model(**families.batch("k3", 1), output_router_logits=True).router_logits).detach()
@@ -92,5 +113,7 @@ def scenarios(size, folder):
         yield f"step {name}", partial(_case, folder, size, name)
     if size == 2:
         yield "by autograd", partial(by_autograd, folder, _WHOLE)
+        for checkpoint in STEERED:
+            yield f"steered {checkpoint}", partial(steered, folder, checkpoint, CASES[2]["fsdp"][1])
         yield "router logits", partial(router_logits, folder, _WHOLE)
         yield "fsdp collectives", partial(_fsdp_collectives, folder)

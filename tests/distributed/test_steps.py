@@ -38,6 +38,13 @@ def test_divided_layers_add_their_product_onto_the_adapters(ranks):
     assert divided == sum(whole) > 0
 
 
+@pytest.mark.parametrize("checkpoint", steps.STEERED)
+def test_hooks_may_steer_in_place_under_fsdp_and_nothing_warns(ranks, folder, checkpoint):
+    for gradients, warned in ranks(2, f"steered {checkpoint}"):
+        assert_same(gradients, steps.steered(folder, checkpoint)[0], batches=2)
+        assert not warned
+
+
 def test_routers_see_all_tokens_under_sequence_parallelism(ranks, folder):
     for logits in ranks(2, "router logits"):
         assert error(logits, steps.router_logits(folder)) < OUTPUT_TOLERANCE

@@ -65,6 +65,7 @@ def test_torchs_internals_do_what_we_need():
     assert torch_internals.with_parameters(layer, {"weight": x}).weight is x
     assert torch_internals.own_parameters(layer) == dict(layer.named_parameters())
     assert torch_internals.storage_address(x[1:]) == x.data_ptr()
+    assert [torch_internals.is_view(y) for y in (x[1:], x, x.detach())] == [True, False, False]
     assert [len(table) for table in torch_internals.module_tables(layer)[1:]] == [2, 0, 0, 0, 0]
     assert (torch_internals.both_halves(1).dim, torch_internals.both_halves(1).split_factor) == (1, 2)
 

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.overrides import TorchFunctionMode
 from transformers import DistributedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from ..formats.packed_linear import PackedLinear
 from ..layers.kda import DeltaAttention
 from ..layers.ranks import local
+from ..upstream.torch_internals import is_view
 from ..upstream.transformers_internals import mark_fully_sharded
 from .adapters import is_adapter
 from .expert import expert_modules
@@ -29,7 +31,32 @@ class _IntegersStayFrozen(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _Alias(torch.autograd.Function):
+    """Gives the same memory as a tensor that autograd does not know as a view."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        return grad
+
+
+def _without_views(module: nn.Module, args: Any, out: Any) -> Any:
+    """A view that a user's hook changes in place would lose FSDP's hook, and backward would read freed weights."""
+    if type(out) is tuple:
+        return tuple(_without_views(module, args, x) for x in out)
+    if isinstance(out, ModelOutput):
+        for name, x in list(out.items()):
+            out[name] = _without_views(module, args, x)
+    tracked = isinstance(out, Tensor) and out.requires_grad and torch.is_grad_enabled()
+    return _Alias.apply(out) if tracked and is_view(out) else out
+
+
 def _fully_shard(module: nn.Module, **options: Any) -> None:
+    module.register_forward_hook(_without_views)  # ahead of FSDP's
     with _IntegersStayFrozen():
         fully_shard(module, **options)
 

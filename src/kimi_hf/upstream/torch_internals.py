@@ -150,3 +150,8 @@ def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float)
 def version_of(x: Tensor) -> int:
     """Counts the changes in place that autograd has seen."""
     return 0 if x.is_inference() else x._version
+
+
+def is_view(x: Tensor) -> bool:
+    """Says whether autograd tracks the tensor as a view of another."""
+    return x._base is not None
