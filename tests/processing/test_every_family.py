@@ -1,13 +1,15 @@
-"""Half a character, and the sum of a call's media, in every family's processor and tokenizer."""
+"""Half a character, transparency, and the sum of a call's media, in every family's processor and tokenizer."""
 
 import copy
 
 import pytest
+import torch
+from PIL import Image
 from transformers import AutoProcessor, AutoTokenizer
 
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from tests.processing.relatives.folders import CLIP, WRITE_RELEASE, part, tone, user
-from tests.processing.samples import TRANSPARENT, picture
+from tests.processing.samples import TRANSPARENT, file_bytes, picture
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +37,23 @@ def test_half_an_emoji_is_the_replacement_character(folders, family):
             yield tokenizer(text, split_special_tokens=True)["input_ids"]
 
     assert list(encodings("a\ud83d b\udd8a \ud83e\udd8a")) == list(encodings("a\ufffd b\ufffd 🦊"))
+
+
+@pytest.mark.parametrize("family", ["k3", "k25", "dots"])
+def test_transparency_counts_however_it_is_stored(folders, family):
+    processor = AutoProcessor.from_pretrained(folders[family])
+
+    def pixels(source):
+        return torch.as_tensor(processor(messages=user(part("image", source)))["pixel_values"])
+
+    clear, opaque = (pixels(Image.new("RGBA", (56, 56), (0, 0, 0, alpha))) for alpha in (0, 255))
+    assert not torch.equal(clear, opaque)
+    (black := Image.new("P", (56, 56))).putpalette([0, 0, 0, 9, 9, 9])
+    (in_palette := black.copy()).putpalette([0, 0, 0, 0, 9, 9, 9, 128], "RGBA")
+    files = [file_bytes(black, kind, transparency=0) for kind in ("PNG", "GIF")]
+    files += file_bytes(black, transparency=b"\x00\x80"), file_bytes(Image.new("L", (56, 56)), transparency=0)
+    for source in (in_palette, file_bytes(in_palette), *files, Image.new("LA", (56, 56))):
+        assert torch.equal(pixels(source), clear)
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,9 @@ def load_rgb(source: Any, limits: MediaLimits) -> Image.Image:
 def on_white(image: Image.Image) -> Image.Image:
     """Gives the image in RGB, with white where it was transparent."""
     image = to_8_bits(image)
-    if image.mode == "RGB" and "transparency" not in image.info:
+    if image.has_transparency_data:  # transformers overlooks a palette that has alpha
+        image = image.convert("RGBA")
+    elif image.mode == "RGB":
         return image
     return Image.fromarray(convert_to_rgb(image, return_numpy=True))
 

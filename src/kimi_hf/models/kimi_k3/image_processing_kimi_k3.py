@@ -142,8 +142,7 @@ class KimiK3ImageProcessor(SavedWithCode, WithMediaLimits, PilBackend):
 
     def _to_rgb(self, image: Image.Image) -> np.ndarray:
         """Gives uint8 [height, width, 3], with a chessboard showing through where the image is transparent."""
-        has_alpha = image.mode in ("RGBA", "RGBa", "LA", "PA") or "transparency" in image.info
-        if image.mode == "RGB" or not has_alpha:
+        if image.mode == "RGB" or not image.has_transparency_data:
             return np.asarray(image.convert("RGB"))
         board = self.transparent_bg_config
         y, x = (np.arange(side) // board["chessboard_square_size"] % 2 for side in (image.height, image.width))
