@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from unittest.mock import Mock
 
 import numpy as np
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoProcessor, ContinuousBatching
 
 from kimi_hf.demo.pictures import MODEL_FOLDER
 from kimi_hf.generation.scheduler import Scheduler
+from kimi_hf.parallel.ranks import generate_lock
 from tests.generation.scenarios import load
 from tests.serving.servers import PICTURES
 from tests.support import random_ids
@@ -122,6 +124,24 @@ def test_a_manager_finishes_its_requests_however_it_is_left(model):
         with pytest.raises(RuntimeError, match="Leave the `pause`"):
             manager.stop(timeout=1)
     assert [(len(x.generated_tokens), x.error) for x in manager] == [(20, None)] * 2
+
+
+def test_a_thread_that_waits_for_the_model_comes_before_the_next_step():
+    def wait():
+        with generate_lock:
+            order.append("waiting")
+
+    order, other = [], threading.Thread(target=wait, daemon=True)
+    with generate_lock:
+        other.start()
+        while generate_lock._next.acquire(blocking=False):  # until the other one waits
+            generate_lock._next.release()
+            time.sleep(0.001)
+        with generate_lock:
+            order.append("nested")
+    with generate_lock:
+        order.append("next")
+    assert order == ["nested", "waiting", "next"]
 
 
 def test_a_manager_that_is_still_stopping_can_be_started_again(model):

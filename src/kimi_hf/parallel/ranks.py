@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import NoReturn
 
@@ -23,9 +24,27 @@ _LAUNCHER_NOTICES_WITHIN = 5  # seconds
 _RANK_GONE = re.compile(r"(closed|reset) by peer|gloo.*Broken pipe|remote process exit")  # in gloo's and NCCL's words
 _MESHES = ("tp", "pp", "fsdp", "dp_replicate", "ep", "efsdp")
 
+
+class _FairLock:
+    """A reentrant lock that lets a waiting thread in first. A loop of steps keeps an `RLock` for hundreds."""
+
+    def __init__(self) -> None:
+        self._lock, self._next, self._own = threading.RLock(), threading.RLock(), threading.local()
+
+    def __enter__(self) -> None:
+        depth = getattr(self._own, "depth", 0)
+        with nullcontext() if depth else self._next:  # which a thread holds while it waits
+            self._lock.acquire()
+            self._own.depth = depth + 1
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+        self._own.depth -= 1
+
+
 # Held by threads that would share more than weights: layers that accelerate swaps in, a runner's pools and buffers, the
 # link to other ranks, or the device's random generator, which refuses other threads during a capture.
-generate_lock = threading.RLock()
+generate_lock = _FairLock()
 leads = threading.Event()  # set while this is a user's process with `devices=`, which outlives its ranks
 
 
