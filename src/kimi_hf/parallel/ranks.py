@@ -29,17 +29,16 @@ class _FairLock:
     """A reentrant lock that lets a waiting thread in first. A loop of steps keeps an `RLock` for hundreds."""
 
     def __init__(self) -> None:
-        self._lock, self._next, self._own = threading.RLock(), threading.RLock(), threading.local()
+        self._lock, self._next, self._holders = threading.RLock(), threading.RLock(), list[int]()
 
     def __enter__(self) -> None:
-        depth = getattr(self._own, "depth", 0)
-        with nullcontext() if depth else self._next:  # which a thread holds while it waits
+        with nullcontext() if threading.get_ident() in self._holders else self._next:  # held while a thread waits
             self._lock.acquire()
-            self._own.depth = depth + 1
+            self._holders.append(threading.get_ident())
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
-        self._own.depth -= 1
+        self._holders.remove(threading.get_ident())
 
 
 # Held by threads that would share more than weights: layers that accelerate swaps in, a runner's pools and buffers, the
