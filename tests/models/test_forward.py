@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kimi_hf.layers.norms import RMSNorm
+from kimi_hf.models.kimi_k3.vision_kimi_k3 import _assign_to_ranks
 from kimi_hf.ops.dispatch import TORCH_ONLY, WITH_KERNELS
 from kimi_hf.ops.self_check.samples import Samples
 from tests.support import (
@@ -213,3 +214,8 @@ def test_custom_ops_declare_their_outputs_and_what_they_change(name, sizes):
         getattr(torch.ops.kimi_hf, name), arguments, test_utils=("test_schema", "test_faketensor")
     )
     assert set(checks.values()) == {"SUCCESS"}
+
+
+def test_ranks_get_even_shares_of_the_pictures_also_when_compiled():
+    compiled = torch.compile(lambda x: (x + 1, _assign_to_ranks([4, 8, 16], 2)), backend="eager")
+    assert compiled(torch.ones(1))[1] == _assign_to_ranks([4, 8, 16], 2) == [[2], [1, 0]]

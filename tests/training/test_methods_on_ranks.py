@@ -45,6 +45,7 @@ EVALUATIONS = {
     "dpo": ("dpo", 2, (), ("--max_batch_tokens", 900)),
     "dpo pairs": ("dpo", 2, ("--per_device_eval_batch_size", 2), ()),
     "kto": ("kto", 2, ("--per_device_eval_batch_size", 3), ("--per_device_eval_batch_size", 3)),
+    "sft compiled": ("sft", 2, ("--torch_compile_backend", "eager"), ()),
 }
 
 

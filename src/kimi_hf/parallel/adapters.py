@@ -157,6 +157,7 @@ class _Adapters:
             for index, weight in enumerate(bucket.weights)
         }
 
+    @torch.compiler.disable  # dynamo cannot trace FSDP's parameters
     @torch.no_grad()
     def _adopt(self) -> None:
         """Gives new adapters the first rank's values, and their place in the split."""

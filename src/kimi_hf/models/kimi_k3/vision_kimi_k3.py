@@ -114,8 +114,11 @@ class VisionEncoder(nn.Module):
 def _assign_to_ranks(sizes: list[int], ranks: int) -> list[list[int]]:
     """Lists each rank's items: the largest that is left goes to the rank that has least."""
     by_rank: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
     for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
-        min(by_rank, key=lambda items: sum(sizes[held] for held in items)).append(item)
+        rank = loads.index(min(loads))  # by its number, since dynamo's `min` of lists gives a copy
+        by_rank[rank].append(item)
+        loads[rank] += sizes[item]
     return by_rank
 
 
