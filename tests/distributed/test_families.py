@@ -103,6 +103,11 @@ def test_ranks_load_and_save_what_one_rank_loads(ranks, folder, size, name):
     ("name", "tensor", "shape"),
     [
         ("k3 w4a8 sequence", "1.block_sparse_moe.shared_experts.up_proj.weight", [16, 96]),  # two outputs a byte
+        (
+            "k3 w4a8 sequence",
+            "1.block_sparse_moe.shared_experts.down_proj.scale_bias",
+            [96, 8],
+        ),  # a column for each run
         ("k25 w4a8 tp ep", "0.mlp.up_proj.weight_scale", [48, 1]),  # a scale for each output
         ("k25 w4a8 tp ep", "0.mlp.down_proj.weight", [64, 48]),
         ("k25 w4a8 tp ep", "0.mlp.down_proj.weight_scale", [64, 1]),

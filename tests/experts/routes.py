@@ -13,6 +13,7 @@ from kimi_hf.experts import cold_routes, memory_budget
 from kimi_hf.experts.host_products import Rates
 from kimi_hf.experts.hot_experts import HotExperts
 from kimi_hf.generation.step_graphs import Graphs
+from tests.formats.builders import quantize_checkpoint
 from tests.generation.speculative.plain_draft import PlainDraft
 from tests.parallel.scenarios import EXPERT_BYTES, load, offloaded
 from tests.support import OUTPUT_TOLERANCE, error, random_ids, tiny_model
@@ -34,6 +35,7 @@ def write_checkpoints(folder):
     sizes = {"num_hidden_layers": 1 + LAYERS, "kda": {"kda_layers": [1, 3], "full_attn_layers": [2]}, "vision": False}
     for kind in ("packed", "float"):
         tiny_model(packed=kind == "packed", **sizes).save_pretrained(folder / kind)
+    quantize_checkpoint(folder / "float", folder / "modelslim", "w4a8")
     PlainDraft("mla", target_layer_ids=[0, 1, 2], target_num_hidden_layers=1 + LAYERS).save(folder / "draft")
     return folder
 

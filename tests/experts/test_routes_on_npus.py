@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import kimi_hf
 from kimi_hf.experts import route_checks
 from kimi_hf.experts.host_products import Rates
-from kimi_hf.ops.dispatch import TORCH_ONLY
+from kimi_hf.ops.dispatch import TORCH_ONLY, WITH_KERNELS
 from kimi_hf.ops.kernel_loader import require_build
 from kimi_hf.ops.self_check.cases import CASES
 from tests.ascend import stand_in_acl
@@ -214,7 +214,7 @@ def scenario(folder):
     experts = offloaded(model_for(folder, CALLBACK, "cpu"))[0]
     found = {
         "first check": route_checks._multiplies_in_place(
-            experts.spec, torch.uint8, torch.device("npu:1"), torch.float32
+            WITH_KERNELS.mxfp4_experts, experts.spec, torch.uint8, torch.device("npu:1"), torch.float32
         )
     }
     found |= {name: counted_route(folder, *route) for name, route in ROUTES.items()}

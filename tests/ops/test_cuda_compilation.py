@@ -69,13 +69,15 @@ def step_calls(build):
         table = torch.empty(len(arguments[0]) + 1, 4, dtype=torch.int64)
         build.gather_entries(table[:, 0], arguments[0])
         build.copy_words(torch.empty_like(x), x)
-        coding = "e2m1" if arguments[1].dtype == torch.uint8 else "int4"
+        coding = {torch.uint8: "e2m1", torch.int32: "int4", torch.int8: "int4_rows"}[arguments[0].dtype]
         build.experts_at(x, experts, weights, table, arguments[:4], coding, *arguments[4:])
 
+    w4a8 = {"coding": "int4_rows", "scales": torch.float32}
     return [
         *[("linear_sum", {"rows": 1, "more": more}) for more in ((), (384, 48))],
         *[("mxfp4_experts", {"tokens": n, "inner": inner}, in_place) for n in (1, 8) for inner in (192, 3072)],
         ("int4_experts", {"tokens": 1, "inner": 128}, in_place),
+        *[("mxfp4_experts", {"tokens": n, "inner": 192, **w4a8}, in_place) for n in (1, 8, 8192)],
     ]
 
 

@@ -25,6 +25,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*slower torch 
 
 ROUTES = {
     "in place": Case("in place", False),
+    "W4A8 in place": Case("in place", False, "modelslim"),
     "gathered": Case("gathered", False),
     "callback": Case(None, True),
     "callback from files": Case(None, True, place="disk"),

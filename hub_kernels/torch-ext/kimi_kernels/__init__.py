@@ -15,6 +15,7 @@ if NAME == "cann":
 elif NAME == "cuda":
     from .common.addresses import gather_entries as gather_entries
     from .cuda.experts import experts_at as experts_at
+    from .cuda.experts import int4_rows_experts as int4_rows_experts
     from .cuda.mailbox import copy_words as copy_words
     from .cuda.operators import *  # noqa: F403
     from .cuda.operators import __all__ as __all__

@@ -174,7 +174,7 @@ def route_for(hot: HotExperts, products: Products, x: Tensor, experts: Tensor) -
 def _sent_ahead(hot: HotExperts, products: Products, x: Tensor, rows: float) -> Route | None:
     """Gives the route that sends all cold experts ahead, if one buffer holds them and the cores would take few."""
     cold, budget = np.flatnonzero(hot.slot_of < 0), hot.budget
-    if not (budget.link.streamed and products.fuses(hot.like, x) and hot.share == 1):
+    if not (budget.link.streamed and products.fused(hot.like, x) and hot.share == 1):
         return None
     budget.pin()
     host = products.on_host(x)

@@ -1,6 +1,6 @@
 """Multiplies experts whose stacks are on the tokens' device: in one operator, or as two grouped products."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -55,8 +55,7 @@ class Products:
         in_place = x.is_cpu and not (trains or interpreting() or torch.compiler.is_compiling())
         if in_place and adapted_as is None and (host := self.on_host(x)):
             return graph_break(self._with_host, host, stacks, x, experts, weights)
-        if not trains and self.fuses(stacks, x):
-            fused = getattr(self.ops, str(self.spec.fused_operator))
+        if not trains and (fused := self.fused(stacks, x)):
             return fused(x, experts, weights, *self.operands(stacks), *self.spec.activation)
         if experts.numel() <= _PAIRS_AT_ONCE or adapted_as is not None:
             return self._sorted(stacks, x, experts, weights, partial, adapted_as)
@@ -88,9 +87,13 @@ class Products:
             else:
                 yield "grouped_linear", dict(zip(("outputs", "inputs"), stacks[f"{which}_proj"].shape[1:], strict=True))
 
-    def fuses(self, stacks: Stacks, x: Tensor) -> bool:
-        """Says whether one operator runs the whole block in inference."""
-        return bool(self.spec.fused_operator) and not (self.adapters or self._rounds(stacks, x))
+    def fused(self, stacks: Stacks, x: Tensor) -> Callable[..., Tensor] | None:
+        """Gives the one operator that runs the whole block in inference, if there is one."""
+        if self.adapters or self._rounds(stacks, x):
+            return None
+        if self.spec.by_output and self.use_kernels and x.dtype != torch.float64 and not torch.compiler.is_compiling():
+            return getattr(trusted_build(x), "int4_rows_experts", None)
+        return getattr(self.ops, self.spec.fused_operator) if self.spec.fused_operator else None
 
     def _rounds(self, stacks: Stacks, x: Tensor) -> bool:
         form = self.spec.gate_up

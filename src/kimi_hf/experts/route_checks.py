@@ -92,11 +92,12 @@ def gathering_kernel(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]
 
 def in_place_kernel(products: Products, like: Stacks, x: Tensor) -> Callable[..., Tensor] | None:
     """Gives the kernel that takes a table of addresses, if it covers these experts."""
-    plain = len(like) == 4 and all(stack.is_contiguous() for stack in like.values())
-    if not (plain and products.fuses(like, x) and x.dtype in TOLERANCES):
+    spec, contiguous = products.spec, all(stack.is_contiguous() for stack in like.values())
+    plain = len(like) == (2 * len(spec.stack_names("down")) if spec.by_output else 4)
+    if not (plain and contiguous and (fused := products.fused(like, x)) and x.dtype in TOLERANCES):
         return None
     scales = products.operands(like)[1].dtype
-    return _multiply_at if _multiplies_in_place(products.spec, scales, x.device, x.dtype) else None
+    return _multiply_at if _multiplies_in_place(fused, spec, scales, x.device, x.dtype) else None
 
 
 def _multiply_at(
@@ -108,16 +109,18 @@ def _multiply_at(
 
 
 @functools.cache
-def _multiplies_in_place(spec: ExpertSpec, scales: torch.dtype, device: torch.device, dtype: torch.dtype) -> bool:
+def _multiplies_in_place(
+    fused: Callable[..., Tensor], spec: ExpertSpec, scales: torch.dtype, device: torch.device, dtype: torch.dtype
+) -> bool:
     """Says whether `experts_at` agrees with the operator on the device, which has had a check of its own."""
-    name, form = str(spec.fused_operator), spec.down
+    form = spec.down
     assert form is not None
     sizes: dict[str, Any] = {"width": spec.width, "inner": spec.inner, "activation": spec.activation, "scales": scales}
 
     def case(tokens: int) -> tuple[Any, list[Tensor], Tensor]:
-        sample = getattr(Samples("cpu", dtype), name)(tokens, experts=2, top_k=2, **sizes)
+        sample = Samples("cpu", dtype).mxfp4_experts(tokens, experts=2, top_k=2, coding=form.coding, **sizes)
         on_device = [x.to(device) for x in sample[:7]]
-        return sample, on_device, getattr(Products(spec, True).ops, name)(*on_device, *spec.activation).float()
+        return sample, on_device, fused(*on_device, *spec.activation).float()
 
     cases = _apart(device, lambda: [case(1), case(3)])
 

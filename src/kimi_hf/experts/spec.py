@@ -53,6 +53,7 @@ class ExpertSpec:
 
     # Worked out once, since every call needs them.
     fused_operator: str | None = field(init=False, compare=False)  # runs the whole block, if the formats have one
+    by_output: bool = field(init=False, compare=False)  # whether they are 4-bit integers, with a scale for each output
     _names: dict[str, dict[str, str]] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -67,7 +68,11 @@ class ExpertSpec:
             which: {x: f"{which}_{x.removeprefix('weight_') if self.packed else 'proj'}" for x in self._layout(which)}
             for which in ("gate_up", "down")
         }
-        vars(self).update(fused_operator=next(fused, None), _names=names)
+        by_output = self.width % GROUP_SIZE == self.inner % GROUP_SIZE == 0 and all(
+            form and form.coding == "int4_rows" and form.block(n)[1] == n and "weight_scale_second" not in names[which]
+            for (form, n), which in zip(forms, names, strict=True)
+        )
+        vars(self).update(fused_operator=next(fused, None), by_output=by_output, _names=names)
 
     @property
     def packed(self) -> bool:

@@ -57,6 +57,12 @@ class W8A8Dynamic(ModelSlimFormat):
             return tensors["weight"], tensors["weight_scale"].float() * tensors["weight_scale_second"].float()
         return tensors["weight"], tensors["weight_scale"]
 
+    def split_axes(self, outputs: int, inputs: int, dim: int, ranks: int) -> dict[str, int] | None:
+        axes = super().split_axes(outputs, inputs, dim, ranks)
+        if axes and dim == 1 and self._has("scale_bias") and self.bias_columns % ranks == 0:
+            axes["scale_bias"] = 1  # held whole, it would make a sixteenth of an expert a fifth larger
+        return axes
+
     def quantize(self, weight: Tensor) -> dict[str, Tensor]:
         (outputs, inputs), types = weight.shape, dict(self.companions)
         holder = "weight_scale_second" if self._has("weight_scale_second") else "weight_scale"

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..common.activations import situ, situ_constants
-from ..common.addresses import entry_of
+from ..common.addresses import entry_of, for_down
 from ..common.decoding import scale_values
 from ..common.launch import as_rows, empty_like, launch, require
 from . import target
@@ -165,7 +165,7 @@ def by_rows(
     """
     require(takes_widths(x.shape[1], matrices[0].shape[1] // 2), "narrower experts")
     experts, both = experts.int().contiguous(), x.new_empty(experts.numel(), matrices[0].shape[1], dtype=torch.float32)
-    first, second = (*matrices[:2], table), (*matrices[2:], None if table is None else table[:, 2:])
+    first, second = (*matrices[:2], table), (*matrices[2:], for_down(table))
     _products(as_rows(x), None, _NO_GLU, experts, *first, coding, x.dtype, both)
     activated = both, weights.contiguous(), situ_constants(x, *glu)
     return _products(*activated, experts, *second, coding, x.dtype, empty_like(x))

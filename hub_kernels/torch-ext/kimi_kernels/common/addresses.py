@@ -20,6 +20,11 @@ def entry_of(STACK, TABLE, table_stride, expert, COLUMN: tl.constexpr, SIZE: tl.
         return tl.multiple_of(tl.load(TABLE + expert * table_stride + COLUMN).to(STACK.dtype), 16)
 
 
+def for_down(table: Tensor | None) -> Tensor | None:
+    """Gives the second half of a table's columns, which are the down matrices'."""
+    return None if table is None else table[:, table.shape[1] // 2 :]
+
+
 def placeholders(like: list[Tensor], device: torch.device) -> list[Tensor]:
     """Gives tensors with these types and shapes but for the first axis, to pass beside a table."""
     return [torch.empty(x.shape[-1], dtype=x.dtype, device=device).expand(1, *x.shape[1:]) for x in like]

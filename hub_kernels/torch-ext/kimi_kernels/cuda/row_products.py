@@ -12,11 +12,13 @@ from . import target
 
 
 @triton.jit
-def _add_term(total, X, WEIGHT, row, exists, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
-    column = tl.arange(0, DEPTH)[None, :]
+def _add_term(total, X, WEIGHT, row, exists, INPUTS: tl.constexpr, DEPTH: tl.constexpr, NIBBLES: tl.constexpr):
+    column, start = tl.arange(0, DEPTH)[None, :], WEIGHT + (row // 2 if NIBBLES else row) * INPUTS
     for first in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=min(7, (INPUTS + DEPTH - 1) // DEPTH)):
         inside = column < INPUTS - first if INPUTS % DEPTH else column >= 0
-        weights = tl.load(WEIGHT + row * INPUTS + first + column, exists & inside, 0, eviction_policy="evict_first")
+        weights = tl.load(start + first + column, exists & inside, 0, eviction_policy="evict_first")
+        if NIBBLES:
+            weights = weights.to(tl.int32) << (28 - 4 * (row % 2).to(tl.int32)) >> 28
         total += weights.to(tl.float32) * tl.load(X + first + column, inside, 0.0).to(tl.float32)
     return total
 
@@ -24,14 +26,14 @@ def _add_term(total, X, WEIGHT, row, exists, INPUTS: tl.constexpr, DEPTH: tl.con
 @triton.jit(do_not_specialize=["tasks"])
 def _row_product(
     tasks, OUT, XS, WEIGHTS, SCALES,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, NIBBLES: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """A task is ROWS outputs, summed over all the matrices."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     terms, exists = tl.zeros((ROWS, DEPTH), tl.float32), row < OUTPUTS
     for term in tl.static_range(len(INPUTS)):
         terms = _add_term(
-            terms, XS[term], WEIGHTS[term], row.to(tl.int64)[:, None], exists[:, None], INPUTS[term], DEPTH
+            terms, XS[term], WEIGHTS[term], row.to(tl.int64)[:, None], exists[:, None], INPUTS[term], DEPTH, NIBBLES
         )
     total = tl.sum(terms, 1)
     if SCALES is not None:
@@ -40,11 +42,15 @@ def _row_product(
 
 
 def row_product(xs: list[Tensor], weights: list[Tensor], dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
-    """Sums each row of `xs` through its matrix, times a scale for each output, giving [1, outputs]."""
-    outputs, inputs = len(weights[0]), tuple(weight.shape[1] for weight in weights)
+    """Sums each row of `xs` through its matrix, times a scale for each output, giving [1, outputs].
+
+    A matrix with half as many rows as scales is coded as "int4_rows".
+    """
+    outputs, inputs = len(weights[0]) if scales is None else scales.numel(), tuple(x.shape[1] for x in weights)
     out, tiles = xs[0].new_empty(1, outputs, dtype=dtype), target.row_tiles(outputs, max(inputs))
     tensors = tuple(x.contiguous() for x in xs), tuple(weight.contiguous() for weight in weights)
-    launch(_row_product, cdiv(outputs, tiles["ROWS"]), out, *tensors, scales, outputs, inputs, **tiles)
+    nibbles = outputs > len(weights[0])
+    launch(_row_product, cdiv(outputs, tiles["ROWS"]), out, *tensors, scales, outputs, inputs, nibbles, **tiles)
     return out
 
 

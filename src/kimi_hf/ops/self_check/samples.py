@@ -114,8 +114,10 @@ class Samples:
         """Tokens choose among the last `among` experts."""
         among = among or experts
         chosen = torch.rand(tokens, among, device=self.device).topk(top_k).indices.int() + (experts - among)
-        matrices = ((2 * inner, width), (width, inner))
-        tensors = [x for shape in matrices for x in self._quantized(experts, *shape, coding, (1, 32), scales)]
+        tensors: list[Tensor] = []
+        for outputs, inputs in (2 * inner, width), (width, inner):
+            block = 1, inputs if coding == "int4_rows" else 32
+            tensors += self._quantized(experts, outputs, inputs, coding, block, scales)
         weights = self._normal(tokens, top_k, wide=True).softmax(-1)
         return self._normal(tokens, width), chosen, weights, *tensors, *activation
 
