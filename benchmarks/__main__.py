@@ -20,6 +20,7 @@ from . import (
     operators,
     overheads,
     rank,
+    rank_formats,
     rank_training,
     speculative,
     training,
@@ -30,6 +31,7 @@ from .measuring import Ceilings, Row, backend, release_memory
 SECTIONS = {
     "operators": operators.measure,  # before any training, which would keep the peer, fla, from tuning itself
     "rank": rank.measure,
+    "rank-formats": rank_formats.measure,
     "rank-training": rank_training.measure,
     "deep": deep.measure,
     "deep-training": deep.measure_training,

@@ -28,8 +28,8 @@ from .slice_model import k3_config
 _SETS = 2  # of weights, for each kind of layer
 
 
-def deep_config() -> KimiK3TextConfig:
-    config = k3_config(93, 896, 163840, 12)
+def deep_config(layers: int = 93) -> KimiK3TextConfig:
+    config = k3_config(layers, 896, 163840, 12)
     config.first_k_dense_replace, config.intermediate_size = 1, 33792
     return config
 

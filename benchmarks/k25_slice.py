@@ -38,14 +38,17 @@ SIZES = {
 }  # the widths are DeepSeek-V3's defaults
 
 
-def _build(sizes: dict[str, Any]) -> KimiK25ForConditionalGeneration:
-    """Builds the slice with the smallest vision tower, since the slice is a decoder and the peer has no tower."""
+def k25_config(sizes: dict[str, Any]) -> KimiK25Config:
+    """Gives a config with the smallest vision tower, since the slice is a decoder and the peer has no tower."""
     vision = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 0}
-    config = KimiK25Config(
+    return KimiK25Config(
         text_config=sizes | {"quantization_config": Int4().settings()}, vision_config=vision, tie_word_embeddings=False
     )
+
+
+def _build(sizes: dict[str, Any]) -> KimiK25ForConditionalGeneration:
     with device():
-        model = KimiK25ForConditionalGeneration._from_config(config, dtype=torch.bfloat16).eval()
+        model = KimiK25ForConditionalGeneration._from_config(k25_config(sizes), dtype=torch.bfloat16).eval()
     for name, tensor in model.state_dict().items():
         if name.endswith("_packed"):
             tensor.view(torch.uint8).random_(0, 256)

@@ -49,6 +49,7 @@ class Sizes:
     batches: tuple[tuple[int, float], ...] = ((1, 15), (8, 45), (16, 75))  # texts, with their targets
     few_prompts: int = 32  # for `generate_batch`, and then ten times as many
     streams: int = 8
+    picture: int = 896  # pixels of its side
     prompts: tuple[tuple[int, float], ...] = ((64, 250), (1024, 1000), (8192, 1500))  # with their targets
 
 
@@ -130,14 +131,14 @@ class Bench:
         row.details["hot experts in a layer"] = statistics.mean(hot.count for hot in layers)
         return replace(row, peer="estimate with the other ranks", peer_value=1e3 * seconds)
 
-    def counts(self) -> Iterator[Row]:
-        """Counts a step's bytes, graphs and launches.
-
-        The launches are those by which two completions differ, without collectives and the copies of swaps.
-        """
-        runner = self.model.get_decoder()._runner
+    def step_kernels(self) -> dict[str, list[float]]:
+        """Gives each kernel's launches and milliseconds in a step: those by which two completions differ."""
         few, more = (kernel_times(partial(Reply, self.model, self.text[:, -length - 1 :], 1)) for length in (2, 6))
-        step = {name: [(b - a) / 4 for a, b in zip(few.get(name, (0, 0)), x, strict=True)] for name, x in more.items()}
+        return {name: [(b - a) / 4 for a, b in zip(few.get(name, (0, 0)), x, strict=True)] for name, x in more.items()}
+
+    def counts(self) -> Iterator[Row]:
+        """Counts a step's bytes, graphs and launches. Collectives and the copies of swaps are left out."""
+        runner, step = self.model.get_decoder()._runner, self.step_kernels()
         graphs = next(reversed(runner.captures.values())).graphs
         yield Row("Dense bytes that a token reads", self.dense / 1e9, "GB", limit=9, target="9 GB")
         yield Row("Graphs in a step", len(graphs), "", limit=2, target="2")
@@ -216,6 +217,7 @@ class Bench:
         even = replace(self.decoding("A step, even routing", self.texts.even), limit=28, target="28 ms")
         yield self.with_others(even, even=True)
         yield self.collectives()
+        yield rank_batches.through_the_pipeline(self)
 
     def adapted(self) -> Iterator[Row]:
         adapted, plain = with_default_adapter(self.model), self.plain.value

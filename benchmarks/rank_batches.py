@@ -8,8 +8,9 @@ from functools import partial
 from itertools import pairwise
 from unittest.mock import patch
 
+from PIL import Image
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, pipeline
 
 from kimi_hf.cache.interface import adopt
 from kimi_hf.cache.row_states import RowState, fill
@@ -106,20 +107,36 @@ def _reply_length(sizes) -> int:
     return sizes.settling + sizes.timed + 4 * sizes.streams
 
 
-def _full_step(bench, answer: Callable[[], object]) -> float:
-    """Gives the mean time between steps of all streams. Each row is routed as its own text, whatever is sampled."""
+def timed_reply(bench, rows: int, tokens: int, answer: Callable[[], object]) -> tuple[float, float]:
+    """Gives the wait until all rows decode, and then their mean step. Each is routed as a text, whatever is sampled."""
     sizes, marks = bench.sizes, []
-    texts = bench.texts.new(sizes.streams, _reply_length(sizes))
+    texts = bench.texts.new(1 << (rows - 1).bit_length(), tokens)  # a step's rows are filled up
 
     def embed(ids: Tensor) -> Tensor:
-        if ids.shape != (sizes.streams, 1):
+        if ids.shape[1] > 1 or len(ids) < rows:
             return bench.texts.table[bench.texts.new(*ids.shape)]
         marks.append(1e3 * time.perf_counter())
-        return bench.texts.table[texts[:, len(marks) - 1, None]]
+        return bench.texts.table[texts[: len(ids), len(marks) - 1, None]]
 
     with patch.object(bench.texts, "embed", embed):
+        start = now()
         answer()
-    return statistics.mean(b - a for a, b in pairwise(marks[sizes.settling :][: sizes.timed + 1]))
+    return marks[0] - start, statistics.mean(b - a for a, b in pairwise(marks[sizes.settling :][: sizes.timed + 1]))
+
+
+def through_the_pipeline(bench) -> Row:
+    """Times a chat about a picture against `generate` on the processor's inputs."""
+    model, tokens, processor = bench.model, _reply_length(bench.sizes), processor_for(bench.model.config)
+    picture = Image.effect_noise((bench.sizes.picture,) * 2, 64).convert("RGB")
+    chat = [{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": "What is it?"}]}]
+    inputs = processor.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    ).to(device())
+    plain = partial(model.generate, **inputs, max_new_tokens=tokens)
+    ask = partial(pipeline("image-text-to-text", model=model, processor=processor), text=chat, max_new_tokens=tokens)
+    _, (plain_wait, plain_step), (wait, step) = (timed_reply(bench, 1, tokens, x) for x in (ask, plain, ask))
+    details = {"the wait": wait, "the peer's wait": plain_wait, "tokens": inputs["input_ids"].numel()}
+    return Row("A step through the pipeline", step, peer="`generate`", peer_value=plain_step, details=details)
 
 
 def through_the_server(bench) -> Row:
@@ -129,7 +146,9 @@ def through_the_server(bench) -> Row:
     chats = [[{"role": "user", "content": f"Question {number}."}] for number in range(sizes.streams)]
     prompts = [tokenizer.apply_chat_template(x, tools=_TOOLS, add_generation_prompt=True)["input_ids"] for x in chats]
     sampling = {"do_sample": True, "temperature": 1.0, "top_p": 0.95, "top_k": 0}
-    plain = _full_step(bench, partial(_answer, model, prompts, max_new_tokens=tokens, **sampling))
+    _, plain = timed_reply(
+        bench, sizes.streams, tokens, partial(_answer, model, prompts, max_new_tokens=tokens, **sampling)
+    )
 
     def ask(messages: list[dict]) -> None:
         body = {"messages": messages, "tools": _TOOLS, "max_tokens": tokens, "logprobs": True, "top_logprobs": 5}
@@ -138,6 +157,6 @@ def through_the_server(bench) -> Row:
             raise RuntimeError(f"A reply ended early: {chunks[-2:]}")
 
     with served(model, tokenizer) as post, ThreadPoolExecutor(sizes.streams) as clients:
-        step = _full_step(bench, lambda: list(clients.map(ask, chats)))
+        _, step = timed_reply(bench, sizes.streams, tokens, lambda: list(clients.map(ask, chats)))
     name = f"A step of {sizes.streams} streams through the server"
     return Row(name, step, limit=1.1 * plain, target="10%", peer="`generate_batch`", peer_value=plain)

@@ -44,8 +44,8 @@ _TYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", to
 _TYPES |= {torch.int32: "I32", torch.int64: "I64"}
 
 
-def release_config() -> KimiK3Config:
-    return KimiK3Config(text_config=deep_config(), vision_config={"qkv_hidden_size": 1536})
+def release_config(layers: int = 93) -> KimiK3Config:
+    return KimiK3Config(text_config=deep_config(layers), vision_config={"qkv_hidden_size": 1536})
 
 
 def processor_for(config) -> KimiK3Processor:

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from benchmarks import deep, deep_model, long_context, offload, overheads, rank, rank_model
+from benchmarks import deep, deep_model, k25_slice, long_context, offload, overheads, rank, rank_formats, rank_model
 from benchmarks.measuring import FLOAT32_TOLERANCE, Ceilings
 from kimi_hf import KimiK3Config
 from kimi_hf.layers.sparse_mla import Indexer
@@ -93,7 +93,7 @@ def test_the_ranks_results_are_checked_and_right(reads):
     config = tiny_config(**heads, moe_intermediate_size=64, vocab_size=1024, eos_token_id=None)
     config.image_token_id = rank_model.processor_for(config).image_token_id
     sizes = rank.Sizes(2, 2, 60, context=70, settling=4, timed=8, prompts=((6, 1), (70, 1)))
-    sizes = replace(sizes, batches=((2, 1),), few_prompts=1, streams=2)
+    sizes = replace(sizes, batches=((2, 1),), few_prompts=1, streams=2, picture=28)
     with graphs_on_cpu():
         rows = rank.measure(Ceilings(), config, sizes, reads=reads, expert_offload="cpu", expert_cache="80KB")
         rows = {row.name: row for row in rows}
@@ -106,3 +106,20 @@ def test_the_ranks_results_are_checked_and_right(reads):
         < rows["A step"].details["share of cold choices"]
         < rows["A step, even routing"].details["share of cold choices"]
     )
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("benchmarks_on_cpu")
+@torch.no_grad()
+def test_each_format_is_checked_and_answers_through_each_interface():
+    torch.manual_seed(0)
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
+    config = tiny_config(**heads, kda={"num_heads": 4}, moe_intermediate_size=64, vocab_size=1024, eos_token_id=None)
+    k25 = k25_slice.SIZES | heads | {"num_hidden_layers": 2, "vocab_size": 1024, "n_routed_experts": 8}
+    k25 |= {"hidden_size": 64, "moe_intermediate_size": 64, "q_lora_rank": 32, "kv_lora_rank": 32}
+    sizes, indexers = rank.Sizes(2, 2, 60, 20, 2, 2), {"index_topk": 8, "index_head_dim": 16, "index_num_heads": 2}
+    with graphs_on_cpu():
+        rows = list(rank_formats.measure(Ceilings(), config, sizes, indexers, k25, [(3, 10)]))
+    assert [row.error is not None for row in rows] == [True, False, False, False] * 4
+    assert all(row.correct for row in rows)
+    assert all(row.details["the wait"] > 0 for row in rows if row.error is None)
