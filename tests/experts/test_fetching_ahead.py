@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -84,3 +85,10 @@ def test_experts_that_may_have_changed_are_fetched_again(simulated):
     assert budget.waves_of(budget.layers[0])
     budget.layers[0].writable_entries()
     assert not budget.waves_of(budget.layers[0])
+
+
+@pytest.mark.parametrize(("tokens", "to_host"), [(8192, True), (60_000, False)])
+def test_tokens_that_outweigh_the_cold_experts_stay_on_the_device(simulated, tokens, to_host):
+    products = SimpleNamespace(on_host=lambda _: "the host's kernel")
+    x = torch.empty(tokens, 3584, dtype=torch.bfloat16, device="meta")
+    assert (_Call(layers_with(0, pinned=True).layers[0], products).host_for(x) is not None) == to_host

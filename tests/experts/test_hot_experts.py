@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from kimi_hf.experts import hot_experts, link, memory_budget, runtimes, store
 from kimi_hf.experts import hot_set as hot_sets
@@ -15,6 +16,7 @@ from kimi_hf.experts.host_products import LINKS, Rates
 from kimi_hf.experts.hot_set import MOST_EMPTY
 from kimi_hf.experts.store import HostMemory
 from tests.experts.numbered import EACH, Driver, assert_intact, hot_set, numbered_layers, run_pass
+from tests.support import random_ids, tiny_model
 
 K3_EXPERT = 17_547_264
 
@@ -295,3 +297,17 @@ def test_experts_with_many_rows_go_over_the_link(cores, link, rows, pinned, kept
 def test_a_step_takes_the_link_when_the_cores_are_too_few_or_too_late(cores, link, experts, routes):
     share = Rates(*cores, *LINKS[link]).link_share(experts * K3_EXPERT)
     assert {name for name, part in (("link", share), ("cores", 1 - share)) if part} == routes
+
+
+def test_a_references_pass_between_training_steps_moves_no_experts(tmp_path):
+    tiny_model(vision=False, kda={"head_dim": 128}).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, expert_offload="cpu", expert_cache="100KB").train()
+    model.requires_grad_(False).activation_checkpointing_enable()
+    budget, ids = model.get_decoder()._offloaded[0].hot.budget, random_ids(40, 2)  # with a cache, rows would cost most
+    model(ids, use_cache=False)
+    budget.headroom, slots = int(1.1 * budget.training_need), sum(layer.count for layer in budget.layers)
+    with torch.no_grad():
+        model(ids, use_cache=False)
+        assert sum(layer.count for layer in budget.layers) == slots > 0
+        model.eval()(ids, use_cache=True)
+        assert sum(layer.count for layer in budget.layers) < slots

@@ -19,14 +19,15 @@ from ..ops.graph_cuts import graph_break
 from ..upstream.torch_internals import current_backward_pass
 from .cold_routes import FEW_TOKENS, multiply_hot, route_for
 from .device_products import Products
-from .host_products import addresses_of, for_host, pack_routing, unpack_routing
+from .host_products import HostProducts, addresses_of, for_host, pack_routing, unpack_routing
 from .hot_experts import HotExperts
 from .memory_budget import WaveBuffer, experts_lock
 from .own_pairs import OwnPairs
-from .spec import Stacks, layout_of
+from .spec import Stacks, expert_bytes, layout_of
 
 PAIRS_AT_ONCE = 1 << 18  # bounds the outputs that wait to be summed, 7 KB a pair for K3
 _MOST_SKEW = 4  # times its share of the pairs that a rank may get within that bound
+_QUICKLY_SENT = 1 << 26  # bytes of tokens
 DENSE_ROWS = 8  # with so many rows for the average expert, nearly all are needed, and can be fetched ahead
 
 
@@ -96,6 +97,14 @@ class _Call:
         """Gives the share of these choices that is likely to be this rank's. Single choices were all sent to it."""
         return self.hot.share if experts.shape[1] > 1 else 1
 
+    def host_for(self, x: Tensor) -> HostProducts | None:
+        """Gives the host's kernel, unless the link would take longer over the tokens than it could save."""
+        hot = self.hot
+        cold = (hot.store.count - hot.count) * expert_bytes(hot.like)
+        if self.trains or (hot.budget.link.streamed and x.nbytes > max(cold / 4, _QUICKLY_SENT)):
+            return None
+        return self.products.on_host(x)
+
     def hand_over(self, message: Tensor) -> None:
         """Sends the routing to the host, without waiting for it."""
         self.hot.budget.link.enter()
@@ -113,7 +122,7 @@ class _Call:
             return
         sent = {expert for wave, _, _ in self._sent for expert in wave}
         cold = [expert for expert in hot.ranked(hot=False) if expert not in sent]
-        kept = for_host(hot, None if trains else self.products.on_host(x), np.full(len(cold), rows), cold)
+        kept = for_host(hot, self.host_for(x), np.full(len(cold), rows), cold)
         self._send(cold[: len(cold) - kept])
 
     def fetch_for_neighbour(self, step: int, x: Tensor, experts: Tensor) -> None:
@@ -154,8 +163,7 @@ class _Call:
 
     def finish(self, x: Tensor, weights: Tensor, with_hot: bool = False) -> Tensor:
         """Gives the sum over the cold experts, and if asked the hot ones: float32 [tokens, width]."""
-        hot, products = self.hot, self.products
-        host = None if self.trains else products.on_host(x)
+        hot, products, host = self.hot, self.products, self.host_for(x)
         own, rows = self.routing(weights.shape)
 
         cold, result = self.cold_by_rows(rows), None
@@ -249,7 +257,7 @@ class _InWaves(torch.autograd.Function):
 
         def compute() -> Tensor:
             call = _Call(hot, products, piece.trains)
-            call.hand_over(pack_routing(None if piece.trains or not products.on_host(x) else x, experts, weights))
+            call.hand_over(pack_routing(x if call.host_for(x) else None, experts, weights))
             call.fetch_ahead(x, experts)
             total, ctx.own = call.finish(x, weights, with_hot=True), call.own
             if piece.trains and piece.is_last and current_backward_pass() < 0:  # or its own backward comes next

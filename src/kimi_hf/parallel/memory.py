@@ -270,11 +270,14 @@ def _fit(decoder: PreTrainedModel, work: LayerPass, budgets: list[ExpertMemoryBu
     past = 0 if cache is None else length_on_host(cache)
     context = cache.get_max_length() if cache is not None and past is None else (past or 0) + length
     context = max(context, 0 if cache is None else reserved_tokens(cache))
-    workload = Workload(decoder, context, batch, 0 if trains else None, chunk=batch * length)
-    workload = _as_divided(workload, decoder) if trains else workload
-    needs = _kept_by_device(decoder, workload)
+    inference = Workload(decoder, context, batch, chunk=batch * length)
+    workloads = [] if trains else [inference]
+    # A reference's pass, or an evaluation's, needs no more than a step. Its own estimate could move experts each time.
+    if trains or (cache is None and any(budget.training_need for budget in budgets)):
+        workloads.append(_as_divided(replace(inference, lora_rank=0), decoder))
+    needs = [(_kept_by_device(decoder, workload), workload.activations) for workload in workloads]
     for budget in budgets:
-        need = needs[budget.device] + workload.activations + int(RUNTIME_SHARE * budget.total)
+        need = min(kept[budget.device] + running for kept, running in needs) + int(RUNTIME_SHARE * budget.total)
         budget.training_need = max(budget.training_need, need * trains)
         budget.fit(need + (decoder._runner.kept_on(budget.device) if decoder._runner else 0))
 
