@@ -1,5 +1,6 @@
 """Each kernel against its reference. They are called directly, so nothing can fall back."""
 
+import cProfile
 import inspect
 
 import pytest
@@ -235,6 +236,22 @@ def test_gradients_pass_through_the_routing_kernel(weighting, device, kernels_ru
     for actual, exact in zip(gradients(WITH_KERNELS), gradients(TORCH_ONLY), strict=True):
         assert error(actual, exact) < FLOAT32_TOLERANCE
     assert kernels_run == {"route"}
+
+
+def test_dispatch_does_no_work_for_each_document(device, monkeypatch):
+    build = require_build()
+    monkeypatch.setattr(build, "short_conv", lambda x, *_: x.clone())
+    monkeypatch.setattr(build, "short_conv_backward", lambda grad, x, weight, *_: [grad, weight])
+
+    def python_calls(documents):
+        x, *rest = Samples(device, torch.float32).short_conv([1] * documents, 8)
+        with cProfile.Profile() as profile:
+            WITH_KERNELS.short_conv(x.requires_grad_(), *rest).sum().backward()
+        assert x.grad.eq(1).all()
+        return sum(entry.callcount for entry in profile.getstats())
+
+    _, few, many = map(python_calls, (2, 2, 500))
+    assert many < few + 100
 
 
 def test_signatures_are_the_references(build):

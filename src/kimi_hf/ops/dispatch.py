@@ -21,6 +21,7 @@ from .gradients import (
     gated_rms_norm_backward,
     glu_backward,
     is_float,
+    is_offsets,
     kda_prefill_backward,
     residual_mix_backward,
     rms_norm_backward,
@@ -96,7 +97,7 @@ def operator(
     def reference_backward(*args: Any) -> list[Tensor | None]:
         grads, args = args[: -reference.__code__.co_argcount], args[-reference.__code__.co_argcount :]
         found = iter(differentiate(on_reference, grads, *args, wanted=lambda x: x.requires_grad))
-        return [next(found) if x.requires_grad else None for x in tree_leaves(args) if is_float(x)]
+        return [next(found) if x.requires_grad else None for x in tree_leaves(args, is_offsets) if is_float(x)]
 
     if fake is None:
         return cast(Callable[P, R], functools.wraps(reference)(run))
@@ -111,10 +112,10 @@ def operator(
 
     @functools.wraps(reference)
     def call(*args: Any) -> Any:
-        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(args)):
+        if torch.is_grad_enabled() and any(is_float(x) and x.requires_grad for x in tree_leaves(args, is_offsets)):
             if torch.compiler.is_compiling() or mutates or not find_kernel(args):
                 return on_reference(*args)
-            leaves, structure = tree_flatten(args)
+            leaves, structure = tree_flatten(args, is_offsets)
             return _OnKernel.apply(run_opaque, backward or reference_backward, structure, *leaves)
         # Going through the dispatcher costs more than a small kernel takes, so only compiled code does.
         return custom_op(*args) if torch.compiler.is_compiling() else run(*args)

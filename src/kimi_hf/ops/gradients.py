@@ -21,12 +21,19 @@ def is_float(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
 
 
+def is_offsets(x: Any) -> bool:
+    """Marks a list of integers as one leaf. Walking those of a thousand documents takes longer than a kernel."""
+    return type(x) is list and bool(x) and type(x[0]) is int
+
+
 def differentiate(
     function: Callable[..., Any], grads: Sequence[Tensor], *arguments: Any, wanted: Callable[[Any], bool] = is_float
 ) -> list[Tensor]:
     """Runs `function` again, for the gradients of the `wanted` tensors."""
-    arguments = tree_map(lambda x: x.detach().requires_grad_(wanted(x)) if is_float(x) else x, arguments)
-    inputs = [x for x in tree_leaves(arguments) if is_float(x) and x.requires_grad]
+    arguments = tree_map(
+        lambda x: x.detach().requires_grad_(wanted(x)) if is_float(x) else x, arguments, is_leaf=is_offsets
+    )
+    inputs = [x for x in tree_leaves(arguments, is_offsets) if is_float(x) and x.requires_grad]
     with torch.enable_grad():
         outputs = tree_leaves(function(*arguments))
     live = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if output.requires_grad]

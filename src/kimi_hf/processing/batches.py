@@ -44,5 +44,7 @@ def _joined_media(samples: Sequence[Sample]) -> dict[str, Tensor]:
     for name in dict.fromkeys(name for sample in samples for name in sample.media):
         tensors = [sample.media[name] for sample in samples if name in sample.media]
         longest = max(x.shape[-1] for x in tensors)  # sounds differ in length, which is their last axis
-        joined[name] = torch.cat([F.pad(x, (0, longest - x.shape[-1])) if x.dim() > 1 else x for x in tensors])
+        joined[name] = torch.cat(
+            [F.pad(x, (0, longest - x.shape[-1])) if x.dim() > 1 and x.shape[-1] < longest else x for x in tensors]
+        )
     return joined
