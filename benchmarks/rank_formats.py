@@ -79,9 +79,9 @@ def _rows(name: str, bench: Bench, workloads: Sequence[tuple[int, int]]) -> Iter
     row = bench.decoding(f"{name}: the device's work in a step", bench.texts.new)
     row.details["kernels"] = kernels = bench.step_kernels()
     yield replace(row, value=sum(time for kernel, (_, time) in kernels.items() if "Pinned" not in kernel), floor=None)
-    for rows, length in workloads:
-        tokens = sizes.settling + sizes.timed + 4 * rows
-        with served(model, tokenizer) as post:
+    with served(model, tokenizer) as post:
+        for rows, length in workloads:
+            tokens = sizes.settling + sizes.timed + 2 + (rows - 1) * (2 + length // 200)  # it decodes between prompts
             for interface, answer in _interfaces(model, tokenizer, post, " ab" * length, rows, tokens).items():
                 _, (wait, step) = (timed_reply(bench, rows, tokens, answer) for _ in range(2))  # the first compiles
                 yield Row(f"{name}: {rows} x {length:,} tokens, {interface}", step, details={"the wait": wait})
