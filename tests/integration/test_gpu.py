@@ -106,7 +106,8 @@ def test_the_decoders_step_never_waits_for_the_device(kernels_run):
     model(ids[:, 8:], attention_mask=mask[:, :9], cache=cache)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        model.get_decoder()(ids[:, 8:], attention_mask=mask, cache=cache)  # the whole model also marks its weights
+        # As `generate` calls it. A caller's own call first reads a mark of the weights.
+        model.get_decoder()(ids[:, 8:], attention_mask=mask, cache=cache, _remember=False)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert "kda_step" in kernels_run
