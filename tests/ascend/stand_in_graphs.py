@@ -206,6 +206,10 @@ class Graph:
         live.add(self)
         counts["captures"] += 1
 
+    def reset(self):
+        live.discard(self)
+        self.work = None
+
     def replay(self):
         if getattr(state, "graph", None) is not None:
             raise RuntimeError("a graph was replayed during a capture")

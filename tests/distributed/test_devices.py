@@ -34,11 +34,14 @@ content = [{"type": "image", "image": sys.argv[2]}, {"type": "text", "text": "Wh
 print(pipe(text=[{"role": "user", "content": content}], max_new_tokens=200)[0]["generated_text"][-1]["content"])
 """
 ENDLESS = """
-import torch
+import faulthandler, torch
 class Ticking:
-    put = end = lambda *_: print(flush=True)
+    put = end = lambda *_: print(flush=True) or faulthandler.dump_traceback_later(40)
+prompt, length = (3, 4000) if sys.argv[3] == "steps" else (600, 601)  # steps are graphs, and prompts are not
 try:
-    pipe.model.generate(torch.ones(1, 3).long().to(pipe.device), eos_token_id=None, max_length=4000, streamer=Ticking())
+    while True:
+        ids = torch.ones(1, prompt).long().to(pipe.device)
+        pipe.model.generate(ids, eos_token_id=None, max_length=length, streamer=Ticking())
 except RuntimeError as error:
     print(repr(str(error)))
     assert not torch.distributed.is_initialized()  # so the model can be loaded again
@@ -81,22 +84,23 @@ def test_a_script_gets_what_one_process_gets(name, checks, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("devices", "killed"),
+    ("devices", "killed", "during"),
     [
-        pytest.param("cpu", "rank", marks=pytest.mark.slow),
-        pytest.param("graphs", "rank", marks=pytest.mark.slow),
-        pytest.param("npu", "script", marks=pytest.mark.slow),
-        pytest.param("cuda", "rank", marks=pytest.mark.gpu),
+        pytest.param("cpu", "rank", "steps", marks=pytest.mark.slow),
+        *(pytest.param("graphs", "rank", during, marks=pytest.mark.slow) for during in ("steps", "prompts")),
+        pytest.param("npu", "script", "steps", marks=pytest.mark.slow),
+        *(pytest.param("cuda", "rank", during, marks=pytest.mark.gpu) for during in ("steps", "prompts")),
+        pytest.param("cuda", "script", "steps", marks=pytest.mark.gpu),
     ],
 )
-def test_a_pipeline_answers_and_a_kill_leaves_nothing(devices, killed, tmp_path):
+def test_a_pipeline_answers_and_a_kill_leaves_nothing(devices, killed, during, tmp_path):
     PICTURES[0].image.save(picture := tmp_path / "picture.png")
     content = [{"type": "image", "image": str(picture)}, {"type": "text", "text": "What is in the picture?"}]
     pipe = pipeline("image-text-to-text", model=str(MODEL_FOLDER), dtype="float32", device="cpu")
     expected = pipe(text=[{"role": "user", "content": content}], max_new_tokens=200)[0]["generated_text"][-1]["content"]
     (tmp_path / "sitecustomize.py").write_text(DEVICES[devices])
-    with running("-uc", SCRIPT + ENDLESS, MODEL_FOLDER, picture, path=[tmp_path]) as script:
-        assert list(itertools.islice(own_lines(script), 3)) == [f"{expected}\n", "\n", "\n"]
+    with running("-uc", SCRIPT + ENDLESS, MODEL_FOLDER, picture, during, path=[tmp_path]) as script:
+        assert list(itertools.islice(own_lines(script), 8)) == [f"{expected}\n", *"\n" * 7]
         (rank,) = psutil.Process(script.pid).children()
         sockets = [x for process in (rank, psutil.Process(script.pid)) for x in process.net_connections()]
         assert {ip_address(x.laddr.ip.removeprefix("::ffff:")).is_loopback for x in sockets} == {True}

@@ -155,16 +155,17 @@ class Graphs:
     def __init__(self, pools: dict[torch.device, Any]) -> None:
         """Chains with the same `pools` share their scratch memory, so one's result lasts until another is replayed."""
         self._chain: list[Callable[[], object]] = []
+        self._graphs: list[Any] = []
         self._pools, self._open = pools, ExitStack()
         self.joins: list[Callable[[], None]] = []
         self.result: Any = None
 
     @property
     def calls(self) -> int:
-        return sum(isinstance(link, _Call) for link in self._chain)
+        return len(self._chain) - len(self)
 
     def __len__(self) -> int:
-        return len(self._chain) - self.calls
+        return len(self._graphs)
 
     def record(self, step: Callable[[], Any], trace: Trace) -> None:
         """Records `step`, which must take the traced step's path. Its inputs are then read again at each replay."""
@@ -184,6 +185,7 @@ class Graphs:
             if device not in self._pools:
                 self._pools[device] = torch.get_device_module(device).graph_pool_handle()
             graph = self._open.enter_context(capturing(device, _capture_stream(device), self._pools[device]))
+            self._graphs.append(graph)
             self._chain.append(graph.replay)
 
     def _end(self) -> None:
@@ -233,7 +235,10 @@ class Graphs:
                 tensor.copy_(value)
 
     def close(self) -> None:
+        """Frees the graphs, even those that an error's traceback holds."""
         self._chain.clear()
+        while self._graphs:
+            self._graphs.pop().reset()
 
     def replay(self) -> Any:
         for link in self._chain:

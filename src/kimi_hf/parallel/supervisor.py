@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from ..upstream.torch_internals import prepare_process_groups_to_end
+from ..upstream.torch_internals import prepare_process_groups_to_end, refusing_collectives
 from .launcher import Rank, end_all, open_store, rank_environment
 from .ranks import Peers, leads
 
@@ -23,6 +23,11 @@ PATIENCE = 60.0  # seconds for a call to end, after a Ctrl-C or the death of a r
 STARTED = "kimi-hf/started"  # the key in the store that counts the other ranks
 _TICK = 0.1  # seconds
 _LEAVING = 10.0  # seconds for the ranks to end by themselves, and for aborted process groups to end
+_WATCHDOG = {  # what NCCL's would otherwise do in the user's process, when it sees that a rank has died
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # end it
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # sleep for a minute, with a lock that every collective takes
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # dump its records, and hold the group's end up for eight minutes
+}
 
 
 class RanksEnded(RuntimeError):
@@ -37,6 +42,7 @@ class Supervisor:
         self._pipes: list[Connection] = []
         self._aborts: dict[Any, threading.Thread | None] = {}  # for each process group
         self._ended: str | None = None  # why
+        self._refuses = False  # collectives
         self._lock = threading.RLock()  # the watcher and the user's threads may all end the ranks at once
         self._closed, self._cleanup, self._process = threading.Event(), ExitStack(), os.getpid()
 
@@ -53,8 +59,7 @@ class Supervisor:
             finally:
                 os.close(reading)
             self._ranks[-1].send(call)
-        # torch's watchdog would end the user's process, and `abort` must not run beside it.
-        self._enter_environment(rank_environment(0, count, store.port) | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"})
+        self._enter_environment(rank_environment(0, count, store.port) | _WATCHDOG)
         while store.add(STARTED, 0) < len(self._ranks):
             time.sleep(_TICK)
             if (failure := self.failure()) is not None:
@@ -139,8 +144,13 @@ class Supervisor:
         """Breaks off every collective.
 
         NCCL does so at once, but its `abort` returns only when the graphs are gone and the device is idle. So each
-        group's has a thread of its own.
+        group's has a thread of its own. Meanwhile a new collective would wait for it, and so keep the graphs.
         """
+        if not self._refuses:
+            self._refuses = True
+            self._cleanup.enter_context(refusing_collectives(lambda: RanksEnded(self._ended)))
+            if self.caller not in (None, threading.current_thread()):
+                time.sleep(3 * _TICK)  # for one that has just got past that
         for rank in self._ranks:  # in a load, the self-check would blame the kernel in which a rank was killed
             rank.process.send_signal(signal.SIGTERM if self.peers is None else signal.SIGKILL)
         for group in filter(None, [dist.group.WORLD, *(self.peers.groups if self.peers else ())]):

@@ -3,7 +3,8 @@
 import atexit
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -119,6 +120,23 @@ def _prepare_before_shutdown() -> None:
 
     override_methods(group, {"shutdown": shutdown})
     atexit.register(prepare_process_groups_to_end)
+
+
+@contextmanager
+def refusing_collectives(error: Callable[[], Exception]) -> Iterator[None]:
+    """Has every collective raise, in all threads, before it reaches its back end."""
+
+    def refuse(*_: Any) -> None:
+        raise error()
+
+    library = torch.library.Library("c10d", "IMPL")
+    try:
+        for name in torch._C._dispatch_get_all_op_names():
+            if name.startswith("c10d::") and name != "c10d::check_for_nan":
+                library.impl(name.removeprefix("c10d::"), refuse, "BackendSelect")
+        yield
+    finally:
+        library._destroy()
 
 
 def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
