@@ -15,6 +15,11 @@ IGNORED = -100
 LOSS_PIECE = 1024  # tokens whose logits exist at once
 
 
+def predicted_tokens(labels: Tensor) -> int:
+    """Counts the tokens in the loss of `labels`, [batch, length]. Nothing predicts a row's first."""
+    return int((labels[:, 1:] != IGNORED).sum())
+
+
 def logits_and_loss(
     model: PreTrainedModel,
     hidden: Tensor,  # [batch, length, hidden]

@@ -16,7 +16,7 @@ from accelerate.data_loader import prepare_data_loader
 from accelerate.utils import find_batch_size, recursively_apply
 from torch.utils.data import DataLoader, SequentialSampler
 
-from ..layers.loss import IGNORED
+from ..layers.loss import IGNORED, predicted_tokens
 from ..upstream.patches import patch_during
 
 _LOADING = ("collate_fn", "num_workers", "pin_memory", "multiprocessing_context", "prefetch_factor")
@@ -58,7 +58,7 @@ class Evaluation:
         if batch.get("shift_labels") is not None:
             return int((batch["shift_labels"] != IGNORED).sum())
         if batch.get("labels") is not None and batch["labels"].dim() == 2:
-            return int((batch["labels"][:, 1:] != IGNORED).sum())
+            return predicted_tokens(batch["labels"])
         return find_batch_size(batch)
 
     def add(self, name: str, value: float, weight: int) -> None:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from transformers import BatchFeature, PreTrainedModel
 
 from ..checkpoint.json_files import read_json_object, write_json_object
-from ..layers.loss import IGNORED
+from ..layers.loss import predicted_tokens
 from .collator import ConversationCollator
 from .data import Reading, open_conversations
 from .records import Record
@@ -70,7 +70,7 @@ class ProfileData:
         with tqdm(total=len(indices), desc=doing, unit=" records", leave=False, disable=None) as progress:
             for records in self._packed(indices):
                 batch = BatchFeature(self._collator(records)).to(model.device)
-                count = int((batch["labels"][:, 1:] != IGNORED).sum())
+                count = predicted_tokens(batch["labels"])
                 total, tokens = total + float(model(**batch, use_cache=False).loss) * count, tokens + count
                 progress.update(len(records))
         return total / max(1, tokens)
