@@ -77,6 +77,7 @@ def step_calls(build):
         *[("linear_sum", {"rows": 1, "more": more}) for more in ((), (384, 48))],
         *[("mxfp4_experts", {"tokens": n, "inner": inner}, in_place) for n in (1, 8) for inner in (192, 3072)],
         ("int4_experts", {"tokens": 1, "inner": 128}, in_place),
+        ("packed_linear", {"lengths": 4, "outputs": 384, "block": (1, 0), **w4a8}),
         *[("mxfp4_experts", {"tokens": n, "inner": 192, **w4a8}, in_place) for n in (1, 8, 8192)],
     ]
 

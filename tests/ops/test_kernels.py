@@ -74,7 +74,7 @@ SMALL = [
     ("mxfp4_experts", {"tokens": 1, "experts": 3, "top_k": 2, "width": 544, "inner": 192}),  # a slice
     ("mxfp4_experts", {"tokens": 3, "experts": 3, "top_k": 2, "width": 128, "inner": 192}),
     ("mxfp4_experts", {"tokens": 1, "experts": 2, "top_k": 1, "width": 32, "inner": 544}),  # too wide for one
-    *[("packed_linear", {"lengths": 1, **SMALL_MATRIX, **CODINGS[index]}) for index in (2, 4)],
+    *[("packed_linear", {"lengths": n, **SMALL_MATRIX, **CODINGS[index]}) for index in (2, 4) for n in (1, 17)],
     ("route", {"tokens": 1, "experts": 40, "width": 300, "choice": (5, 1, 1)}),
     *[
         ("linear_sum", {"rows": n, "outputs": 70, "inputs": 300, "more": more})

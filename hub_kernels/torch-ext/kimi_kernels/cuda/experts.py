@@ -230,7 +230,8 @@ def packed_linear(
     x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor | None, coding: str, block: list[int], transposed: bool
 ) -> Tensor:
     (_, outputs, groups), (rows, inputs) = scales.shape, x.shape
-    if coding in ("int8", "int4_rows") and ends is None and rows == groups == block[0] == 1 and not transposed:
+    by_output = coding in ("int8", "int4_rows") and groups == block[0] == 1
+    if by_output and ends is None and not transposed and target.goes_by_rows(rows, outputs):
         return row_product([x], [codes[0]], x.dtype, scales.contiguous())
     covered = coding in _PLANES and list(block) == [1, inputs if coding == "int4_rows" else 32]
     covered = covered and outputs % (8 // _PLANES[coding]) == inputs % 32 == 0

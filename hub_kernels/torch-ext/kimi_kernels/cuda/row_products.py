@@ -1,4 +1,4 @@
-"""One row through dense matrices. It reads them at the memory's rate with no second launch, where cuBLAS needs one."""
+"""A row through dense matrices. It reads them at the memory's rate with no second launch, where cuBLAS needs one."""
 
 from __future__ import annotations
 
@@ -23,34 +23,38 @@ def _add_term(total, X, WEIGHT, row, exists, INPUTS: tl.constexpr, DEPTH: tl.con
     return total
 
 
-@triton.jit(do_not_specialize=["tasks"])
+@triton.jit(do_not_specialize=["tasks", "tokens"])
 def _row_product(
-    tasks, OUT, XS, WEIGHTS, SCALES,
+    tasks, OUT, XS, WEIGHTS, SCALES, tokens,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, NIBBLES: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """A task is ROWS outputs, summed over all the matrices."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    """A task is ROWS outputs, summed over all the matrices. With `tokens`, neighbours share weights through L2."""
+    block, token = tl.program_id(0), 0
+    if tokens is not None:
+        block, token = block // tokens, block % tokens
+    row = block * ROWS + tl.arange(0, ROWS)
     terms, exists = tl.zeros((ROWS, DEPTH), tl.float32), row < OUTPUTS
     for term in tl.static_range(len(INPUTS)):
+        x = XS[term] + token * INPUTS[term]
         terms = _add_term(
-            terms, XS[term], WEIGHTS[term], row.to(tl.int64)[:, None], exists[:, None], INPUTS[term], DEPTH, NIBBLES
+            terms, x, WEIGHTS[term], row.to(tl.int64)[:, None], exists[:, None], INPUTS[term], DEPTH, NIBBLES
         )
     total = tl.sum(terms, 1)
     if SCALES is not None:
         total *= tl.load(SCALES + row, exists, 0.0).to(tl.float32)
-    tl.store(OUT + row, total.to(OUT.dtype.element_ty), exists)
+    tl.store(OUT + token * OUTPUTS + row, total.to(OUT.dtype.element_ty), exists)
 
 
 def row_product(xs: list[Tensor], weights: list[Tensor], dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
-    """Sums each row of `xs` through its matrix, times a scale for each output, giving [1, outputs].
+    """Sums each row of `xs` through its matrix, times a scale for each output, giving [rows, outputs].
 
     A matrix with half as many rows as scales is coded as "int4_rows".
     """
     outputs, inputs = len(weights[0]) if scales is None else scales.numel(), tuple(x.shape[1] for x in weights)
-    out, tiles = xs[0].new_empty(1, outputs, dtype=dtype), target.row_tiles(outputs, max(inputs))
+    out, tiles = xs[0].new_empty(len(xs[0]), outputs, dtype=dtype), target.row_tiles(outputs, max(inputs))
     tensors = tuple(x.contiguous() for x in xs), tuple(weight.contiguous() for weight in weights)
-    nibbles = outputs > len(weights[0])
-    launch(_row_product, cdiv(outputs, tiles["ROWS"]), out, *tensors, scales, outputs, inputs, nibbles, **tiles)
+    tasks, tokens = len(out) * cdiv(outputs, tiles["ROWS"]), len(out) if len(out) > 1 else None
+    launch(_row_product, tasks, out, *tensors, scales, tokens, outputs, inputs, outputs > len(weights[0]), **tiles)
     return out
 
 

@@ -129,6 +129,11 @@ def row_tiles(outputs: int, inputs: int) -> Tiles:
     return {"DEPTH": depth, "ROWS": max(2, 1024 // depth), "num_warps": 4}
 
 
+def goes_by_rows(rows: int, outputs: int) -> bool:
+    """Says whether a quantised product has so few tiles that most multiprocessors would stay idle."""
+    return rows == 1 or (rows <= 16 and outputs <= 1024)
+
+
 def token_tiles() -> tuple[Tiles, Tiles]:
     """Gives the tiles of the first product, whose DEPTH counts words of eight weights, and of the second."""
     return {"ROWS": 2, "DEPTH": 512, "num_warps": 4}, {"ROWS": 2, "num_warps": 1}
