@@ -21,8 +21,6 @@ if not torch.cuda.is_available() and not hasattr(torch, "npu"):
 def pytest_configure(config):
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as in a background job. Children would inherit it.
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    if config.getoption("dist", None) == "load":  # a file's costly fixtures should not be made by every worker
-        config.option.dist, config.option.loadscopereorder = "loadfile", False
     if hasattr(config, "workerinput"):  # the workers, and the processes that they start, share the cores
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
@@ -39,6 +37,9 @@ def pytest_collection_modifyitems(items):
         given = item.callspec.params if hasattr(item, "callspec") else ()
         if torch.cuda.is_available() and "device" in getattr(item, "fixturenames", ()) and "device" not in given:
             item.add_marker("gpu")
+        # One worker takes a file, and makes its costly fixtures once. On a GPU, compiling costs more than those.
+        if not item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,4 @@
-"""All 896 experts, whose offsets pass 2^32. These share a file so that one worker takes them: two would not fit."""
+"""All 896 experts, whose offsets pass 2^32. One worker takes these tests, since two would not fit."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from kimi_hf.ops.kernel_loader import require_build
 from tests.ops.test_kernels import compare
 from tests.ops.test_wide_experts import compare_training
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("far offsets")]
 
 
 @pytest.fixture(autouse=True)

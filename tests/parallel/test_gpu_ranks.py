@@ -18,7 +18,7 @@ from tests.distributed import captured
 from tests.distributed.captured import CASES
 from tests.support import ROOT
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("ranks")]  # they share runs that take a minute
 
 DEVICE, BACKEND = "cuda", "nccl"
 SECONDS = 100  # after which a rank prints where it is, and exits
