@@ -119,12 +119,13 @@ def with_our_head(native: Callable[..., Any], output_class: type[ModelOutput]) -
     """Gives a `forward` with the arguments and the output of a native one, and also `skip_logits`."""
     signature = inspect.signature(native)
     *named, others = signature.parameters.values()
+    names = list(signature.parameters)  # torch 2.11 and older cannot compile a look into the signature itself
 
     @can_return_tuple
     @functools.wraps(native)
     def forward(self: PreTrainedModel, *args: Any, skip_logits: bool = False, **kwargs: Any) -> ModelOutput:
-        refuse_media(options := {key: value for key, value in kwargs.items() if key not in signature.parameters})
-        kwargs |= zip((parameter.name for parameter in named[1:]), args, strict=False)
+        refuse_media(options := {key: value for key, value in kwargs.items() if key not in names})
+        kwargs |= zip(names[1:-1], args, strict=False)
         labels, kept = kwargs.pop("labels", None), kwargs.pop("logits_to_keep", 0)
         if labels is not None and not kwargs.get("mm_encoder_outputs"):
             media, ids = {kind: kwargs.get(key) for kind, key in MEDIA_ARGUMENTS.items()}, kwargs.get("input_ids")
