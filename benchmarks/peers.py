@@ -22,7 +22,7 @@ def chunk_kda(q, k, v, forget, beta, a_log, dt_bias, state, cu_seqlens, lower_bo
 
 
 def fused_recurrent_kda(
-    q, k, v, forget, beta, gate, q_conv, k_conv, v_conv, a_log, dt_bias, norm, window, state, real, lower_bound, eps
+    q, k, v, forget, beta, gate, q_conv, k_conv, v_conv, a_log, dt_bias, norm, window, state, real, lower_bound, *_
 ) -> Call:
     """Gives fla's state update alone, without the convolutions and the gated norm."""
     from fla.ops.kda import fused_recurrent_kda

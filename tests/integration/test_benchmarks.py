@@ -1,6 +1,7 @@
 """The benchmarks at toy size, so that they still run when an accelerator is at hand."""
 
 import dataclasses
+from inspect import signature
 
 import pytest
 import torch
@@ -58,3 +59,11 @@ def test_operators(operator, device, monkeypatch):
     assert row.error > 0
     assert row.correct
     assert (row.peer_value is not None) == (operator == "int4_experts")
+
+
+def test_each_case_and_its_peer_take_the_operators_arguments():
+    for case in operators._cases():
+        signature(getattr(operators.Samples, case.operator)).bind(None, **case.sizes)
+        names = list(signature(getattr(operators.TORCH_ONLY, case.operator)).parameters)
+        if case.peer:
+            assert next(iter(signature(case.peer).bind(*names).arguments)) == names[0]
