@@ -311,3 +311,17 @@ def test_a_references_pass_between_training_steps_moves_no_experts(tmp_path):
         assert sum(layer.count for layer in budget.layers) == slots > 0
         model.eval()(ids, use_cache=True)
         assert sum(layer.count for layer in budget.layers) < slots
+
+
+@pytest.mark.parametrize(("tokens", "trains", "moves"), [(200, True, False), (200, False, True), (12, True, True)])
+def test_a_training_step_that_needs_every_expert_swaps_none(tmp_path, tokens, trains, moves):
+    tiny_model(vision=False, num_experts=32).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, expert_offload="cpu", expert_cache="100KB").train(trains)
+    hot_set, ids = model.get_decoder()._offloaded[0].hot.budget.hot_set, random_ids(1, tokens)
+    before = hot_set.slot_of.copy()
+    for _ in range(6):
+        model(ids, use_cache=False)
+        with torch.no_grad():  # a reference's pass
+            model(ids, use_cache=False)
+    assert (before >= 0).any()
+    assert (hot_set.slot_of != before).any() == moves

@@ -39,6 +39,7 @@ class HotSet:
         self.link, self.layers = link, list["HotExperts"]()
         self.version = 0  # of all addresses that a captured step holds
         self.rehearsing = False  # uses then go uncounted, and prompts fetch only the first layer's cold experts
+        self.follows_use = True  # not in a training step that needs every expert, wherever it is
         self.hits = self.misses = self._misses_before = 0
         self.check_host: Callable[[], object] | None = None  # raises if the host's part of a step has failed
         self.stale = True  # whether the device's tables must be written whole
@@ -132,7 +133,7 @@ class HotSet:
                 self.check_host()
             self._count(indices, rows.numpy(), tokens)
         if not self.rehearsing:
-            self._swap(_SWAPS)
+            self._swap(_SWAPS if self.follows_use else 0)
         self._misses_before = self.misses
         self.publish()
 

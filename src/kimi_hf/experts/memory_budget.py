@@ -120,7 +120,7 @@ class ExpertMemoryBudget:
         if self._granted is not None and (not may_grow or granted < self._granted + _FEWEST_STEPS_BACK * step):
             granted = min(granted, self._granted)
         transit, counts = self.divide(granted)
-        if granted == self._granted and not self._worth_moving(counts):
+        if granted == self._granted and not (self.hot_set.follows_use and self._worth_moving(counts)):
             return
         self._granted = None
         if transit != self.transit:

@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 from ..cache.interface import length_on_host, reserved_tokens
 from ..experts.memory_budget import USABLE, ExpertMemoryBudget, experts_lock, free_memory
 from ..experts.routed_experts import Experts
-from ..experts.split_products import pairs_at_once
+from ..experts.split_products import DENSE_ROWS, pairs_at_once
 from ..formats.packed_linear import PackedLinear
 from ..layers.decoder import LayerPass
 from ..layers.documents import Documents
@@ -254,6 +254,8 @@ def _room_for(decoder: PreTrainedModel, work: LayerPass) -> Iterator[None]:
         budgets = dict.fromkeys(experts.hot.budget for experts in decoder._offloaded)
         stream: Any = work.states[0]
         batch, length = work.layout.shares.grid or stream.shape[:2]
+        for budget in budgets:
+            budget.hot_set.follows_use = not _trains_all_experts(decoder, work, budget, batch * length)
         if due := [x for x in budgets if isinstance(work.layout, Documents) or x.is_due(batch * length)]:
             _fit(decoder, work, due, batch, length)
         for budget in budgets:
@@ -263,6 +265,12 @@ def _room_for(decoder: PreTrainedModel, work: LayerPass) -> Iterator[None]:
         yield
         for budget in budgets:
             budget.hot_set.after_pass()
+
+
+def _trains_all_experts(decoder: PreTrainedModel, work: LayerPass, budget: ExpertMemoryBudget, tokens: int) -> bool:
+    """Says whether a pass belongs to training, as a reference's does too, and is so large that it fetches all."""
+    trains = (decoder.training and torch.is_grad_enabled()) or (work.cache is None and budget.training_need > 0)
+    return trains and tokens * decoder.config.num_experts_per_token >= DENSE_ROWS * decoder._offloaded[0].num_experts
 
 
 def _fit(decoder: PreTrainedModel, work: LayerPass, budgets: list[ExpertMemoryBudget], batch: int, length: int) -> None:
