@@ -158,6 +158,7 @@ def test_only_the_last_positions_logits_are_computed(model):
     assert set(lengths) == {1}
 
 
+@pytest.mark.filterwarnings("error:Dynamo detected")
 @pytest.mark.parametrize("padded", [False, True])
 def test_decoding_compiles_to_one_graph(model, padded):
     config, graphs = compiling()

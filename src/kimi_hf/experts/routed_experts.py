@@ -65,7 +65,7 @@ class Experts(PackedModule, Divided):
 
     @property
     def own_spec(self) -> ExpertSpec:
-        return sliced(self.spec, self.slices)
+        return self.spec if self.slices == 1 else sliced(self.spec, self.slices)  # torch.compile warns of its cache
 
     @property
     def stacks(self) -> Stacks:

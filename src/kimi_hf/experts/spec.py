@@ -126,7 +126,7 @@ class ExpertSpec:
 
 @cache
 def sliced(spec: ExpertSpec, ranks: int) -> ExpertSpec:
-    return spec if ranks == 1 else replace(spec, inner=spec.inner // ranks, is_slice=True)
+    return replace(spec, inner=spec.inner // ranks, is_slice=True)
 
 
 def expert_bytes(stacks: Stacks) -> int:
