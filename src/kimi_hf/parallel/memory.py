@@ -254,8 +254,9 @@ def _room_for(decoder: PreTrainedModel, work: LayerPass) -> Iterator[None]:
         budgets = dict.fromkeys(experts.hot.budget for experts in decoder._offloaded)
         stream: Any = work.states[0]
         batch, length = work.layout.shares.grid or stream.shape[:2]
+        trains = _belongs_to_training(decoder, work, budgets)
         for budget in budgets:
-            budget.hot_set.follows_use = not _trains_all_experts(decoder, work, budget, batch * length)
+            budget.hot_set.follows_use = not (trains and _needs_all_experts(decoder, batch * length))
         if due := [x for x in budgets if isinstance(work.layout, Documents) or x.is_due(batch * length)]:
             _fit(decoder, work, due, batch, length)
         for budget in budgets:
@@ -267,10 +268,14 @@ def _room_for(decoder: PreTrainedModel, work: LayerPass) -> Iterator[None]:
             budget.hot_set.after_pass()
 
 
-def _trains_all_experts(decoder: PreTrainedModel, work: LayerPass, budget: ExpertMemoryBudget, tokens: int) -> bool:
-    """Says whether a pass belongs to training, as a reference's does too, and is so large that it fetches all."""
-    trains = (decoder.training and torch.is_grad_enabled()) or (work.cache is None and budget.training_need > 0)
-    return trains and tokens * decoder.config.num_experts_per_token >= DENSE_ROWS * decoder._offloaded[0].num_experts
+def _belongs_to_training(decoder: PreTrainedModel, work: LayerPass, budgets: Collection[ExpertMemoryBudget]) -> bool:
+    """Says whether a pass is a training step's, or a reference's or an evaluation's between such steps."""
+    trains = decoder.training and torch.is_grad_enabled()
+    return trains or (work.cache is None and any(budget.training_need for budget in budgets))
+
+
+def _needs_all_experts(decoder: PreTrainedModel, tokens: int) -> bool:
+    return bool(tokens * decoder.config.num_experts_per_token >= DENSE_ROWS * decoder._offloaded[0].num_experts)
 
 
 def _fit(decoder: PreTrainedModel, work: LayerPass, budgets: list[ExpertMemoryBudget], batch: int, length: int) -> None:
@@ -281,7 +286,7 @@ def _fit(decoder: PreTrainedModel, work: LayerPass, budgets: list[ExpertMemoryBu
     inference = Workload(decoder, context, batch, chunk=batch * length)
     workloads = [] if trains else [inference]
     # A reference's pass, or an evaluation's, needs no more than a step. Its own estimate could move experts each time.
-    if trains or (cache is None and any(budget.training_need for budget in budgets)):
+    if _belongs_to_training(decoder, work, budgets):
         workloads.append(_as_divided(replace(inference, lora_rank=0), decoder))
     needs = [(_kept_by_device(decoder, workload), workload.activations) for workload in workloads]
     for budget in budgets:
