@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kimi_hf import ExpertLoad
-from kimi_hf.generation.step_graphs import Graphs
+from kimi_hf.generation.step_graphs import Graphs, Trace
 from tests.ascend import stand_in_graphs
 from tests.ascend.stand_in import run_on_stand_ins
 from tests.generation.scenarios import CASES, NEW_TOKENS, eager_and_captured, load, reply
@@ -160,6 +160,26 @@ def test_a_graph_that_is_wrong_leaves_the_cache_as_the_eager_step_made_it(model,
     actual = reply(model)
     assert_same(actual, expected)
     assert ["differs" in text for text in actual["warnings"]] == [True]
+
+
+def test_a_step_is_captured_where_eager_work_has_filled_the_allocators_cache(folder, monkeypatch):
+    """Hot experts leave a device little room, and an allocator frees its cache by itself only outside a capture."""
+    cached, run, begin = [], Trace.run, stand_in_graphs.Graph.capture_begin
+
+    def run_and_fill(*arguments):
+        cached.append("blocks")
+        return run(*arguments)
+
+    def begin_if_room(*arguments, **options):
+        begin(*arguments, **options)
+        if cached:
+            raise torch.OutOfMemoryError("Tried to allocate 20.00 MiB")
+
+    monkeypatch.setattr(Trace, "run", run_and_fill)
+    monkeypatch.setattr(stand_in_graphs.Graph, "capture_begin", begin_if_room)
+    monkeypatch.setattr(torch.cpu, "empty_cache", cached.clear, raising=False)
+    with stand_in_graphs.graphs_on_cpu():
+        assert_captured("resident", *eager_and_captured(folder, "cpu", "resident"))
 
 
 def test_a_cache_goes_on_to_the_next_turn(model):

@@ -172,6 +172,9 @@ class Graphs:
         trace.raise_obstacle()
         self._traced, self._devices = iter(trace.calls), iter(trace.devices)
         self._cuts, self._collectives = trace.cuts, count()
+        # A graph's pool needs new memory, and while it records the allocator cannot free its cache to find some.
+        for device in filter(None, dict.fromkeys(trace.devices)):
+            getattr(torch.get_device_module(device), "empty_cache", lambda: None)()
         with marks_go_to(self), self._open:
             self._begin(next(self._devices))
             self.result = step()
