@@ -13,6 +13,7 @@ from torch.profiler import DeviceType, profile, supported_activities
 from kimi_hf.parallel.hardware import Hardware
 
 FLOAT32_TOLERANCE = 2e-5
+ROUNDS = 15
 
 
 def device() -> torch.device:
@@ -37,7 +38,7 @@ def median_gap(marks: Sequence) -> float:
     return statistics.median(before.elapsed_time(after) for before, after in pairwise(marks))
 
 
-def milliseconds(calls: Sequence[Callable[[], object]], rounds: int = 15) -> float:
+def milliseconds(calls: Sequence[Callable[[], object]], rounds: int = ROUNDS) -> float:
     """Gives the median time of a call, launches included. A round makes each call once, so their inputs take turns."""
     marks = []
     for _ in range(rounds + 3):

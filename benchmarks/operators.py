@@ -14,9 +14,10 @@ from kimi_hf.ops.self_check.compare import results, widened
 from kimi_hf.ops.self_check.samples import Samples
 
 from . import peers
-from .measuring import Ceilings, Row, device, error, median_error, milliseconds
+from .measuring import ROUNDS, Ceilings, Row, device, error, median_error, milliseconds
 
 _WORKING_SET = 400e6  # bytes that a round touches, several times the L2 cache
+_LEAST_TIMED = 200  # milliseconds. After an idle wait, Python runs at half its speed for the first tens of them.
 
 
 @dataclass
@@ -94,6 +95,12 @@ def _result(operator: str, function: Callable, arguments: tuple, copy: Callable 
     return results(operator, function, copies)[1 if operator in ("route", "residual_mix") else 0]
 
 
+def _timed(calls: list[Callable]) -> float:
+    first = milliseconds(calls)
+    rounds = int(_LEAST_TIMED / (first * len(calls)))
+    return milliseconds(calls, rounds) if rounds > ROUNDS else first
+
+
 def _run(case: Case, ceilings: Ceilings, sample: Callable[[], tuple] | None = None) -> Row:
     sample = sample or partial(getattr(Samples(device(), torch.bfloat16), case.operator), **case.sizes)
     kernel, reference = getattr(require_build(), case.operator), getattr(TORCH_ONLY, case.operator)
@@ -102,9 +109,7 @@ def _run(case: Case, ceilings: Ceilings, sample: Callable[[], tuple] | None = No
     inputs = [arguments, *(sample() for _ in range(int(_WORKING_SET // moved)))]
     if case.operator.endswith("_experts") and moved < _WORKING_SET:  # other choices among the same experts
         inputs = [sample()[:3] + arguments[3:] for _ in range(8)]
-    row = Row(
-        case.name, milliseconds([partial(kernel, *each) for each in inputs]), floor=ceilings.floor(moved, operations)
-    )
+    row = Row(case.name, _timed([partial(kernel, *each) for each in inputs]), floor=ceilings.floor(moved, operations))
 
     exact = _result(case.operator, reference, arguments, widened)
     compare = median_error if case.operator == "route" else error
@@ -113,7 +118,7 @@ def _run(case: Case, ceilings: Ceilings, sample: Callable[[], tuple] | None = No
     if case.peer:
         row.peer = case.peer.__name__
         try:
-            row.peer_value = milliseconds([case.peer(*each) for each in inputs])
+            row.peer_value = _timed([case.peer(*each) for each in inputs])
         except (ImportError, RuntimeError) as reason:  # fla is optional, and an NPU may lack the operator
             row.details["peer did not run"] = str(reason)
     if case.times_floor:
