@@ -52,7 +52,7 @@ def test_operators(operator, device, monkeypatch):
     }
     samples = operators.Samples
     monkeypatch.setattr(operators, "Samples", lambda *_: samples(device, torch.float16))  # bfloat16 is not interpreted
-    monkeypatch.setattr(operators, "milliseconds", lambda calls: len([call() for call in calls]))
+    monkeypatch.setattr(operators, "milliseconds", lambda calls, rounds=1: len([call() for call in calls]))
     monkeypatch.setattr(operators, "_WORKING_SET", 0)
     case = next(case for case in operators._cases() if case.operator == operator)
     row = operators._run(dataclasses.replace(case, sizes=toys[operator]), CEILINGS)
