@@ -17,7 +17,7 @@ from . import peers
 from .measuring import ROUNDS, Ceilings, Row, device, error, median_error, milliseconds
 
 _WORKING_SET = 400e6  # bytes that a round touches, several times the L2 cache
-_LEAST_TIMED = 200  # milliseconds. After an idle wait, Python runs at half its speed for the first tens of them.
+_LEAST_TIMED = 200  # milliseconds. The first tens of them can show a short operator at half its speed.
 
 
 @dataclass
